@@ -1,0 +1,1 @@
+"""Stored formats and services, generated from the .proto files by scripts/protos."""

@@ -1,0 +1,293 @@
+from liveloop_proto.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class EpisodeEnd(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    EPISODE_END_NONE: _ClassVar[EpisodeEnd]
+    EPISODE_END_TERMINATED: _ClassVar[EpisodeEnd]
+    EPISODE_END_TRUNCATED: _ClassVar[EpisodeEnd]
+EPISODE_END_NONE: EpisodeEnd
+EPISODE_END_TERMINATED: EpisodeEnd
+EPISODE_END_TRUNCATED: EpisodeEnd
+
+class RecordBatch(_message.Message):
+    __slots__ = ("format", "records")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    format: int
+    records: _containers.RepeatedCompositeFieldContainer[Record]
+    def __init__(self, format: _Optional[int] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
+
+class Record(_message.Message):
+    __slots__ = ("id", "policy", "instance", "stage", "created_ms", "version", "context", "assignment", "dtype", "noise_id", "outputs", "language", "diffusion", "control")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    CREATED_MS_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    NOISE_ID_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    LANGUAGE_FIELD_NUMBER: _ClassVar[int]
+    DIFFUSION_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    policy: str
+    instance: str
+    stage: int
+    created_ms: int
+    version: int
+    context: Context
+    assignment: Assignment
+    dtype: str
+    noise_id: int
+    outputs: _containers.RepeatedCompositeFieldContainer[Output]
+    language: LanguageInput
+    diffusion: DiffusionInput
+    control: ControlInput
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., instance: _Optional[str] = ..., stage: _Optional[int] = ..., created_ms: _Optional[int] = ..., version: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., dtype: _Optional[str] = ..., noise_id: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., language: _Optional[_Union[LanguageInput, _Mapping]] = ..., diffusion: _Optional[_Union[DiffusionInput, _Mapping]] = ..., control: _Optional[_Union[ControlInput, _Mapping]] = ...) -> None: ...
+
+class Context(_message.Message):
+    __slots__ = ("episode_id", "step", "episode_end", "group_id", "group_size", "task", "user")
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_END_FIELD_NUMBER: _ClassVar[int]
+    GROUP_ID_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    step: int
+    episode_end: EpisodeEnd
+    group_id: str
+    group_size: int
+    task: str
+    user: str
+    def __init__(self, episode_id: _Optional[str] = ..., step: _Optional[int] = ..., episode_end: _Optional[_Union[EpisodeEnd, str]] = ..., group_id: _Optional[str] = ..., group_size: _Optional[int] = ..., task: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
+
+class Assignment(_message.Message):
+    __slots__ = ("arm", "arm_probability", "explore_probability")
+    ARM_FIELD_NUMBER: _ClassVar[int]
+    ARM_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+    EXPLORE_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+    arm: str
+    arm_probability: float
+    explore_probability: float
+    def __init__(self, arm: _Optional[str] = ..., arm_probability: _Optional[float] = ..., explore_probability: _Optional[float] = ...) -> None: ...
+
+class Output(_message.Message):
+    __slots__ = ("logprobs", "values", "spans", "delivered", "deterministic", "finish_reason", "alternatives", "language", "diffusion", "control")
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
+    DELIVERED_FIELD_NUMBER: _ClassVar[int]
+    DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
+    LANGUAGE_FIELD_NUMBER: _ClassVar[int]
+    DIFFUSION_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_FIELD_NUMBER: _ClassVar[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    spans: _containers.RepeatedCompositeFieldContainer[VersionSpan]
+    delivered: int
+    deterministic: bool
+    finish_reason: str
+    alternatives: _containers.RepeatedCompositeFieldContainer[Alternatives]
+    language: LanguageOutput
+    diffusion: DiffusionOutput
+    control: ControlOutput
+    def __init__(self, logprobs: _Optional[_Iterable[float]] = ..., values: _Optional[_Iterable[float]] = ..., spans: _Optional[_Iterable[_Union[VersionSpan, _Mapping]]] = ..., delivered: _Optional[int] = ..., deterministic: bool = ..., finish_reason: _Optional[str] = ..., alternatives: _Optional[_Iterable[_Union[Alternatives, _Mapping]]] = ..., language: _Optional[_Union[LanguageOutput, _Mapping]] = ..., diffusion: _Optional[_Union[DiffusionOutput, _Mapping]] = ..., control: _Optional[_Union[ControlOutput, _Mapping]] = ...) -> None: ...
+
+class VersionSpan(_message.Message):
+    __slots__ = ("start", "version")
+    START_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    version: int
+    def __init__(self, start: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
+
+class Alternatives(_message.Message):
+    __slots__ = ("ids", "logprobs", "complete")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    complete: bool
+    def __init__(self, ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., complete: bool = ...) -> None: ...
+
+class LanguageInput(_message.Message):
+    __slots__ = ("prompt_token_ids", "sampling")
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    sampling: TokenSampling
+    def __init__(self, prompt_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ...) -> None: ...
+
+class TokenSampling(_message.Message):
+    __slots__ = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "max_tokens", "stop")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_p: float
+    top_k: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: _containers.ScalarMap[int, float]
+    seed: int
+    max_tokens: int
+    stop: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class LanguageOutput(_message.Message):
+    __slots__ = ("token_ids", "supports")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SUPPORTS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    supports: _containers.RepeatedCompositeFieldContainer[Support]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., supports: _Optional[_Iterable[_Union[Support, _Mapping]]] = ...) -> None: ...
+
+class Support(_message.Message):
+    __slots__ = ("size", "ids")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, size: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class DiffusionInput(_message.Message):
+    __slots__ = ("prompt", "conditioning", "settings", "step_rule", "sigmas")
+    class ConditioningEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    class SettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    CONDITIONING_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    STEP_RULE_FIELD_NUMBER: _ClassVar[int]
+    SIGMAS_FIELD_NUMBER: _ClassVar[int]
+    prompt: str
+    conditioning: _containers.MessageMap[str, _tensor_pb2.Tensor]
+    settings: _containers.ScalarMap[str, float]
+    step_rule: str
+    sigmas: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, prompt: _Optional[str] = ..., conditioning: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., settings: _Optional[_Mapping[str, float]] = ..., step_rule: _Optional[str] = ..., sigmas: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class DiffusionOutput(_message.Message):
+    __slots__ = ("steps", "media")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    steps: _containers.RepeatedCompositeFieldContainer[DenoisingStep]
+    media: _tensor_pb2.Blob
+    def __init__(self, steps: _Optional[_Iterable[_Union[DenoisingStep, _Mapping]]] = ..., media: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ...) -> None: ...
+
+class DenoisingStep(_message.Message):
+    __slots__ = ("index", "component", "before", "after")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    COMPONENT_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    component: str
+    before: _tensor_pb2.Tensor
+    after: _tensor_pb2.Tensor
+    def __init__(self, index: _Optional[int] = ..., component: _Optional[str] = ..., before: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., after: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class ControlInput(_message.Message):
+    __slots__ = ("observation", "state", "action_mask", "critic_observation", "previous_reward", "previous_executed_action", "target_return")
+    class ObservationEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    class StateEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    class CriticObservationEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    OBSERVATION_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    ACTION_MASK_FIELD_NUMBER: _ClassVar[int]
+    CRITIC_OBSERVATION_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_REWARD_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_EXECUTED_ACTION_FIELD_NUMBER: _ClassVar[int]
+    TARGET_RETURN_FIELD_NUMBER: _ClassVar[int]
+    observation: _containers.MessageMap[str, _tensor_pb2.Tensor]
+    state: _containers.MessageMap[str, _tensor_pb2.Tensor]
+    action_mask: _tensor_pb2.Tensor
+    critic_observation: _containers.MessageMap[str, _tensor_pb2.Tensor]
+    previous_reward: float
+    previous_executed_action: _tensor_pb2.Tensor
+    target_return: float
+    def __init__(self, observation: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., state: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., action_mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., critic_observation: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., previous_reward: _Optional[float] = ..., previous_executed_action: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., target_return: _Optional[float] = ...) -> None: ...
+
+class ControlOutput(_message.Message):
+    __slots__ = ("action", "distribution", "next_state")
+    class DistributionEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    class NextStateEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _tensor_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    DISTRIBUTION_FIELD_NUMBER: _ClassVar[int]
+    NEXT_STATE_FIELD_NUMBER: _ClassVar[int]
+    action: _tensor_pb2.Tensor
+    distribution: _containers.MessageMap[str, _tensor_pb2.Tensor]
+    next_state: _containers.MessageMap[str, _tensor_pb2.Tensor]
+    def __init__(self, action: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., distribution: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., next_state: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ...) -> None: ...

@@ -1,0 +1,92 @@
+from liveloop_proto.v1 import record_pb2 as _record_pb2
+from liveloop_proto.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Manifest(_message.Message):
+    __slots__ = ("format", "instance", "version", "parent", "created_ms", "base", "components", "probes", "report", "optimizer")
+    class ComponentsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Component
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Component, _Mapping]] = ...) -> None: ...
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    CREATED_MS_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
+    COMPONENTS_FIELD_NUMBER: _ClassVar[int]
+    PROBES_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    format: int
+    instance: str
+    version: int
+    parent: int
+    created_ms: int
+    base: Base
+    components: _containers.MessageMap[str, Component]
+    probes: _containers.RepeatedCompositeFieldContainer[_record_pb2.Record]
+    report: str
+    optimizer: _tensor_pb2.Blob
+    def __init__(self, format: _Optional[int] = ..., instance: _Optional[str] = ..., version: _Optional[int] = ..., parent: _Optional[int] = ..., created_ms: _Optional[int] = ..., base: _Optional[_Union[Base, _Mapping]] = ..., components: _Optional[_Mapping[str, Component]] = ..., probes: _Optional[_Iterable[_Union[_record_pb2.Record, _Mapping]]] = ..., report: _Optional[str] = ..., optimizer: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ...) -> None: ...
+
+class Base(_message.Message):
+    __slots__ = ("kind", "model", "hashes")
+    class HashesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    model: str
+    hashes: _containers.ScalarMap[str, str]
+    def __init__(self, kind: _Optional[str] = ..., model: _Optional[str] = ..., hashes: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Component(_message.Message):
+    __slots__ = ("version", "weights", "lora")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    LORA_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    weights: _tensor_pb2.Blob
+    lora: Lora
+    def __init__(self, version: _Optional[int] = ..., weights: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., lora: _Optional[_Union[Lora, _Mapping]] = ...) -> None: ...
+
+class Lora(_message.Message):
+    __slots__ = ("rank", "alpha")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    alpha: float
+    def __init__(self, rank: _Optional[int] = ..., alpha: _Optional[float] = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ("format", "version", "pinned", "head", "latest", "rewinds", "history")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    HEAD_FIELD_NUMBER: _ClassVar[int]
+    LATEST_FIELD_NUMBER: _ClassVar[int]
+    REWINDS_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    format: int
+    version: int
+    pinned: bool
+    head: int
+    latest: int
+    rewinds: int
+    history: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, format: _Optional[int] = ..., version: _Optional[int] = ..., pinned: bool = ..., head: _Optional[int] = ..., latest: _Optional[int] = ..., rewinds: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ...) -> None: ...
