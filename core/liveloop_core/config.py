@@ -1,0 +1,197 @@
+"""The TOML config. docs/config.md is checked against these classes."""
+
+import difflib
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+
+from liveloop_core.errors import ConfigError
+from liveloop_core.units import format_duration, parse_duration
+
+MAX_CONFIG_BYTES = 1 << 20
+POLICY_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+_YEAR = 365 * 86400
+
+Duration = Annotated[
+    float, Field(ge=0, le=_YEAR), BeforeValidator(parse_duration), PlainSerializer(format_duration)
+]
+RewardName = Annotated[str, Field(min_length=1, max_length=64)]
+RewardValue = Annotated[float, Field(ge=-1e12, le=1e12, allow_inf_nan=False)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_keys(cls, data: Any) -> Any:
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                close = difflib.get_close_matches(key, cls.model_fields, n=1)
+                hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(cls.model_fields)}"
+                raise ValueError(f"unknown key {key!r}; {hint}")
+        return data
+
+
+class RewardsConfig(Section):
+    window: Duration = Field(3600.0, gt=0)
+    """How long after a request its reward still counts."""
+    missing: Literal["drop"] | RewardValue = "drop"
+    """What silence is worth. With a number, every inference waits out the window."""
+    settle: Duration = 0.0
+    """How long a complete reward stays open to revision."""
+    weights: dict[RewardName, RewardValue] = Field({}, max_length=16)
+    """The reward names to wait for, each with its weight. Empty: any name counts once, and the first closes."""
+
+    @field_validator("missing", mode="before")
+    @classmethod
+    def _drop_or_number(cls, value: object) -> object:
+        if value != "drop" and type(value) not in (int, float):
+            raise ValueError(f'must be "drop" or a number, not {value!r}')
+        return value
+
+
+class CaptureConfig(Section):
+    retention: Duration = Field(86400.0, gt=0)
+    """How long a record stays in Redis. One that still waits to be trained on stays longer."""
+
+
+class TrainConfig(Section):
+    algorithm: Literal["reinforce", "grpo"] = "reinforce"
+    """What an answer is compared with: its batch, or its group where it has one."""
+    batch_size: int = Field(32, ge=2, le=65536)
+    """Rewarded answers per update."""
+    max_wait: Duration = 60.0
+    """After this long a smaller batch is trained on, at a rate scaled down to its size."""
+    learning_rate: float = Field(1e-4, ge=0)
+    """For Adam. At 0 the trainer audits and reports, and changes nothing."""
+    lora_rank: int = Field(16, ge=1, le=512)
+    """The rank of the adapter on every linear layer. Its alpha is twice this."""
+    micro_batch_tokens: int = Field(2048, ge=1)
+    """Tokens per forward pass, a shared prefix counted once. A longer sequence goes alone."""
+    max_grad_norm: float = Field(1.0, gt=0)
+    """Gradients are clipped to this norm."""
+    max_importance_weight: float = Field(2.0, ge=1)
+    """The cap on a token's importance weight."""
+    kl_mask: float = Field(0.5, gt=0)
+    """An answer whose mean KL per token from its behaviour policy passes this is dropped as `stale`."""
+    kl_penalty: float = Field(0.0, ge=0)
+    """The weight of the KL to the base model. It costs one more forward pass."""
+    entropy_bonus: float = Field(0.05, ge=0)
+    """The weight of the bonus that keeps sampling from collapsing."""
+    entropy_cap: float = Field(0.7, ge=0)
+    """A token earns the bonus only while its entropy, in nats, is below this."""
+    reject_kl: float = Field(1.0, gt=0)
+    """An update that moves the policy further than this, in mean KL per token, is undone."""
+    parity_limit: float | None = Field(None, gt=0)
+    """The largest `parity_error` to train under. Unset: 0.001 in float32, 0.1 in half precision."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seeds the adapter's first weights."""
+
+
+class ReleaseConfig(Section):
+    mode: Literal["auto", "manual"] = "auto"
+    """Whether a new version is served at once, or only after `liveloop reload`."""
+
+
+class PolicyConfig(Section):
+    """What every family has."""
+
+    rewards: RewardsConfig = RewardsConfig()
+    capture: CaptureConfig = CaptureConfig()
+    train: TrainConfig = TrainConfig()
+    release: ReleaseConfig = ReleaseConfig()
+
+
+class LanguageConfig(PolicyConfig):
+    kind: Literal["language"]
+    """The model family."""
+    model: str = Field(min_length=1)
+    """A hub id, or a folder with safetensors weights. A relative folder is looked for beside the config."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    engine: Literal["auto", "transformers"] = "auto"
+    """What serves the model."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 on a GPU that has it, else float32."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """`auto` (CUDA, else MPS, else the CPU), `cpu`, `mps`, `cuda` or `cuda:N`."""
+    max_context: int | None = Field(None, ge=2)
+    """Tokens in a prompt and its answer. Unset: the model's limit, or what the cache holds if that is less."""
+    cache_tokens: int | None = Field(None, ge=2)
+    """The size of the key-value cache. Unset: 40% of free CUDA memory, or 2 GiB on other devices."""
+    max_running: int = Field(64, ge=1)
+    """Sequences generated at once."""
+    max_queue: int = Field(256, ge=0)
+    """Sequences that may wait beyond those. Further requests get a 429."""
+
+
+class Config(Section):
+    policies: dict[str, LanguageConfig] = Field(min_length=1, max_length=64)
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name in self.policies:
+            if not re.fullmatch(POLICY_NAME, name):
+                raise ValueError(f"the policy name {name!r} must be 1 to 64 letters, digits, '.', '_' or '-'")
+        return self
+
+
+def load_config(path: Path) -> Config:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path} is larger than {MAX_CONFIG_BYTES} bytes")
+        data = tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    return _find_folders(parse_config(data, str(path)), path.parent)
+
+
+def config_for_model(model: str) -> Config:
+    """One language policy with every default, named after the model."""
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(model).resolve().name).lstrip("._-")[:64] or "model"
+    return _find_folders(parse_config({"policies": {name: {"kind": "language", "model": model}}}), Path())
+
+
+def parse_config(data: dict[str, Any], source: str = "config") -> Config:
+    try:
+        return Config.model_validate(data)
+    except ValidationError as error:
+        raise ConfigError(f"{source}: " + "; ".join(map(describe_problem, error.errors()))) from None
+
+
+def describe_problem(problem: ErrorDetails) -> str:
+    place = ".".join(str(part) for part in problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "literal_error":
+        message += f", not {problem['input']!r:.80}"
+    return f"{place}: {message}" if place else message
+
+
+def _find_folders(config: Config, beside: Path) -> Config:
+    def resolved(policy: LanguageConfig) -> LanguageConfig:
+        folder = beside / Path(policy.model).expanduser()
+        return policy.model_copy(update={"model": str(folder.resolve())}) if folder.is_dir() else policy
+
+    return Config(policies={name: resolved(policy) for name, policy in config.policies.items()})

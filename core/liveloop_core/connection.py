@@ -1,0 +1,46 @@
+"""Connecting to Redis or Valkey."""
+
+import re
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from liveloop_core.errors import ConfigError
+
+# redis-py types each reply as "a value or an awaitable", which no caller can use without a cast.
+Redis = Any
+
+SOCKET_TIMEOUT = 3.0
+
+
+def connect(url: str) -> Redis:
+    """A client that never repeats a command by itself: a repeated XADD is a second entry."""
+    try:
+        pool = redis.BlockingConnectionPool.from_url(
+            url,
+            max_connections=256,
+            timeout=SOCKET_TIMEOUT,
+            socket_timeout=SOCKET_TIMEOUT,
+            socket_connect_timeout=SOCKET_TIMEOUT,
+            retry=Retry(NoBackoff(), 0),
+            protocol=2,
+        )
+    except ValueError as error:
+        raise ConfigError(f"{without_password(url)!r} is not a Redis URL: {error}") from None
+    return redis.Redis.from_pool(pool)
+
+
+def without_password(url: str) -> str:
+    return re.sub(r"(?<=//).*@|\?.*", "", url)
+
+
+def server_time_ms(client: Redis) -> int:
+    """Redis's clock, which also stamps stream entries, so that the join is immune to skew between hosts."""
+    seconds, microseconds = client.time()
+    return int(seconds * 1000 + microseconds // 1000)
+
+
+def entry_time_ms(entry_id: str) -> int:
+    return int(entry_id.partition("-")[0])

@@ -1,0 +1,125 @@
+"""One sentence on whether a policy is learning, and if not, why."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from liveloop_core.config import PolicyConfig
+from liveloop_core.ledger import TRAINED, Books
+from liveloop_core.replicas import Replica
+from liveloop_core.units import format_duration
+from liveloop_proto.v1.version_pb2 import Release
+
+_MOST = 0.5
+
+_DROP_ADVICE = {
+    "greedy": "of requests use temperature 0 or are otherwise greedy, which teaches nothing: "
+    "sample at a temperature above 0",
+    "no_reward": "of answers get no reward within the window: send more, or say what silence is worth "
+    "with rewards.missing",
+    "stale": "of answers are too far from the current policy when their reward comes: reward sooner, "
+    "or lower train.learning_rate",
+    "undelivered": "of answers never reach their client, which disconnects first",
+    "discarded": "of answers are discarded as never shown",
+    "no_signal": "of answers fall in batches where all rewards are equal, which teach nothing",
+    "invalid": "of records cannot be read or scored: see the trainer's log",
+    "spool_full": "of records were lost while Redis was down and the spool was full",
+}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    config: PolicyConfig
+    books: Books
+    recent: Books
+    release: Release
+    replicas: list[Replica]
+    trainer_is_running: bool
+    last_update: dict[str, Any] | None
+    audit: dict[str, Any] | None
+
+
+def diagnose(evidence: Evidence) -> str:
+    """The first finding, from the gravest down."""
+    for findings in (_faults, _traffic, _rewards, _held_back):
+        if finding := next(findings(evidence), None):
+            return finding
+    return _progress(evidence)
+
+
+def _faults(evidence: Evidence) -> Iterator[str]:
+    if not evidence.trainer_is_running:
+        yield "No trainer is running for this policy, so records wait: start one with `liveloop train`."
+    for replica in evidence.replicas:
+        if replica.failed_version == evidence.release.version:
+            yield f"Replica {replica.id} refused version {replica.failed_version}: {replica.error}."
+    if evidence.audit and not evidence.audit["passed"]:
+        yield (
+            f"The parity audit fails: logged and recomputed log-probabilities differ by "
+            f"{evidence.audit['parity_error']:.2g}, so check that server and trainer run the same model."
+        )
+    if evidence.last_update and evidence.last_update["outcome"] == "rejected":
+        yield f"The last update was rejected: {evidence.last_update['reason']}."
+    if evidence.config.train.learning_rate == 0:
+        yield "train.learning_rate is 0, so the trainer audits and reports, and changes nothing."
+
+
+def _traffic(evidence: Evidence) -> Iterator[str]:
+    if not evidence.books.counts["logged"]:
+        yield "No requests have been logged yet."
+    recent = evidence.recent
+    # Greedy answers are dropped on arrival, so they are measured against all that arrived.
+    arrived = max(recent.counts["logged"], recent.settled, 1)
+    for reason in ("greedy", "undelivered"):
+        if (share := recent.dropped.get(reason, 0) / arrived) > _MOST:
+            yield f"{share:.0%} {_DROP_ADVICE[reason]}."
+    if (share := recent.counts["repeated_seed"] / arrived) > _MOST:
+        yield f"{share:.0%} of requests repeat a prompt with the same seed, so nothing new is tried: vary it."
+
+
+def _rewards(evidence: Evidence) -> Iterator[str]:
+    counts, rewards = evidence.recent.counts, evidence.config.rewards
+    if counts["rewards:too_late"] > counts["rewards:accepted"]:
+        yield (
+            f"Most rewards arrive after the window of {format_duration(rewards.window)}, or once the reward "
+            "is final: raise rewards.window or rewards.settle."
+        )
+    if counts["rewards:orphan"] > counts["rewards:accepted"] * _MOST:
+        yield "Most rewards name an episode or inference that was never logged: check the ids."
+    update = evidence.last_update
+    if update and update["outcome"] == "no_signal":
+        if update["reward_min"] != update["reward_max"]:
+            yield "The answers within each group get the same reward, so there is nothing to compare."
+        elif rewards.missing == "drop":
+            yield (
+                f"Every reward is {update['reward_max']:g}: say what silence is worth with rewards.missing, "
+                "or send other rewards too."
+            )
+        else:
+            yield f"Every reward is {update['reward_max']:g}, so there is nothing to compare."
+    for reason, count in evidence.recent.dropped.items():
+        share = count / evidence.recent.settled
+        if share > _MOST and reason in _DROP_ADVICE and reason not in ("greedy", "undelivered"):
+            yield f"{share:.0%} {_DROP_ADVICE[reason]}."
+
+
+def _held_back(evidence: Evidence) -> Iterator[str]:
+    release = evidence.release
+    if release.pinned:
+        yield f"Serving is pinned to version {release.version}: `liveloop resume` lifts the pin."
+    if release.head != release.version:
+        yield f"Version {release.head} waits for `liveloop reload`, as release.mode is manual."
+
+
+def _progress(evidence: Evidence) -> str:
+    counts, config = evidence.books.counts, evidence.config
+    if counts[TRAINED]:
+        return f"Learning: {counts[TRAINED]} answers trained on, and version {evidence.release.version} is live."
+    if counts["ready"]:
+        return f"Waiting for a batch: {counts['ready']} of {config.train.batch_size} rewarded answers are ready."
+    window = format_duration(config.rewards.window)
+    if config.rewards.missing != "drop":
+        return f"Silence has a value, so each answer waits out the window of {window} before it is trained on."
+    if not counts["rewards:accepted"]:
+        return "No rewards have arrived yet: post them to /v1/rewards with the id of an answer."
+    return f"Rewards have arrived, and wait for other names, an episode's end, a group or the window of {window}."

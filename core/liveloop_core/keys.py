@@ -1,0 +1,32 @@
+"""Every Redis key of a model instance. One hash tag keeps them in one Cluster slot."""
+
+RECORDS_GROUP = "trainer"
+
+
+class Keys:
+    def __init__(self, instance: str) -> None:
+        self.prefix = prefix = f"liveloop:v1:{{{instance}}}:"
+        self.records = prefix + "records"  # stream of RecordBatch
+        self.rewards = prefix + "rewards"  # stream of Reward
+        self.ready = prefix + "ready"  # stream of ReadyGroup
+        self.due = prefix + "due"  # what the join looks at next, by time
+        self.holds = prefix + "holds"  # unfinished units, by the time of their oldest record
+        self.counts = prefix + "counts"
+        self.marks = prefix + "marks"  # earlier copies of the counts, to tell recent traffic from old
+        self.release = prefix + "release"  # Release; also the channel that announces a change
+        self.versions = prefix + "versions"  # Manifest by number
+        self.reports = prefix + "reports"  # the trainer's last update and audit, as JSON
+        self.replicas = prefix + "replicas"  # heartbeats, as JSON
+        self.lease = prefix + "lease"
+
+    def inference(self, inference_id: str) -> str:
+        return f"{self.prefix}inference:{inference_id}"
+
+    def episode(self, episode_id: str) -> str:
+        return f"{self.prefix}episode:{episode_id}"
+
+    def group(self, group_id: str) -> str:
+        return f"{self.prefix}group:{group_id}"
+
+    def unit(self, unit_id: str) -> str:
+        return f"{self.prefix}unit:{unit_id}"

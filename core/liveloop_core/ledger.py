@@ -1,0 +1,94 @@
+"""The books: how many inferences met which fate, and what became of each."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from liveloop_core.config import RewardsConfig
+from liveloop_core.connection import Redis
+from liveloop_core.formats import decode
+from liveloop_core.keys import Keys
+from liveloop_core.slots import Feedback, weighted_sum
+from liveloop_core.transaction import Change
+from liveloop_proto.v1.record_pb2 import Record, RecordBatch
+
+WAITING, TRAINED = "waiting", "trained"
+
+
+@dataclass(frozen=True)
+class Books:
+    counts: Counter[str]
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        return {
+            name.removeprefix("dropped:"): count
+            for name, count in sorted(self.counts.items())
+            if name.startswith("dropped:") and count
+        }
+
+    @property
+    def settled(self) -> int:
+        return self.counts[TRAINED] + sum(self.dropped.values())
+
+    @property
+    def waiting(self) -> int:
+        return self.counts["logged"] - self.settled
+
+
+@dataclass(frozen=True)
+class ChoiceState:
+    fate: str
+    reward: float | None
+    rewards: dict[str, float]
+    trained_into: int | None
+
+
+def enter_fate(change: Change, keys: Keys, inference_id: str, index: int, fate: str) -> None:
+    """Give a choice its one fate, and count it."""
+    change.add("HSET", keys.inference(inference_id), f"fate:{index}", fate)
+    change.add("HINCRBY", keys.counts, fate if fate == TRAINED else f"dropped:{fate}", 1)
+
+
+class Ledger:
+    def __init__(self, client: Redis, instance: str) -> None:
+        self._client = client
+        self._keys = Keys(instance)
+
+    def books(self) -> Books:
+        return Books(Counter({k.decode(): int(n) for k, n in self._client.hgetall(self._keys.counts).items()}))
+
+    def since_mark(self, books: Books) -> Books:
+        """The recent part of the books: what came after the older of the trainer's two marks."""
+        return Books(books.counts - Counter(json.loads(self._client.hget(self._keys.marks, "old") or "{}")))
+
+    def reports(self) -> dict[str, Any]:
+        return {name.decode(): json.loads(text) for name, text in self._client.hgetall(self._keys.reports).items()}
+
+    def trainer_is_running(self) -> bool:
+        return bool(self._client.exists(self._keys.lease))
+
+    def records(self, entries: Iterable[str]) -> dict[str, Record]:
+        """The records in these stream entries, by id."""
+        pipeline = self._client.pipeline(transaction=False)
+        for entry in set(entries):
+            pipeline.xrange(self._keys.records, entry, entry)
+        batches = (decode(RecordBatch, fields[b"batch"]) for found in pipeline.execute() for _, fields in found)
+        return {record.id: record for batch in batches for record in batch.records}
+
+    def look_up(self, inference_id: str, config: RewardsConfig) -> tuple[Record, list[ChoiceState]] | None:
+        fields = self._client.hgetall(self._keys.inference(inference_id))
+        record = self.records([fields[b"entry"].decode()]).get(inference_id) if b"entry" in fields else None
+        if record is None:
+            return None
+        return record, [_choice_state(fields, index, config) for index in range(len(record.outputs))]
+
+
+def _choice_state(fields: Mapping[bytes, bytes], index: int, config: RewardsConfig) -> ChoiceState:
+    values = Feedback.read(fields, index).values
+    final = fields.get(b"reward:%d" % index)
+    fate = fields.get(b"fate:%d" % index, WAITING.encode()).decode()
+    reward = float(final) if final else weighted_sum(values, config) if values else None
+    return ChoiceState(fate, reward, values, int(fields[b"into"]) if fate == TRAINED else None)

@@ -1,0 +1,114 @@
+"""An instance's versions and release state. Redis decides; the store keeps a copy of each manifest."""
+
+import logging
+from collections.abc import Callable
+
+from google.protobuf import json_format
+
+from liveloop_core.connection import Redis
+from liveloop_core.errors import ConfigError, NotFound
+from liveloop_core.formats import FORMAT, decode, encode, require_known
+from liveloop_core.keys import Keys
+from liveloop_core.store import Store
+from liveloop_core.transaction import Change, apply
+from liveloop_core.units import now_ms
+from liveloop_proto.v1.version_pb2 import Base, Component, Manifest, Release
+
+logger = logging.getLogger(__name__)
+
+Decision = Callable[[Release, Change], Release]
+
+
+class Registry:
+    def __init__(self, client: Redis, store: Store, instance: str) -> None:
+        self.instance = instance
+        self.store = store
+        self._client = client
+        self._keys = Keys(instance)
+
+    def open(self, base: Base, components: list[str]) -> None:
+        """Register version 0, or check that it is the base that the stored versions were trained from."""
+        if not self._client.hexists(self._keys.release, "state"):
+            first = Manifest(instance=self.instance, created_ms=now_ms(), base=base)
+            for name in components:
+                first.components[name].CopyFrom(Component())
+            self._start_from(self._archived() or [first])
+        registered = self.manifest(0)
+        changed = [part for part, digest in registered.base.hashes.items() if base.hashes.get(part) != digest]
+        if changed:
+            raise ConfigError(
+                f"policy {self.instance!r} was started from {registered.base.model}, but {base.model} has "
+                f"other {' and '.join(sorted(changed))} files: restore the model, or give the policy a new name"
+            )
+        self.archive(registered)
+
+    def release(self) -> Release:
+        data = self._client.hget(self._keys.release, "state")
+        if data is None:
+            raise NotFound(f"Redis holds no release of {self.instance!r}")
+        return decode(Release, data)
+
+    def decide(self, decision: Decision, *, lease: str = "") -> Release:
+        """Replace the release state atomically, together with whatever the decision adds to the change."""
+        while True:
+            before = self.release()
+            change = Change()
+            change.expect(self._keys.release, "state", encode(before))
+            after = decision(before, change)
+            change.add("HSET", self._keys.release, "state", encode(after))
+            change.add("PUBLISH", self._keys.release, after.version)
+            if apply(self._client, self._keys, [change], lease=lease)[0]:
+                return after
+
+    def manifest(self, version: int) -> Manifest:
+        data = self._client.hget(self._keys.versions, version)
+        if data is None:
+            raise NotFound(f"{self.instance}@{version} does not exist", code="version_not_found")
+        return decode(Manifest, data)
+
+    def manifests(self, limit: int, before: int | None = None) -> list[Manifest]:
+        """The newest `limit` versions below `before`, oldest first."""
+        end = self.release().latest + 1
+        end = end if before is None else min(before, end)
+        numbers = list(range(max(0, end - limit), end))
+        found = self._client.hmget(self._keys.versions, numbers) if numbers else []
+        return [decode(Manifest, data) for data in found if data]
+
+    def add(self, change: Change, manifest: Manifest) -> None:
+        change.add("HSET", self._keys.versions, manifest.version, encode(manifest))
+
+    def next_number(self, release: Release) -> int:
+        """Above every number in use, even if Redis has lost its last writes and the store has not."""
+        number = release.latest + 1
+        while self.store.exists(self._archive_path(number)):
+            number += 1
+        return number
+
+    def archive(self, manifest: Manifest) -> None:
+        manifest.format = FORMAT
+        text = json_format.MessageToJson(manifest, preserving_proto_field_name=True, indent=None)
+        self.store.write(self._archive_path(manifest.version), text.encode())
+
+    def _archive_path(self, version: int) -> str:
+        return f"{self.instance}/versions/{version}.json"
+
+    def _archived(self) -> list[Manifest]:
+        folder = f"{self.instance}/versions"
+        manifests = [
+            json_format.Parse(self.store.read(f"{folder}/{name}"), Manifest(), ignore_unknown_fields=True)
+            for name in self.store.names(folder)
+            if name.removesuffix(".json").isdecimal()
+        ]
+        for manifest in manifests:
+            require_known(f"{self.instance}@{manifest.version}", manifest.format)
+        return sorted(manifests, key=lambda manifest: manifest.version)
+
+    def _start_from(self, manifests: list[Manifest]) -> None:
+        latest = manifests[-1].version
+        change = Change()
+        change.expect(self._keys.release, "state", None)
+        change.add("HSET", self._keys.release, "state", encode(Release(version=latest, head=latest, latest=latest)))
+        for manifest in manifests:
+            self.add(change, manifest)
+        if apply(self._client, self._keys, [change])[0] and latest:
+            logger.warning("Redis knew nothing of %s: restored its versions from the store", self.instance)

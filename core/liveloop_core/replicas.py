@@ -1,0 +1,41 @@
+"""Heartbeats: which replicas are alive, and what each serves."""
+
+import json
+from dataclasses import asdict, dataclass
+
+from liveloop_core.connection import Redis, server_time_ms
+from liveloop_core.keys import Keys
+
+HEARTBEAT_SECONDS = 1.0
+DEAD_AFTER_MS = 5000
+
+
+@dataclass(frozen=True)
+class Replica:
+    id: str
+    version: int | None
+    failed_version: int | None = None
+    error: str | None = None
+
+
+class Replicas:
+    def __init__(self, client: Redis, instance: str) -> None:
+        self._client = client
+        self._key = Keys(instance).replicas
+
+    def beat(self, replica: Replica) -> None:
+        entry = {"seen_ms": server_time_ms(self._client), **asdict(replica)}
+        self._client.hset(self._key, replica.id, json.dumps(entry))
+
+    def leave(self, replica_id: str) -> None:
+        self._client.hdel(self._key, replica_id)
+
+    def live(self) -> list[Replica]:
+        now, live = server_time_ms(self._client), []
+        for replica_id, text in sorted(self._client.hgetall(self._key).items()):
+            entry = json.loads(text)
+            if now - entry["seen_ms"] > DEAD_AFTER_MS:
+                self.leave(replica_id)
+            else:
+                live.append(Replica(entry["id"], entry["version"], entry["failed_version"], entry["error"]))
+        return live

@@ -1,0 +1,48 @@
+"""Reward slots, as they lie in the hash of an inference or episode.
+
+A slot is the field `slot:<index>:<name>`, where the index `*` means every choice, and holds
+`<received_us> <value>`. A discard is a slot with no name.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from liveloop_core.config import RewardsConfig
+from liveloop_proto.v1.ledger_pb2 import Slot
+
+DEFAULT_NAME = "reward"
+
+
+def slot_field(slot: Slot) -> str:
+    return f"slot:{slot.index if slot.HasField('index') else '*'}:{slot.name}"
+
+
+def slot_value(slot: Slot) -> str:
+    return repr(slot.value)
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """What one choice, or one episode, has been told."""
+
+    values: dict[str, float]
+    discarded: bool
+
+    @classmethod
+    def read(cls, fields: Mapping[bytes, bytes], index: int | None = None) -> "Feedback":
+        written = []
+        for name, content in fields.items():
+            if name.startswith(b"slot:"):
+                _, target, reward_name = name.decode().split(":", 2)
+                if target in ("*", str(index)):
+                    received, value = content.split()
+                    written.append((int(received), reward_name, float(value)))
+        written.sort()
+        # The last word stands: a value after a discard means that the answer was shown after all.
+        discarded = bool(written) and not written[-1][1]
+        return cls({name: value for _, name, value in written if name}, discarded)
+
+
+def weighted_sum(values: Mapping[str, float], config: RewardsConfig) -> float:
+    default = 0.0 if config.weights else 1.0
+    return sum(config.weights.get(name, default) * value for name, value in values.items())
