@@ -1,0 +1,100 @@
+"""Finding, fingerprinting and loading a base model."""
+
+import hashlib
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+from liveloop_core.config import LanguageConfig
+from liveloop_core.errors import ConfigError
+from liveloop_policies.precision import choose_device, choose_dtype
+from liveloop_proto.v1.version_pb2 import Base
+
+COMPONENT = "transformer"
+
+_DOWNLOADS = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"]
+
+transformers.logging.disable_progress_bar()
+
+
+class Checkpoint:
+    def __init__(self, config: LanguageConfig) -> None:
+        self.name = config.model
+        self.device = choose_device(config.device)
+        self.dtype = choose_dtype(config.dtype, self.device)
+        self.folder = _locate(config)
+        weights = sorted(self.folder.glob("*.safetensors"))
+        if not weights:
+            raise ConfigError(f"{self.name} has no .safetensors weights; pickled ones are never loaded")
+        vocabulary = [path for name in _VOCABULARY_FILES if (path := self.folder / name).exists()]
+        hashes = {"weights": _fingerprint(weights), "tokenizer": _fingerprint(vocabulary)}
+        self.base = Base(kind="language", model=self.name, hashes=hashes)
+        self.config = self._read(transformers.AutoConfig).get_text_config()
+        self.tokenizer = self._read(transformers.AutoTokenizer)
+
+    def load_model(self) -> Any:
+        dtype = getattr(torch, self.dtype)
+        model = self._read(transformers.AutoModelForCausalLM, dtype=dtype, use_safetensors=True)
+        return model.to(self.device).eval().requires_grad_(False)
+
+    def context_limit(self) -> int | None:
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this length such a model changes the frequencies of every position in the pass.
+            return int(rope["original_max_position_embeddings"])
+        return getattr(self.config, "max_position_embeddings", None)
+
+    def end_token_ids(self) -> frozenset[int]:
+        """Every id that ends an answer. Chat models often have two, named in different files."""
+        sources = [self.config, self.tokenizer]
+        if (self.folder / "generation_config.json").exists():
+            sources.append(transformers.GenerationConfig.from_pretrained(self.folder))
+        named = [getattr(source, "eos_token_id", None) for source in sources]
+        return frozenset(
+            token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])
+        )
+
+    def _read(self, loader: Any, **options: Any) -> Any:
+        try:
+            return loader.from_pretrained(self.folder, trust_remote_code=False, **options)
+        except Exception as error:  # transformers raises a dozen kinds for a damaged or foreign folder
+            raise ConfigError(f"cannot load {self.name} as a causal language model: {_gist(error)}") from None
+
+
+def _locate(config: LanguageConfig) -> Path:
+    if Path(config.model).is_dir():
+        return Path(config.model)
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", config.model):
+        raise ConfigError(f"the model folder {config.model} does not exist")
+    try:
+        folder = snapshot_download(
+            config.model,
+            revision=config.revision,
+            allow_patterns=_DOWNLOADS,
+            ignore_patterns=["*/*", "consolidated*"],
+        )
+    except Exception as error:  # the hub's errors have no common base
+        raise ConfigError(f"{config.model} is no folder, and the hub does not give it: {_gist(error)}") from None
+    return Path(folder)
+
+
+def _fingerprint(files: Iterable[Path]) -> str:
+    return hashlib.sha256("".join(map(_sha256, files)).encode()).hexdigest()
+
+
+def _sha256(path: Path) -> str:
+    # The hub's cache names large files by this very hash, which saves reading them.
+    if re.fullmatch(r"[0-9a-f]{64}", name := path.resolve().name):
+        return name
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _gist(error: Exception) -> str:
+    return " ".join(str(error).split())[:300]

@@ -1,0 +1,123 @@
+"""One language request under way: its text for the client, and its record for the log."""
+
+import asyncio
+import hashlib
+from array import array
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from liveloop_policies.language.distribution import is_greedy
+from liveloop_policies.language.engine import Engine, Job, Token
+from liveloop_policies.language.text import TextStream
+from liveloop_proto.v1.record_pb2 import LanguageInput, Output, Record, TokenSampling, VersionSpan
+
+
+@dataclass(frozen=True)
+class LanguageRequest:
+    prompt: list[int]
+    settings: TokenSampling
+    n: int = 1
+    top_logprobs: int = 0
+    continues_prompt: bool = False  # so a leading space in the answer is real
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A choice's next tokens, with the text that they made certain."""
+
+    index: int
+    text: str
+    tokens: list[Token]
+    finish_reason: str | None
+
+
+class LanguageRollout:
+    def __init__(self, engine: Engine, tokenizer: Any, dtype: str, request: LanguageRequest, version: int) -> None:
+        self._engine = engine
+        self._queue: asyncio.Queue[tuple[int, Token | Exception]] = asyncio.Queue()
+        noise_id = _noise_id(request)
+        self._record = Record(
+            dtype=dtype,
+            noise_id=noise_id,
+            language=LanguageInput(prompt_token_ids=request.prompt, sampling=request.settings),
+            outputs=[Output(spans=[VersionSpan(version=version)]) for _ in range(request.n)],
+        )
+        context = request.prompt[-4:] if request.continues_prompt else []
+        self._texts = [TextStream(tokenizer, request.settings.stop, context) for _ in range(request.n)]
+        self._yielded = [0] * request.n
+        self._jobs = [
+            Job(
+                request.prompt,
+                request.settings,
+                version,
+                seed=noise_id + index if noise_id else None,
+                top_logprobs=request.top_logprobs,
+                emit=partial(self._receive, index),
+            )
+            for index in range(request.n)
+        ]
+        engine.submit(self._jobs)
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._jobs[0].cached_tokens
+
+    async def events(self) -> AsyncIterator[Piece]:
+        pending: dict[int, list[Token]] = {index: [] for index in range(len(self._jobs))}
+        while pending:
+            index, token = await self._queue.get()
+            if index not in pending:
+                continue  # the engine ran on for a step after a stop string
+            if isinstance(token, Exception):
+                raise token
+            stream, output = self._texts[index], self._record.outputs[index]
+            _log(output, token)
+            pending[index].append(token)
+            text = stream.push(None if token.finish_reason == "stop" else token.id, last=bool(token.finish_reason))
+            finish_reason = "stop" if stream.stopped else token.finish_reason
+            if finish_reason:
+                output.finish_reason = finish_reason
+                self._engine.cancel(self._jobs[index])
+                self._yielded[index] = len(output.logprobs)
+                yield Piece(index, text, pending.pop(index), finish_reason)
+            elif text:
+                # A token counts as delivered only once all of its text is out.
+                if not stream.is_holding:
+                    self._yielded[index] = len(output.logprobs)
+                tokens, pending[index] = pending[index], []
+                yield Piece(index, text, tokens, None)
+
+    def mark_delivered(self) -> None:
+        for output, count in zip(self._record.outputs, self._yielded, strict=True):
+            output.delivered = count
+
+    def close(self) -> Record:
+        for job, output in zip(self._jobs, self._record.outputs, strict=True):
+            self._engine.cancel(job)
+            output.finish_reason = output.finish_reason or "cancelled"
+            supports = output.language.supports
+            forced = bool(supports) and all(support.size == 1 for support in supports)
+            output.deterministic = is_greedy(job.settings) or forced
+        return self._record
+
+    def _receive(self, index: int, event: Token | Exception) -> None:
+        self._queue.put_nowait((index, event))
+
+
+def _log(output: Output, token: Token) -> None:
+    output.language.token_ids.append(token.id)
+    output.logprobs.append(token.logprob)
+    if token.support is not None:
+        output.language.supports.append(token.support)
+    if token.alternatives is not None:
+        output.alternatives.append(token.alternatives)
+
+
+def _noise_id(request: LanguageRequest) -> int:
+    """The prompt is mixed in, so that a client with one fixed seed still explores across prompts."""
+    if not request.settings.HasField("seed"):
+        return 0
+    digest = hashlib.blake2b(array("q", [request.settings.seed, *request.prompt]).tobytes(), digest_size=8)
+    return int.from_bytes(digest.digest()) >> 2 or 1

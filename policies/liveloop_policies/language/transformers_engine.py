@@ -1,0 +1,177 @@
+"""Continuous batching over a transformers model, on a thread of its own.
+
+transformers' own batching returns neither the kept ids nor alternatives, and cannot mix adapters in a pass.
+"""
+
+import asyncio
+import logging
+import random
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import torch
+
+from liveloop_core.config import LanguageConfig
+from liveloop_core.errors import ConfigError, Overloaded
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.language import distribution
+from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
+from liveloop_policies.language.engine import Job, Token
+from liveloop_policies.language.lora import Adapter, LoraHost
+from liveloop_policies.language.network import Network
+from liveloop_policies.language.runners import PackedRunner, PlainRunner, Runner, Running
+from liveloop_policies.language.teacher_forcing import score_answers
+from liveloop_policies.weights import Weights
+from liveloop_proto.v1.record_pb2 import Alternatives
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class TransformersEngine:
+    def __init__(self, checkpoint: Checkpoint, config: LanguageConfig) -> None:
+        self._config = config
+        self._end_tokens = checkpoint.end_token_ids()
+        self._network = Network(checkpoint.load_model())
+        self._lora = LoraHost(self._network.model)
+        runner = PackedRunner if self._network.packed else PlainRunner
+        self._runner: Runner = runner(self._network, self._lora, config.cache_tokens)
+        limit = min(checkpoint.context_limit() or self._runner.capacity, self._runner.capacity)
+        self.max_context = config.max_context or limit
+        if self.max_context > limit:
+            raise ConfigError(f"max_context is {self.max_context}, but the model and cache_tokens allow {limit}")
+        self._adapters: dict[int, Adapter] = {}
+        self._admitted: set[Job] = set()  # the event loop's view, which bounds the queue
+        self._sequences: dict[Job, Running] = {}  # the engine thread's, oldest first
+        self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def load(self, weights: Weights) -> None:
+        component = weights.components.get(COMPONENT)
+        self._adapters[weights.version] = self._lora.prepare(component) if component else {}
+
+    def unload(self, version: int) -> None:
+        self._call(lambda: self._runner.forget(version))
+        self._adapters.pop(version, None)
+
+    def logprobs(self, answers: Sequence[Answer], version: int) -> list[float]:
+        def score() -> list[float]:
+            self._lora.active = [(self._adapters[version], slice(None))]
+            return score_answers(self._network, answers).logprobs.tolist()
+
+        return self._call(score)
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        limit = self._config.max_running + self._config.max_queue
+        if len(self._admitted) + len(jobs) > limit:
+            raise Overloaded(f"the queue is full: max_running and max_queue allow {limit} sequences; retry soon")
+        self._loop = asyncio.get_running_loop()
+        self._admitted.update(jobs)
+        arrivals = {
+            job: Running(job, self._adapters[job.version], list(job.prompt), random.Random(job.seed))
+            for job in jobs
+        }
+        self._tasks.put(lambda: self._sequences.update(arrivals))
+
+    def cancel(self, job: Job) -> None:
+        if job in self._admitted:
+            self._admitted.remove(job)
+            self._tasks.put(lambda: self._retire(job))
+
+    def close(self) -> None:
+        self._tasks.put(None)
+        self._thread.join()
+
+    def _call(self, function: Callable[[], T]) -> T:
+        """Run between two steps, and wait for the result."""
+        future: Future[T] = Future()
+
+        def task() -> None:
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+        self._tasks.put(task)
+        return future.result()
+
+    @torch.inference_mode()
+    def _run(self) -> None:
+        while True:
+            while not self._sequences or not self._tasks.empty():
+                if (task := self._tasks.get()) is None:
+                    return
+                task()
+            try:
+                events = self._step()
+            except Exception as error:
+                logger.exception("a forward pass failed; so do the requests that were under way")
+                events = [(job, error) for job in self._sequences]
+                self._sequences.clear()
+                self._runner.reset()
+            if not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(self._deliver, events)
+
+    def _step(self) -> list[tuple[Job, Any]]:
+        ready, logits = self._runner.step(list(self._sequences.values())[: self._config.max_running])
+        events = list(zip((sequence.job for sequence in ready), self._sample(ready, logits), strict=True))
+        for job, event in events:
+            if isinstance(event, Exception) or event.finish_reason:
+                self._retire(job)
+        return events
+
+    def _sample(self, ready: list[Running], logits: torch.Tensor) -> list[Token | Exception]:
+        if not ready:
+            return []
+        logits, supports = logits.float(), []
+        for row, sequence in zip(logits, ready, strict=True):
+            job = sequence.job
+            row[:] = distribution.adjust(row[None], job.settings, job.prompt, sequence.tokens[len(job.prompt) :])[0]
+            kept = distribution.kept_ids(row, job.settings)
+            supports.append(None if kept is None else distribution.describe_support(kept))
+            if kept is not None:
+                row[:] = torch.full_like(row, distribution.EXCLUDED).index_copy_(0, kept, row[kept])
+        logprobs = logits.log_softmax(-1)
+        chosen = distribution.draw(logprobs, [sequence.noise.random() for sequence in ready])
+        if greedy := [at for at, sequence in enumerate(ready) if distribution.is_greedy(sequence.job.settings)]:
+            chosen[greedy] = logprobs[greedy].argmax(-1)
+        picked = logprobs.gather(1, chosen[:, None])[:, 0].tolist()
+        events: list[Token | Exception] = []
+        for sequence, token, logprob, support, row in zip(
+            ready, chosen.tolist(), picked, supports, logprobs, strict=True
+        ):
+            sequence.tokens.append(token)
+            alternatives = _likeliest(row, sequence.job.top_logprobs)
+            sound = logprob > distribution.EXCLUDED / 2  # false for NaN too
+            event = Token(token, logprob, support, alternatives, self._finish_reason(sequence))
+            events.append(event if sound else FloatingPointError("the model gave non-finite logits"))
+        return events
+
+    def _finish_reason(self, sequence: Running) -> str | None:
+        if sequence.tokens[-1] in self._end_tokens:
+            return "stop"
+        generated = len(sequence.tokens) - len(sequence.job.prompt)
+        return "length" if generated >= sequence.job.settings.max_tokens else None
+
+    def _retire(self, job: Job) -> None:
+        if sequence := self._sequences.pop(job, None):
+            self._runner.release(sequence)
+
+    def _deliver(self, events: list[tuple[Job, Token | Exception]]) -> None:
+        for job, event in events:
+            if job in self._admitted:
+                if isinstance(event, Exception) or event.finish_reason:
+                    self._admitted.remove(job)
+                job.emit(event)
+
+
+def _likeliest(logprobs: torch.Tensor, count: int) -> Alternatives | None:
+    if not count:
+        return None
+    values, ids = logprobs.topk(min(count, len(logprobs)))
+    possible = values > distribution.EXCLUDED / 2
+    return Alternatives(ids=ids[possible].tolist(), logprobs=values[possible].tolist())
