@@ -114,12 +114,18 @@ def _held_back(evidence: Evidence) -> Iterator[str]:
 def _progress(evidence: Evidence) -> str:
     counts, config = evidence.books.counts, evidence.config
     if counts[TRAINED]:
-        return f"Learning: {counts[TRAINED]} answers trained on, and version {evidence.release.version} is live."
+        return (
+            f"Learning: {counts[TRAINED]} answers trained on, and version {evidence.release.version} is live."
+        )
     if counts["ready"]:
-        return f"Waiting for a batch: {counts['ready']} of {config.train.batch_size} rewarded answers are ready."
+        return (
+            f"Waiting for a batch: {counts['ready']} of {config.train.batch_size} rewarded answers are ready."
+        )
     window = format_duration(config.rewards.window)
     if config.rewards.missing != "drop":
-        return f"Silence has a value, so each answer waits out the window of {window} before it is trained on."
+        return (
+            f"Silence has a value, so each answer waits out the window of {window} before it is trained on."
+        )
     if not counts["rewards:accepted"]:
         return "No rewards have arrived yet: post them to /v1/rewards with the id of an answer."
     return f"Rewards have arrived, and wait for other names, an episode's end, a group or the window of {window}."

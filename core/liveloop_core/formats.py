@@ -25,4 +25,6 @@ def decode(kind: type[Stored], data: bytes) -> Stored:
 
 def require_known(what: str, number: int) -> None:
     if number > FORMAT:
-        raise UnknownFormat(f"{what} is in format {number}, and this release reads up to {FORMAT}: upgrade it")
+        raise UnknownFormat(
+            f"{what} is in format {number}, and this release reads up to {FORMAT}: upgrade it"
+        )

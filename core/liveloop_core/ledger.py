@@ -58,14 +58,18 @@ class Ledger:
         self._keys = Keys(instance)
 
     def books(self) -> Books:
-        return Books(Counter({k.decode(): int(n) for k, n in self._client.hgetall(self._keys.counts).items()}))
+        return Books(
+            Counter({k.decode(): int(n) for k, n in self._client.hgetall(self._keys.counts).items()})
+        )
 
     def since_mark(self, books: Books) -> Books:
         """The recent part of the books: what came after the older of the trainer's two marks."""
         return Books(books.counts - Counter(json.loads(self._client.hget(self._keys.marks, "old") or "{}")))
 
     def reports(self) -> dict[str, Any]:
-        return {name.decode(): json.loads(text) for name, text in self._client.hgetall(self._keys.reports).items()}
+        return {
+            name.decode(): json.loads(text) for name, text in self._client.hgetall(self._keys.reports).items()
+        }
 
     def trainer_is_running(self) -> bool:
         return bool(self._client.exists(self._keys.lease))
@@ -75,7 +79,9 @@ class Ledger:
         pipeline = self._client.pipeline(transaction=False)
         for entry in set(entries):
             pipeline.xrange(self._keys.records, entry, entry)
-        batches = (decode(RecordBatch, fields[b"batch"]) for found in pipeline.execute() for _, fields in found)
+        batches = (
+            decode(RecordBatch, fields[b"batch"]) for found in pipeline.execute() for _, fields in found
+        )
         return {record.id: record for batch in batches for record in batch.records}
 
     def look_up(self, inference_id: str, config: RewardsConfig) -> tuple[Record, list[ChoiceState]] | None:

@@ -73,7 +73,9 @@ class Log:
                     arguments += [slot_field(slot), slot_value(slot)]
                 self._append_reward([keys.rewards, keys.counts, target_key(keys, item)], arguments, pipeline)
         replies = pipeline.execute()
-        return [Verdict(reply.decode()) if isinstance(reply, bytes) else Verdict.ACCEPTED for reply in replies]
+        return [
+            Verdict(reply.decode()) if isinstance(reply, bytes) else Verdict.ACCEPTED for reply in replies
+        ]
 
     def count_lost(self, instance: str, choices: int, reason: str) -> None:
         """Enter inferences whose records could not be kept, so that the books still balance."""

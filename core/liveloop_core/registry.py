@@ -107,7 +107,9 @@ class Registry:
         latest = manifests[-1].version
         change = Change()
         change.expect(self._keys.release, "state", None)
-        change.add("HSET", self._keys.release, "state", encode(Release(version=latest, head=latest, latest=latest)))
+        change.add(
+            "HSET", self._keys.release, "state", encode(Release(version=latest, head=latest, latest=latest))
+        )
         for manifest in manifests:
             self.add(change, manifest)
         if apply(self._client, self._keys, [change])[0] and latest:

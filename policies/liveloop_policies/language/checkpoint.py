@@ -80,7 +80,9 @@ def _locate(config: LanguageConfig) -> Path:
             ignore_patterns=["*/*", "consolidated*"],
         )
     except Exception as error:  # the hub's errors have no common base
-        raise ConfigError(f"{config.model} is no folder, and the hub does not give it: {_gist(error)}") from None
+        raise ConfigError(
+            f"{config.model} is no folder, and the hub does not give it: {_gist(error)}"
+        ) from None
     return Path(folder)
 
 

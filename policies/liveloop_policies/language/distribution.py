@@ -31,7 +31,9 @@ def adjust(
         if repetition != 1:
             seen = counts > 0
             seen[:, list(set(prompt))] = True
-            logits = torch.where(seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
+            logits = torch.where(
+                seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits
+            )
         logits = logits - settings.frequency_penalty * counts - settings.presence_penalty * (counts > 0)
     return logits if is_greedy(settings) or settings.temperature == 1 else logits / settings.temperature
 

@@ -44,7 +44,9 @@ class Network:
         logits: torch.Tensor = self.model(torch.tensor([tokens], device=self.device), use_cache=False).logits
         return logits[0]
 
-    def _packed_last_logits(self, sequences: Sequence[list[int]], counts: Sequence[int]) -> list[torch.Tensor]:
+    def _packed_last_logits(
+        self, sequences: Sequence[list[int]], counts: Sequence[int]
+    ) -> list[torch.Tensor]:
         tokens: list[int] = []
         strands, paths = [], {}
         previous: list[int] = []

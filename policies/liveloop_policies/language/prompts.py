@@ -31,7 +31,9 @@ class Prompts:
         try:
             text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         except (TemplateError, TypeError, ValueError) as error:
-            raise InvalidRequest(f"the chat template refuses these messages: {error}", param="messages") from None
+            raise InvalidRequest(
+                f"the chat template refuses these messages: {error}", param="messages"
+            ) from None
         return self._encode(text, add_special_tokens=False)
 
     def completion(self, prompt: str | list[int], suffix: str | None) -> list[int]:

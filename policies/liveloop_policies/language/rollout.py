@@ -34,7 +34,9 @@ class Piece:
 
 
 class LanguageRollout:
-    def __init__(self, engine: Engine, tokenizer: Any, dtype: str, request: LanguageRequest, version: int) -> None:
+    def __init__(
+        self, engine: Engine, tokenizer: Any, dtype: str, request: LanguageRequest, version: int
+    ) -> None:
         self._engine = engine
         self._queue: asyncio.Queue[tuple[int, Token | Exception]] = asyncio.Queue()
         noise_id = _noise_id(request)
@@ -75,7 +77,9 @@ class LanguageRollout:
             stream, output = self._texts[index], self._record.outputs[index]
             _log(output, token)
             pending[index].append(token)
-            text = stream.push(None if token.finish_reason == "stop" else token.id, last=bool(token.finish_reason))
+            text = stream.push(
+                None if token.finish_reason == "stop" else token.id, last=bool(token.finish_reason)
+            )
             finish_reason = "stop" if stream.stopped else token.finish_reason
             if finish_reason:
                 output.finish_reason = finish_reason

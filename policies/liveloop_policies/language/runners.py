@@ -144,7 +144,9 @@ class PackedRunner:
 
     def _default_capacity(self, token_bytes: int) -> int:
         device = self._network.device
-        budget = torch.cuda.mem_get_info(device)[0] * _CUDA_CACHE_SHARE if device.type == "cuda" else _CACHE_BYTES
+        budget = (
+            torch.cuda.mem_get_info(device)[0] * _CUDA_CACHE_SHARE if device.type == "cuda" else _CACHE_BYTES
+        )
         return min(int(budget // token_bytes), 1 << 20)
 
 
@@ -161,7 +163,9 @@ class PlainRunner:
     def _advance(self, sequence: Running) -> torch.Tensor:
         self._lora.active = [(sequence.adapter, slice(None))]
         tokens = torch.tensor([sequence.tokens[-1:] if sequence.state else sequence.tokens])
-        output = self._network.model(tokens.to(self._network.device), use_cache=True, **(sequence.state or {}))
+        output = self._network.model(
+            tokens.to(self._network.device), use_cache=True, **(sequence.state or {})
+        )
         # The cache's name depends on the model and the release of transformers. It goes back in as it came.
         names = ("cache", "past_key_values", "cache_params")
         sequence.state = {name: held for name, held in output.items() if name in names}

@@ -43,7 +43,9 @@ class LanguageSampler:
         settings = TokenSampling()
         settings.CopyFrom(request.settings)
         settings.max_tokens = self._room_for_answer(len(request.prompt), settings.max_tokens)
-        return LanguageRollout(self._engine, self.tokenizer, self._dtype, replace(request, settings=settings), version)
+        return LanguageRollout(
+            self._engine, self.tokenizer, self._dtype, replace(request, settings=settings), version
+        )
 
     def close(self) -> None:
         self._engine.close()

@@ -51,7 +51,9 @@ class LanguageScorer:
                 parameter.copy_(component.tensors[name])
 
     def weights(self) -> dict[str, ComponentWeights]:
-        tensors = {name: parameter.detach().to("cpu", copy=True) for name, parameter in self._parameters.items()}
+        tensors = {
+            name: parameter.detach().to("cpu", copy=True) for name, parameter in self._parameters.items()
+        }
         return {COMPONENT: ComponentWeights(tensors, self._lora)}
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
@@ -106,7 +108,9 @@ class LanguageScorer:
         tensors = {}
         for layer, (inputs, outputs) in self._shapes.items():
             bound = inputs**-0.5
-            tensors[tensor_name(layer, "A")] = torch.empty(rank, inputs).uniform_(-bound, bound, generator=generator)
+            tensors[tensor_name(layer, "A")] = torch.empty(rank, inputs).uniform_(
+                -bound, bound, generator=generator
+            )
             tensors[tensor_name(layer, "B")] = torch.zeros(outputs, rank)
         return ComponentWeights(tensors, Lora(rank=rank, alpha=2 * rank))
 

@@ -20,7 +20,9 @@ def model_input(answer: Answer) -> list[int]:
 def score_answers(network: Network, answers: Sequence[Answer]) -> Scores:
     counts = [answer.output.delivered for answer in answers]
     logprobs, entropy = [], []
-    for answer, logits in zip(answers, network.last_logits(list(map(model_input, answers)), counts), strict=True):
+    for answer, logits in zip(
+        answers, network.last_logits(list(map(model_input, answers)), counts), strict=True
+    ):
         request, tokens = answer.record.language, delivered_tokens(answer)
         logits = distribution.adjust(logits, request.sampling, request.prompt_token_ids, tokens[:-1])
         if supports := answer.output.language.supports[: len(tokens)]:

@@ -42,7 +42,9 @@ class TransformersEngine:
         limit = min(checkpoint.context_limit() or self._runner.capacity, self._runner.capacity)
         self.max_context = config.max_context or limit
         if self.max_context > limit:
-            raise ConfigError(f"max_context is {self.max_context}, but the model and cache_tokens allow {limit}")
+            raise ConfigError(
+                f"max_context is {self.max_context}, but the model and cache_tokens allow {limit}"
+            )
         self._adapters: dict[int, Adapter] = {}
         self._admitted: set[Job] = set()  # the event loop's view, which bounds the queue
         self._sequences: dict[Job, Running] = {}  # the engine thread's, oldest first
@@ -68,7 +70,9 @@ class TransformersEngine:
     def submit(self, jobs: Sequence[Job]) -> None:
         limit = self._config.max_running + self._config.max_queue
         if len(self._admitted) + len(jobs) > limit:
-            raise Overloaded(f"the queue is full: max_running and max_queue allow {limit} sequences; retry soon")
+            raise Overloaded(
+                f"the queue is full: max_running and max_queue allow {limit} sequences; retry soon"
+            )
         self._loop = asyncio.get_running_loop()
         self._admitted.update(jobs)
         arrivals = {
@@ -130,14 +134,18 @@ class TransformersEngine:
         logits, supports = logits.float(), []
         for row, sequence in zip(logits, ready, strict=True):
             job = sequence.job
-            row[:] = distribution.adjust(row[None], job.settings, job.prompt, sequence.tokens[len(job.prompt) :])[0]
+            row[:] = distribution.adjust(
+                row[None], job.settings, job.prompt, sequence.tokens[len(job.prompt) :]
+            )[0]
             kept = distribution.kept_ids(row, job.settings)
             supports.append(None if kept is None else distribution.describe_support(kept))
             if kept is not None:
                 row[:] = torch.full_like(row, distribution.EXCLUDED).index_copy_(0, kept, row[kept])
         logprobs = logits.log_softmax(-1)
         chosen = distribution.draw(logprobs, [sequence.noise.random() for sequence in ready])
-        if greedy := [at for at, sequence in enumerate(ready) if distribution.is_greedy(sequence.job.settings)]:
+        if greedy := [
+            at for at, sequence in enumerate(ready) if distribution.is_greedy(sequence.job.settings)
+        ]:
             chosen[greedy] = logprobs[greedy].argmax(-1)
         picked = logprobs.gather(1, chosen[:, None])[:, 0].tolist()
         events: list[Token | Exception] = []

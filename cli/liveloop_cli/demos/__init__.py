@@ -1,0 +1,1 @@
+"""Simulated users, for `liveloop demo`."""

@@ -1,0 +1,1 @@
+"""Serving: transports over one service, capture and the hot swap."""

@@ -1,0 +1,1 @@
+"""The trainer daemon: join, batch, audit, update, publish."""

@@ -1,0 +1,1 @@
+"""Estimators and losses: pure tensor functions, shared by every family."""
