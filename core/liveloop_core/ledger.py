@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from liveloop_core.config import RewardsConfig
+from liveloop_core.config import PolicyConfig, RewardsConfig
 from liveloop_core.connection import Redis
 from liveloop_core.formats import decode
 from liveloop_core.keys import Keys
@@ -50,6 +50,11 @@ def enter_fate(change: Change, keys: Keys, inference_id: str, index: int, fate: 
     """Give a choice its one fate, and count it."""
     change.add("HSET", keys.inference(inference_id), f"fate:{index}", fate)
     change.add("HINCRBY", keys.counts, fate if fate == TRAINED else f"dropped:{fate}", 1)
+
+
+def lifetime_ms(config: PolicyConfig) -> int:
+    """How long a finished inference is remembered: never less than a reward for it can take."""
+    return max(1, int(max(config.capture.retention, config.rewards.window) * 1000))
 
 
 class Ledger:

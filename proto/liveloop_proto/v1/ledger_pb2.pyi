@@ -35,16 +35,18 @@ class Slot(_message.Message):
     def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., value: _Optional[float] = ..., discard: bool = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("format", "entry", "context", "drop_reasons")
+    __slots__ = ("format", "entry", "context", "drop_reasons", "created_ms")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     DROP_REASONS_FIELD_NUMBER: _ClassVar[int]
+    CREATED_MS_FIELD_NUMBER: _ClassVar[int]
     format: int
     entry: str
     context: _record_pb2.Context
     drop_reasons: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., context: _Optional[_Union[_record_pb2.Context, _Mapping]] = ..., drop_reasons: _Optional[_Iterable[str]] = ...) -> None: ...
+    created_ms: int
+    def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., context: _Optional[_Union[_record_pb2.Context, _Mapping]] = ..., drop_reasons: _Optional[_Iterable[str]] = ..., created_ms: _Optional[int] = ...) -> None: ...
 
 class ReadyGroup(_message.Message):
     __slots__ = ("format", "unit", "choices")

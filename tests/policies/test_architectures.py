@@ -1,0 +1,82 @@
+"""Each kind of attention, and the models that have none to pack, against plain transformers."""
+
+import pytest
+import torch
+
+from liveloop_policies.precision import agreement_limit
+from tests.policies.helpers import (
+    answers_of,
+    assert_match_reference,
+    generate,
+    logged,
+    mean_gap,
+    merged,
+    mixed_requests,
+    probes_of,
+    prompt,
+    random_weights,
+    request,
+    scored,
+    start_scorer,
+)
+from tests.tiny_models import ARCHITECTURES, WINDOW, plain_model
+
+UNPACKED = {"bloom", "mamba"}
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_sampler_and_scorer_match_plain_transformers(start_sampler, folder_of, architecture):
+    folder = folder_of(architecture)
+    sampler, scorer = start_sampler(folder), start_scorer(folder)
+    assert sampler._engine._network.packed == scorer._network.packed == (architecture not in UNPACKED)
+    weights = random_weights(scorer, 1)
+    sampler.load(weights, probes_of(scorer, weights))
+    requests = [
+        request(prompt(2), max_tokens=WINDOW + 3),
+        request(prompt(3 * WINDOW), n=2, max_tokens=4),
+        request([*prompt(2 * WINDOW), 1, 2], top_p=0.8, max_tokens=4),
+    ]
+    records = generate(sampler, requests * 2, [0, 0, 0, 1, 1, 1])
+    base, adapted = records[:3], records[3:]
+    # Alone, a sequence within the window is attended to without a mask.
+    for length in (WINDOW, WINDOW + 1):
+        base += generate(sampler, [request(prompt(length, length), max_tokens=2)])
+
+    assert_match_reference(base, plain_model(folder))
+    assert_match_reference(adapted, merged(folder, weights))
+    assert scored(scorer, base, base=True) == pytest.approx(logged(base), abs=1e-4)
+    scores = scorer.score(answers_of(adapted))
+    assert scores.logprobs.tolist() == pytest.approx(logged(adapted), abs=1e-4)
+    scores.logprobs.sum().backward()
+    for name, parameter in scorer.parameters().items():
+        assert 0 < parameter.grad.norm() < torch.inf, name
+
+
+def half_precision_gaps(start_sampler, folder, device):
+    """From the sampler's log-probabilities to the scorer's, in bfloat16 and in float32."""
+    options = {"dtype": "bfloat16", "device": device, "cache_tokens": 4096}
+    sampler, scorer = start_sampler(folder, **options), start_scorer(folder, **options)
+    exact = start_scorer(folder)
+    assert sampler._engine._network.packed
+    assert {parameter.dtype for parameter in scorer.parameters().values()} == {torch.float32}
+    weights = random_weights(scorer, 1)
+    sampler.load(weights, probes_of(scorer, weights))
+    exact.load(weights)
+    requests = mixed_requests()
+    records = generate(sampler, requests, [1] * len(requests))
+    assert {record.dtype for record in records} == {"bfloat16"}
+    scorer.score(answers_of(records)).logprobs.sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in scorer.parameters().values())
+    return [mean_gap(logged(records), scored(each, records)) for each in (scorer, exact)]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_bfloat16_agrees_within_the_limit(start_sampler, folder_of, architecture):
+    gaps = half_precision_gaps(start_sampler, folder_of(architecture), "cpu")
+    assert max(gaps) < agreement_limit("bfloat16")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_bfloat16_agrees_within_the_limit_on_cuda(start_sampler, folder):
+    assert max(half_precision_gaps(start_sampler, folder, "cuda")) < agreement_limit("bfloat16")

@@ -1,0 +1,44 @@
+"""How much better each answer did than those it is compared with."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+MAX_ADVANTAGE = 5.0
+_RELATIVE_NOISE, _ABSOLUTE_NOISE = 1e-6, 1e-12
+
+
+def standardise(rewards: torch.Tensor) -> torch.Tensor:
+    """(r - mean) / deviation, so that rewards may come on any scale.
+
+    A spread no larger than rounding error gives exact zeros, where dividing would blow it up to a signal.
+    """
+    if rewards.ndim != 1:
+        raise ValueError(f"rewards must be a vector, not {tuple(rewards.shape)}")
+    rewards = rewards.double()
+    if not len(rewards):
+        return rewards
+    centred = rewards - rewards.mean()
+    if centred.abs().max() <= max(_RELATIVE_NOISE * rewards.abs().max().item(), _ABSOLUTE_NOISE):
+        return torch.zeros_like(rewards)
+    return (centred / centred.square().mean().sqrt()).clamp(-MAX_ADVANTAGE, MAX_ADVANTAGE)
+
+
+def group_relative(rewards: torch.Tensor, groups: Sequence[int], episodes: Sequence[int]) -> torch.Tensor:
+    """GRPO (arXiv 2402.03300): each episode's mean reward, standardised within its group.
+
+    An episode alone in its group has nothing to be compared with there, so it is compared with the batch.
+    """
+    if not len(rewards) == len(groups) == len(episodes):
+        raise ValueError("each reward needs one group and one episode")
+    members: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for position, (group, episode) in enumerate(zip(groups, episodes, strict=True)):
+        members[group][episode].append(position)
+    advantages = standardise(rewards)
+    for group_members in members.values():
+        if len(group_members) > 1:
+            returns = torch.stack([rewards[positions].double().mean() for positions in group_members.values()])
+            for positions, advantage in zip(group_members.values(), standardise(returns), strict=True):
+                advantages[positions] = advantage
+    return advantages

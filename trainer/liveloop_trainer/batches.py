@@ -1,0 +1,76 @@
+"""The `ready` stream: taking a batch from it, and entering that batch in the books."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from liveloop_core.config import PolicyConfig
+from liveloop_core.connection import Redis, entry_time_ms, server_time_ms
+from liveloop_core.formats import decode
+from liveloop_core.keys import Keys
+from liveloop_core.ledger import Ledger, enter_fate, lifetime_ms
+from liveloop_core.transaction import Change
+from liveloop_policies.interfaces import Answer
+from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
+from liveloop_trainer.learner import Sample
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Batch:
+    groups: dict[str, ReadyGroup]  # by stream entry
+    samples: list[Sample] = field(default_factory=list)
+    invalid: list[ReadyChoice] = field(default_factory=list)
+
+
+class Batches:
+    def __init__(
+        self, client: Redis, instance: str, config: PolicyConfig, fault: Callable[[Answer], str | None]
+    ) -> None:
+        self._client, self._config, self._fault = client, config, fault
+        self._keys, self._ledger = Keys(instance), Ledger(client, instance)
+
+    def next(self) -> Batch | None:
+        """The oldest ready groups, whole. They stay in the stream until `consume` is committed."""
+        train = self._config.train
+        groups: dict[str, ReadyGroup] = {}
+        answers = episodes = 0
+        for entry, fields in self._client.xrange(self._keys.ready, count=train.batch_size):
+            groups[entry.decode()] = group = decode(ReadyGroup, fields[b"group"])
+            answers += len(group.choices)
+            episodes += len({choice.episode for choice in group.choices})
+            if answers >= train.batch_size and episodes > 1:
+                return self._fill(Batch(groups))
+        if episodes < 2:  # one episode has nothing to be compared with
+            return None
+        waited_ms = server_time_ms(self._client) - entry_time_ms(next(iter(groups)))
+        return self._fill(Batch(groups)) if waited_ms >= train.max_wait * 1000 else None
+
+    def consume(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None:
+        keys = self._keys
+        for sample, fate in zip(batch.samples, fates, strict=True):
+            enter_fate(change, keys, sample.answer.record.id, sample.answer.index, fate)
+        for choice in batch.invalid:
+            enter_fate(change, keys, choice.inference_id, choice.index, "invalid")
+        for entry, group in batch.groups.items():
+            for inference_id in {choice.inference_id for choice in group.choices}:
+                if version is not None:
+                    change.add("HSET", keys.inference(inference_id), "into", version)
+                change.add("PEXPIRE", keys.inference(inference_id), lifetime_ms(self._config))
+            change.add("XDEL", keys.ready, entry)
+            change.add("ZREM", keys.holds, group.unit)
+            change.add("HINCRBY", keys.counts, "ready", -len(group.choices))
+
+    def _fill(self, batch: Batch) -> Batch:
+        records = self._ledger.records(choice.entry for group in batch.groups.values() for choice in group.choices)
+        for number, group in enumerate(batch.groups.values()):
+            for choice in group.choices:
+                record = records.get(choice.inference_id)
+                fault = self._fault(Answer(record, choice.index)) if record else "its record is gone"
+                if record and not fault:
+                    batch.samples.append(Sample(Answer(record, choice.index), choice.reward, number, choice.episode))
+                else:
+                    logger.warning("%s is dropped as invalid: %s", choice.inference_id, fault)
+                    batch.invalid.append(choice)
+        return batch

@@ -1,0 +1,65 @@
+"""The trainer process: a thread per policy, which starts again from what is committed after any fault."""
+
+import logging
+import threading
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+from redis import RedisError
+
+from liveloop_core.config import Config, PolicyConfig
+from liveloop_core.connection import Redis
+from liveloop_core.errors import BadVersion, NotFound
+from liveloop_core.registry import Registry
+from liveloop_core.store import Store
+from liveloop_core.transaction import LeaseLost
+from liveloop_policies.families import make_scorer
+from liveloop_trainer.learner import Learner
+from liveloop_trainer.lease import Lease
+from liveloop_trainer.training import Training
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 0.5
+
+
+def run_trainer(config: Config, client: Redis, store: Store, stop: threading.Event) -> None:
+    """Train every policy until `stop` is set. An update under way is finished first."""
+    # One at a time: loading a model changes torch's global state.
+    learners = {name: Learner(make_scorer(policy), policy.train) for name, policy in config.policies.items()}
+    with ThreadPoolExecutor(len(learners), "trainer") as pool:
+        runs = [
+            pool.submit(_keep_training, learner, client, Registry(client, store, name), config.policies[name], stop)
+            for name, learner in learners.items()
+        ]
+        wait(runs, return_when=FIRST_EXCEPTION)
+        stop.set()
+    for run in runs:
+        run.result()
+
+
+def _keep_training(
+    learner: Learner, client: Redis, registry: Registry, config: PolicyConfig, stop: threading.Event
+) -> None:
+    reported = ""
+    while not stop.is_set():
+        lease, obstacle = Lease(client, registry.instance), ""
+        try:
+            registry.open(learner.scorer.base, learner.scorer.components)
+            if lease.acquire():
+                Training(learner, registry, lease, config).run(stop)
+            else:
+                obstacle = "another trainer holds its lease"
+        except LeaseLost:
+            obstacle = "its lease was lost"
+        except RedisError as error:
+            obstacle = f"Redis fails: {error}"
+        except OSError as error:
+            obstacle = f"the store fails: {error}"
+        except (BadVersion, NotFound) as error:
+            obstacle = f"{error}; `liveloop rollback` goes back to an earlier version"
+        finally:
+            lease.give_up()
+        if obstacle and obstacle != reported:
+            logger.warning("training of %s waits: %s", registry.instance, obstacle)
+        reported = obstacle
+        stop.wait(_RETRY_SECONDS)

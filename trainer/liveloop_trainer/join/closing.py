@@ -1,0 +1,84 @@
+"""Units whose time has come: closed, with their choices dropped or queued for a batch, or put off."""
+
+from liveloop_core.config import PolicyConfig
+from liveloop_core.connection import Redis
+from liveloop_core.formats import decode, encode
+from liveloop_core.keys import Keys
+from liveloop_core.ledger import enter_fate, lifetime_ms
+from liveloop_core.transaction import Change
+from liveloop_proto.v1.ledger_pb2 import Header, ReadyGroup
+from liveloop_trainer.join.filing import ORPHAN, UNIT
+from liveloop_trainer.join.units import Episode, Fields, Turn, arrange, closes_at, settle
+
+_UNITS_PER_LOOK = 128
+
+
+class Closing:
+    def __init__(self, client: Redis, keys: Keys, config: PolicyConfig) -> None:
+        self._client, self._keys, self._config = client, keys, config
+
+    def changes(self, now_ms: int) -> list[Change]:
+        """One change for each of the next few things that are due."""
+        found = self._client.zrangebyscore(self._keys.due, "-inf", now_ms, 0, _UNITS_PER_LOOK)
+        due = [member.decode() for member in found]
+        units = self._read([member.removeprefix(UNIT) for member in due if member.startswith(UNIT)])
+        return [
+            *(self._look_at(unit, episodes, now_ms) for unit, episodes in units.items()),
+            *(self._count_orphan(member) for member in due if member.startswith(ORPHAN)),
+        ]
+
+    def _read(self, units: list[str]) -> dict[str, list[Episode]]:
+        keys = self._keys
+        stored = self._hashes({unit: keys.unit(unit) for unit in units})
+        headers = {name.decode(): decode(Header, data) for unit in units for name, data in stored[unit].items()}
+        inferences = self._hashes({name: keys.inference(name) for name in headers})
+        episode_ids = {header.context.episode_id for header in headers.values()} - {""}
+        episodes = self._hashes({name: keys.episode(name) for name in episode_ids})
+        turns = {name.encode(): Turn(name, header, inferences[name]) for name, header in headers.items()}
+        return {unit: arrange((turns[name] for name in stored[unit]), episodes) for unit in units}
+
+    def _hashes(self, keys: dict[str, str]) -> dict[str, Fields]:
+        pipeline = self._client.pipeline(transaction=False)
+        for key in keys.values():
+            pipeline.hgetall(key)
+        return dict(zip(keys, pipeline.execute(), strict=True))
+
+    def _look_at(self, unit: str, episodes: list[Episode], now_ms: int) -> Change:
+        keys, change = self._keys, Change()
+        if episodes and (final_ms := closes_at(episodes, self._config.rewards)) > now_ms:
+            change.add("ZADD", keys.due, final_ms, UNIT + unit)
+            return change
+        change.add("ZREM", keys.due, UNIT + unit)
+        change.add("DEL", keys.unit(unit))
+        settlement = settle(episodes, self._config.rewards)
+        unfinished = {choice.inference_id for choice in settlement.ready}
+        for episode in episodes:
+            if episode.fields.get(b"unit") == unit.encode():
+                self._close(change, keys.episode(episode.id), episode.fields, now_ms, finished=True)
+            for turn in episode.turns:
+                self._close(change, keys.inference(turn.id), turn.fields, now_ms, turn.id not in unfinished)
+        for inference_id, index, reason in settlement.dropped:
+            enter_fate(change, keys, inference_id, index, reason)
+        for choice in settlement.ready:
+            change.add("HSET", keys.inference(choice.inference_id), f"reward:{choice.index}", repr(choice.reward))
+        if settlement.ready:
+            change.add("XADD", keys.ready, "*", "group", encode(ReadyGroup(unit=unit, choices=settlement.ready)))
+            change.add("HINCRBY", keys.counts, "ready", len(settlement.ready))
+        else:
+            change.add("ZREM", keys.holds, unit)
+        return change
+
+    def _close(self, change: Change, key: str, fields: Fields, now_ms: int, finished: bool) -> None:
+        # A reward accepted since the read voids the change, and the unit, still due, is read again.
+        change.expect(key, "rewarded", fields.get(b"rewarded"))
+        change.add("HSET", key, "closed", now_ms)
+        if finished:
+            change.add("PEXPIRE", key, lifetime_ms(self._config))
+
+    def _count_orphan(self, member: str) -> Change:
+        key, change = member.removeprefix(ORPHAN), Change()
+        change.add("ZREM", self._keys.due, member)
+        if not any(self._client.hmget(key, "unit", "entry")):
+            change.add("HINCRBY", self._keys.counts, "rewards:orphan", 1)
+            change.add("PEXPIRE", key, lifetime_ms(self._config))
+        return change

@@ -1,0 +1,130 @@
+"""The consumer of the `records` and `rewards` streams."""
+
+import json
+import logging
+import time
+from collections.abc import Callable
+
+from google.protobuf.message import DecodeError
+from redis import ResponseError
+
+from liveloop_core.config import PolicyConfig
+from liveloop_core.connection import entry_time_ms, server_time_ms
+from liveloop_core.formats import decode
+from liveloop_core.keys import RECORDS_GROUP
+from liveloop_core.transaction import Change
+from liveloop_proto.v1.ledger_pb2 import Reward
+from liveloop_proto.v1.record_pb2 import Record, RecordBatch
+from liveloop_trainer.join.closing import Closing
+from liveloop_trainer.join.filing import Filing
+from liveloop_trainer.lease import Lease
+
+logger = logging.getLogger(__name__)
+
+Entries = list[tuple[str, dict[bytes, bytes]]]
+
+_ENTRIES_PER_READ = 256
+_BLOCK_MS = 100
+_TIDY_SECONDS = 2.0
+_RECENT_INFERENCES = 500
+_REMEMBERED_SEEDS = 4096
+
+
+class Joiner:
+    def __init__(self, lease: Lease, config: PolicyConfig, on_record: Callable[[Record], None]) -> None:
+        self._lease, self._client, self._keys = lease, lease.client, lease.keys
+        self._config, self._on_record = config, on_record
+        self._closing = Closing(self._client, self._keys, config)
+        self._seeds: dict[int, None] = {}
+        self._busy, self._tidy_at = True, 0.0
+        for stream in (self._keys.records, self._keys.rewards):
+            try:
+                self._client.xgroup_create(stream, RECORDS_GROUP, id="0", mkstream=True)
+            except ResponseError as error:
+                if "BUSYGROUP" not in str(error):
+                    raise
+
+    def step(self) -> bool:
+        """File what has arrived and close what is due. Says whether a batch may have grown."""
+        horizon = server_time_ms(self._client)
+        # Entries that were read and never acknowledged come first: their reader crashed or lost its lease.
+        records, rewards = self._read("0", None)
+        if records or rewards:
+            horizon = 0
+        else:
+            records, rewards = self._read(">", None if self._busy else _BLOCK_MS)
+        self._file(records, rewards)
+        if len(records) == _ENTRIES_PER_READ:
+            # Behind on the stream, time stands where the stream does: an episode may have turns ahead.
+            horizon = min(horizon, entry_time_ms(records[-1][0]))
+        closings = self._closing.changes(horizon)
+        if closings:
+            self._lease.apply(*closings)
+        self._busy = bool(records or rewards or closings)
+        if horizon and time.monotonic() >= self._tidy_at:
+            self._tidy(horizon)
+        return bool(closings)
+
+    def _read(self, start: str, block_ms: int | None) -> tuple[Entries, Entries]:
+        streams = {self._keys.records: start, self._keys.rewards: start}
+        reply = self._client.xreadgroup(RECORDS_GROUP, "holder", streams, _ENTRIES_PER_READ, block_ms) or []
+        found = {name.decode(): [(id_.decode(), fields) for id_, fields in entries] for name, entries in reply}
+        return found.get(self._keys.records, []), found.get(self._keys.rewards, [])
+
+    def _file(self, records: Entries, rewards: Entries) -> None:
+        if not records and not rewards:
+            return
+        filing = Filing(self._client, self._keys, self._config)
+        for entry, fields in records:
+            for record in self._records_in(entry, fields, filing.change):
+                filing.add_record(entry, record)
+                self._notice_repeated_seed(record, filing.change)
+                self._on_record(record)
+        filing.add_rewards([(entry, reward) for entry, fields in rewards if (reward := _reward_in(fields))])
+        for stream, entries in ((self._keys.records, records), (self._keys.rewards, rewards)):
+            if entries:
+                filing.change.add("XACK", stream, RECORDS_GROUP, *(entry for entry, _ in entries))
+        self._lease.apply(filing.change)
+
+    def _records_in(self, entry: str, fields: dict[bytes, bytes], change: Change) -> list[Record]:
+        try:
+            return list(decode(RecordBatch, fields[b"batch"]).records)
+        except (DecodeError, KeyError, TypeError):
+            logger.error("entry %s of %s is no record: it is counted as invalid", entry, self._keys.records)
+            change.add("HINCRBY", self._keys.counts, "logged", 1)  # no server counted it
+            change.add("HINCRBY", self._keys.counts, "dropped:invalid", 1)
+            return []
+
+    def _notice_repeated_seed(self, record: Record, change: Change) -> None:
+        if record.noise_id in self._seeds:
+            change.add("HINCRBY", self._keys.counts, "repeated_seed", len(record.outputs))
+        elif record.noise_id:
+            self._seeds[record.noise_id] = None
+            if len(self._seeds) > _REMEMBERED_SEEDS:
+                del self._seeds[next(iter(self._seeds))]
+
+    def _tidy(self, horizon: int) -> None:
+        """Trim what is past its retention and needed by nothing, and move the marks that tell recent traffic."""
+        self._tidy_at = time.monotonic() + _TIDY_SECONDS
+        client, keys, change = self._client, self._keys, Change()
+        oldest = max(0, horizon - int(self._config.capture.retention * 1000))
+        held = [int(logged_ms) for _, logged_ms in client.zrange(keys.holds, 0, 0, withscores=True)]
+        for stream, needed in ((keys.records, held), (keys.rewards, [])):
+            groups = client.xinfo_groups(stream)
+            read = [entry_time_ms(group["last-delivered-id"].decode()) + 1 for group in groups]
+            pending = [client.xpending(stream, group["name"])["min"] for group in groups if group["pending"]]
+            unacknowledged = [entry_time_ms(entry.decode()) for entry in pending if entry]
+            change.add("XTRIM", stream, "MINID", min(oldest, *read, *needed, *unacknowledged))
+        counts = {name.decode(): int(count) for name, count in client.hgetall(keys.counts).items()}
+        mark = client.hget(keys.marks, "new") or b"{}"
+        if counts.get("logged", 0) - json.loads(mark).get("logged", 0) >= _RECENT_INFERENCES:
+            change.add("HSET", keys.marks, "old", mark, "new", json.dumps(counts))
+        self._lease.apply(change)
+
+
+def _reward_in(fields: dict[bytes, bytes]) -> Reward | None:
+    try:
+        return decode(Reward, fields[b"reward"])
+    except (DecodeError, KeyError, TypeError):
+        logger.error("an entry of the rewards stream is no reward: it is skipped")
+        return None

@@ -1,0 +1,139 @@
+"""When rewards are final, and what each choice has earned. Pure functions.
+
+A unit is what closes together: a group of episodes, one episode, or one inference.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from liveloop_core.config import RewardsConfig
+from liveloop_core.connection import entry_time_ms
+from liveloop_core.slots import Feedback, weighted_sum
+from liveloop_proto.v1.ledger_pb2 import Header, ReadyChoice
+
+MAX_MEMBERS = 1024
+
+Fields = Mapping[bytes, bytes]
+
+
+@dataclass(frozen=True)
+class Turn:
+    id: str
+    header: Header
+    fields: Fields
+
+    def feedback(self) -> list[Feedback]:
+        return [Feedback.read(self.fields, index) for index in range(len(self.header.drop_reasons))]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """Turns in order. An inference that names no episode is one with an empty id."""
+
+    id: str
+    turns: list[Turn]
+    fields: Fields = field(default_factory=dict)
+
+
+@dataclass
+class Settlement:
+    ready: list[ReadyChoice] = field(default_factory=list)
+    dropped: list[tuple[str, int, str]] = field(default_factory=list)  # inference, index, reason
+
+
+def arrange(turns: Iterable[Turn], episode_fields: Mapping[str, Fields]) -> list[Episode]:
+    episodes: dict[tuple[str, str], Episode] = {}
+    for turn in sorted(turns, key=lambda turn: _order(turn.header)):
+        name = turn.header.context.episode_id
+        blank = Episode(name, [], episode_fields.get(name, {}))
+        episodes.setdefault((name, "" if name else turn.id), blank).turns.append(turn)
+    return list(episodes.values())
+
+
+def _order(header: Header) -> tuple[int, int, list[int]]:
+    return header.context.step, header.created_ms, [int(part) for part in header.entry.split("-")]
+
+
+def sealed_at(headers: list[Header], config: RewardsConfig) -> int:
+    """The time from which a unit takes no new episode: at once, unless it is a group that is not full."""
+    contexts = [header.context for header in headers]
+    if not any(context.group_id for context in contexts) or len(headers) >= MAX_MEMBERS:
+        return 0
+    episodes = len({context.episode_id for context in contexts if context.episode_id})
+    choices = sum(len(header.drop_reasons) for header in headers if not header.context.episode_id)
+    if 0 < max(context.group_size for context in contexts) <= episodes + choices:
+        return 0
+    return min(entry_time_ms(header.entry) for header in headers) + int(config.window * 1000)
+
+
+def closes_at(episodes: list[Episode], config: RewardsConfig) -> int:
+    """When the unit becomes final, if nothing more arrives."""
+    sealed = sealed_at([turn.header for episode in episodes for turn in episode.turns], config)
+    return max(sealed, *(_episode_closes_at(episode, config) for episode in episodes))
+
+
+def _episode_closes_at(episode: Episode, config: RewardsConfig) -> int:
+    deadline = max(entry_time_ms(turn.header.entry) for turn in episode.turns) + int(config.window * 1000)
+    if config.missing != "drop" or not _is_complete(episode, config):
+        return deadline
+    stamps = [fields.get(b"rewarded", b"0") for fields in (episode.fields, *(t.fields for t in episode.turns))]
+    return min(deadline, max(entry_time_ms(stamp.decode()) for stamp in stamps) + int(config.settle * 1000))
+
+
+def _is_complete(episode: Episode, config: RewardsConfig) -> bool:
+    overall, last = Feedback.read(episode.fields), episode.turns[-1]
+    if overall.discarded:
+        return True
+    ended = not episode.id or overall.values or any(turn.header.context.episode_end for turn in episode.turns)
+    # In an episode even a choice that cannot be trained on brings the reward for the turns before it.
+    awaited = [
+        feedback.values | overall.values
+        for feedback, reason in zip(last.feedback(), last.header.drop_reasons, strict=True)
+        if not feedback.discarded and (episode.id or not reason)
+    ]
+    return bool(ended) and all(names and names.keys() >= config.weights.keys() for names in awaited)
+
+
+def settle(episodes: list[Episode], config: RewardsConfig) -> Settlement:
+    settlement = Settlement()
+    number = 0
+    for episode in episodes:
+        for turn, index, own, total in _returns(episode, config):
+            if isinstance(total, str):
+                settlement.dropped.append((turn.id, index, total))
+                continue
+            settlement.ready.append(
+                ReadyChoice(
+                    inference_id=turn.id,
+                    index=index,
+                    entry=turn.header.entry,
+                    episode=number if episode.id else number + index,
+                    reward=total,
+                    step_reward=own,
+                )
+            )
+        number += 1 if episode.id else len(episode.turns[0].header.drop_reasons)
+    return settlement
+
+
+def _returns(episode: Episode, config: RewardsConfig) -> Iterator[tuple[Turn, int, float | None, float | str]]:
+    """For each choice that awaits a fate: its own reward, and that plus all that followed, or why none."""
+    overall = Feedback.read(episode.fields)
+    following = weighted_sum(overall.values, config) if overall.values else None
+    for turn in reversed(episode.turns):
+        rewards = []
+        for index, feedback in enumerate(turn.feedback()):
+            own = weighted_sum(feedback.values, config) if feedback.values and not feedback.discarded else None
+            if own is not None:
+                rewards.append(own)
+            if turn.header.drop_reasons[index]:
+                continue
+            if feedback.discarded or overall.discarded:
+                yield turn, index, own, "discarded"
+            elif own is None and following is None:
+                yield turn, index, own, "no_reward" if config.missing == "drop" else config.missing
+            else:
+                yield turn, index, own, (own or 0.0) + (following or 0.0)
+        if rewards:
+            following = fmean(rewards) + (following or 0.0)

@@ -1,0 +1,37 @@
+"""The right to train one model instance. Its token fences every write, so a stalled holder can do no harm."""
+
+import secrets
+from contextlib import suppress
+
+from redis import RedisError
+
+from liveloop_core.connection import Redis
+from liveloop_core.keys import Keys
+from liveloop_core.transaction import Argument, Change, LeaseLost, apply
+
+LEASE_MS = 10_000
+RENEW_SECONDS = 2.0
+
+
+class Lease:
+    def __init__(self, client: Redis, instance: str) -> None:
+        self.client = client
+        self.keys = Keys(instance)
+        self.token = secrets.token_hex(16)
+
+    def acquire(self) -> bool:
+        return bool(self.client.set(self.keys.lease, self.token, nx=True, px=LEASE_MS))
+
+    def renew(self) -> None:
+        self._run("PEXPIRE", self.keys.lease, LEASE_MS)
+
+    def give_up(self) -> None:
+        with suppress(RedisError, LeaseLost):  # it lapses by itself
+            self._run("DEL", self.keys.lease)
+
+    def apply(self, *changes: Change) -> list[bool]:
+        """Raises LeaseLost, having written nothing, unless the lease is still held."""
+        return apply(self.client, self.keys, list(changes), lease=self.token)
+
+    def _run(self, *command: Argument) -> None:
+        self.apply(Change(commands=[command]))
