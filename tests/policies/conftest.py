@@ -1,29 +1,8 @@
-from functools import cache
-
 import pytest
-import torch
 
 from liveloop_policies.families import make_sampler
 from liveloop_policies.weights import Weights
 from tests.policies.helpers import language_config
-from tests.tiny_models import build_tiny_model, plain_model
-
-torch.set_num_threads(1)
-
-
-@pytest.fixture(scope="session")
-def folder_of(tmp_path_factory):
-    return cache(lambda architecture: build_tiny_model(tmp_path_factory.mktemp(architecture), architecture))
-
-
-@pytest.fixture(scope="session")
-def folder(folder_of):
-    return folder_of("llama")
-
-
-@pytest.fixture(scope="session")
-def reference(folder):
-    return plain_model(folder)
 
 
 @pytest.fixture

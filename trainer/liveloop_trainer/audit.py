@@ -29,7 +29,9 @@ class Auditor:
 
     def notice(self, record: Record) -> None:
         """Called by the join, on its thread, for every record: rewarded or not."""
-        self._arrivals.extend(Answer(record, at) for at, output in enumerate(record.outputs) if output.delivered)
+        self._arrivals.extend(
+            Answer(record, at) for at, output in enumerate(record.outputs) if output.delivered
+        )
 
     def audit_arrivals(self) -> Parity | None:
         """Check the newest arrivals, as often as a fixed share of the trainer's time allows."""
@@ -55,7 +57,9 @@ class Auditor:
                 recomputed += self._learner.audit(made, weights)
                 checked += made
             except (BadVersion, NotFound, RuntimeError) as error:
-                logger.warning("answers of %s@%d are not audited: %s", self._registry.instance, version, error)
+                logger.warning(
+                    "answers of %s@%d are not audited: %s", self._registry.instance, version, error
+                )
         if not checked:
             return None
         self.latest = self._learner.parity(checked, recomputed)

@@ -63,13 +63,17 @@ class Batches:
             change.add("HINCRBY", keys.counts, "ready", -len(group.choices))
 
     def _fill(self, batch: Batch) -> Batch:
-        records = self._ledger.records(choice.entry for group in batch.groups.values() for choice in group.choices)
+        records = self._ledger.records(
+            choice.entry for group in batch.groups.values() for choice in group.choices
+        )
         for number, group in enumerate(batch.groups.values()):
             for choice in group.choices:
                 record = records.get(choice.inference_id)
                 fault = self._fault(Answer(record, choice.index)) if record else "its record is gone"
                 if record and not fault:
-                    batch.samples.append(Sample(Answer(record, choice.index), choice.reward, number, choice.episode))
+                    batch.samples.append(
+                        Sample(Answer(record, choice.index), choice.reward, number, choice.episode)
+                    )
                 else:
                     logger.warning("%s is dropped as invalid: %s", choice.inference_id, fault)
                     batch.invalid.append(choice)

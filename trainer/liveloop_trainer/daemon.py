@@ -28,7 +28,9 @@ def run_trainer(config: Config, client: Redis, store: Store, stop: threading.Eve
     learners = {name: Learner(make_scorer(policy), policy.train) for name, policy in config.policies.items()}
     with ThreadPoolExecutor(len(learners), "trainer") as pool:
         runs = [
-            pool.submit(_keep_training, learner, client, Registry(client, store, name), config.policies[name], stop)
+            pool.submit(
+                _keep_training, learner, client, Registry(client, store, name), config.policies[name], stop
+            )
             for name, learner in learners.items()
         ]
         wait(runs, return_when=FIRST_EXCEPTION)

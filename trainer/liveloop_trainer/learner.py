@@ -105,7 +105,9 @@ class Learner:
     def _step(self, samples: Sequence[Sample], advantages: torch.Tensor) -> Update:
         answers = [sample.answer for sample in samples]
         before, kept, report = self._accumulate_gradient(answers, advantages)
-        if fresh := [at for at, answer in enumerate(answers) if answer.record.version == self.weights.version]:
+        if fresh := [
+            at for at, answer in enumerate(answers) if answer.record.version == self.weights.version
+        ]:
             parity = self.parity([answers[at] for at in fresh], [before[at] for at in fresh])
             report["parity_error"] = parity.error
             if not parity.passed:
@@ -152,7 +154,9 @@ class Learner:
         with torch.no_grad():
             base = self.scorer.score(answers, base=True).logprobs if self._config.kl_penalty else None
         scores = self.scorer.score(answers)
-        behaviour = scores.logprobs.new_tensor([logprob for answer in answers for logprob in answer.behaviour])
+        behaviour = scores.logprobs.new_tensor(
+            [logprob for answer in answers for logprob in answer.behaviour]
+        )
         lengths = [answer.output.delivered for answer in answers]
         return LossInput(scores.logprobs, scores.entropy, behaviour, lengths, advantages.to(behaviour), base)
 

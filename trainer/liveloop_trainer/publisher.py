@@ -36,7 +36,9 @@ class Publisher:
         if (release.head, release.rewinds) == self._position:
             return
         self._head = self._registry.manifest(release.head)
-        self._learner.restore(read_weights(self._registry.store, self._head), self._optimizer_state(self._head))
+        self._learner.restore(
+            read_weights(self._registry.store, self._head), self._optimizer_state(self._head)
+        )
         self._position = (release.head, release.rewinds)
         self._registry.archive(self._registry.manifest(release.latest))  # a crash may have come before this
         logger.info("training %s from version %d", self._registry.instance, release.head)

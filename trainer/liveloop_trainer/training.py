@@ -91,7 +91,9 @@ class Training:
             logger.info("%s was rolled back during an update, which is made again", self._instance)
         else:
             reward = update.report["reward_mean"]
-            logger.info("%s@%d: %d answers, mean reward %.3g", self._instance, version, len(batch.samples), reward)
+            logger.info(
+                "%s@%d: %d answers, mean reward %.3g", self._instance, version, len(batch.samples), reward
+            )
 
     def _report(self, batch: Batch, update: Update, seconds: float) -> dict[str, Any]:
         rewards, parent = [sample.reward for sample in batch.samples], self._learner.weights.version
@@ -110,7 +112,12 @@ class Training:
         return _as_json(report | update.report)
 
     def _report_audit(self, parity: Parity) -> None:
-        report = {"outcome": "audited", "time_ms": now_ms(), "passed": parity.passed, "actions": parity.actions}
+        report = {
+            "outcome": "audited",
+            "time_ms": now_ms(),
+            "passed": parity.passed,
+            "actions": parity.actions,
+        }
         text = json.dumps(_as_json(report | {"parity_error": parity.error, "parity_limit": parity.limit}))
         self._lease.apply(Change(commands=[("HSET", self._lease.keys.reports, "audit", text)]))
 

@@ -38,7 +38,9 @@ def group_relative(rewards: torch.Tensor, groups: Sequence[int], episodes: Seque
     advantages = standardise(rewards)
     for group_members in members.values():
         if len(group_members) > 1:
-            returns = torch.stack([rewards[positions].double().mean() for positions in group_members.values()])
+            returns = torch.stack(
+                [rewards[positions].double().mean() for positions in group_members.values()]
+            )
             for positions, advantage in zip(group_members.values(), standardise(returns), strict=True):
                 advantages[positions] = advantage
     return advantages

@@ -30,7 +30,9 @@ class Closing:
     def _read(self, units: list[str]) -> dict[str, list[Episode]]:
         keys = self._keys
         stored = self._hashes({unit: keys.unit(unit) for unit in units})
-        headers = {name.decode(): decode(Header, data) for unit in units for name, data in stored[unit].items()}
+        headers = {
+            name.decode(): decode(Header, data) for unit in units for name, data in stored[unit].items()
+        }
         inferences = self._hashes({name: keys.inference(name) for name in headers})
         episode_ids = {header.context.episode_id for header in headers.values()} - {""}
         episodes = self._hashes({name: keys.episode(name) for name in episode_ids})
@@ -60,9 +62,13 @@ class Closing:
         for inference_id, index, reason in settlement.dropped:
             enter_fate(change, keys, inference_id, index, reason)
         for choice in settlement.ready:
-            change.add("HSET", keys.inference(choice.inference_id), f"reward:{choice.index}", repr(choice.reward))
+            change.add(
+                "HSET", keys.inference(choice.inference_id), f"reward:{choice.index}", repr(choice.reward)
+            )
         if settlement.ready:
-            change.add("XADD", keys.ready, "*", "group", encode(ReadyGroup(unit=unit, choices=settlement.ready)))
+            change.add(
+                "XADD", keys.ready, "*", "group", encode(ReadyGroup(unit=unit, choices=settlement.ready))
+            )
             change.add("HINCRBY", keys.counts, "ready", len(settlement.ready))
         else:
             change.add("ZREM", keys.holds, unit)

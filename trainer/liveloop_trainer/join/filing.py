@@ -28,7 +28,9 @@ class Filing:
     def add_record(self, entry: str, record: Record) -> None:
         keys, change, logged_ms = self._keys, self.change, entry_time_ms(entry)
         reasons = list(map(_drop_reason, record.outputs))
-        header = Header(entry=entry, created_ms=record.created_ms, context=record.context, drop_reasons=reasons)
+        header = Header(
+            entry=entry, created_ms=record.created_ms, context=record.context, drop_reasons=reasons
+        )
         for index, reason in enumerate(reasons):
             if reason:
                 enter_fate(change, keys, record.id, index, reason)
@@ -50,7 +52,9 @@ class Filing:
             pipeline.hmget(target, "unit", "entry")
         for (entry, _), target, (unit, logged) in zip(rewards, targets, pipeline.execute(), strict=True):
             if unit:
-                self.change.add("ZADD", self._keys.due, "XX", "LT", entry_time_ms(entry), UNIT + unit.decode())
+                self.change.add(
+                    "ZADD", self._keys.due, "XX", "LT", entry_time_ms(entry), UNIT + unit.decode()
+                )
             elif not logged and target not in self._pointers:
                 deadline = entry_time_ms(entry) + int(self._config.rewards.window * 1000)
                 self.change.add("ZADD", self._keys.due, "NX", deadline, ORPHAN + target)

@@ -68,7 +68,9 @@ class Joiner:
     def _read(self, start: str, block_ms: int | None) -> tuple[Entries, Entries]:
         streams = {self._keys.records: start, self._keys.rewards: start}
         reply = self._client.xreadgroup(RECORDS_GROUP, "holder", streams, _ENTRIES_PER_READ, block_ms) or []
-        found = {name.decode(): [(id_.decode(), fields) for id_, fields in entries] for name, entries in reply}
+        found = {
+            name.decode(): [(id_.decode(), fields) for id_, fields in entries] for name, entries in reply
+        }
         return found.get(self._keys.records, []), found.get(self._keys.rewards, [])
 
     def _file(self, records: Entries, rewards: Entries) -> None:

@@ -77,7 +77,9 @@ def _episode_closes_at(episode: Episode, config: RewardsConfig) -> int:
     deadline = max(entry_time_ms(turn.header.entry) for turn in episode.turns) + int(config.window * 1000)
     if config.missing != "drop" or not _is_complete(episode, config):
         return deadline
-    stamps = [fields.get(b"rewarded", b"0") for fields in (episode.fields, *(t.fields for t in episode.turns))]
+    stamps = [
+        fields.get(b"rewarded", b"0") for fields in (episode.fields, *(t.fields for t in episode.turns))
+    ]
     return min(deadline, max(entry_time_ms(stamp.decode()) for stamp in stamps) + int(config.settle * 1000))
 
 
@@ -117,14 +119,18 @@ def settle(episodes: list[Episode], config: RewardsConfig) -> Settlement:
     return settlement
 
 
-def _returns(episode: Episode, config: RewardsConfig) -> Iterator[tuple[Turn, int, float | None, float | str]]:
+def _returns(
+    episode: Episode, config: RewardsConfig
+) -> Iterator[tuple[Turn, int, float | None, float | str]]:
     """For each choice that awaits a fate: its own reward, and that plus all that followed, or why none."""
     overall = Feedback.read(episode.fields)
     following = weighted_sum(overall.values, config) if overall.values else None
     for turn in reversed(episode.turns):
         rewards = []
         for index, feedback in enumerate(turn.feedback()):
-            own = weighted_sum(feedback.values, config) if feedback.values and not feedback.discarded else None
+            own = (
+                weighted_sum(feedback.values, config) if feedback.values and not feedback.discarded else None
+            )
             if own is not None:
                 rewards.append(own)
             if turn.header.drop_reasons[index]:

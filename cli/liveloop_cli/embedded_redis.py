@@ -1,0 +1,75 @@
+"""A real Redis or Valkey for one machine: found or installed, and set up to lose nothing."""
+
+import asyncio
+import logging
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+from liveloop_core.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+_SETTINGS = """\
+bind 127.0.0.1
+port {port}
+requirepass {password}
+appendonly yes
+appendfsync always
+save ""
+maxmemory-policy noeviction
+loglevel warning
+logfile redis.log
+"""
+
+
+class EmbeddedRedis:
+    """Run `command` in `folder`, where its data stays. The port and password are new for each instance."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        port, password = free_port(), secrets.token_hex(16)
+        self.url = f"redis://:{password}@127.0.0.1:{port}"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        settings = folder.resolve() / "redis.conf"
+        settings.write_text(_SETTINGS.format(port=port, password=password))
+        self.command = [str(find_server()), str(settings)]
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+def find_server() -> Path:
+    if found := shutil.which("valkey-server") or shutil.which("redis-server"):
+        return Path(found)
+    prefix = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "liveloop" / "valkey"
+    if not (prefix / "bin" / "valkey-server").exists():
+        _install(prefix)
+    return prefix / "bin" / "valkey-server"
+
+
+def _install(prefix: Path) -> None:
+    import rattler
+
+    async def install(folder: Path) -> None:
+        system = rattler.VirtualPackage.detect()
+        records = await rattler.solve(["conda-forge"], ["valkey-server"], virtual_packages=system)
+        await rattler.install(records, folder, show_progress=False)
+
+    logger.info("no Redis on PATH: installing Valkey from conda-forge into %s", prefix)
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    # Moved into place whole, so that an interrupted or simultaneous install leaves nothing half made.
+    with tempfile.TemporaryDirectory(dir=prefix.parent) as scratch:
+        try:
+            asyncio.run(install(Path(scratch) / "valkey"))
+            (Path(scratch) / "valkey").rename(prefix)
+        except Exception as error:  # rattler's errors have no common base
+            if not (prefix / "bin" / "valkey-server").exists():
+                raise ConfigError(
+                    f"cannot install Valkey ({error}): put redis-server on PATH, or give --redis URL"
+                ) from None

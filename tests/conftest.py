@@ -1,0 +1,51 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+
+from liveloop_core.connection import connect
+from liveloop_core.store import Store
+from tests.redis_server import RedisServer
+from tests.tiny_models import build_tiny_model, plain_model
+
+# Tiny models gain nothing from threads, and several processes share the cores.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in [name for name in os.environ if name.startswith("LIVELOOP_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    return cache(lambda architecture: build_tiny_model(tmp_path_factory.mktemp(architecture), architecture))
+
+
+@pytest.fixture(scope="session")
+def folder(folder_of):
+    """A tiny Llama."""
+    return folder_of("llama")
+
+
+@pytest.fixture(scope="session")
+def reference(folder):
+    return plain_model(folder)
+
+
+@pytest.fixture(scope="session")
+def shared_redis(tmp_path_factory):
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def redis(shared_redis):
+    """A client of an empty Redis."""
+    with connect(shared_redis.url) as client:
+        client.flushall()
+        yield client
+
+
+@pytest.fixture
+def store(tmp_path):
+    return Store(str(tmp_path / "store"))
