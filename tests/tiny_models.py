@@ -142,7 +142,9 @@ def _process(
     for token, bias in (logit_bias or {}).items():
         scores[0, int(token)] += bias
     if repetition_penalty not in (0, 1):
-        scores = transformers.RepetitionPenaltyLogitsProcessor(float(repetition_penalty))(seen, scores)
+        # The processor scatters, so a repeated id would have its gradient counted once per repeat.
+        distinct = seen.unique()[None]
+        scores = transformers.RepetitionPenaltyLogitsProcessor(float(repetition_penalty))(distinct, scores)
     generated = seen[0, prompt_length:].tolist()
     if frequency_penalty or presence_penalty:
         for token in set(generated):
