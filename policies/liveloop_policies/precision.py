@@ -8,7 +8,8 @@ from liveloop_core.errors import ConfigError
 def choose_device(name: str) -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     device = torch.device(next(kind for kind in available if available[kind]) if name == "auto" else name)
-    if not available[device.type]:
+    beyond_last_card = device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()
+    if not available[device.type] or beyond_last_card:
         raise ConfigError(f"device = {name!r}, but PyTorch finds no such device")
     return device
 

@@ -37,10 +37,20 @@ class Checkpoint:
         self.base = Base(kind="language", model=self.name, hashes=hashes)
         self.config = self._read(transformers.AutoConfig).get_text_config()
         self.tokenizer = self._read(transformers.AutoTokenizer)
+        # Without its files, transformers makes up an empty tokenizer from the architecture's name.
+        if "a" not in self.tokenizer.decode(self.tokenizer.encode("a", add_special_tokens=False)):
+            raise ConfigError(f"{self.name} has no tokenizer, or one with an empty vocabulary")
+        has_generation = (self.folder / "generation_config.json").exists()
+        self._generation = self._read(transformers.GenerationConfig) if has_generation else None
 
     def load_model(self) -> Any:
         dtype = getattr(torch, self.dtype)
-        model = self._read(transformers.AutoModelForCausalLM, dtype=dtype, use_safetensors=True)
+        model, report = self._read(
+            transformers.AutoModelForCausalLM, dtype=dtype, use_safetensors=True, output_loading_info=True
+        )
+        # transformers fills these at random, and differently in every process.
+        if missing := sorted(report["missing_keys"]):
+            raise ConfigError(f"{self.name} lacks {len(missing)} of its tensors, such as {missing[0]}")
         return model.to(self.device).eval().requires_grad_(False)
 
     def context_limit(self) -> int | None:
@@ -52,9 +62,7 @@ class Checkpoint:
 
     def end_token_ids(self) -> frozenset[int]:
         """Every id that ends an answer. Chat models often have two, named in different files."""
-        sources = [self.config, self.tokenizer]
-        if (self.folder / "generation_config.json").exists():
-            sources.append(transformers.GenerationConfig.from_pretrained(self.folder))
+        sources = [self.config, self.tokenizer, self._generation]
         named = [getattr(source, "eos_token_id", None) for source in sources]
         return frozenset(
             token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])
