@@ -94,6 +94,15 @@ def test_a_character_survives_a_long_run_of_broken_bytes(tokenizer):
         assert "".join(stream(tokenizer, tokens)) == "\ufffd" * count + "😀!"
 
 
+def test_text_flows_when_every_token_ends_inside_a_character(tokenizer):
+    first, second = tokenizer.convert_ids_to_tokens(tokenizer.encode("é"))
+    backend = Tokenizer(models.BPE({first: 0, second + first: 1, second: 2}, []))
+    backend.decoder = decoders.ByteLevel()
+    pieces = stream(transformers.PreTrainedTokenizerFast(tokenizer_object=backend), [0, *[1] * 50, 2])
+    assert "".join(pieces) == "é" * 51
+    assert max(map(len, pieces)) <= 16
+
+
 @pytest.mark.parametrize(
     ("text", "stops", "expected"),
     [
@@ -141,7 +150,7 @@ def test_a_client_that_leaves_was_delivered_only_what_it_saw(tokenizer):
 
 
 def test_a_stop_string_ends_one_choice_of_a_real_answer(sampler):
-    letters = {token: 30 for token in sampler.tokenizer.encode("ABCD")}
+    letters = dict.fromkeys(sampler.tokenizer.encode("ABCD"), 30)
     settings = {"n": 4, "max_tokens": 40, "logit_bias": letters}
     whole, cut = generate(sampler, [request(prompt(5), stop=stop, **settings) for stop in ([], ["AB"])])
     texts = sampler.tokenizer.batch_decode(tokens_of([whole]))

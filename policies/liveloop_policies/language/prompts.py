@@ -34,18 +34,23 @@ class Prompts:
             raise InvalidRequest(
                 f"the chat template refuses these messages: {error}", param="messages"
             ) from None
-        return self._encode(text, add_special_tokens=False)
+        return self._encode(text, "messages", add_special_tokens=False)
 
     def completion(self, prompt: str | list[int], suffix: str | None) -> list[int]:
         if not suffix:
-            return self._encode(prompt) if isinstance(prompt, str) else prompt
+            return self._encode(prompt, "prompt") if isinstance(prompt, str) else prompt
         if not self._fill_in:
             raise InvalidRequest("suffix needs a model that fills in the middle", param="suffix")
-        before = self._encode(prompt, add_special_tokens=False) if isinstance(prompt, str) else prompt
-        after = self._encode(suffix, add_special_tokens=False)
+        if isinstance(prompt, str):
+            prompt = self._encode(prompt, "prompt", add_special_tokens=False)
+        after = self._encode(suffix, "suffix", add_special_tokens=False)
         prefix_marker, suffix_marker, middle_marker = self._fill_in
-        return [*self._start, prefix_marker, *before, suffix_marker, *after, middle_marker]
+        return [*self._start, prefix_marker, *prompt, suffix_marker, *after, middle_marker]
 
-    def _encode(self, text: str, **options: bool) -> list[int]:
+    def _encode(self, text: str, param: str, **options: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:  # JSON can spell what UTF-8 cannot
+            raise InvalidRequest(f"there is half a surrogate pair in {param}", param=param) from None
         ids: list[int] = self._tokenizer.encode(text, verbose=False, **options)
         return ids

@@ -9,6 +9,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 _INCOMPLETE = "\ufffd"
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 _MAX_HELD_TOKENS = 16
+_MAX_CHARACTER_TOKENS = 4
 
 
 class TextStream:
@@ -16,10 +17,14 @@ class TextStream:
 
     def __init__(self, tokenizer: Any, stops: Sequence[str], context: Sequence[int] = ()) -> None:
         self.stopped = False
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
         # How a token reads depends on the one before, so the last piece is decoded again with the next.
         self._window = list(context)
+        # With byte fallback, half a character would spoil the whole run of bytes that follows it.
+        while self._decode(self._window).startswith(_INCOMPLETE):
+            del self._window[0]
         self._decoded = len(self._window)
+        self._known = len(self._decode(self._window))  # how many of the window's characters are not new
         self._held = ""
 
     @property
@@ -37,13 +42,19 @@ class TextStream:
         return text
 
     def _decode_new(self, last: bool) -> str:
-        known, text = self._decode(self._window[: self._decoded]), self._decode(self._window)
-        if text.endswith(_INCOMPLETE) and not last and len(self._window) - self._decoded < _MAX_HELD_TOKENS:
-            return ""
-        if len(text) > len(known):
+        text = self._decode(self._window)
+        new = text[self._known :]
+        if text.endswith(_INCOMPLETE) and not last:
+            if len(self._window) - self._decoded < _MAX_HELD_TOKENS:
+                return ""
+            # Only the last mark can still become a character, so the text before it need not wait.
+            del self._window[:-_MAX_CHARACTER_TOKENS]
+            self._decoded, self._known = 0, max(len(self._decode(self._window)) - 1, 0)
+            return new[:-1]
+        if new:
             del self._window[: self._decoded]
-        self._decoded = len(self._window)
-        return text[len(known) :]
+        self._decoded, self._known = len(self._window), len(self._decode(self._window))
+        return new
 
     def _decode(self, ids: list[int]) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
