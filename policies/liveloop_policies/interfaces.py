@@ -60,7 +60,7 @@ class Sampler(Protocol[Request_contra, Event_co]):
     components: list[str]
 
     def load(self, weights: Weights, probes: Sequence[Record]) -> None:
-        """Hold a version beside the others, or raise BadVersion and hold nothing of it. Blocks."""
+        """Hold a new version beside the others, or raise BadVersion and hold nothing of it. Blocks."""
 
     def unload(self, version: int) -> None:
         """Forget a version that no request uses, and all that was cached under it."""

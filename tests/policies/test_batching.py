@@ -41,6 +41,14 @@ def test_a_warm_prefix_is_not_computed_again(sampler, reference):
     assert asyncio.run(run(prompt(20)))[0] == 1
 
 
+def test_settings_that_overflow_leave_the_cache_warm(sampler):
+    with pytest.raises(FloatingPointError):
+        generate(sampler, [request(prompt(40), repetition_penalty=1e-44)])
+    passes = watch_passes(sampler._engine._network)
+    generate(sampler, [request(prompt(40))])
+    assert passes[0] == 1
+
+
 def test_a_later_turn_reuses_the_answer_before_it(sampler, reference):
     (answer,) = tokens_of(generate(sampler, [request(prompt(10))]))
     passes = watch_passes(sampler._engine._network)
@@ -178,6 +186,26 @@ def test_a_non_finite_pass_leaves_nothing_in_the_cache(sampler, reference):
         generate(sampler, [request(prompt(20))])
     hook.remove()
     assert_match_reference(generate(sampler, [request(prompt(20))]), reference)
+
+
+def test_a_non_finite_pass_spares_the_sequences_that_it_did_not_reach(start_sampler, reference):
+    sampler = start_sampler(max_running=2)
+
+    def spoil_once(_, __, logits):
+        hook.remove()
+        logits[0, 0] = torch.nan
+
+    hook = sampler._engine._network.model.lm_head.register_forward_hook(spoil_once)
+
+    async def run():
+        with paused(sampler):
+            rollouts = [sampler.begin(request(prompt(10, seed)), 0) for seed in range(3)]
+        return await asyncio.gather(*map(finish, rollouts), return_exceptions=True)
+
+    spoiled, running, queued = asyncio.run(run())
+    assert isinstance(spoiled, FloatingPointError)
+    assert_match_reference([running, queued], reference)
+    assert free_slots(sampler) == sampler._engine._runner.capacity
 
 
 def test_closing_fails_what_is_under_way_and_what_comes_later(sampler):

@@ -75,7 +75,7 @@ class Plan:
 
 
 def _form_blocks(strands: list[Strand], call_cost: int) -> list[_Block]:
-    """Join neighbours while the masked-out work costs less than another call and a second read of the keys."""
+    """Join neighbours while the masked-out work costs less than another call and rereading the keys."""
 
     def cost(rows: int, keys: int) -> int:
         return (rows + 8) * keys + call_cost

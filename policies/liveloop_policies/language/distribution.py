@@ -19,7 +19,7 @@ def is_greedy(settings: TokenSampling) -> bool:
 def adjust(
     logits: torch.Tensor, settings: TokenSampling, prompt: Sequence[int], generated: Sequence[int]
 ) -> torch.Tensor:
-    """Apply the bias, penalties and temperature to consecutive rows, the last of which follows `generated`."""
+    """Apply the bias, penalties and temperature to consecutive rows; the last follows `generated`."""
     logits = logits.float()
     if settings.logit_bias:
         bias = logits.new_zeros(logits.shape[1])

@@ -42,8 +42,9 @@ class Engine(Protocol):
         """The live model's unadjusted log-probabilities of these answers' tokens, end to end."""
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        """Take all of the jobs, or raise Overloaded and take none."""
+        """Take all of the jobs, or raise Overloaded or Unavailable and take none."""
 
     def cancel(self, job: Job) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Jobs under way, and all that is asked later, fail with Unavailable."""

@@ -1,5 +1,6 @@
 """LoRA for serving: versions are plain tensors beside the model, so one pass can mix several."""
 
+import math
 import re
 from functools import partial
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from liveloop_core.errors import BadVersion
-from liveloop_policies.weights import ComponentWeights
+from liveloop_policies.language.checkpoint import COMPONENT
+from liveloop_policies.weights import ComponentWeights, Weights, require_finite
 
 # By layer: A and B, transposed, with the scale folded into B.
 Adapter = dict[str, tuple[torch.Tensor, torch.Tensor]]
@@ -36,8 +38,21 @@ def adaptable_layers(model: Any) -> Shapes:
     return shapes
 
 
+def adapter_of(weights: Weights) -> ComponentWeights | None:
+    """None where the version is the base model."""
+    if foreign := sorted(weights.components.keys() - {COMPONENT}):
+        raise BadVersion(f"a language model has no component named {foreign[0]}")
+    return weights.components.get(COMPONENT)
+
+
 def adapted_layers(weights: ComponentWeights, shapes: Shapes) -> list[str]:
     """The layers that an adapter binds to. Raises unless every one of its tensors fits the model."""
+    rank, alpha = weights.lora.rank, weights.lora.alpha
+    if not rank:
+        raise BadVersion("the adapter's rank is 0")
+    if not 0 < alpha < math.inf:
+        raise BadVersion(f"the adapter's alpha is {alpha}, and must be positive and finite")
+    require_finite(weights.tensors)
     layers = set()
     for name in weights.tensors:
         match = _TENSOR_NAME.fullmatch(name)
@@ -47,7 +62,7 @@ def adapted_layers(weights: ComponentWeights, shapes: Shapes) -> list[str]:
     if not layers:
         raise BadVersion("the adapter has no tensors, so it binds nothing")
     for layer in layers:
-        (inputs, outputs), rank = shapes[layer], weights.lora.rank
+        inputs, outputs = shapes[layer]
         for side, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
             tensor = weights.tensors.get(name := tensor_name(layer, side))
             if tensor is None or tensor.shape != shape:
@@ -65,12 +80,12 @@ class LoraHost:
             model.get_submodule(name).register_forward_hook(partial(self._add, name))
 
     def prepare(self, weights: ComponentWeights) -> Adapter:
-        scale = weights.lora.alpha / max(weights.lora.rank, 1)
+        layers = adapted_layers(weights, self._shapes)
+        scale = weights.lora.alpha / weights.lora.rank
 
         def side(layer: str, name: str, factor: float) -> torch.Tensor:
             return (weights.tensors[tensor_name(layer, name)].T * factor).to(self._device, self._dtype)
 
-        layers = adapted_layers(weights, self._shapes)
         return {layer: (side(layer, "A", 1), side(layer, "B", scale)) for layer in layers}
 
     def _add(self, layer: str, _: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:

@@ -10,6 +10,7 @@ from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
 from liveloop_policies.language.engine import Engine
 from liveloop_policies.language.prompts import Prompts
 from liveloop_policies.language.rollout import LanguageRequest, LanguageRollout
+from liveloop_policies.language.teacher_forcing import find_fault
 from liveloop_policies.language.transformers_engine import TransformersEngine
 from liveloop_policies.precision import agreement_limit
 from liveloop_policies.weights import Weights
@@ -23,6 +24,7 @@ class LanguageSampler:
         self.tokenizer = checkpoint.tokenizer
         self.prompts = Prompts(self.tokenizer)
         self._dtype, self._vocabulary = checkpoint.dtype, checkpoint.config.vocab_size
+        self._model_context = checkpoint.context_limit()
         self._engine: Engine = TransformersEngine(checkpoint, config)
 
     def load(self, weights: Weights, probes: Sequence[Record]) -> None:
@@ -52,6 +54,11 @@ class LanguageSampler:
 
     def _reproduce(self, probes: Sequence[Record], version: int) -> None:
         answers = [Answer(probe) for probe in probes]
+        for answer in answers:
+            if not answer.record.outputs:
+                raise BadVersion("a probe has no output")
+            if fault := find_fault(answer, self._vocabulary, self._model_context):
+                raise BadVersion(f"a probe is malformed: {fault}")
         expected = [logprob for answer in answers for logprob in answer.behaviour]
         found = self._engine.logprobs(answers, version)
         error = sum(abs(a - b) for a, b in zip(expected, found, strict=True)) / len(expected)
@@ -65,11 +72,12 @@ class LanguageSampler:
     def _room_for_answer(self, prompt_length: int, max_tokens: int) -> int:
         if not prompt_length:
             raise InvalidRequest("the prompt is empty", param="prompt")
-        room = self._engine.max_context - prompt_length
+        context = self._engine.max_context
+        room = context - prompt_length
         if room < max(max_tokens, 1):
             asked = f" and max_tokens asks for {max_tokens} more" if room > 0 else ""
             raise InvalidRequest(
-                f"the context holds {self._engine.max_context} tokens, but the prompt has {prompt_length}{asked}",
+                f"the context holds {context} tokens, but the prompt has {prompt_length}{asked}",
                 param="max_tokens" if room > 0 else "prompt",
                 code="context_length_exceeded",
             )

@@ -1,6 +1,5 @@
 """The trainer's side of a language policy: a peft adapter over the base model."""
 
-import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -12,9 +11,9 @@ from transformers.pytorch_utils import Conv1D
 from liveloop_core.config import LanguageConfig
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
-from liveloop_policies.language.lora import adaptable_layers, adapted_layers, tensor_name
+from liveloop_policies.language.lora import adaptable_layers, adapted_layers, adapter_of, tensor_name
 from liveloop_policies.language.network import Network, shared_length
-from liveloop_policies.language.teacher_forcing import model_input, score_answers
+from liveloop_policies.language.teacher_forcing import find_fault, model_input, score_answers
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_proto.v1.record_pb2 import LanguageInput, LanguageOutput, Output, Record, TokenSampling
 from liveloop_proto.v1.version_pb2 import Lora
@@ -28,7 +27,7 @@ class LanguageScorer:
         self.base, self.dtype, self.components = checkpoint.base, checkpoint.dtype, [COMPONENT]
         self._config = config.train
         self._vocabulary = checkpoint.config.vocab_size
-        self._context = checkpoint.context_limit() or math.inf
+        self._context = checkpoint.context_limit()
         self._probe_tokens = [checkpoint.tokenizer.encode(text)[:8] for text in _PROBE_TEXTS]
         self._network = Network(checkpoint.load_model())
         self._shapes = adaptable_layers(self._network.model)
@@ -38,7 +37,7 @@ class LanguageScorer:
         self.load(Weights())
 
     def load(self, weights: Weights) -> None:
-        component = weights.components.get(COMPONENT, self._initial)
+        component = adapter_of(weights) or self._initial
         layers = adapted_layers(component, self._shapes)
         adapter = self._activate(component.lora, layers)
         self._lora, self._parameters = component.lora, {}
@@ -60,21 +59,10 @@ class LanguageScorer:
         return self._parameters
 
     def fault(self, answer: Answer) -> str | None:
-        request, output = answer.record.language, answer.output
-        tokens, supports = output.language.token_ids, output.language.supports
-        if not request.prompt_token_ids or not 0 < output.delivered <= len(tokens) == len(output.logprobs):
-            return "its prompt, tokens and log-probabilities do not match up"
-        if len(supports) not in (0, len(tokens)) or any(s.size > self._vocabulary for s in supports):
-            return "its supports do not match its tokens"
-        ids = [*request.prompt_token_ids, *tokens, *request.sampling.logit_bias]
-        if max(ids + [max(support.ids, default=0) for support in supports]) >= self._vocabulary:
-            return "it has a token outside the vocabulary"
-        if len(request.prompt_token_ids) + len(tokens) > self._context:
-            return "it is longer than the model's context"
-        return None if math.isfinite(sum(output.logprobs)) else "its log-probabilities are not finite"
+        return find_fault(answer, self._vocabulary, self._context)
 
     def split(self, answers: Sequence[Answer]) -> list[list[int]]:
-        """Sorted, so that equal prefixes meet. Each answer costs its new tokens, and at least its own logits."""
+        """Sorted, so that equal prefixes meet. An answer costs its new tokens, and at least its logits."""
         batches: list[list[int]] = []
         previous: list[int] = []
         used = 0

@@ -1,5 +1,6 @@
 """Scoring logged tokens again, under the distribution that they were sampled from."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +16,22 @@ def delivered_tokens(answer: Answer) -> list[int]:
 
 def model_input(answer: Answer) -> list[int]:
     return [*answer.record.language.prompt_token_ids, *delivered_tokens(answer)[:-1]]
+
+
+def find_fault(answer: Answer, vocabulary: int, context: int | None) -> str | None:
+    """Why this answer cannot be scored, if it cannot."""
+    request, output = answer.record.language, answer.output
+    tokens, supports = output.language.token_ids, output.language.supports
+    if not request.prompt_token_ids or not 0 < output.delivered <= len(tokens) == len(output.logprobs):
+        return "its prompt, tokens and log-probabilities do not match up"
+    if len(supports) not in (0, len(tokens)) or any(s.size > vocabulary for s in supports):
+        return "its supports do not match its tokens"
+    ids = [*request.prompt_token_ids, *tokens, *request.sampling.logit_bias]
+    if max(ids + [max(support.ids, default=0) for support in supports]) >= vocabulary:
+        return "it has a token outside the vocabulary"
+    if context and len(request.prompt_token_ids) + len(tokens) > context:
+        return "it is longer than the model's context"
+    return None if math.isfinite(sum(output.logprobs)) else "its log-probabilities are not finite"
 
 
 def score_answers(network: Network, answers: Sequence[Answer]) -> Scores:

@@ -9,18 +9,19 @@ import random
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
 
 from liveloop_core.config import LanguageConfig
-from liveloop_core.errors import ConfigError, Overloaded
+from liveloop_core.errors import BadVersion, ConfigError, Overloaded, Unavailable
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language import distribution
-from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
+from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.engine import Job, Token
-from liveloop_policies.language.lora import Adapter, LoraHost
+from liveloop_policies.language.lora import Adapter, LoraHost, adapter_of
 from liveloop_policies.language.network import Network
 from liveloop_policies.language.runners import PackedRunner, PlainRunner, Runner, Running
 from liveloop_policies.language.teacher_forcing import score_answers
@@ -29,6 +30,8 @@ from liveloop_proto.v1.record_pb2 import Alternatives
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_CLOSED = "the model is shutting down"
 
 
 class TransformersEngine:
@@ -49,15 +52,23 @@ class TransformersEngine:
         self._admitted: set[Job] = set()  # the event loop's view, which bounds the queue
         self._sequences: dict[Job, Running] = {}  # the engine thread's, oldest first
         self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._closed = False
+        self._closing = threading.Lock()  # so that no task is queued behind the thread's last
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     def load(self, weights: Weights) -> None:
-        component = weights.components.get(COMPONENT)
+        if weights.version in self._adapters:
+            raise BadVersion(f"version {weights.version} is already loaded")
+        component = adapter_of(weights)
         self._adapters[weights.version] = self._lora.prepare(component) if component else {}
 
     def unload(self, version: int) -> None:
-        self._call(lambda: self._runner.forget(version))
+        def forget() -> None:
+            self._runner.forget(version)
+            self._lora.active = []  # the last pass may have left the adapter here
+
+        self._call(forget)
         self._adapters.pop(version, None)
 
     def logprobs(self, answers: Sequence[Answer], version: int) -> list[float]:
@@ -74,12 +85,12 @@ class TransformersEngine:
                 f"the queue is full: max_running and max_queue allow {limit} sequences; retry soon"
             )
         self._loop = asyncio.get_running_loop()
-        self._admitted.update(jobs)
         arrivals = {
             job: Running(job, self._adapters[job.version], list(job.prompt), random.Random(job.seed))
             for job in jobs
         }
-        self._tasks.put(lambda: self._sequences.update(arrivals))
+        self._post(lambda: self._sequences.update(arrivals))
+        self._admitted.update(jobs)
 
     def cancel(self, job: Job) -> None:
         if job in self._admitted:
@@ -87,8 +98,16 @@ class TransformersEngine:
             self._tasks.put(lambda: self._retire(job))
 
     def close(self) -> None:
-        self._tasks.put(None)
+        with self._closing:
+            self._closed = True
+            self._tasks.put(None)
         self._thread.join()
+
+    def _post(self, task: Callable[[], object]) -> None:
+        with self._closing:
+            if self._closed:
+                raise Unavailable(_CLOSED)
+            self._tasks.put(task)
 
     def _call(self, function: Callable[[], T]) -> T:
         """Run between two steps, and wait for the result."""
@@ -100,7 +119,7 @@ class TransformersEngine:
             except Exception as error:
                 future.set_exception(error)
 
-        self._tasks.put(task)
+        self._post(task)
         return future.result()
 
     @torch.inference_mode()
@@ -108,6 +127,7 @@ class TransformersEngine:
         while True:
             while not self._sequences or not self._tasks.empty():
                 if (task := self._tasks.get()) is None:
+                    self._send([(job, Unavailable(_CLOSED)) for job in self._sequences])
                     return
                 task()
             try:
@@ -117,16 +137,29 @@ class TransformersEngine:
                 events = [(job, error) for job in self._sequences]
                 self._sequences.clear()
                 self._runner.reset()
-            if not self._loop.is_closed():
+            self._send(events)
+
+    def _send(self, events: list[tuple[Job, Token | Exception]]) -> None:
+        if events:
+            with suppress(RuntimeError):  # the loop can close at any moment, and then nobody is waiting
                 self._loop.call_soon_threadsafe(self._deliver, events)
 
     def _step(self) -> list[tuple[Job, Any]]:
         ready, logits = self._runner.step(list(self._sequences.values())[: self._config.max_running])
+        spoiled = bool(logits.isnan().any())  # before a request's own settings can overflow them
         events = list(zip((sequence.job for sequence in ready), self._sample(ready, logits), strict=True))
         for job, event in events:
             if isinstance(event, Exception) or event.finish_reason:
                 self._retire(job)
+        if spoiled:
+            self._drop_cache()
         return events
+
+    def _drop_cache(self) -> None:
+        """A cached NaN would fail every later request with that prefix. What is running is computed again."""
+        for sequence in self._sequences.values():
+            self._runner.release(sequence)
+        self._runner.reset()
 
     def _sample(self, ready: list[Running], logits: torch.Tensor) -> list[Token | Exception]:
         if not ready:
