@@ -1,6 +1,7 @@
 """The TOML config. docs/config.md is checked against these classes."""
 
 import difflib
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -163,7 +164,7 @@ def load_config(path: Path) -> Config:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:  # tomllib's own, an endless integer, endless nesting
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
     return _find_folders(parse_config(data, str(path)), path.parent)
 
@@ -191,7 +192,8 @@ def describe_problem(problem: ErrorDetails) -> str:
 
 def _find_folders(config: Config, beside: Path) -> Config:
     def resolved(policy: LanguageConfig) -> LanguageConfig:
-        folder = beside / Path(policy.model).expanduser()
-        return policy.model_copy(update={"model": str(folder.resolve())}) if folder.is_dir() else policy
+        # Unlike pathlib, os.path does not raise on an unknown user or an overlong name.
+        folder = beside / os.path.expanduser(policy.model)
+        return policy.model_copy(update={"model": str(folder.resolve())}) if os.path.isdir(folder) else policy
 
     return Config(policies={name: resolved(policy) for name, policy in config.policies.items()})

@@ -1,5 +1,6 @@
 """One sentence on whether a policy is learning, and if not, why."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -54,9 +55,11 @@ def _faults(evidence: Evidence) -> Iterator[str]:
         if replica.failed_version == evidence.release.version:
             yield f"Replica {replica.id} refused version {replica.failed_version}: {replica.error}."
     if evidence.audit and not evidence.audit["passed"]:
+        error = evidence.audit["parity_error"]  # a report holds a non-finite number as None
+        gap = "are not all finite" if error is None else f"differ by {error:.2g}"
         yield (
-            f"The parity audit fails: logged and recomputed log-probabilities differ by "
-            f"{evidence.audit['parity_error']:.2g}, so check that server and trainer run the same model."
+            f"The parity audit fails: logged and recomputed log-probabilities {gap}, "
+            "so check that server and trainer run the same model."
         )
     if evidence.last_update and evidence.last_update["outcome"] == "rejected":
         yield f"The last update was rejected: {evidence.last_update['reason']}."
@@ -87,8 +90,9 @@ def _rewards(evidence: Evidence) -> Iterator[str]:
     if counts["rewards:orphan"] > counts["rewards:accepted"] * _MOST:
         yield "Most rewards name an episode or inference that was never logged: check the ids."
     update = evidence.last_update
-    if update and update["outcome"] == "no_signal":
-        if update["reward_min"] != update["reward_max"]:
+    if update and update["outcome"] == "no_signal" and update["reward_max"] is not None:
+        # Rewards that differ only by rounding count as equal, as they do for the trainer.
+        if not math.isclose(update["reward_min"], update["reward_max"], rel_tol=1e-5, abs_tol=1e-11):
             yield "The answers within each group get the same reward, so there is nothing to compare."
         elif rewards.missing == "drop":
             yield (
@@ -99,7 +103,10 @@ def _rewards(evidence: Evidence) -> Iterator[str]:
             yield f"Every reward is {update['reward_max']:g}, so there is nothing to compare."
     for reason, count in evidence.recent.dropped.items():
         share = count / evidence.recent.settled
-        if share > _MOST and reason in _DROP_ADVICE and reason not in ("greedy", "undelivered"):
+        if share > _MOST and reason == "no_reward" and rewards.weights:
+            names = " or ".join(map(repr, rewards.weights))
+            yield f"{share:.0%} of answers get no reward named {names} within the window: no other name counts."
+        elif share > _MOST and reason in _DROP_ADVICE and reason not in ("greedy", "undelivered"):
             yield f"{share:.0%} {_DROP_ADVICE[reason]}."
 
 

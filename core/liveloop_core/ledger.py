@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from liveloop_core.config import PolicyConfig, RewardsConfig
-from liveloop_core.connection import Redis
+from liveloop_core.connection import Redis, entry_time_ms
 from liveloop_core.formats import decode
 from liveloop_core.keys import Keys
 from liveloop_core.slots import Feedback, weighted_sum
@@ -79,6 +79,10 @@ class Ledger:
     def trainer_is_running(self) -> bool:
         return bool(self._client.exists(self._keys.lease))
 
+    def logged_ms(self, inference_id: str) -> int | None:
+        entry = self._client.hget(self._keys.inference(inference_id), "entry")
+        return entry_time_ms(entry.decode()) if entry else None
+
     def records(self, entries: Iterable[str]) -> dict[str, Record]:
         """The records in these stream entries, by id."""
         pipeline = self._client.pipeline(transaction=False)
@@ -98,8 +102,8 @@ class Ledger:
 
 
 def _choice_state(fields: Mapping[bytes, bytes], index: int, config: RewardsConfig) -> ChoiceState:
-    values = Feedback.read(fields, index).values
+    values, counted = Feedback.read(fields, index).values, Feedback.read(fields, index, config.weights).values
     final = fields.get(b"reward:%d" % index)
     fate = fields.get(b"fate:%d" % index, WAITING.encode()).decode()
-    reward = float(final) if final else weighted_sum(values, config) if values else None
+    reward = float(final) if final else weighted_sum(counted, config) if counted else None
     return ChoiceState(fate, reward, values, int(fields[b"into"]) if fate == TRAINED else None)

@@ -22,16 +22,36 @@ return redis.call('HINCRBY', KEYS[2], 'logged', ARGV[2])
 
 # KEYS: rewards, counts, target. ARGV: reward, received_us, past_window, then a field and value per slot.
 # Slots are written here, not by the trainer, so that the answer to the client is the truth.
+# A value that its slot holds already is a repeat, unless a discard or a slot for the same choice and name
+# has overruled it since. A repeat only moves the slot's time, so that a delayed older write still loses.
 _APPEND_REWARD = f"""#!lua
-local changed = {{}}
-for at = 4, #ARGV, 2 do
-  local received, value = string.match(redis.call('HGET', KEYS[3], ARGV[at]) or '', '(%d+) (.*)')
-  if value ~= ARGV[at + 1] and tonumber(received or 0) <= tonumber(ARGV[2]) then
-    changed[#changed + 1] = ARGV[at]
-    changed[#changed + 1] = ARGV[2] .. ' ' .. ARGV[at + 1]
+local now, stored = tonumber(ARGV[2]), nil
+local function overruled(field, since)
+  local index, name = string.match(field, '^slot:(.-):(.*)')
+  stored = stored or redis.call('HGETALL', KEYS[3])
+  for at = 1, #stored, 2 do
+    local its_index, its_name = string.match(stored[at], '^slot:(.-):(.*)')
+    if its_index and (index == its_index or index == '*' or its_index == '*')
+      and (name == its_name or name == '' or its_name == '') then
+      local received = tonumber(string.match(stored[at + 1], '%d+'))
+      if since < received and received <= now then return true end
+    end
   end
 end
-if #changed == 0 then return 'accepted' end
+local writes, changed = {{}}, false
+for at = 4, #ARGV, 2 do
+  local received, value = string.match(redis.call('HGET', KEYS[3], ARGV[at]) or '', '(%d+) (.*)')
+  received = tonumber(received or 0)
+  if received <= now then
+    changed = changed or value ~= ARGV[at + 1] or overruled(ARGV[at], received)
+    writes[#writes + 1] = ARGV[at]
+    writes[#writes + 1] = ARGV[2] .. ' ' .. ARGV[at + 1]
+  end
+end
+if not changed then
+  if #writes > 0 then redis.call('HSET', KEYS[3], unpack(writes)) end
+  return 'accepted'
+end
 local refusal = ARGV[3] == '1' and 'past_window'
   or redis.call('HEXISTS', KEYS[3], 'closed') == 1 and 'closed'
   or redis.call('HLEN', KEYS[3]) >= {MAX_FIELDS} and 'full'
@@ -39,7 +59,7 @@ if refusal then
   redis.call('HINCRBY', KEYS[2], 'rewards:too_late', 1)
   return refusal
 end
-redis.call('HSET', KEYS[3], 'rewarded', redis.call('XADD', KEYS[1], '*', 'reward', ARGV[1]), unpack(changed))
+redis.call('HSET', KEYS[3], 'rewarded', redis.call('XADD', KEYS[1], '*', 'reward', ARGV[1]), unpack(writes))
 redis.call('HINCRBY', KEYS[2], 'rewards:accepted', 1)
 return 'accepted'
 """

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from google.protobuf import json_format
 
 from liveloop_core.connection import Redis
-from liveloop_core.errors import ConfigError, NotFound
+from liveloop_core.errors import BadVersion, ConfigError, NotFound
 from liveloop_core.formats import FORMAT, decode, encode, require_known
 from liveloop_core.keys import Keys
 from liveloop_core.store import Store
@@ -40,21 +40,18 @@ class Registry:
                 f"policy {self.instance!r} was started from {registered.base.model}, but {base.model} has "
                 f"other {' and '.join(sorted(changed))} files: restore the model, or give the policy a new name"
             )
-        self.archive(registered)
+        if not self.store.exists(self._archive_path(0)):
+            self.archive(registered)
 
     def release(self) -> Release:
-        data = self._client.hget(self._keys.release, "state")
-        if data is None:
-            raise NotFound(f"Redis holds no release of {self.instance!r}")
-        return decode(Release, data)
+        return decode(Release, self._state())
 
     def decide(self, decision: Decision, *, lease: str = "") -> Release:
         """Replace the release state atomically, together with whatever the decision adds to the change."""
         while True:
-            before = self.release()
-            change = Change()
-            change.expect(self._keys.release, "state", encode(before))
-            after = decision(before, change)
+            before, change = self._state(), Change()
+            change.expect(self._keys.release, "state", before)
+            after = decision(decode(Release, before), change)
             change.add("HSET", self._keys.release, "state", encode(after))
             change.add("PUBLISH", self._keys.release, after.version)
             if apply(self._client, self._keys, [change], lease=lease)[0]:
@@ -89,19 +86,30 @@ class Registry:
         text = json_format.MessageToJson(manifest, preserving_proto_field_name=True, indent=None)
         self.store.write(self._archive_path(manifest.version), text.encode())
 
+    def _state(self) -> bytes:
+        data: bytes | None = self._client.hget(self._keys.release, "state")
+        if data is None:
+            raise NotFound(f"Redis holds no release of {self.instance!r}")
+        return data
+
     def _archive_path(self, version: int) -> str:
         return f"{self.instance}/versions/{version}.json"
 
     def _archived(self) -> list[Manifest]:
         folder = f"{self.instance}/versions"
-        manifests = [
-            json_format.Parse(self.store.read(f"{folder}/{name}"), Manifest(), ignore_unknown_fields=True)
-            for name in self.store.names(folder)
-            if name.removesuffix(".json").isdecimal()
-        ]
-        for manifest in manifests:
-            require_known(f"{self.instance}@{manifest.version}", manifest.format)
+        names = [name for name in self.store.names(folder) if name.removesuffix(".json").isdecimal()]
+        manifests = [self._read_archived(f"{folder}/{name}") for name in names]
+        if manifests and "0.json" not in names:
+            raise BadVersion(f"{folder}/0.json, which names the base model, is missing from the store")
         return sorted(manifests, key=lambda manifest: manifest.version)
+
+    def _read_archived(self, path: str) -> Manifest:
+        try:
+            manifest = json_format.Parse(self.store.read(path), Manifest(), ignore_unknown_fields=True)
+        except (json_format.ParseError, UnicodeDecodeError) as error:
+            raise BadVersion(f"{path} in the store is not a manifest: {error}") from None
+        require_known(f"{self.instance}@{manifest.version}", manifest.format)
+        return manifest
 
     def _start_from(self, manifests: list[Manifest]) -> None:
         latest = manifests[-1].version

@@ -4,7 +4,7 @@ A slot is the field `slot:<index>:<name>`, where the index `*` means every choic
 `<received_us> <value>`. A discard is a slot with no name.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from liveloop_core.config import RewardsConfig
@@ -29,18 +29,21 @@ class Feedback:
     discarded: bool
 
     @classmethod
-    def read(cls, fields: Mapping[bytes, bytes], index: int | None = None) -> "Feedback":
+    def read(
+        cls, fields: Mapping[bytes, bytes], index: int | None = None, names: Collection[str] = ()
+    ) -> "Feedback":
+        """Given `names`, any other name is silence: as a reward of 0 it would beat a real -1."""
         written = []
         for name, content in fields.items():
             if name.startswith(b"slot:"):
                 _, target, reward_name = name.decode().split(":", 2)
-                if target in ("*", str(index)):
+                if target in ("*", str(index)) and (not names or not reward_name or reward_name in names):
                     received, value = content.split()
-                    written.append((int(received), reward_name, float(value)))
+                    written.append((int(received), target != "*", reward_name, float(value)))
         written.sort()
         # The last word stands: a value after a discard means that the answer was shown after all.
-        discarded = bool(written) and not written[-1][1]
-        return cls({name: value for _, name, value in written if name}, discarded)
+        discarded = bool(written) and not written[-1][2]
+        return cls({name: value for _, _, name, value in written if name}, discarded)
 
 
 def weighted_sum(values: Mapping[str, float], config: RewardsConfig) -> float:

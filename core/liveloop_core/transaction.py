@@ -7,7 +7,8 @@ from liveloop_core.keys import Keys
 
 Argument = str | bytes | int | float
 
-_SCRIPT = """#!lua
+# allow-oom: a full Redis refuses new records, and it is these writes that make room again.
+_SCRIPT = """#!lua flags=allow-oom
 if ARGV[1] ~= '' and redis.call('GET', KEYS[1]) ~= ARGV[1] then return false end
 local at, applied = 2, {}
 local function take(count)

@@ -18,7 +18,7 @@ def parse_duration(value: object) -> object:
 
 def format_duration(seconds: float) -> str:
     unit = next((unit for unit in "dhm" if seconds and seconds % _SECONDS[unit] == 0), "s")
-    return f"{seconds / _SECONDS[unit]:.10g}{unit}"
+    return f"{seconds / _SECONDS[unit]:.9f}".rstrip("0").rstrip(".") + unit
 
 
 def now_ms() -> int:

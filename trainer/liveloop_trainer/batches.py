@@ -42,10 +42,12 @@ class Batches:
             episodes += len({choice.episode for choice in group.choices})
             if answers >= train.batch_size and episodes > 1:
                 return self._fill(Batch(groups))
-        if episodes < 2:  # one episode has nothing to be compared with
+        if not groups:
             return None
+        # One episode has nothing to be compared with, but while it waits no later record can be trimmed.
+        patience_ms = max(train.max_wait * 1000, lifetime_ms(self._config) if episodes < 2 else 0)
         waited_ms = server_time_ms(self._client) - entry_time_ms(next(iter(groups)))
-        return self._fill(Batch(groups)) if waited_ms >= train.max_wait * 1000 else None
+        return self._fill(Batch(groups)) if waited_ms >= patience_ms else None
 
     def consume(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None:
         keys = self._keys

@@ -33,8 +33,10 @@ def run_trainer(config: Config, client: Redis, store: Store, stop: threading.Eve
             )
             for name, learner in learners.items()
         ]
-        wait(runs, return_when=FIRST_EXCEPTION)
-        stop.set()
+        try:
+            wait(runs, return_when=FIRST_EXCEPTION)
+        finally:
+            stop.set()
     for run in runs:
         run.result()
 
@@ -42,11 +44,13 @@ def run_trainer(config: Config, client: Redis, store: Store, stop: threading.Eve
 def _keep_training(
     learner: Learner, client: Redis, registry: Registry, config: PolicyConfig, stop: threading.Event
 ) -> None:
-    reported = ""
+    lease, reported = Lease(client, registry.instance), ""
     while not stop.is_set():
-        lease, obstacle = Lease(client, registry.instance), ""
+        obstacle = ""
         try:
             registry.open(learner.scorer.base, learner.scorer.components)
+            lease.give_up()  # a Redis that was down comes back with the last lease still in it
+            lease = Lease(client, registry.instance)
             if lease.acquire():
                 Training(learner, registry, lease, config).run(stop)
             else:
@@ -57,7 +61,9 @@ def _keep_training(
             obstacle = f"Redis fails: {error}"
         except OSError as error:
             obstacle = f"the store fails: {error}"
-        except (BadVersion, NotFound) as error:
+        except NotFound as error:  # Redis lost its data, and the next round restores it from the store
+            obstacle = str(error)
+        except BadVersion as error:
             obstacle = f"{error}; `liveloop rollback` goes back to an earlier version"
         finally:
             lease.give_up()

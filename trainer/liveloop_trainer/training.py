@@ -66,6 +66,8 @@ class Training:
 
     def _audit_batch(self, samples: list[Sample]) -> Update | None:
         """Refuse a batch that must not be trained on. It is audited in full unless the last audit passed."""
+        if not samples:
+            return Update("invalid", [])
         audit_only, latest = self._config.train.learning_rate == 0, self._auditor.latest
         in_doubt = audit_only or not latest or not latest.passed
         if in_doubt and (parity := self._auditor.audit([sample.answer for sample in samples])):

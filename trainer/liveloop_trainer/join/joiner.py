@@ -109,19 +109,26 @@ class Joiner:
         """Trim what is past its retention and needed by nothing, and move the marks that tell recent traffic."""
         self._tidy_at = time.monotonic() + _TIDY_SECONDS
         client, keys, change = self._client, self._keys, Change()
-        oldest = max(0, horizon - int(self._config.capture.retention * 1000))
-        held = [int(logged_ms) for _, logged_ms in client.zrange(keys.holds, 0, 0, withscores=True)]
+        oldest = (max(0, horizon - int(self._config.capture.retention * 1000)), 0)
+        held = [(int(logged_ms), 0) for _, logged_ms in client.zrange(keys.holds, 0, 0, withscores=True)]
         for stream, needed in ((keys.records, held), (keys.rewards, [])):
             groups = client.xinfo_groups(stream)
-            read = [entry_time_ms(group["last-delivered-id"].decode()) + 1 for group in groups]
+            read = [_position(group["last-delivered-id"]) for group in groups]
+            unread = [(logged_ms, sequence + 1) for logged_ms, sequence in read]
             pending = [client.xpending(stream, group["name"])["min"] for group in groups if group["pending"]]
-            unacknowledged = [entry_time_ms(entry.decode()) for entry in pending if entry]
-            change.add("XTRIM", stream, "MINID", min(oldest, *read, *needed, *unacknowledged))
+            unacknowledged = [_position(entry) for entry in pending if entry]
+            first_kept = min([oldest, *unread, *needed, *unacknowledged])
+            change.add("XTRIM", stream, "MINID", "-".join(map(str, first_kept)))
         counts = {name.decode(): int(count) for name, count in client.hgetall(keys.counts).items()}
         mark = client.hget(keys.marks, "new") or b"{}"
         if counts.get("logged", 0) - json.loads(mark).get("logged", 0) >= _RECENT_INFERENCES:
             change.add("HSET", keys.marks, "old", mark, "new", json.dumps(counts))
         self._lease.apply(change)
+
+
+def _position(entry: bytes) -> tuple[int, int]:
+    logged_ms, sequence = entry.split(b"-")
+    return int(logged_ms), int(sequence)
 
 
 def _reward_in(fields: dict[bytes, bytes]) -> Reward | None:

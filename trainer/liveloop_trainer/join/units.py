@@ -23,8 +23,9 @@ class Turn:
     header: Header
     fields: Fields
 
-    def feedback(self) -> list[Feedback]:
-        return [Feedback.read(self.fields, index) for index in range(len(self.header.drop_reasons))]
+    def feedback(self, config: RewardsConfig) -> list[Feedback]:
+        choices = range(len(self.header.drop_reasons))
+        return [Feedback.read(self.fields, index, config.weights) for index in choices]
 
 
 @dataclass(frozen=True)
@@ -84,14 +85,14 @@ def _episode_closes_at(episode: Episode, config: RewardsConfig) -> int:
 
 
 def _is_complete(episode: Episode, config: RewardsConfig) -> bool:
-    overall, last = Feedback.read(episode.fields), episode.turns[-1]
+    overall, last = Feedback.read(episode.fields, names=config.weights), episode.turns[-1]
     if overall.discarded:
         return True
     ended = not episode.id or overall.values or any(turn.header.context.episode_end for turn in episode.turns)
     # In an episode even a choice that cannot be trained on brings the reward for the turns before it.
     awaited = [
         feedback.values | overall.values
-        for feedback, reason in zip(last.feedback(), last.header.drop_reasons, strict=True)
+        for feedback, reason in zip(last.feedback(config), last.header.drop_reasons, strict=True)
         if not feedback.discarded and (episode.id or not reason)
     ]
     return bool(ended) and all(names and names.keys() >= config.weights.keys() for names in awaited)
@@ -123,11 +124,11 @@ def _returns(
     episode: Episode, config: RewardsConfig
 ) -> Iterator[tuple[Turn, int, float | None, float | str]]:
     """For each choice that awaits a fate: its own reward, and that plus all that followed, or why none."""
-    overall = Feedback.read(episode.fields)
+    overall = Feedback.read(episode.fields, names=config.weights)
     following = weighted_sum(overall.values, config) if overall.values else None
     for turn in reversed(episode.turns):
         rewards = []
-        for index, feedback in enumerate(turn.feedback()):
+        for index, feedback in enumerate(turn.feedback(config)):
             own = (
                 weighted_sum(feedback.values, config) if feedback.values and not feedback.discarded else None
             )
