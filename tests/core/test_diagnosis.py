@@ -1,0 +1,155 @@
+"""Each sentence, from books that the real log and join have kept."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from liveloop_core.diagnosis import Evidence, diagnose
+from liveloop_core.ledger import Books
+from liveloop_core.log import Log
+from liveloop_core.replicas import Replica
+from liveloop_proto.v1.version_pb2 import Release
+from tests.core.helpers import KEYS, POLICY, discard, record, reward
+from tests.trainer.joining import PAST_WINDOW, Join
+
+
+@pytest.fixture
+def join(redis):
+    return Join(redis)
+
+
+def sentence(join, **changes):
+    books, running = join.ledger.books(), join.ledger.trainer_is_running()
+    evidence = Evidence(join.config, books, join.ledger.since_mark(books), Release(), [], running, None, None)
+    return diagnose(replace(evidence, **changes))
+
+
+def no_signal(low, high):
+    return {"outcome": "no_signal", "reward_min": low, "reward_max": high}
+
+
+def test_from_no_traffic_to_learning(join):
+    assert sentence(join) == "No requests have been logged yet."
+    join.run(first := record(), second := record())
+    assert sentence(join).startswith("No rewards have arrived yet")
+    join.run(reward(first, 1), reward(second, 0))
+    assert sentence(join) == "Waiting for a batch: 2 of 32 rewarded answers are ready."
+    join.train(after=61)
+    release = Release(version=1, head=1)
+    assert sentence(join, release=release) == "Learning: 2 answers trained on, and version 1 is live."
+
+
+def test_no_trainer_comes_before_everything_else(join, redis):
+    join.run(record(greedy=True))
+    redis.delete(KEYS.lease)
+    assert sentence(join).startswith("No trainer is running")
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        (
+            {"replicas": [Replica("r1", 1, 2, "bad checksum")], "release": Release(version=2)},
+            "Replica r1 refused version 2: bad checksum.",
+        ),
+        ({"replicas": [Replica("r1", 0, 2, "bad checksum")]}, "No rewards have arrived"),
+        ({"audit": {"passed": False, "parity_error": 0.314}}, "log-probabilities differ by 0.31,"),
+        ({"audit": {"passed": False, "parity_error": None}}, "log-probabilities are not all finite"),
+        (
+            {"last_update": {"outcome": "rejected", "reason": "too far"}},
+            "The last update was rejected: too far.",
+        ),
+        ({"last_update": no_signal(1.0, 1.0)}, "Every reward is 1: say what silence is worth"),
+        ({"last_update": no_signal(0.3, 0.1 + 0.2)}, "Every reward is 0.3:"),
+        ({"last_update": no_signal(0.0, 1.0)}, "The answers within each group get the same reward"),
+        ({"last_update": no_signal(None, None)}, "No rewards have arrived"),
+        ({"release": Release(version=1, head=3, pinned=True)}, "Serving is pinned to version 1"),
+        ({"release": Release(version=1, head=3)}, "Version 3 waits for `liveloop reload`"),
+    ],
+)
+def test_reports_replicas_and_the_release(join, changes, expected):
+    join.run(record())
+    assert expected in sentence(join, **changes)
+
+
+def test_a_learning_rate_of_zero(redis):
+    assert sentence(Join(redis, train={"learning_rate": 0})).startswith("train.learning_rate is 0")
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"greedy": True}, "92% of requests use temperature 0"),
+        ({"delivered": 0}, "92% of answers never reach"),
+    ],
+)
+def test_traffic_that_teaches_nothing(join, options, expected):
+    join.run(*(record(**options) for _ in range(23)), record(), record())
+    assert sentence(join).startswith(expected)
+
+
+def test_a_few_greedy_requests_are_not_blamed_while_the_rest_wait(join):
+    join.run(record(greedy=True), record(), record())
+    assert sentence(join).startswith("No rewards have arrived")
+
+
+def test_traffic_that_was_put_right_is_no_longer_blamed(join):
+    join.run(*(record(n=100, greedy=True) for _ in range(20)))
+    assert "temperature 0" in sentence(join)
+    join.run(*(record(n=100) for _ in range(5)))
+    assert sentence(join).startswith("No rewards have arrived")
+
+
+def test_a_repeated_seed(join):
+    join.run(*(record(noise_id=7) for _ in range(9)), record(noise_id=8))
+    assert sentence(join).startswith("80% of requests repeat a prompt with the same seed")
+
+
+def test_late_rewards(join):
+    join.run(made := record(), after=PAST_WINDOW)
+    join.run(reward(made, 1))
+    assert sentence(join).startswith("Most rewards arrive after the window of 1h")
+
+
+def test_orphans(join):
+    join.run(record(episode_id="chat-1"), reward("chat_1", 1), after=PAST_WINDOW)
+    assert sentence(join).startswith("Most rewards name an episode or inference that was never logged")
+
+
+def test_silence_and_discards(join):
+    join.run(record(), after=PAST_WINDOW)
+    assert sentence(join).startswith("100% of answers get no reward within the window")
+    join.run(made := record(n=3), discard(made))
+    assert sentence(join).startswith("75% of answers are discarded")
+
+
+def test_rewards_under_a_name_that_does_not_count(redis):
+    join = Join(redis, rewards={"weights": {"quality": 1.0}})
+    join.run(made := record(), reward(made, 1))
+    assert sentence(join).startswith("Rewards have arrived, and wait for other names")
+    join.run(after=PAST_WINDOW)
+    assert sentence(join).startswith("100% of answers get no reward named 'quality'")
+
+
+def test_silence_with_a_value(redis):
+    join = Join(redis, rewards={"missing": 0})
+    join.run(made := record(), reward(made, 1))
+    assert sentence(join).startswith("Silence has a value")
+    assert sentence(join, last_update=no_signal(0, 0)) == "Every reward is 0, so there is nothing to compare."
+
+
+@pytest.mark.parametrize(
+    ("reason", "expected"),
+    [
+        ("stale", "too far from the current policy"),
+        ("no_signal", "all rewards are equal"),
+        ("invalid", "cannot be read or scored"),
+        ("spool_full", "the spool was full"),
+    ],
+)
+def test_the_reason_for_most_drops(join, redis, reason, expected):
+    Log(redis).count_lost(POLICY, 3, reason)
+    assert expected in sentence(join)
+    outweighed = Books(join.ledger.books().counts + Counter(logged=3, trained=3))
+    assert sentence(join, books=outweighed, recent=outweighed).startswith("Learning")

@@ -1,0 +1,138 @@
+"""Random traffic in random order, with duplicates and crashes, against a slow model of the rules."""
+
+import random
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+
+from liveloop_core.keys import RECORDS_GROUP
+from liveloop_proto.v1.record_pb2 import Record
+from tests.core.helpers import KEYS, discard, pick, record, reward
+from tests.trainer.joining import PAST_RETENTION, PAST_WINDOW, Join
+
+NAMES = ["reward", "cost"]
+
+
+def random_records(rng):
+    def one(**context):
+        return record(rng.choice([1, 1, 3]), rng.random() < 0.1, int(rng.random() > 0.1), **context)
+
+    def group():
+        return rng.choice([{}, {"group_id": "sized", "group_size": 3}, {"group_id": "open"}])
+
+    records = [one(**group()) for _ in range(12)]
+    for name in "abc":
+        context = group()
+        records += [one(episode_id=name, step=step, **context) for step in range(rng.randint(1, 4))]
+    return records
+
+
+def random_feedback(rng, records):
+    made = rng.choice(records)
+    choices = range(len(made.outputs))
+    index, value, name = rng.choice([None, *choices]), rng.choice([-1, 0, 1, 2.5]), rng.choice(NAMES)
+    kind = rng.random()
+    if kind < 0.15:
+        return reward(rng.choice("abc"), value, name) if kind < 0.13 else discard(rng.choice("abc"))
+    if kind < 0.3:
+        shown = rng.sample(choices, rng.randint(1, len(choices)))
+        return pick(made, shown[0], shown)
+    return discard(made, index) if kind < 0.4 else reward(made, value, name, index)
+
+
+def told(accepted, target, index, config):
+    """Replays the accepted feedback in the order in which it was given: (value or None, discarded)."""
+    values, discarded = {}, False
+    for item in sorted(accepted, key=lambda item: item.received_us):
+        for slot in item.slots if (item.inference_id or item.episode_id) == target else ():
+            if slot.HasField("index") and slot.index != index:
+                continue
+            if slot.discard:
+                discarded = True
+            elif slot.name in (config.weights or NAMES):
+                values[slot.name], discarded = slot.value * config.weights.get(slot.name, 1), False
+    return (sum(values.values()) if values and not discarded else None), discarded
+
+
+def expected_outcome(made, index, records, accepted, config):
+    if made.outputs[index].deterministic:
+        return "greedy"
+    if not made.outputs[index].delivered:
+        return "undelivered"
+    episode = made.context.episode_id
+    own, discarded = told(accepted, made.id, index, config)
+    overall, episode_discarded = told(accepted, episode, None, config)
+    if discarded or episode_discarded:
+        return "discarded"
+    parts = [part for part in (own, overall) if part is not None]
+    for later in records:
+        if episode and later.context.episode_id == episode and later.context.step > made.context.step:
+            values = [told(accepted, later.id, at, config)[0] for at in range(len(later.outputs))]
+            if values := [value for value in values if value is not None]:
+                parts.append(sum(values) / len(values))
+    if parts:
+        return sum(parts)
+    return "no_reward" if config.missing == "drop" else config.missing
+
+
+def in_random_order(rng, records, feedback, closes_early):
+    items = records + feedback
+    items += rng.choices(items, k=len(items) // 3)
+    rng.shuffle(items)
+    if closes_early:
+        # An episode that closes before all its turns are logged is cut in two, which has tests of its own.
+        items.sort(key=lambda item: not (isinstance(item, Record) and item.context.episode_id))
+    return items
+
+
+class Crash(Exception):
+    pass
+
+
+def crash(_):
+    raise Crash
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_choice_gets_one_fate_and_the_right_reward(redis, seed):
+    rng = random.Random(seed)
+    timing = [{}, {"settle": "30m"}, {"missing": -0.5}][seed % 3]
+    weights = [{}, {"reward": 2.0, "cost": -1.0}, {"cost": 3.0}, {}][seed % 4]
+    join = Join(redis, rewards=timing | {"weights": weights}, train={"batch_size": 4})
+    records = random_records(rng)
+    feedback = [random_feedback(rng, records) for _ in range(30)]
+
+    accepted, samples = [], []
+    for item in in_random_order(rng, records, feedback, closes_early=not timing):
+        if join.send(item) == ["accepted"] and not isinstance(item, Record):
+            accepted.append(item)
+        if (chance := rng.random()) < 0.2:
+            join.run()
+        elif chance < 0.3:
+            with suppress(Crash):
+                join.joiner(crash).step()
+        elif chance < 0.4:
+            samples += join.train()
+        assert join.ledger.books().waiting >= 0
+    join.run(after=PAST_WINDOW)
+    samples += join.train(after=PAST_RETENTION)
+
+    expected = {
+        (made.id, index): expected_outcome(made, index, records, accepted, join.config.rewards)
+        for made in records
+        for index in range(len(made.outputs))
+    }
+    assert join.outcomes(*records) == pytest.approx(list(expected.values()))
+    trained = {key: outcome for key, outcome in expected.items() if not isinstance(outcome, str)}
+    assert {(s.answer.record.id, s.answer.index): s.reward for s in samples} == pytest.approx(trained)
+    books = join.ledger.books()
+    assert len(samples) == books.counts["trained"] == len(trained)
+    assert books.dropped == Counter(outcome for outcome in expected.values() if isinstance(outcome, str))
+    assert (books.counts["logged"], books.waiting, books.counts["ready"]) == (len(expected), 0, 0)
+
+    join.run(after=PAST_RETENTION)
+    assert redis.xpending(KEYS.records, RECORDS_GROUP)["pending"] == 0
+    assert [redis.xlen(stream) for stream in (KEYS.records, KEYS.rewards, KEYS.ready)] == [0, 0, 0]
+    lasting = {key.decode() for key in redis.keys() if redis.ttl(key) < 0}
+    assert lasting <= {KEYS.records, KEYS.rewards, KEYS.ready, KEYS.counts, KEYS.lease}
