@@ -6,7 +6,9 @@ import torch
 
 from liveloop_core.connection import connect
 from liveloop_core.store import Store
+from tests.policies.helpers import start_scorer
 from tests.redis_server import RedisServer
+from tests.serving import Server
 from tests.tiny_models import build_tiny_model, plain_model
 
 # Tiny models gain nothing from threads, and several processes share the cores.
@@ -49,3 +51,27 @@ def redis(shared_redis):
 @pytest.fixture
 def store(tmp_path):
     return Store(str(tmp_path / "store"))
+
+
+@pytest.fixture
+def start_server(folder, redis, shared_redis, store, tmp_path):
+    started = []
+
+    def start(redis_url=shared_redis.url, model=folder, **settings):
+        started.append(Server(model, redis_url, store, tmp_path / "spool.sqlite", **settings))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.close()
+
+
+@pytest.fixture
+def server(start_server):
+    return start_server()
+
+
+@pytest.fixture(scope="session")
+def probing_scorer(folder):
+    """For `tests.serving.publish`."""
+    return start_scorer(folder)

@@ -1,0 +1,16 @@
+"""The liveloop client. It needs only httpx."""
+
+from liveloop._client import AsyncClient, Client
+from liveloop._types import Answer, Choice, Delta, LiveloopError, Options, Receipt, RewardItem
+
+__all__ = [
+    "Answer",
+    "AsyncClient",
+    "Choice",
+    "Client",
+    "Delta",
+    "LiveloopError",
+    "Options",
+    "Receipt",
+    "RewardItem",
+]

@@ -80,8 +80,8 @@ class Log:
         self._append_reward = client.register_script(_APPEND_REWARD)
 
     def append(self, items: Sequence[tuple[str, Record | Reward]]) -> list[Verdict]:
-        """Append each (instance, item) in order, in one pipeline."""
-        pipeline = self._client.pipeline(transaction=False)
+        """Append each (instance, item) in order and at once, so that rewards sent together count together."""
+        pipeline = self._client.pipeline()
         for instance, item in items:
             keys = Keys(instance)
             if isinstance(item, Record):

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 from redis import RedisError
@@ -22,10 +23,17 @@ logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.5
 
 
-def run_trainer(config: Config, client: Redis, store: Store, stop: threading.Event) -> None:
+def run_trainer(
+    config: Config,
+    client: Redis,
+    store: Store,
+    stop: threading.Event,
+    on_loaded: Callable[[], None] = lambda: None,
+) -> None:
     """Train every policy until `stop` is set. An update under way is finished first."""
     # One at a time: loading a model changes torch's global state.
     learners = {name: Learner(make_scorer(policy), policy.train) for name, policy in config.policies.items()}
+    on_loaded()
     with ThreadPoolExecutor(len(learners), "trainer") as pool:
         runs = [
             pool.submit(

@@ -1,0 +1,5 @@
+import sys
+
+from liveloop_cli.main import main
+
+sys.exit(main())

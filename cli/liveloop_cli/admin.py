@@ -1,0 +1,75 @@
+"""The admin API from a shell."""
+
+import json
+import time
+from argparse import Namespace
+from typing import Any
+
+from liveloop import Client
+
+
+def status(arguments: Namespace) -> None:
+    with Client(arguments.url) as client:
+        policies = [client.status(arguments.policy)] if arguments.policy else client.policies()
+    reply = policies[0] if arguments.policy else {"policies": policies}
+    _show(arguments, reply, "\n\n".join(map(_describe_status, policies)))
+
+
+def versions(arguments: Namespace) -> None:
+    with Client(arguments.url) as client:
+        found = client.versions(arguments.policy)
+    rows = [("version", "parent", "made", "samples", "reward", "kl", "parity"), *map(_version_row, found)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    _show(arguments, {"versions": found}, "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows))
+
+
+def reload(arguments: Namespace) -> None:
+    with Client(arguments.url) as client:
+        _show_release(arguments, client.reload(arguments.policy, arguments.version))
+
+
+def rollback(arguments: Namespace) -> None:
+    with Client(arguments.url) as client:
+        _show_release(arguments, client.rollback(arguments.policy, to=arguments.to))
+
+
+def resume(arguments: Namespace) -> None:
+    with Client(arguments.url) as client:
+        _show_release(arguments, client.resume(arguments.policy))
+
+
+def _show(arguments: Namespace, reply: dict[str, Any], text: str) -> None:
+    print(json.dumps(reply) if arguments.json else text)
+
+
+def _show_release(arguments: Namespace, reply: dict[str, Any]) -> None:
+    _show(arguments, reply, _describe_release(reply))
+
+
+def _describe_release(reply: dict[str, Any]) -> str:
+    replicas = f"{len(reply['replicas'])} replica{'' if len(reply['replicas']) == 1 else 's'}"
+    return (
+        f"{reply['policy']}: version {reply['version']}{' (pinned)' if reply['pinned'] else ''} on {replicas}"
+    )
+
+
+def _describe_status(status: dict[str, Any]) -> str:
+    books = status["inferences"]
+    fates = [f"{books[fate]} {fate}" for fate in ("logged", "waiting", "trained")]
+    fates += [f"{count} dropped as {reason}" for reason, count in books["dropped"].items()]
+    heading = f"{_describe_release(status)}; the latest is {status['latest_version']}"
+    return "\n  ".join([heading, ", ".join(fates), status["diagnosis"]])
+
+
+def _version_row(version: dict[str, Any]) -> tuple[str, ...]:
+    report = version["report"] or {}
+    figures = [report.get(name) for name in ("samples", "reward_mean", "kl", "parity_error")]
+    return (
+        str(version["version"]),
+        "-" if version["parent"] is None else str(version["parent"]),
+        time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(version["created_ms"] / 1000)),
+        *(
+            "-" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
+            for value in figures
+        ),
+    )

@@ -1,0 +1,56 @@
+"""`serve`, `train` and `check`."""
+
+import logging
+from argparse import Namespace
+from contextlib import closing
+
+from redis import RedisError
+
+from liveloop_cli import startup
+from liveloop_core.connection import Redis, connect, without_password
+from liveloop_core.store import Store
+from liveloop_server.access import Access
+
+logger = logging.getLogger(__name__)
+
+
+def check(arguments: Namespace) -> None:
+    print(startup.read_config(arguments).model_dump_json(indent=2))
+
+
+def serve(arguments: Namespace) -> None:
+    stop, config, access = startup.Stop(), startup.read_config(arguments), Access.from_environment()
+    access.require_safe(arguments.host)
+    with startup.claim_port(arguments.host, arguments.port) as listener:
+        client, store = _connect(arguments), Store(startup.store_location(arguments))
+
+        from liveloop_server import replica
+        from liveloop_server.service import Service
+
+        spool = startup.state_folder(arguments) / "spool.sqlite"
+        with closing(Service(config, client, store, spool)) as service:
+            stop.defer()
+            listener.listen()
+            url = startup.server_url(arguments.host, listener.getsockname()[1])
+            logger.info("listening on %s/v1 with the models %s", url, ", ".join(config.policies))
+            replica.serve(service, access, listener, stop)
+
+
+def train(arguments: Namespace) -> None:
+    stop, config = startup.Stop(), startup.read_config(arguments)
+    client, store = _connect(arguments), Store(startup.store_location(arguments))
+
+    from liveloop_trainer.daemon import run_trainer
+
+    run_trainer(config, client, store, stop, on_loaded=stop.defer)
+
+
+def _connect(arguments: Namespace) -> Redis:
+    client = connect(url := startup.redis_url(arguments))
+    try:
+        client.ping()
+    except RedisError as error:
+        logger.warning(
+            "Redis at %s does not answer, and will be tried again: %s", without_password(url), error
+        )
+    return client

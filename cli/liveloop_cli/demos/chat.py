@@ -1,0 +1,146 @@
+"""The chat demo. Everything here goes through the public API, as an application's own code would."""
+
+import asyncio
+import json
+import random
+import time
+from collections import deque
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from liveloop import AsyncClient
+from liveloop_cli.demos import routing
+from liveloop_cli.demos.routing import Ticket
+
+POLICY = "router"
+BATCH_SIZE = 16
+GOOD_ENOUGH = 0.93  # on the validation messages
+_CHECK_EVERY = 4 * BATCH_SIZE
+_REWARD_DELAY = (0.1, 1.0)
+
+_CONFIG = """\
+[policies.{policy}]
+kind = "language"
+model = {model}
+cache_tokens = 8192
+
+[policies.{policy}.rewards]
+window = "5m"
+
+[policies.{policy}.train]
+batch_size = {batch_size}
+learning_rate = 1e-4
+lora_rank = 8
+entropy_bonus = 0.1
+seed = {seed}
+"""
+
+
+def config(model: str | None, seed: int) -> str:
+    model = str(Path(model).resolve()) if model and Path(model).is_dir() else model or routing.MODEL
+    return _CONFIG.format(
+        policy=POLICY, model=json.dumps(model, ensure_ascii=False), batch_size=BATCH_SIZE, seed=seed
+    )
+
+
+class ChatDemo:
+    def __init__(self, url: str, key: str, seed: int, shuffle_rewards: bool) -> None:
+        self._client = AsyncClient(url, api_key=key, admin_key=key)
+        self._chance, self._shuffle_rewards = random.Random(seed), shuffle_rewards
+        self._samples = 0
+        self._recent: deque[bool] = deque(maxlen=_CHECK_EVERY)
+        self._validated: dict[int, float] = {}
+
+    async def run(self, seconds: float) -> dict[str, Any]:
+        tickets = routing.held_out_tickets()
+        async with self._client as client:
+            first = (await client.resume(POLICY))["version"]
+            before = await self._answers(tickets, first)
+            print(
+                f"Version {first} routes {_accuracy(tickets, before):.0%} of held-out messages correctly.\n"
+            )
+            await self._learn(seconds)
+            best = max(self._validated, key=lambda version: (self._validated[version], version))
+            print(f"\nVersion {best} did best on validation, so the server is pinned to it.\n", flush=True)
+            status = await client.status(POLICY)
+            await client.reload(POLICY, best)
+            after = await self._answers(tickets, best)
+        for ticket, old, new in list(zip(tickets, before, after, strict=True))[3::9]:
+            print(f"  {ticket.text:<45} ({ticket.queue + ')':<11} before {old!r:<14} after {new!r}")
+        print()
+        return {
+            "before": round(_accuracy(tickets, before), 4),
+            "after": round(_accuracy(tickets, after), 4),
+            "samples": self._samples,
+            "versions": status["latest_version"],
+        }
+
+    async def _learn(self, seconds: float) -> None:
+        started = time.monotonic()
+        print("seconds  answers  version  users served well  validation", flush=True)
+        while time.monotonic() - started < seconds and max(self._validated.values(), default=0) < GOOD_ENOUGH:
+            for _ in range(_CHECK_EVERY // BATCH_SIZE):
+                await self._let_trainer_catch_up(started + seconds)
+                version = await self._serve_users()
+            tickets = routing.validation_tickets()
+            score = self._validated[version] = _accuracy(tickets, await self._answers(tickets, version))
+            elapsed = time.monotonic() - started
+            print(
+                f"{elapsed:7.0f}  {self._samples:7}  {version:7}  {fmean(self._recent):17.0%}  {score:10.0%}",
+                flush=True,
+            )
+
+    async def _let_trainer_catch_up(self, deadline: float) -> None:
+        """Simulated users could outrun the trainer. These stay one batch ahead of it."""
+        while time.monotonic() < deadline:
+            status = await self._client.status(POLICY)
+            if (
+                status["inferences"]["waiting"] < 2 * BATCH_SIZE
+                and status["version"] == status["latest_version"]
+            ):
+                return
+            await asyncio.sleep(0.1)
+
+    async def _serve_users(self) -> int:
+        """A batch of users each ask once, and say how it went a little later. Returns their version."""
+        tickets = [routing.random_ticket(self._chance) for _ in range(BATCH_SIZE)]
+        answers = await asyncio.gather(
+            *(
+                self._client.chat(
+                    POLICY, ticket.messages, max_tokens=routing.MAX_TOKENS, seed=self._chance.getrandbits(48)
+                )
+                for ticket in tickets
+            )
+        )
+        self._samples += len(answers)
+        self._recent.extend(map(Ticket.is_routed_by, tickets, (answer.text for answer in answers)))
+        rewards = [ticket.reward(answer.text) for ticket, answer in zip(tickets, answers, strict=True)]
+        if self._shuffle_rewards:
+            self._chance.shuffle(rewards)
+        await asyncio.gather(*map(self._reward_later, (answer.id for answer in answers), rewards))
+        return answers[-1].policy_version
+
+    async def _reward_later(self, answer_id: str, value: float) -> None:
+        await asyncio.sleep(self._chance.uniform(*_REWARD_DELAY))
+        await self._client.reward(answer_id, value)
+
+    async def _answers(self, tickets: list[Ticket], version: int) -> list[str]:
+        """Greedy, and with capture off, so that these messages are never trained on."""
+        answers = await asyncio.gather(
+            *(
+                self._client.chat(
+                    f"{POLICY}@{version}",
+                    ticket.messages,
+                    max_tokens=routing.MAX_TOKENS,
+                    temperature=0,
+                    metadata={"capture": "false"},
+                )
+                for ticket in tickets
+            )
+        )
+        return [answer.text for answer in answers]
+
+
+def _accuracy(tickets: list[Ticket], answers: list[str]) -> float:
+    return fmean(map(Ticket.is_routed_by, tickets, answers))

@@ -1,0 +1,118 @@
+"""The `liveloop` command. A subcommand is imported when it runs, so that the bare install works."""
+
+import argparse
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import liveloop
+from liveloop_core.errors import LiveloopError
+
+REFUSED = 2  # the exit status for a bad config or argument, which no restart would cure
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    logging.basicConfig(format=f"%(asctime)s {arguments.command}: %(message)s", datefmt="%H:%M:%S")
+    for package in ("cli", "core", "policies", "server", "trainer"):
+        logging.getLogger(f"liveloop_{package}").setLevel(logging.INFO)
+    module, function = arguments.run
+    try:
+        getattr(importlib.import_module(f"liveloop_cli.{module}"), function)(arguments)
+    except ModuleNotFoundError as error:
+        return _fail(f"`liveloop {arguments.command}` needs {error.name}: install liveloop[all]", REFUSED)
+    except LiveloopError as error:
+        return _fail(str(error), REFUSED)
+    except (liveloop.LiveloopError, OSError) as error:
+        return _fail(str(error), 1)
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"liveloop: {message}", file=sys.stderr)
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "liveloop", description="A model server that learns from its own traffic."
+    )
+    parser.add_argument("--version", action="version", version=version("liveloop"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, module: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(run=(module, name))
+        return command
+
+    _listens(_is_daemon(add("up", "up", "run Redis, a server and the trainer, and restart what dies")))
+    _listens(_is_daemon(add("serve", "daemons", "run one server replica")))
+    _is_daemon(add("train", "daemons", "run the trainer"))
+    _takes_config(add("check", "daemons", "validate a config, and print it resolved as JSON"))
+    _is_demo(add("demo", "demos.command", "watch a model learn from simulated users"))
+    _is_admin(add("status", "admin", "show what is served, and whether it is learning"), policy="?")
+    _is_admin(add("versions", "admin", "list a policy's versions"))
+    reload = _is_admin(add("reload", "admin", "serve a version, and pin the fleet to it"))
+    reload.add_argument("version", type=int, metavar="N")
+    rollback = _is_admin(add("rollback", "admin", "go back to an earlier version, the trainer too"))
+    rollback.add_argument("--to", type=int, metavar="N", help="default: the version released before")
+    _is_admin(add("resume", "admin", "lift the pin, and follow new versions again"))
+    return parser
+
+
+def _takes_config(command: argparse.ArgumentParser) -> None:
+    source = command.add_mutually_exclusive_group(required=True)
+    source.add_argument("config", nargs="?", type=Path, metavar="CONFIG", help="a TOML file")
+    source.add_argument("--model", metavar="ID", help="a hub id or folder, served with every default")
+
+
+def _is_daemon(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    _takes_config(command)
+    command.add_argument(
+        "--dir", type=Path, default=Path(".liveloop"), help="local state (default: %(default)s)"
+    )
+    command.add_argument(
+        "--redis", metavar="URL", help="default: LIVELOOP_REDIS_URL, else the one that `up` runs"
+    )
+    command.add_argument(
+        "--store", metavar="PATH_OR_URL", help="weights and checkpoints (default: DIR/store)"
+    )
+    return command
+
+
+def _listens(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    command.add_argument("--port", type=_port, default=8000, help="default: %(default)s")
+    command.add_argument("--grpc-port", type=_port, default=50051, help="reserved: gRPC is not served yet")
+
+
+def _is_admin(command: argparse.ArgumentParser, policy: str | None = None) -> argparse.ArgumentParser:
+    command.add_argument("policy", nargs=policy, metavar="POLICY")
+    command.add_argument("--url", help="default: LIVELOOP_URL, else http://127.0.0.1:8000")
+    command.add_argument("--json", action="store_true", help="print the server's reply")
+    return command
+
+
+def _is_demo(command: argparse.ArgumentParser) -> None:
+    command.add_argument("name", nargs="?", choices=["chat"], default="chat")
+    command.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    command.add_argument(
+        "--shuffle-rewards", action="store_true", help="a control: reward each answer for another"
+    )
+    command.add_argument(
+        "--seconds", type=float, default=420, help="learn for at most this long (default: %(default)s)"
+    )
+    command.add_argument("--model", metavar="ID", help="another hub id or folder")
+    command.add_argument("--dir", type=Path, help="keep the state here (default: a temporary folder)")
+    command.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 0 to 65535")
+    return int(text)

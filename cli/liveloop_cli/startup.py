@@ -1,0 +1,80 @@
+"""What the daemons do before any slow import, so that a mistake is reported at once."""
+
+import os
+import signal
+import socket
+import threading
+from argparse import Namespace
+from pathlib import Path
+
+from liveloop_core.config import Config, config_for_model, load_config
+from liveloop_core.errors import ConfigError
+
+REDIS_URL_FILE = "redis.url"
+
+
+def read_config(arguments: Namespace) -> Config:
+    return load_config(arguments.config) if arguments.config else config_for_model(arguments.model)
+
+
+def state_folder(arguments: Namespace) -> Path:
+    folder: Path = arguments.dir
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot use {folder} as the state folder: {error.strerror}") from None
+    return folder.resolve()
+
+
+def given_redis_url(arguments: Namespace) -> str | None:
+    return arguments.redis or os.environ.get("LIVELOOP_REDIS_URL") or None
+
+
+def redis_url(arguments: Namespace) -> str:
+    if url := given_redis_url(arguments):
+        return url
+    try:
+        return (state_folder(arguments) / REDIS_URL_FILE).read_text().strip()
+    except FileNotFoundError:
+        raise ConfigError(f"give --redis URL, as no `liveloop up` runs a Redis in {arguments.dir}") from None
+
+
+def store_location(arguments: Namespace) -> str:
+    return str(arguments.store or state_folder(arguments) / "store")
+
+
+def claim_port(host: str, port: int) -> socket.socket:
+    """Bound but not listening, so that callers are refused, not left hanging, while the models load."""
+    listener = socket.socket(
+        socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
+    )
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise ConfigError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    return listener
+
+
+def server_url(host: str, port: int) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+class Stop(threading.Event):
+    """Set by SIGTERM or SIGINT. Before `defer` there is nothing to finish, so they end the process."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_deferred = False
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._handle)
+
+    def defer(self) -> None:
+        self._is_deferred = True
+
+    def _handle(self, *_: object) -> None:
+        if not self._is_deferred:
+            os._exit(0)
+        # From another thread, since the interrupted one may hold the event's lock.
+        threading.Thread(target=self.set).start()

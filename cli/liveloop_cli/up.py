@@ -1,0 +1,97 @@
+"""`up`: Redis, one server and the trainer on this machine."""
+
+import fcntl
+import os
+import sys
+import threading
+from argparse import Namespace
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO
+
+from redis import RedisError
+
+from liveloop_cli import startup
+from liveloop_cli.embedded_redis import EmbeddedRedis
+from liveloop_cli.main import REFUSED
+from liveloop_cli.supervisor import Child, Supervisor
+from liveloop_core.connection import connect
+from liveloop_core.errors import ConfigError
+from liveloop_server.access import Access
+
+_POLL_SECONDS = 0.1
+
+
+def up(arguments: Namespace) -> None:
+    stop = startup.Stop()
+    startup.read_config(arguments)
+    Access.from_environment().require_safe(arguments.host)
+    with startup.claim_port(arguments.host, arguments.port) as listener:
+        port = listener.getsockname()[1]
+    folder = startup.state_folder(arguments)
+    with ExitStack() as stack:
+        inherited = _lock(folder, stack)
+        url = startup.given_redis_url(arguments)
+        embedded = None if url else EmbeddedRedis(folder / "redis")
+        stop.defer()
+        supervisor = stack.enter_context(Supervisor(inherited))
+        if embedded:
+            redis = supervisor.start(
+                Child("Redis", embedded.command, folder=embedded.folder, stops_last=True)
+            )
+            _wait_for_redis(redis, embedded, stop)
+            stack.callback(_publish_url(folder, url := embedded.url).unlink, missing_ok=True)
+        listening = ["--host", arguments.host, "--port", str(port), "--grpc-port", str(arguments.grpc_port)]
+        daemons = [
+            supervisor.start(Child("server", _command("serve", arguments) + listening, _environment(url))),
+            supervisor.start(Child("trainer", _command("train", arguments), _environment(url))),
+        ]
+        while not stop.wait(_POLL_SECONDS):
+            for daemon in daemons:
+                if daemon.starts == 1 and daemon.exit_status == REFUSED:
+                    raise ConfigError(f"the {daemon.name} could not start, for the reason above")
+            supervisor.revive()
+
+
+def _lock(folder: Path, stack: ExitStack) -> IO[bytes]:
+    own, inherited = (
+        stack.enter_context((folder / name).open("wb")) for name in ("up.lock", "children.lock")
+    )
+    try:
+        fcntl.flock(own, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ConfigError(f"another `liveloop up` runs in {folder}: stop it, or give another --dir") from None
+    # After a `kill -9` the last run's children may linger, and two Redis servers must not share a file.
+    fcntl.flock(inherited, fcntl.LOCK_EX)
+    return inherited
+
+
+def _wait_for_redis(child: Child, embedded: EmbeddedRedis, stop: threading.Event) -> None:
+    with connect(embedded.url) as client:
+        while not stop.is_set():
+            with suppress(RedisError):
+                client.ping()
+                return
+            if child.exit_status is not None:
+                raise ConfigError(f"Redis could not start: see {embedded.folder / 'redis.log'}")
+            stop.wait(_POLL_SECONDS / 4)
+
+
+def _publish_url(folder: Path, url: str) -> Path:
+    """For further `serve` and `train` commands that are given the same folder."""
+    path = folder / startup.REDIS_URL_FILE
+    path.touch(0o600)
+    path.write_text(url)
+    return path
+
+
+def _command(name: str, arguments: Namespace) -> list[str]:
+    source = str(arguments.config.absolute()) if arguments.config else f"--model={arguments.model}"
+    places = [f"--dir={startup.state_folder(arguments)}", f"--store={startup.store_location(arguments)}"]
+    return [sys.executable, "-P", "-m", "liveloop_cli", name, source, *places]
+
+
+def _environment(redis_url: str | None) -> dict[str, str]:
+    """The URL holds a password, so it stays off the command line. Each daemon gets half of the cores."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return {"OMP_NUM_THREADS": str(max(1, cores // 2)), **os.environ, "LIVELOOP_REDIS_URL": redis_url or ""}

@@ -1,0 +1,118 @@
+"""Keeps a replica on the released version of one instance, and tells the fleet what it serves."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+from redis import RedisError
+
+from liveloop_core.connection import Redis
+from liveloop_core.errors import BadVersion, ConfigError, LiveloopError, NotFound
+from liveloop_core.keys import Keys
+from liveloop_core.registry import Registry
+from liveloop_core.replicas import HEARTBEAT_SECONDS, Replica, Replicas
+from liveloop_policies.interfaces import Sampler
+from liveloop_proto.v1.version_pb2 import Release
+from liveloop_server.versions import Versions
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 10.0
+
+
+class Follower:
+    def __init__(
+        self,
+        replica_id: str,
+        client: Redis,
+        registry: Registry,
+        sampler: Sampler[Any, Any],
+        versions: Versions,
+    ) -> None:
+        self._id, self._client, self._registry = replica_id, client, registry
+        self._sampler, self._versions = sampler, versions
+        self._replicas = Replicas(client, registry.instance)
+        self._failure: tuple[int | None, str | None] = (None, None)
+        self._retry_at = 0.0
+        self._syncing, self._beating, self._stop = threading.Lock(), threading.Lock(), threading.Event()
+        # Heartbeats have a thread of their own, so that a replica that loads for long is not taken for dead.
+        self._threads = [
+            threading.Thread(target=run, daemon=True) for run in (self._follow, self._keep_beating)
+        ]
+
+    def start(self) -> None:
+        """Load the release now if Redis answers. Raises if the model is not the one that was trained."""
+        with suppress(RedisError):
+            self._open()
+            self.sync()
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        for thread in self._threads:
+            if thread.is_alive():
+                thread.join()
+        with suppress(RedisError):
+            self._replicas.leave(self._id)
+
+    def sync(self, *, retry: bool = True) -> None:
+        """Swap to the released version. Without `retry`, one that has just failed is left alone."""
+        with self._syncing:
+            release = self._registry.release()
+            is_resting = release.version == self._failure[0] and time.monotonic() < self._retry_at
+            if release.version == self._versions.live:
+                self._failure = (None, None)
+            elif retry or not is_resting:
+                self._swap(release)
+                self._beat()
+        self._versions.drop_unused()
+
+    def _swap(self, release: Release) -> None:
+        try:
+            self._versions.swap(release.version)
+            self._failure = (None, None)
+            logger.info("serving %s@%d", self._registry.instance, release.version)
+        except LiveloopError as error:
+            if self._failure != (release.version, str(error)):
+                logger.error("%s", error)
+            self._failure, self._retry_at = (release.version, str(error)), time.monotonic() + _RETRY_SECONDS
+            # A replica that has just started has no old version to go on with, so it takes the one before.
+            for earlier in (*reversed(release.history), 0):
+                if self._versions.live is None:
+                    with suppress(BadVersion, NotFound):
+                        self._versions.swap(earlier)
+
+    def _open(self) -> None:
+        self._registry.open(self._sampler.base, self._sampler.components)
+
+    def _follow(self) -> None:
+        reported = ""
+        while not self._stop.is_set():
+            try:
+                with self._client.pubsub(ignore_subscribe_messages=True) as announcements:
+                    announcements.subscribe(Keys(self._registry.instance).release)
+                    self._open()
+                    while not self._stop.is_set():
+                        # An announcement makes the swap prompt; looking anyway makes it certain.
+                        self.sync(retry=bool(announcements.get_message(timeout=HEARTBEAT_SECONDS)))
+                        reported = ""
+            except Exception as error:  # whatever it was, the replica serves on and must go on following
+                if str(error) != reported:
+                    is_expected = isinstance(error, RedisError | OSError | NotFound | ConfigError)
+                    logger.warning(
+                        "cannot follow %s: %s", self._registry.instance, error, exc_info=not is_expected
+                    )
+                reported = str(error)
+                self._stop.wait(HEARTBEAT_SECONDS / 2)
+
+    def _keep_beating(self) -> None:
+        while not self._stop.wait(HEARTBEAT_SECONDS):
+            with suppress(RedisError):
+                self._beat()
+
+    def _beat(self) -> None:
+        with self._beating:
+            self._replicas.beat(Replica(self._id, self._versions.live, *self._failure))

@@ -1,0 +1,1 @@
+"""Text generation: what callers ask for, and what they get back."""

@@ -1,0 +1,72 @@
+"""One policy as a replica serves it, and the capture of its requests."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from liveloop_core.config import LanguageConfig
+from liveloop_core.connection import Redis
+from liveloop_core.ids import InferenceId
+from liveloop_core.ledger import Ledger
+from liveloop_core.registry import Registry
+from liveloop_core.replicas import Replicas
+from liveloop_core.store import Store
+from liveloop_core.units import now_ms
+from liveloop_policies.families import make_sampler
+from liveloop_policies.interfaces import Rollout
+from liveloop_proto.v1.record_pb2 import Assignment, Context, Record
+from liveloop_server.follower import Follower
+from liveloop_server.outbox import Outbox
+from liveloop_server.versions import Versions
+
+
+@dataclass(frozen=True)
+class Inference:
+    id: InferenceId
+    version: int
+    rollout: Rollout[Any]
+
+
+class Policy:
+    def __init__(
+        self, name: str, config: LanguageConfig, replica_id: str, client: Redis, store: Store, outbox: Outbox
+    ) -> None:
+        self.name, self.config = name, config
+        self.sampler = make_sampler(config)
+        self.registry = Registry(client, store, name)
+        self.ledger, self.replicas = Ledger(client, name), Replicas(client, name)
+        self.versions = Versions(self.sampler, self.registry)
+        self.follower = Follower(replica_id, client, self.registry, self.sampler, self.versions)
+        self.started_ms = now_ms()
+        self._outbox = outbox
+
+    @asynccontextmanager
+    async def infer(
+        self, request: object, inference_id: InferenceId, context: Context, fixed_version: int | None
+    ) -> AsyncIterator[Inference]:
+        """However the block ends, the work stops, and what was delivered is logged."""
+        with self.versions.use(fixed_version) as version:
+            if not self.versions.holds(version):
+                await asyncio.to_thread(self.versions.load_fixed, version)
+            inference = Inference(inference_id, version, self.sampler.begin(request, version))
+            try:
+                yield inference
+            finally:
+                record = inference.rollout.close()
+                if inference_id.captured:
+                    self._capture(record, inference, context, "live" if fixed_version is None else "fixed")
+
+    def close(self) -> None:
+        self.follower.stop()
+        self.sampler.close()
+
+    def _capture(self, record: Record, inference: Inference, context: Context, arm: str) -> None:
+        record.id, record.created_ms = str(inference.id), inference.id.created_ms
+        record.policy = record.instance = self.name
+        record.version = inference.version
+        record.context.CopyFrom(context)
+        explores = not inference.id.greedy
+        record.assignment.CopyFrom(Assignment(arm=arm, arm_probability=1, explore_probability=explores))
+        self._outbox.send([(self.name, record)])

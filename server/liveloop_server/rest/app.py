@@ -1,0 +1,40 @@
+"""The FastAPI application."""
+
+from importlib.metadata import version
+
+from fastapi import Depends, FastAPI, Request
+
+from liveloop_core.errors import Unavailable
+from liveloop_server.access import Access
+from liveloop_server.rest.admin_routes import admin_routes
+from liveloop_server.rest.bodies import document_bodies
+from liveloop_server.rest.errors import answer_errors
+from liveloop_server.rest.inference_routes import inference_routes
+from liveloop_server.service import Service
+
+
+def create_app(service: Service, access: Access) -> FastAPI:
+    # The interactive pages would load scripts from other hosts.
+    app = FastAPI(title="liveloop", version=version("liveloop"), docs_url=None, redoc_url=None)
+
+    async def admit_caller(request: Request) -> None:
+        access.admit_caller(request.headers.get("authorization", ""))
+
+    async def admit_admin(request: Request) -> None:
+        access.admit_admin(request.headers.get("authorization", ""))
+
+    @app.get("/healthz")
+    async def alive() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/readyz")
+    async def ready() -> dict[str, str]:
+        if waiting := service.unready():
+            raise Unavailable(f"no version of {', '.join(waiting)} is loaded: the server's log says why")
+        return {"status": "ok"}
+
+    app.include_router(inference_routes(service), dependencies=[Depends(admit_caller)])
+    app.include_router(admin_routes(service), dependencies=[Depends(admit_admin)])
+    answer_errors(app)
+    document_bodies(app)
+    return app

@@ -1,0 +1,41 @@
+"""Reading JSON bodies, and describing them in the OpenAPI document."""
+
+import codecs
+from typing import Any
+
+from fastapi import FastAPI, Request
+from pydantic import TypeAdapter
+from pydantic_core import from_json
+from starlette.exceptions import HTTPException
+
+from liveloop_core.errors import InvalidRequest
+
+MAX_BODY_BYTES = 8 << 20
+
+_definitions: dict[str, Any] = {}
+
+
+async def read_json(request: Request, *, empty: Any = None) -> Any:
+    """Whatever the content type says, since `curl -d` calls JSON a form."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES} bytes")
+    if not body and empty is not None:
+        return empty
+    try:
+        return from_json(body.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise InvalidRequest(f"the body is not valid JSON: {error}", code="invalid_json") from None
+
+
+def takes(kind: Any, *, required: bool = True) -> dict[str, Any]:
+    """A route's `openapi_extra`."""
+    schema = TypeAdapter(kind).json_schema(ref_template="#/components/schemas/{model}")
+    _definitions.update(schema.pop("$defs", {}))
+    return {"requestBody": {"required": required, "content": {"application/json": {"schema": schema}}}}
+
+
+def document_bodies(app: FastAPI) -> None:
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(_definitions)

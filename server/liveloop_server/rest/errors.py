@@ -1,0 +1,62 @@
+"""Every failure in OpenAI's envelope."""
+
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from redis import RedisError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from liveloop_core import errors
+from liveloop_core.config import describe_problem
+from liveloop_server.access import Unauthenticated
+
+_STATUSES = {
+    errors.InvalidRequest: 400,
+    Unauthenticated: 401,
+    errors.NotFound: 404,
+    errors.Conflict: 409,
+    errors.UnknownFormat: 409,
+    errors.Overloaded: 429,
+    errors.Unavailable: 503,
+}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    409: {"x-should-retry": "false"},  # OpenAI's clients retry a 409 unless told not to
+    429: {"Retry-After": "1"},
+    500: {"Connection": "close"},  # as uvicorn will, and a client must not be sending on it by then
+    503: {"Retry-After": "1"},
+}
+
+
+def envelope(status: int, message: str, code: str, param: str | None = None) -> dict[str, Any]:
+    kind = _TYPES.get(status, "invalid_request_error")
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def explain(error: Exception) -> tuple[int, dict[str, Any]]:
+    if isinstance(error, RequestValidationError):
+        error = errors.InvalidRequest(describe_problem(error.errors()[0]))
+    elif isinstance(error, RedisError):
+        error = errors.Unavailable(f"Redis fails: {error}")
+    elif isinstance(error, ClientDisconnect):
+        error = errors.InvalidRequest("the body was cut short")
+    if isinstance(error, HTTPException):
+        return error.status_code, envelope(error.status_code, error.detail, f"http_{error.status_code}")
+    if isinstance(error, errors.LiveloopError):
+        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+        return status, envelope(status, str(error), error.code, error.param)
+    return 500, envelope(500, f"the server failed with {type(error).__name__}: see its log", "internal_error")
+
+
+def answer_errors(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> JSONResponse:
+        status, body = explain(error)
+        return JSONResponse(body, status, getattr(error, "headers", None) or _HEADERS.get(status))
+
+    expected = (errors.LiveloopError, RequestValidationError, HTTPException, RedisError, ClientDisconnect)
+    for kind in (*expected, Exception):
+        app.add_exception_handler(kind, respond)

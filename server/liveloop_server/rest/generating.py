@@ -1,0 +1,67 @@
+"""Sending a generation, for as long as its client listens."""
+
+import asyncio
+import logging
+from typing import Any
+
+from fastapi import Response
+from pydantic_core import to_json
+from starlette.types import Receive, Scope, Send
+
+from liveloop_server.language.generation import generate
+from liveloop_server.language.replies import Reply
+from liveloop_server.language.requests import TextRequest
+from liveloop_server.rest.errors import explain
+from liveloop_server.service import Service
+
+logger = logging.getLogger(__name__)
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Generating(Response):
+    """The work happens while the response is sent, so that only what was sent counts as delivered."""
+
+    def __init__(self, service: Service, request: TextRequest, reply: type[Reply]) -> None:
+        super().__init__()
+        self._service, self._request, self._reply = service, request, reply
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.create_task(self._work(scope, receive, send))
+        # The body has been read, so the next message can only be the disconnection.
+        hang_up = asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hang_up.cancel()
+            work.cancel()
+            await asyncio.wait([work])
+        if not work.cancelled():
+            work.result()
+
+    async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with generate(self._service, self._request) as generation:
+            reply = self._reply(generation)
+            if not self._request.stream:
+                await Response(to_json(await reply.whole()), media_type="application/json")(
+                    scope, receive, send
+                )
+                generation.rollout.mark_delivered()
+                return
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            try:
+                async for chunk in reply.chunks():
+                    await _send_event(send, chunk)
+                    generation.rollout.mark_delivered()
+            except Exception as error:  # the status has gone out, so the error travels as an event
+                logger.error("%s failed in mid-stream: %r", generation.id, error)
+                await _send_event(send, explain(error)[1])
+        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+
+async def _send_event(send: Send, data: dict[str, Any]) -> None:
+    await send({"type": "http.response.body", "body": b"data: %s\n\n" % to_json(data), "more_body": True})

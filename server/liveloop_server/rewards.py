@@ -1,0 +1,155 @@
+"""Taking rewards: each is checked, turned into slots, and answered with whether it can count."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+from redis import RedisError
+
+from liveloop_core.config import RewardName, RewardValue
+from liveloop_core.errors import InvalidRequest, NotFound
+from liveloop_core.ids import InferenceId
+from liveloop_core.log import MAX_FIELDS, Verdict
+from liveloop_core.slots import DEFAULT_NAME
+from liveloop_core.units import format_duration, now_ms
+from liveloop_proto.v1.ledger_pb2 import Reward, Slot
+from liveloop_server.policy import Policy
+from liveloop_server.service import Service
+from liveloop_server.validation import Checked, Label
+
+MAX_REWARDS = 1024
+
+Index = Annotated[int, Field(ge=0, le=2**31)]
+
+
+class RewardItem(Checked):
+    id: str | None = Field(None, max_length=1024)
+    policy: Label | None = None
+    episode_id: Label | None = None
+    value: RewardValue | None = None
+    name: RewardName = DEFAULT_NAME
+    index: Index | None = None
+    chosen: Index | None = None
+    shown: list[Index] | None = Field(None, max_length=256)
+    discard: bool = False
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if (self.id is None) == (self.episode_id is None) or (self.episode_id and not self.policy):
+            raise ValueError("the target must be either id, or policy and episode_id")
+        if (self.value is not None) + (self.chosen is not None) + self.discard != 1:
+            raise ValueError("the feedback must be exactly one of value, chosen and discard")
+        if self.episode_id and (self.index, self.chosen) != (None, None):
+            raise ValueError("index and chosen need an id, as an episode has no choices")
+        if self.chosen is not None and self.index is not None:
+            raise ValueError("index does not go with chosen")
+        if self.shown is not None and self.chosen not in self.shown:
+            raise ValueError("shown must include chosen")
+        return self
+
+
+@dataclass(frozen=True)
+class Receipt:
+    status: Literal["accepted", "spooled", "expired", "invalid_id"]
+    detail: str | None = None
+
+
+@dataclass(frozen=True)
+class _Addressed:
+    policy: Policy
+    reward: Reward
+    is_greedy: bool = False
+
+
+def check_rewards(data: Any) -> list[RewardItem]:
+    """One malformed item refuses them all, so that the caller can send the same list again."""
+    if not isinstance(data, list):
+        return [RewardItem.check(data)]
+    if len(data) > MAX_REWARDS:
+        raise InvalidRequest(f"a list holds at most {MAX_REWARDS} rewards, not {len(data)}")
+    return [RewardItem.check(item, f"[{at}]") for at, item in enumerate(data)]
+
+
+async def take_rewards(service: Service, items: list[RewardItem]) -> list[Receipt]:
+    outcomes = [_address(service, item) for item in items]
+    addressed = [outcome for outcome in outcomes if isinstance(outcome, _Addressed)]
+    received_us = time.time_ns() // 1000
+    for order, item in enumerate(addressed):
+        item.reward.received_us = received_us + order
+    if late := [item for item in addressed if item.reward.past_window]:
+        await asyncio.wrap_future(service.outbox.send([]))
+        await asyncio.to_thread(_allow_for_slow_answers, late)
+    sent = service.outbox.send([(item.policy.name, item.reward) for item in addressed])
+    verdicts = iter(await asyncio.wrap_future(sent))
+    return [o if isinstance(o, Receipt) else _receipt(o, next(verdicts)) for o in outcomes]
+
+
+def _address(service: Service, item: RewardItem) -> _Addressed | Receipt:
+    inference = None if item.id is None else InferenceId.parse(item.id)
+    if item.id is not None and not inference:
+        return Receipt("invalid_id", "this is not an id that liveloop gave out")
+    try:
+        policy = service.find(inference.policy if inference else item.policy or "")
+    except NotFound as error:
+        return Receipt("invalid_id", str(error))
+    weights = policy.config.rewards.weights
+    if weights and not item.discard and item.name not in weights:
+        names = ", ".join(map(repr, weights))
+        raise InvalidRequest(
+            f"the name {item.name!r} has no weight: {policy.name} takes {names}", param="name"
+        )
+    if not inference:
+        return _Addressed(policy, Reward(episode_id=item.episode_id, slots=_slots(item, 0)))
+    if not inference.captured:
+        return Receipt("invalid_id", "this request was made with capture off, so nothing was logged")
+    if (highest := max(item.index or 0, item.chosen or 0, *item.shown or ())) >= inference.choices:
+        return Receipt("invalid_id", f"this request has no choice {highest}: n was {inference.choices}")
+    past_window = _is_past_window(policy, inference.created_ms)
+    reward = Reward(inference_id=item.id, slots=_slots(item, inference.choices), past_window=past_window)
+    return _Addressed(policy, reward, inference.greedy)
+
+
+def _slots(item: RewardItem, choices: int) -> list[Slot]:
+    if item.chosen is None:
+        index = None if choices == 1 else item.index  # one slot, whether or not the only choice is named
+        return [
+            Slot(index=index, discard=True)
+            if item.discard
+            else Slot(index=index, name=item.name, value=item.value)
+        ]
+    return [
+        Slot(index=index, name=item.name, value=index == item.chosen)
+        if item.shown is None or index in item.shown
+        else Slot(index=index, discard=True)
+        for index in range(choices)
+    ]
+
+
+def _is_past_window(policy: Policy, since_ms: int) -> bool:
+    return now_ms() - since_ms > policy.config.rewards.window * 1000
+
+
+def _allow_for_slow_answers(late: list[_Addressed]) -> None:
+    """An id tells when its request began, but the window opens when the answer ends."""
+    with suppress(RedisError):
+        for item in late:
+            if logged_ms := item.policy.ledger.logged_ms(item.reward.inference_id):
+                item.reward.past_window = _is_past_window(item.policy, logged_ms)
+
+
+def _receipt(item: _Addressed, verdict: Verdict) -> Receipt:
+    if verdict is Verdict.PAST_WINDOW or (verdict is Verdict.SPOOLED and item.reward.past_window):
+        return Receipt(
+            "expired", f"the window of {format_duration(item.policy.config.rewards.window)} has passed"
+        )
+    if verdict is Verdict.CLOSED:
+        return Receipt(
+            "expired", "the reward is final; rewards.settle and rewards.weights keep one open longer"
+        )
+    if verdict is Verdict.FULL:
+        return Receipt("expired", f"this target has used its {MAX_FIELDS} slots")
+    detail = "the answer was greedy, so it is not trained on" if item.is_greedy else None
+    return Receipt("spooled" if verdict is Verdict.SPOOLED else "accepted", detail)

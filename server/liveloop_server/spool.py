@@ -1,0 +1,56 @@
+"""Records and rewards that wait on this machine's disk for Redis to come back."""
+
+import sqlite3
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from liveloop_core.errors import ConfigError
+from liveloop_core.formats import FORMAT, require_known
+from liveloop_proto.v1.ledger_pb2 import Reward
+from liveloop_proto.v1.record_pb2 import Record
+
+MAX_SPOOL_BYTES = 1 << 30
+
+Item = tuple[str, Record | Reward]  # with its model instance
+
+_KINDS: dict[str, type[Record | Reward]] = {"Record": Record, "Reward": Reward}
+
+
+class Spool:
+    """Replicas may share one file: an item that two of them replay is still logged once."""
+
+    def __init__(self, path: Path, max_bytes: int = MAX_SPOOL_BYTES) -> None:
+        self._lock = threading.Lock()
+        try:
+            path.touch(0o600)
+            self._database = database = sqlite3.connect(path, check_same_thread=False)
+            require_known(str(path), database.execute("PRAGMA user_version").fetchone()[0])
+            page_size = database.execute("PRAGMA page_size").fetchone()[0]
+            database.executescript(f"""
+                PRAGMA auto_vacuum = FULL;
+                PRAGMA max_page_count = {max_bytes // page_size};
+                CREATE TABLE IF NOT EXISTS items
+                    (number INTEGER PRIMARY KEY AUTOINCREMENT, instance TEXT, kind TEXT, content BLOB);
+                PRAGMA user_version = {FORMAT};
+            """)
+        except (sqlite3.Error, OSError) as error:
+            raise ConfigError(f"cannot use the spool {path}: {error}") from None
+
+    def add(self, items: Sequence[Item]) -> None:
+        """All are on disk when this returns, or none is and sqlite3.Error is raised."""
+        rows = [(instance, type(item).__name__, item.SerializeToString()) for instance, item in items]
+        with self._lock, self._database:
+            self._database.executemany("INSERT INTO items VALUES (NULL, ?, ?, ?)", rows)
+
+    def oldest(self, limit: int) -> dict[int, Item]:
+        with self._lock:
+            rows = self._database.execute("SELECT * FROM items ORDER BY number LIMIT ?", [limit]).fetchall()
+        return {number: (instance, _KINDS[kind].FromString(data)) for number, instance, kind, data in rows}
+
+    def remove_through(self, number: int) -> None:
+        with self._lock, self._database:
+            self._database.execute("DELETE FROM items WHERE number <= ?", [number])
+
+    def close(self) -> None:
+        self._database.close()

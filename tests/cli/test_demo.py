@@ -1,0 +1,38 @@
+import json
+import random
+
+import pytest
+
+from liveloop_cli.demos import routing
+from tests.processes import run
+
+
+def test_held_out_messages_are_never_sent_as_traffic():
+    chance = random.Random(0)
+    traffic = {routing.random_ticket(chance).text for _ in range(20_000)}
+    held_out, validation = (
+        {t.text for t in tickets()} for tickets in (routing.held_out_tickets, routing.validation_tickets)
+    )
+    shown = {message["content"] for message in routing.Ticket("", "").messages}
+    assert len(held_out) == 75
+    assert not held_out & (traffic | validation | shown)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reward"),
+    [(" Billing\n", 1), ("to billing", 0.5), ("shipping", 0.1), ("billing, shipping", 0), ("", 0)],
+)
+def test_the_reward(answer, reward):
+    assert routing.Ticket("text", "billing").reward(answer) == reward
+
+
+def test_the_demo_runs_to_its_end(folder, tmp_path):
+    """On a tiny model, which cannot learn the task. `scripts/demo` is the learning run."""
+    result = run(
+        "demo", "chat", "--json", "--model", folder, "--seconds", 2, cwd=tmp_path, TMPDIR=str(tmp_path)
+    )
+    assert result.returncode == 0, result.stderr
+    summary = json.loads(result.stdout.splitlines()[-1])
+    assert set(summary) == {"before", "after", "samples", "versions", "seconds"}
+    assert summary["samples"] > 0
+    assert not list(tmp_path.glob("*liveloop*"))

@@ -1,0 +1,136 @@
+"""The whole loop, in separate processes, through the public API."""
+
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
+
+import pytest
+
+from liveloop_core.store import Store
+from tests.loop.users import visit, wait_until_settled
+from tests.policies.helpers import MIXED_SETTINGS
+from tests.processes import Up
+from tests.serving import POLICY, largest_gap, ok, refusal
+from tests.waiting import wait_for
+
+TRAIN = {"batch_size": 32, "learning_rate": 5e-3, "lora_rank": 4}
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, folder):
+    with Up(tmp_path_factory.mktemp("up"), folder, train=TRAIN | {"max_wait": "3s"}) as up:
+        yield up
+
+
+@pytest.fixture
+def up(running):
+    wait_until_settled(running)
+    ok(running.act("rollback", to=0))
+    return running
+
+
+def mean_reward_by_round(up, rounds, **options):
+    means = []
+    for seed in range(rounds):
+        means.append(fmean(visit(up, TRAIN["batch_size"], seed, **options)[1]))
+        wait_until_settled(up)
+    return means
+
+
+def test_it_learns_from_prompts_seen_once_but_not_from_shuffled_rewards(up):
+    real = mean_reward_by_round(up, 24)
+    assert "Learning" in up.status()["diagnosis"]
+    ok(up.act("rollback", to=0))
+    shuffled = mean_reward_by_round(up, 24, shuffle=True)
+    print(f"first {fmean(real[:2]):.2f}, last {fmean(real[-4:]):.2f}, shuffled {fmean(shuffled[-4:]):.2f}")
+    assert fmean(real[:2]) < 0.7 < 0.9 < fmean(real[-4:])
+    assert fmean(shuffled[-4:]) < 0.8
+
+
+def test_logged_and_recomputed_logprobs_agree_under_mixed_settings(up, reference):
+    def ask(number):
+        settings = dict(MIXED_SETTINGS[number % len(MIXED_SETTINGS)])
+        beyond_openai = {
+            name: settings.pop(name) for name in ("top_k", "repetition_penalty") if name in settings
+        }
+        messages = [
+            {"role": "system", "content": "hello world"},
+            {"role": "user", "content": "yes" * (number % 5)},
+        ]
+        return up.openai.chat.completions.create(
+            model=POLICY, messages=messages, max_tokens=24, seed=number, extra_body=beyond_openai, **settings
+        )
+
+    with ThreadPoolExecutor(32) as pool:
+        answers = list(pool.map(ask, range(32)))
+    gap = max(largest_gap(up.inference(answer.id), reference) for answer in answers)
+    ok(
+        up.http.post(
+            "/v1/rewards", json=[{"id": answer.id, "value": at} for at, answer in enumerate(answers)]
+        )
+    )
+    status = wait_until_settled(up)
+    print(f"largest gap {gap:.2g}, parity_error {status['last_update']['parity_error']:.2g}")
+    assert gap < 1e-4
+    assert (status["last_update"]["outcome"], status["last_update"]["parent"]) == ("published", 0)
+    assert status["last_update"]["parity_error"] < 1e-4
+    assert up.versions()[-1]["report"] == status["last_update"]
+    assert up.inference(answers[0].id)["trained_into"] == status["version"]
+    assert up.inference(answers[1].id)["fate"] == "greedy"
+
+
+def test_a_constant_reward_publishes_nothing_and_moves_nothing(up):
+    """The proof that nothing moved unseen: the next update is bit for bit what it is without that reward."""
+
+    def weights_after_one_update():
+        fixed = up.chat(
+            n=TRAIN["batch_size"],
+            seed=5,
+            model=f"{POLICY}@{start}",
+            messages=[{"role": "user", "content": "?"}],
+        )
+        ok(up.reward(id=fixed["id"], chosen=3))
+        version = wait_until_settled(up)["version"]
+        manifest = wait_for(
+            lambda: store.exists(path := f"{POLICY}/versions/{version}.json") and path, "a manifest"
+        )
+        return store.read(manifest).split(b'"sha256": ')[1][:66]
+
+    store = Store(str(up.folder / ".liveloop" / "store"))
+    visit(up, TRAIN["batch_size"], 0)
+    start = wait_until_settled(up)["version"]
+    up.chat(
+        seed=5, messages=[{"role": "user", "content": "?"}], metadata={"capture": False}
+    )  # warms the cache
+    undisturbed = weights_after_one_update()
+    ok(up.act("rollback", to=start))
+    before = up.status()
+    for seed in range(3):
+        ids, _ = visit(up, TRAIN["batch_size"], seed, reward=lambda *_: 1.0)
+    after = wait_until_settled(up)
+    assert (after["version"], after["latest_version"]) == (start, before["latest_version"])
+    assert (up.inference(ids[0])["fate"], after["last_update"]["outcome"]) == ("no_signal", "no_signal")
+    assert "Every reward is 1: say what silence is worth" in after["diagnosis"]
+    assert weights_after_one_update() == undisturbed
+
+
+def test_a_final_reward_can_be_repeated_but_not_changed(up):
+    ids, earned = visit(up, TRAIN["batch_size"], 0)
+    wait_until_settled(up)
+    assert ok(up.reward(id=ids[0], value=earned[0]))["status"] == "accepted"
+    assert "final" in refusal(up.reward(id=ids[0], value=7), 410)["message"]
+    assert up.inference(ids[0])["reward"] == earned[0]
+
+
+def test_an_episode_reward_reaches_every_turn(up):
+    turns = {
+        name: [up.chat(metadata={"episode_id": name})["id"] for _ in range(2)] for name in ("won", "lost")
+    }
+    discarded = up.chat()["id"]
+    items = [{"policy": POLICY, "episode_id": name, "value": 1 if name == "won" else -1} for name in turns]
+    ok(up.http.post("/v1/rewards", json=[*items, {"id": discarded, "discard": True}]))
+    wait_until_settled(up)
+    records = [up.inference(turn) for name in turns for turn in turns[name]]
+    assert [(record["reward"], record["fate"]) for record in records] == [(1, "trained")] * 2 + [
+        (-1, "trained")
+    ] * 2
+    assert up.inference(discarded)["fate"] == "discarded"

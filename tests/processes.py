@@ -1,0 +1,90 @@
+"""The `liveloop` command as users run it: in processes of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+from liveloop_cli.embedded_redis import free_port
+from tests.serving import POLICY, Api
+from tests.waiting import wait_for
+
+LIVELOOP = [sys.executable, "-m", "liveloop_cli"]
+
+
+def run(*arguments, cwd=None, **environment):
+    command = [*LIVELOOP, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment, timeout=240
+    )
+
+
+def write_config(path, model, **settings):
+    lines = [f"[policies.{POLICY}]", 'kind = "language"', f"model = {json.dumps(str(model))}"]
+    for name, value in settings.items():
+        pairs = (
+            {f"{name}.{key}": item for key, item in value.items()}
+            if isinstance(value, dict)
+            else {name: value}
+        )
+        lines += [f"{key} = {json.dumps(item)}" for key, item in pairs.items()]
+    path.write_text("\n".join(lines))
+    return path
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Up(Api):
+    """`liveloop up` with its state in `folder`. It may be stopped and started again."""
+
+    def __init__(self, folder, model, **settings):
+        self.folder, self.port = folder, free_port()
+        self.config = write_config(folder / "liveloop.toml", model, **settings)
+        super().__init__(f"http://127.0.0.1:{self.port}")
+
+    def start(self):
+        command = [*LIVELOOP, "up", str(self.config), f"--port={self.port}", "--grpc-port=0"]
+        self.process = subprocess.Popen(command, cwd=self.folder)
+        self.wait_until_whole()
+
+    def wait_until_whole(self):
+        def is_whole():
+            assert self.process.poll() is None, "`up` has ended"
+            reply = self.is_ready() and self.http.get(f"/admin/policies/{POLICY}").json()
+            return reply and reply.get("trainer_running")
+
+        wait_for(is_whole, "the server and the trainer", 180)
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def child(self, name):
+        """`serve`, `train` or `redis`."""
+        for child in filter(is_running, self.children()):
+            is_redis = child.name() in ("valkey-server", "redis-server")
+            if is_redis if name == "redis" else name in child.cmdline():
+                return child
+        return None
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(120)
+
+    def __enter__(self):
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self.close()

@@ -1,0 +1,66 @@
+import sqlite3
+
+import pytest
+
+from liveloop_core.connection import connect
+from liveloop_core.errors import Unavailable, UnknownFormat
+from liveloop_core.ledger import Ledger
+from liveloop_core.log import Verdict
+from liveloop_proto.v1.record_pb2 import Output, Record
+from liveloop_server.outbox import Outbox
+from liveloop_server.spool import Spool
+from tests.redis_server import RedisServer
+from tests.serving import POLICY, ok, publish, refusal
+from tests.waiting import wait_for
+
+
+@pytest.fixture
+def own_redis(tmp_path):
+    with RedisServer(tmp_path / "redis") as server:
+        yield server
+
+
+def test_serving_outlives_redis_and_the_spool_outlives_the_server(start_server, own_redis, probing_scorer):
+    server = start_server(own_redis.url)
+    own_redis.kill()
+    answers = [server.chat()["id"] for _ in range(5)]
+    assert {ok(server.reward(id=answer, value=at))["status"] for at, answer in enumerate(answers)} == {
+        "spooled"
+    }
+    assert server.is_ready()
+    assert "Redis" in refusal(server.http.get(f"/admin/policies/{POLICY}"), 503)["message"]
+    server.close()
+
+    server = start_server(own_redis.url)
+    assert not server.is_ready()
+    assert "no version" in refusal(server.post_chat(), 503)["message"]
+    own_redis.start()
+    wait_for(lambda: server.is_ready() and server.status()["rewards"]["accepted"] == 5, "the replay")
+    assert [server.inference(answer)["reward"] for answer in answers] == list(range(5))
+    assert server.books()["logged"] == 5
+    publish(server.policy.registry, probing_scorer)
+    server.wait_for_version(1)
+
+
+def test_what_a_full_spool_loses_is_counted(own_redis, tmp_path):
+    own_redis.kill()
+    with connect(own_redis.url) as client:
+        outbox, kept = Outbox(client, Spool(tmp_path / "spool.sqlite", max_bytes=64 << 10)), 0
+        for number in range(30):
+            record = Record(id=str(number), outputs=[Output(logprobs=[0.0] * 1000)])
+            try:
+                kept += outbox.send([(POLICY, record)]).result() == [Verdict.SPOOLED]
+            except Unavailable as error:
+                assert "spool" in str(error)
+        own_redis.start()
+        ledger = Ledger(client, POLICY)
+        wait_for(lambda: ledger.books().counts["logged"] == 30, "the books")
+        outbox.close()
+        assert 0 < kept < 30
+        assert (ledger.books().waiting, ledger.books().dropped) == (kept, {"spool_full": 30 - kept})
+
+
+def test_a_spool_from_a_later_release_is_left_alone(tmp_path):
+    sqlite3.connect(tmp_path / "spool.sqlite").executescript("PRAGMA user_version = 99").connection.close()
+    with pytest.raises(UnknownFormat, match="format 99"):
+        Spool(tmp_path / "spool.sqlite")
