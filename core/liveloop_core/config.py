@@ -57,7 +57,7 @@ class RewardsConfig(Section):
     settle: Duration = 0.0
     """How long a complete reward stays open to revision."""
     weights: dict[RewardName, RewardValue] = Field({}, max_length=16)
-    """The reward names to wait for, each with its weight. Empty: any name counts once, and the first closes."""
+    """The reward names to wait for, with their weights; no other counts. Empty: the first name closes."""
 
     @field_validator("missing", mode="before")
     @classmethod
@@ -133,7 +133,7 @@ class LanguageConfig(PolicyConfig):
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """`auto` (CUDA, else MPS, else the CPU), `cpu`, `mps`, `cuda` or `cuda:N`."""
     max_context: int | None = Field(None, ge=2)
-    """Tokens in a prompt and its answer. Unset: the model's limit, or what the cache holds if that is less."""
+    """Tokens in a prompt and its answer. Unset: the model's limit, or what the cache holds if less."""
     cache_tokens: int | None = Field(None, ge=2)
     """The size of the key-value cache. Unset: 40% of free CUDA memory, or 2 GiB on other devices."""
     max_running: int = Field(64, ge=1)

@@ -49,6 +49,9 @@ def diagnose(evidence: Evidence) -> str:
 
 
 def _faults(evidence: Evidence) -> Iterator[str]:
+    # A trainer that fails lets go of its lease between tries, so it would be taken for absent.
+    if evidence.last_update and evidence.last_update["outcome"] == "failed":
+        yield f"The trainer's last try failed: {evidence.last_update['reason']}."
     if not evidence.trainer_is_running:
         yield "No trainer is running for this policy, so records wait: start one with `liveloop train`."
     for replica in evidence.replicas:
@@ -105,7 +108,7 @@ def _rewards(evidence: Evidence) -> Iterator[str]:
         share = count / evidence.recent.settled
         if share > _MOST and reason == "no_reward" and rewards.weights:
             names = " or ".join(map(repr, rewards.weights))
-            yield f"{share:.0%} of answers get no reward named {names} within the window: no other name counts."
+            yield f"{share:.0%} of answers get no reward named {names} in time: no other name counts."
         elif share > _MOST and reason in _DROP_ADVICE and reason not in ("greedy", "undelivered"):
             yield f"{share:.0%} {_DROP_ADVICE[reason]}."
 
@@ -135,4 +138,6 @@ def _progress(evidence: Evidence) -> str:
         )
     if not counts["rewards:accepted"]:
         return "No rewards have arrived yet: post them to /v1/rewards with the id of an answer."
-    return f"Rewards have arrived, and wait for other names, an episode's end, a group or the window of {window}."
+    return (
+        f"Rewards have arrived, and wait for other names, an episode's end, a group or the {window} window."
+    )

@@ -38,7 +38,8 @@ class Registry:
         if changed:
             raise ConfigError(
                 f"policy {self.instance!r} was started from {registered.base.model}, but {base.model} has "
-                f"other {' and '.join(sorted(changed))} files: restore the model, or give the policy a new name"
+                f"other {' and '.join(sorted(changed))} files: "
+                "restore the model, or give the policy a new name"
             )
         if not self.store.exists(self._archive_path(0)):
             self.archive(registered)

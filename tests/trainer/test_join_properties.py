@@ -134,5 +134,5 @@ def test_every_choice_gets_one_fate_and_the_right_reward(redis, seed):
     join.run(after=PAST_RETENTION)
     assert redis.xpending(KEYS.records, RECORDS_GROUP)["pending"] == 0
     assert [redis.xlen(stream) for stream in (KEYS.records, KEYS.rewards, KEYS.ready)] == [0, 0, 0]
-    lasting = {key.decode() for key in redis.keys() if redis.ttl(key) < 0}
+    lasting = {key.decode() for key in redis.scan_iter() if redis.ttl(key) < 0}
     assert lasting <= {KEYS.records, KEYS.rewards, KEYS.ready, KEYS.counts, KEYS.lease}

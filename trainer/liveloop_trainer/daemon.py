@@ -1,9 +1,11 @@
 """The trainer process: a thread per policy, which starts again from what is committed after any fault."""
 
+import json
 import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import suppress
 
 from redis import RedisError
 
@@ -12,7 +14,8 @@ from liveloop_core.connection import Redis
 from liveloop_core.errors import BadVersion, NotFound
 from liveloop_core.registry import Registry
 from liveloop_core.store import Store
-from liveloop_core.transaction import LeaseLost
+from liveloop_core.transaction import Change, LeaseLost
+from liveloop_core.units import now_ms
 from liveloop_policies.families import make_scorer
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.lease import Lease
@@ -69,13 +72,27 @@ def _keep_training(
             obstacle = f"Redis fails: {error}"
         except OSError as error:
             obstacle = f"the store fails: {error}"
+            _report_failure(lease, obstacle)
         except NotFound as error:  # Redis lost its data, and the next round restores it from the store
             obstacle = str(error)
         except BadVersion as error:
             obstacle = f"{error}; `liveloop rollback` goes back to an earlier version"
+            _report_failure(lease, obstacle)
         finally:
             lease.give_up()
         if obstacle and obstacle != reported:
             logger.warning("training of %s waits: %s", registry.instance, obstacle)
         reported = obstacle
         stop.wait(_RETRY_SECONDS)
+
+
+def _report_failure(lease: Lease, reason: str) -> None:
+    report = {
+        "outcome": "failed",
+        "reason": reason,
+        "time_ms": now_ms(),
+        "version": None,
+        "parity_error": None,
+    }
+    with suppress(RedisError, LeaseLost):
+        lease.apply(Change(commands=[("HSET", lease.keys.reports, "last_update", json.dumps(report))]))

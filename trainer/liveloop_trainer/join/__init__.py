@@ -1,1 +1,1 @@
-"""Joining records with their rewards. All of its state is in Redis, so waiting costs the trainer no memory."""
+"""Joining records with their rewards. All its state is in Redis, so waiting costs the trainer no memory."""

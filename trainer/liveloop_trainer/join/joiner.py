@@ -106,7 +106,7 @@ class Joiner:
                 del self._seeds[next(iter(self._seeds))]
 
     def _tidy(self, horizon: int) -> None:
-        """Trim what is past its retention and needed by nothing, and move the marks that tell recent traffic."""
+        """Trim what is past its retention and not needed, and move the marks that tell recent traffic."""
         self._tidy_at = time.monotonic() + _TIDY_SECONDS
         client, keys, change = self._client, self._keys, Change()
         oldest = (max(0, horizon - int(self._config.capture.retention * 1000)), 0)
