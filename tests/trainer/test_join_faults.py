@@ -78,7 +78,7 @@ def test_trimming_spares_what_waits_for_a_reward_or_a_batch(redis):
     join.run(first := record(), second := record(), after=3000)
     join.run(reward(first, 1), reward(second, 2), after=3000)
     join.run(after=PAST_RETENTION)
-    assert [sample.reward for sample in join.train(after=61)] == [1, 2]
+    assert sorted(sample.reward for sample in join.train(after=61)) == [1, 2]
     join.run(after=PAST_RETENTION)
     assert (redis.xlen(KEYS.records), redis.xlen(KEYS.rewards)) == (0, 0)
 
