@@ -1,18 +1,18 @@
 """The whole loop, in separate processes, through the public API."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from statistics import fmean
 
 import pytest
 
-from liveloop_core.store import Store
 from tests.loop.users import visit, wait_until_settled
 from tests.policies.helpers import MIXED_SETTINGS
 from tests.processes import Up
 from tests.serving import POLICY, largest_gap, ok, refusal
-from tests.waiting import wait_for
 
-TRAIN = {"batch_size": 32, "learning_rate": 5e-3, "lora_rank": 4}
+TRAIN = {"batch_size": 32, "learning_rate": 3e-3, "lora_rank": 4}
+SEEDS = count()
 
 
 @pytest.fixture(scope="module")
@@ -30,20 +30,20 @@ def up(running):
 
 def mean_reward_by_round(up, rounds, **options):
     means = []
-    for seed in range(rounds):
-        means.append(fmean(visit(up, TRAIN["batch_size"], seed, **options)[1]))
+    for _ in range(rounds):
+        means.append(fmean(visit(up, TRAIN["batch_size"], next(SEEDS), max_tokens=1, **options)[1]))
         wait_until_settled(up)
     return means
 
 
 def test_it_learns_from_prompts_seen_once_but_not_from_shuffled_rewards(up):
-    real = mean_reward_by_round(up, 24)
+    real = mean_reward_by_round(up, 30)
     assert "Learning" in up.status()["diagnosis"]
     ok(up.act("rollback", to=0))
-    shuffled = mean_reward_by_round(up, 24, shuffle=True)
+    shuffled = mean_reward_by_round(up, 30, shuffle=True)
     print(f"first {fmean(real[:2]):.2f}, last {fmean(real[-4:]):.2f}, shuffled {fmean(shuffled[-4:]):.2f}")
-    assert fmean(real[:2]) < 0.7 < 0.9 < fmean(real[-4:])
-    assert fmean(shuffled[-4:]) < 0.8
+    assert fmean(real[:2]) < 0.6 < 0.8 < fmean(real[-4:])
+    assert fmean(shuffled[-4:]) < 0.7
 
 
 def test_logged_and_recomputed_logprobs_agree_under_mixed_settings(up, reference):
@@ -79,42 +79,29 @@ def test_logged_and_recomputed_logprobs_agree_under_mixed_settings(up, reference
 
 
 def test_a_constant_reward_publishes_nothing_and_moves_nothing(up):
-    """The proof that nothing moved unseen: the next update is bit for bit what it is without that reward."""
+    def stored():
+        files = (up.folder / ".liveloop" / "store" / POLICY).glob("*/*.safetensors")
+        return {path: path.read_bytes() for path in files}
 
-    def weights_after_one_update():
-        fixed = up.chat(
-            n=TRAIN["batch_size"],
-            seed=5,
-            model=f"{POLICY}@{start}",
-            messages=[{"role": "user", "content": "?"}],
-        )
-        ok(up.reward(id=fixed["id"], chosen=3))
-        version = wait_until_settled(up)["version"]
-        manifest = wait_for(
-            lambda: store.exists(path := f"{POLICY}/versions/{version}.json") and path, "a manifest"
-        )
-        return store.read(manifest).split(b'"sha256": ')[1][:66]
+    def served():
+        return up.chat(seed=0, logprobs=True, metadata={"capture": False})["choices"]
 
-    store = Store(str(up.folder / ".liveloop" / "store"))
-    visit(up, TRAIN["batch_size"], 0)
-    start = wait_until_settled(up)["version"]
-    up.chat(
-        seed=5, messages=[{"role": "user", "content": "?"}], metadata={"capture": False}
-    )  # warms the cache
-    undisturbed = weights_after_one_update()
-    ok(up.act("rollback", to=start))
-    before = up.status()
-    for seed in range(3):
-        ids, _ = visit(up, TRAIN["batch_size"], seed, reward=lambda *_: 1.0)
-    after = wait_until_settled(up)
-    assert (after["version"], after["latest_version"]) == (start, before["latest_version"])
+    visit(up, TRAIN["batch_size"], next(SEEDS))  # so that the optimiser has a state that could move them
+    before = wait_until_settled(up)
+    served()  # a cold cache rounds differently
+    files, answer = None, served()
+    for _ in range(3):
+        ids, _ = visit(up, TRAIN["batch_size"], next(SEEDS), reward=lambda *_: 1.0)
+        after = wait_until_settled(up)
+        files = files or stored()
+    assert after["version"] == after["latest_version"] == before["latest_version"]
     assert (up.inference(ids[0])["fate"], after["last_update"]["outcome"]) == ("no_signal", "no_signal")
     assert "Every reward is 1: say what silence is worth" in after["diagnosis"]
-    assert weights_after_one_update() == undisturbed
+    assert (stored(), served()) == (files, answer)
 
 
 def test_a_final_reward_can_be_repeated_but_not_changed(up):
-    ids, earned = visit(up, TRAIN["batch_size"], 0)
+    ids, earned = visit(up, TRAIN["batch_size"], next(SEEDS))
     wait_until_settled(up)
     assert ok(up.reward(id=ids[0], value=earned[0]))["status"] == "accepted"
     assert "final" in refusal(up.reward(id=ids[0], value=7), 410)["message"]

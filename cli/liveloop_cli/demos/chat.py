@@ -30,7 +30,7 @@ window = "5m"
 
 [policies.{policy}.train]
 batch_size = {batch_size}
-learning_rate = 1e-4
+learning_rate = 2e-4
 lora_rank = 8
 entropy_bonus = 0.1
 seed = {seed}
