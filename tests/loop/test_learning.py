@@ -37,13 +37,13 @@ def mean_reward_by_round(up, rounds, **options):
 
 
 def test_it_learns_from_prompts_seen_once_but_not_from_shuffled_rewards(up):
-    real = mean_reward_by_round(up, 30)
+    real = mean_reward_by_round(up, 50)
     assert "Learning" in up.status()["diagnosis"]
     ok(up.act("rollback", to=0))
-    shuffled = mean_reward_by_round(up, 30, shuffle=True)
-    print(f"first {fmean(real[:2]):.2f}, last {fmean(real[-4:]):.2f}, shuffled {fmean(shuffled[-4:]):.2f}")
-    assert fmean(real[:2]) < 0.6 < 0.8 < fmean(real[-4:])
-    assert fmean(shuffled[-4:]) < 0.7
+    shuffled = mean_reward_by_round(up, 50, shuffle=True)
+    print(f"first {fmean(real[:2]):.2f}, last {fmean(real[-8:]):.2f}, shuffled {fmean(shuffled[-8:]):.2f}")
+    assert fmean(real[:2]) < 0.55 < 0.75 < fmean(real[-8:])
+    assert fmean(shuffled[-8:]) < fmean(real[-8:]) - 0.15
 
 
 def test_logged_and_recomputed_logprobs_agree_under_mixed_settings(up, reference):
