@@ -1,4 +1,4 @@
-"""The TOML config. docs/config.md is checked against these classes."""
+"""The TOML config. `scripts/config-doc` writes docs/config.md from these classes."""
 
 import difflib
 import os
