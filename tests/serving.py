@@ -5,7 +5,7 @@ import threading
 import httpx
 import openai
 
-from liveloop_cli.startup import claim_port
+from liveloop_cli.startup import claim_port, listen
 from liveloop_core import release as releases
 from liveloop_core.config import ReleaseConfig, parse_config
 from liveloop_core.connection import connect
@@ -78,7 +78,7 @@ class Server(Api):
         self.service = Service(config, self._redis, store, spool)
         self.policy = self.service.policies[POLICY]
         listener, self.stop = claim_port("127.0.0.1", 0), threading.Event()
-        listener.listen()
+        listen(listener)
         super().__init__(f"http://127.0.0.1:{listener.getsockname()[1]}")
         arguments = (self.service, access or Access(), listener, self.stop)
         self._thread = threading.Thread(target=replica.serve, args=arguments)

@@ -7,7 +7,7 @@ from contextlib import closing
 from redis import RedisError
 
 from liveloop_cli import startup
-from liveloop_core.connection import Redis, connect, without_password
+from liveloop_core.connection import Redis, connect, unsafe_settings, without_password
 from liveloop_core.store import Store
 from liveloop_server.access import Access
 
@@ -30,7 +30,7 @@ def serve(arguments: Namespace) -> None:
         spool = startup.state_folder(arguments) / "spool.sqlite"
         with closing(Service(config, client, store, spool)) as service:
             stop.defer()
-            listener.listen()
+            startup.listen(listener)
             url = startup.server_url(arguments.host, listener.getsockname()[1])
             logger.info("listening on %s/v1 with the models %s", url, ", ".join(config.policies))
             replica.serve(service, access, listener, stop)
@@ -49,6 +49,8 @@ def _connect(arguments: Namespace) -> Redis:
     client = connect(url := startup.redis_url(arguments))
     try:
         client.ping()
+        for risk in unsafe_settings(client):
+            logger.warning("%s", risk)
     except RedisError as error:
         logger.warning(
             "Redis at %s does not answer, and will be tried again: %s", without_password(url), error

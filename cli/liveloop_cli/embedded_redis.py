@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import os
+import re
 import secrets
 import shutil
 import socket
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from liveloop_core.errors import ConfigError
@@ -20,6 +22,7 @@ requirepass {password}
 appendonly yes
 appendfsync always
 save ""
+maxmemory {memory}
 maxmemory-policy noeviction
 loglevel warning
 logfile redis.log
@@ -27,20 +30,29 @@ logfile redis.log
 
 
 class EmbeddedRedis:
-    """Run `command` in `folder`, where its data stays. The port and password are new for each instance."""
+    """Run `command` in `folder`, where its data stays."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        port, password = free_port(), secrets.token_hex(16)
+        settings = folder.resolve() / "redis.conf"
+        port, password = _address(settings)
         self.url = f"redis://:{password}@127.0.0.1:{port}"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        settings = folder.resolve() / "redis.conf"
-        settings.write_text(_SETTINGS.format(port=port, password=password))
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
+        settings.write_text(_SETTINGS.format(port=port, password=password, memory=memory))
         self.command = [str(find_server()), str(settings)]
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+def _address(settings: Path) -> tuple[int, str]:
+    """The last run's, if its port is free, so that other processes that use this Redis find it again."""
+    with suppress(OSError):
+        if last := re.search(r"^port (\d+)\nrequirepass (\w+)$", settings.read_text(), re.MULTILINE):
+            return free_port(int(last[1])), last[2]
+    return free_port(), secrets.token_hex(16)
+
+
+def free_port(wanted: int = 0) -> int:
+    with socket.create_server(("127.0.0.1", wanted)) as listener:
         return int(listener.getsockname()[1])
 
 

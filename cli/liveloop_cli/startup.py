@@ -54,7 +54,16 @@ def claim_port(host: str, port: int) -> socket.socket:
     except OSError as error:
         listener.close()
         raise ConfigError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or another server could bind it too
     return listener
+
+
+def listen(listener: socket.socket) -> None:
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # or closed connections block a restart
+    try:
+        listener.listen()
+    except OSError as error:
+        raise ConfigError(f"cannot listen on port {listener.getsockname()[1]}: {error.strerror}") from None
 
 
 def server_url(host: str, port: int) -> str:

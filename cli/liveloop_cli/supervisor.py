@@ -24,7 +24,7 @@ class Child:
     folder: Path | None = None
     stops_last: bool = False
     process: subprocess.Popen[bytes] | None = field(default=None, init=False)
-    starts: int = field(default=0, init=False)
+    exits: list[int] = field(default_factory=list, init=False)  # the last few statuses
     started_at: float = field(default=0.0, init=False)
     pause: float = field(default=0.0, init=False)
     restart_at: float | None = field(default=None, init=False)
@@ -54,13 +54,14 @@ class Supervisor:
         now = time.monotonic()
         for child in self._children:
             if child.restart_at is None and (status := child.exit_status) is not None:
-                died_young = child.starts > 1 and now - child.started_at < _STEADY_SECONDS
+                child.exits = [*child.exits[-9:], status]
+                died_young = len(child.exits) > 1 and now - child.started_at < _STEADY_SECONDS
                 child.pause = min(2 * child.pause + 0.25, _LONGEST_PAUSE) if died_young else 0.0
                 child.restart_at = now + child.pause
                 logger.warning(
                     "the %s ended with status %d: restarting it in %.0f s", child.name, status, child.pause
                 )
-            if child.restart_at is not None and now >= child.restart_at:
+            elif child.restart_at is not None and now >= child.restart_at:
                 self._spawn(child)
 
     def __enter__(self) -> Self:
@@ -81,7 +82,7 @@ class Supervisor:
             pass_fds=[self._inherited.fileno()],
             process_group=self._watchdog.pid,
         )
-        child.starts, child.started_at, child.restart_at = child.starts + 1, time.monotonic(), None
+        child.started_at, child.restart_at = time.monotonic(), None
 
 
 def _stop(children: Sequence[Child]) -> None:

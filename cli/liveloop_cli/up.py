@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import socket
 import sys
 import threading
 from argparse import Namespace
@@ -20,6 +21,7 @@ from liveloop_core.errors import ConfigError
 from liveloop_server.access import Access
 
 _POLL_SECONDS = 0.1
+_FIRST_TRIES = 3
 
 
 def up(arguments: Namespace) -> None:
@@ -46,11 +48,20 @@ def up(arguments: Namespace) -> None:
             supervisor.start(Child("server", _command("serve", arguments) + listening, _environment(url))),
             supervisor.start(Child("trainer", _command("train", arguments), _environment(url))),
         ]
+        has_served = False
         while not stop.wait(_POLL_SECONDS):
-            for daemon in daemons:
-                if daemon.starts == 1 and daemon.exit_status == REFUSED:
-                    raise ConfigError(f"the {daemon.name} could not start, for the reason above")
             supervisor.revive()
+            has_served = has_served or _is_listening(arguments.host, port)
+            for daemon in daemons:
+                # A fault at the start is the user's to mend. Later, serving goes on and restarts are tried.
+                if daemon.exits == [REFUSED] or (len(daemon.exits) >= _FIRST_TRIES and not has_served):
+                    raise ConfigError(f"the {daemon.name} could not start, for the reason above")
+
+
+def _is_listening(host: str, port: int) -> bool:
+    with suppress(OSError), socket.create_connection((host, port), _POLL_SECONDS):
+        return True
+    return False
 
 
 def _lock(folder: Path, stack: ExitStack) -> IO[bytes]:

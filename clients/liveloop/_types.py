@@ -85,4 +85,5 @@ class Delta:
 @dataclass(frozen=True, kw_only=True)
 class Receipt:
     status: Literal["accepted", "spooled", "expired", "invalid_id"]
+    reason: str | None = None
     detail: str | None = None

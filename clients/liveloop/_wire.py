@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, SupportsFloat, cast
 from urllib.parse import quote
 
 import httpx
@@ -21,6 +21,8 @@ class Wire:
         self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
         self._admin_key = admin_key or os.environ.get("LIVELOOP_ADMIN_KEY")
         self._api_key = api_key or os.environ.get("LIVELOOP_API_KEY") or self._admin_key
+        if not f"{self._api_key}{self._admin_key}".isascii():
+            raise LiveloopError("a key must be ASCII")
         self._timeout = httpx.Timeout(timeout, connect=min(timeout, 5.0)).as_dict()
         with self.reaching():
             self.is_remote = httpx.URL(self.url).host not in ("127.0.0.1", "localhost", "::1")
@@ -75,6 +77,8 @@ def _admin_path(parts: Sequence[str]) -> str:
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # rewards are often NumPy or torch numbers
         return value.tolist()
+    if isinstance(value, SupportsFloat):
+        return float(value)
     return dict(value) if isinstance(value, Mapping) else list(value)
 
 
@@ -133,7 +137,9 @@ def _deltas(chunk: Json) -> Iterator[Delta]:
 
 
 def read_receipts(body: list[Json]) -> list[Receipt]:
-    return [Receipt(status=item["status"], detail=item.get("detail")) for item in body]
+    return [
+        Receipt(status=item["status"], reason=item.get("reason"), detail=item.get("detail")) for item in body
+    ]
 
 
 def reward_item(**fields: Any) -> RewardItem:

@@ -32,6 +32,16 @@ def connect(url: str) -> Redis:
     return redis.Redis.from_pool(pool)
 
 
+def unsafe_settings(client: Redis) -> list[str]:
+    """From INFO, since hosted servers often forbid CONFIG."""
+    info, risks = client.info(), []
+    if not info.get("aof_enabled", 1):
+        risks.append("Redis has appendonly off, so its crash loses accepted rewards")
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        risks.append(f"Redis has maxmemory-policy {policy}, and may evict the log: set noeviction")
+    return risks
+
+
 def without_password(url: str) -> str:
     return re.sub(r"(?<=//).*@|\?.*", "", url)
 

@@ -38,6 +38,7 @@ class Evidence:
     trainer_is_running: bool
     last_update: dict[str, Any] | None
     audit: dict[str, Any] | None
+    log_trouble: str | None = None
 
 
 def diagnose(evidence: Evidence) -> str:
@@ -49,6 +50,8 @@ def diagnose(evidence: Evidence) -> str:
 
 
 def _faults(evidence: Evidence) -> Iterator[str]:
+    if evidence.log_trouble:
+        yield f"Records and rewards wait in the spool, as Redis refuses them: {evidence.log_trouble}"
     # A trainer that fails lets go of its lease between tries, so it would be taken for absent.
     if evidence.last_update and evidence.last_update["outcome"] == "failed":
         yield f"The trainer's last try failed: {evidence.last_update['reason']}."

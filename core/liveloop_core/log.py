@@ -61,12 +61,14 @@ if refusal then
 end
 redis.call('HSET', KEYS[3], 'rewarded', redis.call('XADD', KEYS[1], '*', 'reward', ARGV[1]), unpack(writes))
 redis.call('HINCRBY', KEYS[2], 'rewards:accepted', 1)
-return 'accepted'
+local fate, unit = unpack(redis.call('HMGET', KEYS[3], 'fate:0', 'unit'))
+return fate and not unit and 'untrainable' or 'accepted'
 """
 
 
 class Verdict(Enum):
     ACCEPTED = "accepted"
+    UNTRAINABLE = "untrainable"  # kept, though every choice was dropped on arrival
     PAST_WINDOW = "past_window"
     CLOSED = "closed"
     FULL = "full"

@@ -38,6 +38,7 @@ def status(service: Service, name: str) -> Json:
         trainer_is_running=policy.ledger.trainer_is_running(),
         last_update=reports.get("last_update"),
         audit=reports.get("audit"),
+        log_trouble=service.outbox.trouble(),
     )
     serving = release.version if policy.versions.live is None else policy.versions.live
     return {

@@ -1,7 +1,6 @@
 """The way from a request to the log, off its critical path: to Redis, or to the spool while Redis is down."""
 
 import logging
-import sqlite3
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -31,7 +30,7 @@ class Outbox:
         self._queue: SimpleQueue[Parcel | None] = SimpleQueue()
         self._lost: Counter[str] = Counter()  # choices, by instance
         self._lost_lock = threading.Lock()
-        self._redis_is_down, self._closing = False, threading.Event()
+        self._redis_is_down, self._last_failure, self._closing = False, "", threading.Event()
         # Only the replayer waits on a Redis that is down, so that the writer never falls behind.
         self._threads = [
             threading.Thread(target=self._write, name="outbox", daemon=True),
@@ -50,6 +49,10 @@ class Outbox:
             self._count_lost(items)
             future.set_exception(Overloaded("the log's queue is full; retry soon"))
         return future
+
+    def trouble(self) -> str | None:
+        """Why what this replica sends is not reaching Redis, if it is not."""
+        return self._last_failure if self._redis_is_down else None
 
     def close(self) -> None:
         self._queue.put(None)
@@ -75,7 +78,7 @@ class Outbox:
         items = [item for contents, _ in parcels for item in contents]
         try:
             verdicts = iter(self._keep(items) if items else [])
-        except sqlite3.Error as error:
+        except Exception as error:  # a full spool, most often; callers must never be left waiting
             self._count_lost(items)
             for _, future in parcels:
                 future.set_exception(Unavailable(f"Redis is down and the spool takes no more: {error}"))
@@ -89,7 +92,7 @@ class Outbox:
                 return self._log.append(items)
             except RedisError as error:
                 logger.warning("Redis fails, so records and rewards go to the spool: %s", error)
-                self._redis_is_down = True
+                self._redis_is_down, self._last_failure = True, str(error)
         self._spool.add(items)
         return [Verdict.SPOOLED] * len(items)
 
@@ -108,8 +111,8 @@ class Outbox:
                     continue
             except RedisError:
                 pass  # the writer reports the outage
-            except sqlite3.Error as error:
-                logger.error("the spool cannot be replayed: %s", error)
+            except Exception:
+                logger.exception("the spool cannot be replayed")
             self._closing.wait(_REPLAY_SECONDS)
 
     def _replay_some(self) -> bool:

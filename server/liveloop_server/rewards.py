@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from redis import RedisError
 
 from liveloop_core.config import RewardName, RewardValue
@@ -25,11 +25,15 @@ MAX_REWARDS = 1024
 Index = Annotated[int, Field(ge=0, le=2**31)]
 
 
+def _number_for_boolean(value: Any) -> Any:
+    return int(value) if isinstance(value, bool) else value
+
+
 class RewardItem(Checked):
     id: str | None = Field(None, max_length=1024)
     policy: Label | None = None
     episode_id: Label | None = None
-    value: RewardValue | None = None
+    value: Annotated[RewardValue, BeforeValidator(_number_for_boolean)] | None = None
     name: RewardName = DEFAULT_NAME
     index: Index | None = None
     chosen: Index | None = None
@@ -54,6 +58,7 @@ class RewardItem(Checked):
 @dataclass(frozen=True)
 class Receipt:
     status: Literal["accepted", "spooled", "expired", "invalid_id"]
+    reason: str | None = None
     detail: str | None = None
 
 
@@ -90,23 +95,26 @@ async def take_rewards(service: Service, items: list[RewardItem]) -> list[Receip
 def _address(service: Service, item: RewardItem) -> _Addressed | Receipt:
     inference = None if item.id is None else InferenceId.parse(item.id)
     if item.id is not None and not inference:
-        return Receipt("invalid_id", "this is not an id that liveloop gave out")
+        return Receipt("invalid_id", "malformed_id", "this is not an id that liveloop gave out")
     try:
         policy = service.find(inference.policy if inference else item.policy or "")
     except NotFound as error:
-        return Receipt("invalid_id", str(error))
+        return Receipt("invalid_id", "unknown_policy", str(error))
     weights = policy.config.rewards.weights
     if weights and not item.discard and item.name not in weights:
         names = ", ".join(map(repr, weights))
-        raise InvalidRequest(
-            f"the name {item.name!r} has no weight: {policy.name} takes {names}", param="name"
-        )
+        detail = f"the name {item.name!r} has no weight: {policy.name} takes {names}"
+        return Receipt("invalid_id", "unknown_name", detail)
     if not inference:
         return _Addressed(policy, Reward(episode_id=item.episode_id, slots=_slots(item, 0)))
     if not inference.captured:
-        return Receipt("invalid_id", "this request was made with capture off, so nothing was logged")
+        return Receipt(
+            "invalid_id", "not_captured", "this request was made with capture off, so nothing was logged"
+        )
     if (highest := max(item.index or 0, item.chosen or 0, *item.shown or ())) >= inference.choices:
-        return Receipt("invalid_id", f"this request has no choice {highest}: n was {inference.choices}")
+        return Receipt(
+            "invalid_id", "unknown_index", f"this request has no choice {highest}: n was {inference.choices}"
+        )
     past_window = _is_past_window(policy, inference.created_ms)
     reward = Reward(inference_id=item.id, slots=_slots(item, inference.choices), past_window=past_window)
     return _Addressed(policy, reward, inference.greedy)
@@ -142,14 +150,17 @@ def _allow_for_slow_answers(late: list[_Addressed]) -> None:
 
 def _receipt(item: _Addressed, verdict: Verdict) -> Receipt:
     if verdict is Verdict.PAST_WINDOW or (verdict is Verdict.SPOOLED and item.reward.past_window):
-        return Receipt(
-            "expired", f"the window of {format_duration(item.policy.config.rewards.window)} has passed"
-        )
+        window = format_duration(item.policy.config.rewards.window)
+        return Receipt("expired", "past_window", f"the window of {window} has passed")
     if verdict is Verdict.CLOSED:
         return Receipt(
-            "expired", "the reward is final; rewards.settle and rewards.weights keep one open longer"
+            "expired", "final", "the reward is final; rewards.settle and rewards.weights keep one open longer"
         )
     if verdict is Verdict.FULL:
-        return Receipt("expired", f"this target has used its {MAX_FIELDS} slots")
-    detail = "the answer was greedy, so it is not trained on" if item.is_greedy else None
-    return Receipt("spooled" if verdict is Verdict.SPOOLED else "accepted", detail)
+        return Receipt("expired", "too_many_names", f"this target has used its {MAX_FIELDS} slots")
+    status: Literal["spooled", "accepted"] = "spooled" if verdict is Verdict.SPOOLED else "accepted"
+    if item.is_greedy or verdict is Verdict.UNTRAINABLE:
+        return Receipt(
+            status, "not_trained_on", "the answer was greedy or never delivered, so it is not trained on"
+        )
+    return Receipt(status)

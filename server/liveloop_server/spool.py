@@ -1,14 +1,19 @@
 """Records and rewards that wait on this machine's disk for Redis to come back."""
 
+import logging
 import sqlite3
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
 from liveloop_core.errors import ConfigError
 from liveloop_core.formats import FORMAT, require_known
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record
+
+logger = logging.getLogger(__name__)
 
 MAX_SPOOL_BYTES = 1 << 30
 
@@ -46,7 +51,15 @@ class Spool:
     def oldest(self, limit: int) -> dict[int, Item]:
         with self._lock:
             rows = self._database.execute("SELECT * FROM items ORDER BY number LIMIT ?", [limit]).fetchall()
-        return {number: (instance, _KINDS[kind].FromString(data)) for number, instance, kind, data in rows}
+        items: dict[int, Item] = {}
+        for number, instance, kind, data in rows:
+            try:
+                items[number] = (instance, _KINDS[kind].FromString(data))
+            except (DecodeError, KeyError):
+                logger.error("item %d of the spool is damaged, and is skipped", number)
+        if rows and not items:
+            self.remove_through(rows[-1][0])
+        return items
 
     def remove_through(self, number: int) -> None:
         with self._lock, self._database:

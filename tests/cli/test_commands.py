@@ -6,6 +6,8 @@ import pytest
 
 from liveloop_cli.embedded_redis import free_port
 from liveloop_cli.main import main
+from liveloop_cli.startup import claim_port
+from liveloop_core.errors import ConfigError
 from tests.loop.users import visit, wait_until_settled
 from tests.processes import LIVELOOP, run, write_config
 from tests.serving import POLICY, Api, publish
@@ -40,6 +42,11 @@ def test_a_port_in_use_or_an_open_host_without_keys_is_refused(command, config, 
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_refused(run(command, config, "--port", taken.getsockname()[1], cwd=tmp_path), "already in use")
     assert_refused(run(command, config, "--host", "0.0.0.0", cwd=tmp_path), "LIVELOOP_API_KEY")
+
+
+def test_a_port_is_claimed_while_the_model_loads():
+    with claim_port("127.0.0.1", 0) as first, pytest.raises(ConfigError, match="already in use"):
+        claim_port(*first.getsockname())
 
 
 def test_a_daemon_needs_a_redis(config, tmp_path):

@@ -26,6 +26,7 @@ BAD_FIELDS = [
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content"),
     ({"messages": [{"role": "user", "content": "x" * 100_000}]}, "prompt"),
     ({"max_tokens": 1000}, "max_tokens"),
+    ({"metadata": {"episode_end": "true"}}, "metadata"),
     ({"metadata": {"capture": "no"}}, "metadata.capture"),
     ({"metadata": {"group_size": "many"}}, "metadata.group_size"),
     ({"metadata": {"episode_id": "x" * 257}}, "metadata.episode_id"),
@@ -73,6 +74,12 @@ def test_what_does_not_exist_is_a_404(server):
     assert refusal(server.post_chat(model=f"{POLICY}@7"), 404)["code"] == "version_not_found"
     for path in ("/admin/policies/other", "/admin/inferences/nonsense", "/v1/models/other", "/v1/nothing"):
         assert refusal(server.http.get(path), 404)["message"]
+
+
+def test_a_page_from_another_site_is_refused(server):
+    route = f"/admin/policies/{POLICY}/resume"
+    assert refusal(server.http.post(route, headers={"origin": "https://example.org"}), 403)
+    assert ok(server.http.post(route, headers={"origin": server.url}))
 
 
 def test_the_openapi_document_defines_all_that_it_refers_to(server):

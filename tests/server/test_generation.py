@@ -161,6 +161,18 @@ def test_of_an_abandoned_stream_only_what_was_sent_is_delivered(server):
     assert admitted(server) == 0
 
 
+def test_what_piles_up_behind_a_stalled_client_is_not_delivered(server, redis):
+    with open_request(server, stream=True, n=64, logprobs=20) as connection:
+        connection.recv(500)
+        wait_for(lambda: not admitted(server), "the engine to finish", 240)
+    wait_for(lambda: server.books()["logged"], "its record")
+    ((_, fields),) = redis.xrange(Keys(POLICY).records)
+    assert (
+        sum(output.delivered for output in decode(RecordBatch, fields[b"batch"]).records[0].outputs)
+        < 64 * 250
+    )
+
+
 def test_stopping_finishes_what_is_under_way(server):
     with ThreadPoolExecutor() as pool, paused(server.policy.sampler):
         answer = pool.submit(server.post_chat)

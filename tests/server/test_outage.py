@@ -2,7 +2,7 @@ import sqlite3
 
 import pytest
 
-from liveloop_core.connection import connect
+from liveloop_core.connection import connect, unsafe_settings
 from liveloop_core.errors import Unavailable, UnknownFormat
 from liveloop_core.ledger import Ledger
 from liveloop_core.log import Verdict
@@ -40,6 +40,18 @@ def test_serving_outlives_redis_and_the_spool_outlives_the_server(start_server, 
     assert server.books()["logged"] == 5
     publish(server.policy.registry, probing_scorer)
     server.wait_for_version(1)
+
+
+def test_a_full_redis_shows_in_the_diagnosis(start_server, own_redis):
+    server = start_server(own_redis.url)
+    with connect(own_redis.url) as client:
+        client.config_set("maxmemory", 1)
+        answer = server.chat()["id"]
+        assert ok(server.reward(id=answer, value=1))["status"] == "spooled"
+        assert "maxmemory" in server.status()["diagnosis"]
+        client.config_set("maxmemory", 0, "maxmemory-policy", "allkeys-lru")
+        wait_for(lambda: server.status()["rewards"]["accepted"], "the replay")
+        assert "noeviction" in unsafe_settings(client)[0]
 
 
 def test_what_a_full_spool_loses_is_counted(own_redis, tmp_path):

@@ -15,7 +15,11 @@ def rewards_of(server, inference_id):
 def test_a_repeat_changes_nothing_and_a_revision_wins(server):
     answer = server.chat()["id"]
     for _ in range(3):
-        assert ok(server.reward(id=answer, value=0.5)) == {"status": "accepted", "detail": None}
+        assert ok(server.reward(id=answer, value=0.5)) == {
+            "status": "accepted",
+            "reason": None,
+            "detail": None,
+        }
     assert server.status()["rewards"]["accepted"] == 1
     ok(server.reward(id=answer, value=-1, index=0))
     assert rewards_of(server, answer) == [-1]
@@ -24,7 +28,7 @@ def test_a_repeat_changes_nothing_and_a_revision_wins(server):
 def test_named_rewards_are_weighted(start_server):
     server = start_server(rewards={"weights": {"thumb": 1.0, "cost": -0.5}})
     answer = server.chat(n=2)["id"]
-    ok(server.reward(id=answer, name="thumb", value=1))
+    ok(server.reward(id=answer, name="thumb", value=True))
     ok(server.reward(id=answer, name="cost", value=4, index=1))
     assert rewards_of(server, answer) == [1, -1]
     assert "'thumb', 'cost'" in refusal(server.reward(id=answer, name="thumbs", value=1), 400)["message"]

@@ -79,7 +79,7 @@ class ChatDemo:
     async def _learn(self, seconds: float) -> None:
         started = time.monotonic()
         print("seconds  answers  version  users served well  validation", flush=True)
-        while time.monotonic() - started < seconds and max(self._validated.values(), default=0) < GOOD_ENOUGH:
+        while True:
             for _ in range(_CHECK_EVERY // BATCH_SIZE):
                 await self._let_trainer_catch_up(started + seconds)
                 version = await self._serve_users()
@@ -90,6 +90,8 @@ class ChatDemo:
                 f"{elapsed:7.0f}  {self._samples:7}  {version:7}  {fmean(self._recent):17.0%}  {score:10.0%}",
                 flush=True,
             )
+            if score >= GOOD_ENOUGH or not elapsed < seconds:
+                return
 
     async def _let_trainer_catch_up(self, deadline: float) -> None:
         """Simulated users could outrun the trainer. These stay one batch ahead of it."""

@@ -20,6 +20,7 @@ class Prompts:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         vocabulary = tokenizer.get_vocab()
+        self.longest_token = max(map(len, vocabulary))
         known = (markers for markers in _FILL_IN_MARKERS if all(marker in vocabulary for marker in markers))
         self._fill_in = [vocabulary[marker] for marker in next(known, ())]
         bos = tokenizer.bos_token_id

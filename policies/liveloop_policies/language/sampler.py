@@ -49,6 +49,12 @@ class LanguageSampler:
             self._engine, self.tokenizer, self._dtype, replace(request, settings=settings), version
         )
 
+    def require_might_fit(self, characters: int) -> None:
+        """Refuse text that no tokenisation could fit, without the seconds that tokenising it would take."""
+        if characters > (context := self._engine.max_context) * self.prompts.longest_token:
+            message = f"the context holds {context} tokens, but the prompt has {characters} characters"
+            raise InvalidRequest(message, param="prompt", code="context_length_exceeded")
+
     def close(self) -> None:
         self._engine.close()
 

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import cast
 
+from liveloop_core.errors import InvalidRequest
 from liveloop_core.ids import InferenceId
 from liveloop_policies.language.distribution import is_greedy
 from liveloop_policies.language.rollout import LanguageRequest, LanguageRollout
@@ -30,6 +31,9 @@ class Generation:
 async def generate(service: Service, request: TextRequest) -> AsyncIterator[Generation]:
     policy, fixed_version = service.resolve(request.model)
     sampler = cast(LanguageSampler, policy.sampler)
+    if request.n > (room := policy.config.max_running + policy.config.max_queue):
+        raise InvalidRequest(f"n is {request.n}, but max_running and max_queue allow {room}", param="n")
+    sampler.require_might_fit(request.characters)
     if request.characters > _LONG_TEXT:
         prompt = await asyncio.to_thread(request.token_ids, sampler.prompts)
     else:

@@ -1,8 +1,8 @@
 """OpenAI's chat and completion requests, with vLLM's `top_k` and `repetition_penalty`."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from liveloop_policies.language.prompts import Prompts
 from liveloop_proto.v1.record_pb2 import Context, EpisodeEnd, TokenSampling
@@ -32,6 +32,14 @@ class Metadata(Checked):
     group_size: int | None = Field(None, ge=1, le=1024)
     task: Label | None = None
     capture: Annotated[Literal["false", "true"], Lowered] = "true"
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if self.episode_end != "false" and not self.episode_id:
+            raise ValueError("episode_end needs an episode_id")
+        if self.group_size and not self.group_id:
+            raise ValueError("group_size needs a group_id")
+        return self
 
 
 class StreamOptions(Checked):
@@ -126,6 +134,8 @@ class Message(Checked):
     @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
     @classmethod
     def _text_or_parts(cls, content: Any) -> Any:
+        if not isinstance(content, str | list):
+            raise ValueError("must be text or a list of parts")
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
     def for_template(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import Depends, FastAPI, HTTPException, Request
 
 from liveloop_core.errors import Unavailable
 from liveloop_server.access import Access
@@ -18,9 +18,11 @@ def create_app(service: Service, access: Access) -> FastAPI:
     app = FastAPI(title="liveloop", version=version("liveloop"), docs_url=None, redoc_url=None)
 
     async def admit_caller(request: Request) -> None:
+        _refuse_other_sites(request)
         access.admit_caller(request.headers.get("authorization", ""))
 
     async def admit_admin(request: Request) -> None:
+        _refuse_other_sites(request)
         access.admit_admin(request.headers.get("authorization", ""))
 
     @app.get("/healthz")
@@ -38,3 +40,10 @@ def create_app(service: Service, access: Access) -> FastAPI:
     answer_errors(app)
     document_bodies(app)
     return app
+
+
+def _refuse_other_sites(request: Request) -> None:
+    """Any web page can make a browser post to a local port, though not with a key."""
+    origin, headers = request.headers.get("origin"), request.headers
+    if origin and "authorization" not in headers and origin.partition("://")[2] != headers.get("host"):
+        raise HTTPException(403, "a page from another site may not call this server")

@@ -23,6 +23,7 @@ _STATUSES = {
     errors.Unavailable: 503,
 }
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_CODES = {403: "forbidden", 404: "not_found", 405: "method_not_allowed", 413: "too_large"}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     409: {"x-should-retry": "false"},  # OpenAI's clients retry a 409 unless told not to
@@ -45,7 +46,9 @@ def explain(error: Exception) -> tuple[int, dict[str, Any]]:
     elif isinstance(error, ClientDisconnect):
         error = errors.InvalidRequest("the body was cut short")
     if isinstance(error, HTTPException):
-        return error.status_code, envelope(error.status_code, error.detail, f"http_{error.status_code}")
+        return error.status_code, envelope(
+            error.status_code, error.detail, _CODES.get(error.status_code, "error")
+        )
     if isinstance(error, errors.LiveloopError):
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
         return status, envelope(status, str(error), error.code, error.param)

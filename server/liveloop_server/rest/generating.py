@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Response
 from pydantic_core import to_json
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from liveloop_server.language.generation import generate
 from liveloop_server.language.replies import Reply
@@ -31,9 +31,17 @@ class Generating(Response):
         self._service, self._request, self._reply = service, request, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        work = asyncio.create_task(self._work(scope, receive, send))
-        # The body has been read, so the next message can only be the disconnection.
+        # The body has been read, so the next message can only be the disconnection, or the reply's end.
         hang_up = asyncio.ensure_future(receive())
+
+        async def send_if_heard(message: Message) -> None:
+            """A send to a closed connection returns as if all were well."""
+            await send(message)
+            await asyncio.sleep(0)
+            if hang_up.done():
+                raise asyncio.CancelledError
+
+        work = asyncio.create_task(self._work(send_if_heard, send))
         try:
             await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -43,13 +51,14 @@ class Generating(Response):
         if not work.cancelled():
             work.result()
 
-    async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _work(self, send: Send, send_last: Send) -> None:
         async with generate(self._service, self._request) as generation:
             reply = self._reply(generation)
             if not self._request.stream:
-                await Response(to_json(await reply.whole()), media_type="application/json")(
-                    scope, receive, send
-                )
+                body = to_json(await reply.whole())
+                headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                await send_last({"type": "http.response.body", "body": body})
                 generation.rollout.mark_delivered()
                 return
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -60,7 +69,7 @@ class Generating(Response):
             except Exception as error:  # the status has gone out, so the error travels as an event
                 logger.error("%s failed in mid-stream: %r", generation.id, error)
                 await _send_event(send, explain(error)[1])
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await send_last({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 
 async def _send_event(send: Send, data: dict[str, Any]) -> None:

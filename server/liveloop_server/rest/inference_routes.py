@@ -36,7 +36,7 @@ def inference_routes(service: Service) -> APIRouter:
         if isinstance(body, list):
             return JSONResponse(list(map(asdict, receipts)))
         (receipt,) = receipts
-        if status := _REFUSALS.get(receipt.status):
+        if status := 400 if receipt.reason == "unknown_name" else _REFUSALS.get(receipt.status):
             return JSONResponse(
                 asdict(receipt) | envelope(status, receipt.detail or "", receipt.status), status
             )
@@ -48,7 +48,7 @@ def inference_routes(service: Service) -> APIRouter:
 
     @router.get("/models/{model:path}")
     async def model(model: str) -> dict[str, Any]:
-        return _model(service.find(model))
+        return _model(service.resolve(model)[0])
 
     return router
 
