@@ -7,9 +7,10 @@ from liveloop_core.config import LanguageConfig, Section
 INTRODUCTION = """\
 # Config
 
-A TOML file of up to 1 MiB, with up to 64 policies. Only `kind` and `model` are required. A policy's name is 1 to 64
-letters, digits, `.`, `_` or `-`. Durations take `ms`, `s`, `m`, `h` or `d`. An unknown key is an error, and
-`liveloop check` prints what a file resolves to. Servers and the trainer must be given the same config.
+A TOML file of up to 1 MiB, with up to 64 policies. Only `kind` and `model` are required. A policy's name is
+1 to 64 letters, digits, `.`, `_` or `-`. Durations take `ms`, `s`, `m`, `h` or `d`. An unknown key is an
+error, and `liveloop check` prints what a file resolves to. Servers and the trainer must be given the
+same config.
 
 ```toml
 [policies.assistant]

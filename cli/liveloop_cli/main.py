@@ -88,7 +88,7 @@ def _is_daemon(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
 def _listens(command: argparse.ArgumentParser) -> None:
     command.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     command.add_argument("--port", type=_port, default=8000, help="default: %(default)s")
-    command.add_argument("--grpc-port", type=_port, default=50051, help="reserved: gRPC is not served yet")
+    command.add_argument("--grpc-port", type=_port, default=50051, help="default: %(default)s")
 
 
 def _is_admin(command: argparse.ArgumentParser, policy: str | None = None) -> argparse.ArgumentParser:
@@ -108,6 +108,7 @@ def _is_demo(command: argparse.ArgumentParser) -> None:
         "--seconds", type=float, default=420, help="learn for at most this long (default: %(default)s)"
     )
     command.add_argument("--model", metavar="ID", help="another hub id or folder")
+    command.add_argument("--engine", choices=["auto", "transformers", "vllm"], default="auto")
     command.add_argument("--dir", type=Path, help="keep the state here (default: a temporary folder)")
     command.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
 

@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     PlainSerializer,
     ValidationError,
     field_validator,
@@ -80,9 +81,9 @@ class TrainConfig(Section):
     max_wait: Duration = 60.0
     """After this long a smaller batch is trained on, at a rate scaled down to its size."""
     learning_rate: float = Field(1e-4, ge=0)
-    """For Adam. At 0 the trainer audits and reports, and changes nothing."""
-    lora_rank: int = Field(16, ge=1, le=512)
-    """The rank of the adapter on every linear layer. Its alpha is twice this."""
+    """For Adam; with `lora_rank = 0` the default is 2e-6. At 0 the trainer only audits and reports."""
+    lora_rank: int = Field(16, ge=0, le=512)
+    """The rank of the adapter on every linear layer; its alpha is twice this. 0 trains all weights."""
     micro_batch_tokens: int = Field(2048, ge=1)
     """Tokens per forward pass, a shared prefix counted once. A longer sequence goes alone."""
     max_grad_norm: float = Field(1.0, gt=0)
@@ -104,10 +105,19 @@ class TrainConfig(Section):
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the adapter's first weights."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _slow_down_for_full_weights(cls, data: Any) -> Any:
+        is_full = isinstance(data, dict) and data.get("lora_rank") == 0
+        return {"learning_rate": 2e-6} | data if is_full else data
+
 
 class ReleaseConfig(Section):
     mode: Literal["auto", "manual"] = "auto"
     """Whether a new version is served at once, or only after `liveloop reload`."""
+    keep: int | None = Field(None, ge=1, le=256)
+    """How many of the newest versions, and of those last served, keep their weights. Unset: 64 adapters,
+    or 8 of full weights."""
 
 
 class PolicyConfig(Section):
@@ -118,6 +128,10 @@ class PolicyConfig(Section):
     train: TrainConfig = TrainConfig()
     release: ReleaseConfig = ReleaseConfig()
 
+    @property
+    def kept_versions(self) -> int:
+        return self.release.keep or (64 if self.train.lora_rank else 8)
+
 
 class LanguageConfig(PolicyConfig):
     kind: Literal["language"]
@@ -126,8 +140,12 @@ class LanguageConfig(PolicyConfig):
     """A hub id, or a folder with safetensors weights. A relative folder is looked for beside the config."""
     revision: str | None = None
     """The hub branch, tag or commit."""
-    engine: Literal["auto", "transformers"] = "auto"
-    """What serves the model."""
+    engine: Literal["auto", "transformers", "vllm"] = "auto"
+    """`auto` is `vllm` where it is installed and there is a CUDA device, else `transformers`."""
+    vllm: dict[str, JsonValue] = {}
+    """vLLM's own engine arguments, such as `tensor_parallel_size` or `gpu_memory_utilization`."""
+    swap: Literal["drain", "in_flight"] = "drain"
+    """With full weights: let running requests end first, or go on with them under the new version."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU that has it, else float32."""
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
@@ -135,7 +153,7 @@ class LanguageConfig(PolicyConfig):
     max_context: int | None = Field(None, ge=2)
     """Tokens in a prompt and its answer. Unset: the model's limit, or what the cache holds if less."""
     cache_tokens: int | None = Field(None, ge=2)
-    """The size of the key-value cache. Unset: 40% of free CUDA memory, or 2 GiB on other devices."""
+    """The transformers engine's cache size. Unset: 40% of free CUDA memory, or 2 GiB on other devices."""
     max_running: int = Field(64, ge=1)
     """Sequences generated at once."""
     max_queue: int = Field(256, ge=0)

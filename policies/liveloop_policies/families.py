@@ -1,5 +1,6 @@
 """From a policy's config to its family's sampler or scorer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from liveloop_core.config import LanguageConfig
@@ -8,10 +9,15 @@ from liveloop_policies.interfaces import Sampler, Scorer
 # Imports are local, since a server has no need of the training libraries, which take seconds to load.
 
 
-def make_sampler(config: LanguageConfig) -> Sampler[Any, Any]:
-    from liveloop_policies.language.sampler import LanguageSampler
+def make_samplers(configs: Mapping[str, LanguageConfig]) -> dict[str, Sampler[Any, Any]]:
+    """All at once, since some may share a model."""
+    from liveloop_policies.language.engines import start_samplers
 
-    return LanguageSampler(config)
+    return dict(start_samplers(configs))
+
+
+def make_sampler(config: LanguageConfig) -> Sampler[Any, Any]:
+    return make_samplers({"": config})[""]
 
 
 def make_scorer(config: LanguageConfig) -> Scorer:

@@ -6,11 +6,12 @@ are tokens, denoising steps or controls.
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 import torch
 
-from liveloop_policies.weights import ComponentWeights, Weights
+from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_proto.v1.version_pb2 import Base
 
@@ -34,6 +35,15 @@ class Answer:
         """The logged log-probabilities of the actions that were delivered."""
         return self.output.logprobs[: self.output.delivered]
 
+    @property
+    def spans(self) -> list[tuple[int, slice]]:
+        """Each version that made delivered actions, with those actions."""
+        delivered = self.output.delivered
+        spans = [(span.version, span.start) for span in self.output.spans if span.start < delivered]
+        spans = spans or [(self.record.version, 0)]
+        ends = [*(start for _, start in spans[1:]), delivered]
+        return [(version, slice(start, end)) for (version, start), end in zip(spans, ends, strict=True)]
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -46,6 +56,10 @@ class Scores:
 class Rollout(Protocol[Event_co]):
     """A request under way."""
 
+    @property
+    def is_running(self) -> bool:
+        """Whether the model still works on it, as opposed to its client still reading."""
+
     def events(self) -> AsyncIterator[Event_co]: ...
 
     def mark_delivered(self) -> None:
@@ -55,15 +69,37 @@ class Rollout(Protocol[Event_co]):
         """Stop any work that remains, and return the inputs and outputs."""
 
 
-class Sampler(Protocol[Request_contra, Event_co]):
+class Model(Protocol):
+    """What both sides know of a base model."""
+
     base: Base
     components: list[str]
+    dtype: str
+
+    def base_tensors(self, component: str, dtype: str) -> Tensors:
+        """Read from disk. The first full versions are stored as deltas from these."""
+
+
+class Sampler(Model, Protocol[Request_contra, Event_co]):
+    holds_one_version: bool  # full weights: `load` replaces the version, even under running requests
+
+    @property
+    def is_ready(self) -> bool: ...
+
+    def stage(self, weights: Weights) -> Weights:
+        """Check a version, and put it in the form that `load` takes, with no effect on serving."""
 
     def load(self, weights: Weights, probes: Sequence[Record]) -> None:
-        """Hold a new version beside the others, or raise BadVersion and hold nothing of it. Blocks."""
+        """Hold a version, or raise BadVersion with all as it was before. Blocks."""
 
     def unload(self, version: int) -> None:
         """Forget a version that no request uses, and all that was cached under it."""
+
+    def read_folder(self, folder: Path) -> dict[str, ComponentWeights]:
+        """Weights that were trained elsewhere. Raises BadVersion unless they fit."""
+
+    def write_folder(self, weights: Weights, folder: Path, merged: bool) -> None:
+        """As the family's own libraries load them."""
 
     def begin(self, request: Request_contra, version: int) -> Rollout[Event_co]:
         """Raise InvalidRequest or Overloaded before any work is done."""
@@ -71,11 +107,7 @@ class Sampler(Protocol[Request_contra, Event_co]):
     def close(self) -> None: ...
 
 
-class Scorer(Protocol):
-    base: Base
-    components: list[str]
-    dtype: str
-
+class Scorer(Model, Protocol):
     def load(self, weights: Weights) -> None:
         """Score under these weights from now on."""
 

@@ -84,7 +84,7 @@ def test_the_window_opens_when_a_slow_answer_ends(start_server):
             model=POLICY, messages=[{"role": "user", "content": "a"}], max_tokens=2, stream=True
         )
         time.sleep(3.1)
-    assert ok(server.reward(id=list(stream)[0].id, value=1))["status"] == "accepted"
+    assert ok(server.reward(id=list(stream)[-1].id, value=1))["status"] == "accepted"
 
 
 @pytest.mark.parametrize(

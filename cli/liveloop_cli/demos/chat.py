@@ -23,6 +23,7 @@ _CONFIG = """\
 [policies.{policy}]
 kind = "language"
 model = {model}
+engine = "{engine}"
 cache_tokens = 8192
 
 [policies.{policy}.rewards]
@@ -34,13 +35,20 @@ learning_rate = 2e-4
 lora_rank = 8
 entropy_bonus = 0.1
 seed = {seed}
+
+[policies.{policy}.release]
+keep = 256 # the version that did best may be an early one
 """
 
 
-def config(model: str | None, seed: int) -> str:
+def config(model: str | None, engine: str, seed: int) -> str:
     model = str(Path(model).resolve()) if model and Path(model).is_dir() else model or routing.MODEL
     return _CONFIG.format(
-        policy=POLICY, model=json.dumps(model, ensure_ascii=False), batch_size=BATCH_SIZE, seed=seed
+        policy=POLICY,
+        engine=engine,
+        model=json.dumps(model, ensure_ascii=False),
+        batch_size=BATCH_SIZE,
+        seed=seed,
     )
 
 

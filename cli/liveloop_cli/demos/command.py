@@ -26,7 +26,9 @@ def demo(arguments: Namespace) -> None:
     with ExitStack() as stack:
         folder = arguments.dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="liveloop-")))
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (folder / "demo.toml").write_text(chat.config(arguments.model, arguments.seed), "utf-8")
+        (folder / "demo.toml").write_text(
+            chat.config(arguments.model, arguments.engine, arguments.seed), "utf-8"
+        )
         print("Starting Redis, a server and the trainer. The first run downloads the model.", flush=True)
         url, key = stack.enter_context(_running(folder))
         session = chat.ChatDemo(url, key, arguments.seed, arguments.shuffle_rewards)

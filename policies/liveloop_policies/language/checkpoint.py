@@ -1,8 +1,11 @@
 """Finding, fingerprinting and loading a base model."""
 
+import copy
 import hashlib
 import re
+import threading
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,8 @@ from liveloop_policies.precision import choose_device, choose_dtype
 from liveloop_proto.v1.version_pb2 import Base
 
 COMPONENT = "transformer"
+# transformers changes torch's global state while it builds a model.
+BUILDING = threading.RLock()
 
 _DOWNLOADS = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"]
@@ -35,7 +40,8 @@ class Checkpoint:
         vocabulary = [path for name in _VOCABULARY_FILES if (path := self.folder / name).exists()]
         hashes = {"weights": _fingerprint(weights), "tokenizer": _fingerprint(vocabulary)}
         self.base = Base(kind="language", model=self.name, hashes=hashes)
-        self.config = self._read(transformers.AutoConfig).get_text_config()
+        self._whole_config = self._read(transformers.AutoConfig)
+        self.config = self._whole_config.get_text_config()
         self.tokenizer = self._read(transformers.AutoTokenizer)
         # Without its files, transformers makes up an empty tokenizer from the architecture's name.
         if "a" not in self.tokenizer.decode(self.tokenizer.encode("a", add_special_tokens=False)):
@@ -43,15 +49,28 @@ class Checkpoint:
         has_generation = (self.folder / "generation_config.json").exists()
         self._generation = self._read(transformers.GenerationConfig) if has_generation else None
 
+    @cached_property
+    def skeleton(self) -> Any:
+        """The model's modules and shapes, with no memory behind them."""
+        with BUILDING, torch.device("meta"):
+            config = copy.deepcopy(self._whole_config)
+            return transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, self.dtype))
+
     def load_model(self) -> Any:
-        dtype = getattr(torch, self.dtype)
+        return self.read_model(self.dtype).to(self.device)
+
+    def read_model(self, dtype: str) -> Any:
+        """On the CPU."""
         model, report = self._read(
-            transformers.AutoModelForCausalLM, dtype=dtype, use_safetensors=True, output_loading_info=True
+            transformers.AutoModelForCausalLM,
+            dtype=getattr(torch, dtype),
+            use_safetensors=True,
+            output_loading_info=True,
         )
         # transformers fills these at random, and differently in every process.
         if missing := sorted(report["missing_keys"]):
             raise ConfigError(f"{self.name} lacks {len(missing)} of its tensors, such as {missing[0]}")
-        return model.to(self.device).eval().requires_grad_(False)
+        return model.eval().requires_grad_(False)
 
     def context_limit(self) -> int | None:
         rope = getattr(self.config, "rope_parameters", None) or {}
@@ -70,7 +89,8 @@ class Checkpoint:
 
     def _read(self, loader: Any, **options: Any) -> Any:
         try:
-            return loader.from_pretrained(self.folder, trust_remote_code=False, **options)
+            with BUILDING:
+                return loader.from_pretrained(self.folder, trust_remote_code=False, **options)
         except Exception as error:  # transformers raises a dozen kinds for a damaged or foreign folder
             raise ConfigError(f"cannot load {self.name} as a causal language model: {_gist(error)}") from None
 

@@ -69,12 +69,17 @@ def describe_support(ids: torch.Tensor) -> Support:
     return Support(size=len(ids), ids=ids.tolist() if len(ids) <= MAX_SUPPORT_IDS else [])
 
 
-def restrict(logits: torch.Tensor, supports: Sequence[Support], tokens: Sequence[int]) -> torch.Tensor:
+def restrict(
+    logits: torch.Tensor, supports: Sequence[Support], tokens: Sequence[int], settings: TokenSampling
+) -> torch.Tensor:
     """Cut each row down to the support that its token was sampled from."""
     kept = torch.zeros_like(logits, dtype=torch.bool)
     for row, (support, token) in enumerate(zip(supports, tokens, strict=True)):
         if support.ids:
             kept[row, list(support.ids)] = True
+        elif not support.size:
+            ids = kept_ids(logits[row].detach(), settings)
+            kept[row, slice(None) if ids is None else ids] = True
         else:
             kept[row, logits[row].detach().topk(support.size, sorted=False).indices] = True
         kept[row, token] = True

@@ -1,11 +1,12 @@
 """What the language sampler needs from an engine."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
 from liveloop_policies.interfaces import Answer
-from liveloop_policies.weights import Weights
+from liveloop_policies.weights import Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Alternatives, Support, TokenSampling
 
 
@@ -16,6 +17,7 @@ class Token:
     support: Support | None
     alternatives: Alternatives | None
     finish_reason: str | None
+    version: int | None = None  # of the full weights that made it; None under an adapter
 
 
 @dataclass(eq=False)
@@ -32,11 +34,31 @@ class Job:
 
 
 class Engine(Protocol):
+    """With `train.lora_rank = 0` versions come by `replace`, else by `load`. Those calls block.
+
+    `submit` and `cancel` are called on the server's event loop, and the rest on other threads.
+    """
+
     max_context: int
 
-    def load(self, weights: Weights) -> None: ...
+    @property
+    def is_ready(self) -> bool:
+        """False from the engine's death until it has restarted itself, with all that it held."""
+
+    def load(self, weights: Weights) -> None:
+        """Hold an adapter, or the base model, beside the others. Raises BadVersion if it does not fit."""
 
     def unload(self, version: int) -> None: ...
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Jobs under way are kept, and wait. `replace` and `logprobs` work meanwhile."""
+
+    def replace(self, version: int, tensors: Tensors) -> None:
+        """While paused, overwrite every weight, check what was written, and forget all that was cached.
+
+        The tensors have the checkpoint's names and shapes, a tied one only once. From then on every job runs
+        under `version`, whichever it names, and its tokens say so. An engine starts with version 0.
+        """
 
     def logprobs(self, answers: Sequence[Answer], version: int) -> list[float]:
         """The live model's unadjusted log-probabilities of these answers' tokens, end to end."""

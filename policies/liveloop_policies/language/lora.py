@@ -38,7 +38,7 @@ def adaptable_layers(model: Any) -> Shapes:
     return shapes
 
 
-def adapter_of(weights: Weights) -> ComponentWeights | None:
+def component_of(weights: Weights) -> ComponentWeights | None:
     """None where the version is the base model."""
     if foreign := sorted(weights.components.keys() - {COMPONENT}):
         raise BadVersion(f"a language model has no component named {foreign[0]}")
@@ -47,6 +47,8 @@ def adapter_of(weights: Weights) -> ComponentWeights | None:
 
 def adapted_layers(weights: ComponentWeights, shapes: Shapes) -> list[str]:
     """The layers that an adapter binds to. Raises unless every one of its tensors fits the model."""
+    if weights.lora is None:
+        raise BadVersion("it holds full weights, which need train.lora_rank = 0")
     rank, alpha = weights.lora.rank, weights.lora.alpha
     if not rank:
         raise BadVersion("the adapter's rank is 0")
@@ -81,7 +83,7 @@ class LoraHost:
 
     def prepare(self, weights: ComponentWeights) -> Adapter:
         layers = adapted_layers(weights, self._shapes)
-        scale = weights.lora.alpha / weights.lora.rank
+        scale = weights.scale
 
         def side(layer: str, name: str, factor: float) -> torch.Tensor:
             return (weights.tensors[tensor_name(layer, name)].T * factor).to(self._device, self._dtype)

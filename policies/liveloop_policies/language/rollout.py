@@ -49,6 +49,7 @@ class LanguageRollout:
         context = request.prompt[-4:] if request.continues_prompt else []
         self._texts = [TextStream(tokenizer, request.settings.stop, context) for _ in range(request.n)]
         self._yielded = [0] * request.n
+        self._running = set(range(request.n))
         self._jobs = [
             Job(
                 request.prompt,
@@ -65,6 +66,10 @@ class LanguageRollout:
     @property
     def cached_tokens(self) -> int:
         return self._jobs[0].cached_tokens
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._running)
 
     async def events(self) -> AsyncIterator[Piece]:
         pending: dict[int, list[Token]] = {index: [] for index in range(len(self._jobs))}
@@ -84,6 +89,7 @@ class LanguageRollout:
             if finish_reason:
                 output.finish_reason = finish_reason
                 self._engine.cancel(self._jobs[index])
+                self._running.discard(index)
                 self._yielded[index] = len(output.logprobs)
                 yield Piece(index, text, pending.pop(index), finish_reason)
             elif text:
@@ -107,10 +113,16 @@ class LanguageRollout:
         return self._record
 
     def _receive(self, index: int, event: Token | Exception) -> None:
+        if isinstance(event, Exception) or event.finish_reason:
+            self._running.discard(index)
         self._queue.put_nowait((index, event))
 
 
 def _log(output: Output, token: Token) -> None:
+    if token.version is not None and token.version != output.spans[-1].version:
+        if not output.logprobs:
+            del output.spans[:]
+        output.spans.add(start=len(output.logprobs), version=token.version)
     output.language.token_ids.append(token.id)
     output.logprobs.append(token.logprob)
     if token.support is not None:

@@ -1,43 +1,69 @@
 """The server's side of a language policy."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from liveloop_core.config import LanguageConfig
 from liveloop_core.errors import BadVersion, InvalidRequest
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.language import exchange, full
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
 from liveloop_policies.language.engine import Engine
+from liveloop_policies.language.lora import adaptable_layers, adapted_layers, component_of
 from liveloop_policies.language.prompts import Prompts
 from liveloop_policies.language.rollout import LanguageRequest, LanguageRollout
-from liveloop_policies.language.teacher_forcing import find_fault
-from liveloop_policies.language.transformers_engine import TransformersEngine
+from liveloop_policies.language.teacher_forcing import find_fault, make_probes
 from liveloop_policies.precision import agreement_limit
-from liveloop_policies.weights import Weights
+from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Record, TokenSampling
 
 
 class LanguageSampler:
-    def __init__(self, config: LanguageConfig) -> None:
-        checkpoint = Checkpoint(config)
-        self.base, self.components = checkpoint.base, [COMPONENT]
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, full_weights: bool) -> None:
+        self.base, self.components, self.dtype = checkpoint.base, [COMPONENT], checkpoint.dtype
         self.tokenizer = checkpoint.tokenizer
         self.prompts = Prompts(self.tokenizer)
-        self._dtype, self._vocabulary = checkpoint.dtype, checkpoint.config.vocab_size
-        self._model_context = checkpoint.context_limit()
-        self._engine: Engine = TransformersEngine(checkpoint, config)
+        self.holds_one_version = full_weights
+        self._checkpoint, self._engine = checkpoint, engine
+        self._vocabulary = checkpoint.config.vocab_size
+        self._installed = Weights()  # full weights only: what a failed swap goes back to
+
+    @property
+    def is_ready(self) -> bool:
+        return self._engine.is_ready
+
+    def base_tensors(self, component: str, dtype: str) -> Tensors:
+        return full.base_tensors(self._checkpoint, dtype)
+
+    def stage(self, weights: Weights) -> Weights:
+        if self.holds_one_version and (weights.version or self._installed.version):
+            return full.as_full(self._checkpoint, weights)
+        if not self.holds_one_version and (adapter := component_of(weights)):
+            adapted_layers(adapter, adaptable_layers(self._checkpoint.skeleton))
+        return weights
 
     def load(self, weights: Weights, probes: Sequence[Record]) -> None:
+        if self.holds_one_version:
+            self._replace(weights, probes)
+            return
         self._engine.load(weights)
         try:
-            if probes:
-                self._reproduce(probes, weights.version)
+            self._reproduce(probes, weights.version)
         except BaseException:
             self._engine.unload(weights.version)
             raise
 
     def unload(self, version: int) -> None:
-        self._engine.unload(version)
+        if not self.holds_one_version:
+            self._engine.unload(version)
+
+    def read_folder(self, folder: Path) -> dict[str, ComponentWeights]:
+        weights = Weights(1, {COMPONENT: exchange.read_folder(self._checkpoint, folder)})
+        return self.stage(weights).components
+
+    def write_folder(self, weights: Weights, folder: Path, merged: bool) -> None:
+        exchange.write_folder(self._checkpoint, weights, folder, merged)
 
     def begin(self, request: LanguageRequest, version: int) -> LanguageRollout:
         self._require_known_tokens(request.prompt, "prompt")
@@ -46,7 +72,7 @@ class LanguageSampler:
         settings.CopyFrom(request.settings)
         settings.max_tokens = self._room_for_answer(len(request.prompt), settings.max_tokens)
         return LanguageRollout(
-            self._engine, self.tokenizer, self._dtype, replace(request, settings=settings), version
+            self._engine, self.tokenizer, self.dtype, replace(request, settings=settings), version
         )
 
     def require_might_fit(self, characters: int) -> None:
@@ -58,17 +84,35 @@ class LanguageSampler:
     def close(self) -> None:
         self._engine.close()
 
+    def _replace(self, weights: Weights, probes: Sequence[Record]) -> None:
+        if weights.version == self._installed.version:
+            return
+        with self._engine.paused():
+            try:
+                self._engine.replace(weights.version, weights.components[COMPONENT].tensors)
+                self._reproduce(probes, weights.version)
+            except BaseException:
+                before = full.as_full(self._checkpoint, self._installed)
+                self._engine.replace(before.version, before.components[COMPONENT].tensors)
+                raise
+        self._installed = weights
+
     def _reproduce(self, probes: Sequence[Record], version: int) -> None:
+        if not probes:  # an imported version has none, but must at least compute
+            unscored = [Answer(probe) for probe in make_probes(self._checkpoint)]
+            if version and not math.isfinite(sum(self._engine.logprobs(unscored, version))):
+                raise BadVersion("it gives non-finite log-probabilities")
+            return
         answers = [Answer(probe) for probe in probes]
         for answer in answers:
             if not answer.record.outputs:
                 raise BadVersion("a probe has no output")
-            if fault := find_fault(answer, self._vocabulary, self._model_context):
+            if fault := find_fault(answer, self._vocabulary, self._checkpoint.context_limit()):
                 raise BadVersion(f"a probe is malformed: {fault}")
         expected = [logprob for answer in answers for logprob in answer.behaviour]
         found = self._engine.logprobs(answers, version)
         error = sum(abs(a - b) for a, b in zip(expected, found, strict=True)) / len(expected)
-        if not error <= agreement_limit(self._dtype, probes[0].dtype):
+        if not error <= agreement_limit(self.dtype, probes[0].dtype):
             raise BadVersion(f"its probes are {error:.2g} away from the trainer's log-probabilities")
 
     def _require_known_tokens(self, tokens: list[int], param: str) -> None:

@@ -7,7 +7,22 @@ import torch
 
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.language import distribution
+from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.network import Network
+from liveloop_proto.v1.record_pb2 import LanguageInput, LanguageOutput, Output, Record, TokenSampling
+
+_PROBE_TEXTS = ["The quick check of a new version", "1, 2, 3; then stop."]
+
+
+def make_probes(checkpoint: Checkpoint) -> list[Record]:
+    return [
+        Record(
+            dtype=checkpoint.dtype,
+            language=LanguageInput(prompt_token_ids=tokens[:1], sampling=TokenSampling(temperature=1)),
+            outputs=[Output(delivered=len(tokens) - 1, language=LanguageOutput(token_ids=tokens[1:]))],
+        )
+        for tokens in (checkpoint.tokenizer.encode(text)[:8] for text in _PROBE_TEXTS)
+    ]
 
 
 def delivered_tokens(answer: Answer) -> list[int]:
@@ -43,7 +58,7 @@ def score_answers(network: Network, answers: Sequence[Answer]) -> Scores:
         request, tokens = answer.record.language, delivered_tokens(answer)
         logits = distribution.adjust(logits, request.sampling, request.prompt_token_ids, tokens[:-1])
         if supports := answer.output.language.supports[: len(tokens)]:
-            logits = distribution.restrict(logits, supports, tokens)
+            logits = distribution.restrict(logits, supports, tokens, request.sampling)
         rows = logits.log_softmax(-1)
         logprobs.append(rows.gather(1, torch.tensor(tokens, device=rows.device)[:, None])[:, 0])
         entropy.append(-(rows.exp() * rows).sum(-1))

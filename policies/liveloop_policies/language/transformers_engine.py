@@ -7,9 +7,9 @@ import asyncio
 import logging
 import random
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -21,11 +21,12 @@ from liveloop_policies.interfaces import Answer
 from liveloop_policies.language import distribution
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.engine import Job, Token
-from liveloop_policies.language.lora import Adapter, LoraHost, adapter_of
+from liveloop_policies.language.full import write_into
+from liveloop_policies.language.lora import Adapter, LoraHost, component_of
 from liveloop_policies.language.network import Network
 from liveloop_policies.language.runners import PackedRunner, PlainRunner, Runner, Running
 from liveloop_policies.language.teacher_forcing import score_answers
-from liveloop_policies.weights import Weights
+from liveloop_policies.weights import Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Alternatives
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,9 @@ class TransformersEngine:
                 f"max_context is {self.max_context}, but the model and cache_tokens allow {limit}"
             )
         self._adapters: dict[int, Adapter] = {}
+        self._checkpoint = checkpoint
+        self._full_version = None if config.train.lora_rank else 0
+        self._is_paused = False
         self._admitted: set[Job] = set()  # the event loop's view, which bounds the queue
         self._sequences: dict[Job, Running] = {}  # the engine thread's, oldest first
         self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -57,10 +61,14 @@ class TransformersEngine:
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
+    @property
+    def is_ready(self) -> bool:
+        return self._thread.is_alive()
+
     def load(self, weights: Weights) -> None:
         if weights.version in self._adapters:
             raise BadVersion(f"version {weights.version} is already loaded")
-        component = adapter_of(weights)
+        component = component_of(weights)
         self._adapters[weights.version] = self._lora.prepare(component) if component else {}
 
     def unload(self, version: int) -> None:
@@ -71,9 +79,25 @@ class TransformersEngine:
         self._call(forget)
         self._adapters.pop(version, None)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._call(lambda: setattr(self, "_is_paused", True))
+        try:
+            yield
+        finally:
+            self._tasks.put(lambda: setattr(self, "_is_paused", False))
+
+    def replace(self, version: int, tensors: Tensors) -> None:
+        def overwrite() -> None:
+            self._drop_cache()
+            write_into(self._network.model, self._checkpoint, tensors)
+            self._full_version = version
+
+        self._call(overwrite)
+
     def logprobs(self, answers: Sequence[Answer], version: int) -> list[float]:
         def score() -> list[float]:
-            self._lora.active = [(self._adapters[version], slice(None))]
+            self._lora.active = [(self._adapter(version), slice(None))]
             return score_answers(self._network, answers).logprobs.tolist()
 
         return self._call(score)
@@ -86,7 +110,7 @@ class TransformersEngine:
             )
         self._loop = asyncio.get_running_loop()
         arrivals = {
-            job: Running(job, self._adapters[job.version], list(job.prompt), random.Random(job.seed))
+            job: Running(job, self._adapter(job.version), list(job.prompt), random.Random(job.seed))
             for job in jobs
         }
         self._post(lambda: self._sequences.update(arrivals))
@@ -102,6 +126,9 @@ class TransformersEngine:
             self._closed = True
             self._tasks.put(None)
         self._thread.join()
+
+    def _adapter(self, version: int) -> Adapter:
+        return self._adapters[version] if self._full_version is None else {}
 
     def _post(self, task: Callable[[], object]) -> None:
         with self._closing:
@@ -125,7 +152,7 @@ class TransformersEngine:
     @torch.inference_mode()
     def _run(self) -> None:
         while True:
-            while not self._sequences or not self._tasks.empty():
+            while self._is_paused or not self._sequences or not self._tasks.empty():
                 if (task := self._tasks.get()) is None:
                     self._send([(job, Unavailable(_CLOSED)) for job in self._sequences])
                     return
@@ -151,12 +178,12 @@ class TransformersEngine:
         for job, event in events:
             if isinstance(event, Exception) or event.finish_reason:
                 self._retire(job)
-        if spoiled:
+        if spoiled:  # a cached NaN would fail every later request with that prefix
             self._drop_cache()
         return events
 
     def _drop_cache(self) -> None:
-        """A cached NaN would fail every later request with that prefix. What is running is computed again."""
+        """What is running is computed again."""
         for sequence in self._sequences.values():
             self._runner.release(sequence)
         self._runner.reset()
@@ -188,7 +215,9 @@ class TransformersEngine:
             sequence.tokens.append(token)
             alternatives = _likeliest(row, sequence.job.top_logprobs)
             sound = logprob > distribution.EXCLUDED / 2  # false for NaN too
-            event = Token(token, logprob, support, alternatives, self._finish_reason(sequence))
+            event = Token(
+                token, logprob, support, alternatives, self._finish_reason(sequence), self._full_version
+            )
             events.append(event if sound else FloatingPointError("the model gave non-finite logits"))
         return events
 

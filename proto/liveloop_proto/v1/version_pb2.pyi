@@ -56,14 +56,16 @@ class Base(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., model: _Optional[str] = ..., hashes: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Component(_message.Message):
-    __slots__ = ("version", "weights", "lora")
+    __slots__ = ("version", "weights", "lora", "full")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     LORA_FIELD_NUMBER: _ClassVar[int]
+    FULL_FIELD_NUMBER: _ClassVar[int]
     version: int
     weights: _tensor_pb2.Blob
     lora: Lora
-    def __init__(self, version: _Optional[int] = ..., weights: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., lora: _Optional[_Union[Lora, _Mapping]] = ...) -> None: ...
+    full: Full
+    def __init__(self, version: _Optional[int] = ..., weights: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., lora: _Optional[_Union[Lora, _Mapping]] = ..., full: _Optional[_Union[Full, _Mapping]] = ...) -> None: ...
 
 class Lora(_message.Message):
     __slots__ = ("rank", "alpha")
@@ -73,8 +75,18 @@ class Lora(_message.Message):
     alpha: float
     def __init__(self, rank: _Optional[int] = ..., alpha: _Optional[float] = ...) -> None: ...
 
+class Full(_message.Message):
+    __slots__ = ("deltas", "base_dtype", "crc32")
+    DELTAS_FIELD_NUMBER: _ClassVar[int]
+    BASE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    CRC32_FIELD_NUMBER: _ClassVar[int]
+    deltas: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Blob]
+    base_dtype: str
+    crc32: int
+    def __init__(self, deltas: _Optional[_Iterable[_Union[_tensor_pb2.Blob, _Mapping]]] = ..., base_dtype: _Optional[str] = ..., crc32: _Optional[int] = ...) -> None: ...
+
 class Release(_message.Message):
-    __slots__ = ("format", "version", "pinned", "head", "latest", "rewinds", "history")
+    __slots__ = ("format", "version", "pinned", "head", "latest", "rewinds", "history", "stored")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +94,7 @@ class Release(_message.Message):
     LATEST_FIELD_NUMBER: _ClassVar[int]
     REWINDS_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
     format: int
     version: int
     pinned: bool
@@ -89,4 +102,5 @@ class Release(_message.Message):
     latest: int
     rewinds: int
     history: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, format: _Optional[int] = ..., version: _Optional[int] = ..., pinned: bool = ..., head: _Optional[int] = ..., latest: _Optional[int] = ..., rewinds: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ...) -> None: ...
+    stored: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, format: _Optional[int] = ..., version: _Optional[int] = ..., pinned: bool = ..., head: _Optional[int] = ..., latest: _Optional[int] = ..., rewinds: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., stored: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -1,0 +1,116 @@
+"""Full weights, between a live model and the names and shapes that its checkpoint uses.
+
+transformers renames and fuses some tensors as it loads them, and differently from release to release. The
+checkpoint's layout is the stable one, and is what vLLM loads too.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
+
+from liveloop_core.errors import BadVersion
+from liveloop_policies.language.checkpoint import BUILDING, COMPONENT, Checkpoint
+from liveloop_policies.language.lora import adaptable_layers, adapted_layers, component_of, tensor_name
+from liveloop_policies.weights import ComponentWeights, Tensors, Weights
+
+
+def tensors_of(model: Any, checkpoint: Checkpoint) -> Tensors:
+    """A copy on the CPU."""
+    stored = revert_weight_conversion(checkpoint.skeleton, _state(model))
+    return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in stored.items()}
+
+
+def base_tensors(checkpoint: Checkpoint, dtype: str) -> Tensors:
+    return tensors_of(checkpoint.read_model(dtype), checkpoint)
+
+
+def as_full(checkpoint: Checkpoint, weights: Weights) -> Weights:
+    """Any version as checked full weights: an adapter is merged into the base model."""
+    component = component_of(weights)
+    if component is None:
+        component = ComponentWeights(base_tensors(checkpoint, checkpoint.dtype))
+    elif component.lora is not None:
+        component = ComponentWeights(tensors_of(_merged(checkpoint, component), checkpoint))
+    else:
+        _require_fit(checkpoint, component.tensors)
+    return Weights(weights.version, {COMPONENT: component})
+
+
+@torch.no_grad()
+def write_into(model: Any, checkpoint: Checkpoint, tensors: Tensors) -> None:
+    live = _state(model)
+    if live.keys() != tensors.keys() or any(live[name].shape != tensors[name].shape for name in live):
+        tensors = _state(build_model(checkpoint, tensors))
+    for name, target in live.items():
+        source = tensors[name].to(target)
+        if not torch.equal(target.copy_(source), source):
+            raise BadVersion(f"the tensor {name} did not load as it was given")
+
+
+def build_model(checkpoint: Checkpoint, tensors: Tensors) -> Any:
+    """A model on the CPU from tensors in any layout that transformers reads. All must be there, and used."""
+    skeleton = checkpoint.skeleton
+    try:
+        with BUILDING:
+            model, report = type(skeleton).from_pretrained(
+                None,
+                config=copy.deepcopy(skeleton.config),
+                state_dict=dict(tensors),
+                dtype=getattr(torch, checkpoint.dtype),
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
+    except RuntimeError as error:
+        raise BadVersion(f"its tensors do not fit the model: {str(error)[:300]}") from None
+    for name, found, needed in report["mismatched_keys"]:
+        raise BadVersion(
+            f"the tensor {name} has the shape {tuple(found)}, and the model needs {tuple(needed)}"
+        )
+    for kind, problem in (
+        ("missing_keys", "is missing"),
+        ("unexpected_keys", "binds to no part of the model"),
+    ):
+        if report[kind]:
+            raise BadVersion(f"the tensor {min(report[kind])} {problem}")
+    if untied := sorted(_state(model).keys() - _state(skeleton).keys()):
+        raise BadVersion(f"the tensor {untied[0]} differs from the one that the model ties it to")
+    return model
+
+
+def _state(model: Any) -> Tensors:
+    """Parameters and saved buffers; one that is tied appears under its first name alone."""
+    first = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+    return {
+        name: tensor.detach()
+        for name, tensor in model.state_dict(keep_vars=True).items()
+        if first[id(tensor)] == name
+    }
+
+
+def _require_fit(checkpoint: Checkpoint, tensors: Tensors) -> None:
+    needed = revert_weight_conversion(checkpoint.skeleton, _state(checkpoint.skeleton))
+    for name in sorted(needed.keys() | tensors.keys()):
+        if name not in needed:
+            raise BadVersion(f"the tensor {name} binds to no part of the model")
+        if name not in tensors:
+            raise BadVersion(f"the tensor {name} is missing")
+        if (found := tensors[name].shape) != (shape := needed[name].shape):
+            raise BadVersion(
+                f"the tensor {name} has the shape {tuple(found)}, and the model needs {tuple(shape)}"
+            )
+
+
+def _merged(checkpoint: Checkpoint, adapter: ComponentWeights) -> Any:
+    layers = adapted_layers(adapter, adaptable_layers(checkpoint.skeleton))
+    model = checkpoint.read_model(checkpoint.dtype)
+    for name in layers:
+        layer = model.get_submodule(name)
+        a, b = (adapter.tensors[tensor_name(name, side)].float() for side in "AB")
+        change = adapter.scale * b @ a
+        layer.weight.data = (layer.weight + (change.T if type(layer) is Conv1D else change)).to(
+            layer.weight.dtype
+        )
+    return model

@@ -1,0 +1,105 @@
+"""What the trainer changes in a language model: a peft adapter, or every weight."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import peft
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from liveloop_core.config import TrainConfig
+from liveloop_policies.language import full
+from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
+from liveloop_policies.language.lora import adaptable_layers, adapted_layers, component_of, tensor_name
+from liveloop_policies.language.network import Network
+from liveloop_policies.weights import ComponentWeights, Weights
+from liveloop_proto.v1.version_pb2 import Lora
+
+
+class AllWeights:
+    def __init__(self, network: Network, checkpoint: Checkpoint) -> None:
+        self._model, self._checkpoint = network.model, checkpoint
+        self.parameters: dict[str, torch.nn.Parameter] = dict(self._model.requires_grad_().named_parameters())
+
+    def load(self, weights: Weights) -> None:
+        tensors = full.as_full(self._checkpoint, weights).components[COMPONENT].tensors
+        full.write_into(self._model, self._checkpoint, tensors)
+
+    def copy(self) -> ComponentWeights:
+        return ComponentWeights(full.tensors_of(self._model, self._checkpoint))
+
+    @contextmanager
+    def base_network(self) -> Iterator[Network]:
+        yield self._base
+
+    @cached_property
+    def _base(self) -> Network:
+        """A second copy of the model, which only a KL penalty needs."""
+        return Network(self._checkpoint.load_model())
+
+
+class PeftAdapter:
+    def __init__(self, network: Network, config: TrainConfig) -> None:
+        self._network, self._model, self._config = network, network.model, config
+        self._shapes = adaptable_layers(self._model)
+        self._peft: Any = None
+        self._adapters: dict[tuple[int, float, tuple[str, ...]], str] = {}
+        self._initial = self._initial_adapter()
+        self.parameters: dict[str, torch.nn.Parameter] = {}
+        self.load(Weights())
+
+    def load(self, weights: Weights) -> None:
+        component = component_of(weights) or self._initial
+        layers = adapted_layers(component, self._shapes)
+        assert component.lora is not None
+        adapter = self._activate(component.lora, layers)
+        self._lora, self.parameters = component.lora, {}
+        for layer in layers:
+            module = self._model.get_submodule(layer)
+            for side, holder in (("A", module.lora_A), ("B", module.lora_B)):
+                self.parameters[tensor_name(layer, side)] = holder[adapter].weight
+        with torch.no_grad():
+            for name, parameter in self.parameters.items():
+                parameter.copy_(component.tensors[name])
+
+    def copy(self) -> ComponentWeights:
+        tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self.parameters.items()}
+        return ComponentWeights(tensors, self._lora)
+
+    @contextmanager
+    def base_network(self) -> Iterator[Network]:
+        with self._peft.disable_adapter():
+            yield self._network
+
+    def _initial_adapter(self) -> ComponentWeights:
+        """Version 0 as an adapter: B is zero, so it changes nothing. A is drawn as peft would, but seeded."""
+        rank, generator = self._config.lora_rank, torch.Generator().manual_seed(self._config.seed)
+        tensors = {}
+        for layer, (inputs, outputs) in self._shapes.items():
+            bound = inputs**-0.5
+            tensors[tensor_name(layer, "A")] = torch.empty(rank, inputs).uniform_(
+                -bound, bound, generator=generator
+            )
+            tensors[tensor_name(layer, "B")] = torch.zeros(outputs, rank)
+        return ComponentWeights(tensors, Lora(rank=rank, alpha=2 * rank))
+
+    def _activate(self, lora: Lora, layers: list[str]) -> str:
+        """One peft adapter per layout, since stored versions keep theirs when the config's rank changes."""
+        layout = (lora.rank, lora.alpha, tuple(layers))
+        if layout not in self._adapters:
+            model = self._model
+            name = self._adapters[layout] = f"layout{len(self._adapters)}"
+            transposed = any(type(module) is Conv1D for module in model.modules())
+            settings = peft.LoraConfig(
+                r=lora.rank, lora_alpha=lora.alpha, target_modules=layers, fan_in_fan_out=transposed
+            )
+            if self._peft is None:
+                self._peft = peft.get_peft_model(model, settings, adapter_name=name)
+            else:
+                self._peft.add_adapter(name, settings)
+            self._peft.eval()
+        if self._peft.active_adapter != self._adapters[layout]:
+            self._peft.set_adapter(self._adapters[layout])
+        return self._adapters[layout]
