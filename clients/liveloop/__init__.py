@@ -1,7 +1,7 @@
 """The liveloop client. It needs only httpx."""
 
 from liveloop._client import AsyncClient, Client
-from liveloop._types import Answer, Choice, Delta, LiveloopError, Options, Receipt, RewardItem
+from liveloop._types import Answer, Choice, Delta, LiveloopError, Logprob, Options, Receipt, RewardItem
 
 __all__ = [
     "Answer",
@@ -10,6 +10,7 @@ __all__ = [
     "Client",
     "Delta",
     "LiveloopError",
+    "Logprob",
     "Options",
     "Receipt",
     "RewardItem",

@@ -1,16 +1,31 @@
 """The sync and async clients."""
 
 import asyncio
+import os
+import threading
 import time
-from collections.abc import AsyncGenerator, Generator, Sequence
-from typing import Any, Self, Unpack
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from contextlib import aclosing, closing
+from pathlib import Path
+from typing import Any, Self, TypeVar, Unpack
 
-import httpx
-
+from liveloop._archives import Archive, unpack
+from liveloop._rest import AsyncRest, Rest
+from liveloop._transport import AsyncTransport, Call, Target, Transport
 from liveloop._types import Answer, Delta, Json, LiveloopError, Messages, Options, Receipt, RewardItem
-from liveloop._wire import Events, Wire, read_answer, read_body, read_receipts, reward_item
+from liveloop._wire import (
+    call,
+    chat_call,
+    complete_call,
+    read_answer,
+    read_deltas,
+    read_receipts,
+    reward_calls,
+    reward_item,
+)
 
-_LIMITS = httpx.Limits(max_connections=1000, max_keepalive_connections=100)
+T = TypeVar("T")
+
 # Only rewards are sent again, since only they are safe to repeat.
 _RETRY_PAUSES = (0.2, 1.0, 2.0)
 _PASSING = (None, 429, 502, 503, 504)
@@ -27,25 +42,24 @@ class Client:
         admin_key: str | None = None,
         timeout: float = 600.0,
     ) -> None:
-        self._wire = Wire(url, api_key, admin_key, timeout)
-        self._http = httpx.Client(limits=_LIMITS, trust_env=self._wire.is_remote)
+        self._transport = _connect(Target(url, api_key, admin_key, timeout))
 
     def chat(self, model: str, messages: Messages, **options: Unpack[Options]) -> Answer:
-        return read_answer(self._send(self._wire.chat(model, messages, options)))
+        return read_answer(self._transport.send(chat_call(model, messages, options)))
 
     def complete(self, model: str, prompt: str | Sequence[int], **options: Unpack[Options]) -> Answer:
-        return read_answer(self._send(self._wire.complete(model, prompt, options)))
+        return read_answer(self._transport.send(complete_call(model, prompt, options)))
 
     def stream_chat(
         self, model: str, messages: Messages, **options: Unpack[Options]
     ) -> Generator[Delta, None, None]:
         """Closing the generator stops the generation."""
-        return self._stream(self._wire.chat(model, messages, options, stream=True))
+        return self._stream(chat_call(model, messages, options))
 
     def stream_complete(
         self, model: str, prompt: str | Sequence[int], **options: Unpack[Options]
     ) -> Generator[Delta, None, None]:
-        return self._stream(self._wire.complete(model, prompt, options, stream=True))
+        return self._stream(complete_call(model, prompt, options))
 
     def reward(self, id: str, value: float, *, name: str | None = None, index: int | None = None) -> Receipt:
         """A reward that cannot count raises nothing: its receipt says so."""
@@ -64,34 +78,44 @@ class Client:
         return self._reward(id=id, discard=True, index=index)
 
     def rewards(self, items: Sequence[RewardItem]) -> list[Receipt]:
-        replies = [self._send_until_heard(request) for request in self._wire.rewards(items)]
+        replies = [self._send_until_heard(request) for request in reward_calls(items)]
         return [receipt for reply in replies for receipt in read_receipts(reply)]
 
     def policies(self) -> list[Json]:
         """The status of every policy."""
-        return list((self._send(self._wire.look_up("policies")))["policies"])
+        return list((self._transport.send(call("ListPolicies")))["policies"])
 
     def status(self, policy: str) -> Json:
-        return dict(self._send(self._wire.look_up("policies", policy)))
+        return dict(self._transport.send(call("GetPolicy", policy=policy)))
 
     def versions(self, policy: str, *, limit: int | None = None, before: int | None = None) -> list[Json]:
-        request = self._wire.look_up("policies", policy, "versions", limit=limit, before=before)
-        return list((self._send(request))["versions"])
+        request = call("ListVersions", policy=policy, limit=limit, before=before)
+        return list((self._transport.send(request))["versions"])
 
     def inference(self, id: str) -> Json:
-        return dict(self._send(self._wire.look_up("inferences", id)))
+        return dict(self._transport.send(call("GetInference", id=id)))
 
     def reload(self, policy: str, version: int) -> Json:
-        return dict(self._send(self._wire.act(policy, "reload", version=version)))
+        return dict(self._transport.send(call("Reload", policy=policy, version=version)))
 
     def rollback(self, policy: str, *, to: int | None = None) -> Json:
-        return dict(self._send(self._wire.act(policy, "rollback", to=to)))
+        return dict(self._transport.send(call("Rollback", policy=policy, to=to)))
 
     def resume(self, policy: str) -> Json:
-        return dict(self._send(self._wire.act(policy, "resume")))
+        return dict(self._transport.send(call("Resume", policy=policy)))
+
+    def import_version(self, policy: str, folder: str | os.PathLike[str]) -> Json:
+        """Store a PEFT adapter or a checkpoint as the policy's next version."""
+        return _import(self._transport, threading.Event(), policy, Path(folder))
+
+    def export_version(
+        self, policy: str, version: int, folder: str | os.PathLike[str], *, merged: bool = False
+    ) -> list[Path]:
+        """Write a version into a new or empty folder, and return its files."""
+        return _export(self._transport, threading.Event(), policy, version, Path(folder), merged)
 
     def close(self) -> None:
-        self._http.close()
+        self._transport.close()
 
     def __enter__(self) -> Self:
         return self
@@ -102,32 +126,20 @@ class Client:
     def _reward(self, **fields: Any) -> Receipt:
         return (self.rewards([reward_item(**fields)]))[0]
 
-    def _send(self, request: httpx.Request) -> Any:
-        with self._wire.reaching():
-            return read_body(self._http.send(request))
-
-    def _send_until_heard(self, request: httpx.Request) -> Any:
+    def _send_until_heard(self, request: Call) -> Any:
         for pause in _RETRY_PAUSES:
             try:
-                return self._send(request)
+                return self._transport.send(request)
             except LiveloopError as error:
                 if error.status not in _PASSING:
                     raise
             time.sleep(pause)
-        return self._send(request)
+        return self._transport.send(request)
 
-    def _stream(self, request: httpx.Request) -> Generator[Delta, None, None]:
-        with self._wire.reaching():
-            response = self._http.send(request, stream=True)
-            try:
-                if not response.is_success:
-                    response.read()
-                    read_body(response)
-                events = Events()
-                for data in response.iter_bytes():
-                    yield from events.feed(data)
-            finally:
-                response.close()
+    def _stream(self, request: Call) -> Generator[Delta, None, None]:
+        with closing(self._transport.stream(request)) as chunks:
+            for chunk in chunks:
+                yield from read_deltas(chunk)
 
 
 class AsyncClient:
@@ -141,25 +153,25 @@ class AsyncClient:
         admin_key: str | None = None,
         timeout: float = 600.0,
     ) -> None:
-        self._wire = Wire(url, api_key, admin_key, timeout)
-        self._http = httpx.AsyncClient(limits=_LIMITS, trust_env=self._wire.is_remote)
+        self._target = Target(url, api_key, admin_key, timeout)
+        self._transport = _connect_async(self._target)
 
     async def chat(self, model: str, messages: Messages, **options: Unpack[Options]) -> Answer:
-        return read_answer(await self._send(self._wire.chat(model, messages, options)))
+        return read_answer(await self._transport.send(chat_call(model, messages, options)))
 
     async def complete(self, model: str, prompt: str | Sequence[int], **options: Unpack[Options]) -> Answer:
-        return read_answer(await self._send(self._wire.complete(model, prompt, options)))
+        return read_answer(await self._transport.send(complete_call(model, prompt, options)))
 
     def stream_chat(
         self, model: str, messages: Messages, **options: Unpack[Options]
     ) -> AsyncGenerator[Delta, None]:
         """Closing the generator stops the generation."""
-        return self._stream(self._wire.chat(model, messages, options, stream=True))
+        return self._stream(chat_call(model, messages, options))
 
     def stream_complete(
         self, model: str, prompt: str | Sequence[int], **options: Unpack[Options]
     ) -> AsyncGenerator[Delta, None]:
-        return self._stream(self._wire.complete(model, prompt, options, stream=True))
+        return self._stream(complete_call(model, prompt, options))
 
     async def reward(
         self, id: str, value: float, *, name: str | None = None, index: int | None = None
@@ -180,36 +192,46 @@ class AsyncClient:
         return await self._reward(id=id, discard=True, index=index)
 
     async def rewards(self, items: Sequence[RewardItem]) -> list[Receipt]:
-        replies = [await self._send_until_heard(request) for request in self._wire.rewards(items)]
+        replies = [await self._send_until_heard(request) for request in reward_calls(items)]
         return [receipt for reply in replies for receipt in read_receipts(reply)]
 
     async def policies(self) -> list[Json]:
         """The status of every policy."""
-        return list((await self._send(self._wire.look_up("policies")))["policies"])
+        return list((await self._transport.send(call("ListPolicies")))["policies"])
 
     async def status(self, policy: str) -> Json:
-        return dict(await self._send(self._wire.look_up("policies", policy)))
+        return dict(await self._transport.send(call("GetPolicy", policy=policy)))
 
     async def versions(
         self, policy: str, *, limit: int | None = None, before: int | None = None
     ) -> list[Json]:
-        request = self._wire.look_up("policies", policy, "versions", limit=limit, before=before)
-        return list((await self._send(request))["versions"])
+        request = call("ListVersions", policy=policy, limit=limit, before=before)
+        return list((await self._transport.send(request))["versions"])
 
     async def inference(self, id: str) -> Json:
-        return dict(await self._send(self._wire.look_up("inferences", id)))
+        return dict(await self._transport.send(call("GetInference", id=id)))
 
     async def reload(self, policy: str, version: int) -> Json:
-        return dict(await self._send(self._wire.act(policy, "reload", version=version)))
+        return dict(await self._transport.send(call("Reload", policy=policy, version=version)))
 
     async def rollback(self, policy: str, *, to: int | None = None) -> Json:
-        return dict(await self._send(self._wire.act(policy, "rollback", to=to)))
+        return dict(await self._transport.send(call("Rollback", policy=policy, to=to)))
 
     async def resume(self, policy: str) -> Json:
-        return dict(await self._send(self._wire.act(policy, "resume")))
+        return dict(await self._transport.send(call("Resume", policy=policy)))
+
+    async def import_version(self, policy: str, folder: str | os.PathLike[str]) -> Json:
+        """Store a PEFT adapter or a checkpoint as the policy's next version."""
+        return await self._transfer(_import, policy, Path(folder))
+
+    async def export_version(
+        self, policy: str, version: int, folder: str | os.PathLike[str], *, merged: bool = False
+    ) -> list[Path]:
+        """Write a version into a new or empty folder, and return its files."""
+        return await self._transfer(_export, policy, version, Path(folder), merged)
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        await self._transport.aclose()
 
     async def __aenter__(self) -> Self:
         return self
@@ -220,30 +242,51 @@ class AsyncClient:
     async def _reward(self, **fields: Any) -> Receipt:
         return (await self.rewards([reward_item(**fields)]))[0]
 
-    async def _send(self, request: httpx.Request) -> Any:
-        with self._wire.reaching():
-            return read_body(await self._http.send(request))
-
-    async def _send_until_heard(self, request: httpx.Request) -> Any:
+    async def _send_until_heard(self, request: Call) -> Any:
         for pause in _RETRY_PAUSES:
             try:
-                return await self._send(request)
+                return await self._transport.send(request)
             except LiveloopError as error:
                 if error.status not in _PASSING:
                     raise
             await asyncio.sleep(pause)
-        return await self._send(request)
+        return await self._transport.send(request)
 
-    async def _stream(self, request: httpx.Request) -> AsyncGenerator[Delta, None]:
-        with self._wire.reaching():
-            response = await self._http.send(request, stream=True)
-            try:
-                if not response.is_success:
-                    await response.aread()
-                    read_body(response)
-                events = Events()
-                async for data in response.aiter_bytes():
-                    for delta in events.feed(data):
-                        yield delta
-            finally:
-                await response.aclose()
+    async def _stream(self, request: Call) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._transport.stream(request)) as chunks:
+            async for chunk in chunks:
+                for delta in read_deltas(chunk):
+                    yield delta
+
+    async def _transfer(self, move: Callable[..., T], *arguments: Any) -> T:
+        """Files block, so a transfer has a thread and a connection of its own."""
+        given_up = threading.Event()
+
+        def work() -> T:
+            with closing(_connect(self._target)) as transport:
+                return move(transport, given_up, *arguments)
+
+        try:
+            return await asyncio.to_thread(work)
+        finally:
+            given_up.set()
+
+
+def _connect(target: Target) -> Transport:
+    return Rest(target)
+
+
+def _connect_async(target: Target) -> AsyncTransport:
+    return AsyncRest(target)
+
+
+def _import(transport: Transport, given_up: threading.Event, policy: str, folder: Path) -> Json:
+    return transport.upload(call("ImportVersion", policy=policy), Archive(folder, given_up))
+
+
+def _export(
+    transport: Transport, given_up: threading.Event, policy: str, version: int, folder: Path, merged: bool
+) -> list[Path]:
+    request = call("ExportVersion", policy=policy, version=version, merged=merged)
+    with closing(transport.download(request)) as chunks:
+        return unpack(chunks, folder, given_up)

@@ -1,7 +1,7 @@
 """What the client takes and returns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 Json = dict[str, Any]
@@ -32,6 +32,12 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float]
     seed: int
     stop: str | Sequence[str]
+    logprobs: bool
+    top_logprobs: int
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    response_format: Mapping[str, Any]
     suffix: str
     user: str
     metadata: Mapping[str, str | int | bool]
@@ -52,9 +58,25 @@ class RewardItem(TypedDict, total=False):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Logprob:
+    token: str
+    logprob: float
+    top: dict[str, float]  # the likeliest tokens in its place
+
+
+@dataclass(frozen=True, kw_only=True)
 class Choice:
     text: str
     finish_reason: str
+    reasoning: str = ""
+    tool_calls: list[Json] = field(default_factory=list)  # in OpenAI's shape
+    logprobs: list[Logprob] = field(default_factory=list)
+
+    @property
+    def message(self) -> Json:
+        """To append to the conversation."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,13 +95,16 @@ class Answer:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """The next text of one choice in a stream."""
+    """The next part of one choice in a stream."""
 
     id: str
     policy_version: int
     index: int
     text: str
     finish_reason: str | None
+    reasoning: str = ""
+    tool_calls: list[Json] = field(default_factory=list)  # OpenAI's fragments, which join by `index`
+    logprobs: list[Logprob] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

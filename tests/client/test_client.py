@@ -83,7 +83,7 @@ def test_administering_with_keys_from_the_environment(connect, start_server, pro
     monkeypatch.setenv("LIVELOOP_ADMIN_KEY", "b")
     client = connect(None, api_key="a")
     for _ in range(2):
-        publish(server.policy.registry, probing_scorer)
+        publish(server.policy, probing_scorer)
     assert client.reload(POLICY, 1)["version"] == client.chat(POLICY, HELLO, max_tokens=1).policy_version == 1
     assert client.resume(POLICY)["version"] == client.policies()[0]["version"] == 2
     assert client.rollback(POLICY, to=0)["version"] == client.status(POLICY)["version"] == 0
@@ -115,7 +115,7 @@ def test_both_clients_take_the_same_arguments():
 
 
 def test_the_exports():
-    names = "Answer AsyncClient Choice Client Delta LiveloopError Options Receipt RewardItem"
+    names = "Answer AsyncClient Choice Client Delta LiveloopError Logprob Options Receipt RewardItem"
     assert liveloop.__all__ == [name for name in dir(liveloop) if name[0] != "_"] == names.split()
 
 
