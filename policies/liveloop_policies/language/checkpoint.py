@@ -15,6 +15,7 @@ from huggingface_hub import snapshot_download
 
 from liveloop_core.config import LanguageConfig
 from liveloop_core.errors import ConfigError
+from liveloop_policies.language.grammar import Grammars
 from liveloop_policies.precision import choose_device, choose_dtype
 from liveloop_proto.v1.version_pb2 import Base
 
@@ -46,6 +47,7 @@ class Checkpoint:
         # Without its files, transformers makes up an empty tokenizer from the architecture's name.
         if "a" not in self.tokenizer.decode(self.tokenizer.encode("a", add_special_tokens=False)):
             raise ConfigError(f"{self.name} has no tokenizer, or one with an empty vocabulary")
+        self.grammars = Grammars(self.tokenizer, self.config.vocab_size)
         has_generation = (self.folder / "generation_config.json").exists()
         self._generation = self._read(transformers.GenerationConfig) if has_generation else None
 

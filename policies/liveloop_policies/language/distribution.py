@@ -48,8 +48,20 @@ def _counts_before(logits: torch.Tensor, generated: Sequence[int]) -> torch.Tens
     return counts.cumsum(0)
 
 
+def constrain(logits: torch.Tensor, allowed: torch.Tensor) -> torch.Tensor:
+    """A grammar comes first by rights, but is applied after `adjust`, which would scale EXCLUDED."""
+    return logits.masked_fill(~allowed.to(logits.device), EXCLUDED)
+
+
 def kept_ids(row: torch.Tensor, settings: TokenSampling) -> torch.Tensor | None:
     """The ids that top-k and then top-p keep, likeliest first; None where nothing is cut off."""
+    ids = _truncate(row, settings)
+    if ids is None or not settings.grammar:
+        return ids
+    return ids[~(row[ids] <= EXCLUDED)]  # NaN stays in, so that the request fails loudly
+
+
+def _truncate(row: torch.Tensor, settings: TokenSampling) -> torch.Tensor | None:
     top_k = settings.top_k if 0 < settings.top_k < len(row) else 0
     top_p = settings.top_p if 0 < settings.top_p < 1 else 0
     if is_greedy(settings) or not (top_k or top_p):

@@ -11,6 +11,7 @@ import torch
 
 from liveloop_policies.language.attention import Strand
 from liveloop_policies.language.engine import Job
+from liveloop_policies.language.grammar import Constraint
 from liveloop_policies.language.lora import Adapter, LoraHost
 from liveloop_policies.language.network import Network
 from liveloop_policies.language.prefix_cache import Node, PrefixCache
@@ -27,6 +28,7 @@ class Running:
     noise: random.Random
     slots: "array[int]" = field(default_factory=lambda: array("q"))  # of the tokens computed so far
     state: Any = None  # the runner's own
+    constraint: Constraint | None = None
 
 
 class Runner(Protocol):

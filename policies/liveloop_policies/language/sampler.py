@@ -24,7 +24,10 @@ class LanguageSampler:
         self.base, self.components, self.dtype = checkpoint.base, [COMPONENT], checkpoint.dtype
         self.tokenizer = checkpoint.tokenizer
         self.prompts = Prompts(self.tokenizer)
+        self.grammars = checkpoint.grammars
+        self.grammars.prepare()
         self.holds_one_version = full_weights
+        self.parameter_count: int = checkpoint.skeleton.num_parameters()
         self._checkpoint, self._engine = checkpoint, engine
         self._vocabulary = checkpoint.config.vocab_size
         self._installed = Weights()  # full weights only: what a failed swap goes back to

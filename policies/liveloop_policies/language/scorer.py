@@ -10,7 +10,13 @@ from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.language import full
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
 from liveloop_policies.language.network import Network, shared_length
-from liveloop_policies.language.teacher_forcing import find_fault, make_probes, model_input, score_answers
+from liveloop_policies.language.teacher_forcing import (
+    find_fault,
+    find_grammar_fault,
+    make_probes,
+    model_input,
+    score_answers,
+)
 from liveloop_policies.language.trainable import AllWeights, PeftAdapter
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Record
@@ -41,7 +47,8 @@ class LanguageScorer:
         return self._trained.parameters
 
     def fault(self, answer: Answer) -> str | None:
-        return find_fault(answer, self._vocabulary, self._context)
+        fault = find_fault(answer, self._vocabulary, self._context)
+        return fault or find_grammar_fault(answer, self._checkpoint.grammars)
 
     def split(self, answers: Sequence[Answer]) -> list[list[int]]:
         """Sorted, so that equal prefixes meet. An answer costs its new tokens, and at least its logits."""
@@ -60,7 +67,7 @@ class LanguageScorer:
 
     def score(self, answers: Sequence[Answer], *, base: bool = False) -> Scores:
         with self._trained.base_network() if base else nullcontext(self._network) as network:
-            return score_answers(network, answers)
+            return score_answers(network, answers, self._checkpoint.grammars)
 
     def probes(self) -> list[Record]:
         return make_probes(self._checkpoint)

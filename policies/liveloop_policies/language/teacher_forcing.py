@@ -1,6 +1,7 @@
 """Scoring logged tokens again, under the distribution that they were sampled from."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.language import distribution
 from liveloop_policies.language.checkpoint import Checkpoint
+from liveloop_policies.language.grammar import BadGrammar, Grammars
 from liveloop_policies.language.network import Network
 from liveloop_proto.v1.record_pb2 import LanguageInput, LanguageOutput, Output, Record, TokenSampling
 
@@ -49,7 +51,17 @@ def find_fault(answer: Answer, vocabulary: int, context: int | None) -> str | No
     return None if math.isfinite(sum(output.logprobs)) else "its log-probabilities are not finite"
 
 
-def score_answers(network: Network, answers: Sequence[Answer]) -> Scores:
+def find_grammar_fault(answer: Answer, grammars: Grammars) -> str | None:
+    """For an answer that has no other fault."""
+    if grammar := answer.record.language.sampling.grammar:
+        try:
+            deque(grammars.replay(grammar, delivered_tokens(answer)), maxlen=0)
+        except BadGrammar as error:
+            return f"its grammar cannot be replayed: {error}"
+    return None
+
+
+def score_answers(network: Network, answers: Sequence[Answer], grammars: Grammars) -> Scores:
     counts = [answer.output.delivered for answer in answers]
     logprobs, entropy = [], []
     for answer, logits in zip(
@@ -57,6 +69,8 @@ def score_answers(network: Network, answers: Sequence[Answer]) -> Scores:
     ):
         request, tokens = answer.record.language, delivered_tokens(answer)
         logits = distribution.adjust(logits, request.sampling, request.prompt_token_ids, tokens[:-1])
+        if grammar := request.sampling.grammar:
+            logits = distribution.constrain(logits, torch.stack(list(grammars.replay(grammar, tokens))))
         if supports := answer.output.language.supports[: len(tokens)]:
             logits = distribution.restrict(logits, supports, tokens, request.sampling)
         rows = logits.log_softmax(-1)

@@ -22,6 +22,7 @@ from liveloop_policies.language import distribution
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.engine import Job, Token
 from liveloop_policies.language.full import write_into
+from liveloop_policies.language.grammar import BadGrammar
 from liveloop_policies.language.lora import Adapter, LoraHost, component_of
 from liveloop_policies.language.network import Network
 from liveloop_policies.language.runners import PackedRunner, PlainRunner, Runner, Running
@@ -98,7 +99,7 @@ class TransformersEngine:
     def logprobs(self, answers: Sequence[Answer], version: int) -> list[float]:
         def score() -> list[float]:
             self._lora.active = [(self._adapter(version), slice(None))]
-            return score_answers(self._network, answers).logprobs.tolist()
+            return score_answers(self._network, answers, self._checkpoint.grammars).logprobs.tolist()
 
         return self._call(score)
 
@@ -192,11 +193,17 @@ class TransformersEngine:
         if not ready:
             return []
         logits, supports = logits.float(), []
+        failures: dict[Running, Exception] = {}
         for row, sequence in zip(logits, ready, strict=True):
             job = sequence.job
             row[:] = distribution.adjust(
                 row[None], job.settings, job.prompt, sequence.tokens[len(job.prompt) :]
             )[0]
+            if job.settings.grammar:
+                try:
+                    row[:] = distribution.constrain(row, self._allowed(sequence))
+                except BadGrammar as error:
+                    failures[sequence] = BadGrammar(f"the answer cannot go on under its schema: {error}")
             kept = distribution.kept_ids(row, job.settings)
             supports.append(None if kept is None else distribution.describe_support(kept))
             if kept is not None:
@@ -218,11 +225,22 @@ class TransformersEngine:
             event = Token(
                 token, logprob, support, alternatives, self._finish_reason(sequence), self._full_version
             )
-            events.append(event if sound else FloatingPointError("the model gave non-finite logits"))
+            failure = (
+                failures.get(sequence) if sound else FloatingPointError("the model gave non-finite logits")
+            )
+            events.append(failure or event)
         return events
 
+    def _allowed(self, sequence: Running) -> torch.Tensor:
+        """Called once before each token."""
+        if sequence.constraint is None:
+            sequence.constraint = self._checkpoint.grammars.start(sequence.job.settings.grammar)
+        else:
+            sequence.constraint.advance(sequence.tokens[-1])
+        return sequence.constraint.allowed()
+
     def _finish_reason(self, sequence: Running) -> str | None:
-        if sequence.tokens[-1] in self._end_tokens:
+        if sequence.tokens[-1] in self._end_tokens and not sequence.job.settings.ignore_eos:
             return "stop"
         generated = len(sequence.tokens) - len(sequence.job.prompt)
         return "length" if generated >= sequence.job.settings.max_tokens else None

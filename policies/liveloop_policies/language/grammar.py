@@ -1,0 +1,100 @@
+"""Which tokens a grammar allows next. The engine samples under these masks and the trainer replays them."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.hf import from_tokenizer
+
+from liveloop_core.errors import InvalidRequest
+
+MAX_GRAMMAR_BYTES = 256 << 10
+_COMPILED_KEPT = 64
+# The limits stay at their defaults, as vLLM's do. Verbose errors would quote the answer.
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class BadGrammar(InvalidRequest):
+    code = "invalid_schema"
+
+
+class Constraint:
+    """One answer's place in its grammar."""
+
+    def __init__(self, matcher: LLMatcher, vocabulary: int) -> None:
+        self._matcher, self._vocabulary = matcher, vocabulary
+
+    def allowed(self) -> torch.Tensor:
+        """A boolean for each token."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
+        if self._matcher.is_error():  # its mask would end the answer as if it were complete
+            raise BadGrammar(_cause(self._matcher))
+        return torch.from_numpy(np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(bool))
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+
+class Grammars:
+    """Compiles grammars for one tokenizer. Every call may block, and may come from any thread."""
+
+    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
+        self._tokenizer, self._vocabulary = tokenizer, vocabulary
+        self._indexed: LLTokenizer | str | None = None
+        self._lock = threading.Lock()
+        self._compiled = lru_cache(_COMPILED_KEPT)(self._compile)
+
+    def prepare(self) -> None:
+        """Index the vocabulary, which holds the GIL for about a second."""
+        with self._lock:
+            if self._indexed is None:
+                try:
+                    # Exactly as vLLM does it, with one end token, or its masks would not be ours.
+                    size = max(self._vocabulary, len(self._tokenizer))
+                    self._indexed = from_tokenizer(self._tokenizer, size)
+                except ValueError as error:
+                    self._indexed = f"llguidance cannot read this model's tokenizer: {error}"
+
+    def control_token(self, text: str) -> int | None:
+        """The id of a token that no text in a grammar can match, so that the grammar must name it."""
+        token: int | None = self._tokenizer.get_added_vocab().get(text)
+        return token if token is not None and self._index().is_special_token(token) else None
+
+    def start(self, grammar: str) -> Constraint:
+        """Raises BadGrammar."""
+        compiled = self._compiled(grammar)
+        with self._lock:
+            return Constraint(compiled.deep_copy(), self._vocabulary)
+
+    def replay(self, grammar: str, tokens: Sequence[int]) -> Iterator[torch.Tensor]:
+        """The mask that each token was drawn under. Raises BadGrammar."""
+        constraint = self.start(grammar)
+        for at, token in enumerate(tokens):
+            allowed = constraint.allowed()
+            if not allowed[token]:
+                raise BadGrammar(f"it does not allow token {at}")
+            yield allowed
+            constraint.advance(token)
+
+    def _index(self) -> LLTokenizer:
+        self.prepare()
+        if not isinstance(self._indexed, LLTokenizer):
+            raise BadGrammar(str(self._indexed))
+        return self._indexed
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
+            raise BadGrammar(f"the grammar has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}")
+        matcher = LLMatcher(self._index(), grammar, log_level=0, limits=_LIMITS)
+        Constraint(matcher.deep_copy(), self._vocabulary).allowed()  # some compile, and then match nothing
+        return matcher
+
+
+def _cause(matcher: LLMatcher) -> str:
+    # An error in Lark ends with a numbered excerpt of the grammar, which the caller did not write.
+    cause = " ".join(matcher.get_error().split("\n   1 | ")[0].replace("<non-verbose/>", "").split())
+    return "no text can satisfy it" if cause.startswith("NoExtension") else cause[:300]
