@@ -4,19 +4,20 @@ import threading
 
 import httpx
 import openai
+import torch
 
 from liveloop_cli.startup import claim_port, listen
-from liveloop_core import release as releases
-from liveloop_core.config import ReleaseConfig, parse_config
+from liveloop_core import publishing
+from liveloop_core.config import parse_config
 from liveloop_core.connection import connect
 from liveloop_policies.language.checkpoint import COMPONENT
-from liveloop_policies.weights import write_component
+from liveloop_policies.weights import ComponentWeights, Weights, base_as_parent, read_weights, write_component
 from liveloop_proto.v1.version_pb2 import Manifest
 from liveloop_server import replica
 from liveloop_server.access import Access
 from liveloop_server.service import Service
-from tests.policies.helpers import NO_END, probes_of, random_weights
-from tests.tiny_models import reference_logprobs
+from tests.policies.helpers import NO_END, merged, probes_of, random_weights
+from tests.tiny_models import plain_model, reference_logprobs
 from tests.waiting import wait_for
 
 POLICY = "tiny"
@@ -72,8 +73,11 @@ class Api:
 
 
 class Server(Api):
-    def __init__(self, folder, redis_url, store, spool, access=None, **settings):
-        config = parse_config({"policies": {POLICY: {"kind": "language", "model": str(folder)} | settings}})
+    def __init__(self, folder, redis_url, store, spool, access=None, others=None, **settings):
+        """`others` holds the settings of further policies, by name."""
+        policies = {POLICY: settings} | (others or {})
+        common = {"kind": "language", "model": str(folder)}
+        config = parse_config({"policies": {name: common | own for name, own in policies.items()}})
         self._redis = connect(redis_url)
         self.service = Service(config, self._redis, store, spool)
         self.policy = self.service.policies[POLICY]
@@ -103,34 +107,61 @@ def refusal(response, status):
     return response.json()["error"]
 
 
-def publish(registry, scorer, spoil=lambda manifest: None):
-    """Release random weights as a trainer would, and return them."""
+def publish(policy, scorer, spoil=lambda manifest: None):
+    """Release new weights as a trainer would, and return them. `scorer` has the policy's kind of weights."""
+    registry = policy.registry
     before = registry.release()
-    weights = random_weights(scorer, before.latest + 1)
-    component = write_component(
-        registry.store, registry.instance, weights.version, weights.components[COMPONENT]
-    )
+    version, parent = before.latest + 1, None
+    if policy.config.train.lora_rank:
+        weights = random_weights(scorer, version)
+    else:
+        parent = read_weights(
+            registry.store, registry.manifest(before.head), scorer.base_tensors
+        ).components.get(COMPONENT)
+        parent = parent or base_as_parent(scorer.base_tensors(COMPONENT, scorer.dtype), scorer.dtype)
+        weights = Weights(version, {COMPONENT: ComponentWeights(nudged(parent.tensors, version))})
     manifest = Manifest(
-        instance=registry.instance,
-        version=weights.version,
+        instance=policy.name,
+        version=version,
         parent=before.head,
         base=scorer.base,
-        components={COMPONENT: component},
+        components={
+            COMPONENT: write_component(
+                registry.store, policy.name, version, weights.components[COMPONENT], parent
+            )
+        },
         probes=probes_of(scorer, weights),
     )
     spoil(manifest)
-
-    def commit(release, change):
-        registry.add(change, manifest)
-        return releases.publish(release, manifest.version, ReleaseConfig())
-
-    registry.decide(commit)
+    publishing.publish(registry, policy.replicas, policy.config, lambda *_: manifest)
     return weights
+
+
+def nudged(tensors, seed):
+    """A tenth of each tensor moved by a little."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def nudge(tensor):
+        chosen = torch.rand(tensor.shape, generator=generator) < 0.1
+        return (tensor + 0.02 * chosen * torch.randn(tensor.shape, generator=generator)).to(tensor.dtype)
+
+    return {name: nudge(tensors[name]) for name in sorted(tensors)}
+
+
+def plain_version(folder, weights):
+    """A plain transformers model with a version's weights."""
+    component = weights.components[COMPONENT]
+    if component.lora is not None:
+        return merged(folder, weights)
+    model = plain_model(folder)
+    assert not model.load_state_dict(component.tensors, strict=False).unexpected_keys
+    return model
 
 
 def largest_gap(inference, model):
     """Between a record, as the admin API shows it, and an independent computation."""
-    sampling = {k: v for k, v in inference["sampling"].items() if k not in ("seed", "max_tokens", "stop")}
+    unused = ("seed", "max_tokens", "stop", "grammar", "ignore_eos")
+    sampling = {k: v for k, v in inference["sampling"].items() if k not in unused}
     return max(
         abs(logged - expected)
         for choice in inference["choices"]

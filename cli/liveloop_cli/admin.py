@@ -38,6 +38,21 @@ def resume(arguments: Namespace) -> None:
         _show_release(arguments, client.resume(arguments.policy))
 
 
+def import_(arguments: Namespace) -> None:
+    with Client(arguments.url) as client:
+        reply = client.import_version(arguments.policy, arguments.folder)
+    state = "and released" if reply["released"] else "and waits for `liveloop reload`"
+    _show(arguments, reply, f"{reply['policy']}: version {reply['version']} is stored, {state}")
+
+
+def export(arguments: Namespace) -> None:
+    with Client(arguments.url) as client:
+        paths = client.export_version(
+            arguments.policy, arguments.version, arguments.folder, merged=arguments.merged
+        )
+    _show(arguments, {"files": list(map(str, paths))}, "\n".join(map(str, paths)))
+
+
 def _show(arguments: Namespace, reply: dict[str, Any], text: str) -> None:
     print(json.dumps(reply) if arguments.json else text)
 

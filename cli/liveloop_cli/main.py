@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import keyword
 import logging
 import sys
 from collections.abc import Sequence
@@ -47,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
 
     def add(name: str, module: str, summary: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        command.set_defaults(run=(module, name))
+        command.set_defaults(run=(module, f"{name}_" if keyword.iskeyword(name) else name))
         return command
 
     _listens(_is_daemon(add("up", "up", "run Redis, a server and the trainer, and restart what dies")))
@@ -62,6 +63,12 @@ def _parser() -> argparse.ArgumentParser:
     rollback = _is_admin(add("rollback", "admin", "go back to an earlier version, the trainer too"))
     rollback.add_argument("--to", type=int, metavar="N", help="default: the version released before")
     _is_admin(add("resume", "admin", "lift the pin, and follow new versions again"))
+    importing = _is_admin(add("import", "admin", "store weights trained elsewhere as the next version"))
+    importing.add_argument("folder", type=Path, metavar="DIR", help="a PEFT adapter or a whole checkpoint")
+    exporting = _is_admin(add("export", "admin", "write a version as peft, transformers and vLLM load it"))
+    exporting.add_argument("version", type=int, metavar="N")
+    exporting.add_argument("folder", type=Path, metavar="DIR", help="new or empty")
+    exporting.add_argument("--merged", action="store_true", help="merge an adapter into the base model")
     return parser
 
 

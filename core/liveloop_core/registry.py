@@ -1,9 +1,11 @@
-"""An instance's versions and release state. Redis decides; the store keeps a copy of each manifest."""
+"""An instance's versions and release state. Redis decides; the store keeps a copy of both."""
 
 import logging
 from collections.abc import Callable
+from typing import TypeVar
 
 from google.protobuf import json_format
+from redis import RedisError
 
 from liveloop_core.connection import Redis
 from liveloop_core.errors import BadVersion, ConfigError, NotFound
@@ -17,6 +19,7 @@ from liveloop_proto.v1.version_pb2 import Base, Component, Manifest, Release
 logger = logging.getLogger(__name__)
 
 Decision = Callable[[Release, Change], Release]
+Archived = TypeVar("Archived", Manifest, Release)
 
 
 class Registry:
@@ -25,6 +28,7 @@ class Registry:
         self.store = store
         self._client = client
         self._keys = Keys(instance)
+        self._release_path = f"{instance}/release.json"
 
     def open(self, base: Base, components: list[str]) -> None:
         """Register version 0, or check that it is the base that the stored versions were trained from."""
@@ -33,7 +37,18 @@ class Registry:
             for name in components:
                 first.components[name].CopyFrom(Component())
             self._start_from(self._archived() or [first])
-        registered = self.manifest(0)
+        self._require_same_base(self.manifest(0), base)
+        self.mirror()
+
+    def last_known(self, base: Base) -> Manifest:
+        """What to serve while Redis is down: the store's copy of the released version."""
+        if not (release := self._mirrored_release()):
+            return Manifest(instance=self.instance, base=base)
+        manifest = self._read_archived(self._archive_path(release.version), Manifest())
+        self._require_same_base(manifest, base)
+        return manifest
+
+    def _require_same_base(self, registered: Manifest, base: Base) -> None:
         changed = [part for part, digest in registered.base.hashes.items() if base.hashes.get(part) != digest]
         if changed:
             raise ConfigError(
@@ -41,8 +56,6 @@ class Registry:
                 f"other {' and '.join(sorted(changed))} files: "
                 "restore the model, or give the policy a new name"
             )
-        if not self.store.exists(self._archive_path(0)):
-            self.archive(registered)
 
     def release(self) -> Release:
         return decode(Release, self._state())
@@ -56,7 +69,21 @@ class Registry:
             change.add("HSET", self._keys.release, "state", encode(after))
             change.add("PUBLISH", self._keys.release, after.version)
             if apply(self._client, self._keys, [change], lease=lease)[0]:
+                self.mirror()
                 return after
+
+    def mirror(self) -> None:
+        """Copy the release to the store, so that no rollback is undone if Redis loses its data."""
+        try:
+            copied = None
+            while copied != (state := self._state()):  # another writer's older copy may have landed last
+                release = decode(Release, copied := state)
+                for version in {0, release.version, release.head, release.latest}:
+                    if not self.store.exists(self._archive_path(version)):
+                        self.archive(self.manifest(version))
+                self.store.write(self._release_path, _as_json(release))
+        except (OSError, RedisError, NotFound) as error:  # a rollback must work on a full disk too
+            logger.warning("the store's copy of the release of %s is behind: %s", self.instance, error)
 
     def manifest(self, version: int) -> Manifest:
         data = self._client.hget(self._keys.versions, version)
@@ -68,7 +95,9 @@ class Registry:
         """The newest `limit` versions below `before`, oldest first."""
         end = self.release().latest + 1
         end = end if before is None else min(before, end)
-        numbers = list(range(max(0, end - limit), end))
+        return self.manifests_of(list(range(max(0, end - limit), end)))
+
+    def manifests_of(self, numbers: list[int]) -> list[Manifest]:
         found = self._client.hmget(self._keys.versions, numbers) if numbers else []
         return [decode(Manifest, data) for data in found if data]
 
@@ -83,9 +112,7 @@ class Registry:
         return number
 
     def archive(self, manifest: Manifest) -> None:
-        manifest.format = FORMAT
-        text = json_format.MessageToJson(manifest, preserving_proto_field_name=True, indent=None)
-        self.store.write(self._archive_path(manifest.version), text.encode())
+        self.store.write(self._archive_path(manifest.version), _as_json(manifest))
 
     def _state(self) -> bytes:
         data: bytes | None = self._client.hget(self._keys.release, "state")
@@ -99,27 +126,38 @@ class Registry:
     def _archived(self) -> list[Manifest]:
         folder = f"{self.instance}/versions"
         names = [name for name in self.store.names(folder) if name.removesuffix(".json").isdecimal()]
-        manifests = [self._read_archived(f"{folder}/{name}") for name in names]
+        manifests = [self._read_archived(f"{folder}/{name}", Manifest()) for name in names]
         if manifests and "0.json" not in names:
             raise BadVersion(f"{folder}/0.json, which names the base model, is missing from the store")
         return sorted(manifests, key=lambda manifest: manifest.version)
 
-    def _read_archived(self, path: str) -> Manifest:
+    def _read_archived(self, path: str, message: Archived) -> Archived:
         try:
-            manifest = json_format.Parse(self.store.read(path), Manifest(), ignore_unknown_fields=True)
+            json_format.Parse(self.store.read(path), message, ignore_unknown_fields=True)
         except (json_format.ParseError, UnicodeDecodeError) as error:
-            raise BadVersion(f"{path} in the store is not a manifest: {error}") from None
-        require_known(f"{self.instance}@{manifest.version}", manifest.format)
-        return manifest
+            kind = type(message).__name__.lower()
+            raise BadVersion(f"{path} in the store is not a {kind}: {error}") from None
+        require_known(path, message.format)
+        return message
+
+    def _mirrored_release(self) -> Release | None:
+        exists = self.store.exists(self._release_path)
+        return self._read_archived(self._release_path, Release()) if exists else None
 
     def _start_from(self, manifests: list[Manifest]) -> None:
-        latest = manifests[-1].version
+        """Versions that the store's copy of the release does not know are kept, but not served."""
+        release = self._mirrored_release() or Release()
+        release.stored.extend(m.version for m in manifests if m.version > release.latest)
+        release.latest = max(release.latest, manifests[-1].version)
         change = Change()
         change.expect(self._keys.release, "state", None)
-        change.add(
-            "HSET", self._keys.release, "state", encode(Release(version=latest, head=latest, latest=latest))
-        )
+        change.add("HSET", self._keys.release, "state", encode(release))
         for manifest in manifests:
             self.add(change, manifest)
-        if apply(self._client, self._keys, [change])[0] and latest:
+        if apply(self._client, self._keys, [change])[0] and release.latest:
             logger.warning("Redis knew nothing of %s: restored its versions from the store", self.instance)
+
+
+def _as_json(message: Manifest | Release) -> bytes:
+    message.format = FORMAT
+    return json_format.MessageToJson(message, preserving_proto_field_name=True, indent=None).encode()

@@ -1,7 +1,7 @@
 """Heartbeats: which replicas are alive, and what each serves."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 
 from liveloop_core.connection import Redis, server_time_ms
 from liveloop_core.keys import Keys
@@ -16,6 +16,7 @@ class Replica:
     version: int | None
     failed_version: int | None = None
     error: str | None = None
+    held: list[int] = field(default_factory=list)  # every version that requests can be using
 
 
 class Replicas:
@@ -37,5 +38,5 @@ class Replicas:
             if now - entry["seen_ms"] > DEAD_AFTER_MS:
                 self.leave(replica_id)
             else:
-                live.append(Replica(entry["id"], entry["version"], entry["failed_version"], entry["error"]))
+                live.append(Replica(**{part.name: entry[part.name] for part in fields(Replica)}))
         return live

@@ -10,6 +10,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from liveloop_core.errors import BadVersion, ConfigError
+from liveloop_core.units import now_ms
 from liveloop_proto.v1.tensor_pb2 import Blob
 
 
@@ -22,9 +23,11 @@ class Store:
         self._root = root.rstrip("/")
 
     def put(self, folder: str, data: bytes, suffix: str) -> Blob:
-        """Name a file after its content, so that a trainer that has lost its lease can overwrite nothing."""
+        """Under a new name, so that no writer can overwrite or collect another's file."""
         digest = hashlib.sha256(data).hexdigest()
-        blob = Blob(path=f"{folder}/{digest}{suffix}", sha256=digest, size=len(data))
+        blob = Blob(
+            path=f"{folder}/{now_ms()}-{uuid.uuid4().hex[:12]}{suffix}", sha256=digest, size=len(data)
+        )
         self.write(blob.path, data)
         return blob
 
@@ -71,7 +74,7 @@ class Store:
 
 def _write_durably(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{now_ms()}-{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
             file.write(data)

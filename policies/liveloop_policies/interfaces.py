@@ -44,6 +44,10 @@ class Answer:
         ends = [*(start for _, start in spans[1:]), delivered]
         return [(version, slice(start, end)) for (version, start), end in zip(spans, ends, strict=True)]
 
+    @property
+    def versions(self) -> set[int]:
+        return {version for version, _ in self.spans}
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -81,6 +85,7 @@ class Model(Protocol):
 
 
 class Sampler(Model, Protocol[Request_contra, Event_co]):
+    parameter_count: int
     holds_one_version: bool  # full weights: `load` replaces the version, even under running requests
 
     @property

@@ -13,6 +13,7 @@ from liveloop_core.diagnosis import Evidence, diagnose
 from liveloop_core.errors import Conflict, NotFound
 from liveloop_core.ids import InferenceId
 from liveloop_core.ledger import TRAINED, ChoiceState
+from liveloop_core.publishing import blobs_of
 from liveloop_core.replicas import HEARTBEAT_SECONDS
 from liveloop_proto.v1.record_pb2 import EpisodeEnd, Output, TokenSampling
 from liveloop_proto.v1.version_pb2 import Manifest, Release
@@ -64,6 +65,7 @@ def status(service: Service, name: str) -> Json:
 
 
 def versions(policy: Policy, limit: int = MAX_VERSIONS_LISTED, before: int | None = None) -> Json:
+    stored = set(policy.registry.release().stored)
     return {
         "versions": [
             {
@@ -71,6 +73,8 @@ def versions(policy: Policy, limit: int = MAX_VERSIONS_LISTED, before: int | Non
                 "parent": manifest.parent if manifest.HasField("parent") else None,
                 "created_ms": manifest.created_ms,
                 "components": _components(manifest),
+                "bytes": _size(manifest),
+                "stored": not manifest.version or manifest.version in stored,
                 "report": json.loads(manifest.report or "null"),
             }
             for manifest in policy.registry.manifests(limit, before)
@@ -119,11 +123,7 @@ def resume(policy: Policy) -> Json:
 
 
 def _release(policy: Policy, version: int, decision: Callable[[Release], Release]) -> Json:
-    """A version that this replica refuses is never released."""
-    with policy.versions.use(version):
-        policy.versions.load(version)
-        release = policy.registry.decide(lambda before, _: decision(before))
-        policy.follower.sync()
+    release = policy.follower.lead(version, decision)
     replicas = _wait_for_replicas(policy, release.version)
     return {"policy": policy.name, "version": release.version, "pinned": release.pinned, "replicas": replicas}
 
@@ -147,6 +147,12 @@ def _wait_for_replicas(policy: Policy, version: int) -> list[Json]:
 
 def _components(manifest: Manifest) -> dict[str, int]:
     return {name: component.version for name, component in manifest.components.items()}
+
+
+def _size(manifest: Manifest) -> int:
+    """What a replica that holds the parent has to fetch."""
+    changed = (part for part in manifest.components.values() if part.version == manifest.version)
+    return sum(blob.size for part in changed for blob in blobs_of(part)[-1:])
 
 
 def _sampling(settings: TokenSampling) -> Json:

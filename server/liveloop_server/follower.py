@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -43,10 +44,14 @@ class Follower:
         ]
 
     def start(self) -> None:
-        """Load the release now if Redis answers. Raises if the model is not the one that was trained."""
-        with suppress(RedisError):
+        """Load the release now. Raises if the model is not the one that was trained."""
+        try:
             self._open()
             self.sync()
+        except RedisError:
+            if self._versions.live is None:
+                with suppress(BadVersion, OSError):
+                    self._versions.swap(self._registry.last_known(self._sampler.base))
         for thread in self._threads:
             thread.start()
 
@@ -70,9 +75,19 @@ class Follower:
                 self._beat()
         self._versions.drop_unused()
 
+    def lead(self, version: int, decision: Callable[[Release], Release]) -> Release:
+        """Swap first and decide after, so that a version that this replica refuses is never released."""
+        with self._syncing:
+            self._versions.swap(self._versions.manifest(version))
+            release = self._registry.decide(lambda before, _: decision(before))
+            self._failure = (None, None)
+            self._beat()
+        logger.info("serving %s@%d", self._registry.instance, version)
+        return release
+
     def _swap(self, release: Release) -> None:
         try:
-            self._versions.swap(release.version)
+            self._versions.swap(self._registry.manifest(release.version))
             self._failure = (None, None)
             logger.info("serving %s@%d", self._registry.instance, release.version)
         except LiveloopError as error:
@@ -83,7 +98,7 @@ class Follower:
             for earlier in (*reversed(release.history), 0):
                 if self._versions.live is None:
                     with suppress(BadVersion, NotFound):
-                        self._versions.swap(earlier)
+                        self._versions.swap(self._registry.manifest(earlier))
 
     def _open(self) -> None:
         self._registry.open(self._sampler.base, self._sampler.components)
@@ -115,4 +130,4 @@ class Follower:
 
     def _beat(self) -> None:
         with self._beating:
-            self._replicas.beat(Replica(self._id, self._versions.live, *self._failure))
+            self._replicas.beat(Replica(self._id, self._versions.live, *self._failure, self._versions.held()))

@@ -1,9 +1,9 @@
 """One policy as a replica serves it, and the capture of its requests."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from liveloop_core.config import LanguageConfig
@@ -14,8 +14,7 @@ from liveloop_core.registry import Registry
 from liveloop_core.replicas import Replicas
 from liveloop_core.store import Store
 from liveloop_core.units import now_ms
-from liveloop_policies.families import make_sampler
-from liveloop_policies.interfaces import Rollout
+from liveloop_policies.interfaces import Rollout, Sampler
 from liveloop_proto.v1.record_pb2 import Assignment, Context, Record
 from liveloop_server.follower import Follower
 from liveloop_server.outbox import Outbox
@@ -29,38 +28,47 @@ class Inference:
     rollout: Rollout[Any]
 
 
+@dataclass(frozen=True)
+class Surroundings:
+    """What a replica's policies have in common."""
+
+    replica_id: str
+    client: Redis
+    store: Store
+    outbox: Outbox
+    folder: Path
+
+
 class Policy:
     def __init__(
-        self, name: str, config: LanguageConfig, replica_id: str, client: Redis, store: Store, outbox: Outbox
+        self, name: str, config: LanguageConfig, sampler: Sampler[Any, Any], around: Surroundings
     ) -> None:
-        self.name, self.config = name, config
-        self.sampler = make_sampler(config)
-        self.registry = Registry(client, store, name)
-        self.ledger, self.replicas = Ledger(client, name), Replicas(client, name)
-        self.versions = Versions(self.sampler, self.registry)
-        self.follower = Follower(replica_id, client, self.registry, self.sampler, self.versions)
+        self.name, self.config, self.sampler, self.folder = name, config, sampler, around.folder
+        self.registry = Registry(around.client, around.store, name)
+        self.ledger, self.replicas = Ledger(around.client, name), Replicas(around.client, name)
+        self.versions = Versions(sampler, self.registry, config)
+        self.follower = Follower(around.replica_id, around.client, self.registry, sampler, self.versions)
         self.started_ms = now_ms()
-        self._outbox = outbox
+        self._outbox = around.outbox
+
+    @property
+    def is_ready(self) -> bool:
+        return self.versions.live is not None and self.sampler.is_ready
 
     @asynccontextmanager
     async def infer(
         self, request: object, inference_id: InferenceId, context: Context, fixed_version: int | None
     ) -> AsyncIterator[Inference]:
         """However the block ends, the work stops, and what was delivered is logged."""
-        with self.versions.use(fixed_version) as version:
-            if not self.versions.holds(version):
-                await asyncio.to_thread(self.versions.load_fixed, version)
-            inference = Inference(inference_id, version, self.sampler.begin(request, version))
+        async with self.versions.use(fixed_version) as use:
+            use.rollout = self.sampler.begin(request, use.version)
+            inference = Inference(inference_id, use.version, use.rollout)
             try:
                 yield inference
             finally:
                 record = inference.rollout.close()
                 if inference_id.captured:
                     self._capture(record, inference, context, "live" if fixed_version is None else "fixed")
-
-    def close(self) -> None:
-        self.follower.stop()
-        self.sampler.close()
 
     def _capture(self, record: Record, inference: Inference, context: Context, arm: str) -> None:
         record.id, record.created_ms = str(inference.id), inference.id.created_ms

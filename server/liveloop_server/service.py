@@ -10,8 +10,9 @@ from liveloop_core.config import Config
 from liveloop_core.connection import Redis
 from liveloop_core.errors import NotFound
 from liveloop_core.store import Store
+from liveloop_policies.families import make_samplers
 from liveloop_server.outbox import Outbox
-from liveloop_server.policy import Policy
+from liveloop_server.policy import Policy, Surroundings
 from liveloop_server.spool import Spool
 
 
@@ -21,11 +22,11 @@ class Service:
         self.replica_id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self.outbox = Outbox(client, Spool(spool))
         self.policies: dict[str, Policy] = {}
+        around = Surroundings(self.replica_id, client, store, self.outbox, spool.parent)
         try:
-            for name, settings in config.policies.items():
-                self.policies[name] = policy = Policy(
-                    name, settings, self.replica_id, client, store, self.outbox
-                )
+            for name, sampler in make_samplers(config.policies).items():
+                self.policies[name] = Policy(name, config.policies[name], sampler, around)
+            for policy in self.policies.values():
                 policy.follower.start()
         except BaseException:
             self.close()
@@ -51,9 +52,11 @@ class Service:
         return self.find(model), None
 
     def unready(self) -> list[str]:
-        return [name for name, policy in self.policies.items() if policy.versions.live is None]
+        return [name for name, policy in self.policies.items() if not policy.is_ready]
 
     def close(self) -> None:
         for policy in self.policies.values():
-            policy.close()
+            policy.follower.stop()
+        for policy in self.policies.values():
+            policy.sampler.close()
         self.outbox.close()

@@ -1,95 +1,184 @@
-"""The versions of one instance that this replica holds. One is dropped only when no request uses it."""
+"""The versions of one instance that this replica holds, and the requests that use them."""
 
+import asyncio
 import threading
-from collections import Counter, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
-from liveloop_core.errors import BadVersion, Conflict, Unavailable
+from liveloop_core.config import LanguageConfig
+from liveloop_core.errors import BadVersion, Conflict, Overloaded, Unavailable
 from liveloop_core.registry import Registry
-from liveloop_policies.interfaces import Sampler
-from liveloop_policies.weights import read_weights
+from liveloop_core.release import require_stored
+from liveloop_policies.interfaces import Rollout, Sampler
+from liveloop_policies.weights import Weights, read_weights
+from liveloop_proto.v1.version_pb2 import Manifest
 
 MAX_FIXED = 4  # versions that clients name as policy@N
 
 
+@dataclass(eq=False)
+class Use:
+    """One request's hold on a version."""
+
+    version: int
+    is_fixed: bool
+    rollout: Rollout[Any] | None = None
+    admitted: Future[None] = field(default_factory=Future)
+
+
 class Versions:
-    def __init__(self, sampler: Sampler[Any, Any], registry: Registry) -> None:
+    def __init__(self, sampler: Sampler[Any, Any], registry: Registry, config: LanguageConfig) -> None:
         self.live: int | None = None
-        self._sampler, self._registry = sampler, registry
+        self._sampler, self._registry, self._config = sampler, registry, config
         self._held: set[int] = set()
-        self._users: Counter[int] = Counter()
-        self._fixed: deque[int] = deque()  # least recently asked for first
+        self._fixed: list[int] = []  # least recently asked for first
+        self._uses: set[Use] = set()
+        self._arrivals: list[Use] | None = None  # a list while full weights are being swapped
         self._lock = threading.Lock()  # for the above; never held for long, as requests take it
         self._loading = threading.Lock()
+        self._installed: Weights | None = None  # full weights, which the next delta builds on
 
-    @contextmanager
-    def use(self, fixed: int | None = None) -> Iterator[int]:
-        """Keep the live version, or a fixed one, from being dropped. A fixed one may still need `load`."""
+    def held(self) -> list[int]:
+        with self._lock:
+            return sorted(self._held)
+
+    @asynccontextmanager
+    async def use(self, fixed: int | None = None) -> AsyncIterator[Use]:
+        """Keep the live version, or a fixed one, from being dropped."""
+        use = self._arrive(fixed)
+        try:
+            if not use.admitted.done():
+                await asyncio.wrap_future(use.admitted)
+            if use.is_fixed and not self._holds(use.version):
+                await asyncio.to_thread(self._load_fixed, use.version)
+            yield use
+        finally:
+            with self._lock:
+                self._uses.discard(use)
+                if self._arrivals and use in self._arrivals:
+                    self._arrivals.remove(use)
+
+    def swap(self, manifest: Manifest) -> None:
+        """New requests get this version from the moment that it has passed every check. Blocks."""
+        with self._loading, _refusing(manifest):
+            if manifest.version in self._held:
+                with self._lock:
+                    self.live = manifest.version
+                return
+            weights = self._fetch(manifest)
+            with self._making_way():
+                self._sampler.load(weights, manifest.probes)
+                with self._lock:
+                    self.live = manifest.version
+                    if self._sampler.holds_one_version:
+                        self._installed, self._held = weights, set()
+                    self._held.add(manifest.version)
+
+    def drop_unused(self) -> None:
+        with self._loading:
+            with self._lock:
+                unused = self._held - {self.live, *(use.version for use in self._uses), *self._fixed}
+                self._held -= unused
+            for version in unused:
+                self._sampler.unload(version)
+
+    def read(self, version: int) -> Weights:
+        return self._read(self.manifest(version))
+
+    def manifest(self, version: int) -> Manifest:
+        manifest = self._registry.manifest(version)
+        require_stored(self._registry.release(), version)
+        return manifest
+
+    def _read(self, manifest: Manifest) -> Weights:
+        return read_weights(self._registry.store, manifest, self._sampler.base_tensors, self._installed)
+
+    def _fetch(self, manifest: Manifest) -> Weights:
+        return self._sampler.stage(self._read(manifest))
+
+    def _arrive(self, fixed: int | None) -> Use:
         with self._lock:
             if self.live is None:
                 raise Unavailable(f"{self._registry.instance} has no version loaded yet; retry soon")
-            version = self.live if fixed is None else fixed
-            self._users[version] += 1
+            use = Use(self.live if fixed is None else fixed, fixed is not None)
+            use.admitted.set_running_or_notify_cancel()  # so that a request that leaves cannot cancel it
+            if self._arrivals is None:
+                self._admit(use)
+            elif len(self._arrivals) < self._config.max_running + self._config.max_queue:
+                self._arrivals.append(use)
+            else:
+                raise Overloaded("the queue is full while the weights are swapped; retry soon")
+            return use
+
+    def _admit(self, use: Use) -> None:
+        if not use.is_fixed and self.live is not None:
+            use.version = self.live
+        self._uses.add(use)
+        use.admitted.set_result(None)
+
+    @contextmanager
+    def _making_way(self) -> Iterator[None]:
+        """For full weights: arrivals queue, and requests that must not change version end first."""
+        if not self._sampler.holds_one_version:
+            yield
+            return
+        with self._lock:
+            self._arrivals = arrivals = []
         try:
-            yield version
+            while self._is_needed_as_it_is():
+                time.sleep(0.002)
+            yield
         finally:
             with self._lock:
-                self._users -= Counter([version])
+                self._arrivals = None
+                for use in arrivals:
+                    self._admit(use)
 
-    def holds(self, version: int) -> bool:
+    def _is_needed_as_it_is(self) -> bool:
+        """A client that is slow to read holds nothing up: only the model's own work counts."""
+        with self._lock:
+            return any(
+                not use.rollout or (use.rollout.is_running and (use.is_fixed or self._config.swap == "drain"))
+                for use in self._uses
+            )
+
+    def _holds(self, version: int) -> bool:
         with self._lock:
             if version in self._fixed:
                 self._fixed.remove(version)
                 self._fixed.append(version)
+            if self._sampler.holds_one_version and version != self.live:
+                message = f"version {version} cannot be held beside {self.live}, as they are full weights"
+                raise Conflict(message, param="model")
             return version in self._held
 
-    def load(self, version: int) -> None:
-        """Fetch, check and probe a version that is in use. Blocks."""
+    def _load_fixed(self, version: int) -> None:
         with self._loading:
-            self._load(version)
-
-    def load_fixed(self, version: int) -> None:
-        with self._loading:
-            if self.holds(version):
+            if self._holds(version):
                 return
+            manifest = self.manifest(version)
             with self._lock:
-                idle = [other for other in self._fixed if not self._users[other]]
-                if len(self._fixed) >= MAX_FIXED and not idle:
-                    raise Conflict(
-                        f"version {version} cannot be held: {MAX_FIXED} fixed versions are in use already",
-                        param="model",
-                    )
-            self._load(version)
+                idle = [other for other in self._fixed if all(use.version != other for use in self._uses)]
+            if len(self._fixed) >= MAX_FIXED and not idle:
+                message = f"version {version} cannot be held: {MAX_FIXED} fixed versions are in use already"
+                raise Conflict(message, param="model")
+            with _refusing(manifest):
+                self._sampler.load(self._fetch(manifest), manifest.probes)
             with self._lock:
+                self._held.add(version)
                 self._fixed.append(version)
                 if len(self._fixed) > MAX_FIXED:
                     self._fixed.remove(idle[0])
         self.drop_unused()
 
-    def swap(self, version: int) -> None:
-        """New requests get `version` from the moment that it has passed every check."""
-        with self._loading:
-            self._load(version)
-            with self._lock:
-                self.live = version
 
-    def drop_unused(self) -> None:
-        with self._loading:
-            with self._lock:
-                unused = self._held - {self.live, *self._users, *self._fixed}
-                self._held -= unused
-            for version in unused:
-                self._sampler.unload(version)
-
-    def _load(self, version: int) -> None:
-        if version in self._held:
-            return
-        manifest = self._registry.manifest(version)
-        try:
-            self._sampler.load(read_weights(self._registry.store, manifest), manifest.probes)
-        except (BadVersion, OSError, RuntimeError) as error:
-            raise BadVersion(f"{manifest.instance}@{version} is refused: {error}") from None
-        with self._lock:
-            self._held.add(version)
+@contextmanager
+def _refusing(manifest: Manifest) -> Iterator[None]:
+    try:
+        yield
+    except (BadVersion, OSError, RuntimeError) as error:
+        raise BadVersion(f"{manifest.instance}@{manifest.version} is refused: {error}") from None

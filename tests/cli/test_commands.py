@@ -82,7 +82,7 @@ def test_the_admin_commands(server, probing_scorer, capsys):
         return captured.err if status else captured.out
 
     for _ in range(2):
-        publish(server.policy.registry, probing_scorer)
+        publish(server.policy, probing_scorer)
     assert shell("reload", POLICY, "1") == f"{POLICY}: version 1 (pinned) on 1 replica\n"
     assert json.loads(shell("resume", POLICY, "--json"))["version"] == 2
     assert "version 1 on" in shell("rollback", POLICY)

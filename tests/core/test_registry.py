@@ -50,13 +50,15 @@ def test_opening_again_changes_nothing_even_if_the_model_moved(registry):
 def test_an_empty_redis_is_restored_from_the_store(registry, redis):
     for _ in range(11):
         publish(registry)
-    manifests = registry.manifests(20)
+    registry.decide(lambda release, _: releases.pin(releases.roll_back(release, 7), 3))
+    manifests, release = registry.manifests(20), registry.release()
     redis.flushall()
     with pytest.raises(NotFound):
         registry.release()
     registry.open(BASE, ["model"])
     assert registry.manifests(20) == manifests
-    assert registry.release() == Release(format=FORMAT, version=11, head=11, latest=11)
+    assert registry.release() == release
+    assert (release.version, release.pinned, release.head) == (3, True, 7)
     assert publish(registry) == 12
 
 

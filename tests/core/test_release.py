@@ -16,13 +16,13 @@ def published(count, config=AUTO):
 
 
 def test_new_versions_are_followed():
-    assert published(3) == Release(version=3, head=3, latest=3, history=[0, 1, 2])
+    assert published(3) == Release(version=3, head=3, latest=3, history=[0, 1, 2], stored=[1, 2, 3])
 
 
 def test_in_manual_mode_only_a_pin_moves_serving():
     release = published(2, MANUAL)
-    assert release == Release(version=0, head=2, latest=2)
-    assert resume(pin(release, 1), MANUAL) == Release(version=1, head=2, latest=2, history=[0])
+    assert release == Release(version=0, head=2, latest=2, stored=[1, 2])
+    assert resume(pin(release, 1), MANUAL) == Release(version=1, head=2, latest=2, history=[0], stored=[1, 2])
 
 
 def test_a_pin_holds_serving_while_training_goes_on():

@@ -11,10 +11,10 @@ def store(request, tmp_path):
     return Store(str(tmp_path / "store") if request.param == "folder" else f"memory://{tmp_path.name}/")
 
 
-def test_a_blob_is_named_after_its_content(store):
+def test_every_blob_gets_a_new_name(store):
     blob = store.put("a/weights", b"content", ".bin")
-    assert blob.path == f"a/weights/{hashlib.sha256(b'content').hexdigest()}.bin"
-    assert store.put("a/weights", b"other", ".bin").path != blob.path
+    assert blob.sha256 == hashlib.sha256(b"content").hexdigest()
+    assert store.put("a/weights", b"content", ".bin").path != blob.path
     assert store.get(blob) == b"content"
 
 

@@ -5,10 +5,13 @@ from itertools import count
 from statistics import fmean
 
 import pytest
+from safetensors.torch import load_file
 
+from liveloop import Client
 from tests.loop.users import visit, wait_until_settled
 from tests.policies.helpers import MIXED_SETTINGS
 from tests.processes import Up
+from tests.server.test_transfer import save_adapter
 from tests.serving import POLICY, largest_gap, ok, refusal
 
 TRAIN = {"batch_size": 32, "learning_rate": 3e-3, "lora_rank": 4}
@@ -121,3 +124,20 @@ def test_an_episode_reward_reaches_every_turn(up):
         (-1, "trained")
     ] * 2
     assert up.inference(discarded)["fate"] == "discarded"
+
+
+def test_training_continues_from_an_import(up, folder, tmp_path):
+    save_adapter(folder, tmp_path, r=3)
+    with Client(up.url) as client:
+        imported = client.import_version(POLICY, tmp_path)["version"]
+        up.wait_for_version(imported)
+        visit(up, TRAIN["batch_size"], next(SEEDS))
+        report = wait_until_settled(up)["last_update"]
+        client.export_version(POLICY, report["version"], tmp_path / "trained")
+    assert (report["parent"], report["outcome"]) == (imported, "published")
+    assert report["parity_error"] < 1e-4
+    before, after = (
+        load_file(path / "adapter_model.safetensors") for path in (tmp_path, tmp_path / "trained")
+    )
+    assert before.keys() == after.keys()
+    assert all(0 < (after[name] - before[name]).abs().max() < 2 * TRAIN["learning_rate"] for name in before)

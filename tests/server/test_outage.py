@@ -22,6 +22,8 @@ def own_redis(tmp_path):
 
 def test_serving_outlives_redis_and_the_spool_outlives_the_server(start_server, own_redis, probing_scorer):
     server = start_server(own_redis.url)
+    publish(server.policy, probing_scorer)
+    server.wait_for_version(1)
     own_redis.kill()
     answers = [server.chat()["id"] for _ in range(5)]
     assert {ok(server.reward(id=answer, value=at))["status"] for at, answer in enumerate(answers)} == {
@@ -32,14 +34,13 @@ def test_serving_outlives_redis_and_the_spool_outlives_the_server(start_server, 
     server.close()
 
     server = start_server(own_redis.url)
-    assert not server.is_ready()
-    assert "no version" in refusal(server.post_chat(), 503)["message"]
+    assert server.chat()["policy_version"] == 1
     own_redis.start()
-    wait_for(lambda: server.is_ready() and server.status()["rewards"]["accepted"] == 5, "the replay")
+    wait_for(lambda: server.books()["logged"] == 6, "the replay")
     assert [server.inference(answer)["reward"] for answer in answers] == list(range(5))
-    assert server.books()["logged"] == 5
-    publish(server.policy.registry, probing_scorer)
-    server.wait_for_version(1)
+    assert server.status()["rewards"]["accepted"] == 5
+    publish(server.policy, probing_scorer)
+    server.wait_for_version(2)
 
 
 def test_a_full_redis_shows_in_the_diagnosis(start_server, own_redis):

@@ -42,7 +42,7 @@ def test_50_swaps_under_16_streaming_clients(server, probing_scorer, folder, ref
         clients = [pool.submit(keep_asking, number) for number in range(16)]
         try:
             for version in range(1, 51):
-                weights = publish(server.policy.registry, probing_scorer)
+                weights = publish(server.policy, probing_scorer)
                 wait_for(lambda: any(v == version for _, v in answered), "an answer from it")  # noqa: B023
                 models[version] = weights
         finally:
@@ -63,12 +63,12 @@ def test_50_swaps_under_16_streaming_clients(server, probing_scorer, folder, ref
 
 
 def test_reload_pins_and_resume_follows_again(server, start_server, probing_scorer):
-    other, registry = start_server(), server.policy.registry
+    other = start_server()
     for _ in range(2):
-        publish(registry, probing_scorer)
+        publish(server.policy, probing_scorer)
     reply = ok(server.act("reload", version=1))
     assert (reply["pinned"], [replica["version"] for replica in reply["replicas"]]) == (True, [1, 1])
-    publish(registry, probing_scorer)
+    publish(server.policy, probing_scorer)
     other.policy.follower.sync()
     assert other.chat()["policy_version"] == 1
     assert (other.status()["latest_version"], other.status()["components"]) == (3, {COMPONENT: 1})
@@ -78,11 +78,11 @@ def test_reload_pins_and_resume_follows_again(server, start_server, probing_scor
 
 def test_each_rollback_goes_one_further_back(server, probing_scorer):
     for _ in range(3):
-        publish(server.policy.registry, probing_scorer)
+        publish(server.policy, probing_scorer)
     assert [ok(server.act("rollback"))["version"] for _ in range(3)] == [2, 1, 0]
     assert "nothing was released before" in refusal(server.act("rollback"), 409)["message"]
     assert ok(server.act("rollback", to=2))["version"] == server.chat()["policy_version"] == 2
-    publish(server.policy.registry, probing_scorer)
+    publish(server.policy, probing_scorer)
     assert [(v["version"], v["parent"]) for v in server.versions()] == [
         (0, None),
         (1, 0),
@@ -93,7 +93,7 @@ def test_each_rollback_goes_one_further_back(server, probing_scorer):
 
 
 def test_fixed_versions_are_served_beside_the_live_one_up_to_a_limit(server, probing_scorer, folder):
-    weights = [publish(server.policy.registry, probing_scorer) for _ in range(MAX_FIXED + 2)]
+    weights = [publish(server.policy, probing_scorer) for _ in range(MAX_FIXED + 2)]
     server.wait_for_version(MAX_FIXED + 2)
     record = server.inference(server.chat(model=f"{POLICY}@2")["id"])
     assert record["policy_version"] == 2
@@ -140,11 +140,9 @@ SPOILERS = {
 def test_a_bad_version_is_refused_and_the_old_one_serves_on(
     server, start_server, probing_scorer, store, reason
 ):
-    publish(server.policy.registry, probing_scorer)
+    publish(server.policy, probing_scorer)
     server.wait_for_version(1)
-    publish(
-        server.policy.registry, probing_scorer, lambda m: SPOILERS[reason](store, m.components[COMPONENT], m)
-    )
+    publish(server.policy, probing_scorer, lambda m: SPOILERS[reason](store, m.components[COMPONENT], m))
     assert reason in wait_for(lambda: server.status()["replicas"][0]["error"], "the refusal")
     assert reason in refusal(server.act("reload", version=2), 409)["message"]
     assert not server.status()["pinned"]
@@ -154,7 +152,7 @@ def test_a_bad_version_is_refused_and_the_old_one_serves_on(
 def test_a_reload_names_the_replica_that_fails(server, probing_scorer, folder, shared_redis, tmp_path):
     astray = Server(folder, shared_redis.url, Store(str(tmp_path / "elsewhere")), tmp_path / "other.sqlite")
     try:
-        publish(server.policy.registry, probing_scorer)
+        publish(server.policy, probing_scorer)
         message = refusal(server.act("reload", version=1), 409)["message"]
         assert astray.service.replica_id in message and "missing from the store" in message
     finally:

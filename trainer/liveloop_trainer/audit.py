@@ -2,15 +2,16 @@
 
 import logging
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Sequence
 
 import torch
 
 from liveloop_core.errors import BadVersion, NotFound
 from liveloop_core.registry import Registry
+from liveloop_core.release import require_stored
 from liveloop_policies.interfaces import Answer
-from liveloop_policies.weights import read_weights
+from liveloop_policies.weights import Weights, read_weights
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.learner import Learner, Parity
 
@@ -44,23 +45,27 @@ class Auditor:
         return parity
 
     def audit(self, answers: Sequence[Answer]) -> Parity | None:
-        by_version: dict[int, list[Answer]] = defaultdict(list)
-        for answer in answers:
-            by_version[answer.record.version].append(answer)
-        checked: list[Answer] = []
-        recomputed: list[torch.Tensor] = []
-        for version, made in by_version.items():
+        """An answer that a swap cut through is scored under each version, for that version's span."""
+        scored: dict[tuple[int, int], torch.Tensor] = {}  # by position and version
+        for version in sorted({version for answer in answers for version in answer.versions}):
+            made = [at for at, answer in enumerate(answers) if version in answer.versions]
             try:
-                weights = self._learner.weights
-                if version != weights.version:
-                    weights = read_weights(self._registry.store, self._registry.manifest(version))
-                recomputed += self._learner.audit(made, weights)
-                checked += made
+                found = self._learner.audit([answers[at] for at in made], self._weights(version))
+                scored |= {(at, version): logprobs for at, logprobs in zip(made, found, strict=True)}
             except (BadVersion, NotFound, RuntimeError) as error:
                 logger.warning(
                     "answers of %s@%d are not audited: %s", self._registry.instance, version, error
                 )
+        checked = [at for at, answer in enumerate(answers) if all((at, v) in scored for v in answer.versions)]
         if not checked:
             return None
-        self.latest = self._learner.parity(checked, recomputed)
+        recomputed = [scored[at, version][span] for at in checked for version, span in answers[at].spans]
+        self.latest = self._learner.parity([answers[at] for at in checked], recomputed)
         return self.latest
+
+    def _weights(self, version: int) -> Weights:
+        if version == self._learner.weights.version:
+            return self._learner.weights
+        require_stored(self._registry.release(), version)
+        manifest = self._registry.manifest(version)
+        return read_weights(self._registry.store, manifest, self._learner.scorer.base_tensors)

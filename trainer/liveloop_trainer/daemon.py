@@ -34,7 +34,6 @@ def run_trainer(
     on_loaded: Callable[[], None] = lambda: None,
 ) -> None:
     """Train every policy until `stop` is set. An update under way is finished first."""
-    # One at a time: loading a model changes torch's global state.
     learners = {name: Learner(make_scorer(policy), policy.train) for name, policy in config.policies.items()}
     on_loaded()
     with ThreadPoolExecutor(len(learners), "trainer") as pool:

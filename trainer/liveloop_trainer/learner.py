@@ -105,9 +105,7 @@ class Learner:
     def _step(self, samples: Sequence[Sample], advantages: torch.Tensor) -> Update:
         answers = [sample.answer for sample in samples]
         before, kept, report = self._accumulate_gradient(answers, advantages)
-        if fresh := [
-            at for at, answer in enumerate(answers) if answer.record.version == self.weights.version
-        ]:
+        if fresh := [at for at, answer in enumerate(answers) if answer.versions == {self.weights.version}]:
             parity = self.parity([answers[at] for at in fresh], [before[at] for at in fresh])
             report["parity_error"] = parity.error
             if not parity.passed:
@@ -135,7 +133,7 @@ class Learner:
         for positions in self.scorer.split(answers):
             inputs = self._loss_input([answers[at] for at in positions], advantages[positions])
             loss = policy_gradient(inputs, self._config)
-            (loss.terms.sum() / actions).backward()
+            self.optimizer.accumulate(loss.terms.sum() / actions)
             logprobs = inputs.logprobs.detach().cpu().split(inputs.lengths)
             for at, answer_logprobs, keep in zip(positions, logprobs, loss.kept.tolist(), strict=True):
                 before[at], kept[at] = answer_logprobs, keep

@@ -1,4 +1,4 @@
-"""Adam, with a state that is plain named tensors, so that it is stored as safetensors."""
+"""Adam in float32, with a state that is plain named tensors, so that it is stored as safetensors."""
 
 import torch
 
@@ -9,36 +9,57 @@ BETAS = (0.0, 0.99)
 
 
 class Optimizer:
+    """A half-precision parameter follows a float32 master, since most steps are too small to change it."""
+
     def __init__(self, parameters: dict[str, torch.nn.Parameter], state: Tensors) -> None:
         """An empty state starts afresh."""
-        self._parameters = parameters
-        self._adam = torch.optim.Adam(parameters.values(), betas=BETAS, fused=True)
-        self._adam.zero_grad()
+        self._masters: Tensors = {}
+        self._followers: Tensors = {}
         for name, parameter in parameters.items():
+            parameter.grad, self._masters[name] = None, parameter
+            if parameter.dtype != torch.float32:
+                start = state.get(f"{name}:master", parameter.detach())
+                self._masters[name] = start.to(parameter.device, torch.float32, copy=True)
+                self._followers[name] = parameter
+        self._adam = torch.optim.Adam(self._masters.values(), betas=BETAS, fused=True)
+        for name, master in self._masters.items():
             if f"{name}:step" in state:
-                self._adam.state[parameter] = {
-                    "step": state[f"{name}:step"].to(parameter.device, copy=True),
-                    "exp_avg": torch.zeros_like(parameter),
-                    "exp_avg_sq": state[f"{name}:exp_avg_sq"].to(parameter.device, copy=True),
+                self._adam.state[master] = {
+                    "step": state[f"{name}:step"].to(master.device, copy=True),
+                    "exp_avg": torch.zeros_like(master),
+                    "exp_avg_sq": state[f"{name}:exp_avg_sq"].to(master.device, copy=True),
                 }
 
     def state(self) -> Tensors:
         """A copy. Without momentum the first moment is the last gradient, which no later step reads."""
-        return {
-            f"{name}:{part}": moments[part].to("cpu", copy=True)
-            for name, parameter in self._parameters.items()
-            if (moments := self._adam.state.get(parameter))
-            for part in ("step", "exp_avg_sq")
-        }
+        held = {f"{name}:master": self._masters[name] for name in self._followers}
+        for name, master in self._masters.items():
+            if moments := self._adam.state.get(master):
+                held |= {f"{name}:{part}": moments[part] for part in ("step", "exp_avg_sq")}
+        return {name: tensor.to("cpu", copy=True) for name, tensor in held.items()}
 
+    def accumulate(self, loss: torch.Tensor) -> None:
+        """Add one micro-batch's gradient, in float32."""
+        loss.backward()
+        for name, follower in self._followers.items():
+            if follower.grad is not None:
+                master = self._masters[name]
+                master.grad = (
+                    follower.grad.float() if master.grad is None else master.grad.add_(follower.grad)
+                )
+                follower.grad = None
+
+    @torch.no_grad()
     def step(self, rate: float, max_grad_norm: float) -> float:
         """Returns the gradient's norm before clipping."""
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), max_grad_norm)
+        norm = torch.nn.utils.clip_grad_norm_(self._masters.values(), max_grad_norm)
         self._adam.param_groups[0]["lr"] = rate
         self._adam.step()
         self._adam.zero_grad()
+        for name, follower in self._followers.items():
+            follower.copy_(self._masters[name])
         return norm.item()
 
+    @torch.no_grad()
     def is_finite(self) -> bool:
-        with torch.no_grad():
-            return bool(torch.nn.utils.get_total_norm(list(self._parameters.values())).isfinite())
+        return bool(torch.nn.utils.get_total_norm(list(self._masters.values())).isfinite())

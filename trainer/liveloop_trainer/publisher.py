@@ -3,31 +3,39 @@
 import json
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import replace
 
-from liveloop_core import release as releases
-from liveloop_core.config import ReleaseConfig
-from liveloop_core.errors import BadVersion, NotFound
+from liveloop_core import publishing
+from liveloop_core.config import PolicyConfig
+from liveloop_core.errors import BadVersion
 from liveloop_core.registry import Registry
+from liveloop_core.replicas import Replicas
 from liveloop_core.transaction import Change
 from liveloop_core.units import now_ms
-from liveloop_policies.weights import Tensors, read_tensors, read_weights, write_component, write_tensors
+from liveloop_policies.weights import (
+    ComponentWeights,
+    Tensors,
+    base_as_parent,
+    read_tensors,
+    read_weights,
+    write_component,
+    write_tensors,
+)
 from liveloop_proto.v1.version_pb2 import Manifest, Release
 from liveloop_trainer.learner import Learner, Update
 from liveloop_trainer.lease import Lease
 
 logger = logging.getLogger(__name__)
 
-KEPT_OPTIMIZER_STATES = 4
-
 
 class Overtaken(Exception):
-    """A rollback came while the update ran, so the update is void."""
+    """A rollback or an import came while the update ran, so the update is void."""
 
 
 class Publisher:
-    def __init__(self, learner: Learner, registry: Registry, lease: Lease, config: ReleaseConfig) -> None:
+    def __init__(self, learner: Learner, registry: Registry, lease: Lease, config: PolicyConfig) -> None:
         self._learner, self._registry, self._lease, self._config = learner, registry, lease, config
+        self._replicas = Replicas(lease.client, registry.instance)
         self._position: tuple[int, int] | None = None  # the head that the learner holds, and the rewinds
 
     def follow_head(self) -> None:
@@ -36,11 +44,9 @@ class Publisher:
         if (release.head, release.rewinds) == self._position:
             return
         self._head = self._registry.manifest(release.head)
-        self._learner.restore(
-            read_weights(self._registry.store, self._head), self._optimizer_state(self._head)
-        )
-        self._position = (release.head, release.rewinds)
-        self._registry.archive(self._registry.manifest(release.latest))  # a crash may have come before this
+        weights = read_weights(self._registry.store, self._head, self._learner.scorer.base_tensors)
+        self._learner.restore(weights, self._optimizer_state(self._head))
+        self._parents, self._position = weights.components, (release.head, release.rewinds)
         logger.info("training %s from version %d", self._registry.instance, release.head)
 
     def publish(self, update: Update, also: Callable[[Change, int], None]) -> int:
@@ -48,25 +54,29 @@ class Publisher:
         registry, position, self._position = self._registry, self._position, None
         manifest = self._store(registry.next_number(registry.release()), update)
 
-        def commit(release: Release, change: Change) -> Release:
+        def describe(release: Release, change: Change) -> Manifest:
             if (release.head, release.rewinds) != position or release.latest >= manifest.version:
                 raise Overtaken
-            registry.add(change, manifest)
             also(change, manifest.version)
-            return releases.publish(release, manifest.version, self._config)
+            return manifest
 
-        release = registry.decide(commit, lease=self._lease.token)
+        release = publishing.publish(
+            registry, self._replicas, self._config, describe, lease=self._lease.token
+        )
         self._learner.name_version(manifest.version)
         self._head, self._position = manifest, (release.head, release.rewinds)
-        registry.archive(manifest)
-        self._collect_optimizer_state(manifest)
+        trained = self._learner.weights.components
+        self._parents = {
+            name: replace(part, stored=manifest.components[name]) for name, part in trained.items()
+        }
         return manifest.version
 
     def _store(self, version: int, update: Update) -> Manifest:
         store, instance = self._registry.store, self._registry.instance
         components = dict(self._head.components)
         for name, weights in self._learner.weights.components.items():
-            components[name] = write_component(store, instance, version, weights)
+            parent = self._parent(name) if weights.lora is None else None
+            components[name] = write_component(store, instance, version, weights, parent)
         return Manifest(
             instance=instance,
             version=version,
@@ -79,15 +89,15 @@ class Publisher:
             optimizer=write_tensors(store, f"{instance}/optimizer", self._learner.optimizer.state()),
         )
 
+    def _parent(self, name: str) -> ComponentWeights:
+        scorer = self._learner.scorer
+        return self._parents.get(name) or base_as_parent(
+            scorer.base_tensors(name, scorer.dtype), scorer.dtype
+        )
+
     def _optimizer_state(self, manifest: Manifest) -> Tensors:
         try:
             return read_tensors(self._registry.store, manifest.optimizer) if manifest.optimizer.path else {}
         except BadVersion as error:
             logger.warning("the optimiser starts afresh from version %d: %s", manifest.version, error)
             return {}
-
-    def _collect_optimizer_state(self, newest: Manifest) -> None:
-        with suppress(NotFound):
-            old = self._registry.manifest(newest.version - KEPT_OPTIMIZER_STATES).optimizer
-            if old.path and old.path != newest.optimizer.path:
-                self._registry.store.delete(old.path)

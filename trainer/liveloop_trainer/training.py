@@ -34,7 +34,7 @@ class Training:
         self._auditor = Auditor(learner, registry)
         self._joiner = Joiner(lease, config, self._auditor.notice)
         self._batches = Batches(lease.client, registry.instance, config, learner.scorer.fault)
-        self._publisher = Publisher(learner, registry, lease, config.release)
+        self._publisher = Publisher(learner, registry, lease, config)
         self._batch_may_be_ready, self._ended = threading.Event(), threading.Event()
 
     def run(self, stop: threading.Event) -> None:
@@ -90,7 +90,9 @@ class Training:
         try:
             version = self._publisher.publish(update, enter)
         except Overtaken:
-            logger.info("%s was rolled back during an update, which is made again", self._instance)
+            logger.info(
+                "%s was rolled back or imported into during an update, which is made again", self._instance
+            )
         else:
             reward = update.report["reward_mean"]
             logger.info(

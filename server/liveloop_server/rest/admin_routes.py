@@ -1,18 +1,24 @@
 """The routes under /admin. A policy may be named by its model's id, which holds a slash."""
 
 from asyncio import to_thread
-from typing import Annotated
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, BinaryIO
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, HTTPException, Query, Request, Response
+from fastapi.responses import StreamingResponse
 from pydantic import Field
 
-from liveloop_server import admin
+from liveloop_server import admin, transfer
 from liveloop_server.admin import MAX_VERSIONS_LISTED, Json
 from liveloop_server.rest.bodies import read_json, takes
 from liveloop_server.service import Service
 from liveloop_server.validation import Checked
 
 Version = Annotated[int, Field(ge=0, lt=2**32)]
+
+_TAR_TYPE = "application/x-tar"
+_TAR = {"content": {_TAR_TYPE: {"schema": {"type": "string", "format": "binary"}}}}
 
 
 class Reload(Checked):
@@ -54,6 +60,23 @@ def admin_routes(service: Service) -> APIRouter:
         Checked.check(await read_json(request, empty={}))
         return await to_thread(admin.resume, service.find(policy))
 
+    @router.post("/policies/{policy:path}/import", openapi_extra={"requestBody": _TAR})
+    async def import_version(policy: str, request: Request) -> Json:
+        found = service.find(policy)
+        with transfer.scratch_file(found) as archive:
+            await _receive(request, archive, transfer.max_import_bytes(found))
+            return await to_thread(transfer.import_archive, found, archive)
+
+    @router.get(
+        "/policies/{policy:path}/versions/{version}/export", response_class=Response, responses={200: _TAR}
+    )
+    def export_version(policy: str, version: Version, merged: bool = False) -> Response:
+        with transfer.scratch_file(found := service.find(policy)) as archive:
+            transfer.export_archive(found, version, merged, archive)
+            # An open file outlives its name, so nothing is left behind however the download ends.
+            headers, file = {"content-length": str(archive.stat().st_size)}, archive.open("rb")
+        return StreamingResponse(_chunks(file), headers=headers, media_type=_TAR_TYPE)
+
     @router.get("/policies/{policy:path}")
     def status(policy: str) -> Json:
         return admin.status(service, policy)
@@ -63,3 +86,17 @@ def admin_routes(service: Service) -> APIRouter:
         return admin.inference(service, id)
 
     return router
+
+
+async def _receive(request: Request, path: Path, limit: int) -> None:
+    with path.open("wb") as file:
+        async for chunk in request.stream():
+            if file.tell() + len(chunk) > limit:
+                raise HTTPException(413, f"the archive is larger than {limit} bytes, and so than the model")
+            await to_thread(file.write, chunk)
+
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        while chunk := file.read(1 << 20):
+            yield chunk

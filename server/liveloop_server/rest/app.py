@@ -32,7 +32,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
     @app.get("/readyz")
     async def ready() -> dict[str, str]:
         if waiting := service.unready():
-            raise Unavailable(f"no version of {', '.join(waiting)} is loaded: the server's log says why")
+            raise Unavailable(f"{', '.join(waiting)} cannot be served now: the server's log says why")
         return {"status": "ok"}
 
     app.include_router(inference_routes(service), dependencies=[Depends(admit_caller)])

@@ -1,0 +1,75 @@
+"""Committing a new version, whoever made it, and collecting the files that it makes needless."""
+
+import logging
+from collections.abc import Callable, Iterable
+
+from liveloop_core import release as releases
+from liveloop_core.config import PolicyConfig
+from liveloop_core.registry import Registry
+from liveloop_core.replicas import Replicas
+from liveloop_core.transaction import Change
+from liveloop_core.units import now_ms
+from liveloop_proto.v1.tensor_pb2 import Blob
+from liveloop_proto.v1.version_pb2 import Component, Manifest, Release
+
+logger = logging.getLogger(__name__)
+
+# A file that no version names may belong to one that is about to be committed.
+_ORPHAN_MS = 86_400_000
+
+
+def publish(
+    registry: Registry,
+    replicas: Replicas,
+    config: PolicyConfig,
+    describe: Callable[[Release, Change], Manifest],
+    *,
+    lease: str = "",
+) -> Release:
+    """`describe` names the version, whose files are stored already, and may add to the same atomic write."""
+    served = [version for replica in replicas.live() for version in replica.held]
+    known: list[int] = []
+
+    def commit(before: Release, change: Change) -> Release:
+        registry.add(change, manifest := describe(before, change))
+        after = releases.publish(before, manifest.version, config.release)
+        known[:] = after.stored
+        return releases.collect(after, config.kept_versions, served)
+
+    release = registry.decide(commit, lease=lease)
+    try:
+        _delete_files(
+            registry,
+            registry.manifests_of(known),
+            release,
+            optimizer_states=4 if config.train.lora_rank else 2,
+        )
+    except OSError as error:
+        logger.warning("old files of %s stay for now: %s", registry.instance, error)
+    return release
+
+
+def blobs_of(component: Component) -> list[Blob]:
+    """In the order of their writing."""
+    return [blob for blob in (component.weights, *component.full.deltas) if blob.path]
+
+
+def _delete_files(registry: Registry, known: list[Manifest], release: Release, optimizer_states: int) -> None:
+    kept = [manifest for manifest in known if manifest.version in release.stored]
+    needed = _weight_paths(kept) | {manifest.optimizer.path for manifest in kept[-optimizer_states:]}
+    committed = _weight_paths(known) | {manifest.optimizer.path for manifest in known}
+    for folder in (f"{registry.instance}/weights", f"{registry.instance}/optimizer"):
+        for name in registry.store.names(folder):
+            written, path = name.lstrip(".").partition("-")[0], f"{folder}/{name}"
+            is_orphan = written.isdecimal() and now_ms() - int(written) > _ORPHAN_MS
+            if path not in needed and (path in committed or is_orphan):
+                registry.store.delete(path)
+
+
+def _weight_paths(manifests: Iterable[Manifest]) -> set[str]:
+    return {
+        blob.path
+        for manifest in manifests
+        for part in manifest.components.values()
+        for blob in blobs_of(part)
+    }

@@ -1,0 +1,95 @@
+"""Weights in and out of a policy, as tar archives of flat folders. Every function blocks."""
+
+import json
+import re
+import shutil
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from liveloop_core import publishing
+from liveloop_core.errors import BadVersion, InvalidRequest
+from liveloop_core.transaction import Change
+from liveloop_core.units import now_ms
+from liveloop_policies.weights import write_component
+from liveloop_proto.v1.version_pb2 import Manifest, Release
+from liveloop_server.admin import Json
+from liveloop_server.policy import Policy
+
+MAX_FILES = 1024
+
+
+def max_import_bytes(policy: Policy) -> int:
+    """The model in float32 twice over, which leaves room for an untied head."""
+    return 8 * policy.sampler.parameter_count + (64 << 20)
+
+
+@contextmanager
+def scratch_file(policy: Policy) -> Iterator[Path]:
+    with _scratch_folder(policy) as folder:
+        yield folder / "weights.tar"
+
+
+def import_archive(policy: Policy, archive: Path) -> Json:
+    """Store the weights as the next version, which is released as a trained one would be."""
+    with _scratch_folder(policy) as folder:
+        _unpack(archive, folder)
+        try:
+            weights = policy.sampler.read_folder(folder)
+        except BadVersion as error:
+            raise InvalidRequest(f"the weights are refused: {error}", code=error.code) from None
+        registry = policy.registry
+        written = {
+            name: write_component(registry.store, policy.name, 0, part) for name, part in weights.items()
+        }
+
+    def describe(release: Release, _: Change) -> Manifest:
+        version = registry.next_number(release)
+        for component in written.values():
+            component.version = version
+        return Manifest(
+            instance=policy.name,
+            version=version,
+            parent=release.head,
+            created_ms=now_ms(),
+            base=policy.sampler.base,
+            components=written,
+            report=json.dumps({"outcome": "imported", "version": version}),
+        )
+
+    release = publishing.publish(registry, policy.replicas, policy.config, describe)
+    return {"policy": policy.name, "version": release.latest, "released": release.version == release.latest}
+
+
+def export_archive(policy: Policy, version: int, merged: bool, archive: Path) -> None:
+    weights = policy.versions.read(version)
+    with _scratch_folder(policy) as folder, tarfile.open(archive, "w") as tar:
+        policy.sampler.write_folder(weights, folder, merged)
+        for path in sorted(filter(Path.is_file, folder.iterdir())):
+            tar.add(path, path.name)
+            path.unlink()
+
+
+@contextmanager
+def _scratch_folder(policy: Policy) -> Iterator[Path]:
+    """In the state folder, as the system's temporary one is often small, or is memory."""
+    with tempfile.TemporaryDirectory(prefix="transfer-", dir=policy.folder) as folder:
+        yield Path(folder)
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    try:
+        with tarfile.open(archive, "r:") as tar:
+            for count, member in enumerate(tar, 1):
+                if count > MAX_FILES:
+                    raise InvalidRequest(f"the archive holds more than {MAX_FILES} files")
+                name = re.fullmatch(
+                    r"(?:\./)?(\w[\w .-]{0,200}\.(?:safetensors|json))", member.name, re.ASCII
+                )
+                if name and member.isfile() and not member.issparse() and (source := tar.extractfile(member)):
+                    with (folder / name[1]).open("wb") as target:
+                        shutil.copyfileobj(source, target, 1 << 20)
+    except (tarfile.TarError, ValueError) as error:
+        raise InvalidRequest(f"the body is not a whole, uncompressed tar archive: {error}") from None
