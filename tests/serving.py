@@ -73,7 +73,7 @@ class Api:
 
 
 class Server(Api):
-    def __init__(self, folder, redis_url, store, spool, access=None, others=None, **settings):
+    def __init__(self, folder, redis_url, store, spool, access=None, others=None, grpc=False, **settings):
         """`others` holds the settings of further policies, by name."""
         policies = {POLICY: settings} | (others or {})
         common = {"kind": "language", "model": str(folder)}
@@ -84,9 +84,13 @@ class Server(Api):
         listener, self.stop = claim_port("127.0.0.1", 0), threading.Event()
         listen(listener)
         super().__init__(f"http://127.0.0.1:{listener.getsockname()[1]}")
-        arguments = (self.service, access or Access(), listener, self.stop)
+        claim = claim_port("127.0.0.1", 0) if grpc else None
+        self.grpc_address = claim and f"127.0.0.1:{claim.getsockname()[1]}"
+        arguments = (self.service, access or Access(), listener, self.stop, claim)
         self._thread = threading.Thread(target=replica.serve, args=arguments)
         self._thread.start()
+        if grpc:
+            self.http.get("/healthz")  # which is answered once gRPC listens
 
     def close(self):
         if not self.http.is_closed:

@@ -81,7 +81,7 @@ class TrainConfig(Section):
     max_wait: Duration = 60.0
     """After this long a smaller batch is trained on, at a rate scaled down to its size."""
     learning_rate: float = Field(1e-4, ge=0)
-    """For Adam; with `lora_rank = 0` the default is 2e-6. At 0 the trainer only audits and reports."""
+    """For Adam; with `lora_rank = 0` the default is 1e-5. At 0 the trainer only audits and reports."""
     lora_rank: int = Field(16, ge=0, le=512)
     """The rank of the adapter on every linear layer; its alpha is twice this. 0 trains all weights."""
     micro_batch_tokens: int = Field(2048, ge=1)
@@ -109,7 +109,7 @@ class TrainConfig(Section):
     @classmethod
     def _slow_down_for_full_weights(cls, data: Any) -> Any:
         is_full = isinstance(data, dict) and data.get("lora_rank") == 0
-        return {"learning_rate": 2e-6} | data if is_full else data
+        return {"learning_rate": 1e-5} | data if is_full else data
 
 
 class ReleaseConfig(Section):
@@ -154,6 +154,10 @@ class LanguageConfig(PolicyConfig):
     """Tokens in a prompt and its answer. Unset: the model's limit, or what the cache holds if less."""
     cache_tokens: int | None = Field(None, ge=2)
     """The transformers engine's cache size. Unset: 40% of free CUDA memory, or 2 GiB on other devices."""
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
+    """How the model writes tool calls. `auto` finds out from its chat template."""
+    reasoning_parser: Literal["auto", "think", "none"] = "auto"
+    """Whether a `<think>` block is returned as `reasoning`. `auto`: if the chat template has such blocks."""
     max_running: int = Field(64, ge=1)
     """Sequences generated at once."""
     max_queue: int = Field(256, ge=0)

@@ -14,6 +14,8 @@ from liveloop_proto.v1.version_pb2 import Component, Manifest, Release
 
 logger = logging.getLogger(__name__)
 
+KEPT_OPTIMIZER_STATES = 4
+_KEPT_FULL_OPTIMIZER_STATES = 2  # each is up to four times the model's size
 # A file that no version names may belong to one that is about to be committed.
 _ORPHAN_MS = 86_400_000
 
@@ -37,13 +39,9 @@ def publish(
         return releases.collect(after, config.kept_versions, served)
 
     release = registry.decide(commit, lease=lease)
+    states = KEPT_OPTIMIZER_STATES if config.train.lora_rank else _KEPT_FULL_OPTIMIZER_STATES
     try:
-        _delete_files(
-            registry,
-            registry.manifests_of(known),
-            release,
-            optimizer_states=4 if config.train.lora_rank else 2,
-        )
+        _delete_files(registry, registry.manifests_of(known), release, states)
     except OSError as error:
         logger.warning("old files of %s stay for now: %s", registry.instance, error)
     return release

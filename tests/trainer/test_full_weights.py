@@ -3,6 +3,7 @@ import torch
 
 from liveloop_core.config import TrainConfig
 from liveloop_core.registry import Registry
+from liveloop_policies import deltas
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.checkpoint import COMPONENT
 from liveloop_policies.weights import ComponentWeights, Weights, read_weights
@@ -19,7 +20,7 @@ FULL = TrainConfig(lora_rank=0, batch_size=8, learning_rate=1e-3)
 
 
 def test_the_default_rate_is_lower_for_full_weights():
-    assert TrainConfig(lora_rank=0).learning_rate < TrainConfig().learning_rate / 10
+    assert TrainConfig(lora_rank=0).learning_rate == 1e-5 < TrainConfig(lora_rank=8).learning_rate
 
 
 def test_steps_too_small_for_bfloat16_add_up():
@@ -91,3 +92,18 @@ def test_an_answer_that_a_swap_cut_through_is_audited_span_by_span(folder, redis
     assert not Auditor(learner, registry).audit([Answer(record)]).passed
     record.outputs[0].spans.add(start=5, version=1)
     assert Auditor(learner, registry).audit([Answer(record)]).error < 1e-5
+
+
+def test_a_bfloat16_step_at_a_usual_rate_is_a_small_delta():
+    """On weights as small as a new model's, which is the hard case: the smaller they are, the more change."""
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.nn.Parameter((0.02 * torch.randn(500_000, generator=generator)).bfloat16())
+    optimizer = Optimizer({"w": weight}, {})
+    for _ in range(5):
+        old = {"w": weight.detach().clone()}
+        optimizer.accumulate((weight * torch.randn(500_000, generator=generator)).sum())
+        optimizer.step(1e-6, 1e9)
+        frames = deltas.difference(old, {"w": weight.detach()})
+        assert 0 < frames["w"].nbytes < 0.05 * weight.nbytes
+        deltas.apply(old, frames)
+        assert torch.equal(old["w"], weight)

@@ -7,7 +7,7 @@ import pytest
 
 from liveloop_core.config import RewardsConfig
 from liveloop_core.log import Log
-from liveloop_trainer.publisher import KEPT_OPTIMIZER_STATES
+from liveloop_core.publishing import KEPT_OPTIMIZER_STATES
 from tests.core.helpers import POLICY
 
 
