@@ -126,8 +126,9 @@ class Versions:
         if not self._sampler.holds_one_version:
             yield
             return
+        arrivals: list[Use] = []
         with self._lock:
-            self._arrivals = arrivals = []
+            self._arrivals = arrivals
         try:
             while self._is_needed_as_it_is():
                 time.sleep(0.002)

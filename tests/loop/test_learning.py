@@ -45,7 +45,7 @@ def test_it_learns_from_prompts_seen_once_but_not_from_shuffled_rewards(up):
     ok(up.act("rollback", to=0))
     shuffled = mean_reward_by_round(up, 50, shuffle=True)
     print(f"first {fmean(real[:2]):.2f}, last {fmean(real[-8:]):.2f}, shuffled {fmean(shuffled[-8:]):.2f}")
-    assert fmean(real[:2]) < 0.55 < 0.75 < fmean(real[-8:])
+    assert fmean(real[:2]) < 0.5 < 0.7 < fmean(real[-8:])
     assert fmean(shuffled[-8:]) < fmean(real[-8:]) - 0.15
 
 

@@ -208,7 +208,7 @@ class TestNothingMoves:
     def test_when_every_answer_is_stale(self, check):
         def spoil(_, answers, patch):
             for answer in answers:
-                answer.record.version, answer.output.logprobs[:] = 0, [-1e-4] * 3
+                answer.output.spans[0].version, answer.output.logprobs[:] = 0, [-1e-4] * 3
 
         check(spoil, "stale", "stale", kl_mask=0.01)
 

@@ -81,7 +81,7 @@ def test_answers_that_name_the_wrong_version_are_not_trained_on_and_training_rec
     loop.serve(1)
     mislabelled = loop.serving.records(4, 1)
     for made in mislabelled:
-        made.version = 0
+        made.version = made.outputs[0].spans[0].version = 0
     with loop.trainer():
         loop.send(mislabelled)
         assert loop.settle().dropped == {"parity_failed": 4}

@@ -29,6 +29,7 @@ def create_app(service: Service, access: Access) -> FastAPI:
     async def alive() -> dict[str, str]:
         return {"status": "ok"}
 
+    @app.get("/health")  # vLLM's name for it
     @app.get("/readyz")
     async def ready() -> dict[str, str]:
         if waiting := service.unready():
