@@ -21,7 +21,7 @@ def check(arguments: Namespace) -> None:
 def serve(arguments: Namespace) -> None:
     stop, config, access = startup.Stop(), startup.read_config(arguments), Access.from_environment()
     access.require_safe(arguments.host)
-    with startup.claim_port(arguments.host, arguments.port) as listener:
+    with startup.claim_ports(arguments) as (listener, grpc_claim):
         client, store = _connect(arguments), Store(startup.store_location(arguments))
 
         from liveloop_server import replica
@@ -33,7 +33,7 @@ def serve(arguments: Namespace) -> None:
             startup.listen(listener)
             url = startup.server_url(arguments.host, listener.getsockname()[1])
             logger.info("listening on %s/v1 with the models %s", url, ", ".join(config.policies))
-            replica.serve(service, access, listener, stop)
+            replica.serve(service, access, listener, stop, grpc_claim)
 
 
 def train(arguments: Namespace) -> None:

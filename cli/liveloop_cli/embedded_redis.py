@@ -59,29 +59,32 @@ def free_port(wanted: int = 0) -> int:
 def find_server() -> Path:
     if found := shutil.which("valkey-server") or shutil.which("redis-server"):
         return Path(found)
-    prefix = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "liveloop" / "valkey"
-    if not (prefix / "bin" / "valkey-server").exists():
-        _install(prefix)
-    return prefix / "bin" / "valkey-server"
+    return from_conda_forge("valkey-server", "valkey", "put redis-server on PATH, or give --redis URL")
 
 
-def _install(prefix: Path) -> None:
+def from_conda_forge(program: str, folder: str, remedy: str) -> Path:
+    """A program from the package of that name, which is installed into `folder` of the user's cache once."""
+    prefix = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "liveloop" / folder
+    if not (path := prefix / "bin" / program).exists():
+        try:
+            _install(program, prefix)
+        except Exception as error:  # rattler's errors have no common base
+            if not path.exists():
+                raise ConfigError(f"cannot install {program} ({error}): {remedy}") from None
+    return path
+
+
+def _install(package: str, prefix: Path) -> None:
     import rattler
 
     async def install(folder: Path) -> None:
         system = rattler.VirtualPackage.detect()
-        records = await rattler.solve(["conda-forge"], ["valkey-server"], virtual_packages=system)
+        records = await rattler.solve(["conda-forge"], [package], virtual_packages=system)
         await rattler.install(records, folder, show_progress=False)
 
-    logger.info("no Redis on PATH: installing Valkey from conda-forge into %s", prefix)
+    logger.info("no %s on PATH: installing it from conda-forge into %s", package, prefix)
     prefix.parent.mkdir(parents=True, exist_ok=True)
     # Moved into place whole, so that an interrupted or simultaneous install leaves nothing half made.
     with tempfile.TemporaryDirectory(dir=prefix.parent) as scratch:
-        try:
-            asyncio.run(install(Path(scratch) / "valkey"))
-            (Path(scratch) / "valkey").rename(prefix)
-        except Exception as error:  # rattler's errors have no common base
-            if not (prefix / "bin" / "valkey-server").exists():
-                raise ConfigError(
-                    f"cannot install Valkey ({error}): put redis-server on PATH, or give --redis URL"
-                ) from None
+        asyncio.run(install(Path(scratch) / prefix.name))
+        (Path(scratch) / prefix.name).rename(prefix)

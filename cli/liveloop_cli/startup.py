@@ -5,6 +5,8 @@ import signal
 import socket
 import threading
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from liveloop_core.config import Config, config_for_model, load_config
@@ -43,7 +45,17 @@ def store_location(arguments: Namespace) -> str:
     return str(arguments.store or state_folder(arguments) / "store")
 
 
-def claim_port(host: str, port: int) -> socket.socket:
+@contextmanager
+def claim_ports(arguments: Namespace) -> Iterator[tuple[socket.socket, socket.socket]]:
+    """REST's and gRPC's."""
+    with (
+        claim_port(arguments.host, arguments.port) as rest,
+        claim_port(arguments.host, arguments.grpc_port, "--grpc-port") as grpc,
+    ):
+        yield rest, grpc
+
+
+def claim_port(host: str, port: int, flag: str = "--port") -> socket.socket:
     """Bound but not listening, so that callers are refused, not left hanging, while the models load."""
     listener = socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
@@ -53,7 +65,7 @@ def claim_port(host: str, port: int) -> socket.socket:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
-        raise ConfigError(f"cannot listen on {host} port {port}: {error.strerror}") from None
+        raise ConfigError(f"cannot listen on {host} port {port}: {error.strerror}; see {flag}") from None
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or another server could bind it too
     return listener
 

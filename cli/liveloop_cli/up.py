@@ -28,8 +28,9 @@ def up(arguments: Namespace) -> None:
     stop = startup.Stop()
     startup.read_config(arguments)
     Access.from_environment().require_safe(arguments.host)
-    with startup.claim_port(arguments.host, arguments.port) as listener:
-        port = listener.getsockname()[1]
+    with startup.claim_ports(arguments) as claims:
+        # Chosen here, so that a restarted server comes back on the same ports.
+        port, grpc_port = (claim.getsockname()[1] for claim in claims)
     folder = startup.state_folder(arguments)
     with ExitStack() as stack:
         inherited = _lock(folder, stack)
@@ -43,7 +44,7 @@ def up(arguments: Namespace) -> None:
             )
             _wait_for_redis(redis, embedded, stop)
             stack.callback(_publish_url(folder, url := embedded.url).unlink, missing_ok=True)
-        listening = ["--host", arguments.host, "--port", str(port), "--grpc-port", str(arguments.grpc_port)]
+        listening = ["--host", arguments.host, "--port", str(port), "--grpc-port", str(grpc_port)]
         daemons = [
             supervisor.start(Child("server", _command("serve", arguments) + listening, _environment(url))),
             supervisor.start(Child("trainer", _command("train", arguments), _environment(url))),

@@ -4,8 +4,8 @@ import asyncio
 import os
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
-from contextlib import aclosing, closing
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
+from contextlib import aclosing, closing, contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
@@ -32,7 +32,10 @@ _PASSING = (None, 429, 502, 503, 504)
 
 
 class Client:
-    """Arguments default to LIVELOOP_URL, LIVELOOP_API_KEY and LIVELOOP_ADMIN_KEY. Threads may share one."""
+    """Speaks REST, or gRPC to a grpc:// URL. Threads may share one.
+
+    Arguments default to LIVELOOP_URL, LIVELOOP_API_KEY and LIVELOOP_ADMIN_KEY.
+    """
 
     def __init__(
         self,
@@ -273,11 +276,27 @@ class AsyncClient:
 
 
 def _connect(target: Target) -> Transport:
-    return Rest(target)
+    if not target.is_grpc:
+        return Rest(target)
+    with _needing_grpc():
+        from liveloop._grpc import Grpc
+    return Grpc(target)
 
 
 def _connect_async(target: Target) -> AsyncTransport:
-    return AsyncRest(target)
+    if not target.is_grpc:
+        return AsyncRest(target)
+    with _needing_grpc():
+        from liveloop._grpc import AsyncGrpc
+    return AsyncGrpc(target)
+
+
+@contextmanager
+def _needing_grpc() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise LiveloopError(f"a grpc:// URL needs {error.name}: install liveloop[grpc]") from None
 
 
 def _import(transport: Transport, given_up: threading.Event, policy: str, folder: Path) -> Json:

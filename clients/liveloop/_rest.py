@@ -9,7 +9,7 @@ from urllib.parse import quote
 import httpx
 
 from liveloop._archives import Archive
-from liveloop._transport import Call, Target, encode
+from liveloop._transport import TRANSFERS, Call, Target, encode
 from liveloop._types import Json, LiveloopError
 
 _LIMITS = httpx.Limits(max_connections=1000, max_keepalive_connections=100)
@@ -27,7 +27,6 @@ _ROUTES = {
     "ImportVersion": "POST /admin/policies/{policy}/import",
     "ExportVersion": "GET /admin/policies/{policy}/versions/{version}/export",
 }
-_TRANSFERS = ("ImportVersion", "ExportVersion")  # they take as long as the weights are large
 
 
 class Rest:
@@ -105,7 +104,7 @@ def _request(target: Target, call: Call, archive: Archive | None = None) -> http
     elif verb == "POST":
         headers |= {"content-type": "application/json"}
         content = encode(fields["rewards"] if call.method == "SendRewards" else fields)
-    patience = None if call.method in _TRANSFERS else target.timeout
+    patience = None if call.method in TRANSFERS else target.timeout
     return httpx.Request(
         verb,
         target.url + route.format_map(in_path),

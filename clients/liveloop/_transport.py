@@ -11,6 +11,7 @@ from liveloop._archives import Archive
 from liveloop._types import Json, LiveloopError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
+TRANSFERS = ("ImportVersion", "ExportVersion")  # no timeout: they take as long as the weights are large
 
 
 class Target:
@@ -29,6 +30,7 @@ class Target:
             self.port = self.parts.port
         except ValueError as error:
             raise self.silence(str(error)) from None
+        self.is_grpc = self.parts.scheme in ("grpc", "grpcs")
         self.is_remote = self.parts.hostname not in ("127.0.0.1", "localhost", "::1")
 
     def credentials(self, is_admin: bool) -> dict[str, str]:

@@ -38,6 +38,8 @@ class Options(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any]
     parallel_tool_calls: bool
     response_format: Mapping[str, Any]
+    reasoning_effort: str
+    chat_template_kwargs: Mapping[str, Any]
     suffix: str
     user: str
     metadata: Mapping[str, str | int | bool]
@@ -75,7 +77,7 @@ class Choice:
     @property
     def message(self) -> Json:
         """To append to the conversation."""
-        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        extras = {"reasoning": self.reasoning, "tool_calls": self.tool_calls}
         return {"role": "assistant", "content": self.text} | {k: v for k, v in extras.items() if v}
 
 

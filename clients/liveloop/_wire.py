@@ -70,7 +70,7 @@ def _content(choice: Json) -> Json:
     message = choice.get("message") or choice.get("delta") or {}
     return {
         "text": choice.get("text") or message.get("content") or "",
-        "reasoning": message.get("reasoning_content") or "",
+        "reasoning": message.get("reasoning") or "",
         "tool_calls": message.get("tool_calls") or [],
         "logprobs": _logprobs(choice.get("logprobs") or {}),
     }

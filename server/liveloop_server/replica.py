@@ -4,12 +4,13 @@ import asyncio
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import uvicorn
 
 from liveloop_server.access import Access
 from liveloop_server.rest.app import create_app
+from liveloop_server.rpc.server import serving_grpc
 from liveloop_server.service import Service
 
 DRAIN_SECONDS = 30
@@ -21,8 +22,17 @@ class _Server(uvicorn.Server):
         yield  # they are the caller's
 
 
-def serve(service: Service, access: Access, listener: socket.socket, stop: threading.Event) -> None:
-    """Once `stop` is set, requests under way are finished and their records kept."""
+def serve(
+    service: Service,
+    access: Access,
+    listener: socket.socket,
+    stop: threading.Event,
+    grpc_claim: socket.socket | None = None,
+) -> None:
+    """Serve REST on `listener`, and gRPC on the port that `grpc_claim` is bound to.
+
+    Once `stop` is set, requests under way are finished and their records kept.
+    """
     config = uvicorn.Config(
         create_app(service, access),
         log_config=None,
@@ -37,11 +47,15 @@ def serve(service: Service, access: Access, listener: socket.socket, stop: threa
     server = _Server(config)
 
     async def run() -> None:
-        serving = asyncio.create_task(server.serve([listener]))
-        while not serving.done():
-            server.should_exit = stop.is_set()
-            await asyncio.wait([serving], timeout=0.1)
-        serving.result()
+        # gRPC is first up and last down, so /readyz speaks for it too, and its health tells of the drain.
+        async with serving_grpc(service, access, grpc_claim) if grpc_claim else nullcontext() as calls:
+            serving = asyncio.create_task(server.serve([listener]))
+            while not (stop.is_set() or serving.done()):
+                await asyncio.wait([serving], timeout=0.1)
+            server.should_exit = True
+            if calls:
+                await calls.drain(DRAIN_SECONDS)
+            await serving
 
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         runner.run(run())

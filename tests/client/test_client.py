@@ -1,4 +1,3 @@
-import asyncio
 import inspect
 import subprocess
 import sys
@@ -10,45 +9,15 @@ import liveloop
 from liveloop import AsyncClient, Client, LiveloopError
 from liveloop_cli.embedded_redis import free_port
 from liveloop_server.access import Access
-from tests.policies.helpers import NO_END
+from tests.policies.helpers import NO_END, paused
 from tests.serving import HELLO, POLICY, publish
+from tests.waiting import wait_for
 
 OPTIONS = {"max_tokens": 20, "seed": 3, "logit_bias": NO_END}
 
 
-class Blocking:
-    """An AsyncClient behind the calls of a Client."""
-
-    def __init__(self, runner, client):
-        self._runner, self._client = runner, client
-
-    def __getattr__(self, name):
-        async def call(*arguments, **options):
-            result = getattr(self._client, name)(*arguments, **options)
-            return [delta async for delta in result] if inspect.isasyncgen(result) else await result
-
-        return lambda *arguments, **options: self._runner.run(call(*arguments, **options))
-
-
-@pytest.fixture(params=["sync", "async"])
-def connect(request):
-    with asyncio.Runner() as runner:
-        clients = []
-
-        def make(url, **options):
-            is_sync = request.param == "sync"
-            clients.append(
-                Client(url, **options) if is_sync else Blocking(runner, AsyncClient(url, **options))
-            )
-            return clients[-1]
-
-        yield make
-        for client in clients:
-            client.close() if request.param == "sync" else client.aclose()
-
-
 def test_generating(connect, server):
-    client = connect(server.url + "/v1/")
+    client = connect(server.address + "/v1/")
     for whole, stream, prompt in [
         (client.chat, client.stream_chat, HELLO),
         (client.complete, client.stream_complete, (1, 2)),
@@ -61,14 +30,58 @@ def test_generating(connect, server):
         assert client.inference(deltas[0].id)["choices"][0]["delivered"] == 20
 
 
+def test_logprobs_are_those_logged(connect, server):
+    client, options = connect(server.address), OPTIONS | {"logprobs": True}
+    for whole, stream, prompt in [
+        (client.chat, client.stream_chat, HELLO),
+        (client.complete, client.stream_complete, "hello"),
+    ]:
+        answer = whole(POLICY, prompt, top_logprobs=1, **options)
+        found, logged = answer.choices[0].logprobs, client.inference(answer.id)["choices"][0]["logprobs"]
+        assert [entry.logprob for entry in found] == pytest.approx(logged, abs=1e-6)
+        assert all(len(entry.top) == 1 and max(entry.top.values()) >= entry.logprob - 1e-6 for entry in found)
+        streamed = [entry for delta in stream(POLICY, prompt, **options) for entry in delta.logprobs]
+        assert [(entry.token, entry.top) for entry in streamed] == [(entry.token, {}) for entry in found]
+        assert whole(POLICY, prompt, **OPTIONS).choices[0].logprobs == []
+
+
+def test_metadata_is_recorded_in_any_spelling(connect, server):
+    client = connect(server.address)
+
+    def ask(**metadata):
+        return client.chat(POLICY, HELLO, max_tokens=1, user="u", metadata=metadata).id
+
+    for ending, expected in [(True, "terminated"), ("Truncated", "truncated"), ("false", None)]:
+        found = client.inference(ask(episode_id=7, episode_end=ending, group_id="g", group_size="4", own="x"))
+        labels = [found[name] for name in ("episode_id", "episode_end", "group_id", "task", "user")]
+        assert labels == ["7", expected, "g", None, "u"]
+    assert client.reward(ask(capture=False), 1).reason == "not_captured"
+
+
+def test_a_closed_stream_stops_its_generation(server):
+    with Client(server.address) as client:
+        deltas = client.stream_chat(POLICY, HELLO, n=32, max_tokens=230, logit_bias=NO_END)
+        first = next(deltas)
+        with paused(server.policy.sampler):
+            deltas.close()
+            wait_for(lambda: server.books()["logged"], "its record")
+        assert client.inference(first.id)["choices"][0]["finish_reason"] == "cancelled"
+
+
+def test_a_server_that_says_nothing_times_out(connect, server):
+    with paused(server.policy.sampler), pytest.raises(LiveloopError, match="no answer from") as caught:
+        connect(server.address, timeout=0.2).chat(POLICY, HELLO)
+    assert caught.value.status is None
+
+
 def test_rewarding(connect, server):
-    client = connect(server.url)
+    client = connect(server.address)
     first, second = (client.chat(POLICY, HELLO, n=3, max_tokens=1).id for _ in range(2))
     receipts = [
         client.pick(first, 1, shown=range(2)),
         client.reward(second, np.float32(0.5), index=2, name="thumb"),
         client.discard(second, index=0),
-        client.reward_episode(POLICY, "e", 1),
+        client.reward_episode(POLICY, "e", True),
         client.reward("nonsense", 1),
     ]
     assert [receipt.status for receipt in receipts] == ["accepted"] * 4 + ["invalid_id"]
@@ -79,7 +92,7 @@ def test_rewarding(connect, server):
 
 def test_administering_with_keys_from_the_environment(connect, start_server, probing_scorer, monkeypatch):
     server = start_server(access=Access("a", "b"))
-    monkeypatch.setenv("LIVELOOP_URL", server.url)
+    monkeypatch.setenv("LIVELOOP_URL", server.address)
     monkeypatch.setenv("LIVELOOP_ADMIN_KEY", "b")
     client = connect(None, api_key="a")
     for _ in range(2):
@@ -88,10 +101,13 @@ def test_administering_with_keys_from_the_environment(connect, start_server, pro
     assert client.resume(POLICY)["version"] == client.policies()[0]["version"] == 2
     assert client.rollback(POLICY, to=0)["version"] == client.status(POLICY)["version"] == 0
     assert [version["version"] for version in client.versions(POLICY, limit=1, before=2)] == [1]
+    with pytest.raises(LiveloopError, match="LIVELOOP_ADMIN_KEY") as caught:
+        connect(None, admin_key="a").policies()
+    assert (caught.value.status, caught.value.code) == (401, "invalid_api_key")
 
 
-def test_refusals_are_raised_with_their_cause(connect, server):
-    client = connect(server.url)
+def test_refusals_are_raised_with_their_cause(connect, server, scheme):
+    client = connect(server.address)
     with pytest.raises(LiveloopError, match="does not exist") as caught:
         list(client.stream_chat("other", HELLO))
     assert (caught.value.status, caught.value.code, caught.value.param) == (404, "model_not_found", "model")
@@ -100,8 +116,35 @@ def test_refusals_are_raised_with_their_cause(connect, server):
     with pytest.raises(LiveloopError, match=r"'\.\./x\?' does not exist"):
         client.status("../x?")
     with pytest.raises(LiveloopError, match="no answer from") as caught:
-        connect(f"127.0.0.1:{free_port()}").status(POLICY)
+        connect(f"{scheme}://127.0.0.1:{free_port()}".removeprefix("http://")).status(POLICY)
     assert caught.value.status is None
+
+
+def test_bad_requests_get_the_same_status_code_and_param(connect, server):
+    client = connect(server.address)
+
+    def refusal(call, *arguments, **options):
+        with pytest.raises(LiveloopError) as caught:
+            call(*arguments, **options)
+        return caught.value.status, caught.value.code, caught.value.param
+
+    for name, value in {"n": -1, "temperature": "hot", "seed": 2**70, "top_p": float("inf")}.items():
+        assert refusal(client.chat, POLICY, HELLO, **{name: value}) == (400, "invalid_request", name)
+    assert refusal(client.chat, POLICY, HELLO, colour=1) == (400, "unsupported_parameter", "colour")
+    assert refusal(client.chat, POLICY, [{"role": "x", "content": "y"}])[2] == "messages.0.role"
+    assert refusal(client.rewards, [{"id": "x", "value": 1}, {"id": 5, "value": 1}])[2] == "[1].id"
+    assert refusal(client.pick, "x", 0, shown=[]) == (400, "invalid_request", "[0]")
+    assert refusal(client.complete, POLICY, "x" * (8 << 20)) == (413, "too_large", None)
+    assert refusal(client.reload, POLICY, -1) == (400, "invalid_request", "version")
+    assert refusal(client.reload, POLICY, 9)[0] == refusal(client.inference, "x")[0] == 404
+    assert refusal(client.versions, POLICY, limit=0)[0] == 400
+    assert refusal(client.rollback, POLICY)[0] == 409
+
+
+def test_grpc_names_its_extra_where_it_is_missing():
+    code = "import sys, liveloop; sys.modules['grpc'] = None; liveloop.Client('grpc://127.0.0.1:1')"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "LiveloopError: a grpc:// URL needs grpc: install liveloop[grpc]" in result.stderr
 
 
 def test_both_clients_take_the_same_arguments():
@@ -122,4 +165,4 @@ def test_the_exports():
 def test_the_client_and_the_admin_commands_import_nothing_heavy():
     code = "import sys, liveloop_cli.main, liveloop_cli.admin; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "redis", "pydantic", "numpy", "google.protobuf"} & set(modules)
+    assert not {"torch", "redis", "pydantic", "numpy", "google.protobuf", "grpc"} & set(modules)

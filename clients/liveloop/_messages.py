@@ -1,0 +1,169 @@
+"""Between REST's JSON and gRPC's messages. This refuses only what no message can hold."""
+
+import json
+from typing import Any
+
+from google.protobuf.message import Message
+
+from liveloop._transport import Call, encode
+from liveloop._types import Json, LiveloopError
+from liveloop_proto.v1.inference_pb2 import RequestMetadata
+
+_AS_TEXT = "_json"
+_ENDINGS = {"false": None, "true": "terminated"}
+_SWITCHES = {"false": False, "true": True}
+_OF_ANSWERS = ("annotations", "refusal", "parsed")  # which come back with a repeated answer, and mean nothing
+
+
+def write_request(call: Call, kind: type[Message]) -> Message:
+    fields, message = json.loads(encode(call.fields)), kind()
+    if call.method in ("Chat", "Complete"):
+        try:
+            _reshape(call.method, fields)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise _invalid(f"the request is not in OpenAI's shape: {error!r}", None) from None
+    for at, item in enumerate(fields["rewards"] if call.method == "SendRewards" else []):
+        if isinstance(item, dict) and item.get("shown") == []:  # which a message would take for all of them
+            raise _invalid(f"[{at}]: shown must include chosen", f"[{at}]")
+    _fill(message, fields, "")
+    return message
+
+
+def _reshape(method: str, fields: Json) -> None:
+    if isinstance(fields.get("stop"), str):
+        fields["stop"] = [fields["stop"]]
+    if bias := fields.get("logit_bias"):
+        fields["logit_bias"] = {int(token): value for token, value in bias.items()}
+    if metadata := fields.get("metadata"):
+        fields["metadata"] = _metadata(metadata)
+    if wanted := fields.get("response_format"):
+        kind = wanted.pop("type", "text")
+        if (kind == "json_schema") != bool(wanted.get("json_schema")):
+            raise _invalid('the type "json_schema" needs a schema, and no other takes one', "response_format")
+        if kind not in ("text", "json_schema"):
+            wanted[kind] = True
+    if method == "Chat":
+        _reshape_chat(fields)
+        return
+    if not isinstance(fields["prompt"], str):
+        fields["prompt_tokens"] = {"ids": fields.pop("prompt")}
+    if (alternatives := fields.pop("logprobs")) is not None:
+        fields.update(logprobs=True, top_logprobs=alternatives)
+
+
+def _reshape_chat(fields: Json) -> None:
+    for message in fields["messages"]:
+        if isinstance(message.get("content"), list):
+            message["content_parts"] = message.pop("content")
+        _drop_type(message.get("content_parts"), "text")
+        _drop_type(message.get("tool_calls"), "function")
+        if reasoning := message.pop("reasoning_content", None):
+            message["reasoning"] = message.get("reasoning") or reasoning
+        for call in message.get("tool_calls") or []:
+            call.pop("index", None)
+        for name in _OF_ANSWERS:
+            message.pop(name, None)
+    _drop_type(fields.get("tools"), "function")
+    if choice := fields.get("tool_choice"):
+        is_mode = isinstance(choice, str)
+        fields["tool_choice"] = {"mode": choice} if is_mode else {"function": choice["function"]["name"]}
+
+
+def _drop_type(items: list[Json] | None, implied: str) -> None:
+    for item in items or []:
+        if item.get("type") == implied:
+            del item["type"]
+
+
+def _metadata(given: Json) -> Json:
+    """Any value may come as text, and other keys are the caller's own."""
+    known = RequestMetadata.DESCRIPTOR.fields_by_name
+    fields: Json = {name: str(value) for name, value in given.items() if name in known and value is not None}
+    for name, meanings in (("episode_end", _ENDINGS), ("capture", _SWITCHES)):
+        if name in fields:
+            fields[name] = meanings.get(fields[name].lower(), fields[name])
+    if fields.get("group_size", "").isdecimal():
+        fields["group_size"] = int(fields["group_size"])
+    return fields
+
+
+def _fill(message: Message, fields: Json, place: str) -> None:
+    message.SetInParent()
+    known = message.DESCRIPTOR.fields_by_name
+    for name, value in fields.items():
+        if value is None:
+            continue
+        if name + _AS_TEXT in known:
+            setattr(message, name + _AS_TEXT, json.dumps(value))
+        elif name not in known:
+            raise _invalid(f"{place}{name} is not supported", place + name, "unsupported_parameter")
+        else:
+            try:
+                _set(message, known[name], value, place + name)
+            except (AttributeError, TypeError, ValueError, OverflowError):
+                raise _invalid(f"{place}{name} cannot be {value!r:.200}", place + name) from None
+
+
+def _set(message: Message, field: Any, value: Any, param: str) -> None:
+    held = getattr(message, field.name)
+    if field.enum_type:
+        setattr(message, field.name, field.enum_type.values_by_name.get(value.upper()).number)
+    elif isinstance(held, str | int | float):
+        value = float(value) if isinstance(held, float) and isinstance(value, bool) else value
+        setattr(message, field.name, value)
+    elif isinstance(held, Message):
+        _fill(held, value, f"{param}.")
+    elif _is_map(field):
+        held.update(value)
+    elif field.message_type:
+        for at, item in enumerate(value):
+            # REST's body is the list of rewards itself, and its errors name them so.
+            _fill(held.add(), item, f"[{at}]." if param == "rewards" else f"{param}.{at}.")
+    else:
+        held.extend(value)
+
+
+def _invalid(message: str, param: str | None, code: str = "invalid_request") -> LiveloopError:
+    return LiveloopError(message, status=400, code=code, param=param)
+
+
+def read_reply(call: Call, message: Message) -> Any:
+    reply = _read(message)
+    if call.method in ("Chat", "Complete"):
+        for choice in reply["choices"]:
+            choice["logprobs"] = {"content": choice["logprobs"]}
+            if said := choice.get("message") or choice.get("delta"):
+                said["tool_calls"] = list(map(_tool_call, said["tool_calls"]))
+    return reply["receipts"] if call.method == "SendRewards" else reply
+
+
+def _tool_call(call: Json) -> Json:
+    """Only the first fragment of a streamed call has its id, type and name."""
+    if call["id"]:
+        return call | {"type": "function"}
+    return {"index": call["index"], "function": {"arguments": call["function"]["arguments"]}}
+
+
+def _read(message: Any) -> Json:
+    fields = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.has_presence and not message.HasField(field.name):
+            value = None
+        elif field.name.endswith(_AS_TEXT):
+            value = json.loads(value or "null")
+        elif field.enum_type:
+            known = field.enum_type.values_by_number.get(value)
+            value = known.name.lower() if known else value
+        elif isinstance(value, Message):
+            value = _read(value)
+        elif _is_map(field):
+            value = dict(sorted(value.items()))
+        elif not isinstance(value, str | bytes | int | float):
+            value = list(map(_read, value) if field.message_type else value)
+        fields[field.name.removesuffix(_AS_TEXT)] = value
+    return fields
+
+
+def _is_map(field: Any) -> bool:
+    return bool(field.message_type and field.message_type.GetOptions().map_entry)

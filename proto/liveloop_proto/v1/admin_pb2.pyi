@@ -1,0 +1,286 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ListPoliciesRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListPoliciesResponse(_message.Message):
+    __slots__ = ("policies",)
+    POLICIES_FIELD_NUMBER: _ClassVar[int]
+    policies: _containers.RepeatedCompositeFieldContainer[PolicyStatus]
+    def __init__(self, policies: _Optional[_Iterable[_Union[PolicyStatus, _Mapping]]] = ...) -> None: ...
+
+class GetPolicyRequest(_message.Message):
+    __slots__ = ("policy",)
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    def __init__(self, policy: _Optional[str] = ...) -> None: ...
+
+class PolicyStatus(_message.Message):
+    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis")
+    class Inferences(_message.Message):
+        __slots__ = ("logged", "waiting", "trained", "dropped")
+        class DroppedEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: int
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+        LOGGED_FIELD_NUMBER: _ClassVar[int]
+        WAITING_FIELD_NUMBER: _ClassVar[int]
+        TRAINED_FIELD_NUMBER: _ClassVar[int]
+        DROPPED_FIELD_NUMBER: _ClassVar[int]
+        logged: int
+        waiting: int
+        trained: int
+        dropped: _containers.ScalarMap[str, int]
+        def __init__(self, logged: _Optional[int] = ..., waiting: _Optional[int] = ..., trained: _Optional[int] = ..., dropped: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    class Rewards(_message.Message):
+        __slots__ = ("accepted", "too_late", "orphan")
+        ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+        TOO_LATE_FIELD_NUMBER: _ClassVar[int]
+        ORPHAN_FIELD_NUMBER: _ClassVar[int]
+        accepted: int
+        too_late: int
+        orphan: int
+        def __init__(self, accepted: _Optional[int] = ..., too_late: _Optional[int] = ..., orphan: _Optional[int] = ...) -> None: ...
+    class ComponentsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    COMPONENTS_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    LATEST_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    TRAINER_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    INFERENCES_FIELD_NUMBER: _ClassVar[int]
+    REWARDS_FIELD_NUMBER: _ClassVar[int]
+    LAST_UPDATE_JSON_FIELD_NUMBER: _ClassVar[int]
+    LAST_AUDIT_JSON_FIELD_NUMBER: _ClassVar[int]
+    DIAGNOSIS_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    version: int
+    components: _containers.ScalarMap[str, int]
+    released_version: int
+    latest_version: int
+    pinned: bool
+    replicas: _containers.RepeatedCompositeFieldContainer[ReplicaStatus]
+    trainer_running: bool
+    inferences: PolicyStatus.Inferences
+    rewards: PolicyStatus.Rewards
+    last_update_json: str
+    last_audit_json: str
+    diagnosis: str
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ...) -> None: ...
+
+class ReplicaStatus(_message.Message):
+    __slots__ = ("id", "version", "failed_version", "error", "held")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    FAILED_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    version: int
+    failed_version: int
+    error: str
+    held: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[str] = ..., version: _Optional[int] = ..., failed_version: _Optional[int] = ..., error: _Optional[str] = ..., held: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ListVersionsRequest(_message.Message):
+    __slots__ = ("policy", "limit", "before")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    limit: int
+    before: int
+    def __init__(self, policy: _Optional[str] = ..., limit: _Optional[int] = ..., before: _Optional[int] = ...) -> None: ...
+
+class ListVersionsResponse(_message.Message):
+    __slots__ = ("versions",)
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    versions: _containers.RepeatedCompositeFieldContainer[VersionInfo]
+    def __init__(self, versions: _Optional[_Iterable[_Union[VersionInfo, _Mapping]]] = ...) -> None: ...
+
+class VersionInfo(_message.Message):
+    __slots__ = ("version", "parent", "created_ms", "components", "bytes", "stored", "report_json")
+    class ComponentsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    CREATED_MS_FIELD_NUMBER: _ClassVar[int]
+    COMPONENTS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    REPORT_JSON_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    parent: int
+    created_ms: int
+    components: _containers.ScalarMap[str, int]
+    bytes: int
+    stored: bool
+    report_json: str
+    def __init__(self, version: _Optional[int] = ..., parent: _Optional[int] = ..., created_ms: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., bytes: _Optional[int] = ..., stored: bool = ..., report_json: _Optional[str] = ...) -> None: ...
+
+class GetInferenceRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class LoggedInference(_message.Message):
+    __slots__ = ("id", "policy", "policy_version", "created_ms", "episode_id", "episode_end", "group_id", "task", "user", "reward", "fate", "trained_into", "choices", "sampling_json", "prompt_token_ids")
+    class Choice(_message.Message):
+        __slots__ = ("token_ids", "logprobs", "delivered", "finish_reason", "versions", "fate", "reward", "rewards", "trained_into")
+        class RewardsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: float
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+        TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+        LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+        DELIVERED_FIELD_NUMBER: _ClassVar[int]
+        FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+        VERSIONS_FIELD_NUMBER: _ClassVar[int]
+        FATE_FIELD_NUMBER: _ClassVar[int]
+        REWARD_FIELD_NUMBER: _ClassVar[int]
+        REWARDS_FIELD_NUMBER: _ClassVar[int]
+        TRAINED_INTO_FIELD_NUMBER: _ClassVar[int]
+        token_ids: _containers.RepeatedScalarFieldContainer[int]
+        logprobs: _containers.RepeatedScalarFieldContainer[float]
+        delivered: int
+        finish_reason: str
+        versions: _containers.RepeatedCompositeFieldContainer[LoggedInference.Span]
+        fate: str
+        reward: float
+        rewards: _containers.ScalarMap[str, float]
+        trained_into: int
+        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., delivered: _Optional[int] = ..., finish_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[LoggedInference.Span, _Mapping]]] = ..., fate: _Optional[str] = ..., reward: _Optional[float] = ..., rewards: _Optional[_Mapping[str, float]] = ..., trained_into: _Optional[int] = ...) -> None: ...
+    class Span(_message.Message):
+        __slots__ = ("start", "version")
+        START_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        start: int
+        version: int
+        def __init__(self, start: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
+    CREATED_MS_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_END_FIELD_NUMBER: _ClassVar[int]
+    GROUP_ID_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    FATE_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_INTO_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_JSON_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    policy: str
+    policy_version: int
+    created_ms: int
+    episode_id: str
+    episode_end: str
+    group_id: str
+    task: str
+    user: str
+    reward: float
+    fate: str
+    trained_into: int
+    choices: _containers.RepeatedCompositeFieldContainer[LoggedInference.Choice]
+    sampling_json: str
+    prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., policy_version: _Optional[int] = ..., created_ms: _Optional[int] = ..., episode_id: _Optional[str] = ..., episode_end: _Optional[str] = ..., group_id: _Optional[str] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., reward: _Optional[float] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[LoggedInference.Choice, _Mapping]]] = ..., sampling_json: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ReloadRequest(_message.Message):
+    __slots__ = ("policy", "version")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    version: int
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+
+class RollbackRequest(_message.Message):
+    __slots__ = ("policy", "to")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    to: int
+    def __init__(self, policy: _Optional[str] = ..., to: _Optional[int] = ...) -> None: ...
+
+class ResumeRequest(_message.Message):
+    __slots__ = ("policy",)
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    def __init__(self, policy: _Optional[str] = ...) -> None: ...
+
+class ReleaseStatus(_message.Message):
+    __slots__ = ("policy", "version", "pinned", "replicas")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    version: int
+    pinned: bool
+    replicas: _containers.RepeatedCompositeFieldContainer[ReplicaStatus]
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ...) -> None: ...
+
+class ImportVersionRequest(_message.Message):
+    __slots__ = ("policy", "size", "data")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    size: int
+    data: bytes
+    def __init__(self, policy: _Optional[str] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class ImportVersionResponse(_message.Message):
+    __slots__ = ("policy", "version", "released")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    version: int
+    released: bool
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., released: bool = ...) -> None: ...
+
+class ExportVersionRequest(_message.Message):
+    __slots__ = ("policy", "version", "merged")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    MERGED_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    version: int
+    merged: bool
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., merged: bool = ...) -> None: ...
+
+class ExportVersionChunk(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...

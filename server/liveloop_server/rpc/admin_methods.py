@@ -1,0 +1,109 @@
+"""The methods of liveloop.v1.Admin."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from liveloop_core.errors import InvalidRequest
+from liveloop_proto.v1 import admin_pb2 as pb
+from liveloop_server import admin, transfer
+from liveloop_server.admin import MAX_VERSIONS_LISTED
+from liveloop_server.rpc.calls import Call, Method
+from liveloop_server.rpc.errors import TooLarge
+from liveloop_server.rpc.messages import Json, read, write
+from liveloop_server.service import Service
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 1 << 20
+
+
+def admin_methods(service: Service) -> dict[str, Method]:
+    def policies(_: pb.ListPoliciesRequest) -> Json:
+        return {"policies": [admin.status(service, name) for name in service.policies]}
+
+    def status(request: pb.GetPolicyRequest) -> Json:
+        return admin.status(service, request.policy)
+
+    def versions(request: pb.ListVersionsRequest) -> Json:
+        fields = read(request)
+        if not 1 <= (limit := fields.get("limit", MAX_VERSIONS_LISTED)) <= MAX_VERSIONS_LISTED:
+            raise InvalidRequest(f"limit must be from 1 to {MAX_VERSIONS_LISTED}", param="limit")
+        return admin.versions(service.find(request.policy), limit, fields.get("before"))
+
+    def inference(request: pb.GetInferenceRequest) -> Json:
+        return admin.inference(service, request.id)
+
+    def reload(request: pb.ReloadRequest) -> Json:
+        return admin.reload(service.find(request.policy), _version(request))
+
+    def rollback(request: pb.RollbackRequest) -> Json:
+        return admin.rollback(service.find(request.policy), read(request).get("to"))
+
+    def resume(request: pb.ResumeRequest) -> Json:
+        return admin.resume(service.find(request.policy))
+
+    async def import_version(first: pb.ImportVersionRequest, call: Call) -> Message:
+        policy = service.find(first.policy)
+        if first.size > (limit := transfer.max_import_bytes(policy)):
+            raise TooLarge(f"the archive is larger than {limit} bytes, and so than the model")
+        with transfer.scratch_file(policy) as archive:
+            await _receive(first, call, archive)
+            return write(pb.ImportVersionResponse, await _finish(transfer.import_archive, policy, archive))
+
+    async def export_version(request: pb.ExportVersionRequest, call: Call) -> None:
+        policy = service.find(request.policy)
+        with transfer.scratch_file(policy) as archive:
+            await _finish(transfer.export_archive, policy, _version(request), request.merged, archive)
+            with archive.open("rb") as file:
+                while data := await _finish(file.read, CHUNK_BYTES):
+                    await call.send(pb.ExportVersionChunk(data=data))
+
+    return {
+        "ListPolicies": _blocking(policies, pb.ListPoliciesResponse),
+        "GetPolicy": _blocking(status, pb.PolicyStatus),
+        "ListVersions": _blocking(versions, pb.ListVersionsResponse),
+        "GetInference": _blocking(inference, pb.LoggedInference),
+        "Reload": _blocking(reload, pb.ReleaseStatus),
+        "Rollback": _blocking(rollback, pb.ReleaseStatus),
+        "Resume": _blocking(resume, pb.ReleaseStatus),
+        "ImportVersion": import_version,
+        "ExportVersion": export_version,
+    }
+
+
+def _blocking(work: Callable[[Any], Json], reply: type[Message]) -> Method:
+    async def method(request: Message, _: Call) -> Message:
+        return await asyncio.to_thread(lambda: write(reply, work(request)))
+
+    return method
+
+
+def _version(request: pb.ReloadRequest | pb.ExportVersionRequest) -> int:
+    if not request.HasField("version"):
+        raise InvalidRequest("version is required", param="version")
+    return request.version
+
+
+async def _receive(first: pb.ImportVersionRequest, call: Call, archive: Path) -> None:
+    """A cancelled stream can look as if it had ended, so only the size tells that all of it came."""
+    message, received = first, 0
+    with archive.open("wb") as file:
+        while message is not None and (received := received + len(message.data)) <= first.size:
+            await _finish(file.write, message.data)
+            message = await call.receive()
+    if received != first.size:
+        found = f"{received} bytes" if received < first.size else "more"
+        raise InvalidRequest(f"size is {first.size}, but the stream held {found}", param="size")
+
+
+async def _finish(work: Callable[..., T], *arguments: Any) -> T:
+    """In a thread, which even a cancelled call waits for, so that its files are not removed under it."""
+    task = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await asyncio.gather(task, return_exceptions=True)

@@ -1,0 +1,92 @@
+"""What every call goes through: its key, its refusal, and the count that draining waits on."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+from google.protobuf.message_factory import GetMessageClass
+from grpc import aio
+
+from liveloop_core.errors import InvalidRequest, Unavailable
+from liveloop_server.rpc.errors import refuse
+
+
+class Call:
+    def __init__(self, context: aio.ServicerContext[bytes, bytes], takes: type[Message]) -> None:
+        self._context, self._takes = context, takes
+
+    async def receive(self) -> Any:
+        """The next request, or None after the last."""
+        data = await self._context.read()
+        try:
+            return self._takes.FromString(data) if isinstance(data, bytes) else None
+        except DecodeError:
+            raise InvalidRequest(f"the message is not a {self._takes.DESCRIPTOR.full_name}") from None
+
+    async def send(self, message: Message) -> None:
+        """Returns only if the message went out."""
+        try:
+            await self._context.write(message.SerializeToString())
+        except aio.InternalError:
+            raise _HungUp from None
+
+
+class _HungUp(Exception):
+    pass
+
+
+# Takes the first request. It returns its reply, or sends what it has to say itself.
+Method = Callable[[Any, Call], Awaitable[Message | None]]
+
+
+class Calls:
+    def __init__(self) -> None:
+        self._under_way = 0
+        self.is_draining = False
+
+    def handler(
+        self, service: ServiceDescriptor, methods: Mapping[str, Method], admit: Callable[[str], None]
+    ) -> grpc.GenericRpcHandler:
+        """All are served as two-way streams, which is the same on the wire. That way a key is checked before
+        a message is read, and a method learns whether its reply was sent."""
+        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            method.name: grpc.stream_stream_rpc_method_handler(
+                self._guarded(methods[method.name], GetMessageClass(method.input_type), admit)
+            )
+            for method in service.methods
+        }
+        return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new calls, and wait for those under way."""
+        self.is_draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._under_way:
+                    await asyncio.sleep(0.02)
+
+    def _guarded(self, method: Method, takes: type[Message], admit: Callable[[str], None]) -> Any:
+        async def answer(_: object, context: aio.ServicerContext[bytes, bytes]) -> None:
+            call = Call(context, takes)
+            self._under_way += 1
+            try:
+                metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+                admit(metadata.get("authorization", ""))
+                if self.is_draining:
+                    raise Unavailable("this replica is shutting down")
+                if (request := await call.receive()) is None:
+                    raise InvalidRequest("the call ended without a request")
+                if (reply := await method(request, call)) is not None:
+                    await call.send(reply)
+            except _HungUp:
+                pass
+            except Exception as error:
+                await refuse(context, error)
+            finally:
+                self._under_way -= 1
+
+        return answer

@@ -1,0 +1,42 @@
+"""Every failure as a status, with the message, code and param that REST would give."""
+
+import logging
+from typing import Any, NoReturn
+from urllib.parse import quote
+
+from grpc import StatusCode, aio
+
+from liveloop_core.errors import LiveloopError
+from liveloop_server.rest.errors import explain
+
+logger = logging.getLogger(__name__)
+
+_STATUSES = {
+    400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
+    404: StatusCode.NOT_FOUND,
+    409: StatusCode.FAILED_PRECONDITION,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    503: StatusCode.UNAVAILABLE,
+}
+
+
+class TooLarge(LiveloopError):
+    code = "too_large"
+
+
+async def refuse(context: aio.ServicerContext[Any, Any], error: Exception) -> NoReturn:
+    http_status, envelope = explain(error)
+    cause = envelope["error"]
+    status = _STATUSES.get(429 if isinstance(error, TooLarge) else http_status, StatusCode.INTERNAL)
+    if status is StatusCode.INTERNAL:
+        logger.error("a gRPC call failed", exc_info=error)
+    trailers = [("liveloop-error-code", cause["code"])]
+    if cause["param"]:
+        trailers.append(("liveloop-error-param", quote(_shortened(cause["param"], 300), safe="[]")))
+    await context.abort(status, _shortened(cause["message"], 2000), tuple(trailers))
+
+
+def _shortened(text: str, size: int) -> str:
+    """Clients drop a reply whose metadata passes 8 KiB, and escaping can triple each byte."""
+    return text.encode(errors="replace")[:size].decode(errors="ignore")

@@ -1,0 +1,99 @@
+"""Text requests and replies, between their messages and OpenAI's shapes."""
+
+from liveloop_core.errors import InvalidRequest
+from liveloop_proto.v1 import inference_pb2 as pb
+from liveloop_server.language.requests import ChatRequest, CompletionRequest
+from liveloop_server.rpc.messages import Json, read
+
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+
+
+def chat_request(message: pb.ChatRequest, stream: bool) -> ChatRequest:
+    fields = _text_request(message, stream)
+    fields["messages"] = [_message(item, at) for at, item in enumerate(fields.get("messages", []))]
+    if tools := fields.get("tools"):
+        fields["tools"] = [{"type": "function"} | tool for tool in tools]
+    choice = fields.get("tool_choice", {})
+    if "function" in choice:
+        fields["tool_choice"] = {"type": "function", "function": {"name": choice["function"]}}
+    else:
+        fields["tool_choice"] = choice.get("mode")
+    return ChatRequest.check(fields)
+
+
+def completion_request(message: pb.CompletionRequest, stream: bool) -> CompletionRequest:
+    fields = _text_request(message, stream)
+    if "prompt_tokens" in fields:
+        fields["prompt"] = fields.pop("prompt_tokens").get("ids", [])
+    fields["logprobs"] = fields.pop("top_logprobs", 0 if message.logprobs else None)
+    return CompletionRequest.check(fields)
+
+
+def _text_request(message: pb.ChatRequest | pb.CompletionRequest, stream: bool) -> Json:
+    fields = read(message)
+    if message.metadata.episode_end == pb.RequestMetadata.TERMINATED:
+        fields["metadata"]["episode_end"] = "true"
+    wanted = fields.pop("response_format", {})
+    if "json_schema" in wanted:
+        fields["response_format"] = {"type": "json_schema"} | wanted
+    elif wanted.get("json_object"):
+        fields["response_format"] = {"type": "json_object"}
+    return fields | (_STREAMED if stream else {})
+
+
+def _message(fields: Json, at: int) -> Json:
+    if parts := fields.pop("content_parts", None):
+        if "content" in fields:
+            param = f"messages.{at}.content_parts"
+            raise InvalidRequest(f"{param} does not go with content", param=param)
+        fields["content"] = [{"type": "text"} | part for part in parts]
+    for call in fields.get("tool_calls", []):
+        call.update(type="function", function={"arguments": ""} | call.get("function", {}))
+    return {"content": ""} | fields
+
+
+def reply_fields(reply: Json, created_ms: int) -> Json:
+    """For any of the four replies' constructors."""
+    return _only(reply, "id", "model", "policy_version") | {
+        "created_ms": created_ms,
+        "choices": list(map(_choice, reply["choices"])),
+        "usage": _usage(reply["usage"]) if reply.get("usage") else None,
+    }
+
+
+def _choice(choice: Json) -> Json:
+    fields = _only(choice, "index", "text", "finish_reason") | {"logprobs": _logprobs(choice.get("logprobs"))}
+    for name in choice.keys() & {"message", "delta"}:
+        calls = [_only(call, "index", "id", "function") for call in choice[name].get("tool_calls") or []]
+        fields[name] = _only(choice[name], "role", "content", "reasoning") | {"tool_calls": calls}
+    return fields
+
+
+def _logprobs(found: Json | None) -> list[Json]:
+    if not found:
+        return []
+    if "content" in found:
+        return list(map(_token, found["content"]))
+    rows = zip(found["tokens"], found["token_logprobs"], found["top_logprobs"], strict=True)
+    return [
+        {
+            "token": token,
+            "logprob": logprob,
+            "top_logprobs": [{"token": k, "logprob": v} for k, v in top.items()],
+        }
+        for token, logprob, top in rows
+    ]
+
+
+def _token(entry: Json) -> Json:
+    likeliest = list(map(_token, entry.get("top_logprobs", [])))
+    return _only(entry, "token", "logprob") | {"bytes": bytes(entry["bytes"]), "top_logprobs": likeliest}
+
+
+def _usage(usage: Json) -> Json:
+    counts = _only(usage, "prompt_tokens", "completion_tokens", "total_tokens")
+    return counts | _only(usage["prompt_tokens_details"], "cached_tokens")
+
+
+def _only(fields: Json, *names: str) -> Json:
+    return {name: fields[name] for name in names if name in fields}
