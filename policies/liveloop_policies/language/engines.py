@@ -23,7 +23,9 @@ def start_samplers(configs: Mapping[str, LanguageConfig]) -> dict[str, LanguageS
     """LoRA policies whose model and engine settings are equal get one engine between them."""
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, config in configs.items():
-        settings = config.model_dump_json(exclude={*PolicyConfig.model_fields, "swap"})
+        settings = config.model_dump_json(
+            exclude={*PolicyConfig.model_fields, "swap", "tool_call_parser", "reasoning_parser"}
+        )
         groups[settings, "" if config.train.lora_rank else name].append(name)
     samplers = {}
     with ExitStack() as on_failure:
@@ -36,7 +38,7 @@ def start_samplers(configs: Mapping[str, LanguageConfig]) -> dict[str, LanguageS
                 logger.info("%s share one copy of %s", " and ".join(names), config.model)
             for position, name in enumerate(names):
                 share = EngineShare(engine, position) if position else engine
-                samplers[name] = LanguageSampler(checkpoint, share, not config.train.lora_rank)
+                samplers[name] = LanguageSampler(checkpoint, share, configs[name])
         on_failure.pop_all()
     return {name: samplers[name] for name in configs}
 

@@ -1,5 +1,6 @@
 """Which tokens a grammar allows next. The engine samples under these masks and the trainer replays them."""
 
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -13,13 +14,18 @@ from llguidance.hf import from_tokenizer
 from liveloop_core.errors import InvalidRequest
 
 MAX_GRAMMAR_BYTES = 256 << 10
-_COMPILED_KEPT = 64
+_COMPILED_KEPT, _VERDICTS_KEPT = 64, 512
 # The limits stay at their defaults, as vLLM's do. Verbose errors would quote the answer.
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class BadGrammar(InvalidRequest):
     code = "invalid_schema"
+
+
+def require_small(grammar: str) -> None:
+    if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
+        raise BadGrammar(f"the grammar has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}")
 
 
 class Constraint:
@@ -47,6 +53,7 @@ class Grammars:
         self._indexed: LLTokenizer | str | None = None
         self._lock = threading.Lock()
         self._compiled = lru_cache(_COMPILED_KEPT)(self._compile)
+        self.check = lru_cache(_VERDICTS_KEPT)(self._check)
 
     def prepare(self) -> None:
         """Index the vocabulary, which holds the GIL for about a second."""
@@ -80,6 +87,10 @@ class Grammars:
             yield allowed
             constraint.advance(token)
 
+    def _check(self, grammar: str) -> None:
+        """Raises BadGrammar, and keeps nothing that was compiled."""
+        self._compile(grammar)
+
     def _index(self) -> LLTokenizer:
         self.prepare()
         if not isinstance(self._indexed, LLTokenizer):
@@ -87,14 +98,14 @@ class Grammars:
         return self._indexed
 
     def _compile(self, grammar: str) -> LLMatcher:
-        if (size := len(grammar.encode())) > MAX_GRAMMAR_BYTES:
-            raise BadGrammar(f"the grammar has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}")
+        require_small(grammar)
         matcher = LLMatcher(self._index(), grammar, log_level=0, limits=_LIMITS)
         Constraint(matcher.deep_copy(), self._vocabulary).allowed()  # some compile, and then match nothing
         return matcher
 
 
 def _cause(matcher: LLMatcher) -> str:
-    # An error in Lark ends with a numbered excerpt of the grammar, which the caller did not write.
-    cause = " ".join(matcher.get_error().split("\n   1 | ")[0].replace("<non-verbose/>", "").split())
+    # Without the places in the grammar and the excerpt of it, since the caller did not write that.
+    cause = re.sub(r"at \d+\(\d+\): |\n +\d+ \| (?s:.*)|<non-verbose/>", "", matcher.get_error())
+    cause = " ".join(cause.split())
     return "no text can satisfy it" if cause.startswith("NoExtension") else cause[:300]

@@ -1,8 +1,11 @@
 """From messages or text to the token ids that the model sees."""
 
+import inspect
+import sys
+from collections.abc import Mapping
 from typing import Any
 
-from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from liveloop_core.errors import InvalidRequest
 
@@ -17,25 +20,46 @@ _FILL_IN_MARKERS = [
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, context: int = sys.maxsize) -> None:
+        self._tokenizer, self._context = tokenizer, context
         vocabulary = tokenizer.get_vocab()
-        self.longest_token = max(map(len, vocabulary))
+        self._longest_token = max(map(len, vocabulary))
         known = (markers for markers in _FILL_IN_MARKERS if all(marker in vocabulary for marker in markers))
         self._fill_in = [vocabulary[marker] for marker in next(known, ())]
         bos = tokenizer.bos_token_id
         self._start = [bos] if bos is not None and tokenizer.encode("a")[0] == bos else []
+        # A variable under one of these names would be taken for an argument, such as the template itself.
+        renderers = (tokenizer.apply_chat_template, render_jinja_template)
+        self._reserved = {"self", "messages"}.union(*(inspect.signature(f).parameters for f in renderers))
 
-    def chat(self, messages: list[dict[str, Any]]) -> list[int]:
+    def require_might_fit(self, characters: int) -> None:
+        """Refuse text that no tokenisation could fit, without the seconds that tokenising it would take."""
+        if characters > self._context * self._longest_token:
+            message = f"the context holds {self._context} tokens, but the prompt has {characters} characters"
+            raise InvalidRequest(message, param="prompt", code="context_length_exceeded")
+
+    def chat(
+        self, messages: list[dict[str, Any]], variables: Mapping[str, Any] | None = None, **options: Any
+    ) -> list[int]:
+        if reserved := sorted(self._reserved.intersection(variables or ())):
+            raise InvalidRequest(
+                f"chat_template_kwargs may not set {reserved[0]}", param="chat_template_kwargs"
+            )
+        text = self.render(messages, **options, **(variables or {}))
+        self.require_might_fit(len(text))
+        return self._encode(text, "messages", add_special_tokens=False)
+
+    def render(self, messages: list[dict[str, Any]], /, **options: Any) -> str:
         if not self._tokenizer.chat_template:
             raise InvalidRequest("this model has no chat template: use /v1/completions", param="messages")
         try:
-            text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except (TemplateError, TypeError, ValueError) as error:
+            options = {"add_generation_prompt": True} | options
+            text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequest(
-                f"the chat template refuses these messages: {error}", param="messages"
+                f"the chat template refuses these messages: {str(error)[:300]}", param="messages"
             ) from None
-        return self._encode(text, "messages", add_special_tokens=False)
+        return text
 
     def completion(self, prompt: str | list[int], suffix: str | None) -> list[int]:
         if not suffix:

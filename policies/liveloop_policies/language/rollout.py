@@ -3,15 +3,27 @@
 import asyncio
 import hashlib
 from array import array
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from liveloop_policies.language.chat.conversation import Call
+from liveloop_policies.language.chat.parser import AnswerParser, Layout
 from liveloop_policies.language.distribution import is_greedy
 from liveloop_policies.language.engine import Engine, Job, Token
 from liveloop_policies.language.text import TextStream
 from liveloop_proto.v1.record_pb2 import LanguageInput, Output, Record, TokenSampling, VersionSpan
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How tokens become what the client sees. None of it changes their probabilities."""
+
+    layout: Layout = field(default_factory=Layout)
+    hidden_tokens: frozenset[int] | None = None  # None: every special token
+    stop_tokens: frozenset[int] = frozenset()
+    keeps_stop: bool = False
 
 
 @dataclass(frozen=True)
@@ -21,16 +33,19 @@ class LanguageRequest:
     n: int = 1
     top_logprobs: int = 0
     continues_prompt: bool = False  # so a leading space in the answer is real
+    reading: Reading = field(default_factory=Reading)
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A choice's next tokens, with the text that they made certain."""
+    """A choice's next tokens, with the text, reasoning and calls that they made certain."""
 
     index: int
     text: str
     tokens: list[Token]
     finish_reason: str | None
+    reasoning: str = ""
+    calls: Sequence[Call] = ()
 
 
 class LanguageRollout:
@@ -47,13 +62,24 @@ class LanguageRollout:
             outputs=[Output(spans=[VersionSpan(version=version)]) for _ in range(request.n)],
         )
         context = request.prompt[-4:] if request.continues_prompt else []
-        self._texts = [TextStream(tokenizer, request.settings.stop, context) for _ in range(request.n)]
+        self._reading = reading = request.reading
+        self._texts = [
+            TextStream(
+                tokenizer,
+                request.settings.stop,
+                context,
+                hidden=reading.hidden_tokens,
+                keeps_stop=reading.keeps_stop,
+            )
+            for _ in range(request.n)
+        ]
+        self._parsers = [AnswerParser(reading.layout) for _ in range(request.n)]
         self._yielded = [0] * request.n
         self._running = set(range(request.n))
         self._jobs = [
             Job(
                 request.prompt,
-                request.settings,
+                self._record.language.sampling,
                 version,
                 seed=noise_id + index if noise_id else None,
                 top_logprobs=request.top_logprobs,
@@ -79,25 +105,28 @@ class LanguageRollout:
                 continue  # the engine ran on for a step after a stop string
             if isinstance(token, Exception):
                 raise token
-            stream, output = self._texts[index], self._record.outputs[index]
+            stream, parser, output = self._texts[index], self._parsers[index], self._record.outputs[index]
             _log(output, token)
             pending[index].append(token)
-            text = stream.push(
-                None if token.finish_reason == "stop" else token.id, last=bool(token.finish_reason)
-            )
-            finish_reason = "stop" if stream.stopped else token.finish_reason
+            ending = "stop" if token.id in self._reading.stop_tokens else token.finish_reason
+            is_shown = ending != "stop" or self._reading.keeps_stop
+            text = stream.push(token.id if is_shown else None, last=bool(ending))
+            finish_reason = "stop" if stream.stopped else ending
+            parts = parser.push(text, last=bool(finish_reason))
             if finish_reason:
                 output.finish_reason = finish_reason
                 self._engine.cancel(self._jobs[index])
                 self._running.discard(index)
                 self._yielded[index] = len(output.logprobs)
-                yield Piece(index, text, pending.pop(index), finish_reason)
-            elif text:
+                yield Piece(
+                    index, parts.content, pending.pop(index), finish_reason, parts.reasoning, parts.calls
+                )
+            elif parts:
                 # A token counts as delivered only once all of its text is out.
-                if not stream.is_holding:
+                if not (stream.is_holding or parser.is_holding):
                     self._yielded[index] = len(output.logprobs)
                 tokens, pending[index] = pending[index], []
-                yield Piece(index, text, tokens, None)
+                yield Piece(index, parts.content, tokens, None, parts.reasoning, parts.calls)
 
     def mark_delivered(self) -> None:
         for output, count in zip(self._record.outputs, self._yielded, strict=True):

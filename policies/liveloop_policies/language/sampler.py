@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from liveloop_core.config import LanguageConfig
 from liveloop_core.errors import BadVersion, InvalidRequest
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language import exchange, full
+from liveloop_policies.language.chat.dialect import Dialect
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
 from liveloop_policies.language.engine import Engine
 from liveloop_policies.language.lora import adaptable_layers, adapted_layers, component_of
@@ -20,13 +22,15 @@ from liveloop_proto.v1.record_pb2 import Record, TokenSampling
 
 
 class LanguageSampler:
-    def __init__(self, checkpoint: Checkpoint, engine: Engine, full_weights: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, engine: Engine, config: LanguageConfig) -> None:
         self.base, self.components, self.dtype = checkpoint.base, [COMPONENT], checkpoint.dtype
         self.tokenizer = checkpoint.tokenizer
-        self.prompts = Prompts(self.tokenizer)
-        self.grammars = checkpoint.grammars
-        self.grammars.prepare()
-        self.holds_one_version = full_weights
+        self.prompts = Prompts(self.tokenizer, engine.max_context)
+        self.dialect = Dialect(checkpoint, self.prompts, config)
+        checkpoint.grammars.prepare()
+        added = self.tokenizer.added_tokens_decoder
+        self._special_tokens = {token: known.content for token, known in added.items() if known.special}
+        self.holds_one_version = not config.train.lora_rank
         self.parameter_count: int = checkpoint.skeleton.num_parameters()
         self._checkpoint, self._engine = checkpoint, engine
         self._vocabulary = checkpoint.config.vocab_size
@@ -35,6 +39,13 @@ class LanguageSampler:
     @property
     def is_ready(self) -> bool:
         return self._engine.is_ready
+
+    @property
+    def max_context(self) -> int:
+        return self._engine.max_context
+
+    def special_tokens(self, *, but: Sequence[str]) -> frozenset[int]:
+        return frozenset(token for token, text in self._special_tokens.items() if text not in but)
 
     def base_tensors(self, component: str, dtype: str) -> Tensors:
         return full.base_tensors(self._checkpoint, dtype)
@@ -71,18 +82,13 @@ class LanguageSampler:
     def begin(self, request: LanguageRequest, version: int) -> LanguageRollout:
         self._require_known_tokens(request.prompt, "prompt")
         self._require_known_tokens(list(request.settings.logit_bias), "logit_bias")
+        self._require_known_tokens(list(request.reading.stop_tokens), "stop_token_ids")
         settings = TokenSampling()
         settings.CopyFrom(request.settings)
         settings.max_tokens = self._room_for_answer(len(request.prompt), settings.max_tokens)
         return LanguageRollout(
             self._engine, self.tokenizer, self.dtype, replace(request, settings=settings), version
         )
-
-    def require_might_fit(self, characters: int) -> None:
-        """Refuse text that no tokenisation could fit, without the seconds that tokenising it would take."""
-        if characters > (context := self._engine.max_context) * self.prompts.longest_token:
-            message = f"the context holds {context} tokens, but the prompt has {characters} characters"
-            raise InvalidRequest(message, param="prompt", code="context_length_exceeded")
 
     def close(self) -> None:
         self._engine.close()

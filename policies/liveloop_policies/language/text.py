@@ -1,7 +1,7 @@
 """From generated tokens to the text that a client sees."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -15,8 +15,18 @@ _MAX_CHARACTER_TOKENS = 4
 class TextStream:
     """Releases text as it becomes certain: whole characters that cannot be the start of a stop string."""
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str], context: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        stops: Sequence[str],
+        context: Sequence[int] = (),
+        *,
+        hidden: Container[int] | None = None,
+        keeps_stop: bool = False,
+    ) -> None:
+        """`hidden` tokens have no text: by default, all of the special ones."""
         self.stopped = False
+        self._hidden, self._keeps_stop = hidden, keeps_stop
         self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
         # How a token reads depends on the one before, so the last piece is decoded again with the next.
         self._window = list(context)
@@ -35,7 +45,9 @@ class TextStream:
         if token is not None:
             self._window.append(token)
         self._held += self._decode_new(last)
-        found = [at for stop in self._stops if (at := self._held.find(stop)) >= 0]
+        found = [
+            at + len(stop) * self._keeps_stop for stop in self._stops if (at := self._held.find(stop)) >= 0
+        ]
         self.stopped = bool(found)
         end = min(found) if found else len(self._held) if last else self._start_of_possible_stop()
         text, self._held = self._held[:end], "" if found else self._held[end:]
@@ -57,7 +69,11 @@ class TextStream:
         return new
 
     def _decode(self, ids: list[int]) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        if self._hidden is not None:
+            ids = [token for token in ids if token not in self._hidden]
+        text: str = self._tokenizer.decode(
+            ids, skip_special_tokens=self._hidden is None, clean_up_tokenization_spaces=False
+        )
         return text
 
     def _start_of_possible_stop(self) -> int:

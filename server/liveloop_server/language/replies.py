@@ -1,14 +1,20 @@
 """Generated pieces in OpenAI's shapes, whole or as a stream of chunks."""
 
+import secrets
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, cast
 
 from liveloop_policies.language.engine import Token
 from liveloop_policies.language.rollout import Piece
 from liveloop_policies.language.text import token_bytes
 from liveloop_server.language.generation import Generation
+from liveloop_server.language.requests import ChatRequest, TextRequest
 
 Json = dict[str, Any]
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
 
 
 class Reply:
@@ -16,7 +22,7 @@ class Reply:
     CHUNK: str
 
     def __init__(self, generation: Generation) -> None:
-        self._generation, self._request = generation, generation.request
+        self._generation, self._request = generation, cast(TextRequest, generation.request)
         self._completion_tokens = 0
         self._head = {
             "id": str(generation.id),
@@ -33,13 +39,21 @@ class Reply:
         return self._head | {"object": self.WHOLE, "choices": choices, "usage": self._usage()}
 
     async def chunks(self) -> AsyncIterator[Json]:
-        head = self._head | {"object": self.CHUNK}
         for choice in self._openings():
-            yield head | {"choices": [choice]}
+            yield self._chunk([choice])
         async for piece in self._pieces():
-            yield head | {"choices": [self._choice(piece, streamed=True)]}
+            yield self._chunk([self._choice(piece, streamed=True)])
         if self._request.stream_options.include_usage:
-            yield head | {"choices": [], "usage": self._usage()}
+            yield self._chunk([])
+
+    def failure(self, envelope: Json) -> Json:
+        """The chunk that tells of an error in mid-stream."""
+        return envelope
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        options, chunk = self._request.stream_options, self._head | {"object": self.CHUNK, "choices": choices}
+        has_usage = options.include_usage and (options.continuous_usage_stats or not choices)
+        return chunk | {"usage": self._usage()} if has_usage else chunk
 
     async def _pieces(self) -> AsyncIterator[Piece]:
         async for piece in self._generation.rollout.events():
@@ -48,8 +62,8 @@ class Reply:
 
     def _choice(self, piece: Piece, streamed: bool) -> Json:
         logprobs = None if self._request.alternatives is None else self._logprobs(piece)
-        content = self._content(piece.text, streamed)
-        return {"index": piece.index, **content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+        common = {"index": piece.index, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+        return common | self._content(piece, streamed)
 
     def _usage(self) -> Json:
         generation = self._generation
@@ -75,7 +89,7 @@ class Reply:
     def _openings(self) -> list[Json]:
         return []
 
-    def _content(self, text: str, streamed: bool) -> Json:
+    def _content(self, piece: Piece, streamed: bool) -> Json:
         raise NotImplementedError
 
     def _logprobs(self, piece: Piece) -> Json:
@@ -85,14 +99,35 @@ class Reply:
 class ChatReply(Reply):
     WHOLE, CHUNK = "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, generation: Generation) -> None:
+        super().__init__(generation)
+        self._call_counts = [0] * self._request.n
+
     def _openings(self) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [{"index": index, **opening} for index in range(self._request.n)]
 
-    def _content(self, text: str, streamed: bool) -> Json:
-        return (
-            {"delta": {"content": text}} if streamed else {"message": {"role": "assistant", "content": text}}
-        )
+    def _content(self, piece: Piece, streamed: bool) -> Json:
+        calls = [
+            ({"index": index} if streamed else {})
+            | {
+                "id": new_call_id(),
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for index, call in enumerate(piece.calls, self._call_counts[piece.index])
+        ]
+        self._call_counts[piece.index] += len(calls)
+        # vLLM has renamed the field, and clients read one name or the other.
+        optional = {"reasoning": piece.reasoning, "reasoning_content": piece.reasoning, "tool_calls": calls}
+        more = {key: value for key, value in optional.items() if value}
+        message = {"content": piece.text or (None if more else ""), **more}
+        content: Json = {"delta": message} if streamed else {"message": {"role": "assistant", **message}}
+        # The call of a named tool ends in "stop", from OpenAI and from vLLM alike.
+        is_named = cast(ChatRequest, self._request).tool_choice.named
+        if piece.finish_reason == "stop" and self._call_counts[piece.index] and not is_named:
+            content["finish_reason"] = "tool_calls"
+        return content
 
     def _logprobs(self, piece: Piece) -> Json:
         return {
@@ -110,8 +145,8 @@ class CompletionReply(Reply):
         super().__init__(generation)
         self._offsets = [0] * self._request.n
 
-    def _content(self, text: str, streamed: bool) -> Json:
-        return {"text": text}
+    def _content(self, piece: Piece, streamed: bool) -> Json:
+        return {"text": piece.text}
 
     def _logprobs(self, piece: Piece) -> Json:
         texts = [self._describe(token.id, token.logprob)["token"] for token in piece.tokens]
@@ -131,5 +166,11 @@ class CompletionReply(Reply):
 
 
 def _joined(pieces: list[Piece]) -> Piece:
-    tokens = [token for piece in pieces for token in piece.tokens]
-    return Piece(pieces[0].index, "".join(piece.text for piece in pieces), tokens, pieces[-1].finish_reason)
+    return Piece(
+        pieces[0].index,
+        "".join(piece.text for piece in pieces),
+        [token for piece in pieces for token in piece.tokens],
+        pieces[-1].finish_reason,
+        "".join(piece.reasoning for piece in pieces),
+        [call for piece in pieces for call in piece.calls],
+    )

@@ -1,17 +1,33 @@
-"""OpenAI's chat and completion requests, with vLLM's `top_k` and `repetition_penalty`."""
+"""OpenAI's chat and completion requests, with those of vLLM's additions that can be scored."""
 
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from liveloop_policies.language.prompts import Prompts
+from liveloop_core.errors import InvalidRequest
+from liveloop_policies.language.chat.conversation import Conversation, Json
+from liveloop_policies.language.chat.dialect import Framing
+from liveloop_policies.language.rollout import LanguageRequest, Reading
+from liveloop_policies.language.sampler import LanguageSampler
 from liveloop_proto.v1.record_pb2 import Context, EpisodeEnd, TokenSampling
+from liveloop_server.language.messages import MAX_MESSAGES, Message
+from liveloop_server.language.tools import (
+    MAX_TOOLS,
+    ChatTool,
+    ChatToolChoice,
+    ResponseFormat,
+    require_distinct,
+    word_or,
+)
 from liveloop_server.validation import Checked, Label
 
 TokenCount = Annotated[int, Field(ge=1, le=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+TemplateVariables = Annotated[Json, Field(max_length=64)]
 Lowered = BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool | str) else value)
 
 _ENDINGS = {
@@ -19,6 +35,11 @@ _ENDINGS = {
     "true": EpisodeEnd.EPISODE_END_TERMINATED,
     "truncated": EpisodeEnd.EPISODE_END_TRUNCATED,
 }
+
+
+def template_variables(given: Json, effort: Effort | None) -> Json:
+    """As in vLLM, an effort also switches on the thinking of a template that knows no efforts."""
+    return ({"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}) | given
 
 
 class Metadata(Checked):
@@ -43,29 +64,26 @@ class Metadata(Checked):
 
 
 class StreamOptions(Checked):
-    HARMLESS: ClassVar = {"include_obfuscation": None, "continuous_usage_stats": None}
+    HARMLESS: ClassVar = {"include_obfuscation": None}
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-class TextRequest(Checked):
+class SamplingRequest(Checked):
+    """What every request for text has."""
+
     HARMLESS: ClassVar = {
         "store": None,
         "service_tier": None,
         "safety_identifier": None,
         "prompt_cache_key": None,
         "prompt_cache_retention": None,
-        "best_of": [1],
-        "echo": [False],
         "min_p": [0],
         "min_tokens": [0],
-        "ignore_eos": [False],
-        "response_format": [{"type": "text"}],
     }
 
     model: str = Field(max_length=1024)
-    max_tokens: TokenCount | None = None
-    n: int = Field(1, ge=1, le=128)
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, le=2**31)
@@ -75,8 +93,11 @@ class TextRequest(Checked):
     logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     seed: int | None = Field(None, ge=-(2**63), le=2**63 - 1)
     stop: list[Annotated[str, Field(max_length=256)]] = Field([], max_length=16)
+    stop_token_ids: list[int] = Field([], max_length=256)
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
     user: str = Field("", max_length=256)
     metadata: Metadata = Metadata()
 
@@ -86,18 +107,44 @@ class TextRequest(Checked):
         return [stop] if isinstance(stop, str) else stop
 
     @property
-    def alternatives(self) -> int | None:
-        """How many of the likeliest tokens to report with each; None for no log-probabilities at all."""
+    def token_limit(self) -> int | None:
         raise NotImplementedError
 
     @property
     def characters(self) -> int:
+        """Of the text that the prompt is sure to hold."""
         raise NotImplementedError
 
-    def token_ids(self, prompts: Prompts) -> list[int]:
+    @property
+    def is_plain(self) -> bool:
+        """Whether that text is all there is to prepare: no schema, and nothing more for the template."""
         raise NotImplementedError
 
-    def settings(self) -> TokenSampling:
+    def work(self, sampler: LanguageSampler) -> LanguageRequest:
+        """Blocks."""
+        raise NotImplementedError
+
+    def reword(self, error: InvalidRequest) -> InvalidRequest:
+        """With this API's name for the parameter."""
+        return error
+
+    def context(self) -> Context:
+        labels = self.metadata.model_dump(include={"episode_id", "group_id", "group_size", "task"})
+        return Context(**labels, episode_end=_ENDINGS[self.metadata.episode_end], user=self.user)
+
+    def _work(self, sampler: LanguageSampler, framing: Framing) -> LanguageRequest:
+        if framing.grammar and self.ignore_eos:
+            message = "ignore_eos is not supported where a schema or a tool call is enforced"
+            raise InvalidRequest(message, param="ignore_eos", code="unsupported_parameter")
+        hidden = (
+            sampler.special_tokens(but=framing.layout.markers) if self.skip_special_tokens else frozenset()
+        )
+        reading = Reading(
+            framing.layout, hidden, frozenset(self.stop_token_ids), self.include_stop_str_in_output
+        )
+        return LanguageRequest(framing.prompt, self._settings(framing.grammar), reading=reading)
+
+    def _settings(self, grammar: str) -> TokenSampling:
         return TokenSampling(
             temperature=self.temperature,
             top_p=self.top_p or 1e-9,  # 0 keeps the likeliest token, but in a record 0 would read as unset
@@ -107,71 +154,100 @@ class TextRequest(Checked):
             repetition_penalty=self.repetition_penalty,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             seed=self.seed,
-            max_tokens=self.max_tokens,
+            max_tokens=self.token_limit,
             stop=filter(None, self.stop),
+            grammar=grammar,
+            ignore_eos=self.ignore_eos,
         )
 
-    def context(self) -> Context:
-        labels = self.metadata.model_dump(include={"episode_id", "group_id", "group_size", "task"})
-        return Context(**labels, episode_end=_ENDINGS[self.metadata.episode_end], user=self.user)
 
+class TextRequest(SamplingRequest):
+    """What chat and completions have in common."""
 
-class TextPart(Checked):
-    HARMLESS: ClassVar = {"cache_control": None}
+    HARMLESS: ClassVar = SamplingRequest.HARMLESS | {
+        "best_of": [1],
+        "echo": [False],
+        "length_penalty": [1],
+        "use_beam_search": [False],
+    }
 
-    type: Literal["text"]
-    text: str
+    max_tokens: TokenCount | None = None
+    n: int = Field(1, ge=1, le=128)
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat()
 
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report with each; None for no log-probabilities at all."""
+        raise NotImplementedError
 
-class Message(Checked):
-    # What a client sends back when it repeats an answer as it received it.
-    HARMLESS: ClassVar = {"annotations": None, "refusal": None, "parsed": None, "tool_calls": [[]]}
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[TextPart]
-    name: str | None = None
+    @property
+    def is_plain(self) -> bool:
+        return self.response_format.type == "text"
 
-    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
-    @classmethod
-    def _text_or_parts(cls, content: Any) -> Any:
-        if not isinstance(content, str | list):
-            raise ValueError("must be text or a list of parts")
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-    def for_template(self) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role
-        named = {"name": self.name} if self.name else {}
-        return {"role": role, "content": "\n".join(part.text for part in self.content), **named}
+    def _choices(self, sampler: LanguageSampler, framing: Framing, continues: bool) -> LanguageRequest:
+        work = self._work(sampler, framing)
+        return replace(work, n=self.n, top_logprobs=self.alternatives or 0, continues_prompt=continues)
 
 
 class ChatRequest(TextRequest):
-    HARMLESS: ClassVar = TextRequest.HARMLESS | {
-        "tools": [[]],
-        "tool_choice": ["none", "auto"],
-        "parallel_tool_calls": None,
-        "modalities": [["text"]],
-    }
+    HARMLESS: ClassVar = TextRequest.HARMLESS | {"modalities": [["text"]], "include_reasoning": [True]}
 
-    messages: list[Message] = Field(min_length=1, max_length=4096)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_completion_tokens: TokenCount | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    tools: list[ChatTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Annotated[ChatToolChoice, word_or(ChatToolChoice)] = ChatToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: TemplateVariables = Field({})
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @field_validator("tools")
+    @classmethod
+    def _distinct(cls, tools: list[ChatTool]) -> list[ChatTool]:
+        require_distinct([tool.function.name for tool in tools])
+        return tools
 
     @property
     def alternatives(self) -> int | None:
         return self.top_logprobs if self.logprobs or self.top_logprobs else None
 
     @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
     def characters(self) -> int:
         return sum(len(part.text) for message in self.messages for part in message.content)
 
-    def token_ids(self, prompts: Prompts) -> list[int]:
-        return prompts.chat([message.for_template() for message in self.messages])
+    @property
+    def is_plain(self) -> bool:
+        has_more = any(m.tool_calls or m.reasoning or m.reasoning_content for m in self.messages)
+        return super().is_plain and not (has_more or self.tools or self.chat_template_kwargs)
 
-    def settings(self) -> TokenSampling:
-        settings = super().settings()
-        settings.max_tokens = self.max_completion_tokens or settings.max_tokens
-        return settings
+    def work(self, sampler: LanguageSampler) -> LanguageRequest:
+        if self.add_generation_prompt and self.continue_final_message:
+            message = "continue_final_message needs add_generation_prompt to be false"
+            raise InvalidRequest(message, param="continue_final_message")
+        conversation = Conversation(
+            [message.for_template() for message in self.messages],
+            [tool.function.tool() for tool in self.tools],
+            self.tool_choice.mode,
+            self.tool_choice.named,
+            self.parallel_tool_calls,
+            self.response_format.enforced_schema,
+            template_variables(self.chat_template_kwargs, self.reasoning_effort),
+            self.add_generation_prompt,
+            self.continue_final_message,
+        )
+        return self._choices(sampler, sampler.dialect.chat(conversation), self.continue_final_message)
 
 
 class CompletionRequest(TextRequest):
@@ -203,5 +279,7 @@ class CompletionRequest(TextRequest):
     def characters(self) -> int:
         return len(self.prompt) + len(self.suffix)
 
-    def token_ids(self, prompts: Prompts) -> list[int]:
-        return prompts.completion(self.prompt, self.suffix)
+    def work(self, sampler: LanguageSampler) -> LanguageRequest:
+        prompt = sampler.prompts.completion(self.prompt, self.suffix)
+        framing = sampler.dialect.completion(prompt, self.response_format.enforced_schema)
+        return self._choices(sampler, framing, continues=True)

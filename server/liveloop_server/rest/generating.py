@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
-from typing import Any
 
 from fastapi import Response
 from pydantic_core import to_json
 from starlette.types import Message, Receive, Scope, Send
 
 from liveloop_server.language.generation import generate
-from liveloop_server.language.replies import Reply
-from liveloop_server.language.requests import TextRequest
+from liveloop_server.language.replies import Json, Reply
+from liveloop_server.language.requests import SamplingRequest
+from liveloop_server.language.responses.reply import ResponsesReply
 from liveloop_server.rest.errors import explain
 from liveloop_server.service import Service
 
@@ -26,7 +26,9 @@ _STREAM_HEADERS = [
 class Generating(Response):
     """The work happens while the response is sent, so that only what was sent counts as delivered."""
 
-    def __init__(self, service: Service, request: TextRequest, reply: type[Reply]) -> None:
+    def __init__(
+        self, service: Service, request: SamplingRequest, reply: type[Reply | ResponsesReply]
+    ) -> None:
         super().__init__()
         self._service, self._request, self._reply = service, request, reply
 
@@ -64,13 +66,21 @@ class Generating(Response):
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             try:
                 async for chunk in reply.chunks():
-                    await _send_event(send, chunk)
+                    await _send_chunk(send, chunk)
                     generation.rollout.mark_delivered()
             except Exception as error:  # the status has gone out, so the error travels as an event
                 logger.error("%s failed in mid-stream: %r", generation.id, error)
-                await _send_event(send, explain(error)[1])
-        await send_last({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+                await _send_chunk(send, reply.failure(explain(error)[1]))
+        ending = b"data: [DONE]\n\n" if isinstance(reply, Reply) else b""
+        await send_last({"type": "http.response.body", "body": ending})
 
 
-async def _send_event(send: Send, data: dict[str, Any]) -> None:
-    await send({"type": "http.response.body", "body": b"data: %s\n\n" % to_json(data), "more_body": True})
+async def _send_chunk(send: Send, chunk: Json | list[Json]) -> None:
+    """One event without a name, or a list of events that are named after their types."""
+    if isinstance(chunk, list):
+        body = b"".join(
+            b"event: %s\ndata: %s\n\n" % (event["type"].encode(), to_json(event)) for event in chunk
+        )
+    else:
+        body = b"data: %s\n\n" % to_json(chunk)
+    await send({"type": "http.response.body", "body": body, "more_body": True})

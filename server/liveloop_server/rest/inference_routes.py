@@ -1,13 +1,16 @@
 """The routes under /v1."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
+from liveloop_policies.language.sampler import LanguageSampler
 from liveloop_server.language.replies import ChatReply, CompletionReply
 from liveloop_server.language.requests import ChatRequest, CompletionRequest
+from liveloop_server.language.responses.reply import ResponsesReply
+from liveloop_server.language.responses.request import ResponsesRequest
 from liveloop_server.policy import Policy
 from liveloop_server.rest.bodies import read_json, takes
 from liveloop_server.rest.errors import envelope
@@ -28,6 +31,10 @@ def inference_routes(service: Service) -> APIRouter:
     @router.post("/completions", openapi_extra=takes(CompletionRequest))
     async def complete(request: Request) -> Response:
         return Generating(service, CompletionRequest.check(await read_json(request)), CompletionReply)
+
+    @router.post("/responses", openapi_extra=takes(ResponsesRequest))
+    async def respond(request: Request) -> Response:
+        return Generating(service, ResponsesRequest.check(await read_json(request)), ResponsesReply)
 
     @router.post("/rewards", openapi_extra=takes(RewardItem | list[RewardItem]))
     async def reward(request: Request) -> Response:
@@ -59,5 +66,6 @@ def _model(policy: Policy) -> dict[str, Any]:
         "object": "model",
         "created": policy.started_ms // 1000,
         "owned_by": "liveloop",
+        "max_model_len": cast(LanguageSampler, policy.sampler).max_context,
         "policy_version": policy.versions.live,
     }

@@ -1,0 +1,42 @@
+"""What a chat asks of a model, whichever API it came through."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Json | None = None
+    strict: bool = False
+
+    def for_template(self) -> Json:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        function = {"name": self.name, "description": self.description, "parameters": parameters}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: str  # a JSON object, exactly as the model wrote it
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Json]  # as chat templates take them
+    tools: list[Tool] = field(default_factory=list)
+    choice: Literal["auto", "none", "required"] = "auto"
+    named: str | None = None  # the one tool that may be called
+    parallel: bool = True
+    schema: Json | None = None  # of an answer that is no call
+    variables: Json = field(default_factory=dict)  # for the template
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        return [tool for tool in self.tools if self.choice != "none" and self.named in (None, tool.name)]

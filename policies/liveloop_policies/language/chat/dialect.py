@@ -1,0 +1,79 @@
+"""From a conversation to one model's prompt, and to the grammar and layout of its answer."""
+
+from dataclasses import dataclass
+
+from liveloop_core.config import LanguageConfig
+from liveloop_core.errors import InvalidRequest
+from liveloop_policies.language.chat.answer_grammar import answer_grammar
+from liveloop_policies.language.chat.call_formats import FORMATS, CallFormat
+from liveloop_policies.language.chat.conversation import Conversation, Json
+from liveloop_policies.language.chat.parser import END_THINK, THINK, Layout, Thinking
+from liveloop_policies.language.chat.template import ToolTemplate
+from liveloop_policies.language.checkpoint import Checkpoint
+from liveloop_policies.language.prompts import Prompts
+
+_TAIL_TOKENS = 16  # enough for a marker that is spelled byte by byte, and the white space after it
+
+
+@dataclass(frozen=True)
+class Framing:
+    prompt: list[int]
+    grammar: str
+    layout: Layout
+
+
+class Dialect:
+    """Both methods block while a grammar compiles, and raise InvalidRequest."""
+
+    def __init__(self, checkpoint: Checkpoint, prompts: Prompts, config: LanguageConfig) -> None:
+        self._tokenizer, self._prompts, self._grammars = checkpoint.tokenizer, prompts, checkpoint.grammars
+        self._template = ToolTemplate(prompts, config.tool_call_parser)
+        self._other_ends = checkpoint.end_token_ids() - {self._tokenizer.eos_token_id}
+        mentioned = any(marker in str(self._tokenizer.chat_template) for marker in (THINK, END_THINK))
+        self._reasons = mentioned if config.reasoning_parser == "auto" else config.reasoning_parser == "think"
+
+    def chat(self, conversation: Conversation) -> Framing:
+        calls = self._call_format(conversation)
+        messages, tools = self._template.adapt(conversation.messages, conversation.tools)
+        prompt = self._prompts.chat(
+            messages,
+            conversation.variables,
+            tools=tools,
+            add_generation_prompt=conversation.add_generation_prompt,
+            continue_final_message=conversation.continue_final_message,
+        )
+        names = frozenset(tool.name for tool in conversation.callable_tools)
+        return self._frame(prompt, conversation, Layout(self._thinking(prompt), calls, names))
+
+    def completion(self, prompt: list[int], schema: Json | None) -> Framing:
+        return self._frame(prompt, Conversation([], schema=schema), Layout())
+
+    def _frame(self, prompt: list[int], conversation: Conversation, layout: Layout) -> Framing:
+        return Framing(prompt, answer_grammar(conversation, layout, self._grammars, self._other_ends), layout)
+
+    def _thinking(self, prompt: list[int]) -> Thinking:
+        if not self._reasons:
+            return "no"
+        tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:]).rstrip()
+        return "begun" if tail.endswith(THINK) else "no" if tail.endswith(END_THINK) else "maybe"
+
+    def _call_format(self, conversation: Conversation) -> CallFormat | None:
+        if not conversation.callable_tools:
+            if conversation.choice == "required":
+                missing = f"the tool {conversation.named!r}" if conversation.named else "a tool"
+                raise InvalidRequest(f"tool_choice needs {missing} in tools", param="tool_choice")
+            return None
+        if not (style := self._template.format):
+            raise InvalidRequest(
+                f"tools are not supported with this model, whose template writes calls in none of the "
+                f"formats {', '.join(FORMATS)}; tool_call_parser in the config can name one",
+                param="tools",
+                code="unsupported_parameter",
+            )
+        if not style.opener and conversation.schema is not None and conversation.choice == "auto":
+            raise InvalidRequest(
+                "this model's tool calls are bare JSON, so response_format does not go with tool_choice auto",
+                param="response_format",
+                code="unsupported_parameter",
+            )
+        return style

@@ -1,0 +1,113 @@
+"""Tools and JSON schemas, as a request states them."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from liveloop_policies.language.chat.conversation import Json, Tool
+from liveloop_server.validation import Checked
+
+MAX_TOOLS = 128
+
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+Mode = Literal["auto", "none", "required"]
+
+
+def _describes_object(schema: Json) -> Json:
+    if schema.get("type", "object") != "object":
+        raise ValueError('its type must be "object"')
+    return schema
+
+
+class Function(Checked):
+    name: ToolName
+    description: str = ""
+    parameters: Annotated[Json, AfterValidator(_describes_object)] | None = None
+    strict: bool = False
+
+    def tool(self) -> Tool:
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+class ChatTool(Checked):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Checked):
+    name: ToolName
+
+
+class Choice(Checked):
+    """`tool_choice`. One class for the word and the object, so that an error is not about both."""
+
+    type: Literal[Mode, "function"]
+
+    @property
+    def named(self) -> str | None:
+        raise NotImplementedError
+
+    @property
+    def mode(self) -> Mode:
+        return "required" if self.type == "function" else self.type
+
+    @model_validator(mode="after")
+    def _check_name(self) -> Self:
+        if (self.type == "function") != bool(self.named):
+            raise ValueError('the type "function" needs the name of a function, and no other takes one')
+        return self
+
+
+class ChatToolChoice(Choice):
+    function: FunctionName | None = None
+
+    @property
+    def named(self) -> str | None:
+        return self.function.name if self.function else None
+
+
+def word_or(kind: type[Choice]) -> BeforeValidator:
+    return BeforeValidator(
+        lambda choice: {"type": choice} if isinstance(choice, str) else choice,
+        json_schema_input_type=Mode | kind,
+    )
+
+
+def require_distinct(names: list[str]) -> None:
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two tools are named {repeated[0]}")
+
+
+class JsonSchema(Checked):
+    """Only the schema has an effect: it is always enforced, and never shown to the model."""
+
+    name: str = ""
+    description: str = ""
+    schema_: Json | None = Field(None, alias="schema")
+    strict: bool = False
+
+
+class Format(Checked):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+    @property
+    def given_schema(self) -> Json | None:
+        raise NotImplementedError
+
+    @property
+    def enforced_schema(self) -> dict[str, Any] | None:
+        return {"type": "object"} if self.type == "json_object" else self.given_schema
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.given_schema is not None):
+            raise ValueError('the type "json_schema" needs a schema, and no other takes one')
+        return self
+
+
+class ResponseFormat(Format):
+    json_schema: JsonSchema | None = None
+
+    @property
+    def given_schema(self) -> Json | None:
+        return self.json_schema.schema_ if self.json_schema else None
