@@ -52,7 +52,7 @@ ARCHITECTURES = {
 }
 
 
-def build_tiny_model(folder: Path, architecture: str = "llama", seed: int = 0) -> Path:
+def build_tiny_model(folder: Path, architecture: str = "llama", seed: int = 0, **sizes) -> Path:
     """Save a two-layer model with random weights, and its tokenizer, in `folder`."""
     tokenizer = _build_tokenizer()
     end, end_of_turn = tokenizer.convert_tokens_to_ids([END_OF_TEXT, END_OF_TURN])
@@ -62,7 +62,7 @@ def build_tiny_model(folder: Path, architecture: str = "llama", seed: int = 0) -
         bos_token_id=None,
         eos_token_id=end,
         pad_token_id=end,
-        **ARCHITECTURES[architecture],
+        **ARCHITECTURES[architecture] | sizes,
     )
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)

@@ -25,7 +25,7 @@ class Job:
     """One choice to generate."""
 
     prompt: list[int]
-    settings: TokenSampling
+    settings: TokenSampling  # the record's own: an engine that must round one writes down what it used
     version: int
     seed: int | None
     top_logprobs: int

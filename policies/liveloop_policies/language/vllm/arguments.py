@@ -1,0 +1,164 @@
+"""vLLM's engine arguments and environment: our defaults, then the user's, then what may not change."""
+
+import dataclasses
+import difflib
+import os
+import sys
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from liveloop_core.config import LanguageConfig
+from liveloop_core.errors import ConfigError
+from liveloop_policies.language.checkpoint import Checkpoint
+from liveloop_policies.language.distribution import MAX_SUPPORT_IDS
+from liveloop_policies.language.lora import adaptable_layers
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for
+_CPU_CACHE_BYTES = 2 << 30
+_CPU_BLOCK = 32
+
+_RESERVED = {
+    "the trainer must load the same model: use the policy's `model`, `revision` and `dtype`": (
+        "model model_weights model_class_overrides *revision dtype lora_dtype tokenizer tokenizer_mode "
+        "skip_tokenizer_init tokens_only hf_config_path hf_overrides config_format load_format runner "
+        "convert trust_remote_code disable_sliding_window"
+    ),
+    "the logged log-probabilities would not be those of the distribution sampled from": (
+        "logprobs_mode max_logprobs logits_processors *generation_config return_sampling_mask spec_* "
+        "speculative_config watermark_config diffusion_config enable_trace_replay structured_outputs_config "
+        "reasoning_* masked_token_ids"
+    ),
+    "liveloop swaps and checks the weights itself": (
+        "enable_lora default_mm_loras scheduler_cls worker_extension_cls weight_transfer_config "
+        "kv_sharing_fast_prefill"
+    ),
+    "a cache outside the engine would outlive its weights": "kv_transfer_config kv_offloading_*",
+    "a replica is one engine on one machine: start more replicas": (
+        "data_parallel_* nnodes node_rank master_* enable_elastic_ep"
+    ),
+    "use the policy's `max_queue`": "max_num_queued_*",
+}
+
+
+def prepare_environment(device: torch.device) -> None:
+    """What the user has set stays."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    defaults = {
+        "VLLM_NO_USAGE_STATS": "1",
+        # Workers meet over sockets that have no authentication.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # a fork would inherit our threads' locks and our sockets
+        "VLLM_LOGGING_LEVEL": "WARNING",
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    }
+    if device.type != "cuda":
+        defaults["VLLM_TARGET_DEVICE"] = "cpu"
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+def engine_arguments(checkpoint: Checkpoint, config: LanguageConfig) -> dict[str, Any]:
+    _require_allowed(config)
+    limit = checkpoint.context_limit()
+    if limit and (config.max_context or 0) > limit:
+        raise ConfigError(f"max_context is {config.max_context}, but the model allows {limit}")
+    is_cut_short = limit != getattr(checkpoint.config, "max_position_embeddings", None)
+    defaults: dict[str, Any] = {
+        "max_model_len": config.max_context or (limit if is_cut_short else -1),  # -1: as much as fits
+        "max_num_seqs": config.max_running,
+        "enable_prefix_caching": True,
+        "language_model_only": True,
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+        "seed": int.from_bytes(os.urandom(3)),  # with vLLM's 0, all replicas would draw the same noise
+    }
+    on_cpu = checkpoint.device.type != "cuda"
+    if on_cpu:  # where vLLM would take most of the machine's memory, and share prefixes only by 128 tokens
+        defaults |= {"block_size": _CPU_BLOCK}
+        if "gpu_memory_utilization" not in config.vllm:
+            defaults |= {"kv_cache_memory_bytes": _cpu_cache_bytes(checkpoint, config.cache_tokens)}
+    else:
+        defaults |= {
+            "gpu_memory_utilization": _gpu_share(checkpoint, config.vllm.get("tensor_parallel_size"))
+        }
+        if checkpoint.device.index is not None:
+            defaults |= {"device_ids": [checkpoint.device.index]}
+    if rank := config.train.lora_rank:
+        # Room for imported adapters. Each is padded to this rank, which a CPU pays for in full.
+        wanted = max(rank, 16 if on_cpu else 64)
+        defaults |= {"max_lora_rank": min(r for r in _LORA_RANKS if r >= wanted), "max_loras": 4}
+        if on_cpu:  # where vLLM dies of a probe if the output head can be adapted
+            names = {layer.rpartition(".")[2] for layer in adaptable_layers(checkpoint.skeleton)}
+            defaults |= {"lora_target_modules": sorted(names)}
+        if "max_loras" not in config.vllm:
+            defaults |= {"max_cpu_loras": 16}
+    arguments = defaults | config.vllm
+    if rank and isinstance(highest := arguments["max_lora_rank"], int) and highest < rank:
+        raise ConfigError(f"vllm.max_lora_rank is {highest}, below train.lora_rank = {rank}")
+    return arguments | {
+        "model": str(checkpoint.folder),
+        "dtype": checkpoint.dtype,
+        "runner": "generate",
+        "load_format": "safetensors",
+        "config_format": "hf",
+        "tokenizer_mode": "hf",
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",
+        "max_logprobs": MAX_SUPPORT_IDS,
+        "structured_outputs_config": {"backend": "guidance"},
+        "enable_lora": bool(rank),
+        "worker_extension_cls": f"{__package__}.worker.WeightChecks",
+    }
+
+
+def build_config(arguments: dict[str, Any]) -> Any:
+    from vllm.config import StructuredOutputsConfig
+    from vllm.engine.arg_utils import AsyncEngineArgs
+
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs) if not field.name.startswith("_")]
+    for name in sorted(arguments.keys() - known):
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f": did you mean {close[0]}?" if close else ""
+        raise ConfigError(f"vllm.{name} is not one of vLLM's engine arguments{hint}")
+    grammars = StructuredOutputsConfig(**arguments["structured_outputs_config"])
+    try:
+        built = AsyncEngineArgs(**arguments | {"structured_outputs_config": grammars}).create_engine_config()
+    except Exception as error:  # pydantic's, assertions and more
+        raise ConfigError(f"vLLM refuses its arguments: {' '.join(str(error).split())[:600]}") from None
+    # Only now is it known which of its two schedulers vLLM would have chosen.
+    kind = "ProbingAsyncScheduler" if built.scheduler_config.async_scheduling else "ProbingScheduler"
+    built.scheduler_config.scheduler_cls = f"{__package__}.scheduler.{kind}"
+    return built
+
+
+def _require_allowed(config: LanguageConfig) -> None:
+    for name in config.vllm:
+        for reason, patterns in _RESERVED.items():
+            if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+                raise ConfigError(f"vllm.{name} cannot be set: {reason}")
+    if config.vllm.get("distributed_executor_backend", "mp") not in ("mp", "uni"):
+        raise ConfigError("vllm.distributed_executor_backend must be mp or uni: a replica is on one machine")
+    if config.max_context and "max_model_len" in config.vllm:
+        raise ConfigError("vllm.max_model_len and max_context are the same setting: give one of them")
+
+
+def _gpu_share(checkpoint: Checkpoint, cards: object) -> float:
+    """The weights and 40% of the rest. vLLM's own default would leave nothing for a trainer beside it."""
+    size = checkpoint.skeleton.num_parameters() * getattr(torch, checkpoint.dtype).itemsize
+    memory = torch.cuda.get_device_properties(checkpoint.device).total_memory
+    weights: float = size / memory / (cards if isinstance(cards, int) and cards > 0 else 1)
+    return min(0.9, weights + 0.4 * (1 - weights))
+
+
+def _cpu_cache_bytes(checkpoint: Checkpoint, tokens: int | None) -> int:
+    model = checkpoint.config
+    if not tokens or not hasattr(model, "num_attention_heads"):
+        return _CPU_CACHE_BYTES
+    heads = getattr(model, "num_key_value_heads", None) or model.num_attention_heads
+    width = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
+    per_token = 2 * model.num_hidden_layers * heads * width * getattr(torch, checkpoint.dtype).itemsize
+    return int(per_token * (tokens + 2 * _CPU_BLOCK))  # vLLM keeps a block for itself, and rounds down

@@ -1,0 +1,83 @@
+"""One life of vLLM's engine process. All of this runs on one event loop."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+from liveloop_core.errors import Unavailable
+from liveloop_policies.language.vllm import PROBE
+from liveloop_policies.language.vllm.arguments import build_config
+
+T = TypeVar("T")
+
+DIED = "the engine has died and is restarting; retry soon"
+POLL_SECONDS = 0.1
+
+
+class EngineProcess:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        config = build_config(arguments)
+        self.llm = AsyncLLM.from_vllm_config(config, disable_log_stats=arguments["disable_log_stats"])
+        self._numbers = itertools.count()
+
+    @property
+    def is_alive(self) -> bool:
+        return not self.llm.errored
+
+    async def call(self, request: Awaitable[T]) -> T:
+        """vLLM never answers a call that was under way when its process died."""
+        task = asyncio.ensure_future(request)
+        try:
+            while self.is_alive and not task.done():
+                await asyncio.wait([task], timeout=POLL_SECONDS)
+            if not self.is_alive and (not task.done() or task.cancelled() or task.exception()):
+                raise Unavailable(DIED)
+            return task.result()
+        finally:
+            task.cancel()
+
+    async def on_workers(self, method: str, *arguments: object) -> list[Any]:
+        return list(await self.call(self.llm.collective_rpc(method, args=arguments)))
+
+    async def begin(self, prompt: list[int], parameters: Any, adapter: Any, kind: str = "job-") -> Any:
+        """Returns the queue of the request's outputs."""
+        from vllm.inputs import tokens_input
+
+        name = f"{kind}{next(self._numbers)}"
+        return await self.llm.add_request(name, tokens_input(prompt), parameters, lora_request=adapter)
+
+    async def score(self, tokens: list[int], adapter: Any) -> list[float]:
+        """The unadjusted log-probability of each token but the first, computed without the prefix cache."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        parameters = SamplingParams(
+            temperature=0,
+            max_tokens=1,
+            prompt_logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        outputs = await self.call(self.begin(tokens, parameters, adapter, PROBE))
+        output = await self.call(outputs.get())
+        listed = output.prompt_logprobs[1:]
+        return [entries[token].logprob for token, entries in zip(tokens[1:], listed, strict=True)]
+
+    async def pause(self) -> None:
+        """Returns once every token made so far has been read."""
+        await self.call(self.llm.pause_generation(mode="keep", clear_cache=True))
+        # Outputs arrive in order, so those from before the pause are ahead of this one's.
+        await self.score([0], None)
+
+    async def resume(self) -> None:
+        await self.call(self.llm.resume_generation())
+
+    async def forget_cache(self) -> None:
+        if not await self.call(self.llm.reset_prefix_cache(reset_running_requests=True)):
+            raise RuntimeError("vLLM did not reset its prefix cache")
+
+    def stop(self) -> None:
+        self.llm.shutdown()
+        self.llm.shutdown = lambda: None  # its destructor would do it again, and fail as Python exits

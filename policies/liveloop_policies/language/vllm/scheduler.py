@@ -1,0 +1,55 @@
+"""In vLLM's engine process: its scheduler, changed so that probes run while it is paused.
+
+Otherwise new weights could be probed only after the waiting requests had begun to sample from them.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+from typing import Any
+
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from liveloop_policies.language.vllm import PROBE
+
+
+class ProbingScheduler(Scheduler):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        threading.Thread(target=_end_with_parent, name="orphan-watch", daemon=True).start()
+
+    def get_num_unfinished_requests(self) -> int:
+        return self._probes_to_run() or int(super().get_num_unfinished_requests())
+
+    def schedule(self, *arguments: Any, **options: Any) -> Any:
+        if not self._probes_to_run():
+            return super().schedule(*arguments, **options)
+        # A pause clears the cache, which sends every running request back to wait.
+        held = [request for request in self.waiting if not request.request_id.startswith(PROBE)]
+        self.waiting.remove_requests(held)
+        self.set_pause_state(PauseState.UNPAUSED)
+        try:
+            return super().schedule(*arguments, **options)
+        finally:
+            self.set_pause_state(PauseState.PAUSED_ALL)
+            for request in reversed(held):
+                self.waiting.prepend_request(request)
+
+    def _probes_to_run(self) -> int:
+        if self.pause_state != PauseState.PAUSED_ALL:
+            return 0
+        return sum(name.startswith(PROBE) for name in self.requests)
+
+
+class ProbingAsyncScheduler(ProbingScheduler, AsyncScheduler):  # type: ignore[misc]
+    pass
+
+
+def _end_with_parent() -> None:
+    """A server that is killed would leave this process holding the GPU that its successor needs."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os.kill(os.getpid(), signal.SIGTERM)
