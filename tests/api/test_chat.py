@@ -121,23 +121,38 @@ def test_a_malformed_or_unwanted_call_is_content(server):
     assert ARGUMENTS in choice.message.content and choice.message.tool_calls is None
 
 
+@pytest.mark.parametrize(
+    ("template", "answer"),
+    [
+        ("llama3_json", '<|python_tag|>{"name": "time", "parameters": {}}'),
+        ("mistral", '[TOOL_CALLS][{"name": "time"}]'),
+    ],
+    ids=["llama3_json", "mistral"],
+)
+def test_markers_that_are_special_tokens_are_read(start_server, chat_model, template, answer):
+    script(server := start_server(model=chat_model(template), cache_tokens=8192), answer)
+    for skips in (True, False):
+        message = chat(server, tools=TOOLS, extra_body={"skip_special_tokens": skips}).choices[0].message
+        assert (message.content, [call.function.name for call in message.tool_calls]) == (None, ["time"])
+
+
 @pytest.mark.parametrize("route", ["chat", "responses"])
 def test_what_the_parser_holds_back_is_not_delivered(server, route):
-    # The first token comes out at once, and the rest are a call that never ends.
-    script(server, f" the{CALL[:-20]}", ends=False)
+    # The opener releases the "<" before it, and is itself held, with a call that never ends.
+    script(server, f" the<{CALL[:-20]}", ends=False)
     if route == "chat":
         stream = chat(server, tools=TOOLS, stream=True)
-        inference_id = next(chunk for chunk in stream if chunk.choices[0].delta.content).id
+        inference_id = next(chunk for chunk in stream if chunk.choices[0].delta.content == "<").id
     else:
         stream = server.openai.responses.create(
             model=POLICY, input="hello", tools=[{"type": "function", "name": "weather"}], stream=True
         )
         inference_id = next(stream).response.id
-        next(event for event in stream if event.type == "response.output_text.delta")
+        next(event for event in stream if getattr(event, "delta", None) == "<")
     stream.close()
     wait_for(lambda: server.books()["logged"], "its record")
     (choice,) = server.inference(inference_id)["choices"]
-    assert choice["delivered"] <= 1 < 20 < len(choice["token_ids"])
+    assert choice["delivered"] == 1 and len(choice["token_ids"]) > 20
 
 
 def test_vllms_additions(server):
@@ -184,6 +199,11 @@ def test_what_cannot_be_honoured_is_refused_with_its_cause(server):
         ({"$ref": "#"}, "no text can satisfy"),
         ({"$ref": f"{server.url}/openapi.json"}, "does not fetch"),
         ({"type": "string", "pattern": "(" * 5000}, "regex"),
+        ({"type": "string", "pattern": f"^{'a?' * 30_000}$"}, "2 s of CPU time"),
+        (
+            {"$ref": "#/d/0", "d": [{"items": {"$ref": f"#/d/{at + 1}"}} for at in range(2000)] + [{}]},
+            "stack",
+        ),
         ({"description": "x" * MAX_SCHEMA_BYTES}, str(MAX_SCHEMA_BYTES)),
         (unique | {"x-guidance": {"lenient": True}}, "uniqueItems"),
     ]
@@ -215,6 +235,12 @@ def test_what_cannot_be_honoured_is_refused_with_its_cause(server):
         assert error["param"] == param and cause in error["message"], error
     assert server.books()["logged"] == 0
     assert server.chat(tools=[tool(parameters=unique)], tool_choice="required")["choices"]
+
+
+def test_an_answer_that_its_schema_leaves_no_way_on_is_an_error(server):
+    endless = {"type": "array", "minItems": 1, "items": {"$ref": "#/d"}, "d": {"$ref": "#/d"}}
+    error = refusal(server.post_chat(response_format=schema_format(endless), **NO_THINKING), 400)
+    assert error["code"] == "invalid_schema" and "cannot go on" in error["message"]
 
 
 def test_others_are_served_while_a_schema_compiles(server, monkeypatch):

@@ -12,9 +12,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.hf import from_tokenizer
 
 from liveloop_core.errors import InvalidRequest
+from liveloop_policies.language.grammar_trial import find_hazard
 
 MAX_GRAMMAR_BYTES = 256 << 10
 _COMPILED_KEPT, _VERDICTS_KEPT = 64, 512
+_SAFE_SCHEMA_CHARACTERS = 2048  # too few to be a hazard, so most schemas are spared a trial
 # The limits stay at their defaults, as vLLM's do. Verbose errors would quote the answer.
 _LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -54,6 +56,7 @@ class Grammars:
         self._lock = threading.Lock()
         self._compiled = lru_cache(_COMPILED_KEPT)(self._compile)
         self.check = lru_cache(_VERDICTS_KEPT)(self._check)
+        self._hazard = lru_cache(_VERDICTS_KEPT)(find_hazard)
 
     def prepare(self) -> None:
         """Index the vocabulary, which holds the GIL for about a second."""
@@ -99,6 +102,9 @@ class Grammars:
 
     def _compile(self, grammar: str) -> LLMatcher:
         require_small(grammar)
+        for schema in re.findall(r"%json .*", grammar):
+            if len(schema) > _SAFE_SCHEMA_CHARACTERS and (hazard := self._hazard(schema)):
+                raise BadGrammar(hazard)
         matcher = LLMatcher(self._index(), grammar, log_level=0, limits=_LIMITS)
         Constraint(matcher.deep_copy(), self._vocabulary).allowed()  # some compile, and then match nothing
         return matcher

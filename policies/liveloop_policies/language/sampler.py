@@ -10,6 +10,7 @@ from liveloop_core.errors import BadVersion, InvalidRequest
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language import exchange, full
 from liveloop_policies.language.chat.dialect import Dialect
+from liveloop_policies.language.chat.parser import Layout
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
 from liveloop_policies.language.engine import Engine
 from liveloop_policies.language.lora import adaptable_layers, adapted_layers, component_of
@@ -44,8 +45,14 @@ class LanguageSampler:
     def max_context(self) -> int:
         return self._engine.max_context
 
-    def special_tokens(self, *, but: Sequence[str]) -> frozenset[int]:
-        return frozenset(token for token, text in self._special_tokens.items() if text not in but)
+    def hidden_tokens(self, layout: Layout, skips_special: bool) -> frozenset[int]:
+        """The special tokens that have no text. The parser needs its markers, whatever the client asks."""
+        markers, silent = layout.markers, layout.calls.silent_opener if layout.calls else None
+        return frozenset(
+            token
+            for token, text in self._special_tokens.items()
+            if text == silent or (skips_special and text not in markers)
+        )
 
     def base_tensors(self, component: str, dtype: str) -> Tensors:
         return full.base_tensors(self._checkpoint, dtype)

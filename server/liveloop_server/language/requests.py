@@ -136,9 +136,7 @@ class SamplingRequest(Checked):
         if framing.grammar and self.ignore_eos:
             message = "ignore_eos is not supported where a schema or a tool call is enforced"
             raise InvalidRequest(message, param="ignore_eos", code="unsupported_parameter")
-        hidden = (
-            sampler.special_tokens(but=framing.layout.markers) if self.skip_special_tokens else frozenset()
-        )
+        hidden = sampler.hidden_tokens(framing.layout, self.skip_special_tokens)
         reading = Reading(
             framing.layout, hidden, frozenset(self.stop_token_ids), self.include_stop_str_in_output
         )

@@ -54,7 +54,7 @@ class Dialect:
     def _thinking(self, prompt: list[int]) -> Thinking:
         if not self._reasons:
             return "no"
-        tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:]).rstrip()
+        tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:], clean_up_tokenization_spaces=False).rstrip()
         return "begun" if tail.endswith(THINK) else "no" if tail.endswith(END_THINK) else "maybe"
 
     def _call_format(self, conversation: Conversation) -> CallFormat | None:
