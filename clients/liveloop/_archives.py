@@ -42,7 +42,7 @@ def _weights_in(folder: Path) -> list[Path]:
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
     elif weights := sorted(path for path in folder.glob("*.safetensors") if not path.is_dir()):
-        return [*filter(os.path.lexists, [folder / "adapter_config.json"]), *weights]
+        return [*filter(os.path.lexists, [folder / "adapter_config.json", folder / "config.json"]), *weights]
     else:
         problem = "has no *.safetensors file"
     raise LiveloopError(

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Iterable
 
+from redis import RedisError
+
 from liveloop_core import release as releases
 from liveloop_core.config import PolicyConfig
 from liveloop_core.registry import Registry
@@ -29,12 +31,16 @@ def publish(
     lease: str = "",
 ) -> Release:
     """`describe` names the version, whose files are stored already, and may add to the same atomic write."""
-    served = [version for replica in replicas.live() for version in replica.held]
+    live = replicas.live()
+    served = [version for replica in live for version in replica.held]
     known: list[int] = []
 
     def commit(before: Release, change: Change) -> Release:
         registry.add(change, manifest := describe(before, change))
         after = releases.publish(before, manifest.version, config.release)
+        if live and all(replica.failed_version == before.version for replica in live):
+            # Never served, so no rollback should land on it, nor should it push out one that was.
+            after.history[:] = [version for version in after.history if version != before.version]
         known[:] = after.stored
         return releases.collect(after, config.kept_versions, served)
 
@@ -42,7 +48,7 @@ def publish(
     states = KEPT_OPTIMIZER_STATES if config.train.lora_rank else _KEPT_FULL_OPTIMIZER_STATES
     try:
         _delete_files(registry, registry.manifests_of(known), release, states)
-    except OSError as error:
+    except (OSError, RedisError) as error:
         logger.warning("old files of %s stay for now: %s", registry.instance, error)
     return release
 
@@ -54,6 +60,8 @@ def blobs_of(component: Component) -> list[Blob]:
 
 def _delete_files(registry: Registry, known: list[Manifest], release: Release, optimizer_states: int) -> None:
     kept = [manifest for manifest in known if manifest.version in release.stored]
+    if len(kept) < len(release.stored):
+        return  # Redis has just lost its data, so what is needed is not known
     needed = _weight_paths(kept) | {manifest.optimizer.path for manifest in kept[-optimizer_states:]}
     committed = _weight_paths(known) | {manifest.optimizer.path for manifest in known}
     for folder in (f"{registry.instance}/weights", f"{registry.instance}/optimizer"):

@@ -47,6 +47,7 @@ class Follower:
         """Load the release now. Raises if the model is not the one that was trained."""
         try:
             self._open()
+            self._require_servable_kind()
             self.sync()
         except RedisError:
             if self._versions.live is None:
@@ -78,8 +79,14 @@ class Follower:
     def lead(self, version: int, decision: Callable[[Release], Release]) -> Release:
         """Swap first and decide after, so that a version that this replica refuses is never released."""
         with self._syncing:
+            before = None if self._versions.live is None else self._registry.manifest(self._versions.live)
             self._versions.swap(self._versions.manifest(version))
-            release = self._registry.decide(lambda before, _: decision(before))
+            try:
+                release = self._registry.decide(lambda current, _: decision(current))
+            except (RedisError, LiveloopError):
+                if before:
+                    self._versions.swap(before)
+                raise
             self._failure = (None, None)
             self._beat()
         logger.info("serving %s@%d", self._registry.instance, version)
@@ -99,6 +106,15 @@ class Follower:
                 if self._versions.live is None:
                     with suppress(BadVersion, NotFound):
                         self._versions.swap(self._registry.manifest(earlier))
+
+    def _require_servable_kind(self) -> None:
+        """Falling back to the base model would hide a mistake in the config."""
+        manifest = self._registry.manifest(self._registry.release().version)
+        is_full = any(component.HasField("full") for component in manifest.components.values())
+        if is_full and not self._sampler.holds_one_version:
+            raise ConfigError(
+                f"{manifest.instance}@{manifest.version} is full weights: set train.lora_rank = 0"
+            )
 
     def _open(self) -> None:
         self._registry.open(self._sampler.base, self._sampler.components)

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
 import uvicorn
@@ -47,6 +48,8 @@ def serve(
     server = _Server(config)
 
     async def run() -> None:
+        # Admin calls can wait for minutes, and the default of a few threads would stall requests behind them.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
         # gRPC is first up and last down, so /readyz speaks for it too, and its health tells of the drain.
         async with serving_grpc(service, access, grpc_claim) if grpc_claim else nullcontext() as calls:
             serving = asyncio.create_task(server.serve([listener]))

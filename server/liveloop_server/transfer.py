@@ -5,12 +5,14 @@ import re
 import shutil
 import tarfile
 import tempfile
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from liveloop_core import publishing
-from liveloop_core.errors import BadVersion, InvalidRequest
+from liveloop_core.errors import BadVersion, InvalidRequest, Unavailable
 from liveloop_core.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_policies.weights import write_component
@@ -19,6 +21,9 @@ from liveloop_server.admin import Json
 from liveloop_server.policy import Policy
 
 MAX_FILES = 1024
+_ABANDONED_SECONDS = 86_400
+
+_one_at_a_time = threading.Lock()  # each may build a whole model in memory
 
 
 def max_import_bytes(policy: Policy) -> int:
@@ -34,8 +39,9 @@ def scratch_file(policy: Policy) -> Iterator[Path]:
 
 def import_archive(policy: Policy, archive: Path) -> Json:
     """Store the weights as the next version, which is released as a trained one would be."""
-    with _scratch_folder(policy) as folder:
+    with _one_at_a_time, _scratch_folder(policy) as folder:
         _unpack(archive, folder)
+        archive.unlink()
         try:
             weights = policy.sampler.read_folder(folder)
         except BadVersion as error:
@@ -64,9 +70,8 @@ def import_archive(policy: Policy, archive: Path) -> Json:
 
 
 def export_archive(policy: Policy, version: int, merged: bool, archive: Path) -> None:
-    weights = policy.versions.read(version)
-    with _scratch_folder(policy) as folder, tarfile.open(archive, "w") as tar:
-        policy.sampler.write_folder(weights, folder, merged)
+    with _one_at_a_time, _scratch_folder(policy) as folder, tarfile.open(archive, "w") as tar:
+        policy.sampler.write_folder(policy.versions.read(version), folder, merged)
         for path in sorted(filter(Path.is_file, folder.iterdir())):
             tar.add(path, path.name)
             path.unlink()
@@ -75,8 +80,15 @@ def export_archive(policy: Policy, version: int, merged: bool, archive: Path) ->
 @contextmanager
 def _scratch_folder(policy: Policy) -> Iterator[Path]:
     """In the state folder, as the system's temporary one is often small, or is memory."""
-    with tempfile.TemporaryDirectory(prefix="transfer-", dir=policy.folder) as folder:
-        yield Path(folder)
+    for left in policy.folder.glob("transfer-*"):
+        with suppress(OSError):
+            if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(left)
+    try:
+        with tempfile.TemporaryDirectory(prefix="transfer-", dir=policy.folder) as folder:
+            yield Path(folder)
+    except OSError as error:
+        raise Unavailable(f"the server's disk or store fails: {error}") from None
 
 
 def _unpack(archive: Path, folder: Path) -> None:
@@ -91,5 +103,5 @@ def _unpack(archive: Path, folder: Path) -> None:
                 if name and member.isfile() and not member.issparse() and (source := tar.extractfile(member)):
                     with (folder / name[1]).open("wb") as target:
                         shutil.copyfileobj(source, target, 1 << 20)
-    except (tarfile.TarError, ValueError) as error:
+    except (tarfile.TarError, ValueError, MemoryError, OverflowError) as error:
         raise InvalidRequest(f"the body is not a whole, uncompressed tar archive: {error}") from None

@@ -39,7 +39,7 @@ class Versions:
         self._uses: set[Use] = set()
         self._arrivals: list[Use] | None = None  # a list while full weights are being swapped
         self._lock = threading.Lock()  # for the above; never held for long, as requests take it
-        self._loading = threading.Lock()
+        self._loading, self._one_load = threading.Lock(), asyncio.Lock()
         self._installed: Weights | None = None  # full weights, which the next delta builds on
 
     def held(self) -> list[int]:
@@ -54,7 +54,8 @@ class Versions:
             if not use.admitted.done():
                 await asyncio.wrap_future(use.admitted)
             if use.is_fixed and not self._holds(use.version):
-                await asyncio.to_thread(self._load_fixed, use.version)
+                async with self._one_load:  # so that a crowd that waits for a load takes only one thread
+                    await asyncio.to_thread(self._load_fixed, use.version)
             yield use
         finally:
             with self._lock:

@@ -44,3 +44,12 @@ def test_a_file_that_no_version_names_goes_only_once_it_is_old(server, probing_s
         store.write(f"{POLICY}/weights/{name}", b"x")
     publish(server.policy, probing_scorer)
     assert set(names) & set(store.names(f"{POLICY}/weights")) == set(names[1:])
+
+
+def test_refused_versions_push_out_no_good_one_and_a_rollback_skips_them(start_server, probing_scorer):
+    server = start_server(release={"keep": 1})
+    for is_good in (True, False, False, False, True):
+        publish(server.policy, probing_scorer, lambda manifest: is_good or manifest.probes.add())  # noqa: B023
+        server.policy.follower.sync()
+    assert stored(server) == [0, 1, 5]
+    assert ok(server.act("rollback"))["version"] == 1

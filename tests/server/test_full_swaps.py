@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from liveloop_core.config import TrainConfig
+from liveloop_core.errors import ConfigError
 from tests.policies.helpers import start_scorer
 from tests.serving import ENDLESS, HELLO, POLICY, largest_gap, ok, plain_version, publish, refusal
 from tests.tiny_models import reference_logprobs
@@ -105,3 +106,5 @@ def test_adapters_are_merged_when_the_config_turns_to_full_weights_but_not_the_r
     ok(full.act("rollback", to=0))
     publish(full.policy, scorer)
     assert "lora_rank = 0" in refusal(lora.act("reload", version=2), 409)["message"]
+    with pytest.raises(ConfigError, match="lora_rank = 0"):
+        start_server()

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import tarfile
 
 import peft
@@ -116,25 +117,34 @@ def change_tensors(change):
     return spoil
 
 
-def change_config(**changes):
+def change_config(name="adapter_config.json", **changes):
     def spoil(path):
-        config = path.with_name("adapter_config.json")
+        config = path.with_name(name)
         config.write_text(json.dumps(json.loads(config.read_text()) | changes))
 
     return spoil
 
 
 SPOILERS = {
+    "non-finite log-probabilities": change_tensors(
+        lambda name, tensor: (name, tensor * (1e30 if re.search(r"lora|lm_head|\.norm", name) else 1))
+    ),
+    "int8": change_tensors(lambda name, tensor: (name, tensor.to(torch.int8))),
     "truncated": lambda path: path.write_bytes(path.read_bytes()[:-9]),
     "non-finite": change_tensors(lambda name, tensor: (name, tensor / 0)),
     "shape": change_tensors(lambda name, tensor: (name, tensor[..., 1:].contiguous())),
     "binds to no|missing": change_tensors(lambda name, tensor: (name.replace("layers", "blocks"), tensor)),
 }
+CHECKPOINT_SPOILERS = {
+    "in another file": lambda path: path.with_name("old.safetensors").write_bytes(path.read_bytes()),
+    "hidden_act": change_config("config.json", hidden_act="gelu"),
+}
 ADAPTER_SPOILERS = {
     "binds nothing": lambda path: safetensors.torch.save_file({}, path),
     "use_dora": change_config(use_dora=True),
     "but r is 8": change_config(r=8),
-    "not a LoRA config": change_config(lora_alpha="high"),
+    "lora_alpha": change_config(lora_alpha="high"),
+    "not a LoRA config": change_config(rank_pattern=5),
     "is missing": lambda path: path.with_name("adapter_config.json").unlink(),
 }
 
@@ -144,7 +154,7 @@ def test_bad_weights_are_refused_with_the_reason(start_server, folder, tmp_path,
     is_adapter = kind == "adapter"
     server = start_server(**{} if is_adapter else FULL)
     for number, (reasons, spoil) in enumerate(
-        (SPOILERS | ADAPTER_SPOILERS if is_adapter else SPOILERS).items()
+        (SPOILERS | (ADAPTER_SPOILERS if is_adapter else CHECKPOINT_SPOILERS)).items()
     ):
         target = tmp_path / str(number)
         save_adapter(folder, target) if is_adapter else plain_model(folder).save_pretrained(target)

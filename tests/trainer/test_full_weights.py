@@ -3,6 +3,7 @@ import torch
 
 from liveloop_core.config import TrainConfig
 from liveloop_core.registry import Registry
+from liveloop_core.replicas import Replica, Replicas
 from liveloop_policies import deltas
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.checkpoint import COMPONENT
@@ -107,3 +108,14 @@ def test_a_bfloat16_step_at_a_usual_rate_is_a_small_delta():
         assert 0 < frames["w"].nbytes < 0.05 * weight.nbytes
         deltas.apply(old, frames)
         assert torch.equal(old["w"], weight)
+
+
+def test_a_refused_chain_is_ended_by_a_snapshot(loop):
+    with loop.trainer(lora_rank=0, learning_rate=1e-6):
+        loop.train()
+        records = loop.serving.records(4)
+        Replicas(loop.client, POLICY).beat(Replica("r", 0, failed_version=1, error="corrupt"))
+        loop.send(records)
+        loop.settle()
+    first, second = (loop.registry.manifest(version).components[COMPONENT] for version in (1, 2))
+    assert (len(first.full.deltas), len(second.full.deltas)) == (1, 0)

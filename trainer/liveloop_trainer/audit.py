@@ -47,10 +47,12 @@ class Auditor:
     def audit(self, answers: Sequence[Answer]) -> Parity | None:
         """An answer that a swap cut through is scored under each version, for that version's span."""
         scored: dict[tuple[int, int], torch.Tensor] = {}  # by position and version
+        weights = None
         for version in sorted({version for answer in answers for version in answer.versions}):
             made = [at for at, answer in enumerate(answers) if version in answer.versions]
             try:
-                found = self._learner.audit([answers[at] for at in made], self._weights(version))
+                weights = self._weights(version, weights)
+                found = self._learner.audit([answers[at] for at in made], weights)
                 scored |= {(at, version): logprobs for at, logprobs in zip(made, found, strict=True)}
             except (BadVersion, NotFound, RuntimeError) as error:
                 logger.warning(
@@ -63,9 +65,9 @@ class Auditor:
         self.latest = self._learner.parity([answers[at] for at in checked], recomputed)
         return self.latest
 
-    def _weights(self, version: int) -> Weights:
+    def _weights(self, version: int, earlier: Weights | None) -> Weights:
         if version == self._learner.weights.version:
             return self._learner.weights
         require_stored(self._registry.release(), version)
         manifest = self._registry.manifest(version)
-        return read_weights(self._registry.store, manifest, self._learner.scorer.base_tensors)
+        return read_weights(self._registry.store, manifest, self._learner.scorer.base_tensors, earlier)

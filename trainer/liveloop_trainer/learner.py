@@ -75,7 +75,9 @@ class Learner:
             self.scorer.load(self.weights)
 
     def parity(self, answers: Sequence[Answer], recomputed: Sequence[torch.Tensor]) -> Parity:
-        logged = torch.tensor([logprob for answer in answers for logprob in answer.behaviour])
+        logged = torch.tensor(
+            [value for answer in answers for value in answer.behaviour], dtype=torch.float32
+        )
         dtypes = {self.scorer.dtype, *(answer.record.dtype for answer in answers)}
         error = (torch.cat(list(recomputed)) - logged).abs().mean().item()
         return Parity(error, self._config.parity_limit or agreement_limit(*dtypes), len(logged))

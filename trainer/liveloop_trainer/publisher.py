@@ -75,7 +75,7 @@ class Publisher:
         store, instance = self._registry.store, self._registry.instance
         components = dict(self._head.components)
         for name, weights in self._learner.weights.components.items():
-            parent = self._parent(name) if weights.lora is None else None
+            parent = self._parent(name) if weights.lora is None and not self._chain_is_refused() else None
             components[name] = write_component(store, instance, version, weights, parent)
         return Manifest(
             instance=instance,
@@ -88,6 +88,10 @@ class Publisher:
             report=json.dumps(update.report | {"version": version}),
             optimizer=write_tensors(store, f"{instance}/optimizer", self._learner.optimizer.state()),
         )
+
+    def _chain_is_refused(self) -> bool:
+        """One damaged delta spoils all that follow it, so the way out is a snapshot."""
+        return any(replica.failed_version for replica in self._replicas.live())
 
     def _parent(self, name: str) -> ComponentWeights:
         scorer = self._learner.scorer

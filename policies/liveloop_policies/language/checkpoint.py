@@ -20,7 +20,7 @@ from liveloop_policies.precision import choose_device, choose_dtype
 from liveloop_proto.v1.version_pb2 import Base
 
 COMPONENT = "transformer"
-# transformers changes torch's global state while it builds a model.
+# transformers changes torch's global state while it builds a model: code on other threads must name dtypes.
 BUILDING = threading.RLock()
 
 _DOWNLOADS = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]

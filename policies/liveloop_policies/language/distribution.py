@@ -34,7 +34,7 @@ def adjust(
             logits = torch.where(
                 seen, torch.where(logits > 0, logits / repetition, logits * repetition), logits
             )
-        logits = logits - settings.frequency_penalty * counts - settings.presence_penalty * (counts > 0)
+        logits = logits - settings.frequency_penalty * counts - settings.presence_penalty * counts.sign()
     return logits if is_greedy(settings) or settings.temperature == 1 else logits / settings.temperature
 
 

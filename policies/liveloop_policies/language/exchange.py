@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 import torch.nn.functional as F
+import transformers
 from safetensors import SafetensorError
 from transformers.pytorch_utils import Conv1D
 
@@ -20,6 +22,7 @@ from liveloop_proto.v1.version_pb2 import Lora
 
 _ADAPTER_CONFIG, _ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 _MAX_RANK = 512
+_SHAPELESS_SETTINGS = ["model_type", "num_attention_heads", "rope_parameters", "sliding_window", "hidden_act"]
 # Each makes an adapter mean something other than base + scale * B A.
 _VARIANTS = ["use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "arrow_config"]
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -30,7 +33,14 @@ def read_folder(checkpoint: Checkpoint, folder: Path) -> ComponentWeights:
         return _read_adapter(folder)
     if not (files := sorted(folder.glob("*.safetensors"))):
         raise BadVersion("the folder has no .safetensors weights; pickled ones are never loaded")
-    tensors = {name: tensor for file in files for name, tensor in _read_tensors(file).items()}
+    _require_same_architecture(checkpoint, folder / "config.json")
+    tensors: Tensors = {}
+    for file in files:
+        if twice := sorted(tensors.keys() & (found := _read_tensors(file)).keys()):
+            raise BadVersion(f"the tensor {twice[0]} is in {file.name} and in another file too")
+        tensors |= found
+    for name in tensors.keys() & dict(checkpoint.skeleton.named_parameters()).keys():
+        _require_unquantised(name, tensors[name])
     tensors = full.tensors_of(full.build_model(checkpoint, tensors), checkpoint)
     require_finite(tensors)
     return ComponentWeights(tensors)
@@ -72,8 +82,30 @@ def _read_tensors(file: Path) -> Tensors:
     return tensors
 
 
+def _require_unquantised(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise BadVersion(f"the tensor {name} is {tensor.dtype}, and must be a float of 16 bits or more")
+
+
+def _require_same_architecture(checkpoint: Checkpoint, path: Path) -> None:
+    """Shapes show most differences, but not these."""
+    if not path.exists():
+        return
+    try:
+        theirs = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False).get_text_config()
+    except Exception as error:  # transformers raises a dozen kinds for a damaged or foreign config
+        raise BadVersion(f"config.json cannot be read: {str(error)[:200]}") from None
+    for name in _SHAPELESS_SETTINGS:
+        found, needed = getattr(theirs, name, None), getattr(checkpoint.config, name, None)
+        if found != needed:
+            raise BadVersion(f"its {name} is {found!r:.200}, and the base model's is {needed!r}")
+
+
 def _read_adapter(folder: Path) -> ComponentWeights:
-    tensors = {name: tensor.float().clone() for name, tensor in _read_tensors(folder / _ADAPTER).items()}
+    tensors = _read_tensors(folder / _ADAPTER)
+    for name, tensor in tensors.items():
+        _require_unquantised(name, tensor)
+        tensors[name] = tensor.to(torch.float32, copy=True)
     try:
         settings = json.loads((folder / _ADAPTER_CONFIG).read_bytes())
         _require_plain_lora(settings)
@@ -95,6 +127,10 @@ def _read_adapter(folder: Path) -> ComponentWeights:
 def _require_plain_lora(settings: dict[str, Any]) -> None:
     if settings.get("peft_type", "LORA") != "LORA":
         raise BadVersion(f"the adapter's type is {settings['peft_type']!r:.80}, and only LORA is served")
+    if type(settings.get("r")) is not int or settings["r"] < 1:
+        raise BadVersion("the adapter's r must be a whole number above 0")
+    if type(settings.get("lora_alpha")) not in (int, float) or not settings["lora_alpha"] > 0:
+        raise BadVersion("the adapter's lora_alpha must be a number above 0")
     if variant := next(filter(settings.get, _VARIANTS), None):
         raise BadVersion(f"the adapter sets {variant}, and only plain LoRA is served")
     if str(settings.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):

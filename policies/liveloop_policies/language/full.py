@@ -80,6 +80,12 @@ def build_model(checkpoint: Checkpoint, tensors: Tensors) -> Any:
     return model
 
 
+@torch.no_grad()
+def require_finite_output(checkpoint: Checkpoint, tensors: Tensors) -> None:
+    if not build_model(checkpoint, tensors)(torch.arange(4)[None], use_cache=False).logits.isfinite().all():
+        raise BadVersion("it gives non-finite log-probabilities")
+
+
 def _state(model: Any) -> Tensors:
     """Parameters and saved buffers; one that is tied appears under its first name alone."""
     first = {id(tensor): name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}

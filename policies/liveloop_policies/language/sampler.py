@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from liveloop_core.config import LanguageConfig
-from liveloop_core.errors import BadVersion, InvalidRequest
+from liveloop_core.errors import BadVersion, InvalidRequest, Unavailable
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language import exchange, full
 from liveloop_policies.language.chat.dialect import Dialect
@@ -20,6 +20,8 @@ from liveloop_policies.language.teacher_forcing import find_fault, make_probes
 from liveloop_policies.precision import agreement_limit
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Record, TokenSampling
+
+_TRIAL = 2**32 - 1  # the version under which an import is tried, one at a time
 
 
 class LanguageSampler:
@@ -36,10 +38,11 @@ class LanguageSampler:
         self._checkpoint, self._engine = checkpoint, engine
         self._vocabulary = checkpoint.config.vocab_size
         self._installed = Weights()  # full weights only: what a failed swap goes back to
+        self._is_spoilt = False  # a failed swap could not go back
 
     @property
     def is_ready(self) -> bool:
-        return self._engine.is_ready
+        return self._engine.is_ready and not self._is_spoilt
 
     @property
     def max_context(self) -> int:
@@ -80,13 +83,20 @@ class LanguageSampler:
             self._engine.unload(version)
 
     def read_folder(self, folder: Path) -> dict[str, ComponentWeights]:
-        weights = Weights(1, {COMPONENT: exchange.read_folder(self._checkpoint, folder)})
-        return self.stage(weights).components
+        weights = self.stage(Weights(_TRIAL, {COMPONENT: exchange.read_folder(self._checkpoint, folder)}))
+        if self.holds_one_version:
+            full.require_finite_output(self._checkpoint, weights.components[COMPONENT].tensors)
+        else:
+            self.load(weights, [])
+            self.unload(_TRIAL)
+        return weights.components
 
     def write_folder(self, weights: Weights, folder: Path, merged: bool) -> None:
         exchange.write_folder(self._checkpoint, weights, folder, merged)
 
     def begin(self, request: LanguageRequest, version: int) -> LanguageRollout:
+        if self._is_spoilt:
+            raise Unavailable("a failed swap could not be undone: reload another version, or restart")
         self._require_known_tokens(request.prompt, "prompt")
         self._require_known_tokens(list(request.settings.logit_bias), "logit_bias")
         self._require_known_tokens(list(request.reading.stop_tokens), "stop_token_ids")
@@ -108,10 +118,12 @@ class LanguageSampler:
                 self._engine.replace(weights.version, weights.components[COMPONENT].tensors)
                 self._reproduce(probes, weights.version)
             except BaseException:
+                self._is_spoilt = True
                 before = full.as_full(self._checkpoint, self._installed)
                 self._engine.replace(before.version, before.components[COMPONENT].tensors)
+                self._is_spoilt = False
                 raise
-        self._installed = weights
+        self._installed, self._is_spoilt = weights, False
 
     def _reproduce(self, probes: Sequence[Record], version: int) -> None:
         if not probes:  # an imported version has none, but must at least compute
