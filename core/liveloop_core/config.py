@@ -101,7 +101,8 @@ class TrainConfig(Section):
     reject_kl: float = Field(1.0, gt=0)
     """An update that moves the policy further than this, in mean KL per token, is undone."""
     parity_limit: float | None = Field(None, gt=0)
-    """The largest `parity_error` to train under. Unset: 0.001 in float32, 0.1 in half precision."""
+    """The largest `parity_error` to train under. Unset: 0.001 in float32, 0.1 in half precision.
+    A larger one, as a quantised engine needs, also applies to probes."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the adapter's first weights."""
 
@@ -141,9 +142,13 @@ class LanguageConfig(PolicyConfig):
     revision: str | None = None
     """The hub branch, tag or commit."""
     engine: Literal["auto", "transformers", "vllm"] = "auto"
-    """`auto` is `vllm` where it is installed and there is a CUDA device, else `transformers`."""
+    """`auto` is `vllm` where it is installed and there is a CUDA device, else `transformers`. vLLM has no
+    float32 LoRA on a GPU, so that goes to `transformers` too."""
     vllm: dict[str, JsonValue] = {}
     """vLLM's own engine arguments, such as `tensor_parallel_size` or `gpu_memory_utilization`."""
+    generation_config: Literal["ignore", "auto"] = "ignore"
+    """With `auto`, as in `vllm serve`, the model's own sampling settings fill in what a request leaves out.
+    They usually narrow the sampling, which slows learning."""
     swap: Literal["drain", "in_flight"] = "drain"
     """With full weights: let running requests end first, or go on with them under the new version."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

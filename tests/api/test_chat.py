@@ -260,3 +260,22 @@ def test_others_are_served_while_a_schema_compiles(server, monkeypatch):
         finally:
             resume.set()
     assert ok(slow.result())["choices"]
+
+
+def test_a_named_function_is_called_once(server):
+    named = {"type": "function", "function": {"name": "time"}}
+    for choice in chat(server, **ASKED, tools=TOOLS, tool_choice=named, n=8).choices:
+        assert (len(choice.message.tool_calls), choice.finish_reason) == (1, "stop")
+
+
+def test_text_on_both_sides_of_a_call_stays_apart(server):
+    script(server, f"Checking. {CALL} Done.")
+    assert chat(server, tools=TOOLS).choices[0].message.content == "Checking.\nDone."
+
+
+def test_a_thought_that_is_continued_is_reasoning(server):
+    script(server, " see</think>Yes")
+    going_on = {"continue_final_message": True, "add_generation_prompt": False}
+    begun = [*HELLO, {"role": "assistant", "content": "<think>Let me"}]
+    message = chat(server, messages=begun, extra_body=going_on).choices[0].message
+    assert (message.reasoning.strip(), message.content) == ("see", "Yes")

@@ -22,7 +22,7 @@ WEATHER, TIME = Call("weather", ARGUMENTS), Call("time", "{}")
 BARE = f'{{"name": "weather", "parameters": {ARGUMENTS}}}'
 ODD = '{"a": "</tool_call> \\" }", "b": 1e999, "c": "\\ud800"}'
 READINGS = [
-    ("hermes", "no", f"So:\n{CALL}\n{CALL} Done", ("", "So:Done", [WEATHER, WEATHER])),
+    ("hermes", "no", f"So:\n{CALL}\n{CALL} Done", ("", "So:\nDone", [WEATHER, WEATHER])),
     ("hermes", "no", '<tool_call>{"name": "time"}', ("", "", [TIME])),
     ("hermes", "no", f'<tool_call>{{"arguments":{ODD},"name":"time"}}</tool_', ("", "", [Call("time", ODD)])),
     ("hermes", "no", f"<tool_call>{{</tool_call>{CALL}", ("", "<tool_call>{</tool_call>", [WEATHER])),

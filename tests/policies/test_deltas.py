@@ -1,9 +1,12 @@
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from liveloop_core.errors import BadVersion
+from liveloop_core.store import Store
 from liveloop_policies import deltas
 from liveloop_policies.weights import (
     MAX_DELTAS,
@@ -96,3 +99,18 @@ def test_a_delta_on_other_weights_is_refused(store):
     chain.base = chain.base[:100]
     with pytest.raises(BadVersion, match="does not fit"):
         chain.read(1)
+
+
+def golden_tensors(version):
+    weight = torch.arange(400.0).bfloat16()
+    weight[3], weight[399] = -version, version / 8
+    return {"w": weight.reshape(20, 20), "b": torch.tensor([0.5 * version])}
+
+
+def test_a_stored_snapshot_and_its_deltas_still_open():
+    """The files were written in format 1, and must never be written again."""
+    folder = Path(__file__).with_name("golden")
+    manifest = Manifest.FromString((folder / "manifest.pb").read_bytes())
+    tensors = read_weights(Store(str(folder)), manifest).components["m"].tensors
+    assert len(manifest.components["m"].full.deltas) == 2
+    torch.testing.assert_close(tensors, golden_tensors(3), rtol=0, atol=0)

@@ -10,7 +10,7 @@ from liveloop_core.keys import Keys
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from tests.policies.helpers import END_OF_TURN_ID, paused
 from tests.serving import ENDLESS, HELLO, POLICY, largest_gap, ok, refusal
-from tests.tiny_models import FILL_IN_MARKERS, reference_logprobs
+from tests.tiny_models import FILL_IN_MARKERS, build_tiny_model, reference_logprobs
 from tests.waiting import wait_for
 
 
@@ -191,3 +191,13 @@ def test_a_failing_model_gives_an_error_and_the_server_carries_on(server):
     assert '"error"' in server.post_chat(stream=True).text
     hook.remove()
     assert server.chat()["choices"]
+
+
+@pytest.mark.parametrize(("setting", "temperature"), [("ignore", 1), ("auto", 0.5)])
+def test_the_models_own_sampling_settings_are_opt_in(start_server, tmp_path, reference, setting, temperature):
+    model = build_tiny_model(tmp_path / "model")
+    transformers.GenerationConfig(do_sample=True, temperature=0.5, top_k=3).save_pretrained(model)
+    server = start_server(model=model, generation_config=setting)
+    record = server.inference(server.chat(top_k=7)["id"])
+    assert (record["sampling"]["temperature"], record["sampling"]["top_k"]) == (temperature, 7)
+    assert largest_gap(record, reference) < 1e-4

@@ -81,6 +81,12 @@ class Checkpoint:
             return int(rope["original_max_position_embeddings"])
         return getattr(self.config, "max_position_embeddings", None)
 
+    def sampling_defaults(self) -> dict[str, float]:
+        """What the model's own generation_config.json sets."""
+        settings = self._generation.to_diff_dict() if self._generation else {}
+        names = ("temperature", "top_p", "top_k", "repetition_penalty")
+        return {name: settings[name] for name in names if settings.get(name) is not None}
+
     def end_token_ids(self) -> frozenset[int]:
         """Every id that ends an answer. Chat models often have two, named in different files."""
         sources = [self.config, self.tokenizer, self._generation]

@@ -24,7 +24,13 @@ def start_samplers(configs: Mapping[str, LanguageConfig]) -> dict[str, LanguageS
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, config in configs.items():
         settings = config.model_dump_json(
-            exclude={*PolicyConfig.model_fields, "swap", "tool_call_parser", "reasoning_parser"}
+            exclude={
+                *PolicyConfig.model_fields,
+                "swap",
+                "generation_config",
+                "tool_call_parser",
+                "reasoning_parser",
+            }
         )
         groups[settings, "" if config.train.lora_rank else name].append(name)
     samplers = {}
@@ -45,13 +51,19 @@ def start_samplers(configs: Mapping[str, LanguageConfig]) -> dict[str, LanguageS
 
 def _start_engine(checkpoint: Checkpoint, config: LanguageConfig) -> Engine:
     is_installed = importlib.util.find_spec("vllm") is not None
-    suits_vllm = is_installed and checkpoint.device.type == "cuda"
+    on_cuda = checkpoint.device.type == "cuda"
+    lacks_kernels = on_cuda and config.train.lora_rank and checkpoint.dtype == "float32"
+    suits_vllm = is_installed and on_cuda and not lacks_kernels
     if config.engine == "transformers" or (config.engine == "auto" and not suits_vllm):
         if config.vllm:
             logger.warning("the engine is transformers, so the options under `vllm` are not used")
         return TransformersEngine(checkpoint, config)
     if not is_installed:
         raise ConfigError('engine = "vllm" needs vLLM: install liveloop[vllm]')
+    if lacks_kernels:
+        raise ConfigError(
+            'vLLM has no float32 LoRA on a GPU: use dtype = "bfloat16" or engine = "transformers"'
+        )
     from liveloop_policies.language.vllm.engine import VllmEngine
 
     return VllmEngine(checkpoint, config)

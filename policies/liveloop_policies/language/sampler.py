@@ -1,7 +1,9 @@
 """The server's side of a language policy."""
 
+import logging
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +23,8 @@ from liveloop_policies.precision import agreement_limit
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Record, TokenSampling
 
+logger = logging.getLogger(__name__)
+
 _TRIAL = 2**32 - 1  # the version under which an import is tried, one at a time
 
 
@@ -36,6 +40,10 @@ class LanguageSampler:
         self.holds_one_version = not config.train.lora_rank
         self.parameter_count: int = checkpoint.skeleton.num_parameters()
         self._checkpoint, self._engine = checkpoint, engine
+        self._parity_limit = config.train.parity_limit or 0.0
+        self.sampling_defaults = checkpoint.sampling_defaults() if config.generation_config == "auto" else {}
+        if ignored := {} if self.sampling_defaults else checkpoint.sampling_defaults():
+            logger.info('%s suggests %s: generation_config = "auto" would apply that', config.model, ignored)
         self._vocabulary = checkpoint.config.vocab_size
         self._installed = Weights()  # full weights only: what a failed swap goes back to
         self._is_spoilt = False  # a failed swap could not go back
@@ -120,7 +128,8 @@ class LanguageSampler:
             except BaseException:
                 self._is_spoilt = True
                 before = full.as_full(self._checkpoint, self._installed)
-                self._engine.replace(before.version, before.components[COMPONENT].tensors)
+                with suppress(Unavailable):  # an engine that has died restarts with these
+                    self._engine.replace(before.version, before.components[COMPONENT].tensors)
                 self._is_spoilt = False
                 raise
         self._installed, self._is_spoilt = weights, False
@@ -140,8 +149,11 @@ class LanguageSampler:
         expected = [logprob for answer in answers for logprob in answer.behaviour]
         found = self._engine.logprobs(answers, version)
         error = sum(abs(a - b) for a, b in zip(expected, found, strict=True)) / len(expected)
-        if not error <= agreement_limit(self.dtype, probes[0].dtype):
-            raise BadVersion(f"its probes are {error:.2g} away from the trainer's log-probabilities")
+        if not error <= max(agreement_limit(self.dtype, probes[0].dtype), self._parity_limit):
+            raise BadVersion(
+                f"its probes are {error:.2g} away from the trainer's log-probabilities; "
+                "if the engine is quantised, raise train.parity_limit"
+            )
 
     def _require_known_tokens(self, tokens: list[int], param: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:

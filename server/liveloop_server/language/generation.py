@@ -31,6 +31,8 @@ class Generation:
 async def generate(service: Service, request: SamplingRequest) -> AsyncIterator[Generation]:
     policy, fixed_version = service.resolve(request.model)
     sampler = cast(LanguageSampler, policy.sampler)
+    if unset := {k: v for k, v in sampler.sampling_defaults.items() if k not in request.model_fields_set}:
+        request = request.model_copy(update=unset)
     try:
         sampler.prompts.require_might_fit(characters := request.characters)
         is_quick = request.is_plain and characters <= _LONG_TEXT

@@ -32,6 +32,7 @@ def answer_grammar(
 class _Writer:
     def __init__(self, conversation: Conversation, layout: Layout, grammars: Grammars) -> None:
         self._conversation, self._layout, self._grammars = conversation, layout, grammars
+        self._allows_several = conversation.parallel and not conversation.named
         self._rules = {"SPACE": f"/{_SPACE}/"}
         self._schemas: dict[str, str] = {}  # by the parameter that each came from
 
@@ -78,14 +79,14 @@ class _Writer:
             self._rules["PROSE"] = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"
             return f"PROSE | {self._calls(style)}"
         call = f"{self._text_through('lead', style.opener)} {self._after_opener(style)}"
-        return f"({call})* LEAD" if conversation.parallel else f"{call} | LEAD"
+        return f"({call})* LEAD" if self._allows_several else f"{call} | LEAD"
 
     def _calls(self, style: CallFormat) -> str:
         if not style.opener:  # such templates take back one call a turn
             silent = f"{self._marker(style.silent_opener)}?" if self._is_token(style.silent_opener) else ""
             return f"{silent} {self._after_opener(style)}"
         call = f"{self._marker(style.opener)} {self._after_opener(style)}"
-        return f"{call} (SPACE? {call})*" if self._conversation.parallel and not style.is_list else call
+        return f"{call} (SPACE? {call})*" if self._allows_several and not style.is_list else call
 
     def _after_opener(self, style: CallFormat) -> str:
         callable_names = self._layout.tool_names
@@ -95,9 +96,7 @@ class _Writer:
             if tool.name in callable_names
         )
         if style.is_list:
-            return (
-                'SPACE? "[" call (", " call)* "]"' if self._conversation.parallel else 'SPACE? "[" call "]"'
-            )
+            return 'SPACE? "[" call (", " call)* "]"' if self._allows_several else 'SPACE? "[" call "]"'
         return f"SPACE? call SPACE? {self._marker(style.closer)}" if style.closer else "call"
 
     def _arguments(self, position: int, tool: Tool) -> str:

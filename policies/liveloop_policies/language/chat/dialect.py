@@ -43,7 +43,7 @@ class Dialect:
             continue_final_message=conversation.continue_final_message,
         )
         names = frozenset(tool.name for tool in conversation.callable_tools)
-        return self._frame(prompt, conversation, Layout(self._thinking(prompt), calls, names))
+        return self._frame(prompt, conversation, Layout(self._thinking(prompt, conversation), calls, names))
 
     def completion(self, prompt: list[int], schema: Json | None) -> Framing:
         return self._frame(prompt, Conversation([], schema=schema), Layout())
@@ -51,9 +51,11 @@ class Dialect:
     def _frame(self, prompt: list[int], conversation: Conversation, layout: Layout) -> Framing:
         return Framing(prompt, answer_grammar(conversation, layout, self._grammars, self._other_ends), layout)
 
-    def _thinking(self, prompt: list[int]) -> Thinking:
+    def _thinking(self, prompt: list[int], conversation: Conversation) -> Thinking:
         if not self._reasons:
             return "no"
+        if conversation.continue_final_message and (begun := conversation.messages[-1].get("content")):
+            return "begun" if THINK in begun and END_THINK not in begun else "no"
         tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:], clean_up_tokenization_spaces=False).rstrip()
         return "begun" if tail.endswith(THINK) else "no" if tail.endswith(END_THINK) else "maybe"
 

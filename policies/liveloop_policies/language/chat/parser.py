@@ -50,6 +50,7 @@ class AnswerParser:
         self._held, self._is_last, self._parts = "", False, Parts()
         self._skips_space = layout.thinking == "begun"  # the white space around a marker is part of it
         self._json = _JsonScanner(0)
+        self._has_content, self._separator = False, ""
 
     @property
     def is_holding(self) -> bool:
@@ -82,12 +83,12 @@ class AnswerParser:
             self._state = self._content
             return
         opener = self._format.opener
-        self._parts.content += self._take_before(opener)
+        self._say(self._take_before(opener))
         if self._held and (at := self._held.find(opener)) >= 0:
             self._json, self._state = _JsonScanner(at + len(opener)), self._call
 
     def _content(self) -> None:
-        self._parts.content += self._take(len(self._held))
+        self._say(self._take(len(self._held)))
 
     def _call(self) -> None:
         assert self._format
@@ -95,9 +96,10 @@ class AnswerParser:
         if end and (calls := self._format.read(self._held[start:end].strip(_SPACE), self._names)):
             self._parts.calls += calls
             self._take(end)
+            self._separator = "\n" if self._has_content else ""
             self._skips_space, self._state = True, self._after_call
         elif end is not None or self._is_last:
-            self._parts.content += self._take(start)
+            self._say(self._take(start))
             self._state = self._answer if self._format.opener else self._content
 
     def _after_call(self) -> None:
@@ -107,6 +109,12 @@ class AnswerParser:
             self._pass(ending, self._answer)
         elif not ending.startswith(self._held):
             self._state = self._answer
+
+    def _say(self, text: str) -> None:
+        """Text before and after a call is kept apart, though the white space around the call is gone."""
+        if text:
+            self._parts.content += self._separator + text
+            self._has_content, self._separator = True, ""
 
     def _take(self, count: int) -> str:
         taken, self._held = self._held[:count], self._held[count:]
