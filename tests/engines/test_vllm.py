@@ -119,14 +119,18 @@ def test_a_dead_engine_comes_back_with_its_adapters(narrow, scorer, model, base)
     narrow.unload(2)
 
 
-def test_a_dead_engine_comes_back_with_its_full_weights_and_closing_leaves_nothing(model):
+def test_full_weights_outlive_a_death_and_a_broken_load_and_closing_leaves_nothing(model):
     with start_sampler(model, "vllm", train={"lora_rank": 0}) as sampler:
         tensors = nudged(sampler.base_tensors(COMPONENT, "float32"), 1)
         sampler.load(weights := Weights(3, {COMPONENT: ComponentWeights(tensors)}), [])
         kill_under_load(sampler, 3)
-        (record,) = generate(sampler, [request(prompt(40))])
-        assert record.outputs[0].spans[0].version == 3
-        assert_match_reference([record], plain_version(model, weights))
+        records = generate(sampler, [request(prompt(40))])
+        foreign = nudged(tensors, 2) | {"model.foreign.weight": tensors["model.norm.weight"].clone()}
+        with pytest.raises(BadVersion, match="vLLM cannot load its tensors"):
+            sampler.load(Weights(4, {COMPONENT: ComponentWeights(foreign)}), [])  # not staged first
+        records += generate(sampler, [request(prompt(40))])
+        assert [record.outputs[0].spans[0].version for record in records] == [3, 3]
+        assert_match_reference(records, plain_version(model, weights))
         process, folder = process_of(sampler), sampler._engine._versions.folder
 
         async def close_under_load():

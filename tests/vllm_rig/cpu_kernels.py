@@ -1,7 +1,7 @@
 """A vLLM plugin under which the official wheel, which has only CUDA kernels, runs on a CPU.
 
-The scheduler, the sampler, the prefix cache, LoRA and weight loading are vLLM's own. The few compiled kernels
-that they call for a plain decoder are written here in PyTorch.
+The scheduler, the sampler, the prefix cache, adapter slots and weight loading are vLLM's own. The few
+kernels that they call for a plain decoder are written here in PyTorch.
 """
 
 import os
@@ -18,6 +18,8 @@ def install():
         return
     from vllm import _custom_ops
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.lora.ops.torch_ops import lora_ops
+    from vllm.lora.punica_wrapper import punica_cpu
     from vllm.utils import cpu_triton_utils
 
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
@@ -28,6 +30,8 @@ def install():
     _custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _custom_ops.cpu_attn_reshape_and_cache = store_in_cache
     _custom_ops.cpu_attention_with_kv_cache = attend
+    for module in (lora_ops, punica_cpu):  # vLLM's own copy a whole adapter for each token
+        module.bgmv_shrink, module.bgmv_expand_slice = lora_down, lora_up
     native = torch.ops._C
     native.init_cpu_memory_env = lambda _: None
     native.greedy_argmax = lambda logits: torch.argmax(logits, dim=1)
@@ -94,3 +98,21 @@ def draw(logits, seeds):
 def gated_silu(output, both):
     width = output.size(-1)
     output.copy_(torch.nn.functional.silu(both[..., :width]) * both[..., width:])
+
+
+def lora_down(inputs, slots, output, slot_of_row, scaling=1.0):
+    output[:, : slots.size(-2)] = scaling * _by_slot(inputs.to(output.dtype), slots, slot_of_row)
+
+
+def lora_up(inputs, slots, output, slot_of_row, offset, width, add_inputs=True):
+    part, change = output[:, offset : offset + width], _by_slot(inputs.to(output.dtype), slots, slot_of_row)
+    part.copy_(part + change if add_inputs else change)
+
+
+def _by_slot(inputs, slots, slot_of_row):
+    """A row with no adapter has the slot -1, and so gets the last, as it does from vLLM's CPU kernels."""
+    results = inputs.new_empty(len(inputs), slots.size(-2))
+    for slot in set(slot_of_row.tolist()):
+        rows = slot_of_row == slot
+        results[rows] = inputs[rows] @ slots[slot].flatten(end_dim=-2).T.to(inputs.dtype)
+    return results

@@ -108,9 +108,17 @@ class VllmEngine:
 
     def replace(self, version: int, tensors: Tensors) -> None:
         async def overwrite() -> None:
+            before = self._jobs.version, self._versions.full
             # First, so that going back to the old weights takes effect even if the process is dead.
             self._jobs.version, self._versions.full = version, tensors
-            await self._versions.overwrite(self._process, tensors)
+            try:
+                await self._versions.overwrite(self._process, tensors)
+            except BadVersion:
+                if not self._process.is_alive:  # of these tensors, so its successor must not get them
+                    self._jobs.version, self._versions.full = before
+                    self._jobs.fail_all(DIED)
+                    await self._start()
+                raise
 
         self._change(overwrite)
 
@@ -210,7 +218,8 @@ class VllmEngine:
     async def _try_restart(self) -> bool:
         try:
             async with self._changing:
-                await self._start()
+                if not self._process.is_alive:
+                    await self._start()
         except Exception:
             logger.exception("vLLM's engine did not restart; trying again")
             return False

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import threading
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -19,7 +20,9 @@ from liveloop_policies.language.vllm import PROBE
 class ProbingScheduler(Scheduler):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        threading.Thread(target=_end_with_parent, name="orphan-watch", daemon=True).start()
+        if parent := multiprocessing.parent_process():
+            os.setpgid(0, 0)  # Ctrl-C is for the server, which drains its requests and then stops us
+            threading.Thread(target=_end_with, args=(parent,), name="orphan-watch", daemon=True).start()
 
     def get_num_unfinished_requests(self) -> int:
         return self._probes_to_run() or int(super().get_num_unfinished_requests())
@@ -48,8 +51,7 @@ class ProbingAsyncScheduler(ProbingScheduler, AsyncScheduler):  # type: ignore[m
     pass
 
 
-def _end_with_parent() -> None:
+def _end_with(parent: BaseProcess) -> None:
     """A server that is killed would leave this process holding the GPU that its successor needs."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os.kill(os.getpid(), signal.SIGTERM)
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)
