@@ -10,8 +10,9 @@ from tests.loop.users import visit, wait_until_settled
 from tests.processes import Up
 from tests.serving import ok
 
-TRAIN = {"lora_rank": 0, "batch_size": 32, "learning_rate": 2e-3, "max_wait": "3s"}
-ROUNDS = 40
+TRAIN = {"lora_rank": 0, "batch_size": 32, "learning_rate": 1e-3, "max_wait": "3s"}
+ROUNDS = 16
+CONTROLS = 3  # under shuffled rewards the weights wander, and one run may end anywhere
 
 
 @pytest.mark.timeout(600)
@@ -27,14 +28,15 @@ def test_full_weights_learn_but_not_from_shuffled_rewards(engine, model, tmp_pat
 
     with Up(tmp_path, model, **settings_for(engine, train=TRAIN)) as up:
         real = mean_rewards()
-        status = up.status()
-        ok(up.act("rollback", to=0))
-        shuffled = mean_rewards(shuffle=True)
-    first, last, control = fmean(real[:2]), fmean(real[-8:]), fmean(shuffled[-8:])
-    parity = status["last_update"]["parity_error"]
+        parity = max(version["report"]["parity_error"] for version in up.versions()[1:])
+        shuffled = []
+        for _ in range(CONTROLS):
+            ok(up.act("rollback", to=0))
+            shuffled += mean_rewards(shuffle=True)[-4:]
+    first, last, control = real[0], fmean(real[-4:]), fmean(shuffled)
     print(
         f"\n{engine}: first {first:.2f}, last {last:.2f}, shuffled {control:.2f}, parity_error {parity:.2g}"
     )
     assert first < 0.6 < 0.8 < last
     assert control < last - 0.15
-    assert parity < 1e-4
+    assert 0 < parity < 1e-4
