@@ -9,10 +9,6 @@ from tests.policies.helpers import start_scorer
 from tests.tiny_models import build_tiny_model, plain_model
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "vllm: needs vLLM, and is skipped without it")
-
-
 @pytest.fixture(scope="session", params=ENGINES)
 def engine(request):
     return request.param
