@@ -6,7 +6,7 @@ import socket
 import threading
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from liveloop_core.config import Config, config_for_model, load_config
@@ -60,13 +60,16 @@ def claim_port(host: str, port: int, flag: str = "--port") -> socket.socket:
     listener = socket.socket(
         socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
     )
+    with suppress(OSError):
+        listener.bind((host, port))
+        return listener
+    # A last run's closed connections may linger. Not at first, as this lets another server bind the port too.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
         raise ConfigError(f"cannot listen on {host} port {port}: {error.strerror}; see {flag}") from None
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or another server could bind it too
     return listener
 
 
