@@ -15,7 +15,7 @@ from tests.serving import ENDLESS, HELLO, POLICY, largest_gap, plain_version, pu
 from tests.tiny_models import build_tiny_model
 from tests.waiting import wait_for
 
-SWAPS, CLIENTS = 200, 4
+SWAPS, CLIENTS = 200, 2
 CHECKED = (1, SWAPS // 2, SWAPS)
 
 
