@@ -16,6 +16,8 @@ class Keys:
         self.release = prefix + "release"  # Release; also the channel that announces a change
         self.versions = prefix + "versions"  # Manifest by number
         self.reports = prefix + "reports"  # the trainer's last update and audit, as JSON
+        self.events = prefix + "events"  # stream of the latest optimiser steps, as JSON
+        self.checkpoint = prefix + "checkpoint"  # UpdateCheckpoint
         self.replicas = prefix + "replicas"  # heartbeats, as JSON
         self.lease = prefix + "lease"
 

@@ -80,7 +80,7 @@ class Learner:
         )
         dtypes = {self.scorer.dtype, *(answer.record.dtype for answer in answers)}
         error = (torch.cat(list(recomputed)) - logged).abs().mean().item()
-        return Parity(error, self._config.parity_limit or agreement_limit(*dtypes), len(logged))
+        return Parity(error, agreement_limit(*dtypes), len(logged))
 
     def update(self, samples: Sequence[Sample]) -> Update:
         """One optimiser step, or none at all."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,19 +12,29 @@ from liveloop_policies.language.attention import IMPLEMENTATION, Cache, Plan, St
 logger = logging.getLogger(__name__)
 
 
+class Rows(NamedTuple):
+    logits: torch.Tensor
+    features: torch.Tensor
+
+
 class Network:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.device: torch.device = model.device
+        self.features = torch.empty(0)  # of the last pass: what the output head read, a row per row of logits
+        model.get_output_embeddings().register_forward_pre_hook(self._note_features)
         self.packed = self._switch_to_packed()
         if not self.packed:
             logger.warning("%s runs one sequence at a time, with no shared prefixes", type(model).__name__)
 
-    def last_logits(self, sequences: Sequence[list[int]], counts: Sequence[int]) -> list[torch.Tensor]:
-        """The logits at the last `count` positions of each sequence. A shared prefix is computed once."""
+    def last_rows(self, sequences: Sequence[list[int]], counts: Sequence[int]) -> list[Rows]:
+        """The last `count` positions of each sequence. A shared prefix is computed once."""
         if self.packed:
-            return self._packed_last_logits(sequences, counts)
-        return [self._plain(tokens)[-count:] for tokens, count in zip(sequences, counts, strict=True)]
+            return self._packed_last_rows(sequences, counts)
+        return [
+            Rows(self._plain(tokens)[-count:], self.features[-count:])
+            for tokens, count in zip(sequences, counts, strict=True)
+        ]
 
     def run(
         self, tokens: list[int], strands: list[Strand], keep: list[int], cache: Cache | None = None
@@ -44,9 +54,10 @@ class Network:
         logits: torch.Tensor = self.model(torch.tensor([tokens], device=self.device), use_cache=False).logits
         return logits[0]
 
-    def _packed_last_logits(
-        self, sequences: Sequence[list[int]], counts: Sequence[int]
-    ) -> list[torch.Tensor]:
+    def _note_features(self, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        self.features = inputs[0].detach().flatten(0, -2)
+
+    def _packed_last_rows(self, sequences: Sequence[list[int]], counts: Sequence[int]) -> list[Rows]:
         tokens: list[int] = []
         strands, paths = [], {}
         previous: list[int] = []
@@ -60,7 +71,8 @@ class Network:
             tokens += sequence[shared:]
             previous = sequence
         keep = np.concatenate([paths[index][-count:] for index, count in enumerate(counts)])
-        return list(self.run(tokens, strands, keep.tolist()).split(list(counts)))
+        logits = self.run(tokens, strands, keep.tolist())
+        return list(map(Rows, logits.split(list(counts)), self.features.split(list(counts))))
 
     @torch.no_grad()
     def _switch_to_packed(self) -> bool:
@@ -76,7 +88,7 @@ class Network:
         expected = self._plain(second).float().log_softmax(-1)
         try:
             self.model.set_attn_implementation(IMPLEMENTATION)
-            packed = self._packed_last_logits([first, second], [1, 4])[1].float().log_softmax(-1)
+            packed = self._packed_last_rows([first, second], [1, 4])[1].logits.float().log_softmax(-1)
             if (packed - expected).abs().mean() < (1e-4 if self.model.dtype == torch.float32 else 0.1):
                 return True
         except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):

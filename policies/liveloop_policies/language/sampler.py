@@ -40,7 +40,7 @@ class LanguageSampler:
         self.holds_one_version = not config.train.lora_rank
         self.parameter_count: int = checkpoint.skeleton.num_parameters()
         self._checkpoint, self._engine = checkpoint, engine
-        self._parity_limit = config.train.parity_limit or 0.0
+        self._allowed_gap = math.sqrt(2 * (config.train.parity_kl or 0))  # a KL is half a squared gap
         self.sampling_defaults = checkpoint.sampling_defaults() if config.generation_config == "auto" else {}
         if ignored := {} if self.sampling_defaults else checkpoint.sampling_defaults():
             logger.info('%s suggests %s: generation_config = "auto" would apply that', config.model, ignored)
@@ -149,10 +149,10 @@ class LanguageSampler:
         expected = [logprob for answer in answers for logprob in answer.behaviour]
         found = self._engine.logprobs(answers, version)
         error = sum(abs(a - b) for a, b in zip(expected, found, strict=True)) / len(expected)
-        if not error <= max(agreement_limit(self.dtype, probes[0].dtype), self._parity_limit):
+        if not error <= max(agreement_limit(self.dtype, probes[0].dtype), self._allowed_gap):
             raise BadVersion(
                 f"its probes are {error:.2g} away from the trainer's log-probabilities; "
-                "if the engine is quantised, raise train.parity_limit"
+                "if the engine is quantised, raise train.parity_kl"
             )
 
     def _require_known_tokens(self, tokens: list[int], param: str) -> None:

@@ -64,8 +64,8 @@ def find_grammar_fault(answer: Answer, grammars: Grammars) -> str | None:
 def score_answers(network: Network, answers: Sequence[Answer], grammars: Grammars) -> Scores:
     counts = [answer.output.delivered for answer in answers]
     logprobs, entropy = [], []
-    for answer, logits in zip(
-        answers, network.last_logits(list(map(model_input, answers)), counts), strict=True
+    for answer, (logits, _) in zip(
+        answers, network.last_rows(list(map(model_input, answers)), counts), strict=True
     ):
         request, tokens = answer.record.language, delivered_tokens(answer)
         logits = distribution.adjust(logits, request.sampling, request.prompt_token_ids, tokens[:-1])

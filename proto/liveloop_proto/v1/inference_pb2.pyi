@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ChatRequest(_message.Message):
-    __slots__ = ("model", "messages", "max_tokens", "n", "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "stop", "logprobs", "top_logprobs", "user", "metadata", "response_format", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "skip_special_tokens", "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs_json", "add_generation_prompt", "continue_final_message")
+    __slots__ = ("model", "messages", "max_tokens", "n", "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "stop", "logprobs", "top_logprobs", "user", "metadata", "response_format", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "skip_special_tokens", "structured_outputs", "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "chat_template_kwargs_json", "add_generation_prompt", "continue_final_message")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,7 @@ class ChatRequest(_message.Message):
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STRUCTURED_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     TOOLS_FIELD_NUMBER: _ClassVar[int]
     TOOL_CHOICE_FIELD_NUMBER: _ClassVar[int]
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +67,7 @@ class ChatRequest(_message.Message):
     include_stop_str_in_output: bool
     ignore_eos: bool
     skip_special_tokens: bool
+    structured_outputs: StructuredOutputs
     tools: _containers.RepeatedCompositeFieldContainer[Tool]
     tool_choice: ToolChoice
     parallel_tool_calls: bool
@@ -73,10 +75,10 @@ class ChatRequest(_message.Message):
     chat_template_kwargs_json: str
     add_generation_prompt: bool
     continue_final_message: bool
-    def __init__(self, model: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., max_tokens: _Optional[int] = ..., n: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: bool = ..., top_logprobs: _Optional[int] = ..., user: _Optional[str] = ..., metadata: _Optional[_Union[RequestMetadata, _Mapping]] = ..., response_format: _Optional[_Union[ResponseFormat, _Mapping]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., include_stop_str_in_output: bool = ..., ignore_eos: bool = ..., skip_special_tokens: bool = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, _Mapping]] = ..., parallel_tool_calls: bool = ..., reasoning_effort: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., add_generation_prompt: bool = ..., continue_final_message: bool = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., max_tokens: _Optional[int] = ..., n: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: bool = ..., top_logprobs: _Optional[int] = ..., user: _Optional[str] = ..., metadata: _Optional[_Union[RequestMetadata, _Mapping]] = ..., response_format: _Optional[_Union[ResponseFormat, _Mapping]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., include_stop_str_in_output: bool = ..., ignore_eos: bool = ..., skip_special_tokens: bool = ..., structured_outputs: _Optional[_Union[StructuredOutputs, _Mapping]] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[_Union[ToolChoice, _Mapping]] = ..., parallel_tool_calls: bool = ..., reasoning_effort: _Optional[str] = ..., chat_template_kwargs_json: _Optional[str] = ..., add_generation_prompt: bool = ..., continue_final_message: bool = ...) -> None: ...
 
 class CompletionRequest(_message.Message):
-    __slots__ = ("model", "prompt", "prompt_tokens", "max_tokens", "n", "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "stop", "logprobs", "top_logprobs", "user", "metadata", "response_format", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "skip_special_tokens", "suffix")
+    __slots__ = ("model", "prompt", "prompt_tokens", "max_tokens", "n", "temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "stop", "logprobs", "top_logprobs", "user", "metadata", "response_format", "stop_token_ids", "include_stop_str_in_output", "ignore_eos", "skip_special_tokens", "structured_outputs", "suffix")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +109,7 @@ class CompletionRequest(_message.Message):
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STRUCTURED_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     SUFFIX_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: str
@@ -131,8 +134,15 @@ class CompletionRequest(_message.Message):
     include_stop_str_in_output: bool
     ignore_eos: bool
     skip_special_tokens: bool
+    structured_outputs: StructuredOutputs
     suffix: str
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., prompt_tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., n: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: bool = ..., top_logprobs: _Optional[int] = ..., user: _Optional[str] = ..., metadata: _Optional[_Union[RequestMetadata, _Mapping]] = ..., response_format: _Optional[_Union[ResponseFormat, _Mapping]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., include_stop_str_in_output: bool = ..., ignore_eos: bool = ..., skip_special_tokens: bool = ..., suffix: _Optional[str] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., prompt_tokens: _Optional[_Union[TokenIds, _Mapping]] = ..., max_tokens: _Optional[int] = ..., n: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., logprobs: bool = ..., top_logprobs: _Optional[int] = ..., user: _Optional[str] = ..., metadata: _Optional[_Union[RequestMetadata, _Mapping]] = ..., response_format: _Optional[_Union[ResponseFormat, _Mapping]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., include_stop_str_in_output: bool = ..., ignore_eos: bool = ..., skip_special_tokens: bool = ..., structured_outputs: _Optional[_Union[StructuredOutputs, _Mapping]] = ..., suffix: _Optional[str] = ...) -> None: ...
+
+class StructuredOutputs(_message.Message):
+    __slots__ = ("choice",)
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    choice: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, choice: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -141,7 +151,7 @@ class TokenIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RequestMetadata(_message.Message):
-    __slots__ = ("episode_id", "episode_end", "group_id", "group_size", "task", "capture")
+    __slots__ = ("episode_id", "episode_end", "group_id", "group_size", "task", "capture", "extra_json")
     class EpisodeEnd(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         EPISODE_END_UNSPECIFIED: _ClassVar[RequestMetadata.EpisodeEnd]
@@ -156,13 +166,15 @@ class RequestMetadata(_message.Message):
     GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_JSON_FIELD_NUMBER: _ClassVar[int]
     episode_id: str
     episode_end: RequestMetadata.EpisodeEnd
     group_id: str
     group_size: int
     task: str
     capture: bool
-    def __init__(self, episode_id: _Optional[str] = ..., episode_end: _Optional[_Union[RequestMetadata.EpisodeEnd, str]] = ..., group_id: _Optional[str] = ..., group_size: _Optional[int] = ..., task: _Optional[str] = ..., capture: bool = ...) -> None: ...
+    extra_json: str
+    def __init__(self, episode_id: _Optional[str] = ..., episode_end: _Optional[_Union[RequestMetadata.EpisodeEnd, str]] = ..., group_id: _Optional[str] = ..., group_size: _Optional[int] = ..., task: _Optional[str] = ..., capture: bool = ..., extra_json: _Optional[str] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
     __slots__ = ("role", "content", "content_parts", "name", "reasoning", "tool_calls", "tool_call_id")
@@ -419,7 +431,7 @@ class SendRewardsRequest(_message.Message):
     def __init__(self, rewards: _Optional[_Iterable[_Union[RewardItem, _Mapping]]] = ...) -> None: ...
 
 class RewardItem(_message.Message):
-    __slots__ = ("id", "policy", "episode_id", "value", "chosen", "discard", "name", "index", "shown")
+    __slots__ = ("id", "policy", "episode_id", "value", "chosen", "discard", "name", "index", "shown", "correction")
     ID_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -429,6 +441,7 @@ class RewardItem(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SHOWN_FIELD_NUMBER: _ClassVar[int]
+    CORRECTION_FIELD_NUMBER: _ClassVar[int]
     id: str
     policy: str
     episode_id: str
@@ -438,7 +451,8 @@ class RewardItem(_message.Message):
     name: str
     index: int
     shown: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., episode_id: _Optional[str] = ..., value: _Optional[float] = ..., chosen: _Optional[int] = ..., discard: bool = ..., name: _Optional[str] = ..., index: _Optional[int] = ..., shown: _Optional[_Iterable[int]] = ...) -> None: ...
+    correction: str
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., episode_id: _Optional[str] = ..., value: _Optional[float] = ..., chosen: _Optional[int] = ..., discard: bool = ..., name: _Optional[str] = ..., index: _Optional[int] = ..., shown: _Optional[_Iterable[int]] = ..., correction: _Optional[str] = ...) -> None: ...
 
 class SendRewardsResponse(_message.Message):
     __slots__ = ("receipts",)

@@ -23,23 +23,26 @@ _sym_db = _symbol_database.Default()
 
 
 from liveloop_proto.v1 import record_pb2 as liveloop__proto_dot_v1_dot_record__pb2
+from liveloop_proto.v1 import tensor_pb2 as liveloop__proto_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eliveloop_proto/v1/ledger.proto\x12\x0bliveloop.v1\x1a\x1eliveloop_proto/v1/record.proto\"\x9c\x01\n\x06Reward\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x16\n\x0cinference_id\x18\x02 \x01(\tH\x00\x12\x14\n\nepisode_id\x18\x03 \x01(\tH\x00\x12\x13\n\x0breceived_us\x18\x04 \x01(\x03\x12 \n\x05slots\x18\x05 \x03(\x0b\x32\x11.liveloop.v1.Slot\x12\x13\n\x0bpast_window\x18\x06 \x01(\x08\x42\x08\n\x06target\"b\n\x04Slot\x12\x12\n\x05index\x18\x01 \x01(\rH\x01\x88\x01\x01\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x05value\x18\x03 \x01(\x01H\x00\x12\x11\n\x07\x64iscard\x18\x04 \x01(\x08H\x00\x42\n\n\x08\x66\x65\x65\x64\x62\x61\x63kB\x08\n\x06_index\"x\n\x06Header\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\r\n\x05\x65ntry\x18\x02 \x01(\t\x12%\n\x07\x63ontext\x18\x03 \x01(\x0b\x32\x14.liveloop.v1.Context\x12\x14\n\x0c\x64rop_reasons\x18\x04 \x03(\t\x12\x12\n\ncreated_ms\x18\x05 \x01(\x03\"U\n\nReadyGroup\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0c\n\x04unit\x18\x02 \x01(\t\x12)\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x18.liveloop.v1.ReadyChoice\"\x8c\x01\n\x0bReadyChoice\x12\x14\n\x0cinference_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12\r\n\x05\x65ntry\x18\x03 \x01(\t\x12\x0f\n\x07\x65pisode\x18\x04 \x01(\r\x12\x0e\n\x06reward\x18\x05 \x01(\x01\x12\x18\n\x0bstep_reward\x18\x06 \x01(\x01H\x00\x88\x01\x01\x42\x0e\n\x0c_step_rewardb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eliveloop_proto/v1/ledger.proto\x12\x0bliveloop.v1\x1a\x1eliveloop_proto/v1/record.proto\x1a\x1eliveloop_proto/v1/tensor.proto\"\x9c\x01\n\x06Reward\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x16\n\x0cinference_id\x18\x02 \x01(\tH\x00\x12\x14\n\nepisode_id\x18\x03 \x01(\tH\x00\x12\x13\n\x0breceived_us\x18\x04 \x01(\x03\x12 \n\x05slots\x18\x05 \x03(\x0b\x32\x11.liveloop.v1.Slot\x12\x13\n\x0bpast_window\x18\x06 \x01(\x08\x42\x08\n\x06target\"x\n\x04Slot\x12\x12\n\x05index\x18\x01 \x01(\rH\x01\x88\x01\x01\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x05value\x18\x03 \x01(\x01H\x00\x12\x11\n\x07\x64iscard\x18\x04 \x01(\x08H\x00\x12\x14\n\ncorrection\x18\x05 \x01(\tH\x00\x42\n\n\x08\x66\x65\x65\x64\x62\x61\x63kB\x08\n\x06_index\"x\n\x06Header\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\r\n\x05\x65ntry\x18\x02 \x01(\t\x12%\n\x07\x63ontext\x18\x03 \x01(\x0b\x32\x14.liveloop.v1.Context\x12\x14\n\x0c\x64rop_reasons\x18\x04 \x03(\t\x12\x12\n\ncreated_ms\x18\x05 \x01(\x03\"U\n\nReadyGroup\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0c\n\x04unit\x18\x02 \x01(\t\x12)\n\x07\x63hoices\x18\x03 \x03(\x0b\x32\x18.liveloop.v1.ReadyChoice\"\xe6\x01\n\x0bReadyChoice\x12\x14\n\x0cinference_id\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\r\x12\r\n\x05\x65ntry\x18\x03 \x01(\t\x12\x0f\n\x07\x65pisode\x18\x04 \x01(\r\x12\x13\n\x06reward\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x0bstep_reward\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04turn\x18\x07 \x01(\r\x12\x12\n\nunfinished\x18\x08 \x01(\x08\x12\x17\n\ncorrection\x18\t \x01(\tH\x02\x88\x01\x01\x42\t\n\x07_rewardB\x0e\n\x0c_step_rewardB\r\n\x0b_correction\"\x81\x01\n\x10UpdateCheckpoint\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x12\n\nlast_entry\x18\x03 \x01(\t\x12\"\n\x07tensors\x18\x04 \x01(\x0b\x32\x11.liveloop.v1.Blob\x12\x10\n\x08progress\x18\x05 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'liveloop_proto.v1.ledger_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_REWARD']._serialized_start=80
-  _globals['_REWARD']._serialized_end=236
-  _globals['_SLOT']._serialized_start=238
-  _globals['_SLOT']._serialized_end=336
-  _globals['_HEADER']._serialized_start=338
-  _globals['_HEADER']._serialized_end=458
-  _globals['_READYGROUP']._serialized_start=460
-  _globals['_READYGROUP']._serialized_end=545
-  _globals['_READYCHOICE']._serialized_start=548
-  _globals['_READYCHOICE']._serialized_end=688
+  _globals['_REWARD']._serialized_start=112
+  _globals['_REWARD']._serialized_end=268
+  _globals['_SLOT']._serialized_start=270
+  _globals['_SLOT']._serialized_end=390
+  _globals['_HEADER']._serialized_start=392
+  _globals['_HEADER']._serialized_end=512
+  _globals['_READYGROUP']._serialized_start=514
+  _globals['_READYGROUP']._serialized_end=599
+  _globals['_READYCHOICE']._serialized_start=602
+  _globals['_READYCHOICE']._serialized_end=832
+  _globals['_UPDATECHECKPOINT']._serialized_start=835
+  _globals['_UPDATECHECKPOINT']._serialized_end=964
 # @@protoc_insertion_point(module_scope)

@@ -25,7 +25,7 @@ class RecordBatch(_message.Message):
     def __init__(self, format: _Optional[int] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("id", "policy", "instance", "stage", "created_ms", "version", "context", "assignment", "dtype", "noise_id", "outputs", "language", "diffusion", "control")
+    __slots__ = ("id", "policy", "instance", "stage", "created_ms", "version", "context", "assignment", "dtype", "noise_id", "outputs", "transcript", "language", "diffusion", "control")
     ID_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,7 @@ class Record(_message.Message):
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     NOISE_ID_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    TRANSCRIPT_FIELD_NUMBER: _ClassVar[int]
     LANGUAGE_FIELD_NUMBER: _ClassVar[int]
     DIFFUSION_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
@@ -51,10 +52,11 @@ class Record(_message.Message):
     dtype: str
     noise_id: int
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
+    transcript: str
     language: LanguageInput
     diffusion: DiffusionInput
     control: ControlInput
-    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., instance: _Optional[str] = ..., stage: _Optional[int] = ..., created_ms: _Optional[int] = ..., version: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., dtype: _Optional[str] = ..., noise_id: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., language: _Optional[_Union[LanguageInput, _Mapping]] = ..., diffusion: _Optional[_Union[DiffusionInput, _Mapping]] = ..., control: _Optional[_Union[ControlInput, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., instance: _Optional[str] = ..., stage: _Optional[int] = ..., created_ms: _Optional[int] = ..., version: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., dtype: _Optional[str] = ..., noise_id: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., transcript: _Optional[str] = ..., language: _Optional[_Union[LanguageInput, _Mapping]] = ..., diffusion: _Optional[_Union[DiffusionInput, _Mapping]] = ..., control: _Optional[_Union[ControlInput, _Mapping]] = ...) -> None: ...
 
 class Context(_message.Message):
     __slots__ = ("episode_id", "step", "episode_end", "group_id", "group_size", "task", "user")
@@ -127,12 +129,20 @@ class Alternatives(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., complete: bool = ...) -> None: ...
 
 class LanguageInput(_message.Message):
-    __slots__ = ("prompt_token_ids", "sampling")
+    __slots__ = ("prompt_token_ids", "sampling", "options")
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: TokenSampling
-    def __init__(self, prompt_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ...) -> None: ...
+    options: _containers.RepeatedCompositeFieldContainer[Option]
+    def __init__(self, prompt_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ..., options: _Optional[_Iterable[_Union[Option, _Mapping]]] = ...) -> None: ...
+
+class Option(_message.Message):
+    __slots__ = ("token_ids",)
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TokenSampling(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "seed", "max_tokens", "stop", "grammar", "ignore_eos")
@@ -170,12 +180,14 @@ class TokenSampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., grammar: _Optional[str] = ..., ignore_eos: bool = ...) -> None: ...
 
 class LanguageOutput(_message.Message):
-    __slots__ = ("token_ids", "supports")
+    __slots__ = ("token_ids", "supports", "option")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SUPPORTS_FIELD_NUMBER: _ClassVar[int]
+    OPTION_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     supports: _containers.RepeatedCompositeFieldContainer[Support]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., supports: _Optional[_Iterable[_Union[Support, _Mapping]]] = ...) -> None: ...
+    option: int
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., supports: _Optional[_Iterable[_Union[Support, _Mapping]]] = ..., option: _Optional[int] = ...) -> None: ...
 
 class Support(_message.Message):
     __slots__ = ("size", "ids")

@@ -1,0 +1,39 @@
+"""The TOML config. `scripts/config-doc` writes docs/config.md from these classes."""
+
+from liveloop_core.config.loading import (
+    MAX_CONFIG_BYTES,
+    config_for_model,
+    describe_problem,
+    load_config,
+    parse_config,
+)
+from liveloop_core.config.policies import (
+    POLICY_NAME,
+    CaptureConfig,
+    Config,
+    LanguageConfig,
+    PolicyConfig,
+    ReleaseConfig,
+)
+from liveloop_core.config.rewards import RewardName, RewardsConfig, RewardValue
+from liveloop_core.config.section import Section
+from liveloop_core.config.train import TrainConfig
+
+__all__ = [
+    "MAX_CONFIG_BYTES",
+    "POLICY_NAME",
+    "CaptureConfig",
+    "Config",
+    "LanguageConfig",
+    "PolicyConfig",
+    "ReleaseConfig",
+    "RewardName",
+    "RewardValue",
+    "RewardsConfig",
+    "Section",
+    "TrainConfig",
+    "config_for_model",
+    "describe_problem",
+    "load_config",
+    "parse_config",
+]

@@ -1,0 +1,61 @@
+"""From a TOML file, or a model's name, to a checked config."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from liveloop_core.config.policies import Config, LanguageConfig
+from liveloop_core.errors import ConfigError
+
+MAX_CONFIG_BYTES = 1 << 20
+
+
+def load_config(path: Path) -> Config:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path} is larger than {MAX_CONFIG_BYTES} bytes")
+        data = tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:  # tomllib's own, an endless integer, endless nesting
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    return _find_folders(parse_config(data, str(path)), path.parent)
+
+
+def config_for_model(model: str) -> Config:
+    """One language policy with every default, named after the model."""
+    name = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(model).resolve().name).lstrip("._-")[:64] or "model"
+    return _find_folders(parse_config({"policies": {name: {"kind": "language", "model": model}}}), Path())
+
+
+def parse_config(data: dict[str, Any], source: str = "config") -> Config:
+    try:
+        return Config.model_validate(data)
+    except ValidationError as error:
+        raise ConfigError(f"{source}: " + "; ".join(map(describe_problem, error.errors()))) from None
+
+
+def describe_problem(problem: ErrorDetails) -> str:
+    place = ".".join(str(part) for part in problem["loc"])
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "literal_error":
+        message += f", not {problem['input']!r:.80}"
+    return f"{place}: {message}" if place else message
+
+
+def _find_folders(config: Config, beside: Path) -> Config:
+    def resolved(policy: LanguageConfig) -> LanguageConfig:
+        # Unlike pathlib, os.path does not raise on an unknown user or an overlong name.
+        folder = beside / os.path.expanduser(policy.model)
+        return policy.model_copy(update={"model": str(folder.resolve())}) if os.path.isdir(folder) else policy
+
+    return Config(policies={name: resolved(policy) for name, policy in config.policies.items()})

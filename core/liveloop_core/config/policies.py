@@ -1,0 +1,84 @@
+"""The config as a whole, and each policy's own table."""
+
+import re
+from typing import Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from liveloop_core.config.rewards import RewardsConfig
+from liveloop_core.config.section import Duration, Section
+from liveloop_core.config.train import TrainConfig
+
+POLICY_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+
+
+class CaptureConfig(Section):
+    retention: Duration = Field(86400.0, gt=0)
+    """How long a record stays in Redis. One that still waits to be trained on stays longer."""
+
+
+class ReleaseConfig(Section):
+    mode: Literal["auto", "manual"] = "auto"
+    """Whether a new version is served at once, or only after `liveloop reload`."""
+    keep: int | None = Field(None, ge=1, le=256)
+    """How many of the newest versions, and of those last served, keep their weights. Unset: 64 adapters,
+    or 8 of full weights."""
+
+
+class PolicyConfig(Section):
+    """What every family has."""
+
+    rewards: RewardsConfig = RewardsConfig()
+    capture: CaptureConfig = CaptureConfig()
+    train: TrainConfig = TrainConfig()
+    release: ReleaseConfig = ReleaseConfig()
+
+    @property
+    def kept_versions(self) -> int:
+        return self.release.keep or (64 if self.train.lora_rank else 8)
+
+
+class LanguageConfig(PolicyConfig):
+    kind: Literal["language"]
+    """The model family."""
+    model: str = Field(min_length=1)
+    """A hub id, or a folder with safetensors weights. A relative folder is looked for beside the config."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    engine: Literal["auto", "transformers", "vllm"] = "auto"
+    """`auto` is `vllm` where it is installed and there is a CUDA device, else `transformers`. vLLM has no
+    float32 LoRA on a GPU, so that goes to `transformers` too."""
+    vllm: dict[str, JsonValue] = Field({})
+    """vLLM's own engine arguments, such as `tensor_parallel_size` or `gpu_memory_utilization`."""
+    generation_config: Literal["ignore", "auto"] = "ignore"
+    """With `auto`, as in `vllm serve`, the model's own sampling settings fill in what a request leaves out.
+    They usually narrow the sampling, which slows learning."""
+    swap: Literal["drain", "in_flight"] = "drain"
+    """With full weights: let running requests end first, or go on with them under the new version."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 on a GPU that has it, else float32."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """`auto` (CUDA, else MPS, else the CPU), `cpu`, `mps`, `cuda` or `cuda:N`."""
+    max_context: int | None = Field(None, ge=2)
+    """Tokens in a prompt and its answer. Unset: the model's limit, or what the cache holds if less."""
+    cache_tokens: int | None = Field(None, ge=2)
+    """The transformers engine's cache size. Unset: 40% of free CUDA memory, or 2 GiB on other devices."""
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
+    """How the model writes tool calls. `auto` finds out from its chat template."""
+    reasoning_parser: Literal["auto", "think", "none"] = "auto"
+    """Whether a `<think>` block is returned as `reasoning`. `auto`: if the chat template has such blocks."""
+    max_running: int = Field(64, ge=1)
+    """Sequences generated at once."""
+    max_queue: int = Field(256, ge=0)
+    """Sequences that may wait beyond those. Further requests get a 429."""
+
+
+class Config(Section):
+    policies: dict[str, LanguageConfig] = Field(min_length=1, max_length=64)
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name in self.policies:
+            if not re.fullmatch(POLICY_NAME, name):
+                raise ValueError(f"the policy name {name!r} must be 1 to 64 letters, digits, '.', '_' or '-'")
+        return self
