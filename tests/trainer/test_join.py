@@ -3,6 +3,7 @@
 import pytest
 
 from liveloop_proto.v1.record_pb2 import EPISODE_END_TERMINATED as END
+from liveloop_proto.v1.record_pb2 import EPISODE_END_TRUNCATED as CUT
 from tests.core.helpers import KEYS, discard, pick, record, reward
 from tests.trainer.joining import PAST_WINDOW, Join
 
@@ -147,6 +148,22 @@ def test_an_episode_that_says_it_has_ended_waits_for_its_last_reward(join):
     assert join.outcomes(first, last) == ["waiting"] * 2
     join.run(reward(last, 2))
     assert {(choice.reward, choice.step_reward) for choice in join.ready()[0].choices} == {(3, 1), (2, 2)}
+
+
+def test_turns_are_numbered_in_order_and_one_that_is_dropped_leaves_a_gap(join):
+    turns = [record(episode_id="e", step=step, greedy=step == 20) for step in (10, 20, 30)]
+    join.run(*reversed(turns), reward("e", 1))
+    numbers = {choice.inference_id: choice.turn for choice in join.ready()[0].choices}
+    assert numbers == {turns[0].id: 0, turns[2].id: 2}
+
+
+@pytest.mark.parametrize(
+    ("ending", "of_episode", "unfinished"), [(CUT, False, True), (CUT, True, False), (END, False, False)]
+)
+def test_a_truncated_episode_with_no_reward_of_its_own_is_unfinished(join, ending, of_episode, unfinished):
+    first, last = record(episode_id="e"), record(episode_id="e", episode_end=ending)
+    join.run(first, last, reward("e" if of_episode else last, 1))
+    assert [choice.unfinished for choice in join.ready()[0].choices] == [unfinished] * 2
 
 
 def test_an_episode_without_an_end_closes_with_the_window(join):

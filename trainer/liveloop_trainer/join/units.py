@@ -11,6 +11,7 @@ from liveloop_core.config import RewardsConfig
 from liveloop_core.connection import entry_time_ms
 from liveloop_core.slots import Feedback, weighted_sum
 from liveloop_proto.v1.ledger_pb2 import Header, ReadyChoice
+from liveloop_proto.v1.record_pb2 import EPISODE_END_TRUNCATED
 
 MAX_MEMBERS = 1024
 
@@ -102,6 +103,8 @@ def settle(episodes: list[Episode], config: RewardsConfig) -> Settlement:
     settlement = Settlement()
     number = 0
     for episode in episodes:
+        places = {turn.id: place for place, turn in enumerate(episode.turns)}
+        unfinished = _is_unfinished(episode, config)
         for turn, index, own, total in _returns(episode, config):
             if isinstance(total, str):
                 settlement.dropped.append((turn.id, index, total))
@@ -114,10 +117,18 @@ def settle(episodes: list[Episode], config: RewardsConfig) -> Settlement:
                     episode=number if episode.id else number + index,
                     reward=total,
                     step_reward=own,
+                    turn=places[turn.id],
+                    unfinished=unfinished,
                 )
             )
         number += 1 if episode.id else len(episode.turns[0].header.drop_reasons)
     return settlement
+
+
+def _is_unfinished(episode: Episode, config: RewardsConfig) -> bool:
+    endings = [turn.header.context.episode_end for turn in episode.turns if turn.header.context.episode_end]
+    overall = Feedback.read(episode.fields, names=config.weights)
+    return endings[-1:] == [EPISODE_END_TRUNCATED] and not overall.values
 
 
 def _returns(
