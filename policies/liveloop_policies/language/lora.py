@@ -9,6 +9,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from liveloop_core.errors import BadVersion
+from liveloop_policies.critic import CRITIC
 from liveloop_policies.language.checkpoint import COMPONENT
 from liveloop_policies.weights import ComponentWeights, Weights, require_finite
 
@@ -39,8 +40,8 @@ def adaptable_layers(model: Any) -> Shapes:
 
 
 def component_of(weights: Weights) -> ComponentWeights | None:
-    """None where the version is the base model."""
-    if foreign := sorted(weights.components.keys() - {COMPONENT}):
+    """The actor's weights: None where they are the base model's."""
+    if foreign := sorted(weights.components.keys() - {COMPONENT, CRITIC}):
         raise BadVersion(f"a language model has no component named {foreign[0]}")
     return weights.components.get(COMPONENT)
 

@@ -1,5 +1,6 @@
 """OpenAI's chat and completion requests, with those of vLLM's additions that can be scored."""
 
+import json
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -30,6 +31,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TemplateVariables = Annotated[Json, Field(max_length=64)]
 Lowered = BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool | str) else value)
 
+_MAX_OWN_METADATA = 64 << 10  # bytes of JSON
 _ENDINGS = {
     "false": EpisodeEnd.EPISODE_END_NONE,
     "true": EpisodeEnd.EPISODE_END_TERMINATED,
@@ -45,7 +47,7 @@ def template_variables(given: Json, effort: Effort | None) -> Json:
 class Metadata(Checked):
     """Numbers and booleans may come as strings, as OpenAI demands. Other keys are the caller's own."""
 
-    model_config = ConfigDict(extra="ignore", strict=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="allow", strict=False, coerce_numbers_to_str=True)
 
     episode_id: Label | None = None
     episode_end: Annotated[Literal["false", "true", "truncated"], Lowered] = "false"
@@ -60,6 +62,14 @@ class Metadata(Checked):
             raise ValueError("episode_end needs an episode_id")
         if self.group_size and not self.group_id:
             raise ValueError("group_size needs a group_id")
+        return self
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if self.model_extra:
+            text = json.dumps(self.model_extra, ensure_ascii=False, separators=(",", ":"))
+            if (size := len(text.encode(errors="surrogatepass"))) > _MAX_OWN_METADATA:
+                raise ValueError(f"its own keys take {size} bytes as JSON, and may take {_MAX_OWN_METADATA}")
         return self
 
 
