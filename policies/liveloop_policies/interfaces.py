@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 import torch
+from torch.nn.functional import pad
 
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Output, Record
@@ -29,6 +30,10 @@ class Answer:
     @property
     def output(self) -> Output:
         return self.record.outputs[self.index]
+
+    @property
+    def task(self) -> str:
+        return self.record.context.task or "default"
 
     @property
     def behaviour(self) -> list[float]:
@@ -51,10 +56,27 @@ class Answer:
 
 @dataclass(frozen=True)
 class Scores:
-    """One number per delivered action, the answers laid end to end."""
+    """One row per delivered action, the answers laid end to end. Only the first two carry a gradient."""
 
     logprobs: torch.Tensor
     entropy: torch.Tensor
+    # Enough of the distribution to measure a KL from, in the family's own layout. Zeros may be appended.
+    outline: torch.Tensor
+    moved: torch.Tensor  # the KL from the outline that was given, else 0
+    behaviour_kl: torch.Tensor  # the KL from the logged distribution; NaN unless all of it was logged
+    features: torch.Tensor  # one row per answer: what the critic reads
+
+    @classmethod
+    def join(cls, parts: Sequence["Scores"]) -> "Scores":
+        width = max(part.outline.shape[1] for part in parts)
+        return cls(
+            torch.cat([part.logprobs for part in parts]),
+            torch.cat([part.entropy for part in parts]),
+            torch.cat([pad(part.outline, (0, width - part.outline.shape[1])) for part in parts]),
+            torch.cat([part.moved for part in parts]),
+            torch.cat([part.behaviour_kl for part in parts]),
+            torch.cat([part.features for part in parts]),
+        )
 
 
 class Rollout(Protocol[Event_co]):
@@ -127,8 +149,16 @@ class Scorer(Model, Protocol):
     def split(self, answers: Sequence[Answer]) -> list[list[int]]:
         """Positions in `answers`, divided into micro-batches."""
 
-    def score(self, answers: Sequence[Answer], *, base: bool = False) -> Scores:
-        """Score one micro-batch under the settings it was sampled with; with `base`, under version 0."""
+    def score(
+        self, answers: Sequence[Answer], *, base: bool = False, since: torch.Tensor | None = None
+    ) -> Scores:
+        """Score one micro-batch under the settings it was sampled with; with `base`, under version 0.
+
+        `since` is the outline of the same answers under earlier weights.
+        """
+
+    def corrected(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
+        """What its user would have had, and the answer itself, both free of any sampling settings."""
 
     def probes(self) -> list[Record]:
         """Fixed inputs and actions, free of users' data, whose log-probabilities identify a version."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from itertools import pairwise, starmap
 
 import torch
 
@@ -9,12 +10,14 @@ from liveloop_core.config import LanguageConfig
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.language import full
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
+from liveloop_policies.language.corrections import corrected
 from liveloop_policies.language.network import Network, shared_length
 from liveloop_policies.language.teacher_forcing import (
+    continuations,
     find_fault,
     find_grammar_fault,
     make_probes,
-    model_input,
+    model_inputs,
     score_answers,
 )
 from liveloop_policies.language.trainable import AllWeights, PeftAdapter
@@ -55,19 +58,28 @@ class LanguageScorer:
         batches: list[list[int]] = []
         previous: list[int] = []
         used = 0
-        for index, tokens in sorted(enumerate(map(model_input, answers)), key=lambda pair: pair[1]):
-            shared = shared_length(previous, tokens) if self._network.packed else 0
-            used += max(len(tokens) - shared, answers[index].output.delivered)
+        for inputs, index in sorted((sorted(model_inputs(answer)), at) for at, answer in enumerate(answers)):
+            logits = sum(map(len, continuations(answers[index])))
+            used += max(self._new_tokens(previous, inputs), logits)
             if not batches or used > self._config.micro_batch_tokens:
                 batches.append([])
-                used = len(tokens)
+                used = max(self._new_tokens([], inputs), logits)
             batches[-1].append(index)
-            previous = tokens
+            previous = inputs[-1]
         return batches
 
-    def score(self, answers: Sequence[Answer], *, base: bool = False) -> Scores:
+    def score(
+        self, answers: Sequence[Answer], *, base: bool = False, since: torch.Tensor | None = None
+    ) -> Scores:
         with self._trained.base_network() if base else nullcontext(self._network) as network:
-            return score_answers(network, answers, self._checkpoint.grammars)
+            return score_answers(network, answers, self._checkpoint.grammars, since)
+
+    def corrected(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
+        return corrected(answer, correction, self._checkpoint)
 
     def probes(self) -> list[Record]:
         return make_probes(self._checkpoint)
+
+    def _new_tokens(self, previous: list[int], inputs: list[list[int]]) -> int:
+        shared = sum(starmap(shared_length, pairwise([previous, *inputs]))) if self._network.packed else 0
+        return sum(map(len, inputs)) - shared

@@ -1,0 +1,35 @@
+"""Entropy and KL of discrete distributions, each a row of log-probabilities."""
+
+import torch
+
+_ROUNDING = 1e-6  # of a sum of probabilities in float32
+
+
+def entropy(logprobs: torch.Tensor) -> torch.Tensor:
+    return -(logprobs.exp() * logprobs).sum(-1)
+
+
+def kl(probabilities: torch.Tensor, logprobs: torch.Tensor) -> torch.Tensor:
+    """KL(first || second) over some of the outcomes, with all the others as one.
+
+    It is exact where none is left out, and otherwise a lower bound. An outcome at probability 0 is left out.
+    """
+    listed = probabilities > 0
+    rest = (1 - probabilities.sum(-1)).clamp(min=_ROUNDING)
+    other_rest = (1 - (logprobs.exp() * listed).sum(-1)).clamp(min=_ROUNDING)
+    terms = probabilities.xlogy(probabilities) - probabilities * logprobs
+    return (terms.sum(-1) + rest * (rest / other_rest).log()).clamp(min=0)
+
+
+@torch.no_grad()
+def follow(
+    logprobs: torch.Tensor, since: torch.Tensor | None, width: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """An outline, which is the likeliest ids and their probabilities in turn, and the KL from that outline.
+
+    Unlike an estimate from the sampled action, this KL does not grow because that action was trained on.
+    """
+    if since is not None:
+        return since, kl(since[:, 1::2], logprobs.gather(1, since[:, ::2].long()))
+    likeliest, ids = logprobs.topk(min(width, logprobs.shape[1]), sorted=False)
+    return torch.stack([ids.float(), likeliest.exp()], -1).flatten(1), logprobs.new_zeros(len(logprobs))
