@@ -14,6 +14,7 @@ from liveloop_core.errors import BadVersion, ConfigError, LiveloopError, NotFoun
 from liveloop_core.keys import Keys
 from liveloop_core.registry import Registry
 from liveloop_core.replicas import HEARTBEAT_SECONDS, Replica, Replicas
+from liveloop_policies.critic import CRITIC
 from liveloop_policies.interfaces import Sampler
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.versions import Versions
@@ -110,7 +111,7 @@ class Follower:
     def _require_servable_kind(self) -> None:
         """Falling back to the base model would hide a mistake in the config."""
         manifest = self._registry.manifest(self._registry.release().version)
-        is_full = any(component.HasField("full") for component in manifest.components.values())
+        is_full = any(part.HasField("full") for name, part in manifest.components.items() if name != CRITIC)
         if is_full and not self._sampler.holds_one_version:
             raise ConfigError(
                 f"{manifest.instance}@{manifest.version} is full weights: set train.lora_rank = 0"

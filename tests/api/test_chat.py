@@ -212,7 +212,7 @@ def test_what_cannot_be_honoured_is_refused_with_its_cause(server):
     ] + [
         ({"response_format": {"type": "json_schema"}}, "response_format", "needs a schema"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos", "schema"),
-        ({"structured_outputs": {"choice": ["a"]}}, "structured_outputs", "not supported"),
+        ({"structured_outputs": {"regex": "a"}}, "structured_outputs.regex", "not supported"),
         ({"min_tokens": 2}, "min_tokens", "not supported"),
         ({"stop_token_ids": [10**6]}, "stop_token_ids", "outside"),
         ({"continue_final_message": True}, "continue_final_message", "add_generation_prompt"),

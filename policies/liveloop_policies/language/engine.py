@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Alternatives, Support, TokenSampling
@@ -20,16 +22,36 @@ class Token:
     version: int | None = None  # of the full weights that made it; None under an adapter
 
 
+@dataclass(frozen=True)
+class Totals:
+    """Each option's unadjusted log-probability as a whole answer, all under one version."""
+
+    logprobs: list[float]
+    version: int | None = None  # as a token's
+
+
+Event = Token | Totals | Exception
+# From the version of the full weights, if any, and the output head's input at the prompt's last position.
+Appraise = Callable[[int | None, torch.Tensor], float | None]
+
+
+def is_last(event: Event) -> bool:
+    return not isinstance(event, Token) or bool(event.finish_reason)
+
+
 @dataclass(eq=False)
 class Job:
-    """One choice to generate."""
+    """One answer to generate, or a set of options to score. Either takes one place in the queue."""
 
     prompt: list[int]
     settings: TokenSampling  # the record's own: an engine that must round one writes down what it used
     version: int
     seed: int | None
     top_logprobs: int
-    emit: Callable[[Token | Exception], None]  # called on the event loop that submitted the job
+    emit: Callable[[Event], None]  # called on the event loop that submitted the job
+    options: Sequence[list[int]] = ()  # with these, the one event is Totals
+    appraise: Appraise | None = None  # called, by an engine that has features, before the first event
+    value: float | None = None  # what that gave
     cached_tokens: int = 0  # of the prompt; set by the engine
 
 

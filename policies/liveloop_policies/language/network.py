@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from liveloop_policies.language.attention import IMPLEMENTATION, Cache, Plan, Strand
+from liveloop_policies.language.attention import IMPLEMENTATION, Cache, Plan, Slots, Strand
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ class Network:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.device: torch.device = model.device
-        self.features = torch.empty(0)  # of the last pass: what the output head read, a row per row of logits
+        self._features = torch.empty(0)
         model.get_output_embeddings().register_forward_pre_hook(self._note_features)
         self.packed = self._switch_to_packed()
         if not self.packed:
@@ -31,15 +31,18 @@ class Network:
         """The last `count` positions of each sequence. A shared prefix is computed once."""
         if self.packed:
             return self._packed_last_rows(sequences, counts)
-        return [
-            Rows(self._plain(tokens)[-count:], self.features[-count:])
-            for tokens, count in zip(sequences, counts, strict=True)
-        ]
+        passes = zip(map(self._plain, sequences), counts, strict=True)
+        return [Rows(rows.logits[-count:], rows.features[-count:].clone()) for rows, count in passes]
+
+    def with_features(self, logits: torch.Tensor) -> Rows:
+        """The logits of the pass that has just ended, with what the output head read for each row."""
+        features, self._features = self._features, torch.empty(0)
+        return Rows(logits, features)
 
     def run(
         self, tokens: list[int], strands: list[Strand], keep: list[int], cache: Cache | None = None
-    ) -> torch.Tensor:
-        """One packed pass. Returns the logits of the rows in `keep`."""
+    ) -> Rows:
+        """One packed pass. Returns the rows in `keep`."""
         positions = [np.arange(len(strand.path) - strand.rows, len(strand.path)) for strand in strands]
         logits: torch.Tensor = self.model(
             input_ids=torch.tensor([tokens], device=self.device),
@@ -48,31 +51,20 @@ class Network:
             use_cache=False,
             liveloop_plan=Plan(strands, self.device, cache),
         ).logits
-        return logits[0]
+        return self.with_features(logits[0])
 
-    def _plain(self, tokens: list[int]) -> torch.Tensor:
+    def _plain(self, tokens: list[int]) -> Rows:
         logits: torch.Tensor = self.model(torch.tensor([tokens], device=self.device), use_cache=False).logits
-        return logits[0]
+        return self.with_features(logits[0])
 
     def _note_features(self, _: Any, inputs: tuple[torch.Tensor, ...]) -> None:
-        self.features = inputs[0].detach().flatten(0, -2)
+        self._features = inputs[0].detach().flatten(0, -2)
 
     def _packed_last_rows(self, sequences: Sequence[list[int]], counts: Sequence[int]) -> list[Rows]:
-        tokens: list[int] = []
-        strands, paths = [], {}
-        previous: list[int] = []
-        path = np.empty(0, dtype=np.int64)
-        for index, sequence in sorted(enumerate(sequences), key=lambda pair: pair[1]):
-            shared = shared_length(previous, sequence)
-            rows = len(sequence) - shared
-            paths[index] = path = np.concatenate([path[:shared], np.arange(len(tokens), len(tokens) + rows)])
-            if rows:
-                strands.append(Strand(path, rows))
-            tokens += sequence[shared:]
-            previous = sequence
+        tokens, strands, paths = pack(sequences)
         keep = np.concatenate([paths[index][-count:] for index, count in enumerate(counts)])
-        logits = self.run(tokens, strands, keep.tolist())
-        return list(map(Rows, logits.split(list(counts)), self.features.split(list(counts))))
+        logits, features = self.run(tokens, strands, keep.tolist())
+        return list(map(Rows, logits.split(list(counts)), features.split(list(counts))))
 
     @torch.no_grad()
     def _switch_to_packed(self) -> bool:
@@ -85,7 +77,7 @@ class Network:
         original = self.model.config._attn_implementation
         if getattr(config, "attn_logit_softcapping", None):
             self.model.set_attn_implementation(original := "eager")  # the fused kernel has no soft cap
-        expected = self._plain(second).float().log_softmax(-1)
+        expected = self._plain(second).logits.float().log_softmax(-1)
         try:
             self.model.set_attn_implementation(IMPLEMENTATION)
             packed = self._packed_last_rows([first, second], [1, 4])[1].logits.float().log_softmax(-1)
@@ -95,6 +87,23 @@ class Network:
             logger.debug("packed attention does not fit this model", exc_info=True)
         self.model.set_attn_implementation(original)
         return False
+
+
+def pack(sequences: Sequence[list[int]]) -> tuple[list[int], list[Strand], list[Slots]]:
+    """One row of tokens with each shared prefix once, its strands, and each sequence's places in it."""
+    tokens: list[int] = []
+    strands, paths = [], {}
+    previous: list[int] = []
+    path = np.empty(0, dtype=np.int64)
+    for index, sequence in sorted(enumerate(sequences), key=lambda pair: pair[1]):
+        shared = shared_length(previous, sequence)
+        rows = len(sequence) - shared
+        paths[index] = path = np.concatenate([path[:shared], np.arange(len(tokens), len(tokens) + rows)])
+        if rows:
+            strands.append(Strand(path, rows))
+        tokens += sequence[shared:]
+        previous = sequence
+    return tokens, strands, [paths[index] for index in range(len(sequences))]
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

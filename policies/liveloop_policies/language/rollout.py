@@ -11,7 +11,8 @@ from typing import Any
 from liveloop_policies.language.chat.conversation import Call
 from liveloop_policies.language.chat.parser import AnswerParser, Layout
 from liveloop_policies.language.distribution import is_greedy
-from liveloop_policies.language.engine import Engine, Job, Token
+from liveloop_policies.language.engine import Appraise, Engine, Event, Job, Token, is_last
+from liveloop_policies.language.option_encoder import Option
 from liveloop_policies.language.text import TextStream
 from liveloop_proto.v1.record_pb2 import LanguageInput, Output, Record, TokenSampling, VersionSpan
 
@@ -34,6 +35,7 @@ class LanguageRequest:
     top_logprobs: int = 0
     continues_prompt: bool = False  # so a leading space in the answer is real
     reading: Reading = field(default_factory=Reading)
+    options: Sequence[Option] = ()  # the answer is one of these
 
 
 @dataclass(frozen=True)
@@ -46,21 +48,37 @@ class Piece:
     finish_reason: str | None
     reasoning: str = ""
     calls: Sequence[Call] = ()
+    option: Option | None = None  # drawn whole, as one action
+
+    @property
+    def token_count(self) -> int:
+        return len(self.option.tokens if self.option else self.tokens)
+
+
+def new_record(request: LanguageRequest, dtype: str, version: int) -> Record:
+    options = [{"token_ids": option.tokens} for option in request.options]
+    return Record(
+        dtype=dtype,
+        noise_id=_noise_id(request),
+        language=LanguageInput(prompt_token_ids=request.prompt, sampling=request.settings, options=options),
+        outputs=[Output(spans=[VersionSpan(version=version)]) for _ in range(request.n)],
+    )
 
 
 class LanguageRollout:
     def __init__(
-        self, engine: Engine, tokenizer: Any, dtype: str, request: LanguageRequest, version: int
+        self,
+        engine: Engine,
+        tokenizer: Any,
+        dtype: str,
+        request: LanguageRequest,
+        version: int,
+        appraise: Appraise,
     ) -> None:
         self._engine = engine
-        self._queue: asyncio.Queue[tuple[int, Token | Exception]] = asyncio.Queue()
-        noise_id = _noise_id(request)
-        self._record = Record(
-            dtype=dtype,
-            noise_id=noise_id,
-            language=LanguageInput(prompt_token_ids=request.prompt, sampling=request.settings),
-            outputs=[Output(spans=[VersionSpan(version=version)]) for _ in range(request.n)],
-        )
+        self._queue: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+        self._record = new_record(request, dtype, version)
+        noise_id = self._record.noise_id
         context = request.prompt[-4:] if request.continues_prompt else []
         self._reading = reading = request.reading
         self._texts = [
@@ -84,6 +102,7 @@ class LanguageRollout:
                 seed=noise_id + index if noise_id else None,
                 top_logprobs=request.top_logprobs,
                 emit=partial(self._receive, index),
+                appraise=appraise,
             )
             for index in range(request.n)
         ]
@@ -105,7 +124,10 @@ class LanguageRollout:
                 continue  # the engine ran on for a step after a stop string
             if isinstance(token, Exception):
                 raise token
+            assert isinstance(token, Token)
             stream, parser, output = self._texts[index], self._parsers[index], self._record.outputs[index]
+            if not output.logprobs and (value := self._jobs[index].value) is not None:
+                output.values.append(value)
             _log(output, token)
             pending[index].append(token)
             ending = "stop" if token.id in self._reading.stop_tokens else token.finish_reason
@@ -141,8 +163,8 @@ class LanguageRollout:
             output.deterministic = is_greedy(job.settings) or forced
         return self._record
 
-    def _receive(self, index: int, event: Token | Exception) -> None:
-        if isinstance(event, Exception) or event.finish_reason:
+    def _receive(self, index: int, event: Event) -> None:
+        if is_last(event):
             self._running.discard(index)
         self._queue.put_nowait((index, event))
 

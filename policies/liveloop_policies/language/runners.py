@@ -1,9 +1,10 @@
 """One step of the transformers engine: from the running sequences to their next logits."""
 
+import copy
 import random
 from array import array
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass, field, replace
+from itertools import groupby, islice
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,11 +14,12 @@ from liveloop_policies.language.attention import Strand
 from liveloop_policies.language.engine import Job
 from liveloop_policies.language.grammar import Constraint
 from liveloop_policies.language.lora import Adapter, LoraHost
-from liveloop_policies.language.network import Network
+from liveloop_policies.language.network import Network, Rows, pack
 from liveloop_policies.language.prefix_cache import Node, PrefixCache
 
 _CACHE_BYTES = 2 << 30
 _CUDA_CACHE_SHARE = 0.4  # the trainer may share the card
+_OPTION_TOKENS = 512  # that a step scores, and so the spare slots behind the cache; any one option fits
 
 
 @dataclass(eq=False)
@@ -29,13 +31,35 @@ class Running:
     slots: "array[int]" = field(default_factory=lambda: array("q"))  # of the tokens computed so far
     state: Any = None  # the runner's own
     constraint: Constraint | None = None
+    totals: list[float] = field(default_factory=list)  # of the job's options that are scored so far
+    opening: Rows | None = None  # at the prompt's last position, kept by a runner that cannot get it again
+    is_suspect: bool = False  # of having spoilt a pass, so it gets the next ones to itself
+
+    @property
+    def unscored(self) -> list[list[int]]:
+        return list(self.job.options[len(self.totals) :])
+
+
+@dataclass
+class _Pass:
+    """A packed pass, as it is put together."""
+
+    tokens: list[int] = field(default_factory=list)
+    written: list[int] = field(default_factory=list)  # the slot of each
+    strands: list[Strand] = field(default_factory=list)
+    # Each option that it scores, with the slots whose logits give its tokens.
+    options: list[tuple[Running, list[int], list[int]]] = field(default_factory=list)
+    spare_slots: int = 0  # in use
 
 
 class Runner(Protocol):
     capacity: int
 
-    def step(self, running: list[Running]) -> tuple[list[Running], torch.Tensor]:
-        """Advance, oldest first. Returns those that are ready for a token, and a row of logits for each."""
+    def step(self, running: list[Running]) -> tuple[list[Running], Rows]:
+        """Advance, oldest first. Returns those that are ready, and the row of each one's last token.
+
+        A sequence is ready for its next token, or has all of its options scored.
+        """
 
     def release(self, sequence: Running) -> None: ...
 
@@ -55,7 +79,8 @@ class PackedRunner:
         samples = self._cache_layout()
         self.capacity = capacity or self._default_capacity(sum(k.nbytes + v.nbytes for k, v in samples))
         self._layers = [
-            tuple(held.new_empty(self.capacity, *held.shape[1:]) for held in pair) for pair in samples
+            tuple(held.new_empty(self.capacity + _OPTION_TOKENS, *held.shape[1:]) for held in pair)
+            for pair in samples
         ]
         self.reset()
 
@@ -70,28 +95,60 @@ class PackedRunner:
             self._prefixes.release(sequence.state)
         sequence.state, sequence.slots = None, array("q")
 
-    def step(self, running: list[Running]) -> tuple[list[Running], torch.Tensor]:
-        scheduled = sorted(self._schedule(running), key=lambda pair: pair[0].job.version)
-        tokens: list[int] = []
-        written: list[int] = []
+    def step(self, running: list[Running]) -> tuple[list[Running], Rows]:
+        scheduled = self._schedule(running)
+        shares = _share_options([sequence for sequence, _ in scheduled if _is_computed(sequence)])
+        scheduled.sort(key=lambda pair: pair[0].job.version)
+        batch = _Pass()
         self._lora.active = []
         for _, pairs in groupby(scheduled, key=lambda pair: pair[0].job.version):
-            start = len(tokens)
+            start = len(batch.tokens)
             for sequence, rows in pairs:
                 done = len(sequence.slots)
-                tokens += sequence.tokens[done - rows : done]
-                written += sequence.slots[done - rows :]
-            self._lora.active.append((sequence.adapter, slice(start, len(tokens))))
-        row_of = {slot: row for row, slot in enumerate(written)}
-        ready = [sequence for sequence, _ in scheduled if len(sequence.slots) == len(sequence.tokens)]
-        strands = [Strand(np.array(sequence.slots), rows) for sequence, rows in scheduled if rows]
-        targets, layers = torch.tensor(written, device=self._network.device), iter(self._layers)
+                batch.tokens += sequence.tokens[done - rows : done]
+                batch.written += sequence.slots[done - rows :]
+                batch.strands += [Strand(np.array(sequence.slots), rows)] if rows else []
+                if options := shares.get(sequence):
+                    self._add_options(batch, sequence, options)
+            self._lora.active.append((sequence.adapter, slice(start, len(batch.tokens))))
+        ready = [
+            sequence
+            for sequence, _ in scheduled
+            if _is_computed(sequence) and len(sequence.unscored) == len(shares.get(sequence, ()))
+        ]
+        return ready, self._run(batch, [sequence.slots[-1] for sequence in ready])
+
+    def _add_options(self, batch: _Pass, sequence: Running, options: list[list[int]]) -> None:
+        """They go in the spare slots: a cached token would have no logits, so caching gains them nothing."""
+        tokens, strands, paths = pack([option[:-1] for option in options])
+        first, prompt = self.capacity + batch.spare_slots, np.array(sequence.slots)
+        batch.tokens += tokens
+        batch.written += range(first, first + len(tokens))
+        batch.spare_slots += len(tokens)
+        batch.strands += [Strand(np.concatenate([prompt, first + each.path]), each.rows) for each in strands]
+        for option, path in zip(options, paths, strict=True):
+            batch.options.append((sequence, option, [sequence.slots[-1], *(first + path).tolist()]))
+
+    def _run(self, batch: _Pass, wanted: list[int]) -> Rows:
+        """Adds to the sequences' totals, and returns the rows of the `wanted` slots."""
+        targets, layers = torch.tensor(batch.written, device=self._network.device), iter(self._layers)
 
         def cache(keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             all_keys, all_values = next(layers)
             return all_keys.index_copy_(0, targets, keys), all_values.index_copy_(0, targets, values)
 
-        return ready, self._network.run(tokens, strands, [row_of[s.slots[-1]] for s in ready], cache)
+        row_of = {slot: row for row, slot in enumerate(batch.written)}
+        read = list(dict.fromkeys(slot for _, _, slots in batch.options for slot in slots))
+        keep = [row_of[slot] for slot in wanted + read]
+        logits, features = self._network.run(batch.tokens, batch.strands, keep, cache)
+        if batch.options:
+            place = {slot: at for at, slot in enumerate(read)}
+            places = [place[slot] for _, _, slots in batch.options for slot in slots]
+            tokens = [token for _, option, _ in batch.options for token in option]
+            picked = iter(logits[len(wanted) :].float().log_softmax(-1)[places, tokens].tolist())
+            for sequence, option, _ in batch.options:
+                sequence.totals.append(sum(islice(picked, len(option))))
+        return Rows(logits[: len(wanted)], features[: len(wanted)])
 
     def _schedule(self, running: list[Running]) -> list[tuple[Running, int]]:
         """How many rows each sequence gets. When the cache is full the newest gives way, and starts again."""
@@ -152,6 +209,22 @@ class PackedRunner:
         return min(int(budget // token_bytes), 1 << 20)
 
 
+def _is_computed(sequence: Running) -> bool:
+    return len(sequence.slots) == len(sequence.tokens)
+
+
+def _share_options(sequences: list[Running]) -> dict[Running, list[list[int]]]:
+    """The options to score in this step, oldest first."""
+    shares: dict[Running, list[list[int]]] = {}
+    room = _OPTION_TOKENS
+    for sequence in sequences:
+        for option in sequence.unscored:
+            if (room := room - len(option)) < 0:
+                return shares
+            shares.setdefault(sequence, []).append(option)
+    return shares
+
+
 class PlainRunner:
     """For models that cannot be packed: the sequences take turns, each with the model's own cache."""
 
@@ -159,10 +232,26 @@ class PlainRunner:
         self._network, self._lora = network, lora
         self.capacity = capacity or 8192
 
-    def step(self, running: list[Running]) -> tuple[list[Running], torch.Tensor]:
-        return list(running), torch.stack([self._advance(sequence) for sequence in running])
+    def step(self, running: list[Running]) -> tuple[list[Running], Rows]:
+        rows = [self._score_option(each) if each.job.options else self._advance(each) for each in running]
+        ready = [at for at, sequence in enumerate(running) if not sequence.unscored]
+        logits, features = (torch.cat(parts)[ready] for parts in zip(*rows, strict=True))
+        return [running[at] for at in ready], Rows(logits, features)
 
-    def _advance(self, sequence: Running) -> torch.Tensor:
+    def _score_option(self, sequence: Running) -> Rows:
+        """One a step, on a copy of the prompt's cache, and token by token as recurrent layers need."""
+        if sequence.opening is None:
+            sequence.opening = self._advance(sequence)
+        option, logits = sequence.unscored[0], [sequence.opening.logits]
+        branch = replace(sequence, tokens=list(sequence.tokens), state=copy.deepcopy(sequence.state))
+        for token in option[:-1]:
+            branch.tokens.append(token)
+            logits.append(self._advance(branch).logits)
+        logprobs = torch.cat(logits).float().log_softmax(-1)
+        sequence.totals.append(logprobs[list(range(len(option))), option].sum().item())
+        return sequence.opening
+
+    def _advance(self, sequence: Running) -> Rows:
         self._lora.active = [(sequence.adapter, slice(None))]
         tokens = torch.tensor([sequence.tokens[-1:] if sequence.state else sequence.tokens])
         output = self._network.model(
@@ -171,11 +260,11 @@ class PlainRunner:
         # The cache's name depends on the model and the release of transformers. It goes back in as it came.
         names = ("cache", "past_key_values", "cache_params")
         sequence.state = {name: held for name, held in output.items() if name in names}
-        logits: torch.Tensor = output.logits[0, -1]
-        return logits
+        logits, features = self._network.with_features(output.logits[0])
+        return Rows(logits[-1:].clone(), features[-1:].clone())  # a view would keep the whole prompt's
 
     def release(self, sequence: Running) -> None:
-        sequence.state = None
+        sequence.state = sequence.opening = None
 
     def forget(self, version: int) -> None:
         """Nothing is cached beyond a sequence's life."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from liveloop_core.config import LanguageConfig
@@ -14,8 +15,11 @@ from liveloop_policies.language import exchange, full
 from liveloop_policies.language.chat.dialect import Dialect
 from liveloop_policies.language.chat.parser import Layout
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
+from liveloop_policies.language.critics import Critics, actor_of
 from liveloop_policies.language.engine import Engine
 from liveloop_policies.language.lora import adaptable_layers, adapted_layers, component_of
+from liveloop_policies.language.option_encoder import OPTIONS_PARAM, OptionEncoder
+from liveloop_policies.language.option_rollout import OptionRollout
 from liveloop_policies.language.prompts import Prompts
 from liveloop_policies.language.rollout import LanguageRequest, LanguageRollout
 from liveloop_policies.language.teacher_forcing import find_fault, make_probes
@@ -34,6 +38,7 @@ class LanguageSampler:
         self.tokenizer = checkpoint.tokenizer
         self.prompts = Prompts(self.tokenizer, engine.max_context)
         self.dialect = Dialect(checkpoint, self.prompts, config)
+        self.options = OptionEncoder(checkpoint, self.prompts)
         checkpoint.grammars.prepare()
         added = self.tokenizer.added_tokens_decoder
         self._special_tokens = {token: known.content for token, known in added.items() if known.special}
@@ -45,6 +50,7 @@ class LanguageSampler:
         if ignored := {} if self.sampling_defaults else checkpoint.sampling_defaults():
             logger.info('%s suggests %s: generation_config = "auto" would apply that', config.model, ignored)
         self._vocabulary = checkpoint.config.vocab_size
+        self._critics = Critics(checkpoint.skeleton.get_output_embeddings().weight.shape[1])
         self._installed = Weights()  # full weights only: what a failed swap goes back to
         self._is_spoilt = False  # a failed swap could not go back
 
@@ -69,25 +75,30 @@ class LanguageSampler:
         return full.base_tensors(self._checkpoint, dtype)
 
     def stage(self, weights: Weights) -> Weights:
+        self._critics.check(weights)
         if self.holds_one_version and (weights.version or self._installed.version):
-            return full.as_full(self._checkpoint, weights)
+            actor = full.as_full(self._checkpoint, weights)
+            return replace(weights, components=weights.components | actor.components)
         if not self.holds_one_version and (adapter := component_of(weights)):
             adapted_layers(adapter, adaptable_layers(self._checkpoint.skeleton))
         return weights
 
     def load(self, weights: Weights, probes: Sequence[Record]) -> None:
+        self._critics.check(weights)
         if self.holds_one_version:
             self._replace(weights, probes)
             return
-        self._engine.load(weights)
+        self._engine.load(actor_of(weights))
         try:
             self._reproduce(probes, weights.version)
         except BaseException:
             self._engine.unload(weights.version)
             raise
+        self._critics.hold(weights)
 
     def unload(self, version: int) -> None:
         if not self.holds_one_version:
+            self._critics.drop(version)
             self._engine.unload(version)
 
     def read_folder(self, folder: Path) -> dict[str, ComponentWeights]:
@@ -102,7 +113,7 @@ class LanguageSampler:
     def write_folder(self, weights: Weights, folder: Path, merged: bool) -> None:
         exchange.write_folder(self._checkpoint, weights, folder, merged)
 
-    def begin(self, request: LanguageRequest, version: int) -> LanguageRollout:
+    def begin(self, request: LanguageRequest, version: int) -> LanguageRollout | OptionRollout:
         if self._is_spoilt:
             raise Unavailable("a failed swap could not be undone: reload another version, or restart")
         self._require_known_tokens(request.prompt, "prompt")
@@ -111,9 +122,11 @@ class LanguageSampler:
         settings = TokenSampling()
         settings.CopyFrom(request.settings)
         settings.max_tokens = self._room_for_answer(len(request.prompt), settings.max_tokens)
-        return LanguageRollout(
-            self._engine, self.tokenizer, self.dtype, replace(request, settings=settings), version
-        )
+        request, appraise = replace(request, settings=settings), partial(self._critics.appraise, version)
+        if request.options:
+            self._require_options_fit(request)
+            return OptionRollout(self._engine, self.dtype, request, version, appraise)
+        return LanguageRollout(self._engine, self.tokenizer, self.dtype, request, version, appraise)
 
     def close(self) -> None:
         self._engine.close()
@@ -132,6 +145,9 @@ class LanguageSampler:
                     self._engine.replace(before.version, before.components[COMPONENT].tensors)
                 self._is_spoilt = False
                 raise
+            # Still paused, so that no token of the new weights comes before their critic.
+            self._critics.drop(self._installed.version)
+            self._critics.hold(weights)
         self._installed, self._is_spoilt = weights, False
 
     def _reproduce(self, probes: Sequence[Record], version: int) -> None:
@@ -158,6 +174,22 @@ class LanguageSampler:
     def _require_known_tokens(self, tokens: list[int], param: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
             raise InvalidRequest(f"{param} has a token id outside 0 to {self._vocabulary - 1}", param=param)
+
+    def _require_options_fit(self, request: LanguageRequest) -> None:
+        for at, option in enumerate(request.options):
+            param, length = f"{OPTIONS_PARAM}.{at}", len(option.tokens)
+            self._require_known_tokens(option.tokens, param)
+            # vLLM scores only a sequence that has room for one more token.
+            if len(request.prompt) + length >= (context := self._engine.max_context):
+                raise InvalidRequest(
+                    f"the context holds {context} tokens, but the prompt has {len(request.prompt)} "
+                    f"and {param} needs {length + 1} more",
+                    param=param,
+                    code="context_length_exceeded",
+                )
+            if length > (limit := request.settings.max_tokens):
+                message = f"max_tokens is {limit}, but {param} has {length} tokens with its end token"
+                raise InvalidRequest(message, param="max_tokens")
 
     def _room_for_answer(self, prompt_length: int, max_tokens: int) -> int:
         if not prompt_length:

@@ -5,13 +5,15 @@ transformers' own batching returns neither the kept ids nor alternatives, and ca
 
 import asyncio
 import logging
+import math
 import random
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from itertools import islice
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -20,11 +22,11 @@ from liveloop_core.errors import BadVersion, ConfigError, Overloaded, Unavailabl
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language import distribution
 from liveloop_policies.language.checkpoint import Checkpoint
-from liveloop_policies.language.engine import Job, Token
+from liveloop_policies.language.engine import Event, Job, Token, Totals, is_last
 from liveloop_policies.language.full import write_into
 from liveloop_policies.language.grammar import BadGrammar
 from liveloop_policies.language.lora import Adapter, LoraHost, component_of
-from liveloop_policies.language.network import Network
+from liveloop_policies.language.network import Network, Rows
 from liveloop_policies.language.runners import PackedRunner, PlainRunner, Runner, Running
 from liveloop_policies.language.teacher_forcing import score_answers
 from liveloop_policies.weights import Tensors, Weights
@@ -34,6 +36,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _CLOSED = "the model is shutting down"
+_NOT_FINITE = "the model gave non-finite logits"
 
 
 class TransformersEngine:
@@ -91,6 +94,8 @@ class TransformersEngine:
     def replace(self, version: int, tensors: Tensors) -> None:
         def overwrite() -> None:
             self._drop_cache()
+            for sequence in self._sequences.values():
+                sequence.totals.clear()  # options are compared under one version
             write_into(self._network.model, self._checkpoint, tensors)
             self._full_version = version
 
@@ -167,21 +172,52 @@ class TransformersEngine:
                 self._runner.reset()
             self._send(events)
 
-    def _send(self, events: list[tuple[Job, Token | Exception]]) -> None:
+    def _send(self, events: list[tuple[Job, Event]]) -> None:
         if events:
             with suppress(RuntimeError):  # the loop can close at any moment, and then nobody is waiting
                 self._loop.call_soon_threadsafe(self._deliver, events)
 
-    def _step(self) -> list[tuple[Job, Any]]:
-        ready, logits = self._runner.step(list(self._sequences.values())[: self._config.max_running])
-        spoiled = bool(logits.isnan().any())  # before a request's own settings can overflow them
-        events = list(zip((sequence.job for sequence in ready), self._sample(ready, logits), strict=True))
+    def _step(self) -> list[tuple[Job, Event]]:
+        running = list(islice(self._sequences.values(), self._config.max_running))
+        ready, rows = self._runner.step([each for each in running if each.is_suspect][:1] or running)
+        # Before a request's own settings can overflow the logits.
+        spoiled = bool(rows.logits.isnan().any()) or not all(map(_has_finite_totals, ready))
+        if spoiled:
+            ready, rows = self._without_suspects(ready, rows)
+        for at, sequence in enumerate(ready):
+            job, sequence.is_suspect = sequence.job, False
+            if job.appraise and len(sequence.tokens) == len(job.prompt):
+                job.value = job.appraise(self._full_version, rows.features[at])
+        events = self._events(ready, rows.logits)
         for job, event in events:
-            if isinstance(event, Exception) or event.finish_reason:
+            if is_last(event):
                 self._retire(job)
         if spoiled:  # a cached NaN would fail every later request with that prefix
             self._drop_cache()
         return events
+
+    def _without_suspects(self, ready: list[Running], rows: Rows) -> tuple[list[Running], Rows]:
+        """NaN gets through attention's mask to a sequence's neighbours, so each has a second try, alone."""
+        kept = []
+        for at, (sequence, is_hit) in enumerate(zip(ready, rows.features.isnan().any(-1), strict=True)):
+            if (is_hit or not _has_finite_totals(sequence)) and not sequence.is_suspect:
+                sequence.is_suspect = True
+                sequence.totals.clear()
+            else:
+                kept.append(at)
+        return [ready[at] for at in kept], Rows(rows.logits[kept], rows.features[kept])
+
+    def _events(self, ready: list[Running], logits: torch.Tensor) -> list[tuple[Job, Event]]:
+        events: list[tuple[Job, Event]] = [(each.job, self._totals(each)) for each in ready if each.totals]
+        if events:
+            rows = [at for at, sequence in enumerate(ready) if not sequence.totals]
+            ready, logits = [ready[at] for at in rows], logits[rows]
+        return [*events, *zip((sequence.job for sequence in ready), self._sample(ready, logits), strict=True)]
+
+    def _totals(self, sequence: Running) -> Event:
+        if not _has_finite_totals(sequence):
+            return FloatingPointError(_NOT_FINITE)
+        return Totals(sequence.totals, self._full_version)
 
     def _drop_cache(self) -> None:
         """What is running is computed again."""
@@ -225,9 +261,7 @@ class TransformersEngine:
             event = Token(
                 token, logprob, support, alternatives, self._finish_reason(sequence), self._full_version
             )
-            failure = (
-                failures.get(sequence) if sound else FloatingPointError("the model gave non-finite logits")
-            )
+            failure = failures.get(sequence) if sound else FloatingPointError(_NOT_FINITE)
             events.append(failure or event)
         return events
 
@@ -249,12 +283,16 @@ class TransformersEngine:
         if sequence := self._sequences.pop(job, None):
             self._runner.release(sequence)
 
-    def _deliver(self, events: list[tuple[Job, Token | Exception]]) -> None:
+    def _deliver(self, events: list[tuple[Job, Event]]) -> None:
         for job, event in events:
             if job in self._admitted:
-                if isinstance(event, Exception) or event.finish_reason:
+                if is_last(event):
                     self._admitted.remove(job)
                 job.emit(event)
+
+
+def _has_finite_totals(sequence: Running) -> bool:
+    return math.isfinite(sum(sequence.totals))
 
 
 def _likeliest(logprobs: torch.Tensor, count: int) -> Alternatives | None:

@@ -57,7 +57,7 @@ class Reply:
 
     async def _pieces(self) -> AsyncIterator[Piece]:
         async for piece in self._generation.rollout.events():
-            self._completion_tokens += len(piece.tokens)
+            self._completion_tokens += piece.token_count
             yield piece
 
     def _choice(self, piece: Piece, streamed: bool) -> Json:
@@ -75,7 +75,10 @@ class Reply:
         }
 
     def _describe(self, token_id: int, logprob: float) -> Json:
-        content = token_bytes(self._generation.sampler.tokenizer, token_id)
+        if options := self._request.structured_outputs:  # an option is one action, named by its position
+            content = options.choice[token_id].encode()
+        else:
+            content = token_bytes(self._generation.sampler.tokenizer, token_id)
         return {
             "token": content.decode(errors="backslashreplace"),
             "logprob": logprob,

@@ -18,6 +18,7 @@ from liveloop_server.language.tools import (
     ChatTool,
     ChatToolChoice,
     ResponseFormat,
+    StructuredOutputs,
     require_distinct,
     word_or,
 )
@@ -110,11 +111,22 @@ class SamplingRequest(Checked):
     stream: bool = False
     user: str = Field("", max_length=256)
     metadata: Metadata = Metadata()
+    structured_outputs: StructuredOutputs | None = None
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
     def _one_or_many(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @classmethod
+    def check(cls, data: Any, place: str = "") -> Self:
+        """Finds conflicts too, before a model's sampling defaults could be taken for the caller's."""
+        request = super().check(data, place)
+        if request.structured_outputs:
+            for param in (name for name, is_used in request._free_text_features().items() if is_used):
+                message = f"{param} is not supported with structured_outputs.choice"
+                raise InvalidRequest(message, param=param, code="unsupported_parameter")
+        return request
 
     @property
     def token_limit(self) -> int | None:
@@ -127,7 +139,7 @@ class SamplingRequest(Checked):
 
     @property
     def is_plain(self) -> bool:
-        """Whether that text is all there is to prepare: no schema, and nothing more for the template."""
+        """Whether that text is all there is to prepare: no schema or options, nor more for the template."""
         raise NotImplementedError
 
     def work(self, sampler: LanguageSampler) -> LanguageRequest:
@@ -142,7 +154,22 @@ class SamplingRequest(Checked):
         labels = self.metadata.model_dump(include={"episode_id", "group_id", "group_size", "task"})
         return Context(**labels, episode_end=_ENDINGS[self.metadata.episode_end], user=self.user)
 
-    def _work(self, sampler: LanguageSampler, framing: Framing) -> LanguageRequest:
+    def _free_text_features(self) -> dict[str, object]:
+        """By parameter, whether it asks for something that a fixed set of answers rules out."""
+        return {
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "repetition_penalty": self.repetition_penalty != 1,
+            "logit_bias": any(self.logit_bias.values()),
+            "stop": any(self.stop),
+            "stop_token_ids": self.stop_token_ids,
+            "include_stop_str_in_output": self.include_stop_str_in_output,
+            "ignore_eos": self.ignore_eos,
+        }
+
+    def _work(self, sampler: LanguageSampler, framing: Framing, continues: bool = False) -> LanguageRequest:
+        if self.structured_outputs:
+            return self._among(self.structured_outputs.choice, sampler, framing, continues)
         if framing.grammar and self.ignore_eos:
             message = "ignore_eos is not supported where a schema or a tool call is enforced"
             raise InvalidRequest(message, param="ignore_eos", code="unsupported_parameter")
@@ -150,7 +177,24 @@ class SamplingRequest(Checked):
         reading = Reading(
             framing.layout, hidden, frozenset(self.stop_token_ids), self.include_stop_str_in_output
         )
-        return LanguageRequest(framing.prompt, self._settings(framing.grammar), reading=reading)
+        settings = self._settings(framing.grammar)
+        return LanguageRequest(framing.prompt, settings, continues_prompt=continues, reading=reading)
+
+    def _among(
+        self, texts: list[str], sampler: LanguageSampler, framing: Framing, continues: bool
+    ) -> LanguageRequest:
+        if framing.layout.thinking == "begun":
+            message = (
+                "structured_outputs.choice is not supported where the prompt opens a reasoning block: "
+                "switch thinking off"
+            )
+            raise InvalidRequest(message, param="structured_outputs", code="unsupported_parameter")
+        settings = self._settings("")
+        settings.repetition_penalty = 1  # the model's own default may be another
+        if len(texts) == 1:
+            settings.temperature = 0  # so that it is counted as greedy from the start
+        options = sampler.options.encode(texts, framing.prompt, continues)
+        return LanguageRequest(framing.prompt, settings, options=options)
 
     def _settings(self, grammar: str) -> TokenSampling:
         return TokenSampling(
@@ -195,11 +239,14 @@ class TextRequest(SamplingRequest):
 
     @property
     def is_plain(self) -> bool:
-        return self.response_format.type == "text"
+        return self.response_format.type == "text" and not self.structured_outputs
+
+    def _free_text_features(self) -> dict[str, object]:
+        return super()._free_text_features() | {"response_format": self.response_format.type != "text"}
 
     def _choices(self, sampler: LanguageSampler, framing: Framing, continues: bool) -> LanguageRequest:
-        work = self._work(sampler, framing)
-        return replace(work, n=self.n, top_logprobs=self.alternatives or 0, continues_prompt=continues)
+        work = self._work(sampler, framing, continues)
+        return replace(work, n=self.n, top_logprobs=self.alternatives or 0)
 
 
 class ChatRequest(TextRequest):
@@ -257,6 +304,9 @@ class ChatRequest(TextRequest):
         )
         return self._choices(sampler, sampler.dialect.chat(conversation), self.continue_final_message)
 
+    def _free_text_features(self) -> dict[str, object]:
+        return super()._free_text_features() | {"tools": self.tools and self.tool_choice.mode != "none"}
+
 
 class CompletionRequest(TextRequest):
     prompt: str | list[int]
@@ -282,6 +332,11 @@ class CompletionRequest(TextRequest):
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
+
+    @property
+    def token_limit(self) -> int | None:
+        is_default = "max_tokens" not in self.model_fields_set
+        return None if self.structured_outputs and is_default else self.max_tokens
 
     @property
     def characters(self) -> int:

@@ -1,6 +1,7 @@
-"""Tools and JSON schemas, as a request states them."""
+"""Tools, JSON schemas and fixed sets of answers, as a request states them."""
 
-from typing import Annotated, Any, Literal, Self
+from collections import Counter
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -8,8 +9,10 @@ from liveloop_policies.language.chat.conversation import Json, Tool
 from liveloop_server.validation import Checked
 
 MAX_TOOLS = 128
+_MAX_OPTIONS = 256
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+_OptionText = Annotated[str, Field(min_length=1, max_length=1024)]
 Mode = Literal["auto", "none", "required"]
 
 
@@ -111,3 +114,18 @@ class ResponseFormat(Format):
     @property
     def given_schema(self) -> Json | None:
         return self.json_schema.schema_ if self.json_schema else None
+
+
+class StructuredOutputs(Checked):
+    HARMLESS: ClassVar = {"disable_any_whitespace": [False], "disable_additional_properties": [False]}
+
+    # With a default, so that a request for one of vLLM's other kinds is refused by that name.
+    choice: list[_OptionText] = Field([], min_length=1, max_length=_MAX_OPTIONS)
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        if not self.choice:
+            raise ValueError("choice needs at least one option")
+        if repeated := [text for text, count in Counter(self.choice).items() if count > 1]:
+            raise ValueError(f"choice has the option {repeated[0]!r:.80} twice")
+        return self

@@ -108,6 +108,7 @@ class VllmEngine:
 
     def replace(self, version: int, tensors: Tensors) -> None:
         async def overwrite() -> None:
+            self._jobs.swaps += 1
             before = self._jobs.version, self._versions.full
             # First, so that going back to the old weights takes effect even if the process is dead.
             self._jobs.version, self._versions.full = version, tensors

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from liveloop_core.errors import InvalidRequest, Overloaded, Unavailable
-from liveloop_policies.language.engine import Job, Token
+from liveloop_policies.language.engine import Event, Job, Totals, is_last
+from liveloop_policies.language.vllm import scoring
 from liveloop_policies.language.vllm.process import DIED, EngineProcess
 from liveloop_policies.language.vllm.sampling import Sampling
 
-Event = Token | Exception
+_OPTIONS_AT_ONCE = 32  # of one job, which has only one place in the queue
 
 
 @dataclass(eq=False)
@@ -29,6 +30,7 @@ class Jobs:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, sampling: Sampling, limit: int) -> None:
         self.version: int | None = None  # of the full weights; it may change only during a pause
+        self.swaps = 0  # how often they have been overwritten
         self._loop, self._sampling, self._limit = loop, sampling, limit
         self._admitted: dict[Job, _Run] = {}  # the server's view, which bounds the queue
         self._runs: set[_Run] = set()
@@ -39,7 +41,7 @@ class Jobs:
             raise Overloaded(
                 f"the queue is full: max_running and max_queue allow {self._limit} sequences; retry soon"
             )
-        runs = {job: _Run(job, self._sampling.parameters(job), adapter, process) for job, adapter in jobs}
+        runs = {job: _Run(job, self._parameters(job), adapter, process) for job, adapter in jobs}
         self._server_loop = asyncio.get_running_loop()
         self._loop.call_soon_threadsafe(self._start, list(runs.values()))
         self._admitted.update(runs)
@@ -60,10 +62,13 @@ class Jobs:
         if tasks := [run.task for run in self._runs if run.adapter is adapter and run.task]:
             await asyncio.wait(tasks)
 
+    def _parameters(self, job: Job) -> Any:
+        return scoring.option_parameters(job.prompt) if job.options else self._sampling.parameters(job)
+
     def _start(self, runs: list[_Run]) -> None:
         for run in runs:
             self._runs.add(run)
-            run.task = self._loop.create_task(self._generate(run))
+            run.task = self._loop.create_task(self._score(run) if run.job.options else self._generate(run))
             run.task.add_done_callback(lambda _, run=run: self._runs.discard(run))  # type: ignore[misc]
 
     def _stop(self, run: _Run) -> None:
@@ -85,11 +90,46 @@ class Jobs:
                 for token in self._sampling.tokens(job, output.outputs[0], self.version):
                     self._send(job, token)
         except Exception as error:
-            self._send(job, _explain(error) if run.process.is_alive else Unavailable(DIED))
+            self._send(job, _explain(error, run.process))
         finally:
             run.has_begun = False  # so that the abort is not cancelled in its turn
             if outputs is not None and not is_finished and run.process.is_alive:
                 await run.process.llm.abort(outputs.request_id, internal=True)
+
+    async def _score(self, run: _Run) -> None:
+        job = run.job
+        try:
+            (warmed,) = await self._ask(run, [job.prompt], scoring.warming_parameters())
+            job.cached_tokens = warmed.num_cached_tokens or 0
+            totals: list[float] = []
+            swaps = self.swaps
+            while options := job.options[len(totals) :][:_OPTIONS_AT_ONCE]:
+                outputs = await self._ask(run, [job.prompt + option for option in options], run.parameters)
+                if swaps != self.swaps:  # options are compared under one version
+                    totals, swaps = [], self.swaps
+                    continue
+                for output, option in zip(outputs, options, strict=True):
+                    totals.append(scoring.option_total(output, job.prompt, option))
+            self._send(job, Totals(totals, self.version))
+        except Exception as error:
+            self._send(job, _explain(error, run.process))
+
+    async def _ask(self, run: _Run, prompts: list[list[int]], parameters: Any) -> list[Any]:
+        """The one output of each."""
+        queues, outputs = [], []
+        try:
+            for prompt in prompts:
+                queues.append(await run.process.begin(prompt, parameters, run.adapter))
+                if not run.is_wanted:
+                    raise asyncio.CancelledError
+            run.has_begun = True
+            for queue in queues:
+                outputs.append(await queue.get())
+            return outputs
+        finally:
+            run.has_begun = False
+            if (left := [queue.request_id for queue in queues[len(outputs) :]]) and run.process.is_alive:
+                await run.process.llm.abort(left, internal=True)
 
     def _send(self, job: Job, event: Event) -> None:
         """A step's tokens wake the server's loop once."""
@@ -106,14 +146,16 @@ class Jobs:
     def _deliver(self, events: list[tuple[Job, Event]]) -> None:
         for job, event in events:
             if job in self._admitted:
-                if isinstance(event, Exception) or event.finish_reason:
+                if is_last(event):
                     del self._admitted[job]
                 job.emit(event)
 
 
-def _explain(error: Exception) -> Exception:
+def _explain(error: Exception, process: EngineProcess) -> Exception:
     from vllm.exceptions import VLLMValidationError
 
+    if not process.is_alive:
+        return Unavailable(DIED)
     if isinstance(error, VLLMValidationError):
         return InvalidRequest(f"vLLM refuses the request: {error}", param=error.parameter)
     return error

@@ -1,6 +1,7 @@
-"""In vLLM's engine process: its scheduler, changed so that probes run while it is paused.
+"""In vLLM's engine process: its scheduler, changed for probes and for options.
 
-Otherwise new weights could be probed only after the waiting requests had begun to sample from them.
+Probes run while it is paused. Otherwise new weights could be probed only after the waiting requests had
+begun to sample from them. An option takes only its prompt from the cache, as a cached token is not scored.
 """
 
 import multiprocessing
@@ -14,12 +15,14 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.scheduler import Scheduler
 
-from liveloop_policies.language.vllm import PROBE
+from liveloop_policies.language.vllm import PROBE, SHARED_LENGTH
 
 
 class ProbingScheduler(Scheduler):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        look_up = self.kv_cache_manager.get_computed_blocks
+        self.kv_cache_manager.get_computed_blocks = lambda request: look_up(_cacheable_part(request))
         if parent := multiprocessing.parent_process():
             os.setpgid(0, 0)  # Ctrl-C is for the server, which drains its requests and then stops us
             threading.Thread(target=_end_with, args=(parent,), name="orphan-watch", daemon=True).start()
@@ -49,6 +52,21 @@ class ProbingScheduler(Scheduler):  # type: ignore[misc]
 
 class ProbingAsyncScheduler(ProbingScheduler, AsyncScheduler):  # type: ignore[misc]
     pass
+
+
+class _Shortened:
+    """A request as if it had only its first tokens."""
+
+    def __init__(self, request: Any, length: int) -> None:
+        self._request, self.num_tokens = request, length
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._request, name)
+
+
+def _cacheable_part(request: Any) -> Any:
+    length = (request.sampling_params.extra_args or {}).get(SHARED_LENGTH)
+    return _Shortened(request, length) if length else request
 
 
 def _end_with(parent: BaseProcess) -> None:

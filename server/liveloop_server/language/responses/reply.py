@@ -56,7 +56,7 @@ class ResponsesReply:
         """A piece's events come as one chunk, since it is delivered only with the last of them."""
         yield [self._event(name, response=self._response()) for name in ("created", "in_progress")]
         async for piece in self._generation.rollout.events():
-            self._output_tokens += len(piece.tokens)
+            self._output_tokens += piece.token_count
             self._reasoning_tokens += len(piece.tokens) if piece.reasoning else 0
             yield list(self._events(piece))
 

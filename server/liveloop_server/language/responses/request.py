@@ -178,7 +178,8 @@ class ResponsesRequest(SamplingRequest):
     @property
     def is_plain(self) -> bool:
         has_calls = not all(isinstance(item, MessageItem) for item in self.input)
-        return not (has_calls or self.tools or self.chat_template_kwargs or self.text.format.type != "text")
+        is_constrained = self.structured_outputs or self.text.format.type != "text"
+        return not (has_calls or self.tools or self.chat_template_kwargs or is_constrained)
 
     def work(self, sampler: LanguageSampler) -> LanguageRequest:
         conversation = Conversation(
@@ -198,6 +199,12 @@ class ResponsesRequest(SamplingRequest):
         param = _PARAMS[error.param]
         message = str(error).replace(error.param, param) if "_" in error.param else str(error)
         return InvalidRequest(message, param=param, code=error.code)
+
+    def _free_text_features(self) -> dict[str, object]:
+        return super()._free_text_features() | {
+            "tools": self.tools and self.tool_choice.mode != "none",
+            "text.format": self.text.format.type != "text",
+        }
 
     def _messages(self) -> list[Json]:
         """The items of one answer, which are reasoning, text and calls in that order, make one message."""
