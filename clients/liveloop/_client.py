@@ -76,6 +76,10 @@ class Client:
     def pick(self, id: str, chosen: int, *, shown: Sequence[int] | None = None) -> Receipt:
         return self._reward(id=id, chosen=chosen, shown=shown)
 
+    def correct(self, id: str, correction: str, *, index: int | None = None) -> Receipt:
+        """The answer's text as its user fixed it."""
+        return self._reward(id=id, correction=correction, index=index)
+
     def discard(self, id: str, *, index: int | None = None) -> Receipt:
         """The answer was never shown, so its silence means nothing."""
         return self._reward(id=id, discard=True, index=index)
@@ -94,6 +98,11 @@ class Client:
     def versions(self, policy: str, *, limit: int | None = None, before: int | None = None) -> list[Json]:
         request = call("ListVersions", policy=policy, limit=limit, before=before)
         return list((self._transport.send(request))["versions"])
+
+    def events(self, policy: str, *, after: str | None = None, limit: int | None = None) -> list[Json]:
+        """The trainer's optimiser steps, oldest first: those after an event's id, or else the newest."""
+        request = call("ListEvents", policy=policy, after=after, limit=limit)
+        return list(self._transport.send(request)["events"])
 
     def inference(self, id: str) -> Json:
         return dict(self._transport.send(call("GetInference", id=id)))
@@ -190,6 +199,10 @@ class AsyncClient:
     async def pick(self, id: str, chosen: int, *, shown: Sequence[int] | None = None) -> Receipt:
         return await self._reward(id=id, chosen=chosen, shown=shown)
 
+    async def correct(self, id: str, correction: str, *, index: int | None = None) -> Receipt:
+        """The answer's text as its user fixed it."""
+        return await self._reward(id=id, correction=correction, index=index)
+
     async def discard(self, id: str, *, index: int | None = None) -> Receipt:
         """The answer was never shown, so its silence means nothing."""
         return await self._reward(id=id, discard=True, index=index)
@@ -210,6 +223,11 @@ class AsyncClient:
     ) -> list[Json]:
         request = call("ListVersions", policy=policy, limit=limit, before=before)
         return list((await self._transport.send(request))["versions"])
+
+    async def events(self, policy: str, *, after: str | None = None, limit: int | None = None) -> list[Json]:
+        """The trainer's optimiser steps, oldest first: those after an event's id, or else the newest."""
+        request = call("ListEvents", policy=policy, after=after, limit=limit)
+        return list((await self._transport.send(request))["events"])
 
     async def inference(self, id: str) -> Json:
         return dict(await self._transport.send(call("GetInference", id=id)))

@@ -20,6 +20,7 @@ _ROUTES = {
     "ListPolicies": "GET /admin/policies",
     "GetPolicy": "GET /admin/policies/{policy}",
     "ListVersions": "GET /admin/policies/{policy}/versions",
+    "ListEvents": "GET /admin/policies/{policy}/events",
     "GetInference": "GET /admin/inferences/{id}",
     "Reload": "POST /admin/policies/{policy}/reload",
     "Rollback": "POST /admin/policies/{policy}/rollback",

@@ -56,6 +56,7 @@ class RewardItem(TypedDict, total=False):
     index: int
     chosen: int
     shown: Sequence[int]
+    correction: str
     discard: bool
 
 

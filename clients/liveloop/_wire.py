@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
-from liveloop._transport import Call
+from liveloop._transport import Call, encode
 from liveloop._types import Answer, Choice, Delta, Json, Logprob, Messages, Options, Receipt, RewardItem
 
 REWARDS_PER_CALL = 1024
+_BYTES_PER_CALL = 7 << 20  # a server takes 8 MiB
 
 
 def call(method: str, **fields: Any) -> Call:
@@ -27,8 +28,16 @@ def complete_call(model: str, prompt: str | Sequence[int], options: Options) -> 
 
 
 def reward_calls(items: Sequence[RewardItem]) -> list[Call]:
-    starts = range(0, len(items), REWARDS_PER_CALL)
-    return [call("SendRewards", rewards=items[at : at + REWARDS_PER_CALL]) for at in starts]
+    parts: list[list[RewardItem]] = []
+    room = 0
+    for item in items:
+        size = len(encode(item))
+        if size > room or len(parts[-1]) == REWARDS_PER_CALL:
+            parts.append([])
+            room = _BYTES_PER_CALL
+        parts[-1].append(item)
+        room -= size
+    return [call("SendRewards", rewards=part) for part in parts]
 
 
 def reward_item(**fields: Any) -> RewardItem:

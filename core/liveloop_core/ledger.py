@@ -8,13 +8,14 @@ from typing import Any
 
 from liveloop_core.config import PolicyConfig, RewardsConfig
 from liveloop_core.connection import Redis, entry_time_ms
+from liveloop_core.events import read_events
 from liveloop_core.formats import decode
 from liveloop_core.keys import Keys
 from liveloop_core.slots import Feedback, weighted_sum
 from liveloop_core.transaction import Change
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
 
-WAITING, TRAINED = "waiting", "trained"
+WAITING, TRAINED, GREEDY = "waiting", "trained", "greedy"
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,19 @@ class ChoiceState:
     reward: float | None
     rewards: dict[str, float]
     trained_into: int | None
+    correction: str | None = None
 
 
 def enter_fate(change: Change, keys: Keys, inference_id: str, index: int, fate: str) -> None:
     """Give a choice its one fate, and count it."""
     change.add("HSET", keys.inference(inference_id), f"fate:{index}", fate)
     change.add("HINCRBY", keys.counts, fate if fate == TRAINED else f"dropped:{fate}", 1)
+
+
+def withdraw_greedy(change: Change, keys: Keys, inference_id: str, index: int) -> None:
+    """A greedy choice that was corrected waits for a fate again."""
+    change.add("HDEL", keys.inference(inference_id), f"fate:{index}")
+    change.add("HINCRBY", keys.counts, f"dropped:{GREEDY}", -1)
 
 
 def lifetime_ms(config: PolicyConfig) -> int:
@@ -75,6 +83,9 @@ class Ledger:
         return {
             name.decode(): json.loads(text) for name, text in self._client.hgetall(self._keys.reports).items()
         }
+
+    def events(self, limit: int, after: str | None) -> list[dict[str, Any]]:
+        return read_events(self._client, self._keys, limit, after)
 
     def trainer_is_running(self) -> bool:
         return bool(self._client.exists(self._keys.lease))
@@ -102,8 +113,9 @@ class Ledger:
 
 
 def _choice_state(fields: Mapping[bytes, bytes], index: int, config: RewardsConfig) -> ChoiceState:
-    values, counted = Feedback.read(fields, index).values, Feedback.read(fields, index, config.weights).values
+    told, counted = Feedback.read(fields, index), Feedback.read(fields, index, config.weights).values
     final = fields.get(b"reward:%d" % index)
     fate = fields.get(b"fate:%d" % index, WAITING.encode()).decode()
     reward = float(final) if final else weighted_sum(counted, config) if counted else None
-    return ChoiceState(fate, reward, values, int(fields[b"into"]) if fate == TRAINED else None)
+    into = int(fields[b"into"]) if fate == TRAINED else None
+    return ChoiceState(fate, reward, told.values, into, told.correction)

@@ -12,6 +12,7 @@ from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
 
 MAX_FIELDS = 4096  # in one inference's or episode's hash, which bounds the reward names it can be sent
+CORRECTION_HOLD = "correction:"  # with its entry, keeps a record until the join has read a correction of it
 
 # KEYS: records, counts, inference. ARGV: batch, choices.
 _APPEND_RECORD = """#!lua
@@ -20,17 +21,23 @@ redis.call('HSET', KEYS[3], 'entry', redis.call('XADD', KEYS[1], '*', 'batch', A
 return redis.call('HINCRBY', KEYS[2], 'logged', ARGV[2])
 """
 
-# KEYS: rewards, counts, target. ARGV: reward, received_us, past_window, then a field and value per slot.
+# KEYS: rewards, counts, target, holds. ARGV: reward, received_us, past_window, then fields and values.
 # Slots are written here, not by the trainer, so that the answer to the client is the truth.
 # A value that its slot holds already is a repeat, unless a discard or a slot for the same choice and name
 # has overruled it since. A repeat only moves the slot's time, so that a delayed older write still loses.
+# A greedy answer is `correctable` even once closed, and `corrected` until the join has dealt with that.
 _APPEND_REWARD = f"""#!lua
 local now, stored = tonumber(ARGV[2]), nil
+local function parts(field)
+  local index = string.match(field, '^correction:(.*)')
+  if index then return index, true end
+  return string.match(field, '^slot:(.-):(.*)')
+end
 local function overruled(field, since)
-  local index, name = string.match(field, '^slot:(.-):(.*)')
+  local index, name = parts(field)
   stored = stored or redis.call('HGETALL', KEYS[3])
   for at = 1, #stored, 2 do
-    local its_index, its_name = string.match(stored[at], '^slot:(.-):(.*)')
+    local its_index, its_name = parts(stored[at])
     if its_index and (index == its_index or index == '*' or its_index == '*')
       and (name == its_name or name == '' or its_name == '') then
       local received = tonumber(string.match(stored[at + 1], '%d+'))
@@ -52,23 +59,34 @@ if not changed then
   if #writes > 0 then redis.call('HSET', KEYS[3], unpack(writes)) end
   return 'accepted'
 end
+local index, name = parts(ARGV[4])
+local corrects, discards = name == true, name == '' and #ARGV == 5
+local entry, unit, closed, correctable, corrected =
+  unpack(redis.call('HMGET', KEYS[3], 'entry', 'unit', 'closed', 'correctable', 'corrected'))
 local refusal = ARGV[3] == '1' and 'past_window'
-  or redis.call('HEXISTS', KEYS[3], 'closed') == 1 and 'closed'
+  or closed and not (correctable and (corrects or discards and corrected)) and 'closed'
   or redis.call('HLEN', KEYS[3]) >= {MAX_FIELDS} and 'full'
 if refusal then
   redis.call('HINCRBY', KEYS[2], 'rewards:too_late', 1)
   return refusal
 end
-redis.call('HSET', KEYS[3], 'rewarded', redis.call('XADD', KEYS[1], '*', 'reward', ARGV[1]), unpack(writes))
+local stamp = redis.call('XADD', KEYS[1], '*', 'reward', ARGV[1])
+redis.call('HSET', KEYS[3], 'rewarded', stamp, unpack(writes))
 redis.call('HINCRBY', KEYS[2], 'rewards:accepted', 1)
-local fate, unit = unpack(redis.call('HMGET', KEYS[3], 'fate:0', 'unit'))
-return fate and not unit and 'untrainable' or 'accepted'
+if not corrects then
+  return not unit and redis.call('HEXISTS', KEYS[3], 'fate:0') == 1 and 'untrainable' or 'accepted'
+end
+redis.call('HSET', KEYS[3], 'corrected', 1)
+if correctable then redis.call('PERSIST', KEYS[3]) end
+if entry then redis.call('ZADD', KEYS[4], string.match(entry, '%d+'), '{CORRECTION_HOLD}' .. stamp) end
+local fate = redis.call('HGET', KEYS[3], 'fate:' .. (index == '*' and 0 or index))
+return fate and not (fate == 'greedy' and (unit or correctable)) and 'untrainable' or 'accepted'
 """
 
 
 class Verdict(Enum):
     ACCEPTED = "accepted"
-    UNTRAINABLE = "untrainable"  # kept, though every choice was dropped on arrival
+    UNTRAINABLE = "untrainable"  # kept, though what it is for was dropped on arrival
     PAST_WINDOW = "past_window"
     CLOSED = "closed"
     FULL = "full"
@@ -93,7 +111,8 @@ class Log:
                 arguments = [encode(item), item.received_us, int(item.past_window)]
                 for slot in item.slots:
                     arguments += [slot_field(slot), slot_value(slot)]
-                self._append_reward([keys.rewards, keys.counts, target_key(keys, item)], arguments, pipeline)
+                touched = [keys.rewards, keys.counts, target_key(keys, item), keys.holds]
+                self._append_reward(touched, arguments, pipeline)
         replies = pipeline.execute()
         return [
             Verdict(reply.decode()) if isinstance(reply, bytes) else Verdict.ACCEPTED for reply in replies

@@ -1,6 +1,8 @@
 """What operators can see and do. Every function blocks."""
 
 import json
+import math
+import re
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -10,7 +12,7 @@ from google.protobuf.json_format import MessageToDict
 
 from liveloop_core import release as releases
 from liveloop_core.diagnosis import Evidence, diagnose
-from liveloop_core.errors import Conflict, NotFound
+from liveloop_core.errors import Conflict, InvalidRequest, NotFound
 from liveloop_core.ids import InferenceId
 from liveloop_core.ledger import TRAINED, ChoiceState
 from liveloop_core.publishing import blobs_of
@@ -23,6 +25,7 @@ from liveloop_server.service import Service
 Json = dict[str, Any]
 
 MAX_VERSIONS_LISTED = 1000
+MAX_EVENTS_LISTED, DEFAULT_EVENTS_LISTED = 1000, 100
 SWAP_SECONDS = 120.0
 
 
@@ -82,6 +85,14 @@ def versions(policy: Policy, limit: int = MAX_VERSIONS_LISTED, before: int | Non
     }
 
 
+def events(policy: Policy, limit: int = DEFAULT_EVENTS_LISTED, after: str | None = None) -> Json:
+    if not 1 <= limit <= MAX_EVENTS_LISTED:
+        raise InvalidRequest(f"limit must be from 1 to {MAX_EVENTS_LISTED}", param="limit")
+    if after is not None and not re.fullmatch(r"[0-9]{1,19}(-[0-9]{1,19})?", after):
+        raise InvalidRequest("after must be the id of an event, or 0 for the oldest", param="after")
+    return {"events": policy.ledger.events(limit, after)}
+
+
 def inference(service: Service, inference_id: str) -> Json:
     parsed = InferenceId.parse(inference_id)
     policy = service.policies.get(parsed.policy) if parsed else None
@@ -90,7 +101,8 @@ def inference(service: Service, inference_id: str) -> Json:
     if not found:
         raise NotFound("no such inference: it was never logged, or is past its retention", param="id")
     record, states = found
-    context, choices = record.context, list(map(_choice, record.outputs, states))
+    context, options = record.context, record.language.options
+    choices = [_choice(*pair, bool(options)) for pair in zip(record.outputs, states, strict=True)]
     ending = EpisodeEnd.Name(context.episode_end).removeprefix("EPISODE_END_").lower()
     return {
         "id": record.id,
@@ -102,6 +114,7 @@ def inference(service: Service, inference_id: str) -> Json:
         **{name: choices[0][name] for name in ("reward", "fate", "trained_into")},
         "prompt_token_ids": list(record.language.prompt_token_ids),
         "sampling": _sampling(record.language.sampling),
+        "options": [{"token_ids": list(option.token_ids)} for option in options],
         "choices": choices,
     }
 
@@ -162,12 +175,19 @@ def _sampling(settings: TokenSampling) -> Json:
     return fields | {"seed": settings.seed if settings.HasField("seed") else None}
 
 
-def _choice(output: Output, state: ChoiceState) -> Json:
+def _choice(output: Output, state: ChoiceState, has_options: bool) -> Json:
     return {
         "token_ids": list(output.language.token_ids),
         "logprobs": list(output.logprobs),
         "delivered": output.delivered,
         "finish_reason": output.finish_reason,
         "versions": [{"start": span.start, "version": span.version} for span in output.spans],
+        "value": output.values[0] if output.values and math.isfinite(output.values[0]) else None,
+        "option": output.language.option if has_options and output.logprobs else None,
+        "distribution": [
+            {"option": option, "logprob": logprob}
+            for logged in (output.alternatives if has_options else ())
+            for option, logprob in zip(logged.ids, logged.logprobs, strict=True)
+        ],
         **asdict(state),
     }

@@ -21,6 +21,7 @@ from liveloop_server.service import Service
 from liveloop_server.validation import Checked, Label
 
 MAX_REWARDS = 1024
+MAX_CORRECTION_CHARACTERS = 65_536
 
 Index = Annotated[int, Field(ge=0, le=2**31)]
 
@@ -38,14 +39,19 @@ class RewardItem(Checked):
     index: Index | None = None
     chosen: Index | None = None
     shown: list[Index] | None = Field(None, max_length=256)
+    correction: str | None = Field(None, min_length=1, max_length=MAX_CORRECTION_CHARACTERS)
     discard: bool = False
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
         if (self.id is None) == (self.episode_id is None) or (self.episode_id and not self.policy):
             raise ValueError("the target must be either id, or policy and episode_id")
-        if (self.value is not None) + (self.chosen is not None) + self.discard != 1:
-            raise ValueError("the feedback must be exactly one of value, chosen and discard")
+        if sum(part is not None for part in (self.value, self.chosen, self.correction)) + self.discard != 1:
+            raise ValueError("the feedback must be exactly one of value, chosen, correction and discard")
+        if self.correction and self.episode_id:
+            raise ValueError("a correction needs the id of the answer that it corrects")
+        if self.correction and "name" in self.model_fields_set:
+            raise ValueError("name does not go with correction")
         if self.episode_id and (self.index, self.chosen) != (None, None):
             raise ValueError("index and chosen need an id, as an episode has no choices")
         if self.chosen is not None and self.index is not None:
@@ -66,7 +72,7 @@ class Receipt:
 class _Addressed:
     policy: Policy
     reward: Reward
-    is_greedy: bool = False
+    is_greedy: bool = False  # and the feedback is of a kind that teaches nothing then
 
 
 def check_rewards(data: Any) -> list[RewardItem]:
@@ -101,7 +107,7 @@ def _address(service: Service, item: RewardItem) -> _Addressed | Receipt:
     except NotFound as error:
         return Receipt("invalid_id", "unknown_policy", str(error))
     weights = policy.config.rewards.weights
-    if weights and not item.discard and item.name not in weights:
+    if weights and not item.discard and not item.correction and item.name not in weights:
         names = ", ".join(map(repr, weights))
         detail = f"the name {item.name!r} has no weight: {policy.name} takes {names}"
         return Receipt("invalid_id", "unknown_name", detail)
@@ -115,14 +121,20 @@ def _address(service: Service, item: RewardItem) -> _Addressed | Receipt:
         return Receipt(
             "invalid_id", "unknown_index", f"this request has no choice {highest}: n was {inference.choices}"
         )
+    if item.correction and item.index is None and inference.choices > 1:
+        return Receipt(
+            "invalid_id", "missing_index", f"a correction needs an index: n was {inference.choices}"
+        )
     past_window = _is_past_window(policy, inference.created_ms)
     reward = Reward(inference_id=item.id, slots=_slots(item, inference.choices), past_window=past_window)
-    return _Addressed(policy, reward, inference.greedy)
+    return _Addressed(policy, reward, inference.greedy and not item.correction)
 
 
 def _slots(item: RewardItem, choices: int) -> list[Slot]:
     if item.chosen is None:
         index = None if choices == 1 else item.index  # one slot, whether or not the only choice is named
+        if item.correction:
+            return [Slot(index=index, correction=item.correction)]
         return [
             Slot(index=index, discard=True)
             if item.discard
@@ -160,7 +172,6 @@ def _receipt(item: _Addressed, verdict: Verdict) -> Receipt:
         return Receipt("expired", "too_many_names", f"this target has used its {MAX_FIELDS} slots")
     status: Literal["spooled", "accepted"] = "spooled" if verdict is Verdict.SPOOLED else "accepted"
     if item.is_greedy or verdict is Verdict.UNTRAINABLE:
-        return Receipt(
-            status, "not_trained_on", "the answer was greedy or never delivered, so it is not trained on"
-        )
+        detail = "the answer was never delivered, or was greedy, when only a correction of it is trained on"
+        return Receipt(status, "not_trained_on", detail)
     return Receipt(status)

@@ -4,6 +4,7 @@ import logging
 import sqlite3
 import threading
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -49,16 +50,21 @@ class Spool:
             self._database.executemany("INSERT INTO items VALUES (NULL, ?, ?, ?)", rows)
 
     def oldest(self, limit: int) -> dict[int, Item]:
-        with self._lock:
-            rows = self._database.execute("SELECT * FROM items ORDER BY number LIMIT ?", [limit]).fetchall()
+        """Past `limit` only to end a list of rewards, since what was sent together must count together."""
         items: dict[int, Item] = {}
-        for number, instance, kind, data in rows:
-            try:
-                items[number] = (instance, _KINDS[kind].FromString(data))
-            except (DecodeError, KeyError):
-                logger.error("item %d of the spool is damaged, and is skipped", number)
-        if rows and not items:
-            self.remove_through(rows[-1][0])
+        number, last = 0, None
+        with self._lock, closing(self._database.execute("SELECT * FROM items ORDER BY number")) as rows:
+            for number, instance, kind, data in rows:
+                try:
+                    item = _KINDS[kind].FromString(data)
+                except (DecodeError, KeyError):
+                    logger.error("item %d of the spool is damaged, and is skipped", number)
+                    continue
+                if len(items) >= limit and not _is_next_in_list(last, item):
+                    break
+                items[number], last = (instance, item), item
+        if number and not items:
+            self.remove_through(number)
         return items
 
     def remove_through(self, number: int) -> None:
@@ -67,3 +73,7 @@ class Spool:
 
     def close(self) -> None:
         self._database.close()
+
+
+def _is_next_in_list(last: Record | Reward | None, item: Record | Reward) -> bool:
+    return isinstance(last, Reward) and isinstance(item, Reward) and item.received_us == last.received_us + 1

@@ -8,6 +8,12 @@ import pytest
 import liveloop
 from liveloop import AsyncClient, Client, LiveloopError
 from liveloop_cli.embedded_redis import free_port
+from liveloop_core.events import add_event
+from liveloop_core.ids import InferenceId
+from liveloop_core.keys import Keys
+from liveloop_core.log import Log
+from liveloop_core.transaction import Change, apply
+from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.access import Access
 from tests.policies.helpers import NO_END, paused
 from tests.serving import HELLO, POLICY, publish
@@ -82,12 +88,56 @@ def test_rewarding(connect, server):
         client.reward(second, np.float32(0.5), index=2, name="thumb"),
         client.discard(second, index=0),
         client.reward_episode(POLICY, "e", True),
+        client.correct(second, "né\0\n", index=1),
         client.reward("nonsense", 1),
     ]
-    assert [receipt.status for receipt in receipts] == ["accepted"] * 4 + ["invalid_id"]
+    assert [receipt.status for receipt in receipts] == ["accepted"] * 5 + ["invalid_id"]
     assert [choice["reward"] for choice in client.inference(first)["choices"]] == [0, 1, None]
     assert client.inference(second)["choices"][2]["rewards"] == {"thumb": 0.5}
     assert len(client.rewards([{"id": "nonsense", "value": 1}] * 1500)) == 1500
+    assert client.inference(second)["choices"][1]["correction"] == "né\0\n"
+    assert len(client.rewards([{"id": "nonsense", "correction": "語" * 65_536}] * 50)) == 50
+
+
+def test_events_are_read_in_order_from_any_point(connect, server, redis):
+    client, keys = connect(server.address), Keys(POLICY)
+    assert client.events(POLICY) == []
+    for step in range(120):
+        add_event(change := Change(), keys, {"step": step, "kl": {"a": float("nan")}})
+        apply(redis, keys, [change])
+    newest = client.events(POLICY)
+    assert [event["step"] for event in newest] == list(range(20, 120))
+    assert newest[0] == {"id": newest[0]["id"], "step": 20, "kl": {"a": None}}
+    assert client.events(POLICY, after=newest[0]["id"], limit=2) == newest[1:3]
+    assert client.events(POLICY, after=newest[-1]["id"]) == []
+    assert client.events(POLICY, after="0", limit=1)[0]["step"] == 0
+    for param, value in [("limit", 0), ("limit", 1001), ("after", "+"), ("after", "9" * 20)]:
+        with pytest.raises(LiveloopError, match=param) as caught:
+            client.events(POLICY, **{param: value})
+        assert caught.value.status == 400
+
+
+def test_an_inference_shows_its_options_and_the_critic_s_value(connect, server, redis):
+    made = Record(
+        id=str(InferenceId(POLICY)),
+        language={"options": [{"token_ids": ids} for ids in ([1, 2], [3], [4])]},
+        outputs=[
+            {
+                "logprobs": [-0.5],
+                "values": [0.25],
+                "alternatives": [{"ids": [2, 0], "logprobs": [-1, -0.5], "complete": True}],
+                "language": {"token_ids": [1, 2]},
+            }
+        ],
+    )
+    Log(redis).append([(POLICY, made)])
+    client = connect(server.address)
+    found, plain = (client.inference(each) for each in (made.id, server.chat(logprobs=True)["id"]))
+    assert (found["options"][0], len(found["options"]), plain["options"]) == ({"token_ids": [1, 2]}, 3, [])
+    names = ("value", "option", "distribution")
+    distribution = [{"option": 2, "logprob": -1}, {"option": 0, "logprob": -0.5}]
+    assert [found["choices"][0][name] for name in names] == [0.25, 0, distribution]
+    assert [plain["choices"][0][name] for name in names] == [None, None, []]
 
 
 def test_administering_with_keys_from_the_environment(connect, start_server, probing_scorer, monkeypatch):

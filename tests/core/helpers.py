@@ -38,6 +38,10 @@ def discard(target: Record | str, index=None) -> Reward:
     return _feedback(target, [Slot(discard=True, index=index)])
 
 
+def correction(target: Record, text: str, index=None, **fields) -> Reward:
+    return _feedback(target, [Slot(correction=text, index=index)], **fields)
+
+
 def pick(target: Record, chosen: int, shown=None) -> Reward:
     slots = [
         Slot(name="reward", value=float(index == chosen), index=index)

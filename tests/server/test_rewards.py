@@ -66,6 +66,19 @@ def test_a_reward_for_a_greedy_answer_is_told_that_it_teaches_nothing(server):
     assert "greedy" in ok(server.reward(id=server.chat(temperature=0)["id"], value=1))["detail"]
 
 
+def test_a_correction_is_kept_as_it_was_typed(start_server):
+    server = start_server(rewards={"weights": {"thumb": 1.0}})
+    answer = server.chat(n=2, temperature=0)["id"]
+    for text in ("12 0.5", " \0a\r\n\u2028 <|im_end|> %s ", "😀" * 65_536):
+        for _ in range(2):
+            assert ok(server.reward(id=answer, correction=text, index=1))["reason"] is None
+        assert [choice["correction"] for choice in server.inference(answer)["choices"]] == [None, text]
+    assert server.status()["rewards"]["accepted"] == 3
+    assert "needs an index" in refusal(server.reward(id=answer, correction="a"), 400)["message"]
+    assert "id" in refusal(server.reward(policy=POLICY, episode_id="e", correction="a"), 400)["message"]
+    refusal(server.http.post("/v1/rewards", content=f'{{"id": "{answer}", "correction": "\\ud800"}}'), 400)
+
+
 def test_a_reward_may_come_before_its_answer_ends(server):
     with paused(server.policy.sampler):
         stream = server.openai.chat.completions.create(
@@ -98,7 +111,11 @@ def test_the_window_opens_when_a_slow_answer_ends(start_server):
         ('"value": 1, "discard": true', "exactly one"),
         ('"value": 1, "episode_id": "e"', "target"),
         ('"chosen": 0, "shown": [1]', "shown"),
-        ('"correction": "text"', "correction"),
+        ('"correction": "text", "value": 1', "exactly one"),
+        ('"correction": "text", "name": "edit"', "name"),
+        ('"correction": ""', "correction"),
+        ('"correction": 1', "correction"),
+        pytest.param(f'"correction": "{"x" * 65_537}"', "65536", id="too long"),
     ],
 )
 def test_one_malformed_item_refuses_its_list(server, feedback, cause):

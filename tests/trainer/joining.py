@@ -30,11 +30,28 @@ def clock_ahead(seconds):
         yield
 
 
+def lesson(choice):
+    """A ready choice's reward and correction, with None for one that is absent."""
+    return tuple(
+        getattr(choice, name) if choice.HasField(name) else None for name in ("reward", "correction")
+    )
+
+
+class AnyScorer:
+    """Finds no fault, and needs no model."""
+
+    def fault(self, answer):
+        return None
+
+    def corrected(self, answer, text):
+        return answer, answer
+
+
 class Join:
     def __init__(self, client, **sections):
         self.client, self.config = client, policy_config(**sections)
         self.ledger, self.lease = Ledger(client, POLICY), Lease(client, POLICY)
-        self.batches = Batches(client, POLICY, self.config, lambda _: None)
+        self.batches = Batches(client, POLICY, self.config, AnyScorer())
         client.set(KEYS.lease, self.lease.token)  # never lapses, however slow the machine
 
     def send(self, *items):
@@ -64,6 +81,13 @@ class Join:
                 found.append(float(final) if final else fate.decode())
         return found
 
+    def fates(self, *records):
+        return [
+            (self.client.hget(KEYS.inference(record.id), f"fate:{index}") or b"waiting").decode()
+            for record in records
+            for index in range(len(record.outputs))
+        ]
+
     def ready(self):
         return [decode(ReadyGroup, fields[b"group"]) for _, fields in self.client.xrange(KEYS.ready)]
 
@@ -76,6 +100,12 @@ class Join:
                 self.lease.apply(change)
                 samples += batch.samples
         return samples
+
+    def take(self, after=0):
+        """`train`, returning the ready choices that it consumed."""
+        before = self.ready()
+        self.train(after)
+        return [choice for group in before[: len(before) - len(self.ready())] for choice in group.choices]
 
     def _is_idle(self, after):
         for stream in (KEYS.records, KEYS.rewards):

@@ -8,15 +8,15 @@ import pytest
 
 from liveloop_core.keys import RECORDS_GROUP
 from liveloop_proto.v1.record_pb2 import Record
-from tests.core.helpers import KEYS, discard, pick, record, reward
-from tests.trainer.joining import PAST_RETENTION, PAST_WINDOW, Join
+from tests.core.helpers import KEYS, correction, discard, pick, record, reward
+from tests.trainer.joining import PAST_RETENTION, PAST_WINDOW, Join, lesson
 
 NAMES = ["reward", "cost"]
 
 
 def random_records(rng):
     def one(**context):
-        return record(rng.choice([1, 1, 3]), rng.random() < 0.1, int(rng.random() > 0.1), **context)
+        return record(rng.choice([1, 1, 3]), rng.random() < 0.25, int(rng.random() > 0.1), **context)
 
     def group():
         return rng.choice([{}, {"group_id": "sized", "group_size": 3}, {"group_id": "open"}])
@@ -38,31 +38,38 @@ def random_feedback(rng, records):
     if kind < 0.3:
         shown = rng.sample(choices, rng.randint(1, len(choices)))
         return pick(made, shown[0], shown)
+    if kind > 0.7:
+        return correction(made, rng.choice(["a", "1 b"]), rng.choice(choices) if len(choices) > 1 else None)
     return discard(made, index) if kind < 0.4 else reward(made, value, name, index)
 
 
 def told(accepted, target, index, config):
-    """Replays the accepted feedback in the order in which it was given: (value or None, discarded)."""
-    values, discarded = {}, False
+    """Replays the accepted feedback in the order in which it was given: (value, discarded, correction)."""
+    values, discarded, text = {}, False, None
     for item in sorted(accepted, key=lambda item: item.received_us):
         for slot in item.slots if (item.inference_id or item.episode_id) == target else ():
             if slot.HasField("index") and slot.index != index:
                 continue
             if slot.discard:
-                discarded = True
+                discarded, text = True, None
+            elif slot.correction:
+                discarded, text = False, slot.correction
             elif slot.name in (config.weights or NAMES):
                 values[slot.name], discarded = slot.value * config.weights.get(slot.name, 1), False
-    return (sum(values.values()) if values and not discarded else None), discarded
+    return (sum(values.values()) if values and not discarded else None), discarded, text
 
 
-def expected_outcome(made, index, records, accepted, config):
-    if made.outputs[index].deterministic:
-        return "greedy"
+def expected_outcome(made, index, records, accepted, late, config):
+    """Why the choice is dropped, or its reward and correction. `late` came once its answer was closed."""
     if not made.outputs[index].delivered:
         return "undelivered"
     episode = made.context.episode_id
-    own, discarded = told(accepted, made.id, index, config)
-    overall, episode_discarded = told(accepted, episode, None, config)
+    own, discarded, text = told(accepted, made.id, index, config)
+    overall, episode_discarded, _ = told(accepted, episode, None, config)
+    if made.outputs[index].deterministic:
+        if any(item.inference_id == made.id for item in late):
+            text, episode_discarded = told(accepted + late, made.id, index, config)[2], False
+        return (None, text) if text and not episode_discarded else "greedy"
     if discarded or episode_discarded:
         return "discarded"
     parts = [part for part in (own, overall) if part is not None]
@@ -72,8 +79,10 @@ def expected_outcome(made, index, records, accepted, config):
             if values := [value for value in values if value is not None]:
                 parts.append(sum(values) / len(values))
     if parts:
-        return sum(parts)
-    return "no_reward" if config.missing == "drop" else config.missing
+        return pytest.approx(sum(parts)), text
+    if config.missing != "drop":
+        return config.missing, text
+    return (None, text) if text else "no_reward"
 
 
 def in_random_order(rng, records, feedback, closes_early):
@@ -94,40 +103,46 @@ def crash(_):
     raise Crash
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_every_choice_gets_one_fate_and_the_right_reward(redis, seed):
+@pytest.mark.parametrize("seed", range(36))
+def test_every_choice_gets_one_fate_and_the_right_reward_and_correction(redis, seed):
     rng = random.Random(seed)
     timing = [{}, {"settle": "30m"}, {"missing": -0.5}][seed % 3]
     weights = [{}, {"reward": 2.0, "cost": -1.0}, {"cost": 3.0}, {}][seed % 4]
-    join = Join(redis, rewards=timing | {"weights": weights}, train={"batch_size": 4})
+    capture = {"retention": "1s"} if seed >= 24 else {}
+    join = Join(redis, rewards=timing | {"weights": weights}, train={"batch_size": 4}, capture=capture)
     records = random_records(rng)
-    feedback = [random_feedback(rng, records) for _ in range(30)]
+    feedback = [random_feedback(rng, records) for _ in range(40)]
 
-    accepted, samples = [], []
+    accepted, late, ready = [], [], []
     for item in in_random_order(rng, records, feedback, closes_early=not timing):
-        if join.send(item) == ["accepted"] and not isinstance(item, Record):
-            accepted.append(item)
+        entries = redis.xlen(KEYS.rewards)
+        (verdict,) = join.send(item)
+        if verdict in ("accepted", "untrainable") and not isinstance(item, Record):
+            is_new = redis.xlen(KEYS.rewards) > entries and item not in accepted
+            is_late = is_new and redis.hexists(KEYS.inference(item.inference_id), "closed")
+            (late if is_late else accepted).append(item)
         if (chance := rng.random()) < 0.2:
             join.run()
         elif chance < 0.3:
             with suppress(Crash):
                 join.joiner(crash).step()
         elif chance < 0.4:
-            samples += join.train()
+            ready += join.take()
         assert join.ledger.books().waiting >= 0
     join.run(after=PAST_WINDOW)
-    samples += join.train(after=PAST_RETENTION)
+    ready += join.take(after=PAST_RETENTION)
 
     expected = {
-        (made.id, index): expected_outcome(made, index, records, accepted, join.config.rewards)
+        (made.id, index): expected_outcome(made, index, records, accepted, late, join.config.rewards)
         for made in records
         for index in range(len(made.outputs))
     }
-    assert join.outcomes(*records) == pytest.approx(list(expected.values()))
+    fates = [outcome if isinstance(outcome, str) else "trained" for outcome in expected.values()]
+    assert join.fates(*records) == fates
     trained = {key: outcome for key, outcome in expected.items() if not isinstance(outcome, str)}
-    assert {(s.answer.record.id, s.answer.index): s.reward for s in samples} == pytest.approx(trained)
+    assert {(choice.inference_id, choice.index): lesson(choice) for choice in ready} == trained
     books = join.ledger.books()
-    assert len(samples) == books.counts["trained"] == len(trained)
+    assert len(ready) == books.counts["trained"] == len(trained)
     assert books.dropped == Counter(outcome for outcome in expected.values() if isinstance(outcome, str))
     assert (books.counts["logged"], books.waiting, books.counts["ready"]) == (len(expected), 0, 0)
 

@@ -140,6 +140,22 @@ class VersionInfo(_message.Message):
     report_json: str
     def __init__(self, version: _Optional[int] = ..., parent: _Optional[int] = ..., created_ms: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., bytes: _Optional[int] = ..., stored: bool = ..., report_json: _Optional[str] = ...) -> None: ...
 
+class ListEventsRequest(_message.Message):
+    __slots__ = ("policy", "limit", "after")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    limit: int
+    after: str
+    def __init__(self, policy: _Optional[str] = ..., limit: _Optional[int] = ..., after: _Optional[str] = ...) -> None: ...
+
+class ListEventsResponse(_message.Message):
+    __slots__ = ("events_json",)
+    EVENTS_JSON_FIELD_NUMBER: _ClassVar[int]
+    events_json: str
+    def __init__(self, events_json: _Optional[str] = ...) -> None: ...
+
 class GetInferenceRequest(_message.Message):
     __slots__ = ("id",)
     ID_FIELD_NUMBER: _ClassVar[int]
@@ -147,9 +163,9 @@ class GetInferenceRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class LoggedInference(_message.Message):
-    __slots__ = ("id", "policy", "policy_version", "created_ms", "episode_id", "episode_end", "group_id", "task", "user", "reward", "fate", "trained_into", "choices", "sampling_json", "prompt_token_ids")
+    __slots__ = ("id", "policy", "policy_version", "created_ms", "episode_id", "episode_end", "group_id", "task", "user", "reward", "fate", "trained_into", "choices", "sampling_json", "prompt_token_ids", "options")
     class Choice(_message.Message):
-        __slots__ = ("token_ids", "logprobs", "delivered", "finish_reason", "versions", "fate", "reward", "rewards", "trained_into")
+        __slots__ = ("token_ids", "logprobs", "delivered", "finish_reason", "versions", "fate", "reward", "rewards", "trained_into", "correction", "value", "option", "distribution")
         class RewardsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +182,10 @@ class LoggedInference(_message.Message):
         REWARD_FIELD_NUMBER: _ClassVar[int]
         REWARDS_FIELD_NUMBER: _ClassVar[int]
         TRAINED_INTO_FIELD_NUMBER: _ClassVar[int]
+        CORRECTION_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        OPTION_FIELD_NUMBER: _ClassVar[int]
+        DISTRIBUTION_FIELD_NUMBER: _ClassVar[int]
         token_ids: _containers.RepeatedScalarFieldContainer[int]
         logprobs: _containers.RepeatedScalarFieldContainer[float]
         delivered: int
@@ -175,7 +195,23 @@ class LoggedInference(_message.Message):
         reward: float
         rewards: _containers.ScalarMap[str, float]
         trained_into: int
-        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., delivered: _Optional[int] = ..., finish_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[LoggedInference.Span, _Mapping]]] = ..., fate: _Optional[str] = ..., reward: _Optional[float] = ..., rewards: _Optional[_Mapping[str, float]] = ..., trained_into: _Optional[int] = ...) -> None: ...
+        correction: str
+        value: float
+        option: int
+        distribution: _containers.RepeatedCompositeFieldContainer[LoggedInference.Chance]
+        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., delivered: _Optional[int] = ..., finish_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[LoggedInference.Span, _Mapping]]] = ..., fate: _Optional[str] = ..., reward: _Optional[float] = ..., rewards: _Optional[_Mapping[str, float]] = ..., trained_into: _Optional[int] = ..., correction: _Optional[str] = ..., value: _Optional[float] = ..., option: _Optional[int] = ..., distribution: _Optional[_Iterable[_Union[LoggedInference.Chance, _Mapping]]] = ...) -> None: ...
+    class Option(_message.Message):
+        __slots__ = ("token_ids",)
+        TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+        token_ids: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    class Chance(_message.Message):
+        __slots__ = ("option", "logprob")
+        OPTION_FIELD_NUMBER: _ClassVar[int]
+        LOGPROB_FIELD_NUMBER: _ClassVar[int]
+        option: int
+        logprob: float
+        def __init__(self, option: _Optional[int] = ..., logprob: _Optional[float] = ...) -> None: ...
     class Span(_message.Message):
         __slots__ = ("start", "version")
         START_FIELD_NUMBER: _ClassVar[int]
@@ -198,6 +234,7 @@ class LoggedInference(_message.Message):
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_JSON_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
     id: str
     policy: str
     policy_version: int
@@ -213,7 +250,8 @@ class LoggedInference(_message.Message):
     choices: _containers.RepeatedCompositeFieldContainer[LoggedInference.Choice]
     sampling_json: str
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., policy_version: _Optional[int] = ..., created_ms: _Optional[int] = ..., episode_id: _Optional[str] = ..., episode_end: _Optional[str] = ..., group_id: _Optional[str] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., reward: _Optional[float] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[LoggedInference.Choice, _Mapping]]] = ..., sampling_json: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    options: _containers.RepeatedCompositeFieldContainer[LoggedInference.Option]
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., policy_version: _Optional[int] = ..., created_ms: _Optional[int] = ..., episode_id: _Optional[str] = ..., episode_end: _Optional[str] = ..., group_id: _Optional[str] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., reward: _Optional[float] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[LoggedInference.Choice, _Mapping]]] = ..., sampling_json: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., options: _Optional[_Iterable[_Union[LoggedInference.Option, _Mapping]]] = ...) -> None: ...
 
 class ReloadRequest(_message.Message):
     __slots__ = ("policy", "version")

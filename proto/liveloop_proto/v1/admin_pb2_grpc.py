@@ -50,6 +50,11 @@ class AdminStub(object):
                 request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.ListVersionsRequest.SerializeToString,
                 response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.ListVersionsResponse.FromString,
                 _registered_method=True)
+        self.ListEvents = channel.unary_unary(
+                '/liveloop.v1.Admin/ListEvents',
+                request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.ListEventsRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.ListEventsResponse.FromString,
+                _registered_method=True)
         self.GetInference = channel.unary_unary(
                 '/liveloop.v1.Admin/GetInference',
                 request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.GetInferenceRequest.SerializeToString,
@@ -100,6 +105,13 @@ class AdminServicer(object):
 
     def ListVersions(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListEvents(self, request, context):
+        """The trainer's latest optimiser steps.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -161,6 +173,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.ListVersions,
                     request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.ListVersionsRequest.FromString,
                     response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.ListVersionsResponse.SerializeToString,
+            ),
+            'ListEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEvents,
+                    request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.ListEventsRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.ListEventsResponse.SerializeToString,
             ),
             'GetInference': grpc.unary_unary_rpc_method_handler(
                     servicer.GetInference,
@@ -275,6 +292,33 @@ class Admin(object):
             '/liveloop.v1.Admin/ListVersions',
             liveloop__proto_dot_v1_dot_admin__pb2.ListVersionsRequest.SerializeToString,
             liveloop__proto_dot_v1_dot_admin__pb2.ListVersionsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Admin/ListEvents',
+            liveloop__proto_dot_v1_dot_admin__pb2.ListEventsRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_admin__pb2.ListEventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

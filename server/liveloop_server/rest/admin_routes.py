@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from liveloop_server import admin, transfer
-from liveloop_server.admin import MAX_VERSIONS_LISTED, Json
+from liveloop_server.admin import DEFAULT_EVENTS_LISTED, MAX_EVENTS_LISTED, MAX_VERSIONS_LISTED, Json
 from liveloop_server.rest.bodies import read_json, takes
 from liveloop_server.service import Service
 from liveloop_server.validation import Checked
@@ -43,6 +43,14 @@ def admin_routes(service: Service) -> APIRouter:
         before: Annotated[int | None, Query(ge=0, lt=2**32)] = None,
     ) -> Json:
         return admin.versions(service.find(policy), limit, before)
+
+    @router.get("/policies/{policy:path}/events")
+    def events(
+        policy: str,
+        limit: Annotated[int, Query(ge=1, le=MAX_EVENTS_LISTED)] = DEFAULT_EVENTS_LISTED,
+        after: str | None = None,
+    ) -> Json:
+        return admin.events(service.find(policy), limit, after)
 
     @router.post("/policies/{policy:path}/reload", openapi_extra=takes(Reload))
     async def reload(policy: str, request: Request) -> Json:

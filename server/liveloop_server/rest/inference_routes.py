@@ -19,6 +19,7 @@ from liveloop_server.rewards import RewardItem, check_rewards, take_rewards
 from liveloop_server.service import Service
 
 _REFUSALS = {"invalid_id": 404, "expired": 410}
+_MISTAKES = ("unknown_name", "missing_index")  # the id itself is good
 
 
 def inference_routes(service: Service) -> APIRouter:
@@ -43,7 +44,7 @@ def inference_routes(service: Service) -> APIRouter:
         if isinstance(body, list):
             return JSONResponse(list(map(asdict, receipts)))
         (receipt,) = receipts
-        if status := 400 if receipt.reason == "unknown_name" else _REFUSALS.get(receipt.status):
+        if status := 400 if receipt.reason in _MISTAKES else _REFUSALS.get(receipt.status):
             return JSONResponse(
                 asdict(receipt) | envelope(status, receipt.detail or "", receipt.status), status
             )

@@ -34,6 +34,10 @@ def admin_methods(service: Service) -> dict[str, Method]:
             raise InvalidRequest(f"limit must be from 1 to {MAX_VERSIONS_LISTED}", param="limit")
         return admin.versions(service.find(request.policy), limit, fields.get("before"))
 
+    def events(request: pb.ListEventsRequest) -> Json:
+        fields = read(request)
+        return admin.events(service.find(fields.pop("policy", "")), **fields)
+
     def inference(request: pb.GetInferenceRequest) -> Json:
         return admin.inference(service, request.id)
 
@@ -66,6 +70,7 @@ def admin_methods(service: Service) -> dict[str, Method]:
         "ListPolicies": _blocking(policies, pb.ListPoliciesResponse),
         "GetPolicy": _blocking(status, pb.PolicyStatus),
         "ListVersions": _blocking(versions, pb.ListVersionsResponse),
+        "ListEvents": _blocking(events, pb.ListEventsResponse),
         "GetInference": _blocking(inference, pb.LoggedInference),
         "Reload": _blocking(reload, pb.ReleaseStatus),
         "Rollback": _blocking(rollback, pb.ReleaseStatus),

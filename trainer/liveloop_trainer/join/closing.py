@@ -4,10 +4,10 @@ from liveloop_core.config import PolicyConfig
 from liveloop_core.connection import Redis
 from liveloop_core.formats import decode, encode
 from liveloop_core.keys import Keys
-from liveloop_core.ledger import enter_fate, lifetime_ms
+from liveloop_core.ledger import enter_fate, lifetime_ms, withdraw_greedy
 from liveloop_core.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import Header, ReadyGroup
-from liveloop_trainer.join.filing import ORPHAN, UNIT
+from liveloop_trainer.join.filing import HOLD, ORPHAN, UNIT
 from liveloop_trainer.join.units import Episode, Fields, Turn, arrange, closes_at, settle
 
 _UNITS_PER_LOOK = 128
@@ -25,6 +25,7 @@ class Closing:
         return [
             *(self._look_at(unit, episodes, now_ms) for unit, episodes in units.items()),
             *(self._count_orphan(member) for member in due if member.startswith(ORPHAN)),
+            *(self._release(member) for member in due if member.startswith(HOLD)),
         ]
 
     def _read(self, units: list[str]) -> dict[str, list[Episode]]:
@@ -61,10 +62,14 @@ class Closing:
                 self._close(change, keys.inference(turn.id), turn.fields, now_ms, turn.id not in unfinished)
         for inference_id, index, reason in settlement.dropped:
             enter_fate(change, keys, inference_id, index, reason)
+        headers = {turn.id: turn.header for episode in episodes for turn in episode.turns}
         for choice in settlement.ready:
-            change.add(
-                "HSET", keys.inference(choice.inference_id), f"reward:{choice.index}", repr(choice.reward)
-            )
+            key = keys.inference(choice.inference_id)
+            if choice.HasField("reward"):
+                change.add("HSET", key, f"reward:{choice.index}", repr(choice.reward))
+            elif headers[choice.inference_id].drop_reasons[choice.index]:
+                withdraw_greedy(change, keys, choice.inference_id, choice.index)
+                change.add("HDEL", key, "correctable")
         if settlement.ready:
             change.add(
                 "XADD", keys.ready, "*", "group", encode(ReadyGroup(unit=unit, choices=settlement.ready))
@@ -78,8 +83,13 @@ class Closing:
         # A reward accepted since the read voids the change, and the unit, still due, is read again.
         change.expect(key, "rewarded", fields.get(b"rewarded"))
         change.add("HSET", key, "closed", now_ms)
+        if b"corrected" in fields:
+            change.add("HDEL", key, "corrected")
         if finished:
             change.add("PEXPIRE", key, lifetime_ms(self._config))
+
+    def _release(self, member: str) -> Change:
+        return Change(commands=[("ZREM", self._keys.due, member), ("ZREM", self._keys.holds, member)])
 
     def _count_orphan(self, member: str) -> Change:
         key, change = member.removeprefix(ORPHAN), Change()

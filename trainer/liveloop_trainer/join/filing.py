@@ -6,14 +6,16 @@ from liveloop_core.config import PolicyConfig
 from liveloop_core.connection import Redis, entry_time_ms
 from liveloop_core.formats import decode, encode
 from liveloop_core.keys import Keys
-from liveloop_core.ledger import enter_fate, lifetime_ms
-from liveloop_core.log import target_key
+from liveloop_core.ledger import GREEDY, enter_fate, lifetime_ms
+from liveloop_core.log import CORRECTION_HOLD, target_key
 from liveloop_core.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import Header, Reward
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_trainer.join.units import MAX_MEMBERS, sealed_at
 
-UNIT, ORPHAN = "unit:", "orphan:"  # what a member of the `due` set begins with
+UNIT, ORPHAN, HOLD = "unit:", "orphan:", "hold:"  # what a member of the `due` set begins with
+
+_HOLD_MS = 60_000  # the span of greedy records that share a hold, and how long it outlasts their window
 
 
 class Filing:
@@ -24,9 +26,10 @@ class Filing:
         self._client, self._keys, self._config = client, keys, config
         self._pointers: dict[str, str] = {}
         self._members: dict[str, list[Header]] = {}
+        self._unfiled: dict[str, Header] = {}  # greedy answers that need no unit unless they are corrected
 
     def add_record(self, entry: str, record: Record) -> None:
-        keys, change, logged_ms = self._keys, self.change, entry_time_ms(entry)
+        keys, change = self._keys, self.change
         reasons = list(map(_drop_reason, record.outputs))
         header = Header(
             entry=entry, created_ms=record.created_ms, context=record.context, drop_reasons=reasons
@@ -34,23 +37,27 @@ class Filing:
         for index, reason in enumerate(reasons):
             if reason:
                 enter_fate(change, keys, record.id, index, reason)
-        if all(reasons) and not header.context.episode_id and not header.context.group_id:
-            change.add("PEXPIRE", keys.inference(record.id), lifetime_ms(self._config))
+        if correctable := all(reasons) and GREEDY in reasons:
+            change.add("HSET", keys.inference(record.id), "correctable", len(reasons))
+            self._keep_for_window(entry_time_ms(entry))
+        if not all(reasons) or header.context.episode_id or header.context.group_id:
+            self._file(self._join(header, record.id), record.id, header)
             return
-        unit = self._join(header, record.id)
-        self._members.setdefault(unit, []).append(header)
-        self._point(keys.inference(record.id), unit)
-        change.add("HSET", keys.unit(unit), record.id, encode(header))
-        change.add("ZADD", keys.due, "LT", logged_ms, UNIT + unit)
-        change.add("ZADD", keys.holds, "LT", logged_ms, unit)
+        change.add("PEXPIRE", keys.inference(record.id), lifetime_ms(self._config))
+        if correctable:
+            self._unfiled[record.id] = header
 
     def add_rewards(self, rewards: Sequence[tuple[str, Reward]]) -> None:
-        """Their slots are written already, by the server that accepted them."""
+        """Call it after the records. The slots are written already, by the server that accepted them."""
+        self._file_early_corrections()
         targets = [target_key(self._keys, reward) for _, reward in rewards]
         pipeline = self._client.pipeline(transaction=False)
         for target in targets:
             pipeline.hmget(target, "unit", "entry")
-        for (entry, _), target, (unit, logged) in zip(rewards, targets, pipeline.execute(), strict=True):
+        for (entry, reward), target, (unit, logged) in zip(rewards, targets, pipeline.execute(), strict=True):
+            if any(slot.HasField("correction") for slot in reward.slots):
+                self._reopen_if_greedy(entry, reward.inference_id)
+                self.change.add("ZREM", self._keys.holds, CORRECTION_HOLD + entry)
             if unit:
                 self.change.add(
                     "ZADD", self._keys.due, "XX", "LT", entry_time_ms(entry), UNIT + unit.decode()
@@ -58,6 +65,39 @@ class Filing:
             elif not logged and target not in self._pointers:
                 deadline = entry_time_ms(entry) + int(self._config.rewards.window * 1000)
                 self.change.add("ZADD", self._keys.due, "NX", deadline, ORPHAN + target)
+
+    def _file(self, unit: str, inference_id: str, header: Header) -> None:
+        keys, logged_ms = self._keys, entry_time_ms(header.entry)
+        self._members.setdefault(unit, []).append(header)
+        self._point(keys.inference(inference_id), unit)
+        self.change.add("HSET", keys.unit(unit), inference_id, encode(header))
+        self.change.add("ZADD", keys.due, "LT", logged_ms, UNIT + unit)
+        self.change.add("ZADD", keys.holds, "LT", logged_ms, unit)
+
+    def _keep_for_window(self, logged_ms: int) -> None:
+        """A retention shorter than the window must not trim a record that can still be corrected."""
+        start = logged_ms - logged_ms % _HOLD_MS
+        needed_ms = int(self._config.rewards.window * 1000) + 2 * _HOLD_MS
+        if self._config.capture.retention * 1000 < needed_ms:
+            self.change.add("ZADD", self._keys.holds, start, f"{HOLD}{start}")
+            self.change.add("ZADD", self._keys.due, start + needed_ms, f"{HOLD}{start}")
+
+    def _file_early_corrections(self) -> None:
+        pipeline = self._client.pipeline(transaction=False)
+        for inference_id in self._unfiled:
+            pipeline.hexists(self._keys.inference(inference_id), "corrected")
+        for (inference_id, header), corrected in zip(self._unfiled.items(), pipeline.execute(), strict=True):
+            if corrected:
+                self._file(inference_id, inference_id, header)
+
+    def _reopen_if_greedy(self, entry: str, inference_id: str) -> None:
+        """A corrected greedy answer that is in no open unit gets one to itself."""
+        key = self._keys.inference(inference_id)
+        choices, corrected, logged = self._client.hmget(key, "correctable", "corrected", "entry")
+        if choices and corrected and not self._unit_at(key):
+            fates = self._client.hmget(key, [f"fate:{index}" for index in range(int(choices))])
+            # The bare id may name a closed group or episode, which others still point to.
+            self._file(f"{inference_id}:{entry}", inference_id, Header(entry=logged, drop_reasons=fates))
 
     def _join(self, header: Header, inference_id: str) -> str:
         """The unit of the record's episode, else of its group, else a new one named after the record."""
@@ -104,6 +144,6 @@ class Filing:
 
 
 def _drop_reason(output: Output) -> str:
-    if output.deterministic:
-        return "greedy"
-    return "" if output.delivered else "undelivered"
+    if not output.delivered:
+        return "undelivered"
+    return GREEDY if output.deterministic else ""

@@ -9,6 +9,7 @@ from statistics import fmean
 
 from liveloop_core.config import RewardsConfig
 from liveloop_core.connection import entry_time_ms
+from liveloop_core.ledger import GREEDY
 from liveloop_core.slots import Feedback, weighted_sum
 from liveloop_proto.v1.ledger_pb2 import Header, ReadyChoice
 from liveloop_proto.v1.record_pb2 import EPISODE_END_TRUNCATED
@@ -92,11 +93,14 @@ def _is_complete(episode: Episode, config: RewardsConfig) -> bool:
     ended = not episode.id or overall.values or any(turn.header.context.episode_end for turn in episode.turns)
     # In an episode even a choice that cannot be trained on brings the reward for the turns before it.
     awaited = [
-        feedback.values | overall.values
+        (feedback.values | overall.values, feedback.correction)
         for feedback, reason in zip(last.feedback(config), last.header.drop_reasons, strict=True)
         if not feedback.discarded and (episode.id or not reason)
     ]
-    return bool(ended) and all(names and names.keys() >= config.weights.keys() for names in awaited)
+    # A correction stands in for no weighted name: closing on it would shut out the rewards that are due.
+    return bool(ended) and all(
+        (names or correction) and names.keys() >= config.weights.keys() for names, correction in awaited
+    )
 
 
 def settle(episodes: list[Episode], config: RewardsConfig) -> Settlement:
@@ -105,7 +109,7 @@ def settle(episodes: list[Episode], config: RewardsConfig) -> Settlement:
     for episode in episodes:
         places = {turn.id: place for place, turn in enumerate(episode.turns)}
         unfinished = _is_unfinished(episode, config)
-        for turn, index, own, total in _returns(episode, config):
+        for turn, index, own, total, correction in _returns(episode, config):
             if isinstance(total, str):
                 settlement.dropped.append((turn.id, index, total))
                 continue
@@ -119,6 +123,7 @@ def settle(episodes: list[Episode], config: RewardsConfig) -> Settlement:
                     step_reward=own,
                     turn=places[turn.id],
                     unfinished=unfinished,
+                    correction=correction,
                 )
             )
         number += 1 if episode.id else len(episode.turns[0].header.drop_reasons)
@@ -133,8 +138,10 @@ def _is_unfinished(episode: Episode, config: RewardsConfig) -> bool:
 
 def _returns(
     episode: Episode, config: RewardsConfig
-) -> Iterator[tuple[Turn, int, float | None, float | str]]:
-    """For each choice that awaits a fate: its own reward, and that plus all that followed, or why none."""
+) -> Iterator[tuple[Turn, int, float | None, float | str | None, str | None]]:
+    """For each choice that awaits a fate: its own reward; that plus all that followed, or why it is dropped;
+    and its correction.
+    """
     overall = Feedback.read(episode.fields, names=config.weights)
     following = weighted_sum(overall.values, config) if overall.values else None
     for turn in reversed(episode.turns):
@@ -145,13 +152,17 @@ def _returns(
             )
             if own is not None:
                 rewards.append(own)
-            if turn.header.drop_reasons[index]:
-                continue
-            if feedback.discarded or overall.discarded:
-                yield turn, index, own, "discarded"
-            elif own is None and following is None:
-                yield turn, index, own, "no_reward" if config.missing == "drop" else config.missing
+            correction = None if overall.discarded else feedback.correction
+            if reason := turn.header.drop_reasons[index]:
+                if reason == GREEDY and correction:
+                    yield turn, index, None, None, correction
+            elif feedback.discarded or overall.discarded:
+                yield turn, index, own, "discarded", None
+            elif own is not None or following is not None:
+                yield turn, index, own, (own or 0.0) + (following or 0.0), correction
+            elif config.missing != "drop":
+                yield turn, index, own, config.missing, correction
             else:
-                yield turn, index, own, (own or 0.0) + (following or 0.0)
+                yield turn, index, own, None if correction else "no_reward", correction
         if rewards:
             following = fmean(rewards) + (following or 0.0)
