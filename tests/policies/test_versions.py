@@ -123,7 +123,7 @@ BAD_ADAPTERS = {
     "infinite": (adapter(FITTING | {A: FITTING[A] * torch.inf}), "non-finite"),
     "alpha": (adapter(FITTING, alpha=torch.nan), "alpha"),
     "no alpha": (adapter(FITTING, alpha=0), "alpha"),
-    "component": (adapter(FITTING, component="critic"), "critic"),
+    "component": (adapter(FITTING, component="vae"), "vae"),
 }
 
 

@@ -73,7 +73,7 @@ class LanguageRollout:
         dtype: str,
         request: LanguageRequest,
         version: int,
-        appraise: Appraise,
+        appraise: Appraise | None = None,
     ) -> None:
         self._engine = engine
         self._queue: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
