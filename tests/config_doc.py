@@ -2,7 +2,7 @@
 
 import json
 
-from liveloop_core.config import LanguageConfig, Section
+from liveloop_core.config import FunctionConfig, JudgeConfig, LanguageConfig, Section
 
 INTRODUCTION = """\
 # Config
@@ -22,6 +22,10 @@ window = "10m"
 missing = 0
 ```
 """
+GRADERS = {
+    ".rewards.functions.REWARD": FunctionConfig(call="a:b"),
+    ".rewards.judges.REWARD": JudgeConfig(url="http://127.0.0.1", model="-", rubric="-"),
+}
 
 
 def render():
@@ -32,7 +36,10 @@ def render():
         if isinstance(field.default, Section)
     }
     tables = [_table("", LanguageConfig, defaults, sections)]
-    tables += [_table(f".{name}", kind, defaults[name], {}) for name, kind in sections.items()]
+    for name, kind in sections.items():
+        tables.append(_table(f".{name}", kind, defaults[name], {}))
+        for suffix, grader in GRADERS.items() if name == "rewards" else ():
+            tables.append(_table(suffix, type(grader), grader.model_dump(mode="json"), {}))
     return "\n".join([INTRODUCTION, *tables])
 
 

@@ -10,12 +10,15 @@ from liveloop_cli import startup
 from liveloop_core.connection import Redis, connect, unsafe_settings, without_password
 from liveloop_core.store import Store
 from liveloop_server.access import Access
+from liveloop_trainer.graders.functions import require_functions
+from liveloop_trainer.graders.judges import require_keys
 
 logger = logging.getLogger(__name__)
 
 
 def check(arguments: Namespace) -> None:
-    print(startup.read_config(arguments).model_dump_json(indent=2))
+    require_functions(config := startup.read_config(arguments))
+    print(config.model_dump_json(indent=2))
 
 
 def serve(arguments: Namespace) -> None:
@@ -38,6 +41,8 @@ def serve(arguments: Namespace) -> None:
 
 def train(arguments: Namespace) -> None:
     stop, config = startup.Stop(), startup.read_config(arguments)
+    require_keys(config)
+    require_functions(config)
     client, store = _connect(arguments), Store(startup.store_location(arguments))
 
     from liveloop_trainer.daemon import run_trainer

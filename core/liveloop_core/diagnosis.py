@@ -1,11 +1,12 @@
-"""One sentence on whether a policy is learning, and if not, why."""
+"""A sentence on whether a policy is learning, and if not, why."""
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from liveloop_core.config import PolicyConfig
+from liveloop_core.grading import failed_count, graded_count
 from liveloop_core.ledger import TRAINED, Books
 from liveloop_core.replicas import Replica
 from liveloop_core.units import format_duration
@@ -15,7 +16,7 @@ _MOST = 0.5
 
 _DROP_ADVICE = {
     "greedy": "of requests use temperature 0 or are otherwise greedy, which teaches nothing: "
-    "sample at a temperature above 0",
+    "sample at a temperature above 0, or set explore.share",
     "no_reward": "of answers get no reward within the window: send more, or say what silence is worth "
     "with rewards.missing",
     "stale": "of answers are too far from the current policy when their reward comes: reward sooner, "
@@ -23,6 +24,8 @@ _DROP_ADVICE = {
     "undelivered": "of answers never reach their client, which disconnects first",
     "discarded": "of answers are discarded as never shown",
     "no_signal": "of answers fall in batches where all rewards are equal, which teach nothing",
+    "ungraded": "of answers are not graded within the window: raise rewards.window, or the graders' "
+    "concurrency",
     "invalid": "of records cannot be read or scored: see the trainer's log",
     "spool_full": "of records were lost while Redis was down and the spool was full",
 }
@@ -39,10 +42,25 @@ class Evidence:
     last_update: dict[str, Any] | None
     audit: dict[str, Any] | None
     log_trouble: str | None = None
+    grader_failures: dict[str, str] = field(default_factory=dict)  # the last one's reason, by reward name
 
 
 def diagnose(evidence: Evidence) -> str:
-    """The first finding, from the gravest down."""
+    """The first finding, from the gravest down, and then any grader that fails."""
+    return " ".join([_gravest(evidence), *_failing_graders(evidence)])
+
+
+def _failing_graders(evidence: Evidence) -> Iterator[str]:
+    counts, rewards = evidence.recent.counts, evidence.config.rewards
+    for name in rewards.graders:
+        if failed := counts[failed_count(name)]:
+            kind = "judge" if name in rewards.judges else "reward function"
+            last = f", last with: {reason}" if (reason := evidence.grader_failures.get(name)) else ""
+            share = f"{failed} of {counts[graded_count(name)]} recent answers"
+            yield f"The {kind} {name!r} failed on {share}{last.rstrip('.')}."
+
+
+def _gravest(evidence: Evidence) -> str:
     for findings in (_faults, _traffic, _rewards, _held_back):
         if finding := next(findings(evidence), None):
             return finding
@@ -100,7 +118,7 @@ def _rewards(evidence: Evidence) -> Iterator[str]:
         # Rewards that differ only by rounding count as equal, as they do for the trainer.
         if not math.isclose(update["reward_min"], update["reward_max"], rel_tol=1e-5, abs_tol=1e-11):
             yield "The answers within each group get the same reward, so there is nothing to compare."
-        elif rewards.missing == "drop":
+        elif rewards.missing == "drop" and not rewards.graders:
             yield (
                 f"Every reward is {update['reward_max']:g}: say what silence is worth with rewards.missing, "
                 "or send other rewards too."
@@ -109,7 +127,11 @@ def _rewards(evidence: Evidence) -> Iterator[str]:
             yield f"Every reward is {update['reward_max']:g}, so there is nothing to compare."
     for reason, count in evidence.recent.dropped.items():
         share = count / evidence.recent.settled
-        if share > _MOST and reason == "no_reward" and rewards.weights:
+        if share > _MOST and reason == "ungraded" and any(_failing_graders(evidence)):
+            yield f"{share:.0%} of answers lack a grader's reward, and so are not trained on."
+        elif share > _MOST and reason == "no_reward" and rewards.graders:
+            yield f"{share:.0%} of answers get no reward: the graders have no opinion on them."
+        elif share > _MOST and reason == "no_reward" and rewards.weights:
             names = " or ".join(map(repr, rewards.weights))
             yield f"{share:.0%} of answers get no reward named {names} in time: no other name counts."
         elif share > _MOST and reason in _DROP_ADVICE and reason not in ("greedy", "undelivered"):
@@ -139,6 +161,8 @@ def _progress(evidence: Evidence) -> str:
         return (
             f"Silence has a value, so each answer waits out the window of {window} before it is trained on."
         )
+    if not counts["rewards:accepted"] and config.rewards.graders:
+        return "No answer has been graded yet."
     if not counts["rewards:accepted"]:
         return "No rewards have arrived yet: post them to /v1/rewards with the id of an answer."
     return (

@@ -4,12 +4,14 @@ from typing import TypeVar
 
 from liveloop_core.errors import UnknownFormat
 from liveloop_proto.v1.ledger_pb2 import Header, ReadyGroup, Reward, UpdateCheckpoint
-from liveloop_proto.v1.record_pb2 import RecordBatch
+from liveloop_proto.v1.record_pb2 import ExtrasJob, RecordBatch
 from liveloop_proto.v1.version_pb2 import Manifest, Release
 
 FORMAT = 1
 
-Stored = TypeVar("Stored", Header, Manifest, ReadyGroup, RecordBatch, Release, Reward, UpdateCheckpoint)
+Stored = TypeVar(
+    "Stored", ExtrasJob, Header, Manifest, ReadyGroup, RecordBatch, Release, Reward, UpdateCheckpoint
+)
 
 
 def encode(message: Stored) -> bytes:

@@ -1,6 +1,6 @@
 """Every Redis key of a model instance. One hash tag keeps them in one Cluster slot."""
 
-RECORDS_GROUP = "trainer"
+RECORDS_GROUP, GRADERS_GROUP = "trainer", "graders"
 
 
 class Keys:
@@ -11,6 +11,8 @@ class Keys:
         self.ready = prefix + "ready"  # stream of ReadyGroup
         self.due = prefix + "due"  # what the join looks at next, by time
         self.holds = prefix + "holds"  # unfinished units, by the time of their oldest record
+        self.extras = prefix + "extras"  # list of ExtrasJob
+        self.unfilled = prefix + "unfilled"  # inferences, by when their group stops waiting for extra samples
         self.counts = prefix + "counts"
         self.marks = prefix + "marks"  # earlier copies of the counts, to tell recent traffic from old
         self.release = prefix + "release"  # Release; also the channel that announces a change

@@ -113,9 +113,10 @@ class Ledger:
 
 
 def _choice_state(fields: Mapping[bytes, bytes], index: int, config: RewardsConfig) -> ChoiceState:
-    told, counted = Feedback.read(fields, index), Feedback.read(fields, index, config.weights).values
+    told, counted = Feedback.read(fields, index), Feedback.read(fields, index, config)
     final = fields.get(b"reward:%d" % index)
     fate = fields.get(b"fate:%d" % index, WAITING.encode()).decode()
-    reward = float(final) if final else weighted_sum(counted, config) if counted else None
+    is_rewarded = counted.values and counted.heard.issuperset(config.graders)
+    reward = float(final) if final else weighted_sum(counted.values, config) if is_rewarded else None
     into = int(fields[b"into"]) if fate == TRAINED else None
     return ChoiceState(fate, reward, told.values, into, told.correction)

@@ -2,16 +2,18 @@
 
 A slot is the field `slot:<index>:<name>`, where the index `*` means every choice, and holds
 `<received_us> <value>`. A discard is a slot with no name. A correction is `correction:<index>`, and holds
-`<received_us> <text>`.
+`<received_us> <text>`. In place of a value, a grader that has no opinion writes `none`, which is a named
+`Slot` with no feedback, and one that fails writes `failed`, which is a named discard.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from liveloop_core.config import RewardsConfig
 from liveloop_proto.v1.ledger_pb2 import Slot
 
 DEFAULT_NAME = "reward"
+_NO_OPINION, _FAILED = "none", "failed"
 
 
 def slot_field(slot: Slot) -> str:
@@ -20,6 +22,8 @@ def slot_field(slot: Slot) -> str:
 
 
 def slot_value(slot: Slot) -> str:
+    if slot.name and slot.WhichOneof("feedback") in (None, "discard"):
+        return _FAILED if slot.discard else _NO_OPINION
     return slot.correction if slot.HasField("correction") else repr(slot.value)
 
 
@@ -30,25 +34,40 @@ class Feedback:
     values: dict[str, float]
     discarded: bool
     correction: str | None = None
+    no_opinion: frozenset[str] = frozenset()
+    failed: frozenset[str] = frozenset()
+
+    @property
+    def heard(self) -> set[str]:
+        """The names that have had their say."""
+        return {*self.values, *self.no_opinion}
 
     @classmethod
     def read(
-        cls, fields: Mapping[bytes, bytes], index: int | None = None, names: Collection[str] = ()
+        cls, fields: Mapping[bytes, bytes], index: int | None = None, config: RewardsConfig | None = None
     ) -> "Feedback":
-        """Given `names`, any other name is silence: as a reward of 0 it would beat a real -1."""
+        """Where the config has weights, any other name is silence: as a 0 it would beat a real -1."""
+        names, graders = (config.weights, config.graders) if config else ({}, [])
         written = []
         for name, content in fields.items():
             if name.startswith(b"slot:"):
                 _, target, reward_name = name.decode().split(":", 2)
                 if target in ("*", str(index)) and (not names or not reward_name or reward_name in names):
                     received, value = content.split()
-                    written.append((int(received), target != "*", reward_name, float(value)))
+                    written.append((int(received), target != "*", reward_name, value.decode()))
         written.sort()
         # The last word stands: feedback after a discard means that the answer was shown after all.
         discards = [received for received, _, name, _ in written if not name]
         correction = _correction(fields, index, since=max(discards, default=-1))
-        discarded = bool(written) and not written[-1][2] and correction is None
-        return cls({name: value for _, _, name, value in written if name}, discarded, correction)
+        users = [name for _, _, name, _ in written if name not in graders]  # graders see the unshown too
+        latest = {name: value for _, _, name, value in written if name}
+        return cls(
+            {name: float(value) for name, value in latest.items() if value not in (_NO_OPINION, _FAILED)},
+            bool(users) and not users[-1] and correction is None,
+            correction,
+            frozenset(name for name, value in latest.items() if value == _NO_OPINION),
+            frozenset(name for name, value in latest.items() if value == _FAILED),
+        )
 
 
 def _correction(fields: Mapping[bytes, bytes], index: int | None, since: int) -> str | None:

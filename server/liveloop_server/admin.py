@@ -13,6 +13,7 @@ from google.protobuf.json_format import MessageToDict
 from liveloop_core import release as releases
 from liveloop_core.diagnosis import Evidence, diagnose
 from liveloop_core.errors import Conflict, InvalidRequest, NotFound
+from liveloop_core.grading import failed_count, graded_count, last_failures, ungraded_requests
 from liveloop_core.ids import InferenceId
 from liveloop_core.ledger import TRAINED, ChoiceState
 from liveloop_core.publishing import blobs_of
@@ -32,6 +33,9 @@ SWAP_SECONDS = 120.0
 def status(service: Service, name: str) -> Json:
     policy = service.find(name)
     service.outbox.send([]).result()  # so that a caller sees its own requests
+    rewards = policy.config.rewards
+    # Before the books, so that a request which moves on in between is counted twice, and not missed.
+    ungraded = ungraded_requests(policy.client, policy.name) if rewards.graders else 0
     release, books, reports = policy.registry.release(), policy.ledger.books(), policy.ledger.reports()
     evidence = Evidence(
         config=policy.config,
@@ -43,6 +47,7 @@ def status(service: Service, name: str) -> Json:
         last_update=reports.get("last_update"),
         audit=reports.get("audit"),
         log_trouble=service.outbox.trouble(),
+        grader_failures=last_failures(rewards, reports),
     )
     serving = release.version if policy.versions.live is None else policy.versions.live
     return {
@@ -61,6 +66,19 @@ def status(service: Service, name: str) -> Json:
             "dropped": books.dropped,
         },
         "rewards": {kind: books.counts[f"rewards:{kind}"] for kind in ("accepted", "too_late", "orphan")},
+        "graders": {
+            reward: {
+                "answers": books.counts[graded_count(reward)],
+                "failures": books.counts[failed_count(reward)],
+                "last_failure": evidence.grader_failures.get(reward),
+            }
+            for reward in rewards.graders
+        },
+        "backlog": {
+            "ungraded_requests": ungraded,
+            "ready": books.counts["ready"],
+            "batch_size": policy.config.train.batch_size,
+        },
         "last_update": evidence.last_update or evidence.audit,
         "last_audit": evidence.audit,
         "diagnosis": diagnose(evidence),

@@ -1,6 +1,7 @@
 """One policy as a replica serves it, and the capture of its requests."""
 
-from collections.abc import AsyncIterator
+import asyncio
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ from liveloop_policies.interfaces import Rollout, Sampler
 from liveloop_proto.v1.record_pb2 import Assignment, Context, Record
 from liveloop_server.follower import Follower
 from liveloop_server.outbox import Outbox
+from liveloop_server.room import Room
 from liveloop_server.versions import Versions
 
 
@@ -26,6 +28,23 @@ class Inference:
     id: InferenceId
     version: int
     rollout: Rollout[Any]
+
+
+@dataclass(frozen=True)
+class Order:
+    """A request for the sampler, with what its record is to say of it."""
+
+    work: object
+    id: InferenceId
+    context: Context
+    fixed_version: int | None = None
+    explore_probability: float = 1.0
+    is_extra: bool = False
+    watch: Callable[[Rollout[Any]], Rollout[Any]] = lambda rollout: rollout  # may add to the record
+
+    @property
+    def arm(self) -> str:
+        return "extra" if self.is_extra else "live" if self.fixed_version is None else "fixed"
 
 
 @dataclass(frozen=True)
@@ -45,9 +64,11 @@ class Policy:
     ) -> None:
         self.name, self.config, self.sampler, self.folder = name, config, sampler, around.folder
         self.registry = Registry(around.client, around.store, name)
+        self.client = around.client
         self.ledger, self.replicas = Ledger(around.client, name), Replicas(around.client, name)
         self.versions = Versions(sampler, self.registry, config)
         self.follower = Follower(around.replica_id, around.client, self.registry, sampler, self.versions)
+        self.room = Room(config.max_running)
         self.started_ms = now_ms()
         self._outbox = around.outbox
 
@@ -56,25 +77,41 @@ class Policy:
         return self.versions.live is not None and self.sampler.is_ready
 
     @asynccontextmanager
-    async def infer(
-        self, request: object, inference_id: InferenceId, context: Context, fixed_version: int | None
-    ) -> AsyncIterator[Inference]:
+    async def infer(self, order: Order) -> AsyncIterator[Inference]:
         """However the block ends, the work stops, and what was delivered is logged."""
-        async with self.versions.use(fixed_version) as use:
-            use.rollout = self.sampler.begin(request, use.version)
-            inference = Inference(inference_id, use.version, use.rollout)
-            try:
-                yield inference
-            finally:
-                record = inference.rollout.close()
-                if inference_id.captured:
-                    self._capture(record, inference, context, "live" if fixed_version is None else "fixed")
+        # This runs only if the request must wait, as it does for a swap, which in turn waits for extras.
+        hurry = asyncio.get_running_loop().call_soon(self.room.evict_extras)
+        async with self.versions.use(order.fixed_version) as use:
+            hurry.cancel()
+            with self.room.taken(order.id.choices):
+                use.rollout = order.watch(self.sampler.begin(order.work, use.version))
+                try:
+                    yield Inference(order.id, use.version, use.rollout)
+                finally:
+                    record = use.rollout.close()
+                    if order.id.captured:
+                        self._capture(record, order, use.version)
 
-    def _capture(self, record: Record, inference: Inference, context: Context, arm: str) -> None:
-        record.id, record.created_ms = str(inference.id), inference.id.created_ms
+    async def sample_extras(self, order: Order) -> None:
+        """With nobody listening. A request that needs the room cancels this, and then nothing is logged."""
+        async with self.versions.use() as use:
+            if not self.room.has_spare(order.id.choices):
+                return
+            use.rollout = rollout = order.watch(self.sampler.begin(order.work, use.version))
+            try:
+                with self.room.lent(order.id.choices, rollout):
+                    async for _ in rollout.events():
+                        rollout.mark_delivered()
+            finally:
+                record = rollout.close()
+            self._capture(record, order, use.version)
+
+    def _capture(self, record: Record, order: Order, version: int) -> None:
+        record.id, record.created_ms = str(order.id), order.id.created_ms
         record.policy = record.instance = self.name
-        record.version = inference.version
-        record.context.CopyFrom(context)
-        explores = not inference.id.greedy
-        record.assignment.CopyFrom(Assignment(arm=arm, arm_probability=1, explore_probability=explores))
+        record.version = version
+        record.context.CopyFrom(order.context)
+        record.assignment.CopyFrom(
+            Assignment(arm=order.arm, arm_probability=1, explore_probability=order.explore_probability)
+        )
         self._outbox.send([(self.name, record)])

@@ -17,6 +17,7 @@ from liveloop_core.store import Store
 from liveloop_core.transaction import Change, LeaseLost
 from liveloop_core.units import now_ms
 from liveloop_policies.families import make_scorer
+from liveloop_trainer.graders.consumer import grading
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.lease import Lease
 from liveloop_trainer.training import Training
@@ -62,7 +63,8 @@ def _keep_training(
             lease.give_up()  # a Redis that was down comes back with the last lease still in it
             lease = Lease(client, registry.instance)
             if lease.acquire():
-                Training(learner, registry, lease, config).run(stop)
+                with grading(lease, registry.instance, config.rewards):
+                    Training(learner, registry, lease, config).run(stop)
             else:
                 obstacle = "another trainer holds its lease"
         except LeaseLost:

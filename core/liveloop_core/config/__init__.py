@@ -1,5 +1,6 @@
 """The TOML config. `scripts/config-doc` writes docs/config.md from these classes."""
 
+from liveloop_core.config.graders import FunctionConfig, JudgeConfig
 from liveloop_core.config.loading import (
     MAX_CONFIG_BYTES,
     config_for_model,
@@ -11,6 +12,7 @@ from liveloop_core.config.policies import (
     POLICY_NAME,
     CaptureConfig,
     Config,
+    ExploreConfig,
     LanguageConfig,
     PolicyConfig,
     ReleaseConfig,
@@ -24,6 +26,9 @@ __all__ = [
     "POLICY_NAME",
     "CaptureConfig",
     "Config",
+    "ExploreConfig",
+    "FunctionConfig",
+    "JudgeConfig",
     "LanguageConfig",
     "PolicyConfig",
     "ReleaseConfig",

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from liveloop_core.config.graders import FunctionConfig
 from liveloop_core.config.policies import Config, LanguageConfig
 from liveloop_core.errors import ConfigError
 
@@ -28,13 +29,13 @@ def load_config(path: Path) -> Config:
         raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except (ValueError, RecursionError) as error:  # tomllib's own, an endless integer, endless nesting
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
-    return _find_folders(parse_config(data, str(path)), path.parent)
+    return _find_paths(parse_config(data, str(path)), path.parent)
 
 
 def config_for_model(model: str) -> Config:
     """One language policy with every default, named after the model."""
     name = re.sub(r"[^A-Za-z0-9._-]+", "-", Path(model).resolve().name).lstrip("._-")[:64] or "model"
-    return _find_folders(parse_config({"policies": {name: {"kind": "language", "model": model}}}), Path())
+    return _find_paths(parse_config({"policies": {name: {"kind": "language", "model": model}}}), Path())
 
 
 def parse_config(data: dict[str, Any], source: str = "config") -> Config:
@@ -52,10 +53,21 @@ def describe_problem(problem: ErrorDetails) -> str:
     return f"{place}: {message}" if place else message
 
 
-def _find_folders(config: Config, beside: Path) -> Config:
+def _find_paths(config: Config, beside: Path) -> Config:
     def resolved(policy: LanguageConfig) -> LanguageConfig:
         # Unlike pathlib, os.path does not raise on an unknown user or an overlong name.
         folder = beside / os.path.expanduser(policy.model)
-        return policy.model_copy(update={"model": str(folder.resolve())}) if os.path.isdir(folder) else policy
+        model = str(folder.resolve()) if os.path.isdir(folder) else policy.model
+        functions = {
+            name: _find_file(function, beside) for name, function in policy.rewards.functions.items()
+        }
+        rewards = policy.rewards.model_copy(update={"functions": functions})
+        return policy.model_copy(update={"model": model, "rewards": rewards})
 
     return Config(policies={name: resolved(policy) for name, policy in config.policies.items()})
+
+
+def _find_file(function: FunctionConfig, beside: Path) -> FunctionConfig:
+    if not function.call.rpartition(":")[0].endswith(".py"):
+        return function
+    return function.model_copy(update={"call": os.path.abspath(beside / os.path.expanduser(function.call))})

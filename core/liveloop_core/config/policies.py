@@ -25,6 +25,13 @@ class ReleaseConfig(Section):
     or 8 of full weights."""
 
 
+class ExploreConfig(Section):
+    share: float = Field(0.0, ge=0, le=1)
+    """The share of greedy requests that is sampled instead, and so can be trained on."""
+    temperature: float = Field(1.0, ge=0.01, le=100)
+    """What they are sampled at."""
+
+
 class PolicyConfig(Section):
     """What every family has."""
 
@@ -71,6 +78,13 @@ class LanguageConfig(PolicyConfig):
     """Sequences generated at once."""
     max_queue: int = Field(256, ge=0)
     """Sequences that may wait beyond those. Further requests get a 429."""
+    explore: ExploreConfig = ExploreConfig()
+
+    @model_validator(mode="after")
+    def _check_room_for_extras(self) -> Self:
+        if (extras := self.rewards.group_size - 1) > self.max_running:
+            raise ValueError(f"rewards.group_size needs a max_running of at least {extras}")
+        return self
 
 
 class Config(Section):

@@ -1,9 +1,10 @@
 """The `rewards` table."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from liveloop_core.config.graders import FunctionConfig, JudgeConfig
 from liveloop_core.config.section import Duration, Section
 
 RewardName = Annotated[str, Field(min_length=1, max_length=64)]
@@ -18,7 +19,19 @@ class RewardsConfig(Section):
     settle: Duration = 0.0
     """How long a complete reward stays open to revision."""
     weights: dict[RewardName, RewardValue] = Field({}, max_length=16)
-    """The reward names to wait for, with their weights; no other counts. Empty: the first name closes."""
+    """The reward names to wait for, with their weights; no other counts. Empty: 1 for each function and
+    judge, and if there are none the first name closes."""
+    functions: dict[RewardName, FunctionConfig] = Field({}, max_length=16)
+    """Python functions that reward every answer, by the name of their reward."""
+    judges: dict[RewardName, JudgeConfig] = Field({}, max_length=16)
+    """Models that do the same."""
+    group_size: int = Field(1, ge=1, le=128)
+    """A request with fewer choices gets extra samples up to this many, which only functions and judges
+    see."""
+
+    @property
+    def graders(self) -> list[str]:
+        return [*self.functions, *self.judges]
 
     @field_validator("missing", mode="before")
     @classmethod
@@ -26,3 +39,26 @@ class RewardsConfig(Section):
         if value != "drop" and type(value) not in (int, float):
             raise ValueError(f'must be "drop" or a number, not {value!r}')
         return value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _wait_for_every_grader(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or data.get("weights", {}) != {}:
+            return data
+        tables = [data[key] for key in ("functions", "judges") if isinstance(data.get(key), dict)]
+        return data | {"weights": {name: 1.0 for table in tables for name in table}}
+
+    @model_validator(mode="after")
+    def _check_graders(self) -> Self:
+        if both := sorted(self.functions.keys() & self.judges.keys()):
+            raise ValueError(f"{both[0]!r} names both a function and a judge")
+        if unweighted := [name for name in self.graders if name not in self.weights]:
+            raise ValueError(f"weights must name every function and judge, and lacks {unweighted[0]!r}")
+        if self.group_size > 1 and not self.graders:
+            raise ValueError("group_size needs a function or a judge to reward the extra samples")
+        if self.group_size > 1 and (others := [name for name in self.weights if name not in self.graders]):
+            raise ValueError(
+                f"group_size does not go with the weight {others[0]!r}: no user sees an extra sample, "
+                "so the group would compare unlike rewards"
+            )
+        return self

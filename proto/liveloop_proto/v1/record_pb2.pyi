@@ -25,7 +25,7 @@ class RecordBatch(_message.Message):
     def __init__(self, format: _Optional[int] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("id", "policy", "instance", "stage", "created_ms", "version", "context", "assignment", "dtype", "noise_id", "outputs", "transcript", "language", "diffusion", "control")
+    __slots__ = ("id", "policy", "instance", "stage", "created_ms", "version", "context", "assignment", "dtype", "noise_id", "outputs", "transcript", "recipe", "language", "diffusion", "control")
     ID_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +38,7 @@ class Record(_message.Message):
     NOISE_ID_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     TRANSCRIPT_FIELD_NUMBER: _ClassVar[int]
+    RECIPE_FIELD_NUMBER: _ClassVar[int]
     LANGUAGE_FIELD_NUMBER: _ClassVar[int]
     DIFFUSION_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
@@ -53,10 +54,23 @@ class Record(_message.Message):
     noise_id: int
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     transcript: str
+    recipe: str
     language: LanguageInput
     diffusion: DiffusionInput
     control: ControlInput
-    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., instance: _Optional[str] = ..., stage: _Optional[int] = ..., created_ms: _Optional[int] = ..., version: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., dtype: _Optional[str] = ..., noise_id: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., transcript: _Optional[str] = ..., language: _Optional[_Union[LanguageInput, _Mapping]] = ..., diffusion: _Optional[_Union[DiffusionInput, _Mapping]] = ..., control: _Optional[_Union[ControlInput, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., instance: _Optional[str] = ..., stage: _Optional[int] = ..., created_ms: _Optional[int] = ..., version: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., dtype: _Optional[str] = ..., noise_id: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., transcript: _Optional[str] = ..., recipe: _Optional[str] = ..., language: _Optional[_Union[LanguageInput, _Mapping]] = ..., diffusion: _Optional[_Union[DiffusionInput, _Mapping]] = ..., control: _Optional[_Union[ControlInput, _Mapping]] = ...) -> None: ...
+
+class ExtrasJob(_message.Message):
+    __slots__ = ("format", "entry", "inference_id", "expires_ms")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    ENTRY_FIELD_NUMBER: _ClassVar[int]
+    INFERENCE_ID_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_MS_FIELD_NUMBER: _ClassVar[int]
+    format: int
+    entry: str
+    inference_id: str
+    expires_ms: int
+    def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., inference_id: _Optional[str] = ..., expires_ms: _Optional[int] = ...) -> None: ...
 
 class Context(_message.Message):
     __slots__ = ("episode_id", "step", "episode_end", "group_id", "group_size", "task", "user")

@@ -11,7 +11,11 @@ from liveloop_core.ids import InferenceId
 from liveloop_policies.language.distribution import is_greedy
 from liveloop_policies.language.rollout import LanguageRollout
 from liveloop_policies.language.sampler import LanguageSampler
+from liveloop_proto.v1.record_pb2 import TokenSampling
+from liveloop_server.exploring import draw
 from liveloop_server.language.requests import SamplingRequest
+from liveloop_server.language.transcripts import for_graders
+from liveloop_server.policy import Order
 from liveloop_server.service import Service
 
 _LONG_TEXT = 8192  # characters; tokenising more on the event loop would stall every stream
@@ -33,16 +37,32 @@ async def generate(service: Service, request: SamplingRequest) -> AsyncIterator[
     sampler = cast(LanguageSampler, policy.sampler)
     if unset := {k: v for k, v in sampler.sampling_defaults.items() if k not in request.model_fields_set}:
         request = request.model_copy(update=unset)
+    is_captured, explore = request.metadata.capture == "true", policy.config.explore
+    chance = 1.0 if not _is_greedy(request) else explore.share if is_captured else 0.0
+    is_sampled = draw(policy.name, request.metadata.episode_id) < chance
+    if is_sampled and _is_greedy(request):
+        request = _sampling(request, explore.temperature)
     try:
         sampler.prompts.require_might_fit(characters := request.characters)
         is_quick = request.is_plain and characters <= _LONG_TEXT
         work = request.work(sampler) if is_quick else await asyncio.to_thread(request.work, sampler)
         if work.n > (room := policy.config.max_running + policy.config.max_queue):
             raise InvalidRequest(f"n is {work.n}, but max_running and max_queue allow {room}", param="n")
-        greedy = is_greedy(work.settings) or request.top_k == 1 or request.top_p == 0
-        inference_id = InferenceId(policy.name, work.n, request.metadata.capture == "true", greedy)
-        async with policy.infer(work, inference_id, request.context(), fixed_version) as inference:
+        inference_id = InferenceId(policy.name, work.n, is_captured, not is_sampled)
+        order = Order(work, inference_id, request.context(), fixed_version, chance)
+        async with policy.infer(for_graders(order, request, policy)) as inference:
             rollout = cast(LanguageRollout, inference.rollout)
             yield Generation(inference_id, inference.version, request, len(work.prompt), rollout, sampler)
     except InvalidRequest as error:
         raise request.reword(error) from None
+
+
+def _is_greedy(request: SamplingRequest) -> bool:
+    is_cold = is_greedy(TokenSampling(temperature=request.temperature))
+    return is_cold or request.top_k == 1 or request.top_p == 0
+
+
+def _sampling(request: SamplingRequest, temperature: float) -> SamplingRequest:
+    """Without whatever made it greedy."""
+    top_k, top_p = 0 if request.top_k == 1 else request.top_k, request.top_p or 1.0
+    return request.model_copy(update={"temperature": temperature, "top_k": top_k, "top_p": top_p})

@@ -17,6 +17,7 @@ from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
 from liveloop_trainer.join.closing import Closing
 from liveloop_trainer.join.filing import Filing
+from liveloop_trainer.join.unfilled import stop_waiting_for_extras
 from liveloop_trainer.lease import Lease
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ class Joiner:
         if len(records) == _ENTRIES_PER_READ:
             # Behind on the stream, time stands where the stream does: an episode may have turns ahead.
             horizon = min(horizon, entry_time_ms(records[-1][0]))
+        if self._config.rewards.graders and (overdue := stop_waiting_for_extras(self._lease, horizon)):
+            self._lease.apply(*overdue)
         closings = self._closing.changes(horizon)
         if closings:
             self._lease.apply(*closings)

@@ -27,7 +27,7 @@ class Turn:
 
     def feedback(self, config: RewardsConfig) -> list[Feedback]:
         choices = range(len(self.header.drop_reasons))
-        return [Feedback.read(self.fields, index, config.weights) for index in choices]
+        return [Feedback.read(self.fields, index, config) for index in choices]
 
 
 @dataclass(frozen=True)
@@ -87,20 +87,29 @@ def _episode_closes_at(episode: Episode, config: RewardsConfig) -> int:
 
 
 def _is_complete(episode: Episode, config: RewardsConfig) -> bool:
-    overall, last = Feedback.read(episode.fields, names=config.weights), episode.turns[-1]
+    overall, last = Feedback.read(episode.fields, config=config), episode.turns[-1]
     if overall.discarded:
         return True
     ended = not episode.id or overall.values or any(turn.header.context.episode_end for turn in episode.turns)
-    # In an episode even a choice that cannot be trained on brings the reward for the turns before it.
-    awaited = [
-        (feedback.values | overall.values, feedback.correction)
-        for feedback, reason in zip(last.feedback(config), last.header.drop_reasons, strict=True)
-        if not feedback.discarded and (episode.id or not reason)
-    ]
+    turns = episode.turns if ended and config.graders else []
+    if not all(_is_graded(told, config) for turn in turns for told in _awaited(episode, turn, config)):
+        return False
+    awaited = [(told.heard | overall.heard, told.correction) for told in _awaited(episode, last, config)]
     # A correction stands in for no weighted name: closing on it would shut out the rewards that are due.
     return bool(ended) and all(
-        (names or correction) and names.keys() >= config.weights.keys() for names, correction in awaited
+        (names or correction) and names.issuperset(config.weights) for names, correction in awaited
     )
+
+
+def _awaited(episode: Episode, turn: Turn, config: RewardsConfig) -> Iterator[Feedback]:
+    """In an episode even a choice that cannot be trained on brings the reward for the turns before it."""
+    for feedback, reason in zip(turn.feedback(config), turn.header.drop_reasons, strict=True):
+        if not (feedback.discarded or feedback.failed) and (episode.id or not reason):
+            yield feedback
+
+
+def _is_graded(feedback: Feedback, config: RewardsConfig) -> bool:
+    return feedback.heard.issuperset(config.graders)
 
 
 def settle(episodes: list[Episode], config: RewardsConfig) -> Settlement:
@@ -132,7 +141,7 @@ def settle(episodes: list[Episode], config: RewardsConfig) -> Settlement:
 
 def _is_unfinished(episode: Episode, config: RewardsConfig) -> bool:
     endings = [turn.header.context.episode_end for turn in episode.turns if turn.header.context.episode_end]
-    overall = Feedback.read(episode.fields, names=config.weights)
+    overall = Feedback.read(episode.fields, config=config)
     return endings[-1:] == [EPISODE_END_TRUNCATED] and not overall.values
 
 
@@ -142,14 +151,14 @@ def _returns(
     """For each choice that awaits a fate: its own reward; that plus all that followed, or why it is dropped;
     and its correction.
     """
-    overall = Feedback.read(episode.fields, names=config.weights)
+    overall = Feedback.read(episode.fields, config=config)
     following = weighted_sum(overall.values, config) if overall.values else None
+    has_gap = False  # a later turn lacks a grade, which a sum would count as 0
     for turn in reversed(episode.turns):
-        rewards = []
-        for index, feedback in enumerate(turn.feedback(config)):
-            own = (
-                weighted_sum(feedback.values, config) if feedback.values and not feedback.discarded else None
-            )
+        rewards, told = [], turn.feedback(config)
+        for index, feedback in enumerate(told):
+            counts = feedback.values and not feedback.discarded and _is_graded(feedback, config)
+            own = weighted_sum(feedback.values, config) if counts else None
             if own is not None:
                 rewards.append(own)
             correction = None if overall.discarded else feedback.correction
@@ -158,6 +167,8 @@ def _returns(
                     yield turn, index, None, None, correction
             elif feedback.discarded or overall.discarded:
                 yield turn, index, own, "discarded", None
+            elif has_gap or not _is_graded(feedback, config):
+                yield turn, index, None, None if correction else "ungraded", correction
             elif own is not None or following is not None:
                 yield turn, index, own, (own or 0.0) + (following or 0.0), correction
             elif config.missing != "drop":
@@ -166,3 +177,5 @@ def _returns(
                 yield turn, index, own, None if correction else "no_reward", correction
         if rewards:
             following = fmean(rewards) + (following or 0.0)
+        elif not all(feedback.discarded or _is_graded(feedback, config) for feedback in told):
+            has_gap = True

@@ -1,0 +1,1 @@
+"""Reward functions and judges: they read the records, and write rewards as a user would."""

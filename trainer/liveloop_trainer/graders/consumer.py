@@ -1,0 +1,209 @@
+"""The graders' own reader of the `records` stream. An entry is acknowledged once its rewards are written."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
+from typing import Protocol
+
+from google.protobuf.message import DecodeError
+from redis import RedisError, ResponseError
+
+from liveloop_core.config import FunctionConfig, JudgeConfig, RewardsConfig
+from liveloop_core.connection import entry_time_ms, server_time_ms
+from liveloop_core.extras import JOB_MS, ask_for_extras
+from liveloop_core.formats import decode
+from liveloop_core.grading import Failure, Grade, Json, enter_grades, read_transcript
+from liveloop_core.keys import GRADERS_GROUP
+from liveloop_core.log import Log
+from liveloop_core.slots import slot_field
+from liveloop_core.transaction import Change, LeaseLost
+from liveloop_proto.v1.ledger_pb2 import Reward, Slot
+from liveloop_proto.v1.record_pb2 import Output, Record, RecordBatch
+from liveloop_trainer.graders.functions import Function
+from liveloop_trainer.graders.judges import Judge
+from liveloop_trainer.lease import Lease
+
+logger = logging.getLogger(__name__)
+
+EXTRAS_MS = JOB_MS + 90_000  # how long a group waits for its extra samples to be taken and made
+_BLOCK_MS = 100
+_RETRY_SECONDS = 0.5
+_LOG_SECONDS = 10.0
+_BEHIND = Failure("the window ended first: raise its concurrency, or rewards.window")
+
+Grades = dict[str, dict[int, Grade]]  # by reward name and choice
+
+
+class Grader(Protocol):
+    async def grade(self, answer: Json) -> Grade: ...
+
+    async def aclose(self) -> None: ...
+
+
+@contextmanager
+def grading(lease: Lease, instance: str, config: RewardsConfig) -> Iterator[None]:
+    """Grade on a thread while the block runs. What is under way at its end is graded again next time."""
+    if not config.graders:
+        with suppress(ResponseError):  # a group that nobody reads would keep the stream from being trimmed
+            lease.client.xgroup_destroy(lease.keys.records, GRADERS_GROUP)
+        lease.client.delete(lease.keys.unfilled)
+        yield
+        return
+    consumer = _Consumer(lease, instance, config)
+    consumer.join_stream()  # before the join can trim what is still to be graded
+    thread = threading.Thread(target=consumer.run, name=f"{instance}-graders")
+    thread.start()
+    try:
+        yield
+    finally:
+        consumer.ended.set()
+        thread.join()
+
+
+class _Consumer:
+    def __init__(self, lease: Lease, instance: str, config: RewardsConfig) -> None:
+        self.ended = threading.Event()
+        self._lease, self._client, self._keys = lease, lease.client, lease.keys
+        self._instance, self._config, self._log = instance, config, Log(lease.client)
+        self._graders: dict[str, Grader] = {}
+        self._quiet_until: dict[str, float] = {}
+        self._tables: list[FunctionConfig | JudgeConfig] = [
+            *config.functions.values(),
+            *config.judges.values(),
+        ]
+        self._most_entries = 2 * max(table.concurrency for table in self._tables)
+
+    def join_stream(self) -> None:
+        try:
+            self._client.xgroup_create(self._keys.records, GRADERS_GROUP, id="0", mkstream=True)
+        except ResponseError as error:
+            if "BUSYGROUP" not in str(error):
+                raise
+
+    def run(self) -> None:
+        while not self.ended.is_set():
+            try:
+                self.join_stream()
+                asyncio.run(self._consume())
+            except* (RedisError, LeaseLost):
+                pass  # the join meets the same fault, and the daemon reports it
+            except* Exception:
+                logger.exception("the graders of %s start again", self._instance)
+            self.ended.wait(_RETRY_SECONDS)
+
+    async def _consume(self) -> None:
+        async with AsyncExitStack() as stack:
+            self._graders = {name: Function(table) for name, table in self._config.functions.items()}
+            self._graders |= {name: Judge(table) for name, table in self._config.judges.items()}
+            for grader in self._graders.values():
+                await stack.enter_async_context(aclosing(grader))
+            await self._keep_reading(await stack.enter_async_context(asyncio.TaskGroup()))
+
+    async def _keep_reading(self, tasks: asyncio.TaskGroup) -> None:
+        running: set[asyncio.Task[None]] = set()
+        start = "0"  # entries that an earlier trainer read and never acknowledged come first
+        while not self.ended.is_set():
+            running = {task for task in running if not task.done()}
+            if len(running) >= self._most_entries:
+                await asyncio.wait(running, timeout=_BLOCK_MS / 1000, return_when=asyncio.FIRST_COMPLETED)
+                continue
+            entries = await asyncio.to_thread(self._read, start, self._most_entries - len(running))
+            running |= {tasks.create_task(self._handle(entry, batch)) for entry, batch in entries}
+            start = entries[-1][0] if entries and start != ">" else ">"
+        for task in running:
+            task.cancel()
+
+    def _read(self, start: str, count: int) -> list[tuple[str, bytes]]:
+        reply = self._client.xreadgroup(
+            GRADERS_GROUP, "holder", {self._keys.records: start}, count, _BLOCK_MS
+        )
+        entries = reply[0][1] if reply else []
+        return [(entry.decode(), (fields or {}).get(b"batch", b"")) for entry, fields in entries]
+
+    async def _handle(self, entry: str, batch: bytes) -> None:
+        change, records = Change(), []
+        with suppress(DecodeError):  # the join counts it as invalid
+            records = list(decode(RecordBatch, batch).records)
+        for record in records:
+            await self._grade_record(entry, record, change)
+        change.add("XACK", self._keys.records, GRADERS_GROUP, entry)
+        await asyncio.to_thread(self._lease.apply, change)
+
+    async def _grade_record(self, entry: str, record: Record, change: Change) -> None:
+        has_value = False
+        if choices := [index for index, output in enumerate(record.outputs) if _counts(record, output)]:
+            is_open, is_graded, now_ms = await asyncio.to_thread(self._state, record, choices[0])
+            has_value = is_open and is_graded  # by a trainer that died before it could acknowledge
+            if is_open and not is_graded:
+                seconds = self._config.window - (now_ms - entry_time_ms(entry)) / 1000
+                grades = await self._grade_choices(record, choices, seconds)
+                await asyncio.to_thread(self._log.append, [(self._instance, _reward(record, grades))])
+                for name, own in grades.items():
+                    enter_grades(change, self._keys, name, list(own.values()))
+                has_value = any(isinstance(grade, float) for own in grades.values() for grade in own.values())
+        if record.recipe:
+            now_ms = await asyncio.to_thread(server_time_ms, self._client)
+            if has_value:
+                ask_for_extras(change, self._keys, entry, record, now_ms)
+            change.add("ZADD", self._keys.unfilled, now_ms + EXTRAS_MS if has_value else now_ms, record.id)
+
+    def _state(self, record: Record, index: int) -> tuple[bool, bool, int]:
+        """Whether the record is open, whether it has every grader's word, and the time."""
+        slots = [slot_field(_slot(record, index, name, None)) for name in self._graders]
+        entry, closed, *written = self._client.hmget(
+            self._keys.inference(record.id), "entry", "closed", *slots
+        )
+        return bool(entry and not closed), all(written), server_time_ms(self._client)
+
+    async def _grade_choices(self, record: Record, choices: Sequence[int], seconds: float) -> Grades:
+        # Graders that are behind skip what they could not finish, or they would finish nothing in time.
+        if seconds < min(max(table.timeout for table in self._tables), self._config.window / 2):
+            return {name: dict.fromkeys(choices, _BEHIND) for name in self._graders}
+        try:
+            answers = read_transcript(record)
+        except (ValueError, LookupError, TypeError) as error:
+            return {name: dict.fromkeys(choices, Failure(str(error))) for name in self._graders}
+        async with asyncio.TaskGroup() as tasks:
+            calls = {
+                name: {at: tasks.create_task(self._grade(name, answers[at], seconds)) for at in choices}
+                for name in self._graders
+            }
+        return {name: {at: call.result() for at, call in own.items()} for name, own in calls.items()}
+
+    async def _grade(self, name: str, answer: Json, seconds: float) -> Grade:
+        if answer["finish_reason"] == "cancelled":
+            return None  # its client left, which is not the model's doing
+        try:
+            async with asyncio.timeout(seconds):
+                grade = await self._graders[name].grade(answer)
+        except TimeoutError:
+            grade = _BEHIND
+        except Exception as error:  # or one strange answer would be tried for ever
+            grade = Failure(repr(error))
+        if isinstance(grade, Failure) and time.monotonic() >= self._quiet_until.get(name, 0):
+            self._quiet_until[name] = time.monotonic() + _LOG_SECONDS
+            logger.warning("%r failed on %s: %s", name, answer["id"], grade.reason)
+        return grade
+
+
+def _counts(record: Record, output: Output) -> bool:
+    """In an episode even a choice that cannot be trained on brings a reward for the turns before it."""
+    return bool(record.context.episode_id or (output.delivered and not output.deterministic))
+
+
+def _reward(record: Record, grades: Grades) -> Reward:
+    """One write, so that the join never sees some of the graders' words without the others."""
+    slots = [
+        _slot(record, index, name, grade) for name, own in grades.items() for index, grade in own.items()
+    ]
+    return Reward(inference_id=record.id, received_us=time.time_ns() // 1000, slots=slots)
+
+
+def _slot(record: Record, index: int, name: str, grade: Grade) -> Slot:
+    target = index if len(record.outputs) > 1 else None
+    if isinstance(grade, Failure):
+        return Slot(index=target, name=name, discard=True)
+    return Slot(index=target, name=name, value=grade)

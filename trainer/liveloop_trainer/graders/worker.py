@@ -1,0 +1,92 @@
+"""The process that one reward function runs in. It reads a line of JSON per answer, and writes one back."""
+
+import asyncio
+import importlib
+import importlib.util
+import inspect
+import json
+import os
+import resource
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+_GRACE_SECONDS = 5.0
+
+
+def main(call: str, timeout: float, memory_bytes: int) -> None:
+    # The function may print or read as it likes, without garbling the replies.
+    questions, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_DATA, (memory_bytes, memory_bytes))
+    try:
+        function = _load(call)
+    except BaseException as error:
+        print(json.dumps({"error": _describe(error)}), file=replies)
+        return
+    print("{}", file=replies)
+    for line in questions:
+        # The trainer kills a function that hangs. The alarm does so if the trainer was killed first.
+        signal.setitimer(signal.ITIMER_REAL, timeout + _GRACE_SECONDS)
+        reply = _grade(function, json.loads(line))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(json.dumps(reply), file=replies)
+
+
+def _load(call: str) -> Callable[[Any], Any]:
+    source, _, name = call.rpartition(":")
+    if source.endswith(".py"):
+        sys.path.insert(0, str(Path(source).parent))
+        # Not under its own name, which may be that of a module that is loaded already.
+        spec = importlib.util.spec_from_file_location("liveloop_reward_function", source)
+        assert spec and spec.loader
+        sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    else:
+        module = importlib.import_module(source)
+    function: Callable[[Any], Any] | None = getattr(module, name, None)
+    if not callable(function):
+        raise LookupError(f"{Path(source).name} has no function named {name}")
+    try:
+        inspect.signature(function).bind({})
+    except TypeError:
+        raise TypeError(f"{name} must take one argument, the answer") from None
+    except ValueError:
+        pass  # a compiled function may have no signature
+    return function
+
+
+def _grade(function: Callable[[Any], Any], answer: Any) -> dict[str, Any]:
+    try:
+        value = function(answer)
+        if inspect.iscoroutine(value):
+            value = asyncio.run(value)
+        if value is None:
+            return {"value": None}
+        if isinstance(value, str | bytes) or not isinstance(value, SupportsFloat):
+            return {"error": f"it returned {value!r:.80}, which is neither a number nor None"}
+        return {"value": float(value)}
+    except MemoryError:
+        return {"error": "it ran out of memory: see memory_gib", "is_spent": True}
+    except Exception as error:
+        return {"error": _describe(error)}
+
+
+def _describe(error: BaseException) -> str:
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if frame.filename != __file__ and "importlib" not in frame.filename
+    ]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error!s:.200}{place}"
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], float(sys.argv[2]), int(sys.argv[3]))
