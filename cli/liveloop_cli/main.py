@@ -5,7 +5,7 @@ import importlib
 import keyword
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -56,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     _is_daemon(add("train", "daemons", "run the trainer"))
     _takes_config(add("check", "daemons", "validate a config, and print it resolved as JSON"))
     _is_demo(add("demo", "demos.command", "watch a model learn from simulated users"))
+    _is_drive(add("drive", "drive.command", "send a file of prompts through a server, to be learned from"))
     _is_admin(add("status", "admin", "show what is served, and whether it is learning"), policy="?")
     _is_admin(add("versions", "admin", "list a policy's versions"))
     reload = _is_admin(add("reload", "admin", "serve a version, and pin the fleet to it"))
@@ -118,6 +119,36 @@ def _is_demo(command: argparse.ArgumentParser) -> None:
     command.add_argument("--engine", choices=["auto", "transformers", "vllm"], default="auto")
     command.add_argument("--dir", type=Path, help="keep the state here (default: a temporary folder)")
     command.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
+
+
+def _is_drive(command: argparse.ArgumentParser) -> None:
+    def count(flag: str, default: int | None, most: int, meaning: str) -> None:
+        meaning += " (default: %(default)s)" if default else ""
+        command.add_argument(flag, type=_within(int, 1, most), default=default, metavar="N", help=meaning)
+
+    command.add_argument("file", type=Path, metavar="FILE.jsonl", help="one JSON object on each line")
+    command.add_argument("--policy", help="needed where the server has several")
+    command.add_argument("--field", metavar="NAME", help="where the prompt is (default: messages, or prompt)")
+    command.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    count("--group-size", 8, 128, "answers to each prompt")
+    count("--epochs", 1, 1_000_000, "passes over the file")
+    count("--concurrency", 8, 1000, "requests under way at once")
+    count("--max-tokens", None, 2**31, "for lines that give none")
+    command.add_argument("--temperature", type=_within(float, 0, 100), help="for lines that give none")
+    command.add_argument("--seed", type=int, help="fixes the sampling, and varies the shuffle")
+    command.add_argument("--no-shuffle", action="store_true", help="keep the file's order")
+    command.add_argument("--no-pace", action="store_true", help="never wait for the trainer")
+    command.add_argument("--url", help="default: LIVELOOP_URL, else http://127.0.0.1:8000")
+    command.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
+
+
+def _within(kind: Callable[[str], float], low: int, high: int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not low <= (value := kind(text)) <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not from {low} to {high}")
+        return value
+
+    return number
 
 
 def _port(text: str) -> int:

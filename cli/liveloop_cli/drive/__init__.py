@@ -1,0 +1,1 @@
+"""`liveloop drive`: a file of prompts as traffic."""
