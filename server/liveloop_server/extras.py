@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
 
 from redis import RedisError
 
 from liveloop_core.errors import Overloaded, Unavailable
-from liveloop_core.extras import take_job
+from liveloop_core.extras import JOB_MS, take_job
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.language.transcripts import order_extras
 from liveloop_server.policy import Policy
@@ -17,6 +19,12 @@ from liveloop_server.service import Service
 logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class _Job:
+    record: Record
+    deadline: float  # for starting again, after a request has taken its room
 
 
 @asynccontextmanager
@@ -34,22 +42,24 @@ async def filling_groups(service: Service) -> AsyncIterator[None]:
 
 async def _take_jobs(policy: Policy) -> None:
     most = policy.config.rewards.group_size - 1
-    async with asyncio.TaskGroup() as jobs:
+    put_off: list[_Job] = []  # they go first, so there are never more than were running
+    async with asyncio.TaskGroup() as tasks:
         while True:
-            if policy.is_ready and policy.room.has_spare(most) and (record := await _next_job(policy)):
-                while not policy.room.has_spare(most):  # a request came while Redis was asked
-                    await asyncio.sleep(_IDLE_SECONDS)
-                job = jobs.create_task(_sample(policy, record))
+            put_off[:] = [job for job in put_off if job.deadline > time.monotonic()]
+            has_room = policy.is_ready and policy.room.has_spare(most)
+            if has_room and (job := put_off.pop() if put_off else await _next_job(policy)):
+                task = tasks.create_task(_sample(policy, job, put_off))
                 await asyncio.sleep(0)
-                if not policy.room.is_lent_to(job):  # it waits for a swap, and more would only pile up
-                    await asyncio.wait([job])
+                if not policy.room.is_lent_to(task):  # it waits for a swap, and more would only pile up
+                    await asyncio.wait([task])
             else:
                 await asyncio.sleep(_IDLE_SECONDS)
 
 
-async def _next_job(policy: Policy) -> Record | None:
+async def _next_job(policy: Policy) -> _Job | None:
     try:
-        return await asyncio.to_thread(take_job, policy.client, policy.name)
+        record = await asyncio.to_thread(take_job, policy.client, policy.name)
+        return _Job(record, time.monotonic() + JOB_MS / 1000) if record else None
     except RedisError:
         return None  # the outbox reports an outage
     except Exception as error:
@@ -57,9 +67,13 @@ async def _next_job(policy: Policy) -> Record | None:
         return None
 
 
-async def _sample(policy: Policy, record: Record) -> None:
+async def _sample(policy: Policy, job: _Job, put_off: list[_Job]) -> None:
     try:
         with suppress(Overloaded, Unavailable):
-            await policy.sample_extras(order_extras(record))
+            if not await policy.sample_extras(order_extras(job.record)):
+                put_off.append(job)
+    except asyncio.CancelledError:
+        put_off.append(job)
+        raise
     except Exception as error:  # the group closes without them
-        logger.warning("%s gets no extra samples: %r", record.id, error)
+        logger.warning("%s gets no extra samples: %r", job.record.id, error)

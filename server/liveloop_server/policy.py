@@ -16,6 +16,7 @@ from liveloop_core.replicas import Replicas
 from liveloop_core.store import Store
 from liveloop_core.units import now_ms
 from liveloop_policies.interfaces import Rollout, Sampler
+from liveloop_policies.precision import choose_device
 from liveloop_proto.v1.record_pb2 import Assignment, Context, Record
 from liveloop_server.follower import Follower
 from liveloop_server.outbox import Outbox
@@ -68,7 +69,8 @@ class Policy:
         self.ledger, self.replicas = Ledger(around.client, name), Replicas(around.client, name)
         self.versions = Versions(sampler, self.registry, config)
         self.follower = Follower(around.replica_id, around.client, self.registry, sampler, self.versions)
-        self.room = Room(config.max_running)
+        # A GPU decodes a few more sequences almost for free. Elsewhere each one slows the others.
+        self.room = Room(config.max_running, is_shared=choose_device(config.device).type == "cuda")
         self.started_ms = now_ms()
         self._outbox = around.outbox
 
@@ -92,11 +94,11 @@ class Policy:
                     if order.id.captured:
                         self._capture(record, order, use.version)
 
-    async def sample_extras(self, order: Order) -> None:
-        """With nobody listening. A request that needs the room cancels this, and then nothing is logged."""
+    async def sample_extras(self, order: Order) -> bool:
+        """Says whether there was room. A request that needs it cancels this, and then nothing is logged."""
         async with self.versions.use() as use:
             if not self.room.has_spare(order.id.choices):
-                return
+                return False
             use.rollout = rollout = order.watch(self.sampler.begin(order.work, use.version))
             try:
                 with self.room.lent(order.id.choices, rollout):
@@ -105,6 +107,7 @@ class Policy:
             finally:
                 record = rollout.close()
             self._capture(record, order, use.version)
+            return True
 
     def _capture(self, record: Record, order: Order, version: int) -> None:
         record.id, record.created_ms = str(order.id), order.id.created_ms

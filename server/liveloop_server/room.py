@@ -11,19 +11,21 @@ from liveloop_policies.interfaces import Rollout
 class Room:
     """Used only on the event loop."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, is_shared: bool) -> None:
+        """Unless it `is_shared`, extras run only while no request does."""
+        self.is_shared = is_shared
         self._size, self._taken = size, 0
         self._lent: dict[asyncio.Task[Any], tuple[int, Rollout[Any]]] = {}  # oldest first
 
     def has_spare(self, count: int) -> bool:
         """Half is kept free, so that arrivals seldom have to throw extras' work away."""
-        return self._used + count <= max(self._size // 2, count)
+        return (self.is_shared or not self._taken) and self._used + count <= max(self._size // 2, count)
 
     @contextmanager
     def taken(self, count: int) -> Iterator[None]:
         self._taken += count
         try:
-            while self._lent and self._used > self._size:
+            while self._lent and (self._used > self._size or not self.is_shared):
                 self._evict_newest()
             yield
         finally:

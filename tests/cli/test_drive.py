@@ -14,8 +14,9 @@ from liveloop_core.keys import GRADERS_GROUP, Keys
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_server.access import Access
 from tests.graders.helpers import FUNCTIONS, function
+from tests.loop.users import wait_until_settled
 from tests.processes import LIVELOOP, Up
-from tests.serving import POLICY, ok
+from tests.serving import POLICY
 from tests.waiting import wait_for
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "dataset"
@@ -122,13 +123,12 @@ def test_a_file_and_a_function_teach_a_model_and_a_constant_reward_does_not(fold
     with Up(tmp_path, folder, train=train, rewards=rewards) as up:
         before = share_of_letters()
         assert drive(up, write(tmp_path, numbered(24, constant=1)), "--seed=0") == 0
-        control = up.status()
+        control = wait_until_settled(up)
         assert (control["latest_version"], share_of_letters()) == (0, before)
         assert control["inferences"]["dropped"] == {"no_signal": 192}
         assert drive(up, write(tmp_path, numbered(40)), "--epochs=5", "--seed=0") == 0
-        after, status = share_of_letters(), ok(up.http.get(f"/admin/policies/{POLICY}"))
+        status, after = wait_until_settled(up), share_of_letters()
     result = json.loads(capsys.readouterr().out.splitlines()[-1])
     print(f"{before:.2f} to {after:.2f}: {result}")
     assert after > before + 0.25
     assert status["graders"] == {"letter": {"answers": 1792, "failures": 0, "last_failure": None}}
-    assert status["inferences"]["waiting"] == 0

@@ -2,20 +2,27 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
 from liveloop_core import extras
 from liveloop_core.connection import server_time_ms
 from liveloop_core.formats import decode
+from liveloop_core.ids import InferenceId
 from liveloop_core.keys import Keys
 from liveloop_core.transaction import Change, apply
+from liveloop_policies.language.chat.call_formats import CallFormat
+from liveloop_policies.language.chat.parser import Layout
+from liveloop_policies.language.rollout import LanguageRequest, Reading
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
-from liveloop_proto.v1.record_pb2 import RecordBatch
+from liveloop_proto.v1.record_pb2 import Context, Record, RecordBatch, TokenSampling
 from liveloop_server.language.generation import generate
 from liveloop_server.language.requests import ChatRequest
-from liveloop_server.language.transcripts import order_extras
+from liveloop_server.language.transcripts import for_graders, order_extras
+from liveloop_server.policy import Order
 from liveloop_trainer.graders.consumer import EXTRAS_MS, grading
 from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.lease import Lease
@@ -104,6 +111,34 @@ def test_extra_samples_fill_the_group_with_fresh_noise(start_server, redis, refe
     assert server.books() == {"logged": 8, "waiting": 8, "trained": 0, "dropped": {}}
 
 
+def test_extras_that_made_way_start_again(start_server, redis):
+    server = start_server(rewards=IN_FOURS, device="cpu")
+    server.chat(max_tokens=100, logit_bias=ENDLESS)
+    with trainer(server, redis) as groups:
+        with server.policy.sampler._engine.paused():
+            wait_for(lambda: server.policy.room._lent, "the extras to start")
+            with server.openai.chat.completions.create(
+                model=POLICY, messages=HELLO, stream=True, metadata={"capture": "false"}
+            ):
+                assert not server.policy.room._lent
+        assert [len(group.choices) for group in groups(1)] == [4]
+    assert server.books()["logged"] == 4
+
+
+def test_extras_are_read_as_their_original_was(start_server):
+    layout = Layout("begun", CallFormat("<call>", "</call>"), frozenset(["look_up"]))
+    reading = Reading(layout, frozenset([1]), frozenset([2]), keeps_stop=True)
+    work = LanguageRequest([5], TokenSampling(temperature=1), continues_prompt=True, reading=reading)
+    request, policy = (
+        ChatRequest.check({"model": POLICY, "messages": HELLO}),
+        start_server(rewards=IN_FOURS).policy,
+    )
+    order = for_graders(Order(work, InferenceId(POLICY), Context()), request, policy)
+    record = Record(context=order.context, outputs=[{}], language={"prompt_token_ids": [5]})
+    again = order_extras(order.watch(SimpleNamespace(close=lambda: record)).close()).work
+    assert (again.reading, again.continues_prompt, again.n) == (reading, True, 3)
+
+
 def test_who_gets_no_extras(start_server, redis):
     server = start_server(rewards=IN_FOURS)
     labels = [{"episode_id": "e"}, {"group_id": "g"}, {"capture": "false"}]
@@ -142,9 +177,10 @@ def test_the_queue_is_bounded_and_its_jobs_expire(server, redis):
     assert redis.llen(KEYS.extras) == extras.MAX_JOBS - 4
 
 
-@pytest.mark.parametrize(("n", "is_evicted"), [(1, False), (2, True)])
-def test_a_request_takes_the_room_that_it_needs_from_extras(start_server, redis, n, is_evicted):
+@pytest.mark.parametrize(("on_gpu", "n", "is_evicted"), [(True, 1, False), (True, 2, True), (False, 1, True)])
+def test_a_request_takes_the_room_that_it_needs_from_extras(start_server, redis, on_gpu, n, is_evicted):
     server = start_server(rewards=IN_FOURS, max_running=4, max_queue=0)
+    server.policy.room.is_shared = on_gpu
     server.chat(max_tokens=20, logit_bias=ENDLESS)
     order = order_extras(logged(server, redis)[0])
     server.stop.set()  # the engine answers to one event loop at a time
@@ -162,3 +198,27 @@ def test_a_request_takes_the_room_that_it_needs_from_extras(start_server, redis,
     assert asyncio.run(crowd()) == is_evicted
     server.service.outbox.send([]).result()
     assert server.policy.ledger.books().counts["logged"] == 1 + n + (0 if is_evicted else 3)
+
+
+def test_a_request_does_not_wait_for_a_swap_that_waits_for_extras(start_server, redis):
+    server = start_server(rewards=IN_FOURS, train={"lora_rank": 0})
+    server.policy.room.is_shared = True
+    server.chat(max_tokens=200, logit_bias=ENDLESS)
+    order, versions = order_extras(logged(server, redis)[0]), server.policy.versions
+    server.stop.set()
+    request = ChatRequest.check({"model": POLICY, "messages": HELLO, "max_tokens": 1})
+
+    def drain():
+        with versions._making_way():
+            pass
+
+    async def crowd(pool):
+        extra = asyncio.create_task(server.policy.sample_extras(order))
+        await asyncio.sleep(0)
+        pool.submit(drain)
+        wait_for(lambda: versions._arrivals is not None, "the drain")  # with the loop blocked
+        async with generate(server.service, request):
+            return extra.cancelled()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert asyncio.run(crowd(pool))
