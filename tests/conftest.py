@@ -1,11 +1,15 @@
 import os
+import random
 from functools import cache
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from liveloop_core.connection import connect
 from liveloop_core.store import Store
+from liveloop_policies.language import option_rollout, transformers_engine
 from tests.policies.helpers import start_scorer
 from tests.redis_server import RedisServer
 from tests.serving import Server
@@ -16,6 +20,20 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 for name in [name for name in os.environ if name.startswith("LIVELOOP_")]:
     del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def fixed_noise(monkeypatch):
+    """What is drawn without a seed, such as an answer, differs from draw to draw but not from run to run."""
+    draws = count()
+
+    def noise(seed):
+        return random.Random(f"unseeded {next(draws)}" if seed is None else seed)
+
+    for module in (transformers_engine, option_rollout):
+        monkeypatch.setattr(module, "random", SimpleNamespace(Random=noise))
+    random.seed(0)
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

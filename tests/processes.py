@@ -5,10 +5,12 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
+from itertools import count
 
 import psutil
 
-from liveloop_cli.embedded_redis import free_port
+from tests.ports import reserved_port
+from tests.redis_server import prepare_redis
 from tests.serving import POLICY, Api
 from tests.waiting import wait_for
 
@@ -45,12 +47,18 @@ class Up(Api):
     """`liveloop up` with its state in `folder`. It may be stopped and started again."""
 
     def __init__(self, folder, model, **settings):
-        self.folder, self.port = folder, free_port()
+        self.folder, self.port, self._seeds = folder, reserved_port(), count()
+        (folder / ".liveloop").mkdir(mode=0o700, exist_ok=True)
+        prepare_redis(folder / ".liveloop" / "redis")
         self.config = write_config(folder / "liveloop.toml", model, **settings)
         super().__init__(f"http://127.0.0.1:{self.port}")
 
+    def post_chat(self, **fields):
+        """Seeded, since `fixed_noise` does not reach into another process."""
+        return super().post_chat(**{"seed": next(self._seeds)} | fields)
+
     def start(self):
-        command = [*LIVELOOP, "up", str(self.config), f"--port={self.port}", "--grpc-port=0"]
+        command = [*LIVELOOP, "up", str(self.config), f"--port={self.port}", f"--grpc-port={reserved_port()}"]
         self.process = subprocess.Popen(command, cwd=self.folder)
         self.wait_until_whole()
 

@@ -13,9 +13,9 @@ def test_requests_drawn_from_the_openapi_document_get_no_5xx(start_server, chat_
     examples = ["--max-examples", os.environ.get("FUZZ_EXAMPLES", "15"), "--suppress-health-check", "all"]
     hooks = {"SCHEMATHESIS_HOOKS": str(Path(__file__).with_name("fuzz_hooks.py")), "FUZZED_POLICY": POLICY}
     run = subprocess.run(
-        [*command, *options.split(), *examples],
+        [*command, *options.split(), *examples, "--request-timeout", "120"],
         cwd=tmp_path,
-        env=os.environ | hooks | {"NO_PROXY": "127.0.0.1"},
+        env=os.environ | hooks | {"NO_PROXY": "127.0.0.1", "PYTHONHASHSEED": "0"},
         capture_output=True,
         text=True,
     )

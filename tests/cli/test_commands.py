@@ -4,11 +4,11 @@ import subprocess
 
 import pytest
 
-from liveloop_cli.embedded_redis import free_port
 from liveloop_cli.main import main
 from liveloop_cli.startup import claim_port
 from liveloop_core.errors import ConfigError
 from tests.loop.users import visit, wait_until_settled
+from tests.ports import port_flags, reserved_port
 from tests.processes import LIVELOOP, run, write_config
 from tests.serving import POLICY, Api, publish
 from tests.waiting import wait_for
@@ -55,12 +55,12 @@ def test_a_daemon_needs_a_redis(config, tmp_path):
 
 
 def test_up_gives_up_on_a_model_that_does_not_exist(tmp_path):
-    assert_refused(run("up", "--model", "./no/such/model", "--port=0", cwd=tmp_path), "does not exist")
+    assert_refused(run("up", "--model", "./no/such/model", *port_flags(), cwd=tmp_path), "does not exist")
     assert not (tmp_path / ".liveloop" / "redis.url").exists()
 
 
 def test_serve_and_train_share_only_redis_and_the_store(config, tmp_path, redis, shared_redis):
-    port, shared = free_port(), [config, "--redis", shared_redis.url, "--store", tmp_path / "shared"]
+    port, shared = reserved_port(), [config, "--redis", shared_redis.url, "--store", tmp_path / "shared"]
     commands = [["serve", f"--port={port}", "--grpc-port=0", "--dir=a"], ["train", "--dir=b"]]
     daemons = [subprocess.Popen([*LIVELOOP, *command, *shared], cwd=tmp_path) for command in commands]
     api = Api(f"http://127.0.0.1:{port}")
@@ -97,5 +97,5 @@ def test_the_admin_commands(server, probing_scorer, capsys):
 
 
 def test_an_admin_command_says_when_no_server_answers(capsys):
-    assert main(["status", "--url", f"http://127.0.0.1:{free_port()}"]) == 1
+    assert main(["status", "--url", f"http://127.0.0.1:{reserved_port()}"]) == 1
     assert "no answer from" in capsys.readouterr().err

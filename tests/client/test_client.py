@@ -7,7 +7,6 @@ import pytest
 
 import liveloop
 from liveloop import AsyncClient, Client, LiveloopError
-from liveloop_cli.embedded_redis import free_port
 from liveloop_core.events import add_event
 from liveloop_core.ids import InferenceId
 from liveloop_core.keys import Keys
@@ -15,7 +14,8 @@ from liveloop_core.log import Log
 from liveloop_core.transaction import Change, apply
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.access import Access
-from tests.policies.helpers import NO_END, paused
+from tests.policies.helpers import NO_END, paused, rationed
+from tests.ports import reserved_port
 from tests.serving import HELLO, POLICY, publish
 from tests.waiting import wait_for
 
@@ -65,12 +65,11 @@ def test_metadata_is_recorded_in_any_spelling(connect, server):
 
 
 def test_a_closed_stream_stops_its_generation(server):
-    with Client(server.address) as client:
-        deltas = client.stream_chat(POLICY, HELLO, n=32, max_tokens=230, logit_bias=NO_END)
+    with Client(server.address) as client, rationed(server.policy.sampler, 100):
+        deltas = client.stream_chat(POLICY, HELLO, n=2, max_tokens=230, logit_bias=NO_END)
         first = next(deltas)
-        with paused(server.policy.sampler):
-            deltas.close()
-            wait_for(lambda: server.books()["logged"], "its record")
+        deltas.close()
+        wait_for(lambda: server.books()["logged"], "its record")
         assert client.inference(first.id)["choices"][0]["finish_reason"] == "cancelled"
 
 
@@ -166,7 +165,7 @@ def test_refusals_are_raised_with_their_cause(connect, server, scheme):
     with pytest.raises(LiveloopError, match=r"'\.\./x\?' does not exist"):
         client.status("../x?")
     with pytest.raises(LiveloopError, match="no answer from") as caught:
-        connect(f"{scheme}://127.0.0.1:{free_port()}".removeprefix("http://")).status(POLICY)
+        connect(f"{scheme}://127.0.0.1:{reserved_port()}".removeprefix("http://")).status(POLICY)
     assert caught.value.status is None
 
 

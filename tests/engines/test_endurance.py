@@ -45,7 +45,12 @@ def test_200_swaps_under_streaming_load_fail_no_request_and_level_off(
     done, answered, latest = threading.Event(), [], {}
 
     def keep_asking(number):
-        options = {"max_tokens": 3 + number, "logit_bias": ENDLESS, "extra_body": {"top_k": 20}}
+        options = {
+            "max_tokens": 3 + number,
+            "seed": number,
+            "logit_bias": ENDLESS,
+            "extra_body": {"top_k": 20},
+        }
         while not done.is_set():
             chunks = list(
                 server.openai.chat.completions.create(model=POLICY, messages=HELLO, stream=True, **options)

@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -15,6 +16,7 @@ from tests.policies.helpers import (
     mean_gap,
     probes_of,
     prompt,
+    rationed,
     request,
     start_scorer,
     tokens_of,
@@ -69,16 +71,21 @@ def test_a_swap_onto_a_warm_cache_equals_a_cold_start(rig):
 def generate_across(rig, *changes):
     """Long answers, with each change made on another thread once they have got a little further."""
 
+    # vLLM steps in another process, and slowly enough.
+    is_local = hasattr(rig.sampler._engine, "_step")
+
     async def run():
         requests = [request(prompt(4 + 20 * at, at), max_tokens=200, **PENALISED) for at in range(3)]
         rollouts = [rig.sampler.begin(asked, 0) for asked in requests]
         ends = asyncio.gather(*map(finish, rollouts))
-        for change in changes:
-            before = len(rollouts[0]._record.outputs[0].logprobs)
-            while len(rollouts[0]._record.outputs[0].logprobs) < before + 3:
-                assert not ends.done(), "the answers ended before the swap"
-                await asyncio.sleep(0.001)
-            await asyncio.to_thread(change)
+        with rationed(rig.sampler, 0) if is_local else nullcontext(lambda _: None) as allow:
+            for change in changes:
+                before = len(rollouts[0]._record.outputs[0].logprobs)
+                allow(60)
+                while len(rollouts[0]._record.outputs[0].logprobs) < before + 3:
+                    assert not ends.done(), "the answers ended before the swap"
+                    await asyncio.sleep(0.001)
+                await asyncio.to_thread(change)
         return await ends
 
     return asyncio.run(run())

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from liveloop_core.connection import connect
 from liveloop_core.keys import Keys
 from tests.loop.users import visit, wait_until_settled
+from tests.ports import port_flags
 from tests.processes import Up, is_running, run
 from tests.serving import ENDLESS, POLICY
 from tests.waiting import wait_for
@@ -16,7 +18,14 @@ from tests.waiting import wait_for
 BATCH = 16
 # One long answer per pass, so that an update lasts long enough to be interrupted.
 TRAIN = {"batch_size": BATCH, "learning_rate": 1e-4, "micro_batch_tokens": 1}
-LONG = {"max_tokens": 100, "logit_bias": ENDLESS}
+
+
+def first_logprob(up, answer_id):
+    """A reward that differs between any two answers, so that every batch has a signal."""
+    return up.inference(answer_id)["choices"][0]["logprobs"][0]
+
+
+LONG = {"max_tokens": 100, "logit_bias": ENDLESS, "reward": first_logprob}
 
 
 def kill_trainer_in_mid_update(up):
@@ -61,13 +70,14 @@ def test_up_survives_the_death_of_each_part_and_of_everything(tmp_path, folder):
             victim.kill()
             psutil.wait_procs([victim], 60)
             up.wait_until_whole()
-        assert "another `liveloop up`" in run("up", up.config, "--port=0", cwd=tmp_path).stderr
+        assert "another `liveloop up`" in run("up", up.config, *port_flags(), cwd=tmp_path).stderr
 
         # A power cut, with rewards accepted and not yet trained on.
         up.child("train").suspend()
         ids += visit(up, 2 * BATCH, 2, **LONG)[0]
         for process in [psutil.Process(up.process.pid), *up.children()]:
-            process.kill()
+            with suppress(psutil.NoSuchProcess):  # a child leaves by itself once its parent has gone
+                process.kill()
         up.process.wait()
         up.start()
         later = assert_books_balance(up, ids)

@@ -29,11 +29,9 @@ def visit(up, count, seed, reward=liking, shuffle=False, **fields):
 
 def wait_until_settled(up):
     def settled():
-        status = up.status()
-        return (
-            status["inferences"]["waiting"] == 0
-            and status["version"] == status["released_version"]
-            and status
-        )
+        if up.books()["waiting"]:
+            return None
+        status = up.status()  # read again: one status is no snapshot, and its release may predate its books
+        return status["version"] == status["released_version"] and status
 
     return wait_for(settled, "the trainer", 120)

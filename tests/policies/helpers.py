@@ -87,6 +87,18 @@ def paused(sampler):
         resume.set()
 
 
+@contextmanager
+def rationed(sampler, steps):
+    """Allow only so many steps, so that no answer ends before the test acts. Yields a way to allow more."""
+    engine, ration = sampler._engine, threading.Semaphore(steps)
+    step = engine._step
+    engine._step = lambda: step() if ration.acquire(timeout=0.001) else []
+    try:
+        yield ration.release
+    finally:
+        del engine._step
+
+
 async def finish(rollout):
     async for _ in rollout.events():
         rollout.mark_delivered()

@@ -14,6 +14,7 @@ from tests.policies.helpers import (
     generate,
     paused,
     prompt,
+    rationed,
     request,
     tokens_of,
     watch_passes,
@@ -210,8 +211,9 @@ def test_a_non_finite_pass_spares_the_sequences_that_it_did_not_reach(start_samp
 
 def test_closing_fails_what_is_under_way_and_what_comes_later(sampler):
     async def run():
-        rollout = sampler.begin(request([1], n=64, max_tokens=250), 0)
-        sampler.close()
+        with rationed(sampler, 100):
+            rollout = sampler.begin(request([1], n=64, max_tokens=250), 0)
+            sampler.close()
         with pytest.raises(Unavailable):
             await asyncio.wait_for(finish(rollout), 20)
         with pytest.raises(Unavailable):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from liveloop_core.errors import BadVersion
@@ -22,7 +22,7 @@ def raw(tensor):
     return tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=150, derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(
     st.sampled_from([torch.bfloat16, torch.float16, torch.float32, torch.int64, torch.uint8]),
     st.sampled_from([(), (1,), (7, 3), (70_000,)]),

@@ -33,9 +33,9 @@ def logged_outputs(server, redis):
 @pytest.mark.parametrize("ending", ["CANCELLED", "DEADLINE_EXCEEDED"])
 def test_a_call_that_ends_early_frees_its_place_and_nothing_is_delivered(start_rpc, redis, ending):
     server, stubs = start_rpc(max_running=1, max_queue=0)
-    assert stubs.state() == "SERVING"  # connected before the deadline starts to run
+    stubs.inference.Chat(chat(metadata={"capture": False}))  # what is slow only once is off the deadline
     with paused(server.policy.sampler):
-        call = stubs.inference.Chat.future(chat(), timeout=None if ending == "CANCELLED" else 2)
+        call = stubs.inference.Chat.future(chat(), timeout=None if ending == "CANCELLED" else 5)
         if ending == "CANCELLED":
             wait_for(lambda: admitted(server), "the request")
             assert refusal(stubs.inference.Chat, chat())[:2] == ("RESOURCE_EXHAUSTED", "overloaded")

@@ -8,7 +8,7 @@ import transformers
 from liveloop_core.formats import decode
 from liveloop_core.keys import Keys
 from liveloop_proto.v1.record_pb2 import RecordBatch
-from tests.policies.helpers import END_OF_TURN_ID, paused
+from tests.policies.helpers import END_OF_TURN_ID, paused, rationed
 from tests.serving import ENDLESS, HELLO, POLICY, largest_gap, ok, refusal
 from tests.tiny_models import FILL_IN_MARKERS, build_tiny_model, reference_logprobs
 from tests.waiting import wait_for
@@ -150,9 +150,9 @@ def test_a_client_that_leaves_frees_its_place_and_nothing_is_delivered(start_ser
 
 
 def test_of_an_abandoned_stream_only_what_was_sent_is_delivered(server):
-    stream = chat(server, max_tokens=230, stream=True)
-    first, _ = next(stream), next(stream)
-    with paused(server.policy.sampler):
+    with rationed(server.policy.sampler, 100):
+        stream = chat(server, max_tokens=230, stream=True)
+        first, _ = next(stream), next(stream)
         stream.close()
         wait_for(lambda: server.books()["logged"], "its record")
     (choice,) = server.inference(first.id)["choices"]

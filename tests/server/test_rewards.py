@@ -1,4 +1,4 @@
-import time
+from functools import partial
 
 import pytest
 
@@ -90,14 +90,14 @@ def test_a_reward_may_come_before_its_answer_ends(server):
     assert rewards_of(server, answer) == [2]
 
 
-def test_the_window_opens_when_a_slow_answer_ends(start_server):
-    server = start_server(rewards={"window": "3s"})
-    with paused(server.policy.sampler):
-        stream = server.openai.chat.completions.create(
-            model=POLICY, messages=[{"role": "user", "content": "a"}], max_tokens=2, stream=True
-        )
-        time.sleep(3.1)
-    assert ok(server.reward(id=list(stream)[-1].id, value=1))["status"] == "accepted"
+def test_the_window_opens_when_a_slow_answer_ends(server, monkeypatch):
+    began_ms = now_ms() - 2 * 3600 * 1000
+    monkeypatch.setattr(
+        "liveloop_server.language.generation.InferenceId", partial(InferenceId, created_ms=began_ms)
+    )
+    answer = server.chat()["id"]
+    assert InferenceId.parse(answer).created_ms == began_ms
+    assert ok(server.reward(id=answer, value=1))["status"] == "accepted"
 
 
 @pytest.mark.parametrize(

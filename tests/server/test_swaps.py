@@ -29,10 +29,10 @@ def test_50_swaps_under_16_streaming_clients(server, probing_scorer, folder, ref
     done, answered = threading.Event(), []
 
     def keep_asking(number):
+        # Seeded, or in time a token is drawn at a tie for 40th place, which rounding breaks either way.
+        options = {"temperature": 0.6 + number / 20, "seed": number, "extra_body": {"top_k": 40}}
         while not done.is_set():
-            chunks = list(
-                stream(server, max_tokens=8 + number, temperature=0.6 + number / 20, extra_body={"top_k": 40})
-            )
+            chunks = list(stream(server, max_tokens=8 + number, **options))
             assert chunks[-1].choices[0].finish_reason == "length"
             (version,) = {chunk.policy_version for chunk in chunks}
             answered.append((chunks[0].id, version))

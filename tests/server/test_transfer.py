@@ -12,7 +12,7 @@ from liveloop_cli.main import main
 from liveloop_core.config import TrainConfig
 from liveloop_server import transfer
 from tests.policies.helpers import start_scorer
-from tests.serving import POLICY, largest_gap, publish, refusal
+from tests.serving import ENDLESS, POLICY, largest_gap, publish, refusal
 from tests.tiny_models import build_tiny_model, plain_model
 
 FULL = {"train": {"lora_rank": 0}}
@@ -24,7 +24,7 @@ def shell(server, *arguments):
 
 def gap(server, version, model):
     server.wait_for_version(version)
-    return largest_gap(server.inference(server.chat(max_tokens=16)["id"]), model)
+    return largest_gap(server.inference(server.chat(max_tokens=16, logit_bias=ENDLESS)["id"]), model)
 
 
 def save_adapter(base, target, **options):
