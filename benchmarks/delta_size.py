@@ -19,7 +19,8 @@ from liveloop_policies.language.rollout import LanguageRequest
 from liveloop_policies.weights import Weights, base_as_parent, read_weights, write_component
 from liveloop_proto.v1.record_pb2 import TokenSampling
 from liveloop_proto.v1.version_pb2 import Manifest
-from liveloop_trainer.learner import Learner, Sample
+from liveloop_trainer.learner import Learner
+from liveloop_trainer.samples import Sample
 
 BATCH_SIZE = 16
 

@@ -26,6 +26,7 @@ class Answer:
 
     record: Record
     index: int = 0
+    was_sampled: bool = True  # a correction was not, and its log-probabilities mean nothing
 
     @property
     def output(self) -> Output:

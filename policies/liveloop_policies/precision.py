@@ -21,6 +21,14 @@ def choose_dtype(name: str, device: torch.device) -> str:
     return "bfloat16" if fast else "float32"
 
 
+def parity_kl_limit(*dtypes: str) -> float:
+    """A KL is about half the squared gap, so rounding explains 1e-10 in float32 and 3e-4 in bfloat16.
+
+    Large models and mixtures of experts round worse, which the limit for half precision leaves room for.
+    """
+    return 1e-4 if all(dtype == "float32" for dtype in dtypes) else 1e-2
+
+
 def agreement_limit(*dtypes: str) -> float:
     """The mean gap in log-probability that rounding explains: some 1e-5 in float32, 0.02 in bfloat16."""
     return 1e-3 if all(dtype == "float32" for dtype in dtypes) else 0.1

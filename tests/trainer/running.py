@@ -94,8 +94,8 @@ def held_update():
     """Yields an event that is set once an update is made. Its commit waits for the block's end."""
     reached, released, update = threading.Event(), threading.Event(), Learner.update
 
-    def update_and_wait(learner, samples):
-        result = update(learner, samples)
+    def update_and_wait(learner, *arguments):
+        result = update(learner, *arguments)
         reached.set()
         released.wait()
         return result

@@ -42,7 +42,8 @@ class Serving:
 def state_of(learner):
     """A copy of the weights in the model, and of the optimiser's state."""
     parameters = learner.scorer.parameters()
-    return {name: weight.detach().clone() for name, weight in parameters.items()} | learner.optimizer.state()
+    weights = {name: weight.detach().clone() for name, weight in parameters.items()}
+    return weights | learner._critic.tensors | learner.optimizer_state()
 
 
 def assert_identical(first, second):

@@ -4,26 +4,17 @@ from statistics import fmean, pstdev
 
 import pytest
 import torch
+from torch.distributions import Categorical
 
-from liveloop_core.config import TrainConfig
+from liveloop_policies import categorical
 from liveloop_trainer.algorithms.advantages import MAX_ADVANTAGE, group_relative, standardise
-from liveloop_trainer.algorithms.divergence import binary_kl, effective_share, sampled_kl
-from liveloop_trainer.algorithms.losses import LossInput, policy_gradient
+from liveloop_trainer.algorithms.divergence import binary_kl, effective_share, estimated_kl, sampled_kl
+from liveloop_trainer.algorithms.ragged import actions_of, answer_sums
+from liveloop_trainer.algorithms.tasks import equal_mass, task_means, worst
 
 
 def tensor(*values):
     return torch.tensor(values, dtype=torch.float64)
-
-
-def loss_of(probabilities, behaviour, lengths, advantages, entropy=None, base=None, **settings):
-    """The loss, and its gradients by the log-probabilities and by the entropies."""
-    logprobs = tensor(*probabilities).log().requires_grad_()
-    entropies = tensor(*entropy or [1.0] * len(probabilities)).requires_grad_()
-    base = tensor(*base).log() if base else None
-    inputs = LossInput(logprobs, entropies, tensor(*behaviour).log(), lengths, tensor(*advantages), base)
-    loss = policy_gradient(inputs, TrainConfig(**settings))
-    loss.terms.sum().backward()
-    return loss, logprobs.grad.tolist(), entropies.grad.tolist()
 
 
 def test_advantages_by_hand():
@@ -114,49 +105,46 @@ def test_effective_share(weights, share):
     assert effective_share(tensor(*weights)) == pytest.approx(share)
 
 
-def test_each_action_is_pushed_by_its_advantage_times_its_capped_importance_weight():
-    loss, gradient, _ = loss_of([0.2, 0.1, 0.3, 0.3], [0.2, 0.2, 0.2, 0.03], [1, 3], [2, -1])
-    assert loss.weights.tolist() == pytest.approx([1, 0.5, 1.5, 2])
-    assert gradient == pytest.approx([-2, 0.5, 1.5, 2])
-
-
-def test_samples_of_another_policy_give_the_gradient_of_the_expected_reward():
-    logits, behaviour, rewards = (
-        tensor(0.1, 0.5, -0.2).requires_grad_(),
-        tensor(0.4, 0.35, 0.25),
-        tensor(1, -2, 3),
+def test_a_weight_of_two_counts_as_two_samples():
+    assert standardise(tensor(1, 4, 9), tensor(2, 1, 0))[:2].tolist() == pytest.approx(
+        standardise(tensor(1, 1, 4))[1:].tolist()
     )
-    inputs = LossInput(logits.log_softmax(0), tensor(0, 0, 0), behaviour.log(), [1, 1, 1], rewards)
-    (gradient,) = torch.autograd.grad(
-        (behaviour * policy_gradient(inputs, TrainConfig()).terms).sum(), logits
-    )
-    (exact,) = torch.autograd.grad(-(logits.softmax(0) * rewards).sum(), logits)
-    assert gradient.tolist() == pytest.approx(exact.tolist())
+    assert not standardise(tensor(1, 1, 9), tensor(2, 1, 0)).any()
 
 
-def test_the_mask_removes_a_stale_answer_whole_and_judges_by_the_mean():
-    one_moved = 0.8 * math.log(9)  # the KL of 0.9 from 0.1
-    probabilities, behaviour = [0.1, 0.5, 0.1, 0.5, 0.5, 0.5], [0.9, 0.5, 0.9, 0.5, 0.5, 0.5]
-    loss, gradient, by_entropy = loss_of(probabilities, behaviour, [2, 4], [1, 1], [0.1] * 6, kl_mask=0.5)
-    assert loss.staleness.tolist() == pytest.approx([one_moved / 2, one_moved / 4])
-    assert loss.kept.tolist() == [False, True]
-    assert gradient == pytest.approx([0, 0, -1 / 9, -1, -1, -1])
-    assert by_entropy[:2] == [0, 0]
+def test_the_estimated_kl_is_the_true_one_in_expectation():
+    first, second = tensor(0.3, -1, 2).log_softmax(0), tensor(1, 0, -1).log_softmax(0)
+    exact = torch.distributions.kl_divergence(*(Categorical(logits=each) for each in (first, second)))
+    assert (first.exp() @ estimated_kl(first, second)).item() == pytest.approx(exact.item())
 
 
-def test_the_mask_does_not_hide_a_nan():
-    loss, _, _ = loss_of([math.nan], [0.5], [1], [1])
-    assert loss.kept.item() and loss.terms.isnan().item()
+def test_an_outline_gives_the_exact_kl_when_it_is_whole_and_a_lower_bound_otherwise():
+    first, second = (torch.randn(2, 50, 9, generator=torch.Generator().manual_seed(0)) * 2).log_softmax(-1)
+    exact = torch.distributions.kl_divergence(Categorical(logits=first), Categorical(logits=second))
+    whole, part = (categorical.follow(first, None, width)[0] for width in (9, 4))
+    padded = torch.nn.functional.pad(part, (0, 6))
+    torch.testing.assert_close(categorical.follow(second, whole, 9)[1], exact, atol=1e-5, rtol=0)
+    bound = categorical.follow(second, part, 4)[1]
+    assert (bound <= exact + 1e-5).all() and bound.mean() > 0.9 * exact.mean()
+    torch.testing.assert_close(categorical.follow(second, padded, 4)[1], bound)
+    torch.testing.assert_close(categorical.entropy(first), Categorical(logits=first).entropy())
 
 
-def test_the_kl_penalty_pulls_towards_the_base():
-    _, gradient, _ = loss_of([0.4, 0.1, 0.2], [0.4, 0.2, 0.2], [3], [0], base=[0.2] * 3, kl_penalty=0.1)
-    assert gradient == pytest.approx([0.1 * math.log(2), -0.05 * math.log(2), 0])
+def test_every_task_gets_the_same_mass():
+    tasks, sizes = torch.tensor([0, 0, 0, 2, 1]), torch.tensor([1, 3, 0, 5, 0])
+    assert equal_mass(tasks, sizes).tolist() == pytest.approx([1 / 8, 1 / 8, 0, 1 / 10, 0])
 
 
-def test_only_entropy_below_the_cap_earns_the_bonus():
-    _, _, by_entropy = loss_of([0.5] * 2, [0.5] * 2, [2], [0], [0.2, 0.9], entropy_bonus=0.1, entropy_cap=0.5)
-    assert by_entropy == pytest.approx([-0.1, 0])
+def test_task_means_pass_over_forced_actions_and_nan_is_the_worst():
+    means = task_means(tensor(1, 0, 3, 0), torch.tensor([0, 0, 0, 2]), torch.tensor([1, 0, 1, 0]).bool())
+    assert means == {0: 2, 2: 0}
+    assert worst({"a": 1, "b": math.nan, "c": math.inf})[0] == "b"
+
+
+def test_ragged_rows():
+    lengths = torch.tensor([2, 1, 3])
+    assert actions_of(torch.tensor([2, 0]), lengths).tolist() == [3, 4, 5, 0, 1]
+    assert answer_sums(torch.arange(6), lengths).tolist() == [1, 2, 12]
 
 
 @pytest.mark.parametrize(
@@ -165,8 +153,8 @@ def test_only_entropy_below_the_cap_earns_the_bonus():
         (lambda: standardise(torch.zeros(2, 2)), "must be a vector"),
         (lambda: group_relative(tensor(1, 2), [0], [0, 1]), "one group and one episode"),
         (lambda: binary_kl(torch.zeros(2), torch.zeros(2, 1)), "differ"),
-        (lambda: loss_of([0.5] * 2, [0.5], [2], [1]), "each of 2 actions"),
-        (lambda: loss_of([0.5] * 2, [0.5] * 2, [2], [1, 1]), "each of 1 answers"),
+        (lambda: standardise(torch.zeros(2), torch.ones(1)), "a weight each"),
+        (lambda: equal_mass(torch.tensor([0, 1]), torch.ones(1)), "differ"),
     ],
 )
 def test_shapes_that_would_broadcast_are_refused(call, message):

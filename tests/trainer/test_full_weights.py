@@ -63,7 +63,7 @@ def test_a_rejected_bfloat16_update_restores_the_masters_too(folder):
     with Serving(folder, dtype="bfloat16") as serving:
         samples = rewarded(serving.records(8))
     step(learner, samples)
-    before, learner._config = state_of(learner), FULL.model_copy(update={"reject_kl": 1e-12})
+    before, learner.config = state_of(learner), FULL.model_copy(update={"reject_kl": 1e-12})
     assert learner.update(samples).outcome == "rejected"
     assert_identical(state_of(learner), before)
     assert any(name.endswith(":master") for name in before)

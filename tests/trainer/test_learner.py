@@ -8,7 +8,10 @@ import torch
 from liveloop_core.config import TrainConfig
 from liveloop_policies.weights import Weights, read_tensors, read_weights, write_component, write_tensors
 from liveloop_proto.v1.version_pb2 import Manifest
-from liveloop_trainer.learner import Learner, Sample
+from liveloop_trainer.learner import Learner
+from liveloop_trainer.parity import measure_parity
+from liveloop_trainer.rows import Rows
+from liveloop_trainer.samples import Sample
 from tests.policies.helpers import (
     END_OF_TEXT_ID,
     END_OF_TURN_ID,
@@ -104,17 +107,26 @@ def test_rewarded_stopping_is_learned(start_learner, serving, end):
     assert before < 0.5 and after > 0.7
 
 
-@pytest.mark.parametrize("kl_penalty", [0.0, 0.5])
-def test_the_size_of_a_micro_batch_does_not_change_the_update(start_learner, serving, kl_penalty):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"kl_penalty": 0.5},
+        *({"algorithm": name, "passes": 1, "minibatches": 1} for name in ("ppo", "gspo")),
+    ],
+)
+def test_the_size_of_a_micro_batch_does_not_change_the_update(start_learner, serving, settings):
     samples, found = rewarded(generate(serving.sampler, mixed_requests())), []
+    samples[0].answer.record.context.task = "rare" if "algorithm" in settings else ""
     for budget in (1, 40, 4096):
-        learner = start_learner(micro_batch_tokens=budget, kl_penalty=kl_penalty, entropy_cap=9.0)
+        learner = start_learner(micro_batch_tokens=budget, entropy_cap=9.0, **settings)
         learner.restore(random_weights(learner.scorer, 1), {})
         report = step(learner, samples).report
         found.append((len(learner.scorer.split([s.answer for s in samples])), report, state_of(learner)))
     assert found[0][0] > found[1][0] > found[2][0] == 1
     for _, report, state in found[1:]:
-        assert report == pytest.approx(found[0][1], rel=1e-3)
+        for name in ("grad_norms", "kl", "entropy", "behaviour_kl", "loss_mass"):
+            assert report[name] == pytest.approx(found[0][1][name], rel=1e-3)
         # Adam's first step is the gradient's sign, so its second moment is the stricter comparison.
         for name in [name for name in state if name.endswith(":exp_avg_sq")]:
             torch.testing.assert_close(state[name].sqrt(), found[0][2][name].sqrt(), atol=1e-6, rtol=1e-3)
@@ -180,7 +192,7 @@ class TestNothingMoves:
 
         return check
 
-    @pytest.mark.parametrize("algorithm", ["reinforce", "grpo"])
+    @pytest.mark.parametrize("algorithm", ["reinforce", "grpo", "ppo", "vtrace"])
     def test_on_a_constant_reward(self, check, algorithm):
         rewards = [0.3, 0.1 + 0.2] * 8
         check(lambda *_: None, "no_signal", "no_signal", rewards, algorithm=algorithm, kl_penalty=0.1)
@@ -199,10 +211,10 @@ class TestNothingMoves:
             for answer in answers:
                 answer.output.logprobs[0] -= 0.03
 
-        assert "differ by 0.01" in check(spoil, "rejected", "parity_failed")
+        assert "differ by a KL of 0.00015" in check(spoil, "rejected", "parity_failed")
 
     def test_on_too_large_a_kl(self, check):
-        reason = check(lambda *_: None, "rejected", "rejected", learning_rate=0.03, reject_kl=0.03)
+        reason = check(lambda *_: None, "rejected", "rejected", learning_rate=0.03, reject_kl=0.01)
         assert "lower train.learning_rate" in reason
 
     def test_when_every_answer_is_stale(self, check):
@@ -216,10 +228,10 @@ class TestNothingMoves:
         def spoil(learner, _, patch):
             passes = [learner.scorer.score] * 3
 
-            def score(answers):
+            def score(answers, **options):
                 if not passes:
                     raise torch.OutOfMemoryError("out of\nmemory")
-                return passes.pop()(answers)
+                return passes.pop()(answers, **options)
 
             patch.setattr(learner.scorer, "score", score)
 
@@ -234,7 +246,7 @@ def test_a_run_restored_from_the_store_equals_an_uninterrupted_one(start_learner
         name: write_component(store, "a", 2, part) for name, part in learner.weights.components.items()
     }
     weights = read_weights(store, Manifest(version=2, components=components))
-    optimizer_state = read_tensors(store, write_tensors(store, "a", learner.optimizer.state()))
+    optimizer_state = read_tensors(store, write_tensors(store, "a", learner.optimizer_state()))
     restored, forgetful = start_learner(seed=1, lora_rank=2), start_learner()
     restored.restore(weights, optimizer_state)
     forgetful.restore(weights, {})
@@ -248,10 +260,14 @@ def test_a_run_restored_from_the_store_equals_an_uninterrupted_one(start_learner
 def test_an_audit_under_older_weights_leaves_training_as_it_was(start_learner, serving):
     learner, twin, records = start_learner(), start_learner(), serving.records(8)
     step(learner, rewarded(records)), step(twin, rewarded(records))
-    answers = answers_of(records)
-    assert not learner.parity(answers, learner.audit(answers, learner.weights)).passed
-    learner.audit(answers, random_weights(start_learner(lora_rank=2).scorer, 9))
-    assert learner.parity(answers, learner.audit(answers, Weights())).error < 1e-4
+    rows = Rows(learner.scorer, answers_of(records))
+
+    def parity(weights):
+        return measure_parity({0: learner.read_under(weights, rows, rows.all)}, learner.config)
+
+    assert not parity(learner.weights).passed
+    assert not parity(random_weights(start_learner(lora_rank=2).scorer, 9)).passed
+    assert parity(Weights()).error < 1e-4
     step(learner, rewarded(records)), step(twin, rewarded(records))
     assert_identical(state_of(learner), state_of(twin))
 

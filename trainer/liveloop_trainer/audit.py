@@ -4,6 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 
@@ -13,7 +14,9 @@ from liveloop_core.release import require_stored
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Weights, read_weights
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_trainer.learner import Learner, Parity
+from liveloop_trainer.learner import Learner
+from liveloop_trainer.parity import Parity, measure_parity
+from liveloop_trainer.rows import Rows
 
 logger = logging.getLogger(__name__)
 
@@ -46,24 +49,26 @@ class Auditor:
 
     def audit(self, answers: Sequence[Answer]) -> Parity | None:
         """An answer that a swap cut through is scored under each version, for that version's span."""
-        scored: dict[tuple[int, int], torch.Tensor] = {}  # by position and version
+        rows, readings = Rows(self._learner.scorer, answers), {}
         weights = None
         for version in sorted({version for answer in answers for version in answer.versions}):
-            made = [at for at, answer in enumerate(answers) if version in answer.versions]
+            made = torch.tensor([at for at, answer in enumerate(answers) if version in answer.versions])
             try:
                 weights = self._weights(version, weights)
-                found = self._learner.audit([answers[at] for at in made], weights)
-                scored |= {(at, version): logprobs for at, logprobs in zip(made, found, strict=True)}
+                readings[version] = self._learner.read_under(weights, rows, made)
             except (BadVersion, NotFound, RuntimeError) as error:
                 logger.warning(
                     "answers of %s@%d are not audited: %s", self._registry.instance, version, error
                 )
-        checked = [at for at, answer in enumerate(answers) if all((at, v) in scored for v in answer.versions)]
-        if not checked:
-            return None
-        recomputed = [scored[at, version][span] for at in checked for version, span in answers[at].spans]
-        self.latest = self._learner.parity([answers[at] for at in checked], recomputed)
-        return self.latest
+        parity = measure_parity(readings, self._learner.config)
+        self.latest = parity or self.latest
+        return parity
+
+    def weights_of(self, version: int) -> Weights | None:
+        """None once they are gone."""
+        with suppress(BadVersion, NotFound):
+            return self._weights(version, None)
+        return None
 
     def _weights(self, version: int, earlier: Weights | None) -> Weights:
         if version == self._learner.weights.version:

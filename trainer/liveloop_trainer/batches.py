@@ -1,7 +1,6 @@
 """The `ready` stream: taking a batch from it, and entering that batch in the books."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from liveloop_core.config import PolicyConfig
@@ -10,9 +9,10 @@ from liveloop_core.formats import decode
 from liveloop_core.keys import Keys
 from liveloop_core.ledger import Ledger, enter_fate, lifetime_ms
 from liveloop_core.transaction import Change
-from liveloop_policies.interfaces import Answer
+from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
-from liveloop_trainer.learner import Sample
+from liveloop_proto.v1.record_pb2 import Record
+from liveloop_trainer.samples import Sample
 
 logger = logging.getLogger(__name__)
 
@@ -25,27 +25,30 @@ class Batch:
 
 
 class Batches:
-    def __init__(
-        self, client: Redis, instance: str, config: PolicyConfig, fault: Callable[[Answer], str | None]
-    ) -> None:
-        self._client, self._config, self._fault = client, config, fault
+    def __init__(self, client: Redis, instance: str, config: PolicyConfig, scorer: Scorer) -> None:
+        self._client, self._config, self._scorer = client, config, scorer
         self._keys, self._ledger = Keys(instance), Ledger(client, instance)
 
-    def next(self) -> Batch | None:
-        """The oldest ready groups, whole. They stay in the stream until `consume` is committed."""
+    def next(self, begun: str = "") -> Batch | None:
+        """The oldest ready groups, whole. They stay in the stream until `consume` is committed.
+
+        `begun` is the last entry of a batch whose update was interrupted, which is then formed again.
+        """
         train = self._config.train
         groups: dict[str, ReadyGroup] = {}
-        answers = episodes = 0
+        answers, episodes, is_corrected = 0, 0, False
         for entry, fields in self._client.xrange(self._keys.ready, count=train.batch_size):
             groups[entry.decode()] = group = decode(ReadyGroup, fields[b"group"])
             answers += len(group.choices)
             episodes += len({choice.episode for choice in group.choices})
-            if answers >= train.batch_size and episodes > 1:
+            is_corrected |= any(choice.HasField("correction") for choice in group.choices)
+            if (answers >= train.batch_size and episodes > 1) or entry.decode() == begun:
                 return self._fill(Batch(groups))
         if not groups:
             return None
         # One episode has nothing to be compared with, but while it waits no later record can be trimmed.
-        patience_ms = max(train.max_wait * 1000, lifetime_ms(self._config) if episodes < 2 else 0)
+        is_alone = episodes < 2 and not is_corrected
+        patience_ms = max(train.max_wait * 1000, lifetime_ms(self._config) if is_alone else 0)
         waited_ms = server_time_ms(self._client) - entry_time_ms(next(iter(groups)))
         return self._fill(Batch(groups)) if waited_ms >= patience_ms else None
 
@@ -70,13 +73,25 @@ class Batches:
         )
         for number, group in enumerate(batch.groups.values()):
             for choice in group.choices:
-                record = records.get(choice.inference_id)
-                fault = self._fault(Answer(record, choice.index)) if record else "its record is gone"
-                if record and not fault:
-                    batch.samples.append(
-                        Sample(Answer(record, choice.index), choice.reward, number, choice.episode)
-                    )
+                sample = self._sample(choice, records.get(choice.inference_id), number)
+                if isinstance(sample, Sample):
+                    batch.samples.append(sample)
                 else:
-                    logger.warning("%s is dropped as invalid: %s", choice.inference_id, fault)
+                    logger.warning("%s is dropped as invalid: %s", choice.inference_id, sample)
                     batch.invalid.append(choice)
         return batch
+
+    def _sample(self, choice: ReadyChoice, record: Record | None, group: int) -> Sample | str:
+        """Or why there is none."""
+        if not record:
+            return "its record is gone"
+        if fault := self._scorer.fault(answer := Answer(record, choice.index)):
+            return fault
+        reward = choice.reward if choice.HasField("reward") else None
+        pair = self._scorer.corrected(answer, choice.correction) if choice.HasField("correction") else None
+        if pair and (fault := self._scorer.fault(pair[0])):
+            if reward is None:
+                return f"its correction cannot be scored: {fault}"
+            logger.warning("the correction of %s is left out: %s", choice.inference_id, fault)
+            pair = None
+        return Sample(answer, reward, group, choice.episode, choice.turn, choice.unfinished, pair)

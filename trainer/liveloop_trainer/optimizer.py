@@ -12,10 +12,14 @@ class Optimizer:
     """A half-precision parameter follows a float32 master, since most steps are too small to change it."""
 
     def __init__(self, parameters: dict[str, torch.nn.Parameter], state: Tensors) -> None:
+        self._parameters = parameters
+        self.load(state)
+
+    def load(self, state: Tensors) -> None:
         """An empty state starts afresh."""
         self._masters: Tensors = {}
         self._followers: Tensors = {}
-        for name, parameter in parameters.items():
+        for name, parameter in self._parameters.items():
             parameter.grad, self._masters[name] = None, parameter
             if parameter.dtype != torch.float32:
                 start = state.get(f"{name}:master", parameter.detach())
@@ -49,6 +53,10 @@ class Optimizer:
                 )
                 follower.grad = None
 
+    def discard(self) -> None:
+        """Forget the gradient."""
+        self._adam.zero_grad()
+
     @torch.no_grad()
     def step(self, rate: float, max_grad_norm: float) -> float:
         """Returns the gradient's norm before clipping."""
@@ -56,10 +64,22 @@ class Optimizer:
         self._adam.param_groups[0]["lr"] = rate
         self._adam.step()
         self._adam.zero_grad()
-        for name, follower in self._followers.items():
-            follower.copy_(self._masters[name])
+        self._follow()
         return norm.item()
+
+    @torch.no_grad()
+    def take_back(self, share: float) -> None:
+        """Undo part of the last step, which is worked out again from Adam's moments to spare a copy."""
+        group = self._adam.param_groups[0]
+        for master, moments in self._adam.state.items():
+            spread = (moments["exp_avg_sq"] / (1 - BETAS[1] ** moments["step"])).sqrt() + group["eps"]
+            master.addcdiv_(moments["exp_avg"], spread, value=share * group["lr"])
+        self._follow()
 
     @torch.no_grad()
     def is_finite(self) -> bool:
         return bool(torch.nn.utils.get_total_norm(list(self._masters.values())).isfinite())
+
+    def _follow(self) -> None:
+        for name, follower in self._followers.items():
+            follower.copy_(self._masters[name])

@@ -22,8 +22,9 @@ from liveloop_policies.weights import (
     write_tensors,
 )
 from liveloop_proto.v1.version_pb2 import Manifest, Release
-from liveloop_trainer.learner import Learner, Update
+from liveloop_trainer.learner import Learner
 from liveloop_trainer.lease import Lease
+from liveloop_trainer.samples import Update
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +76,8 @@ class Publisher:
         store, instance = self._registry.store, self._registry.instance
         components = dict(self._head.components)
         for name, weights in self._learner.weights.components.items():
-            parent = self._parent(name) if weights.lora is None and not self._chain_is_refused() else None
+            has_base = weights.lora is None and name in self._learner.scorer.components
+            parent = self._parent(name) if has_base and not self._chain_is_refused() else None
             components[name] = write_component(store, instance, version, weights, parent)
         return Manifest(
             instance=instance,
@@ -86,7 +88,7 @@ class Publisher:
             components=components,
             probes=update.probes,
             report=json.dumps(update.report | {"version": version}),
-            optimizer=write_tensors(store, f"{instance}/optimizer", self._learner.optimizer.state()),
+            optimizer=write_tensors(store, f"{instance}/optimizer", self._learner.optimizer_state()),
         )
 
     def _chain_is_refused(self) -> bool:

@@ -2,25 +2,24 @@
 
 import json
 import logging
-import math
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from statistics import fmean
-from typing import Any
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.registry import Registry
 from liveloop_core.transaction import Change
-from liveloop_core.units import now_ms
 from liveloop_trainer.audit import Auditor
 from liveloop_trainer.batches import Batch, Batches
 from liveloop_trainer.join.joiner import Joiner
-from liveloop_trainer.learner import PUBLISHED, Learner, Parity, Sample, Update, refuse_for_parity
+from liveloop_trainer.journal import StoredJournal, unfinished_update
+from liveloop_trainer.learner import Learner
 from liveloop_trainer.lease import RENEW_SECONDS, Lease
+from liveloop_trainer.parity import Parity
 from liveloop_trainer.publisher import Overtaken, Publisher
+from liveloop_trainer.reports import describe_audit, describe_update
+from liveloop_trainer.samples import PUBLISHED, Sample, Update
 
 logger = logging.getLogger(__name__)
 
@@ -30,16 +29,17 @@ _IDLE_SECONDS = 0.2
 class Training:
     def __init__(self, learner: Learner, registry: Registry, lease: Lease, config: PolicyConfig) -> None:
         self._learner, self._lease, self._config = learner, lease, config
-        self._instance = registry.instance
+        self._registry = registry
         self._auditor = Auditor(learner, registry)
+        learner.history = self._auditor.weights_of
         self._joiner = Joiner(lease, config, self._auditor.notice)
-        self._batches = Batches(lease.client, registry.instance, config, learner.scorer.fault)
+        self._batches = Batches(lease.client, registry.instance, config, learner.scorer)
         self._publisher = Publisher(learner, registry, lease, config)
         self._batch_may_be_ready, self._ended = threading.Event(), threading.Event()
 
     def run(self, stop: threading.Event) -> None:
         """Until `stop` is set. The join and the lease have threads, so that a long update delays neither."""
-        with ThreadPoolExecutor(2, f"{self._instance}-helper") as pool:
+        with ThreadPoolExecutor(2, f"{self._registry.instance}-helper") as pool:
             helpers = [pool.submit(self._repeat, self._join), pool.submit(self._repeat, self._renew)]
             try:
                 while not stop.is_set() and not any(helper.done() for helper in helpers):
@@ -56,12 +56,18 @@ class Training:
         self._publisher.follow_head()
         if parity := self._auditor.audit_arrivals():
             self._report_audit(parity)
-        if not (batch := self._batches.next()):
+        begun = unfinished_update(self._lease.client, self._lease.keys).last_entry
+        if not (batch := self._batches.next(begun)):
             return False
-        started = time.monotonic()
-        update = self._audit_batch(batch.samples) or self._learner.update(batch.samples)
-        update.report = self._report(batch, update, time.monotonic() - started)
-        self._commit(batch, update)
+        started, parent = time.monotonic(), self._learner.weights.version
+        journal = StoredJournal(self._registry, self._lease, batch, parent, self._config.train)
+        update = self._audit_batch(batch.samples) or self._learner.update(batch.samples, journal)
+        update.report["details"] = journal.save_details(update.details) if update.details else None
+        update.report = describe_update(
+            batch, update, parent, time.monotonic() - started, self._auditor.latest
+        )
+        self._commit(batch, update, journal)
+        journal.tidy()
         return True
 
     def _audit_batch(self, samples: list[Sample]) -> Update | None:
@@ -69,60 +75,41 @@ class Training:
         if not samples:
             return Update("invalid", [])
         audit_only, latest = self._config.train.learning_rate == 0, self._auditor.latest
-        in_doubt = audit_only or not latest or not latest.passed
+        in_doubt, audited = (
+            audit_only or not latest or not latest.passed,
+            Update("audited", ["audit_only"] * len(samples)),
+        )
         if in_doubt and (parity := self._auditor.audit([sample.answer for sample in samples])):
             self._report_audit(parity)
             if not parity.passed:
-                return refuse_for_parity(samples, parity)
-        return Update("audited", ["audit_only"] * len(samples)) if audit_only else None
+                return parity.refusal().enter(audited)
+        return audited if audit_only else None
 
-    def _commit(self, batch: Batch, update: Update) -> None:
+    def _commit(self, batch: Batch, update: Update, journal: StoredJournal) -> None:
+        instance = self._registry.instance
+
         def enter(change: Change, version: int | None) -> None:
             self._batches.consume(change, batch, update.fates, version)
+            journal.end(change)
             report = json.dumps(update.report | {"version": version})
             change.add("HSET", self._lease.keys.reports, "last_update", report)
 
         if update.outcome != PUBLISHED:
             enter(change := Change(), None)
             self._lease.apply(change)
-            logger.info("%s: no new version: %s", self._instance, update.report.get("reason", update.outcome))
+            logger.info("%s: no new version: %s", instance, update.report.get("reason", update.outcome))
             return
         try:
             version = self._publisher.publish(update, enter)
         except Overtaken:
-            logger.info(
-                "%s was rolled back or imported into during an update, which is made again", self._instance
-            )
+            logger.info("%s was rolled back or imported into during an update, which is made again", instance)
         else:
             reward = update.report["reward_mean"]
-            logger.info(
-                "%s@%d: %d answers, mean reward %.3g", self._instance, version, len(batch.samples), reward
-            )
-
-    def _report(self, batch: Batch, update: Update, seconds: float) -> dict[str, Any]:
-        rewards, parent = [sample.reward for sample in batch.samples], self._learner.weights.version
-        report = {
-            "outcome": update.outcome,
-            "time_ms": now_ms(),
-            "seconds": seconds,
-            "parent": parent,
-            "samples": len(rewards),
-            "fates": Counter(update.fates + ["invalid"] * len(batch.invalid)),
-            "reward_mean": fmean(rewards) if rewards else None,
-            "reward_min": min(rewards, default=None),
-            "reward_max": max(rewards, default=None),
-            "parity_error": self._auditor.latest.error if self._auditor.latest else None,
-        }
-        return _as_json(report | update.report)
+            feedback = "all corrected" if reward is None else f"mean reward {reward:.3g}"
+            logger.info("%s@%d: %d answers, %s", instance, version, len(batch.samples), feedback)
 
     def _report_audit(self, parity: Parity) -> None:
-        report = {
-            "outcome": "audited",
-            "time_ms": now_ms(),
-            "passed": parity.passed,
-            "actions": parity.actions,
-        }
-        text = json.dumps(_as_json(report | {"parity_error": parity.error, "parity_limit": parity.limit}))
+        text = json.dumps(describe_audit(parity))
         self._lease.apply(Change(commands=[("HSET", self._lease.keys.reports, "audit", text)]))
 
     def _repeat(self, action: Callable[[], None]) -> None:
@@ -136,8 +123,3 @@ class Training:
     def _renew(self) -> None:
         self._lease.renew()
         self._ended.wait(RENEW_SECONDS)
-
-
-def _as_json(report: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity."""
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in report.items()}

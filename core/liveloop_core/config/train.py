@@ -6,43 +6,88 @@ from pydantic import Field, model_validator
 
 from liveloop_core.config.section import Duration, Section
 
+_SEVERAL_STEPS = {"passes": 2, "minibatches": 4}
+_DEFAULTS_BY_ALGORITHM: dict[str, dict[str, Any]] = {
+    "ppo": _SEVERAL_STEPS,
+    "cispo": _SEVERAL_STEPS,
+    "gspo": _SEVERAL_STEPS | {"clip_range": 0.02},
+}
+
 
 class TrainConfig(Section):
-    algorithm: Literal["reinforce", "grpo"] = "reinforce"
-    """What an answer is compared with: its batch, or its group where it has one."""
+    algorithm: Literal["reinforce", "grpo", "ppo", "vtrace", "cispo", "gspo"] = "reinforce"
+    """See [training](training.md#algorithms)."""
     batch_size: int = Field(32, ge=2, le=65536)
     """Rewarded answers per update."""
     max_wait: Duration = 60.0
     """After this long a smaller batch is trained on, at a rate scaled down to its size."""
     learning_rate: float = Field(1e-4, ge=0)
-    """For Adam; with `lora_rank = 0` the default is 1e-5. At 0 the trainer only audits and reports."""
+    """For Adam. The default is a tenth of this with `lora_rank = 0`, and a quarter for `ppo`, `cispo` and
+    `gspo`. At 0 the trainer only audits and reports."""
     lora_rank: int = Field(16, ge=0, le=512)
     """The rank of the adapter on every linear layer; its alpha is twice this. 0 trains all weights."""
+    passes: int = Field(1, ge=1, le=32)
+    """Over each batch. The default is 2 for `ppo`, `cispo` and `gspo`."""
+    minibatches: int = Field(1, ge=1, le=64)
+    """Optimiser steps in a pass. The default is 4 for `ppo`, `cispo` and `gspo`."""
     micro_batch_tokens: int = Field(2048, ge=1)
     """Tokens per forward pass, a shared prefix counted once. A longer sequence goes alone."""
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradients are clipped to this norm."""
+    clip_range: float = Field(0.2, gt=0, lt=1)
+    """How far from 1 a ratio still earns its advantage, in `ppo` and `gspo`. The latter's default is 0.02."""
+    discount: float = Field(1.0, ge=0, le=1)
+    """What a reward one turn later is worth."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """In `ppo`: from 0, where a turn is judged by the critic's next value, to 1, by the rewards alone."""
     max_importance_weight: float = Field(2.0, ge=1)
-    """The cap on a token's importance weight."""
+    """The cap on an importance weight in the policy's gradient."""
+    max_value_weight: float = Field(1.0, ge=1)
+    """In `vtrace`: the cap on an importance weight in the critic's targets."""
     kl_mask: float = Field(0.5, gt=0)
     """An answer whose mean KL per token from its behaviour policy passes this is dropped as `stale`."""
+    strict_on_policy: bool = False
+    """Refuse a batch unless the version being trained made all of it, in place of correcting for its age."""
     kl_penalty: float = Field(0.0, ge=0)
     """The weight of the KL to the base model. It costs one more forward pass."""
     entropy_bonus: float = Field(0.05, ge=0)
     """The weight of the bonus that keeps sampling from collapsing."""
     entropy_cap: float = Field(0.7, ge=0)
     """A token earns the bonus only while its entropy, in nats, is below this."""
-    reject_kl: float = Field(1.0, gt=0)
-    """An update that moves the policy further than this, in mean KL per token, is undone."""
+    correction_loss: Literal["supervised", "preference"] = "supervised"
+    """Whether a user's edit is imitated, or preferred to the answer that it replaced."""
+    correction_weight: float = Field(1.0, gt=0)
+    """Of an edit in the loss, where a rewarded answer has 1."""
+    target_kl: float = Field(0.02, gt=0)
+    """An update takes no further step once its KL, averaged over the tasks, passes 1.5 times this."""
+    task_kl: float = Field(0.06, gt=0)
+    """Nor once any task's KL passes this."""
+    reject_kl: float = Field(0.15, gt=0)
+    """An update that moves any task further than this is undone."""
     parity_kl: float | None = Field(None, gt=0)
     """No batch is trained on while, in any task, the server and the trainer differ by more than this in KL.
     Unset: 1e-4 in float32, 0.01 in half precision. A larger one, as a quantised engine needs, also
     loosens the probes."""
+    deadline: Duration = Field(1800.0, gt=0)
+    """After this long an update ends with the steps that it has taken."""
+    checkpoint_interval: Duration = 60.0
+    """How often an update of several steps is saved, so that a restart goes on where it stopped."""
+    critic_learning_rate: float = Field(3e-4, gt=0)
+    """For the critic of `ppo` and `vtrace`."""
+    critic_epochs: int = Field(200, ge=1, le=10_000)
+    """The most that the critic is fitted for in one update."""
+    critic_check_every: int = Field(25, ge=1)
+    """Epochs between two checks of the critic on held-out episodes."""
+    critic_holdout: int = Field(5, ge=2)
+    """One in this many episodes of each task is held out."""
     seed: int = Field(0, ge=0, lt=2**63)
-    """Seeds the adapter's first weights."""
+    """Seeds the first weights of the adapter and the critic, and the shuffles."""
 
     @model_validator(mode="before")
     @classmethod
-    def _slow_down_for_full_weights(cls, data: Any) -> Any:
-        is_full = isinstance(data, dict) and data.get("lora_rank") == 0
-        return {"learning_rate": 1e-5} | data if is_full else data
+    def _fill_in_what_depends_on_other_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        defaults = _DEFAULTS_BY_ALGORITHM.get(str(data.get("algorithm")), {})
+        rate = (1e-5 if data.get("lora_rank") == 0 else 1e-4) / defaults.get("minibatches", 1)
+        return {"learning_rate": rate} | defaults | data

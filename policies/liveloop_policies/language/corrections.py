@@ -1,7 +1,10 @@
 """A user's edit, as an answer that can be scored."""
 
+from collections.abc import Sequence
+
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.checkpoint import Checkpoint
+from liveloop_policies.language.prompts import Prompts
 from liveloop_policies.language.teacher_forcing import delivered_tokens
 from liveloop_proto.v1.record_pb2 import (
     Alternatives,
@@ -13,36 +16,37 @@ from liveloop_proto.v1.record_pb2 import (
 )
 
 
-def corrected(answer: Answer, correction: str, checkpoint: Checkpoint) -> tuple[Answer, Answer]:
-    """The edit and the answer, under the model's own distribution: top-k might have ruled the edit out."""
-    request = answer.record.language
-    plain = LanguageInput(prompt_token_ids=request.prompt_token_ids, sampling=TokenSampling(temperature=1))
-    texts = [
-        checkpoint.tokenizer.decode(o.token_ids, skip_special_tokens=True).strip() for o in request.options
-    ]
-    if correction.strip() in texts:
-        plain.options.extend(request.options)
-        outputs = [
-            _option(at, len(texts)) for at in (texts.index(correction.strip()), answer.output.language.option)
-        ]
-    else:
-        said = list(answer.output.language.token_ids) if texts else delivered_tokens(answer)
-        edit = checkpoint.tokenizer.encode(
-            correction, add_special_tokens=False, split_special_tokens=True, verbose=False
+class Corrections:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tokenizer, self._ends = checkpoint.tokenizer, checkpoint.end_token_ids()
+        self._prompts = Prompts(self._tokenizer)
+
+    def pair(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
+        """The edit and the answer, under the model's own distribution: top-k might rule the edit out."""
+        request = answer.record.language
+        plain = LanguageInput(
+            prompt_token_ids=request.prompt_token_ids, sampling=TokenSampling(temperature=1)
         )
-        outputs = [_tokens(edit + _ending(answer, said, checkpoint)), _tokens(said)]
-    record = Record(id=answer.record.id, context=answer.record.context, language=plain, outputs=outputs)
-    return Answer(record, 0), Answer(record, 1)
+        texts = [
+            self._tokenizer.decode(o.token_ids, skip_special_tokens=True).strip() for o in request.options
+        ]
+        if correction.strip() in texts:
+            plain.options.extend(request.options)
+            positions = texts.index(correction.strip()), answer.output.language.option
+            outputs = [_option(position, len(texts)) for position in positions]
+        else:
+            said = list(answer.output.language.token_ids) if texts else delivered_tokens(answer)
+            outputs = [_tokens(self._edit(correction, request.prompt_token_ids, said)), _tokens(said)]
+        record = Record(id=answer.record.id, context=answer.record.context, language=plain, outputs=outputs)
+        return Answer(record, 0, was_sampled=False), Answer(record, 1, was_sampled=False)
 
-
-def _ending(answer: Answer, said: list[int], checkpoint: Checkpoint) -> list[int]:
-    """As the answer ended, or else as the prompt's last turn did. A completion that was cut off has no end."""
-    ends = checkpoint.end_token_ids()
-    earlier = [
-        *answer.record.language.prompt_token_ids[1:],
-        *said[-1:],
-    ]  # a first token begins, whatever it is
-    return [token for token in earlier if token in ends][-1:]
+    def _edit(self, text: str, prompt: Sequence[int], said: list[int]) -> list[int]:
+        """It ends as the answer did, or else as the prompt's last turn did. A cut completion has no end."""
+        ending = [token for token in [*prompt[1:], *said[-1:]] if token in self._ends][-1:]
+        is_joined = text[:1].isspace() or self._tokenizer.decode(prompt[-2:])[-1:].isspace()
+        return (
+            self._prompts.answer(text, "correction", is_joined=is_joined, split_special_tokens=True) + ending
+        )
 
 
 def _tokens(tokens: list[int]) -> Output:

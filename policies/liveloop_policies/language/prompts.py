@@ -72,14 +72,14 @@ class Prompts:
         prefix_marker, suffix_marker, middle_marker = self._fill_in
         return [*self._start, prefix_marker, *prompt, suffix_marker, *after, middle_marker]
 
-    def answer(self, text: str, param: str, *, is_joined: bool) -> list[int]:
+    def answer(self, text: str, param: str, *, is_joined: bool, **options: bool) -> list[int]:
         """With `is_joined`, free of the space that some tokenizers put before a text."""
         if is_joined:
             lead = self._encode("\n", param, add_special_tokens=False)
-            tokens = self._encode("\n" + text, param, add_special_tokens=False)
+            tokens = self._encode("\n" + text, param, add_special_tokens=False, **options)
             if tokens[: len(lead)] == lead:
                 return tokens[len(lead) :]
-        return self._encode(text, param, add_special_tokens=False)
+        return self._encode(text, param, add_special_tokens=False, **options)
 
     def _encode(self, text: str, param: str, **options: bool) -> list[int]:
         try:

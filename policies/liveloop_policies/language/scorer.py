@@ -10,7 +10,7 @@ from liveloop_core.config import LanguageConfig
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.language import full
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
-from liveloop_policies.language.corrections import corrected
+from liveloop_policies.language.corrections import Corrections
 from liveloop_policies.language.network import Network, shared_length
 from liveloop_policies.language.teacher_forcing import (
     continuations,
@@ -32,6 +32,7 @@ class LanguageScorer:
         self._config = config.train
         self._vocabulary = checkpoint.config.vocab_size
         self._context = checkpoint.context_limit()
+        self._corrections = Corrections(checkpoint)
         self._network = network = Network(checkpoint.load_model())
         self._trained = (
             PeftAdapter(network, config.train) if config.train.lora_rank else AllWeights(network, checkpoint)
@@ -75,7 +76,7 @@ class LanguageScorer:
             return score_answers(network, answers, self._checkpoint.grammars, since)
 
     def corrected(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
-        return corrected(answer, correction, self._checkpoint)
+        return self._corrections.pair(answer, correction)
 
     def probes(self) -> list[Record]:
         return make_probes(self._checkpoint)

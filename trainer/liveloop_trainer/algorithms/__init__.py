@@ -1,1 +1,27 @@
 """Estimators and losses: pure tensor functions, shared by every family."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from liveloop_trainer.algorithms import losses
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    estimator: Literal["batch", "group", "gae", "vtrace"]
+    loss: losses.LossFunction
+    weighs_answers_alike: bool = False  # rather than actions
+
+    @property
+    def has_critic(self) -> bool:
+        return self.estimator in ("gae", "vtrace")
+
+
+ALGORITHMS = {
+    "reinforce": Algorithm("batch", losses.cispo),
+    "grpo": Algorithm("group", losses.cispo),
+    "ppo": Algorithm("gae", losses.clipped_surrogate),
+    "vtrace": Algorithm("vtrace", losses.corrected_gradient),
+    "cispo": Algorithm("group", losses.cispo),
+    "gspo": Algorithm("group", losses.gspo, weighs_answers_alike=True),
+}

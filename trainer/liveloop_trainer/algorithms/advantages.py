@@ -9,23 +9,29 @@ MAX_ADVANTAGE = 5.0
 _RELATIVE_NOISE, _ABSOLUTE_NOISE = 1e-6, 1e-12
 
 
-def standardise(rewards: torch.Tensor) -> torch.Tensor:
-    """(r - mean) / deviation, so that rewards may come on any scale.
+def standardise(rewards: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+    """(r - mean) / deviation under these weights, so that rewards may come on any scale.
 
     A spread no larger than rounding error gives exact zeros, where dividing would blow it up to a signal.
     """
-    if rewards.ndim != 1:
-        raise ValueError(f"rewards must be a vector, not {tuple(rewards.shape)}")
-    rewards = rewards.double()
-    if not len(rewards):
-        return rewards
-    centred = rewards - rewards.mean()
-    if centred.abs().max() <= max(_RELATIVE_NOISE * rewards.abs().max().item(), _ABSOLUTE_NOISE):
+    weights = torch.ones_like(rewards) if weights is None else weights
+    if rewards.ndim != 1 or weights.shape != rewards.shape:
+        raise ValueError(f"rewards must be a vector with a weight each, not {tuple(rewards.shape)}")
+    rewards, counted = rewards.double(), weights > 0
+    if not counted.any():
         return torch.zeros_like(rewards)
-    return (centred / centred.square().mean().sqrt()).clamp(-MAX_ADVANTAGE, MAX_ADVANTAGE)
+    shares = weights.double() / weights.double().sum()
+    centred = rewards - shares @ rewards
+    if centred[counted].abs().max() <= max(
+        _RELATIVE_NOISE * rewards[counted].abs().max().item(), _ABSOLUTE_NOISE
+    ):
+        return torch.zeros_like(rewards)
+    return (centred / (shares @ centred.square()).sqrt()).clamp(-MAX_ADVANTAGE, MAX_ADVANTAGE)
 
 
-def group_relative(rewards: torch.Tensor, groups: Sequence[int], episodes: Sequence[int]) -> torch.Tensor:
+def group_relative(
+    rewards: torch.Tensor, groups: Sequence[int], episodes: Sequence[int], weights: torch.Tensor | None = None
+) -> torch.Tensor:
     """GRPO (arXiv 2402.03300): each episode's mean reward, standardised within its group.
 
     An episode alone in its group has nothing to be compared with there, so it is compared with the batch.
@@ -35,7 +41,7 @@ def group_relative(rewards: torch.Tensor, groups: Sequence[int], episodes: Seque
     members: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for position, (group, episode) in enumerate(zip(groups, episodes, strict=True)):
         members[group][episode].append(position)
-    advantages = standardise(rewards)
+    advantages = standardise(rewards, weights)
     for group_members in members.values():
         if len(group_members) > 1:
             returns = torch.stack(

@@ -17,6 +17,12 @@ def binary_kl(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return (first.exp() * (first - second) + first_rest * (first_rest / second_rest).log()).clamp(min=0)
 
 
+def estimated_kl(behaviour: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    """r - 1 - log r: never negative, and over the behaviour's actions its mean is KL(behaviour || other)."""
+    gap = other.double() - behaviour.double()
+    return gap.expm1() - gap
+
+
 def sampled_kl(logprobs: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
     """A term whose gradient is, in expectation over the policy's actions, that of KL(policy || reference)."""
     return (logprobs - reference).square() / 2

@@ -1,11 +1,22 @@
-"""Losses. Each gives one term per action, so that dividing by the batch's action count is the caller's."""
+"""Losses. Each gives one term per action, so that weighting them is the caller's.
 
-from dataclasses import dataclass
+Three policies meet here: the behaviour that made an answer, the weights that the update started from, and
+the present ones. Importance weights bridge the first two, and clipping bounds the move from the second, so
+a stale answer is not clipped for its age (decoupled PPO, arXiv 2110.00641).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
+from torch.nn.functional import logsigmoid
 
 from liveloop_core.config import TrainConfig
-from liveloop_trainer.algorithms.divergence import binary_kl, sampled_kl
+from liveloop_trainer.algorithms.divergence import sampled_kl
+from liveloop_trainer.algorithms.ragged import answer_sums
+
+PREFERENCE_SHARPNESS = 0.1
 
 
 @dataclass(frozen=True)
@@ -13,44 +24,88 @@ class LossInput:
     """Per action, the answers laid end to end; but `lengths` and `advantages` are per answer."""
 
     logprobs: torch.Tensor
-    entropy: torch.Tensor
+    start: torch.Tensor
     behaviour: torch.Tensor
-    lengths: list[int]
+    lengths: torch.Tensor
     advantages: torch.Tensor
-    base_logprobs: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
-        per_action = [self.logprobs, self.entropy, self.behaviour, self.base_logprobs]
-        if any(values is not None and values.shape != (sum(self.lengths),) for values in per_action):
-            raise ValueError(f"expected one number for each of {sum(self.lengths)} actions")
-        if self.advantages.shape != (len(self.lengths),):
+        actions = int(self.lengths.sum())
+        if any(values.shape != (actions,) for values in (self.logprobs, self.start, self.behaviour)):
+            raise ValueError(f"expected one number for each of {actions} actions")
+        if self.advantages.shape != self.lengths.shape:
             raise ValueError(f"expected one advantage for each of {len(self.lengths)} answers")
 
-
-@dataclass(frozen=True)
-class Loss:
-    terms: torch.Tensor  # per action
-    weights: torch.Tensor  # per action: the importance weight that was used
-    staleness: torch.Tensor  # per answer: the mean KL from its behaviour policy
-    kept: torch.Tensor  # per answer
+    def spread(self, per_answer: torch.Tensor) -> torch.Tensor:
+        return per_answer.repeat_interleave(self.lengths)
 
 
-def policy_gradient(inputs: LossInput, config: TrainConfig) -> Loss:
-    """REINFORCE with truncated importance weights (IMPALA, arXiv 1802.01561) and a KL mask per answer.
+class Loss(NamedTuple):
+    terms: torch.Tensor
+    clipped: torch.Tensor  # per action: whether a clip or a cap took hold
 
-    term = -m [w A log p + entropy_bonus min(H, entropy_cap) - w kl_penalty (log p - log p_base)^2 / 2]
 
-    where w = min(p / p_behaviour, max_importance_weight) carries no gradient, and m is 0 for an answer
-    whose mean KL from its behaviour policy passes `kl_mask`.
+LossFunction = Callable[[LossInput, TrainConfig], Loss]
+
+
+def importance_weights(logprobs: torch.Tensor, behaviour: torch.Tensor, config: TrainConfig) -> torch.Tensor:
+    return (logprobs.detach() - behaviour).exp().clamp(max=config.max_importance_weight)
+
+
+def cispo(inputs: LossInput, config: TrainConfig) -> Loss:
+    """CISPO (arXiv 2506.13585): -w A log p, where w = min(p / p_behaviour, cap) carries no gradient.
+
+    In a single step this is REINFORCE with truncated importance weights.
     """
-    logprobs = inputs.logprobs
-    lengths = torch.tensor(inputs.lengths, device=logprobs.device)
-    weights = (logprobs.detach() - inputs.behaviour).exp().clamp(max=config.max_importance_weight)
-    distances = binary_kl(inputs.behaviour, logprobs.detach())
-    staleness = torch.stack([answer.mean() for answer in distances.split(inputs.lengths)])
-    kept = ~(staleness > config.kl_mask)  # NaN stays in, so that the update fails loudly
-    gain = weights * inputs.advantages.repeat_interleave(lengths) * logprobs
-    gain = gain + config.entropy_bonus * inputs.entropy.clamp(max=config.entropy_cap)
-    if inputs.base_logprobs is not None:
-        gain = gain - config.kl_penalty * weights * sampled_kl(logprobs, inputs.base_logprobs)
-    return Loss(-gain * kept.repeat_interleave(lengths), weights, staleness, kept)
+    weights = importance_weights(inputs.logprobs, inputs.behaviour, config)
+    terms = -weights * inputs.spread(inputs.advantages) * inputs.logprobs
+    return Loss(terms, weights >= config.max_importance_weight)
+
+
+def corrected_gradient(inputs: LossInput, config: TrainConfig) -> Loss:
+    """For advantages that hold their importance weight already, as V-trace's do."""
+    return cispo(replace(inputs, behaviour=inputs.start), config)
+
+
+def clipped_surrogate(inputs: LossInput, config: TrainConfig) -> Loss:
+    """PPO (arXiv 1707.06347): -w min(r A, clip(r) A).
+
+    Here r = p / p_start, and w = min(p_start / p_behaviour, cap).
+    """
+    loss = _clip((inputs.logprobs - inputs.start).exp(), inputs.spread(inputs.advantages), config.clip_range)
+    return Loss(importance_weights(inputs.start, inputs.behaviour, config) * loss.terms, loss.clipped)
+
+
+def gspo(inputs: LossInput, config: TrainConfig) -> Loss:
+    """GSPO (arXiv 2507.18071): PPO's loss, with each ratio the geometric mean over its answer."""
+    means = [
+        inputs.spread(answer_sums(logprobs, inputs.lengths) / inputs.lengths)
+        for logprobs in (inputs.logprobs, inputs.start, inputs.behaviour)
+    ]
+    return clipped_surrogate(replace(inputs, logprobs=means[0], start=means[1], behaviour=means[2]), config)
+
+
+def regularisers(
+    inputs: LossInput, entropy: torch.Tensor, base: torch.Tensor | None, config: TrainConfig
+) -> torch.Tensor:
+    """-entropy_bonus min(H, entropy_cap) + kl_penalty w (log p - log p_base)^2 / 2"""
+    terms = -config.entropy_bonus * entropy.clamp(max=config.entropy_cap)
+    if base is None:
+        return terms
+    weights = importance_weights(inputs.logprobs, inputs.behaviour, config)
+    return terms + config.kl_penalty * weights * sampled_kl(inputs.logprobs, base)
+
+
+def preference(preferred: torch.Tensor, replaced: torch.Tensor) -> torch.Tensor:
+    """DPO (arXiv 2305.18290), from what each answer of a pair has gained in log-probability. One term a pair.
+
+    It is scaled so that at the start the preferred answer is pushed as a supervised loss would push it.
+    """
+    if preferred.shape != replaced.shape:
+        raise ValueError(f"the shapes {tuple(preferred.shape)} and {tuple(replaced.shape)} differ")
+    return -2 / PREFERENCE_SHARPNESS * logsigmoid(PREFERENCE_SHARPNESS * (preferred - replaced))
+
+
+def _clip(ratios: torch.Tensor, advantages: torch.Tensor, clip_range: float) -> Loss:
+    plain, clipped = ratios * advantages, ratios.clamp(1 - clip_range, 1 + clip_range) * advantages
+    return Loss(-torch.minimum(plain, clipped), clipped < plain)

@@ -1,0 +1,31 @@
+"""Giving every task an equal say. `tasks` holds a task's number for each row."""
+
+import math
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+
+Task = TypeVar("Task")
+
+
+def equal_mass(tasks: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+    """A weight for each row, such that weight times size sums to 1, and to the same for every task.
+
+    A task whose rows all have size 0 is not there.
+    """
+    if tasks.shape != sizes.shape:
+        raise ValueError(f"the shapes {tuple(tasks.shape)} and {tuple(sizes.shape)} differ")
+    totals = tasks.bincount(sizes.double())
+    return torch.where(sizes > 0, 1 / (totals[tasks] * totals.count_nonzero()), 0)
+
+
+def task_means(values: torch.Tensor, tasks: torch.Tensor, counted: torch.Tensor) -> dict[int, float]:
+    """Each task's sum, over the number of its rows that are counted."""
+    means = tasks.bincount(values.double()) / tasks.bincount(counted.double()).clamp(min=1)
+    return {task: means[task].item() for task in tasks.unique().tolist()}
+
+
+def worst(by_task: Mapping[Task, float]) -> tuple[Task, float]:
+    """The task with the largest figure. NaN counts as the largest."""
+    return max(by_task.items(), key=lambda item: (math.isnan(item[1]), item[1]))

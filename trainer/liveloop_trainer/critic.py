@@ -1,0 +1,113 @@
+"""Fitting the critic to an update's targets, for as long as that helps on episodes that it has not seen."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.functional import huber_loss
+
+from liveloop_core.config import TrainConfig
+from liveloop_policies.critic import new_critic, values
+from liveloop_policies.weights import Tensors
+from liveloop_trainer.algorithms.tasks import equal_mass
+from liveloop_trainer.optimizer import Optimizer
+
+_PATIENCE = 2  # checks without a gain
+_UNITS = ("scale", "shift")
+
+
+@dataclass(frozen=True)
+class Critic:
+    tensors: Tensors  # empty until its first fit
+    optimizer_state: Tensors
+
+
+@dataclass(frozen=True)
+class Examples:
+    features: torch.Tensor
+    targets: torch.Tensor
+    tasks: torch.Tensor
+
+    def __getitem__(self, rows: torch.Tensor) -> "Examples":
+        return Examples(self.features[rows], self.targets[rows], self.tasks[rows])
+
+    def loss(self, tensors: Tensors) -> torch.Tensor:
+        """Huber's, in units of the targets' spread, with every task counting alike."""
+        errors = (values(tensors, self.features) - self.targets) / tensors["scale"]
+        mass = equal_mass(self.tasks, torch.ones_like(self.tasks))
+        return mass @ huber_loss(errors, torch.zeros_like(errors), reduction="none")
+
+
+def held_out(episodes: Sequence[Hashable], tasks: Sequence[int], every: int) -> torch.Tensor:
+    """Whole episodes, since the turns of one share their outcome. An episode's task is its first row's."""
+    seen: Counter[int] = Counter()
+    is_held: dict[Hashable, bool] = {}
+    for episode, task in zip(episodes, tasks, strict=True):
+        if episode not in is_held:
+            seen[task] += 1
+            is_held[episode] = seen[task] % every == 0
+    return torch.tensor([is_held[episode] for episode in episodes], dtype=torch.bool)
+
+
+def fit_critic(
+    critic: Critic, examples: Examples, episodes: Sequence[Hashable], config: TrainConfig
+) -> tuple[Critic, dict[str, Any]]:
+    is_held = held_out(episodes, examples.tasks.tolist(), config.critic_holdout)
+    report: dict[str, Any] = {"episodes": len(set(episodes))}
+    if not is_held.any():
+        return critic, report | {"outcome": "too_few_episodes"}
+    seen, unseen = examples[~is_held], examples[is_held]
+    tensors = _in_units_of(seen, critic.tensors, config.seed)
+    trained = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items() if name not in _UNITS}
+    optimizer = Optimizer(trained, critic.optimizer_state)
+    tensors |= trained
+    history: list[dict[str, float]] = []
+    best = 0
+    for epoch in range(config.critic_epochs + 1):
+        loss = seen.loss(tensors)
+        if epoch % config.critic_check_every == 0 or epoch == config.critic_epochs:
+            history.append(
+                {"epoch": epoch, "loss": loss.item(), "held_out_loss": unseen.loss(tensors).item()}
+            )
+            if not math.isfinite(sum(history[-1].values())):
+                raise FloatingPointError
+            if not epoch or history[-1]["held_out_loss"] < history[best]["held_out_loss"]:
+                best = len(history) - 1
+                critic = Critic({name: t.detach().clone() for name, t in tensors.items()}, optimizer.state())
+            elif len(history) > best + _PATIENCE:
+                break
+        optimizer.accumulate(loss)
+        optimizer.step(config.critic_learning_rate, config.max_grad_norm)
+    errors, spread = (
+        values(critic.tensors, unseen.features) - unseen.targets,
+        unseen.targets.var(correction=0),
+    )
+    return critic, report | {
+        "outcome": "fitted",
+        "history": history,
+        "best_epoch": history[best]["epoch"],
+        "held_out_error": errors.abs().mean().item(),
+        "explained_variance": (1 - errors.var(correction=0) / spread).item() if spread else None,
+    }
+
+
+def _in_units_of(examples: Examples, critic: Tensors, seed: int) -> Tensors:
+    """A copy that gives the same values, but whose weights work in units of these targets (arXiv 1602.07714).
+
+    So one learning rate suits rewards on any scale. A new critic starts at their mean.
+    """
+    shift = examples.targets.mean()
+    old = critic or new_critic(examples.features.shape[1], seed) | {"shift": shift.float()}
+    errors = values(old, examples.features) - examples.targets
+    scale = torch.stack([examples.targets.std(correction=0), errors.mean().abs(), 1e-4 * shift.abs()]).max()
+    scale = scale if scale > 0 else old["scale"].double()
+    changed = {
+        "output.weight": old["output.weight"] * old["scale"] / scale,
+        "output.bias": (old["output.bias"] * old["scale"] + (old["shift"] - shift.float())) / scale,
+        "scale": scale,
+        "shift": shift,
+    }
+    return {name: tensor.to(torch.float32, copy=True) for name, tensor in (old | changed).items()}

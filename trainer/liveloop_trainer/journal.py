@@ -1,0 +1,98 @@
+"""What an update leaves behind as it goes: events, checkpoints, and tensors for inspection."""
+
+import hashlib
+import json
+import logging
+from dataclasses import asdict
+from typing import Any
+
+import safetensors.torch
+
+from liveloop_core.config import TrainConfig
+from liveloop_core.connection import Redis
+from liveloop_core.errors import BadVersion
+from liveloop_core.events import add_event
+from liveloop_core.formats import FORMAT, decode, encode
+from liveloop_core.keys import Keys
+from liveloop_core.registry import Registry
+from liveloop_core.transaction import Change
+from liveloop_core.units import now_ms
+from liveloop_policies.weights import Tensors, read_tensors, write_tensors
+from liveloop_proto.v1.ledger_pb2 import UpdateCheckpoint
+from liveloop_trainer.batches import Batch
+from liveloop_trainer.lease import Lease
+from liveloop_trainer.progress import Journal, Progress
+from liveloop_trainer.reports import as_json
+
+logger = logging.getLogger(__name__)
+
+KEPT_DETAILS = 64
+
+
+def unfinished_update(client: Redis, keys: Keys) -> UpdateCheckpoint:
+    """Blank if there is none."""
+    return decode(UpdateCheckpoint, client.hget(keys.checkpoint, "state") or b"")
+
+
+class StoredJournal(Journal):
+    def __init__(
+        self, registry: Registry, lease: Lease, batch: Batch, parent: int, config: TrainConfig
+    ) -> None:
+        self._store, self._instance, self._lease = registry.store, registry.instance, lease
+        self._batch, self._parent = batch, parent
+        self._answers = [[sample.answer.record.id, sample.answer.index] for sample in batch.samples]
+        settings = config.model_dump_json(exclude={"deadline", "checkpoint_interval"})
+        self._fingerprint = hashlib.sha256(json.dumps([parent, self._answers, settings]).encode()).hexdigest()
+        self._checkpoints = f"{self._instance}/checkpoints"
+
+    def recall(self) -> tuple[Progress, Tensors] | None:
+        checkpoint = unfinished_update(self._lease.client, self._lease.keys)
+        if checkpoint.fingerprint != self._fingerprint:
+            return None
+        try:
+            tensors = read_tensors(self._store, checkpoint.tensors)
+        except BadVersion as error:
+            logger.warning("the update of %s begins again: %s", self._instance, error)
+            return None
+        progress = Progress(**json.loads(checkpoint.progress))
+        logger.info("the update of %s goes on after step %d", self._instance, len(progress.grad_norms))
+        return progress, tensors
+
+    def save(self, progress: Progress, tensors: Tensors) -> None:
+        earlier = self._store.names(self._checkpoints)
+        checkpoint = UpdateCheckpoint(
+            fingerprint=self._fingerprint,
+            last_entry=list(self._batch.groups)[-1],
+            tensors=write_tensors(self._store, self._checkpoints, tensors),
+            progress=json.dumps(asdict(progress)),
+        )
+        self._lease.apply(
+            Change(commands=[("HSET", self._lease.keys.checkpoint, "state", encode(checkpoint))])
+        )
+        self._delete(self._checkpoints, earlier)
+
+    def note_step(self, event: dict[str, Any]) -> None:
+        heading = {"kind": "step", "time_ms": now_ms(), "parent": self._parent}
+        add_event(change := Change(), self._lease.keys, as_json(heading | event))
+        self._lease.apply(change)
+
+    def save_details(self, details: Tensors) -> str:
+        """Returns the file's path in the store."""
+        folder, tensors = f"{self._instance}/updates", dict(details)
+        answers = [self._answers[position] for position in tensors.pop("positions").tolist()]
+        metadata = {"format": str(FORMAT), "answers": json.dumps(answers)}
+        self._delete(folder, sorted(self._store.names(folder))[: 1 - KEPT_DETAILS])
+        tensors = {name: tensor.clone() for name, tensor in tensors.items()}  # safetensors takes no views
+        return self._store.put(folder, safetensors.torch.save(tensors, metadata), ".safetensors").path
+
+    def end(self, change: Change) -> None:
+        """With the commit of the batch."""
+        change.add("DEL", self._lease.keys.checkpoint)
+
+    def tidy(self) -> None:
+        """After that commit."""
+        self._delete(self._checkpoints, self._store.names(self._checkpoints))
+
+    def _delete(self, folder: str, names: list[str]) -> None:
+        for name in names:
+            self._store.delete(f"{folder}/{name}")

@@ -1,0 +1,65 @@
+"""Whether the server and the trainer compute the same policy from the same weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from liveloop_core.config import TrainConfig
+from liveloop_policies.precision import parity_kl_limit
+from liveloop_trainer.algorithms.divergence import estimated_kl
+from liveloop_trainer.algorithms.tasks import task_means, worst
+from liveloop_trainer.rows import Reading
+from liveloop_trainer.samples import Refusal
+
+
+@dataclass(frozen=True)
+class Parity:
+    error: float  # the mean absolute gap between logged and recomputed log-probabilities
+    kl: float  # in the task where it is largest
+    task: str
+    limit: float
+    actions: int
+
+    @property
+    def passed(self) -> bool:
+        return self.kl <= self.limit
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {"parity_error": self.error, "parity_kl": self.kl}
+
+    def refusal(self) -> Refusal:
+        reason = (
+            f"logged and recomputed probabilities differ by a KL of {self.kl:.2g} in the task {self.task!r}, "
+            f"past {self.limit:g}"
+        )
+        return Refusal(reason, "parity_failed")
+
+
+def measure_parity(readings: Mapping[int, Reading], config: TrainConfig) -> Parity | None:
+    """From readings of the same answers under some versions. Each counts for the actions that it made."""
+    gaps, distances, counted, tasks = [], [], [], []
+    for version, reading in readings.items():
+        rows, scores, made = reading.of, reading.scores, _made_by(version, reading)
+        logged = rows.behaviour[rows.actions(reading.rows)]
+        estimate = estimated_kl(logged, scores.logprobs)
+        gaps.append((scores.logprobs - logged)[made])
+        distances.append(torch.where(scores.behaviour_kl.isnan(), estimate, scores.behaviour_kl)[made])
+        counted.append(scores.entropy[made] != 0)
+        tasks.append(reading.tasks[made])
+    if not sum(map(len, gaps)):
+        return None
+    task, kl = worst(task_means(torch.cat(distances), torch.cat(tasks), torch.cat(counted)))
+    dtypes = {rows.scorer.dtype, *(answer.record.dtype for answer in rows.answers if answer.was_sampled)}
+    gap, limit = torch.cat(gaps), config.parity_kl or parity_kl_limit(*dtypes)
+    return Parity(gap.abs().mean().item(), kl, rows.task_names[task], limit, len(gap))
+
+
+def _made_by(version: int, reading: Reading) -> torch.Tensor:
+    made = []
+    for at in reading.rows.tolist():
+        answer = reading.of.answers[at]
+        for maker, span in answer.spans:
+            made += [maker == version and answer.was_sampled] * (span.stop - span.start)
+    return torch.tensor(made)
