@@ -21,6 +21,8 @@ _DROP_ADVICE = {
     "with rewards.missing",
     "stale": "of answers are too far from the current policy when their reward comes: reward sooner, "
     "or lower train.learning_rate",
+    "off_policy": "of answers fall in batches that train.strict_on_policy refuses: unset it, or wait for "
+    "each version before sending more",
     "undelivered": "of answers never reach their client, which disconnects first",
     "discarded": "of answers are discarded as never shown",
     "no_signal": "of answers fall in batches where all rewards are equal, which teach nothing",
