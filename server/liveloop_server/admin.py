@@ -36,7 +36,8 @@ def status(service: Service, name: str) -> Json:
     rewards = policy.config.rewards
     # Before the books, so that a request which moves on in between is counted twice, and not missed.
     ungraded = ungraded_requests(policy.client, policy.name) if rewards.graders else 0
-    release, books, reports = policy.registry.release(), policy.ledger.books(), policy.ledger.reports()
+    # The books first, so that the release and the reports hold whatever they count as trained.
+    books, release, reports = policy.ledger.books(), policy.registry.release(), policy.ledger.reports()
     evidence = Evidence(
         config=policy.config,
         books=books,
