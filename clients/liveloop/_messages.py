@@ -77,14 +77,14 @@ def _drop_type(items: list[Json] | None, implied: str) -> None:
 
 def _metadata(given: Json) -> Json:
     """Any value may come as text, and other keys are the caller's own."""
-    known = RequestMetadata.DESCRIPTOR.fields_by_name
+    known = set(RequestMetadata.DESCRIPTOR.fields_by_name) - {"extra_json"}
     fields: Json = {name: str(value) for name, value in given.items() if name in known and value is not None}
     for name, meanings in (("episode_end", _ENDINGS), ("capture", _SWITCHES)):
         if name in fields:
             fields[name] = meanings.get(fields[name].lower(), fields[name])
     if fields.get("group_size", "").isdecimal():
         fields["group_size"] = int(fields["group_size"])
-    return fields
+    return fields | {"extra": {name: value for name, value in given.items() if name not in known} or None}
 
 
 def _fill(message: Message, fields: Json, place: str) -> None:
@@ -158,7 +158,9 @@ def _read(message: Any) -> Json:
         elif isinstance(value, Message):
             value = _read(value)
         elif _is_map(field):
-            value = dict(sorted(value.items()))
+            value = {
+                key: _read(item) if isinstance(item, Message) else item for key, item in sorted(value.items())
+            }
         elif not isinstance(value, str | bytes | int | float):
             value = list(map(_read, value) if field.message_type else value)
         fields[field.name.removesuffix(_AS_TEXT)] = value

@@ -15,7 +15,7 @@ from liveloop_proto.v1.version_pb2 import Release
 _MOST = 0.5
 
 _DROP_ADVICE = {
-    "greedy": "of requests use temperature 0 or are otherwise greedy, which teaches nothing: "
+    "greedy": "of requests use temperature 0 or are otherwise greedy, so their rewards teach nothing: "
     "sample at a temperature above 0, or set explore.share",
     "no_reward": "of answers get no reward within the window: send more, or say what silence is worth "
     "with rewards.missing",

@@ -72,6 +72,15 @@ def test_new_units_keep_what_was_learned():
     torch.testing.assert_close(*(values(each.tensors, data.features) for each in (first, second)))
 
 
+def test_answers_of_a_version_with_no_critic_are_valued_by_the_present_one(folder):
+    with World(folder, algorithm="ppo", learning_rate=1e-4) as world:
+        first, late = (world.ask([world.question(10)] * 16) for _ in range(2))
+        world.learner.history = {0: world.learner.weights}.get
+        world.learn(alone(first, [100, 101] * 8))
+        update = world.learn(alone([*late, *world.ask([world.question(10)] * 16)], [100, 101] * 16))
+    assert update.details["advantages"].sign().tolist() == [-1, 1] * 16
+
+
 def test_ppo_uses_the_values_of_the_behaviour_version_whether_or_not_they_were_served(folder):
     with World(folder, algorithm="ppo", learning_rate=5e-4) as world:
 

@@ -78,19 +78,18 @@ def test_corrections_alone_teach_a_task(folder, loss, tokens):
     assert after > 0.7
 
 
-def test_a_correction_has_a_weight_of_its_own_and_lends_no_signal_to_equal_rewards(folder):
-    def learn(rewards, weight):
+def test_a_correction_has_a_weight_of_its_own_within_its_task_and_lends_no_signal_to_equal_rewards(folder):
+    def learn(rewards, tasks, weight=1.0):
         with World(folder, correction_weight=weight) as world:
-            samples = alone(world.ask([world.question(10)] * 4, ["a", "a", "a", "b"]), rewards)
+            samples = alone(world.ask([world.question(10)] * 4, tasks), rewards)
             samples[3] = replace(
                 samples[3], correction=world.learner.scorer.corrected(samples[3].answer, "C")
             )
             return world.learn(samples)
 
-    assert learn([0, 1, 1, None], 2.0).report["loss_mass"] == pytest.approx({"a": 3 / 4, "b": 2 / 4})
-    once, twice = learn([1, 1, 1, 1], 1.0), learn([1, 1, 1, 1], 2.0)
-    assert once.fates == ["no_signal"] * 3 + ["trained"]
-    assert twice.report["grad_norms"][0] == pytest.approx(2 * once.report["grad_norms"][0])
+    assert learn([0, 1, 1, None], "aaab").report["loss_mass"] == pytest.approx({"a": 0.5, "b": 0.5})
+    assert learn([0, 1, 1, None], "aaaa", 2.0).details["weights"].tolist() == pytest.approx([1 / 5] * 3)
+    assert learn([1, 1, 1, 1], "aaab").fates == ["no_signal"] * 3 + ["trained"]
 
 
 def test_a_correction_is_plain_text_that_ends_as_a_turn_does(folder):

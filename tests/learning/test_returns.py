@@ -104,6 +104,18 @@ def test_a_final_reward_flows_back_through_turns_in_any_order():
     assert found.advantages.argsort().tolist() == [1, 2, 3, 0]
 
 
+@pytest.mark.parametrize(("better", "worse"), [([1, 0, 0], [0.5, 0.5, 0.5]), ([-2.5], [-3, -2, -1])])
+def test_a_group_compares_whole_returns_however_early_their_rewards_came(better, worse):
+    samples = [
+        Sample(None, left, 0, e, turn)
+        for e, each in enumerate((better, worse))
+        for turn, left in enumerate(each)
+    ]
+    zeros = torch.zeros(len(samples))
+    found = assign_credit(samples, zeros + 1, zeros, zeros, TrainConfig(algorithm="grpo"))
+    assert found.advantages.tolist() == [1] * len(better) + [-1] * len(worse)
+
+
 def test_gae_by_hand_with_a_step_reward_and_a_final_one():
     found = credit(
         [(0, 0, 5), (0, 1, 4), (1, 0, 0)], [1.0, 2.0, 0.0], algorithm="ppo", discount=0.5, gae_lambda=0.5

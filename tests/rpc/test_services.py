@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 
 import pytest
 
-from liveloop import Client
+from liveloop import Client, LiveloopError
 from liveloop_proto.v1 import admin_pb2 as admin
 from liveloop_proto.v1 import inference_pb2 as pb
 from liveloop_server.access import Access
@@ -88,6 +88,16 @@ def test_the_admin_service_says_all_that_rest_does(start_rpc, probing_scorer):
         assert rpc.inference(answer["id"]) == rest.inference(answer["id"])
         assert rpc.resume(POLICY).keys() == rest.resume(POLICY).keys()
         wait_for(lambda: rpc.policies() == rest.policies(), "the same status between two heartbeats", 10)
+
+
+def test_a_callers_own_metadata_is_checked_alike_over_both_transports(start_rpc):
+    server, _ = start_rpc()
+    for url in (server.url, f"grpc://{server.grpc_address}"):
+        with Client(url) as client:
+            assert client.complete(POLICY, "hello", metadata={"row": [1], "task": "a"}).id
+            for own, cause in (("x" * 70_000, "bytes as JSON"), ("cut \ud83d", "surrogate|not valid JSON")):
+                with pytest.raises(LiveloopError, match=cause):
+                    client.complete(POLICY, "hello", metadata={"row": own})
 
 
 def test_refusals_carry_their_cause(start_rpc):

@@ -51,22 +51,18 @@ def test_an_outlier_has_a_bounded_advantage():
 
 
 def test_each_group_is_its_own_baseline():
-    advantages = group_relative(tensor(0, 100, 7, 1, 300, 7), [0, 1, 2, 0, 1, 2], [0, 0, 0, 1, 1, 1])
+    advantages = group_relative(
+        torch.ones(6), tensor(0, 100, 7, 1, 300, 7), [0, 1, 2, 0, 1, 2], [0, 0, 0, 1, 1, 1]
+    )
     assert advantages.tolist() == [-1, -1, 0, 1, 1, 0]
 
 
 def test_a_long_episode_counts_once_in_its_group():
-    assert group_relative(tensor(1, 2, 3, 0), [0] * 4, [0, 0, 0, 1]).tolist() == [1, 1, 1, -1]
+    assert group_relative(torch.zeros(4), tensor(2, 2, 2, 0), [0] * 4, [0, 0, 0, 1]).tolist() == [1, 1, 1, -1]
 
 
-def test_a_group_of_one_is_compared_with_the_batch():
-    assert group_relative(tensor(0, 0, 0, 0, 5), [0, 0, 1, 2, 3], [0, 1, 0, 0, 0]).tolist() == [
-        0,
-        0,
-        -0.5,
-        -0.5,
-        2,
-    ]
+def test_a_group_of_one_keeps_its_advantage_over_the_batch():
+    assert group_relative(tensor(7, 8, 9), tensor(0, 0, 5), [0, 0, 1], [0, 1, 0]).tolist() == [0, 0, 9]
 
 
 def test_binary_kl_by_hand():
@@ -151,7 +147,7 @@ def test_ragged_rows():
     ("call", "message"),
     [
         (lambda: standardise(torch.zeros(2, 2)), "must be a vector"),
-        (lambda: group_relative(tensor(1, 2), [0], [0, 1]), "one group and one episode"),
+        (lambda: group_relative(tensor(1, 2), tensor(1, 2), [0], [0, 1]), "one group and one episode"),
         (lambda: binary_kl(torch.zeros(2), torch.zeros(2, 1)), "differ"),
         (lambda: standardise(torch.zeros(2), torch.ones(1)), "a weight each"),
         (lambda: equal_mass(torch.tensor([0, 1]), torch.ones(1)), "differ"),

@@ -168,6 +168,14 @@ def test_only_stale_answers_are_dropped_as_stale(start_learner, serving):
     assert step(learner, rewarded(records)).fates == ["trained", "stale", "trained", "trained"]
 
 
+def test_a_batch_whose_only_other_reward_is_stale_has_no_signal(start_learner, serving):
+    learner = start_learner()
+    step(learner, rewarded(serving.records(4)))
+    records = serving.records(4)
+    records[0].outputs[0].logprobs[:] = [-0.01] * 3
+    assert learner.update(rewarded(records, [0, 1, 1, 1])).fates == ["stale"] + ["no_signal"] * 3
+
+
 class TestNothingMoves:
     """After an update that is not published, the learner goes on as if the batch had never come."""
 

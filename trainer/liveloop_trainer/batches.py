@@ -94,4 +94,7 @@ class Batches:
                 return f"its correction cannot be scored: {fault}"
             logger.warning("the correction of %s is left out: %s", choice.inference_id, fault)
             pair = None
+        is_unchanged = pair and pair[0].output.language == pair[1].output.language
+        if is_unchanged and self._config.train.correction_loss == "preference":
+            pair = None  # its gradient is rounding error, which Adam would scale up to a step
         return Sample(answer, reward, group, choice.episode, choice.turn, choice.unfinished, pair)

@@ -78,9 +78,11 @@ def assign_credit(
         advantages = standardise(turns.pick(estimate.advantages) + beyond_turn, weights)
         targets = turns.pick(estimate.targets) + beyond_turn
     else:
-        targets = turns.pick(gae(rewards, discounts, states, nothing, 1).targets) + beyond_turn
-        groups = [sample.group if estimator == "group" else at for at, sample in enumerate(samples)]
-        advantages = group_relative(targets, groups, [sample.episode for sample in samples], weights)
+        discounted = gae(rewards, discounts, states, nothing, 1).targets
+        advantages = standardise(targets := turns.pick(discounted) + beyond_turn, weights)
+        if estimator == "group":
+            groups, episodes = [sample.group for sample in samples], [sample.episode for sample in samples]
+            advantages = group_relative(advantages, discounted[0, turns.episodes], groups, episodes)
     # Equal rewards are no signal, though a critic's errors or a discount would make them look like one.
     return Credit(advantages * (weights > 0) * standardise(returns).any(), targets)
 

@@ -155,7 +155,7 @@ class Learner:
             else:
                 unserved.setdefault(answer.spans[0][0], []).append(row)
         for version, its_rows in unserved.items():
-            weights = (version != self.weights.version and self.history(version)) or self.weights
+            weights = self._with_critic(version)
             if critic := _critic_of(weights):
                 if weights is self.weights:
                     features = start.scores.features[its_rows]
@@ -163,6 +163,11 @@ class Learner:
                     features = self.read_under(weights, material, torch.tensor(its_rows)).scores.features
                 found[its_rows] = values(critic, features).double()
         return found
+
+    def _with_critic(self, version: int) -> Weights:
+        """A value of 0 beside the other versions' real ones would drown the rewards."""
+        earlier = self.history(version) if version != self.weights.version else None
+        return earlier if earlier and _critic_of(earlier) else self.weights
 
     def _fit_critic(self, lesson: Lesson, after: Reading) -> dict[str, Any]:
         """On the features of the new actor, beside which it will be served."""

@@ -10,10 +10,11 @@ from liveloop_core.config import TrainConfig
 from liveloop_policies.interfaces import Scorer, Scores
 from liveloop_policies.weights import Tensors
 from liveloop_trainer.algorithms import ALGORITHMS
+from liveloop_trainer.algorithms.advantages import standardise
 from liveloop_trainer.algorithms.divergence import binary_kl, effective_share
 from liveloop_trainer.algorithms.losses import importance_weights
 from liveloop_trainer.algorithms.ragged import answer_sums
-from liveloop_trainer.algorithms.tasks import equal_mass
+from liveloop_trainer.algorithms.tasks import equal_mass, scale_tasks
 from liveloop_trainer.credit import assign_credit
 from liveloop_trainer.rows import Rows
 from liveloop_trainer.samples import Sample
@@ -54,7 +55,7 @@ class Lesson:
 
     def without(self, stale: torch.Tensor) -> "Lesson":
         mass, rewarded = self.mass.index_fill(0, stale, 0), self.material.rewarded
-        mass[rewarded] *= (mass[rewarded] * self.advantages).any()
+        mass[rewarded] *= standardise(self.advantages, mass[rewarded]).any()
         return replace(self, mass=mass)
 
     def report(self, start: torch.Tensor, config: TrainConfig) -> dict[str, Any]:
@@ -108,11 +109,17 @@ def plan(material: Material, start: Scores | None, values: torch.Tensor, config:
         sizes = kept if ALGORITHMS[config.algorithm].weighs_answers_alike else kept * lengths
         weights = equal_mass(material.tasks[rewarded], sizes) * sizes
         advantages, targets = assign_credit(material.rewarded_samples, weights, values, log_ratios, config)
-        mass[rewarded] = weights / lengths * kept.sum() * advantages.any()
-    if len(edits):
-        share = config.correction_weight * len(edits)
-        mass[edits] = equal_mass(material.tasks[edits], material.lengths[edits]) * share
-    return Lesson(material, mass / max(1, int(mass.count_nonzero())), advantages, targets, values)
+        mass[rewarded] = weights / lengths * advantages.any()
+    mass[edits] = equal_mass(material.tasks[edits], material.lengths[edits])
+    return Lesson(material, _blend(material, mass, config), advantages, targets, values)
+
+
+def _blend(material: Material, mass: torch.Tensor, config: TrainConfig) -> torch.Tensor:
+    """Divide each task's share between its rewarded answers and its edits, whose masses each sum to 1."""
+    tasks, votes = material.tasks[: len(mass)], mass.sign()
+    votes[material.edits] *= config.correction_weight
+    shares = equal_mass(tasks, votes) * votes
+    return torch.cat([scale_tasks(mass[r], tasks[r], shares[r]) for r in (material.rewarded, material.edits)])
 
 
 def is_kept(staleness: torch.Tensor, config: TrainConfig) -> torch.Tensor:

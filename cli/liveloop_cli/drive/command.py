@@ -22,9 +22,7 @@ _MOST_REFUSED_IN_A_ROW = 10
 
 def drive(arguments: Namespace) -> None:
     if (arguments.url or os.environ.get("LIVELOOP_URL", "")).startswith(("grpc://", "grpcs://")):
-        raise InvalidRequest(
-            "drive needs the server's http:// URL: over gRPC it cannot see the trainer's backlog"
-        )
+        raise InvalidRequest("drive needs the server's http:// URL: a dataset's rows are REST requests")
     run = _Run(arguments, Dataset(arguments.file, arguments.field, arguments.raw))
     try:
         asyncio.run(run.all())

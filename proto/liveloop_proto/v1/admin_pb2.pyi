@@ -22,7 +22,7 @@ class GetPolicyRequest(_message.Message):
     def __init__(self, policy: _Optional[str] = ...) -> None: ...
 
 class PolicyStatus(_message.Message):
-    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis")
+    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis", "graders", "backlog")
     class Inferences(_message.Message):
         __slots__ = ("logged", "waiting", "trained", "dropped")
         class DroppedEntry(_message.Message):
@@ -50,6 +50,24 @@ class PolicyStatus(_message.Message):
         too_late: int
         orphan: int
         def __init__(self, accepted: _Optional[int] = ..., too_late: _Optional[int] = ..., orphan: _Optional[int] = ...) -> None: ...
+    class Grader(_message.Message):
+        __slots__ = ("answers", "failures", "last_failure")
+        ANSWERS_FIELD_NUMBER: _ClassVar[int]
+        FAILURES_FIELD_NUMBER: _ClassVar[int]
+        LAST_FAILURE_FIELD_NUMBER: _ClassVar[int]
+        answers: int
+        failures: int
+        last_failure: str
+        def __init__(self, answers: _Optional[int] = ..., failures: _Optional[int] = ..., last_failure: _Optional[str] = ...) -> None: ...
+    class Backlog(_message.Message):
+        __slots__ = ("ungraded_requests", "ready", "batch_size")
+        UNGRADED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+        READY_FIELD_NUMBER: _ClassVar[int]
+        BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+        ungraded_requests: int
+        ready: int
+        batch_size: int
+        def __init__(self, ungraded_requests: _Optional[int] = ..., ready: _Optional[int] = ..., batch_size: _Optional[int] = ...) -> None: ...
     class ComponentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +75,13 @@ class PolicyStatus(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class GradersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: PolicyStatus.Grader
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PolicyStatus.Grader, _Mapping]] = ...) -> None: ...
     POLICY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     COMPONENTS_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +95,8 @@ class PolicyStatus(_message.Message):
     LAST_UPDATE_JSON_FIELD_NUMBER: _ClassVar[int]
     LAST_AUDIT_JSON_FIELD_NUMBER: _ClassVar[int]
     DIAGNOSIS_FIELD_NUMBER: _ClassVar[int]
+    GRADERS_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_FIELD_NUMBER: _ClassVar[int]
     policy: str
     version: int
     components: _containers.ScalarMap[str, int]
@@ -83,7 +110,9 @@ class PolicyStatus(_message.Message):
     last_update_json: str
     last_audit_json: str
     diagnosis: str
-    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ...) -> None: ...
+    graders: _containers.MessageMap[str, PolicyStatus.Grader]
+    backlog: PolicyStatus.Backlog
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ..., graders: _Optional[_Mapping[str, PolicyStatus.Grader]] = ..., backlog: _Optional[_Union[PolicyStatus.Backlog, _Mapping]] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
     __slots__ = ("id", "version", "failed_version", "error", "held")

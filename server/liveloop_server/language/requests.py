@@ -1,6 +1,7 @@
 """OpenAI's chat and completion requests, with those of vLLM's additions that can be scored."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -69,7 +70,9 @@ class Metadata(Checked):
     def _check_size(self) -> Self:
         if self.model_extra:
             text = json.dumps(self.model_extra, ensure_ascii=False, separators=(",", ":"))
-            if (size := len(text.encode(errors="surrogatepass"))) > _MAX_OWN_METADATA:
+            if re.search("[\ud800-\udfff]", text):  # JSON can spell what UTF-8 cannot
+                raise ValueError("there is half a surrogate pair in its own keys")
+            if (size := len(text.encode())) > _MAX_OWN_METADATA:
                 raise ValueError(f"its own keys take {size} bytes as JSON, and may take {_MAX_OWN_METADATA}")
         return self
 

@@ -69,7 +69,7 @@ def _asked(request: SamplingRequest, sampler: LanguageSampler) -> Json:
     if isinstance(request, ChatRequest):
         messages = [message.for_template() for message in request.messages]
     elif isinstance(request, ResponsesRequest):
-        messages = request._messages()
+        messages = request.messages()
     prompt = next((message["content"] for message in reversed(messages) if message["role"] == "user"), "")
     if isinstance(request, CompletionRequest):
         given = request.prompt

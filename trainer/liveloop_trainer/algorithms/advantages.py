@@ -30,23 +30,21 @@ def standardise(rewards: torch.Tensor, weights: torch.Tensor | None = None) -> t
 
 
 def group_relative(
-    rewards: torch.Tensor, groups: Sequence[int], episodes: Sequence[int], weights: torch.Tensor | None = None
+    alone: torch.Tensor, returns: torch.Tensor, groups: Sequence[int], episodes: Sequence[int]
 ) -> torch.Tensor:
-    """GRPO (arXiv 2402.03300): each episode's mean reward, standardised within its group.
+    """GRPO (arXiv 2402.03300): each answer gets its episode's whole return, standardised within its group.
 
-    An episode alone in its group has nothing to be compared with there, so it is compared with the batch.
+    An episode with no other in its group has nothing to be compared with there, and keeps what `alone` says.
     """
-    if not len(rewards) == len(groups) == len(episodes):
+    if not len(alone) == len(returns) == len(groups) == len(episodes):
         raise ValueError("each reward needs one group and one episode")
     members: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for position, (group, episode) in enumerate(zip(groups, episodes, strict=True)):
         members[group][episode].append(position)
-    advantages = standardise(rewards, weights)
+    advantages = alone.to(torch.float64, copy=True)
     for group_members in members.values():
         if len(group_members) > 1:
-            returns = torch.stack(
-                [rewards[positions].double().mean() for positions in group_members.values()]
-            )
-            for positions, advantage in zip(group_members.values(), standardise(returns), strict=True):
+            compared = standardise(returns[[positions[0] for positions in group_members.values()]])
+            for positions, advantage in zip(group_members.values(), compared, strict=True):
                 advantages[positions] = advantage
     return advantages

@@ -16,8 +16,14 @@ def equal_mass(tasks: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
     """
     if tasks.shape != sizes.shape:
         raise ValueError(f"the shapes {tuple(tasks.shape)} and {tuple(sizes.shape)} differ")
-    totals = tasks.bincount(sizes.double())
+    totals = tasks.bincount(sizes.double()).double()  # with no rows it would be of integers
     return torch.where(sizes > 0, 1 / (totals[tasks] * totals.count_nonzero()), 0)
+
+
+def scale_tasks(mass: torch.Tensor, tasks: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    """From a mass that is equal for every task to one that gives each task the sum of its rows' `shares`."""
+    totals = tasks.bincount(shares)
+    return mass * totals.count_nonzero() * totals[tasks]
 
 
 def task_means(values: torch.Tensor, tasks: torch.Tensor, counted: torch.Tensor) -> dict[int, float]:

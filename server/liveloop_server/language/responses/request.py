@@ -183,7 +183,7 @@ class ResponsesRequest(SamplingRequest):
 
     def work(self, sampler: LanguageSampler) -> LanguageRequest:
         conversation = Conversation(
-            self._messages(),
+            self.messages(),
             [tool.tool() for tool in self.tools],
             self.tool_choice.mode,
             self.tool_choice.named,
@@ -206,7 +206,7 @@ class ResponsesRequest(SamplingRequest):
             "text.format": self.text.format.type != "text",
         }
 
-    def _messages(self) -> list[Json]:
+    def messages(self) -> list[Json]:
         """The items of one answer, which are reasoning, text and calls in that order, make one message."""
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         previous: AnyItem | None = None
