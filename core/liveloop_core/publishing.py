@@ -45,7 +45,7 @@ def publish(
         return releases.collect(after, config.kept_versions, served)
 
     release = registry.decide(commit, lease=lease)
-    states = KEPT_OPTIMIZER_STATES if config.train.lora_rank else _KEPT_FULL_OPTIMIZER_STATES
+    states = _KEPT_FULL_OPTIMIZER_STATES if config.has_large_versions else KEPT_OPTIMIZER_STATES
     try:
         _delete_files(registry, registry.manifests_of(known), release, states)
     except (OSError, RedisError) as error:

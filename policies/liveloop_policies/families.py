@@ -1,26 +1,37 @@
 """From a policy's config to its family's sampler or scorer."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from liveloop_core.config import LanguageConfig
-from liveloop_policies.interfaces import Sampler, Scorer
+from liveloop_core.config import AnyPolicy, ControlConfig, LanguageConfig
+from liveloop_policies.interfaces import Holder, Scorer
 
 # Imports are local, since a server has no need of the training libraries, which take seconds to load.
 
 
-def make_samplers(configs: Mapping[str, LanguageConfig]) -> dict[str, Sampler[Any, Any]]:
+def make_samplers(configs: Mapping[str, AnyPolicy]) -> dict[str, Holder]:
     """All at once, since some may share a model."""
-    from liveloop_policies.language.engines import start_samplers
+    samplers: dict[str, Holder] = {}
+    for name, config in configs.items():
+        if isinstance(config, ControlConfig):
+            from liveloop_policies.control.sampler import ControlSampler
 
-    return dict(start_samplers(configs))
+            samplers[name] = ControlSampler(config)
+    if language := {name: config for name, config in configs.items() if isinstance(config, LanguageConfig)}:
+        from liveloop_policies.language.engines import start_samplers
+
+        samplers |= start_samplers(language)
+    return {name: samplers[name] for name in configs}
 
 
-def make_sampler(config: LanguageConfig) -> Sampler[Any, Any]:
+def make_sampler(config: AnyPolicy) -> Holder:
     return make_samplers({"": config})[""]
 
 
-def make_scorer(config: LanguageConfig) -> Scorer:
+def make_scorer(config: AnyPolicy) -> Scorer:
+    if isinstance(config, ControlConfig):
+        from liveloop_policies.control.scorer import ControlScorer
+
+        return ControlScorer(config)
     from liveloop_policies.language.scorer import LanguageScorer
 
     return LanguageScorer(config)

@@ -4,7 +4,7 @@ Everything outside `liveloop_policies` sees a model as actions with log-probabil
 are tokens, denoising steps or controls.
 """
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -66,6 +66,7 @@ class Scores:
     moved: torch.Tensor  # the KL from the outline that was given, else 0
     behaviour_kl: torch.Tensor  # the KL from the logged distribution; NaN unless all of it was logged
     features: torch.Tensor  # one row per answer: what the critic reads
+    own_loss: torch.Tensor | None = None  # what a network adds to a supervised loss, with its gradient
 
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> "Scores":
@@ -107,7 +108,9 @@ class Model(Protocol):
         """Read from disk. The first full versions are stored as deltas from these."""
 
 
-class Sampler(Model, Protocol[Request_contra, Event_co]):
+class Holder(Model, Protocol):
+    """The versions that a server holds."""
+
     parameter_count: int
     holds_one_version: bool  # full weights: `load` replaces the version, even under running requests
 
@@ -129,13 +132,17 @@ class Sampler(Model, Protocol[Request_contra, Event_co]):
     def write_folder(self, weights: Weights, folder: Path, merged: bool) -> None:
         """As the family's own libraries load them."""
 
-    def begin(self, request: Request_contra, version: int) -> Rollout[Event_co]:
-        """Raise InvalidRequest or Overloaded before any work is done."""
-
     def close(self) -> None: ...
 
 
+class Sampler(Holder, Protocol[Request_contra, Event_co]):
+    def begin(self, request: Request_contra, version: int) -> Rollout[Event_co]:
+        """Raise InvalidRequest or Overloaded before any work is done."""
+
+
 class Scorer(Model, Protocol):
+    is_stepwise: bool  # each action is a decision with a reward and a value; otherwise each answer is one
+
     def load(self, weights: Weights) -> None:
         """Score under these weights from now on."""
 
@@ -150,6 +157,9 @@ class Scorer(Model, Protocol):
     def split(self, answers: Sequence[Answer]) -> list[list[int]]:
         """Positions in `answers`, divided into micro-batches."""
 
+    def observe(self, answers: Sequence[Answer]) -> bool:
+        """Add a batch to any normalisation of the inputs. Says whether that changed the policy."""
+
     def score(
         self, answers: Sequence[Answer], *, base: bool = False, since: torch.Tensor | None = None
     ) -> Scores:
@@ -160,6 +170,16 @@ class Scorer(Model, Protocol):
 
     def corrected(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
         """What its user would have had, and the answer itself, both free of any sampling settings."""
+
+    def starting_critic(
+        self, critic: Tensors, answers: Sequence[Answer], features: torch.Tensor
+    ) -> tuple[Tensors, list[str]]:
+        """The critic to fit to these answers, a new one if `critic` is empty, and its untrained tensors."""
+
+    def appraiser(
+        self, answers: Sequence[Answer], features: torch.Tensor, with_next: bool = False
+    ) -> Callable[[Tensors], torch.Tensor]:
+        """From a critic to the value of each decision. `with_next` adds the state after each segment."""
 
     def probes(self) -> list[Record]:
         """Fixed inputs and actions, free of users' data, whose log-probabilities identify a version."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from liveloop_core.config import TrainConfig
+from liveloop_core.config import UpdateConfig
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.advantages import group_relative, standardise
 from liveloop_trainer.algorithms.returns import gae, vtrace
@@ -48,7 +48,7 @@ def assign_credit(
     weights: torch.Tensor,
     values: torch.Tensor,
     log_ratios: torch.Tensor,
-    config: TrainConfig,
+    config: UpdateConfig,
 ) -> Credit:
     """Per sample: its weight in the loss, its value, and the log of its probability over its behaviour's."""
     estimator = ALGORITHMS[config.algorithm].estimator

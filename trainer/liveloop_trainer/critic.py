@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.functional import huber_loss
 
-from liveloop_core.config import TrainConfig
+from liveloop_core.config import UpdateConfig
 from liveloop_policies.critic import new_critic, values
 from liveloop_policies.weights import Tensors
 from liveloop_trainer.algorithms.tasks import equal_mass
@@ -53,7 +53,7 @@ def held_out(episodes: Sequence[Hashable], tasks: Sequence[int], every: int) -> 
 
 
 def fit_critic(
-    critic: Critic, examples: Examples, episodes: Sequence[Hashable], config: TrainConfig
+    critic: Critic, examples: Examples, episodes: Sequence[Hashable], config: UpdateConfig
 ) -> tuple[Critic, dict[str, Any]]:
     is_held = held_out(episodes, examples.tasks.tolist(), config.critic_holdout)
     report: dict[str, Any] = {"episodes": len(set(episodes))}

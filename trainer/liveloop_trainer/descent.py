@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from liveloop_core.config import TrainConfig
+from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Scores
 from liveloop_trainer.algorithms.tasks import worst
 from liveloop_trainer.gradient import Gradient, Objective
@@ -28,7 +28,7 @@ class Descent:
     """Every method may raise a Refusal, and then leaves the weights for its caller to restore."""
 
     def __init__(
-        self, lesson: Lesson, optimizer: Optimizer, config: TrainConfig, journal: Journal, began: float
+        self, lesson: Lesson, optimizer: Optimizer, config: UpdateConfig, journal: Journal, began: float
     ) -> None:
         self.progress, self.stop_reason = Progress(), "completed"
         self.latest: Reading | None = None  # the audit of the present weights

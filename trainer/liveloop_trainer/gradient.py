@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from liveloop_core.config import TrainConfig
+from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Scores
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.losses import LossInput, preference, regularisers
@@ -26,7 +26,7 @@ class Gradient:
 
 
 class Objective:
-    def __init__(self, lesson: Lesson, optimizer: Optimizer, config: TrainConfig) -> None:
+    def __init__(self, lesson: Lesson, optimizer: Optimizer, config: UpdateConfig) -> None:
         self._lesson, self._material = lesson, lesson.material
         self._optimizer, self._config = optimizer, config
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import safetensors.torch
 
-from liveloop_core.config import TrainConfig
+from liveloop_core.config import UpdateConfig
 from liveloop_core.connection import Redis
 from liveloop_core.errors import BadVersion
 from liveloop_core.events import add_event
@@ -36,7 +36,7 @@ def unfinished_update(client: Redis, keys: Keys) -> UpdateCheckpoint:
 
 class StoredJournal(Journal):
     def __init__(
-        self, registry: Registry, lease: Lease, batch: Batch, parent: int, config: TrainConfig
+        self, registry: Registry, lease: Lease, batch: Batch, parent: int, config: UpdateConfig
     ) -> None:
         self._store, self._instance, self._lease = registry.store, registry.instance, lease
         self._batch, self._parent = batch, parent

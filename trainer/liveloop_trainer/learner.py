@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from liveloop_core.config import TrainConfig
+from liveloop_core.config import UpdateConfig
 from liveloop_policies.critic import CRITIC, values
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
@@ -27,7 +27,7 @@ _CRITIC_STATE = f"{CRITIC}/"
 
 
 class Learner:
-    def __init__(self, scorer: Scorer, config: TrainConfig) -> None:
+    def __init__(self, scorer: Scorer, config: UpdateConfig) -> None:
         self.scorer, self.config = scorer, config
         self.history: Callable[[int], Weights | None] = lambda version: None  # earlier versions' weights
         self.restore(Weights(), {})

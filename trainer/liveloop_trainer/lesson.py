@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from liveloop_core.config import TrainConfig
+from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Scorer, Scores
 from liveloop_policies.weights import Tensors
 from liveloop_trainer.algorithms import ALGORITHMS
@@ -22,7 +22,7 @@ from liveloop_trainer.samples import Sample
 class Material(Rows):
     """A batch's rows: the rewarded answers, then the edits, then for a preference what each edit replaced."""
 
-    def __init__(self, scorer: Scorer, samples: Sequence[Sample], config: TrainConfig) -> None:
+    def __init__(self, scorer: Scorer, samples: Sequence[Sample], config: UpdateConfig) -> None:
         self.samples = samples
         rewarded = [at for at, sample in enumerate(samples) if sample.reward is not None]
         pairs = {at: sample.correction for at, sample in enumerate(samples) if sample.correction}
@@ -57,7 +57,7 @@ class Lesson:
         mass[rewarded] *= (mass[rewarded] * self.advantages).any()
         return replace(self, mass=mass)
 
-    def report(self, start: torch.Tensor, config: TrainConfig) -> dict[str, Any]:
+    def report(self, start: torch.Tensor, config: UpdateConfig) -> dict[str, Any]:
         """`start` holds the log-probabilities of the rewarded answers before the first step."""
         material, taught, rows = self.material, self.taught, self.material.rewarded
         totals = material.tasks[taught].bincount(self.mass[taught] * material.lengths[taught]).tolist()
@@ -90,7 +90,7 @@ class Lesson:
         }
 
 
-def plan(material: Material, start: Scores | None, values: torch.Tensor, config: TrainConfig) -> Lesson:
+def plan(material: Material, start: Scores | None, values: torch.Tensor, config: UpdateConfig) -> Lesson:
     """Without `start`, the reading before the first step, no answer is known to be stale yet."""
     rewarded, edits = material.rewarded, material.edits
     mass = torch.zeros(len(material.positions), dtype=torch.float64)
@@ -115,5 +115,5 @@ def plan(material: Material, start: Scores | None, values: torch.Tensor, config:
     return Lesson(material, mass / max(1, int(mass.count_nonzero())), advantages, targets, values)
 
 
-def is_kept(staleness: torch.Tensor, config: TrainConfig) -> torch.Tensor:
+def is_kept(staleness: torch.Tensor, config: UpdateConfig) -> torch.Tensor:
     return ~(staleness > config.kl_mask)  # NaN stays in, so that the update fails loudly

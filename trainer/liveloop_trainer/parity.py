@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from liveloop_core.config import TrainConfig
+from liveloop_core.config import UpdateConfig
 from liveloop_policies.precision import parity_kl_limit
 from liveloop_trainer.algorithms.divergence import estimated_kl
 from liveloop_trainer.algorithms.tasks import task_means, worst
@@ -37,7 +37,7 @@ class Parity:
         return Refusal(reason, "parity_failed")
 
 
-def measure_parity(readings: Mapping[int, Reading], config: TrainConfig) -> Parity | None:
+def measure_parity(readings: Mapping[int, Reading], config: UpdateConfig) -> Parity | None:
     """From readings of the same answers under some versions. Each counts for the actions that it made."""
     gaps, distances, counted, tasks = [], [], [], []
     for version, reading in readings.items():

@@ -76,7 +76,7 @@ class Publisher:
         store, instance = self._registry.store, self._registry.instance
         components = dict(self._head.components)
         for name, weights in self._learner.weights.components.items():
-            has_base = weights.lora is None and name in self._learner.scorer.components
+            has_base = self._config.has_large_versions and name in self._learner.scorer.components
             parent = self._parent(name) if has_base and not self._chain_is_refused() else None
             components[name] = write_component(store, instance, version, weights, parent)
         return Manifest(

@@ -1,8 +1,11 @@
 """The TOML config. `scripts/config-doc` writes docs/config.md from these classes."""
 
+from liveloop_core.config.control import ControlConfig
 from liveloop_core.config.graders import FunctionConfig, JudgeConfig
 from liveloop_core.config.loading import (
     MAX_CONFIG_BYTES,
+    AnyPolicy,
+    Config,
     config_for_model,
     describe_problem,
     load_config,
@@ -11,7 +14,6 @@ from liveloop_core.config.loading import (
 from liveloop_core.config.policies import (
     POLICY_NAME,
     CaptureConfig,
-    Config,
     ExploreConfig,
     LanguageConfig,
     PolicyConfig,
@@ -19,13 +21,17 @@ from liveloop_core.config.policies import (
 )
 from liveloop_core.config.rewards import RewardName, RewardsConfig, RewardValue
 from liveloop_core.config.section import Section
-from liveloop_core.config.train import TrainConfig
+from liveloop_core.config.spaces import SpaceConfig
+from liveloop_core.config.train import ControlTrainConfig, TrainConfig, UpdateConfig
 
 __all__ = [
     "MAX_CONFIG_BYTES",
     "POLICY_NAME",
+    "AnyPolicy",
     "CaptureConfig",
     "Config",
+    "ControlConfig",
+    "ControlTrainConfig",
     "ExploreConfig",
     "FunctionConfig",
     "JudgeConfig",
@@ -36,7 +42,9 @@ __all__ = [
     "RewardValue",
     "RewardsConfig",
     "Section",
+    "SpaceConfig",
     "TrainConfig",
+    "UpdateConfig",
     "config_for_model",
     "describe_problem",
     "load_config",

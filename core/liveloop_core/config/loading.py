@@ -4,16 +4,43 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
-from pydantic import ValidationError
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from liveloop_core.config.control import ControlConfig
 from liveloop_core.config.graders import FunctionConfig
-from liveloop_core.config.policies import Config, LanguageConfig
+from liveloop_core.config.policies import POLICY_NAME, LanguageConfig
+from liveloop_core.config.section import Section
 from liveloop_core.errors import ConfigError
 
 MAX_CONFIG_BYTES = 1 << 20
+
+AnyPolicy = LanguageConfig | ControlConfig
+_FAMILIES: dict[str, type[AnyPolicy]] = {"language": LanguageConfig, "control": ControlConfig}
+
+
+def _of_its_kind(table: Any) -> Any:
+    """Unlike a tagged union, this keeps the family's name out of the place that an error names."""
+    if not isinstance(table, dict):
+        return table if isinstance(table, AnyPolicy) else LanguageConfig.model_validate(table)
+    if not isinstance(kind := table.get("kind", "language"), str) or kind not in _FAMILIES:
+        raise ValueError(f"kind must be {' or '.join(map(repr, _FAMILIES))}, not {kind!r:.80}")
+    return _FAMILIES[kind].model_validate(table)
+
+
+class Config(Section):
+    policies: dict[str, Annotated[AnyPolicy, BeforeValidator(_of_its_kind)]] = Field(
+        min_length=1, max_length=64
+    )
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        for name in self.policies:
+            if not re.fullmatch(POLICY_NAME, name):
+                raise ValueError(f"the policy name {name!r} must be 1 to 64 letters, digits, '.', '_' or '-'")
+        return self
 
 
 def load_config(path: Path) -> Config:
@@ -54,7 +81,9 @@ def describe_problem(problem: ErrorDetails) -> str:
 
 
 def _find_paths(config: Config, beside: Path) -> Config:
-    def resolved(policy: LanguageConfig) -> LanguageConfig:
+    def resolved(policy: AnyPolicy) -> AnyPolicy:
+        if not isinstance(policy, LanguageConfig):
+            return policy
         # Unlike pathlib, os.path does not raise on an unknown user or an overlong name.
         folder = beside / os.path.expanduser(policy.model)
         model = str(folder.resolve()) if os.path.isdir(folder) else policy.model

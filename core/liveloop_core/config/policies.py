@@ -1,13 +1,12 @@
-"""The config as a whole, and each policy's own table."""
+"""What every policy's table has, and a language policy's."""
 
-import re
 from typing import Literal, Self
 
 from pydantic import Field, JsonValue, model_validator
 
 from liveloop_core.config.rewards import RewardsConfig
 from liveloop_core.config.section import Duration, Section
-from liveloop_core.config.train import TrainConfig
+from liveloop_core.config.train import TrainConfig, UpdateConfig
 
 POLICY_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 
@@ -21,8 +20,8 @@ class ReleaseConfig(Section):
     mode: Literal["auto", "manual"] = "auto"
     """Whether a new version is served at once, or only after `liveloop reload`."""
     keep: int | None = Field(None, ge=1, le=256)
-    """How many of the newest versions, and of those last served, keep their weights. Unset: 64 adapters,
-    or 8 of full weights."""
+    """How many of the newest versions, and of those last served, keep their weights. Unset: 64, or 8
+    of a language model's full weights."""
 
 
 class ExploreConfig(Section):
@@ -37,12 +36,17 @@ class PolicyConfig(Section):
 
     rewards: RewardsConfig = RewardsConfig()
     capture: CaptureConfig = CaptureConfig()
-    train: TrainConfig = TrainConfig()
+    train: UpdateConfig
     release: ReleaseConfig = ReleaseConfig()
 
     @property
+    def has_large_versions(self) -> bool:
+        """Whether each is a whole large model, and so travels as a delta and is served alone."""
+        return False
+
+    @property
     def kept_versions(self) -> int:
-        return self.release.keep or (64 if self.train.lora_rank else 8)
+        return self.release.keep or (8 if self.has_large_versions else 64)
 
 
 class LanguageConfig(PolicyConfig):
@@ -78,21 +82,15 @@ class LanguageConfig(PolicyConfig):
     """Sequences generated at once."""
     max_queue: int = Field(256, ge=0)
     """Sequences that may wait beyond those. Further requests get a 429."""
+    train: TrainConfig = TrainConfig()
     explore: ExploreConfig = ExploreConfig()
+
+    @property
+    def has_large_versions(self) -> bool:
+        return not self.train.lora_rank
 
     @model_validator(mode="after")
     def _check_room_for_extras(self) -> Self:
         if (extras := self.rewards.group_size - 1) > self.max_running:
             raise ValueError(f"rewards.group_size needs a max_running of at least {extras}")
-        return self
-
-
-class Config(Section):
-    policies: dict[str, LanguageConfig] = Field(min_length=1, max_length=64)
-
-    @model_validator(mode="after")
-    def _check_names(self) -> Self:
-        for name in self.policies:
-            if not re.fullmatch(POLICY_NAME, name):
-                raise ValueError(f"the policy name {name!r} must be 1 to 64 letters, digits, '.', '_' or '-'")
         return self

@@ -14,9 +14,10 @@ _DEFAULTS_BY_ALGORITHM: dict[str, dict[str, Any]] = {
 }
 
 
-class TrainConfig(Section):
-    algorithm: Literal["reinforce", "grpo", "ppo", "vtrace", "cispo", "gspo"] = "reinforce"
-    """See [training](training.md#algorithms)."""
+class UpdateConfig(Section):
+    """What every family has, with the defaults for language."""
+
+    algorithm: str
     batch_size: int = Field(32, ge=2, le=65536)
     """Rewarded answers per update."""
     max_wait: Duration = 60.0
@@ -24,14 +25,10 @@ class TrainConfig(Section):
     learning_rate: float = Field(1e-4, ge=0)
     """For Adam. The default is a tenth of this with `lora_rank = 0`, and a quarter for `ppo`, `cispo` and
     `gspo`. At 0 the trainer only audits and reports."""
-    lora_rank: int = Field(16, ge=0, le=512)
-    """The rank of the adapter on every linear layer; its alpha is twice this. 0 trains all weights."""
     passes: int = Field(1, ge=1, le=32)
     """Over each batch. The default is 2 for `ppo`, `cispo` and `gspo`."""
     minibatches: int = Field(1, ge=1, le=64)
     """Optimiser steps in a pass. The default is 4 for `ppo`, `cispo` and `gspo`."""
-    micro_batch_tokens: int = Field(2048, ge=1)
-    """Tokens per forward pass, a shared prefix counted once. A longer sequence goes alone."""
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradients are clipped to this norm."""
     clip_range: float = Field(0.2, gt=0, lt=1)
@@ -83,6 +80,15 @@ class TrainConfig(Section):
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the first weights of the adapter and the critic, and the shuffles."""
 
+
+class TrainConfig(UpdateConfig):
+    algorithm: Literal["reinforce", "grpo", "ppo", "vtrace", "cispo", "gspo"] = "reinforce"
+    """See [training](training.md#algorithms)."""
+    lora_rank: int = Field(16, ge=0, le=512)
+    """The rank of the adapter on every linear layer; its alpha is twice this. 0 trains all weights."""
+    micro_batch_tokens: int = Field(2048, ge=1)
+    """Tokens per forward pass, a shared prefix counted once. A longer sequence goes alone."""
+
     @model_validator(mode="before")
     @classmethod
     def _fill_in_what_depends_on_other_keys(cls, data: Any) -> Any:
@@ -91,3 +97,38 @@ class TrainConfig(Section):
         defaults = _DEFAULTS_BY_ALGORITHM.get(str(data.get("algorithm")), {})
         rate = (1e-5 if data.get("lora_rank") == 0 else 1e-4) / defaults.get("minibatches", 1)
         return {"learning_rate": rate} | defaults | data
+
+
+class ControlTrainConfig(UpdateConfig):
+    algorithm: Literal["ppo", "vtrace", "hindsight"] = "ppo"
+    """`hindsight` is the Decision Transformer's."""
+    batch_size: int = Field(2048, ge=2, le=65536)
+    """Steps per update."""
+    max_wait: Duration = 10.0
+    """After this long a smaller batch is trained on, at a rate scaled down to its size."""
+    learning_rate: float = Field(5e-4, ge=0)
+    """For Adam. At 0 the trainer only audits and reports."""
+    passes: int = Field(8, ge=1, le=32)
+    """Over each batch."""
+    minibatches: int = Field(8, ge=1, le=64)
+    """Optimiser steps in a pass. A minibatch holds whole segments."""
+    segment_length: int = Field(32, ge=1, le=4096)
+    """An episode is trained on in pieces of up to so many steps. Backpropagation reaches no further."""
+    discount: float = Field(0.98, ge=0, le=1)
+    """What a reward one step later is worth."""
+    gae_lambda: float = Field(0.9, ge=0, le=1)
+    """In `ppo`: from 0, where a step is judged by the critic's next value, to 1, by the rewards alone."""
+    kl_mask: float = Field(0.5, gt=0)
+    """A segment whose mean KL per step from its behaviour policy passes this is dropped as `stale`."""
+    entropy_bonus: float = Field(0.0, ge=0)
+    """The weight of a bonus that keeps the policy exploring."""
+    entropy_cap: float = Field(1e6, ge=0)
+    """A step earns the bonus only while its entropy, in nats, is below this."""
+    critic_learning_rate: float = Field(2e-3, gt=0)
+    """For the critic."""
+    critic_epochs: int = Field(75, ge=1, le=10_000)
+    """The most that the critic is fitted for in one update."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Seeds version 0 and the shuffles, so it cannot change once a policy has been served."""
+    correction_loss: Literal["supervised"] = Field("supervised", exclude=True)
+    correction_weight: float = Field(1.0, ge=1, le=1, exclude=True)

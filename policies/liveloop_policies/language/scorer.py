@@ -1,12 +1,13 @@
 """The trainer's side of a language policy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import pairwise, starmap
 
 import torch
 
 from liveloop_core.config import LanguageConfig
+from liveloop_policies.critic import new_critic, values
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.language import full
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
@@ -26,6 +27,8 @@ from liveloop_proto.v1.record_pb2 import Record
 
 
 class LanguageScorer:
+    is_stepwise = False
+
     def __init__(self, config: LanguageConfig) -> None:
         self._checkpoint = checkpoint = Checkpoint(config)
         self.base, self.dtype, self.components = checkpoint.base, checkpoint.dtype, [COMPONENT]
@@ -69,6 +72,9 @@ class LanguageScorer:
             previous = inputs[-1]
         return batches
 
+    def observe(self, answers: Sequence[Answer]) -> bool:
+        return False
+
     def score(
         self, answers: Sequence[Answer], *, base: bool = False, since: torch.Tensor | None = None
     ) -> Scores:
@@ -77,6 +83,16 @@ class LanguageScorer:
 
     def corrected(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
         return self._corrections.pair(answer, correction)
+
+    def starting_critic(
+        self, critic: Tensors, answers: Sequence[Answer], features: torch.Tensor
+    ) -> tuple[Tensors, list[str]]:
+        return critic or new_critic(features.shape[1], self._config.seed), []
+
+    def appraiser(
+        self, answers: Sequence[Answer], features: torch.Tensor, with_next: bool = False
+    ) -> Callable[[Tensors], torch.Tensor]:
+        return lambda critic: values(critic, features)
 
     def probes(self) -> list[Record]:
         return make_probes(self._checkpoint)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from liveloop_proto.v1 import tensor_pb2 as liveloop__proto_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eliveloop_proto/v1/record.proto\x12\x0bliveloop.v1\x1a\x1eliveloop_proto/v1/tensor.proto\"C\n\x0bRecordBatch\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12$\n\x07records\x18\x02 \x03(\x0b\x32\x13.liveloop.v1.Record\"\xc2\x03\n\x06Record\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06policy\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\x12\r\n\x05stage\x18\x04 \x01(\r\x12\x12\n\ncreated_ms\x18\x05 \x01(\x03\x12\x0f\n\x07version\x18\x06 \x01(\r\x12%\n\x07\x63ontext\x18\x07 \x01(\x0b\x32\x14.liveloop.v1.Context\x12+\n\nassignment\x18\x08 \x01(\x0b\x32\x17.liveloop.v1.Assignment\x12\r\n\x05\x64type\x18\t \x01(\t\x12\x10\n\x08noise_id\x18\n \x01(\x06\x12$\n\x07outputs\x18\x0b \x03(\x0b\x32\x13.liveloop.v1.Output\x12\x12\n\ntranscript\x18\x0c \x01(\t\x12\x0e\n\x06recipe\x18\r \x01(\t\x12.\n\x08language\x18\x14 \x01(\x0b\x32\x1a.liveloop.v1.LanguageInputH\x00\x12\x30\n\tdiffusion\x18\x15 \x01(\x0b\x32\x1b.liveloop.v1.DiffusionInputH\x00\x12,\n\x07\x63ontrol\x18\x16 \x01(\x0b\x32\x19.liveloop.v1.ControlInputH\x00\x42\x07\n\x05input\"T\n\tExtrasJob\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\r\n\x05\x65ntry\x18\x02 \x01(\t\x12\x14\n\x0cinference_id\x18\x03 \x01(\t\x12\x12\n\nexpires_ms\x18\x04 \x01(\x03\"\xa9\x01\n\x07\x43ontext\x12\x12\n\nepisode_id\x18\x01 \x01(\t\x12\x11\n\x04step\x18\x02 \x01(\rH\x00\x88\x01\x01\x12,\n\x0b\x65pisode_end\x18\x03 \x01(\x0e\x32\x17.liveloop.v1.EpisodeEnd\x12\x10\n\x08group_id\x18\x04 \x01(\t\x12\x12\n\ngroup_size\x18\x05 \x01(\r\x12\x0c\n\x04task\x18\x06 \x01(\t\x12\x0c\n\x04user\x18\x07 \x01(\tB\x07\n\x05_step\"O\n\nAssignment\x12\x0b\n\x03\x61rm\x18\x01 \x01(\t\x12\x17\n\x0f\x61rm_probability\x18\x02 \x01(\x01\x12\x1b\n\x13\x65xplore_probability\x18\x03 \x01(\x01\"\xe3\x02\n\x06Output\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x0e\n\x06values\x18\x02 \x03(\x02\x12\'\n\x05spans\x18\x03 \x03(\x0b\x32\x18.liveloop.v1.VersionSpan\x12\x11\n\tdelivered\x18\x04 \x01(\r\x12\x15\n\rdeterministic\x18\x05 \x01(\x08\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\x12/\n\x0c\x61lternatives\x18\x07 \x03(\x0b\x32\x19.liveloop.v1.Alternatives\x12/\n\x08language\x18\x14 \x01(\x0b\x32\x1b.liveloop.v1.LanguageOutputH\x00\x12\x31\n\tdiffusion\x18\x15 \x01(\x0b\x32\x1c.liveloop.v1.DiffusionOutputH\x00\x12-\n\x07\x63ontrol\x18\x16 \x01(\x0b\x32\x1a.liveloop.v1.ControlOutputH\x00\x42\t\n\x07\x61\x63tions\"-\n\x0bVersionSpan\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\r\"?\n\x0c\x41lternatives\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x08\"}\n\rLanguageInput\x12\x18\n\x10prompt_token_ids\x18\x01 \x03(\r\x12,\n\x08sampling\x18\x02 \x01(\x0b\x32\x1a.liveloop.v1.TokenSampling\x12$\n\x07options\x18\x03 \x03(\x0b\x32\x13.liveloop.v1.Option\"\x1b\n\x06Option\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\xe7\x02\n\rTokenSampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x18\n\x10presence_penalty\x18\x04 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12=\n\nlogit_bias\x18\x07 \x03(\x0b\x32).liveloop.v1.TokenSampling.LogitBiasEntry\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x00\x88\x01\x01\x12\x12\n\nmax_tokens\x18\t \x01(\r\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x0f\n\x07grammar\x18\x0b \x01(\t\x12\x12\n\nignore_eos\x18\x0c \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x07\n\x05_seed\"[\n\x0eLanguageOutput\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12&\n\x08supports\x18\x02 \x03(\x0b\x32\x14.liveloop.v1.Support\x12\x0e\n\x06option\x18\x03 \x01(\r\"$\n\x07Support\x12\x0c\n\x04size\x18\x01 \x01(\r\x12\x0b\n\x03ids\x18\x02 \x03(\r\"\xc0\x02\n\x0e\x44iffusionInput\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\x43\n\x0c\x63onditioning\x18\x02 \x03(\x0b\x32-.liveloop.v1.DiffusionInput.ConditioningEntry\x12;\n\x08settings\x18\x03 \x03(\x0b\x32).liveloop.v1.DiffusionInput.SettingsEntry\x12\x11\n\tstep_rule\x18\x04 \x01(\t\x12\x0e\n\x06sigmas\x18\x05 \x03(\x01\x1aH\n\x11\x43onditioningEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.liveloop.v1.Tensor:\x02\x38\x01\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"^\n\x0f\x44iffusionOutput\x12)\n\x05steps\x18\x01 \x03(\x0b\x32\x1a.liveloop.v1.DenoisingStep\x12 \n\x05media\x18\x02 \x01(\x0b\x32\x11.liveloop.v1.Blob\"z\n\rDenoisingStep\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\tcomponent\x18\x02 \x01(\t\x12#\n\x06\x62\x65\x66ore\x18\x03 \x01(\x0b\x32\x13.liveloop.v1.Tensor\x12\"\n\x05\x61\x66ter\x18\x04 \x01(\x0b\x32\x13.liveloop.v1.Tensor\"\xee\x04\n\x0c\x43ontrolInput\x12?\n\x0bobservation\x18\x01 \x03(\x0b\x32*.liveloop.v1.ControlInput.ObservationEntry\x12\x33\n\x05state\x18\x02 \x03(\x0b\x32$.liveloop.v1.ControlInput.StateEntry\x12(\n\x0b\x61\x63tion_mask\x18\x03 \x01(\x0b\x32\x13.liveloop.v1.Tensor\x12L\n\x12\x63ritic_observation\x18\x04 \x03(\x0b\x32\x30.liveloop.v1.ControlInput.CriticObservationEntry\x12\x1c\n\x0fprevious_reward\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x35\n\x18previous_executed_action\x18\x06 \x01(\x0b\x32\x13.liveloop.v1.Tensor\x12\x1a\n\rtarget_return\x18\x07 \x01(\x01H\x01\x88\x01\x01\x1aG\n\x10ObservationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.liveloop.v1.Tensor:\x02\x38\x01\x1a\x41\n\nStateEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.liveloop.v1.Tensor:\x02\x38\x01\x1aM\n\x16\x43riticObservationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.liveloop.v1.Tensor:\x02\x38\x01\x42\x12\n\x10_previous_rewardB\x10\n\x0e_target_return\"\xc8\x02\n\rControlOutput\x12#\n\x06\x61\x63tion\x18\x01 \x01(\x0b\x32\x13.liveloop.v1.Tensor\x12\x42\n\x0c\x64istribution\x18\x02 \x03(\x0b\x32,.liveloop.v1.ControlOutput.DistributionEntry\x12=\n\nnext_state\x18\x03 \x03(\x0b\x32).liveloop.v1.ControlOutput.NextStateEntry\x1aH\n\x11\x44istributionEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.liveloop.v1.Tensor:\x02\x38\x01\x1a\x45\n\x0eNextStateEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.liveloop.v1.Tensor:\x02\x38\x01*Y\n\nEpisodeEnd\x12\x14\n\x10\x45PISODE_END_NONE\x10\x00\x12\x1a\n\x16\x45PISODE_END_TERMINATED\x10\x01\x12\x19\n\x15\x45PISODE_END_TRUNCATED\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1eliveloop_proto/v1/record.proto\x12\x0bliveloop.v1\x1a\x1eliveloop_proto/v1/tensor.proto\"C\n\x0bRecordBatch\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12$\n\x07records\x18\x02 \x03(\x0b\x32\x13.liveloop.v1.Record\"\xc2\x03\n\x06Record\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06policy\x18\x02 \x01(\t\x12\x10\n\x08instance\x18\x03 \x01(\t\x12\r\n\x05stage\x18\x04 \x01(\r\x12\x12\n\ncreated_ms\x18\x05 \x01(\x03\x12\x0f\n\x07version\x18\x06 \x01(\r\x12%\n\x07\x63ontext\x18\x07 \x01(\x0b\x32\x14.liveloop.v1.Context\x12+\n\nassignment\x18\x08 \x01(\x0b\x32\x17.liveloop.v1.Assignment\x12\r\n\x05\x64type\x18\t \x01(\t\x12\x10\n\x08noise_id\x18\n \x01(\x06\x12$\n\x07outputs\x18\x0b \x03(\x0b\x32\x13.liveloop.v1.Output\x12\x12\n\ntranscript\x18\x0c \x01(\t\x12\x0e\n\x06recipe\x18\r \x01(\t\x12.\n\x08language\x18\x14 \x01(\x0b\x32\x1a.liveloop.v1.LanguageInputH\x00\x12\x30\n\tdiffusion\x18\x15 \x01(\x0b\x32\x1b.liveloop.v1.DiffusionInputH\x00\x12,\n\x07\x63ontrol\x18\x16 \x01(\x0b\x32\x19.liveloop.v1.ControlInputH\x00\x42\x07\n\x05input\"T\n\tExtrasJob\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\r\n\x05\x65ntry\x18\x02 \x01(\t\x12\x14\n\x0cinference_id\x18\x03 \x01(\t\x12\x12\n\nexpires_ms\x18\x04 \x01(\x03\"\xa9\x01\n\x07\x43ontext\x12\x12\n\nepisode_id\x18\x01 \x01(\t\x12\x11\n\x04step\x18\x02 \x01(\rH\x00\x88\x01\x01\x12,\n\x0b\x65pisode_end\x18\x03 \x01(\x0e\x32\x17.liveloop.v1.EpisodeEnd\x12\x10\n\x08group_id\x18\x04 \x01(\t\x12\x12\n\ngroup_size\x18\x05 \x01(\r\x12\x0c\n\x04task\x18\x06 \x01(\t\x12\x0c\n\x04user\x18\x07 \x01(\tB\x07\n\x05_step\"O\n\nAssignment\x12\x0b\n\x03\x61rm\x18\x01 \x01(\t\x12\x17\n\x0f\x61rm_probability\x18\x02 \x01(\x01\x12\x1b\n\x13\x65xplore_probability\x18\x03 \x01(\x01\"\xd9\x02\n\x06Output\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x0e\n\x06values\x18\x02 \x03(\x02\x12\'\n\x05spans\x18\x03 \x03(\x0b\x32\x18.liveloop.v1.VersionSpan\x12\x11\n\tdelivered\x18\x04 \x01(\r\x12\x15\n\rdeterministic\x18\x05 \x01(\x08\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\x12/\n\x0c\x61lternatives\x18\x07 \x03(\x0b\x32\x19.liveloop.v1.Alternatives\x12\x0f\n\x07rewards\x18\x08 \x03(\x01\x12\x12\n\nuncredited\x18\t \x03(\r\x12/\n\x08language\x18\x14 \x01(\x0b\x32\x1b.liveloop.v1.LanguageOutputH\x00\x12\x31\n\tdiffusion\x18\x15 \x01(\x0b\x32\x1c.liveloop.v1.DiffusionOutputH\x00\x42\t\n\x07\x61\x63tions\"-\n\x0bVersionSpan\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\r\"?\n\x0c\x41lternatives\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\x10\n\x08\x63omplete\x18\x03 \x01(\x08\"}\n\rLanguageInput\x12\x18\n\x10prompt_token_ids\x18\x01 \x03(\r\x12,\n\x08sampling\x18\x02 \x01(\x0b\x32\x1a.liveloop.v1.TokenSampling\x12$\n\x07options\x18\x03 \x03(\x0b\x32\x13.liveloop.v1.Option\"\x1b\n\x06Option\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\xe7\x02\n\rTokenSampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x18\n\x10presence_penalty\x18\x04 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x05 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12=\n\nlogit_bias\x18\x07 \x03(\x0b\x32).liveloop.v1.TokenSampling.LogitBiasEntry\x12\x11\n\x04seed\x18\x08 \x01(\x03H\x00\x88\x01\x01\x12\x12\n\nmax_tokens\x18\t \x01(\r\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x0f\n\x07grammar\x18\x0b \x01(\t\x12\x12\n\nignore_eos\x18\x0c \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x07\n\x05_seed\"[\n\x0eLanguageOutput\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12&\n\x08supports\x18\x02 \x03(\x0b\x32\x14.liveloop.v1.Support\x12\x0e\n\x06option\x18\x03 \x01(\r\"$\n\x07Support\x12\x0c\n\x04size\x18\x01 \x01(\r\x12\x0b\n\x03ids\x18\x02 \x03(\r\"\xc0\x02\n\x0e\x44iffusionInput\x12\x0e\n\x06prompt\x18\x01 \x01(\t\x12\x43\n\x0c\x63onditioning\x18\x02 \x03(\x0b\x32-.liveloop.v1.DiffusionInput.ConditioningEntry\x12;\n\x08settings\x18\x03 \x03(\x0b\x32).liveloop.v1.DiffusionInput.SettingsEntry\x12\x11\n\tstep_rule\x18\x04 \x01(\t\x12\x0e\n\x06sigmas\x18\x05 \x03(\x01\x1aH\n\x11\x43onditioningEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.liveloop.v1.Tensor:\x02\x38\x01\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"^\n\x0f\x44iffusionOutput\x12)\n\x05steps\x18\x01 \x03(\x0b\x32\x1a.liveloop.v1.DenoisingStep\x12 \n\x05media\x18\x02 \x01(\x0b\x32\x11.liveloop.v1.Blob\"z\n\rDenoisingStep\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\tcomponent\x18\x02 \x01(\t\x12#\n\x06\x62\x65\x66ore\x18\x03 \x01(\x0b\x32\x13.liveloop.v1.Tensor\x12\"\n\x05\x61\x66ter\x18\x04 \x01(\x0b\x32\x13.liveloop.v1.Tensor\"f\n\x0c\x43ontrolInput\x12$\n\x07\x63olumns\x18\x01 \x03(\x0b\x32\x13.liveloop.v1.Column\x12\x0c\n\x04rows\x18\x02 \x01(\x0c\x12\x13\n\x0b\x65pisode_ids\x18\x03 \x03(\t\x12\r\n\x05tasks\x18\x04 \x03(\t\"4\n\x06\x43olumn\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\r*Y\n\nEpisodeEnd\x12\x14\n\x10\x45PISODE_END_NONE\x10\x00\x12\x1a\n\x16\x45PISODE_END_TERMINATED\x10\x01\x12\x19\n\x15\x45PISODE_END_TRUNCATED\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,18 +38,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DIFFUSIONINPUT_CONDITIONINGENTRY']._serialized_options = b'8\001'
   _globals['_DIFFUSIONINPUT_SETTINGSENTRY']._loaded_options = None
   _globals['_DIFFUSIONINPUT_SETTINGSENTRY']._serialized_options = b'8\001'
-  _globals['_CONTROLINPUT_OBSERVATIONENTRY']._loaded_options = None
-  _globals['_CONTROLINPUT_OBSERVATIONENTRY']._serialized_options = b'8\001'
-  _globals['_CONTROLINPUT_STATEENTRY']._loaded_options = None
-  _globals['_CONTROLINPUT_STATEENTRY']._serialized_options = b'8\001'
-  _globals['_CONTROLINPUT_CRITICOBSERVATIONENTRY']._loaded_options = None
-  _globals['_CONTROLINPUT_CRITICOBSERVATIONENTRY']._serialized_options = b'8\001'
-  _globals['_CONTROLOUTPUT_DISTRIBUTIONENTRY']._loaded_options = None
-  _globals['_CONTROLOUTPUT_DISTRIBUTIONENTRY']._serialized_options = b'8\001'
-  _globals['_CONTROLOUTPUT_NEXTSTATEENTRY']._loaded_options = None
-  _globals['_CONTROLOUTPUT_NEXTSTATEENTRY']._serialized_options = b'8\001'
-  _globals['_EPISODEEND']._serialized_start=3558
-  _globals['_EPISODEEND']._serialized_end=3647
+  _globals['_EPISODEEND']._serialized_start=2750
+  _globals['_EPISODEEND']._serialized_end=2839
   _globals['_RECORDBATCH']._serialized_start=79
   _globals['_RECORDBATCH']._serialized_end=146
   _globals['_RECORD']._serialized_start=149
@@ -61,45 +51,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ASSIGNMENT']._serialized_start=859
   _globals['_ASSIGNMENT']._serialized_end=938
   _globals['_OUTPUT']._serialized_start=941
-  _globals['_OUTPUT']._serialized_end=1296
-  _globals['_VERSIONSPAN']._serialized_start=1298
-  _globals['_VERSIONSPAN']._serialized_end=1343
-  _globals['_ALTERNATIVES']._serialized_start=1345
-  _globals['_ALTERNATIVES']._serialized_end=1408
-  _globals['_LANGUAGEINPUT']._serialized_start=1410
-  _globals['_LANGUAGEINPUT']._serialized_end=1535
-  _globals['_OPTION']._serialized_start=1537
-  _globals['_OPTION']._serialized_end=1564
-  _globals['_TOKENSAMPLING']._serialized_start=1567
-  _globals['_TOKENSAMPLING']._serialized_end=1926
-  _globals['_TOKENSAMPLING_LOGITBIASENTRY']._serialized_start=1869
-  _globals['_TOKENSAMPLING_LOGITBIASENTRY']._serialized_end=1917
-  _globals['_LANGUAGEOUTPUT']._serialized_start=1928
-  _globals['_LANGUAGEOUTPUT']._serialized_end=2019
-  _globals['_SUPPORT']._serialized_start=2021
-  _globals['_SUPPORT']._serialized_end=2057
-  _globals['_DIFFUSIONINPUT']._serialized_start=2060
-  _globals['_DIFFUSIONINPUT']._serialized_end=2380
-  _globals['_DIFFUSIONINPUT_CONDITIONINGENTRY']._serialized_start=2259
-  _globals['_DIFFUSIONINPUT_CONDITIONINGENTRY']._serialized_end=2331
-  _globals['_DIFFUSIONINPUT_SETTINGSENTRY']._serialized_start=2333
-  _globals['_DIFFUSIONINPUT_SETTINGSENTRY']._serialized_end=2380
-  _globals['_DIFFUSIONOUTPUT']._serialized_start=2382
-  _globals['_DIFFUSIONOUTPUT']._serialized_end=2476
-  _globals['_DENOISINGSTEP']._serialized_start=2478
-  _globals['_DENOISINGSTEP']._serialized_end=2600
-  _globals['_CONTROLINPUT']._serialized_start=2603
-  _globals['_CONTROLINPUT']._serialized_end=3225
-  _globals['_CONTROLINPUT_OBSERVATIONENTRY']._serialized_start=2970
-  _globals['_CONTROLINPUT_OBSERVATIONENTRY']._serialized_end=3041
-  _globals['_CONTROLINPUT_STATEENTRY']._serialized_start=3043
-  _globals['_CONTROLINPUT_STATEENTRY']._serialized_end=3108
-  _globals['_CONTROLINPUT_CRITICOBSERVATIONENTRY']._serialized_start=3110
-  _globals['_CONTROLINPUT_CRITICOBSERVATIONENTRY']._serialized_end=3187
-  _globals['_CONTROLOUTPUT']._serialized_start=3228
-  _globals['_CONTROLOUTPUT']._serialized_end=3556
-  _globals['_CONTROLOUTPUT_DISTRIBUTIONENTRY']._serialized_start=3413
-  _globals['_CONTROLOUTPUT_DISTRIBUTIONENTRY']._serialized_end=3485
-  _globals['_CONTROLOUTPUT_NEXTSTATEENTRY']._serialized_start=3487
-  _globals['_CONTROLOUTPUT_NEXTSTATEENTRY']._serialized_end=3556
+  _globals['_OUTPUT']._serialized_end=1286
+  _globals['_VERSIONSPAN']._serialized_start=1288
+  _globals['_VERSIONSPAN']._serialized_end=1333
+  _globals['_ALTERNATIVES']._serialized_start=1335
+  _globals['_ALTERNATIVES']._serialized_end=1398
+  _globals['_LANGUAGEINPUT']._serialized_start=1400
+  _globals['_LANGUAGEINPUT']._serialized_end=1525
+  _globals['_OPTION']._serialized_start=1527
+  _globals['_OPTION']._serialized_end=1554
+  _globals['_TOKENSAMPLING']._serialized_start=1557
+  _globals['_TOKENSAMPLING']._serialized_end=1916
+  _globals['_TOKENSAMPLING_LOGITBIASENTRY']._serialized_start=1859
+  _globals['_TOKENSAMPLING_LOGITBIASENTRY']._serialized_end=1907
+  _globals['_LANGUAGEOUTPUT']._serialized_start=1918
+  _globals['_LANGUAGEOUTPUT']._serialized_end=2009
+  _globals['_SUPPORT']._serialized_start=2011
+  _globals['_SUPPORT']._serialized_end=2047
+  _globals['_DIFFUSIONINPUT']._serialized_start=2050
+  _globals['_DIFFUSIONINPUT']._serialized_end=2370
+  _globals['_DIFFUSIONINPUT_CONDITIONINGENTRY']._serialized_start=2249
+  _globals['_DIFFUSIONINPUT_CONDITIONINGENTRY']._serialized_end=2321
+  _globals['_DIFFUSIONINPUT_SETTINGSENTRY']._serialized_start=2323
+  _globals['_DIFFUSIONINPUT_SETTINGSENTRY']._serialized_end=2370
+  _globals['_DIFFUSIONOUTPUT']._serialized_start=2372
+  _globals['_DIFFUSIONOUTPUT']._serialized_end=2466
+  _globals['_DENOISINGSTEP']._serialized_start=2468
+  _globals['_DENOISINGSTEP']._serialized_end=2590
+  _globals['_CONTROLINPUT']._serialized_start=2592
+  _globals['_CONTROLINPUT']._serialized_end=2694
+  _globals['_COLUMN']._serialized_start=2696
+  _globals['_COLUMN']._serialized_end=2748
 # @@protoc_insertion_point(module_scope)

@@ -101,7 +101,7 @@ class Assignment(_message.Message):
     def __init__(self, arm: _Optional[str] = ..., arm_probability: _Optional[float] = ..., explore_probability: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("logprobs", "values", "spans", "delivered", "deterministic", "finish_reason", "alternatives", "language", "diffusion", "control")
+    __slots__ = ("logprobs", "values", "spans", "delivered", "deterministic", "finish_reason", "alternatives", "rewards", "uncredited", "language", "diffusion")
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
@@ -109,9 +109,10 @@ class Output(_message.Message):
     DETERMINISTIC_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
+    REWARDS_FIELD_NUMBER: _ClassVar[int]
+    UNCREDITED_FIELD_NUMBER: _ClassVar[int]
     LANGUAGE_FIELD_NUMBER: _ClassVar[int]
     DIFFUSION_FIELD_NUMBER: _ClassVar[int]
-    CONTROL_FIELD_NUMBER: _ClassVar[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
     values: _containers.RepeatedScalarFieldContainer[float]
     spans: _containers.RepeatedCompositeFieldContainer[VersionSpan]
@@ -119,10 +120,11 @@ class Output(_message.Message):
     deterministic: bool
     finish_reason: str
     alternatives: _containers.RepeatedCompositeFieldContainer[Alternatives]
+    rewards: _containers.RepeatedScalarFieldContainer[float]
+    uncredited: _containers.RepeatedScalarFieldContainer[int]
     language: LanguageOutput
     diffusion: DiffusionOutput
-    control: ControlOutput
-    def __init__(self, logprobs: _Optional[_Iterable[float]] = ..., values: _Optional[_Iterable[float]] = ..., spans: _Optional[_Iterable[_Union[VersionSpan, _Mapping]]] = ..., delivered: _Optional[int] = ..., deterministic: bool = ..., finish_reason: _Optional[str] = ..., alternatives: _Optional[_Iterable[_Union[Alternatives, _Mapping]]] = ..., language: _Optional[_Union[LanguageOutput, _Mapping]] = ..., diffusion: _Optional[_Union[DiffusionOutput, _Mapping]] = ..., control: _Optional[_Union[ControlOutput, _Mapping]] = ...) -> None: ...
+    def __init__(self, logprobs: _Optional[_Iterable[float]] = ..., values: _Optional[_Iterable[float]] = ..., spans: _Optional[_Iterable[_Union[VersionSpan, _Mapping]]] = ..., delivered: _Optional[int] = ..., deterministic: bool = ..., finish_reason: _Optional[str] = ..., alternatives: _Optional[_Iterable[_Union[Alternatives, _Mapping]]] = ..., rewards: _Optional[_Iterable[float]] = ..., uncredited: _Optional[_Iterable[int]] = ..., language: _Optional[_Union[LanguageOutput, _Mapping]] = ..., diffusion: _Optional[_Union[DiffusionOutput, _Mapping]] = ...) -> None: ...
 
 class VersionSpan(_message.Message):
     __slots__ = ("start", "version")
@@ -260,64 +262,23 @@ class DenoisingStep(_message.Message):
     def __init__(self, index: _Optional[int] = ..., component: _Optional[str] = ..., before: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., after: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class ControlInput(_message.Message):
-    __slots__ = ("observation", "state", "action_mask", "critic_observation", "previous_reward", "previous_executed_action", "target_return")
-    class ObservationEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: _tensor_pb2.Tensor
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
-    class StateEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: _tensor_pb2.Tensor
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
-    class CriticObservationEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: _tensor_pb2.Tensor
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
-    OBSERVATION_FIELD_NUMBER: _ClassVar[int]
-    STATE_FIELD_NUMBER: _ClassVar[int]
-    ACTION_MASK_FIELD_NUMBER: _ClassVar[int]
-    CRITIC_OBSERVATION_FIELD_NUMBER: _ClassVar[int]
-    PREVIOUS_REWARD_FIELD_NUMBER: _ClassVar[int]
-    PREVIOUS_EXECUTED_ACTION_FIELD_NUMBER: _ClassVar[int]
-    TARGET_RETURN_FIELD_NUMBER: _ClassVar[int]
-    observation: _containers.MessageMap[str, _tensor_pb2.Tensor]
-    state: _containers.MessageMap[str, _tensor_pb2.Tensor]
-    action_mask: _tensor_pb2.Tensor
-    critic_observation: _containers.MessageMap[str, _tensor_pb2.Tensor]
-    previous_reward: float
-    previous_executed_action: _tensor_pb2.Tensor
-    target_return: float
-    def __init__(self, observation: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., state: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., action_mask: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., critic_observation: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., previous_reward: _Optional[float] = ..., previous_executed_action: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., target_return: _Optional[float] = ...) -> None: ...
+    __slots__ = ("columns", "rows", "episode_ids", "tasks")
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_IDS_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.RepeatedCompositeFieldContainer[Column]
+    rows: bytes
+    episode_ids: _containers.RepeatedScalarFieldContainer[str]
+    tasks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., rows: _Optional[bytes] = ..., episode_ids: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[str]] = ...) -> None: ...
 
-class ControlOutput(_message.Message):
-    __slots__ = ("action", "distribution", "next_state")
-    class DistributionEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: _tensor_pb2.Tensor
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
-    class NextStateEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: _tensor_pb2.Tensor
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
-    ACTION_FIELD_NUMBER: _ClassVar[int]
-    DISTRIBUTION_FIELD_NUMBER: _ClassVar[int]
-    NEXT_STATE_FIELD_NUMBER: _ClassVar[int]
-    action: _tensor_pb2.Tensor
-    distribution: _containers.MessageMap[str, _tensor_pb2.Tensor]
-    next_state: _containers.MessageMap[str, _tensor_pb2.Tensor]
-    def __init__(self, action: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., distribution: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., next_state: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ...) -> None: ...
+class Column(_message.Message):
+    __slots__ = ("name", "dtype", "shape")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import logsigmoid
 
-from liveloop_core.config import TrainConfig
+from liveloop_core.config import UpdateConfig
 from liveloop_trainer.algorithms.divergence import sampled_kl
 from liveloop_trainer.algorithms.ragged import answer_sums
 
@@ -45,14 +45,14 @@ class Loss(NamedTuple):
     clipped: torch.Tensor  # per action: whether a clip or a cap took hold
 
 
-LossFunction = Callable[[LossInput, TrainConfig], Loss]
+LossFunction = Callable[[LossInput, UpdateConfig], Loss]
 
 
-def importance_weights(logprobs: torch.Tensor, behaviour: torch.Tensor, config: TrainConfig) -> torch.Tensor:
+def importance_weights(logprobs: torch.Tensor, behaviour: torch.Tensor, config: UpdateConfig) -> torch.Tensor:
     return (logprobs.detach() - behaviour).exp().clamp(max=config.max_importance_weight)
 
 
-def cispo(inputs: LossInput, config: TrainConfig) -> Loss:
+def cispo(inputs: LossInput, config: UpdateConfig) -> Loss:
     """CISPO (arXiv 2506.13585): -w A log p, where w = min(p / p_behaviour, cap) carries no gradient.
 
     In a single step this is REINFORCE with truncated importance weights.
@@ -62,12 +62,12 @@ def cispo(inputs: LossInput, config: TrainConfig) -> Loss:
     return Loss(terms, weights >= config.max_importance_weight)
 
 
-def corrected_gradient(inputs: LossInput, config: TrainConfig) -> Loss:
+def corrected_gradient(inputs: LossInput, config: UpdateConfig) -> Loss:
     """For advantages that hold their importance weight already, as V-trace's do."""
     return cispo(replace(inputs, behaviour=inputs.start), config)
 
 
-def clipped_surrogate(inputs: LossInput, config: TrainConfig) -> Loss:
+def clipped_surrogate(inputs: LossInput, config: UpdateConfig) -> Loss:
     """PPO (arXiv 1707.06347): -w min(r A, clip(r) A).
 
     Here r = p / p_start, and w = min(p_start / p_behaviour, cap).
@@ -76,7 +76,7 @@ def clipped_surrogate(inputs: LossInput, config: TrainConfig) -> Loss:
     return Loss(importance_weights(inputs.start, inputs.behaviour, config) * loss.terms, loss.clipped)
 
 
-def gspo(inputs: LossInput, config: TrainConfig) -> Loss:
+def gspo(inputs: LossInput, config: UpdateConfig) -> Loss:
     """GSPO (arXiv 2507.18071): PPO's loss, with each ratio the geometric mean over its answer."""
     means = [
         inputs.spread(answer_sums(logprobs, inputs.lengths) / inputs.lengths)
@@ -86,7 +86,7 @@ def gspo(inputs: LossInput, config: TrainConfig) -> Loss:
 
 
 def regularisers(
-    inputs: LossInput, entropy: torch.Tensor, base: torch.Tensor | None, config: TrainConfig
+    inputs: LossInput, entropy: torch.Tensor, base: torch.Tensor | None, config: UpdateConfig
 ) -> torch.Tensor:
     """-entropy_bonus min(H, entropy_cap) + kl_penalty w (log p - log p_base)^2 / 2"""
     terms = -config.entropy_bonus * entropy.clamp(max=config.entropy_cap)

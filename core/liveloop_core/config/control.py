@@ -1,0 +1,53 @@
+"""The tables of a control policy."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from liveloop_core.config.policies import PolicyConfig
+from liveloop_core.config.spaces import CandidatesConfig, SpaceConfig
+from liveloop_core.config.train import ControlTrainConfig
+
+
+class ControlConfig(PolicyConfig):
+    kind: Literal["control"]
+    """The model family."""
+    env: str | None = Field(None, min_length=1)
+    """A Gymnasium id, read only for its spaces."""
+    observation_space: SpaceConfig | None = None
+    """In place of the environment's."""
+    action_space: SpaceConfig | None = None
+    """In place of the environment's."""
+    critic_observation_space: SpaceConfig | None = None
+    """What the critic reads in place of the observation. It may hold what the actor must not see."""
+    candidates: CandidatesConfig | None = None
+    """In place of an action space: each step describes some candidates, and the action is one's index."""
+    network: Literal["mlp", "lstm", "gru", "decision_transformer"] = "mlp"
+    """Of the actor, and of the critic."""
+    hidden_size: int = Field(64, ge=1, le=4096)
+    """The width of every layer."""
+    layers: int = Field(2, ge=1, le=16)
+    """Hidden layers. A recurrent cell comes after the first."""
+    max_queue: int = Field(65_536, ge=1)
+    """Steps that may wait for an action. Further requests get a 429."""
+    train: ControlTrainConfig = ControlTrainConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _choose_the_networks_algorithm(cls, data: Any) -> Any:
+        is_transformer = isinstance(data, dict) and data.get("network") == "decision_transformer"
+        if is_transformer and isinstance(train := data.get("train", {}), dict):
+            return data | {"train": {"algorithm": "hindsight"} | train}
+        return data
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if not self.env and not (self.observation_space and (self.action_space or self.candidates)):
+            raise ValueError("give env, or observation_space with action_space or candidates")
+        if self.action_space and self.candidates:
+            raise ValueError("give action_space or candidates, not both")
+        if (self.network == "decision_transformer") != (self.train.algorithm == "hindsight"):
+            raise ValueError('network = "decision_transformer" and train.algorithm = "hindsight" go together')
+        if self.rewards.functions or self.rewards.judges:
+            raise ValueError("reward functions and judges read text, which a control policy has none of")
+        return self

@@ -1,0 +1,113 @@
+"""The distribution of an action. The sampler draws from it and the trainer scores with it.
+
+Its parameters are a flat vector: each choice's log-probabilities, or a Gaussian's means and log deviations.
+"""
+
+import math
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import nn
+
+from liveloop_policies import categorical
+from liveloop_policies.control.spaces import Spaces
+
+_EXCLUDED = -1e30  # finite, so that p * log p is 0 where p is 0
+_FIRST_LOG_SPREAD = -0.5  # as a share of half the range
+_LOG_SPREADS = (-5.0, 2.0)
+
+
+class Actions(Protocol):
+    inputs: int  # the width of the network's output
+
+    def __call__(self, outputs: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        """The parameters."""
+
+    def draw(self, parameters: torch.Tensor, noise: torch.Generator) -> torch.Tensor: ...
+
+    def likeliest(self, parameters: torch.Tensor) -> torch.Tensor: ...
+
+    def logprob(self, parameters: torch.Tensor, actions: torch.Tensor) -> torch.Tensor: ...
+
+    def entropy(self, parameters: torch.Tensor) -> torch.Tensor: ...
+
+    def kl(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor: ...
+
+    def bounded(self, actions: torch.Tensor) -> torch.Tensor:
+        """As the caller gets them."""
+
+
+def actions_for(spaces: Spaces) -> Actions:
+    return Choices(spaces.choices) if spaces.choices else Gaussian(spaces)
+
+
+class Choices(nn.Module):
+    def __init__(self, sizes: tuple[int, ...]) -> None:
+        super().__init__()
+        self.inputs, self._sizes = sum(sizes), list(sizes)
+        self._offsets = torch.tensor([0, *np.cumsum(sizes[:-1], dtype=int)])
+
+    def forward(self, outputs: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        parts = outputs.masked_fill(~mask, _EXCLUDED).split(self._sizes, -1)
+        return torch.cat([part.log_softmax(-1) for part in parts], -1)
+
+    def draw(self, parameters: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
+        uniform = torch.rand(parameters.shape, generator=noise, dtype=torch.float64).clamp(min=1e-300)
+        return self.likeliest(parameters - (-uniform.log()).log())
+
+    def likeliest(self, parameters: torch.Tensor) -> torch.Tensor:
+        return torch.stack([part.argmax(-1) for part in parameters.split(self._sizes, -1)], -1).float()
+
+    def logprob(self, parameters: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        return parameters.gather(-1, actions.long() + self._offsets).sum(-1)
+
+    def entropy(self, parameters: torch.Tensor) -> torch.Tensor:
+        return categorical.entropy(parameters)
+
+    def kl(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        return (first.exp() * (first - second)).sum(-1).clamp(min=0)
+
+    def bounded(self, actions: torch.Tensor) -> torch.Tensor:
+        return actions
+
+
+class Gaussian(nn.Module):
+    """In the action's own units. What is logged is the sample before it is clipped to its bounds."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        self._low, self._high = low, high = torch.from_numpy(spaces.low), torch.from_numpy(spaces.high)
+        self.inputs, reach = len(low), high / 2 - low / 2
+        is_ranged = (reach > 0) & (reach < 1e30)
+        self._centre = torch.where(is_ranged, low / 2 + high / 2, torch.zeros(()).clamp(low, high))
+        self._reach = torch.where(is_ranged, reach, 1)
+        self.log_spread = nn.Parameter(torch.full((self.inputs,), _FIRST_LOG_SPREAD))
+
+    def forward(self, outputs: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        log_spread = self.log_spread.clamp(*_LOG_SPREADS) + self._reach.log()
+        return torch.cat([self._centre + self._reach * outputs, log_spread.expand_as(outputs)], -1)
+
+    def draw(self, parameters: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
+        mean, log_spread = parameters.chunk(2, -1)
+        return mean + log_spread.exp() * torch.randn(mean.shape, generator=noise)
+
+    def likeliest(self, parameters: torch.Tensor) -> torch.Tensor:
+        return parameters.chunk(2, -1)[0]
+
+    def logprob(self, parameters: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
+        mean, log_spread = parameters.chunk(2, -1)
+        return -(
+            ((actions - mean) / log_spread.exp()).square() / 2 + log_spread + math.log(math.tau) / 2
+        ).sum(-1)
+
+    def entropy(self, parameters: torch.Tensor) -> torch.Tensor:
+        return (parameters.chunk(2, -1)[1] + math.log(math.tau * math.e) / 2).sum(-1)
+
+    def kl(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        (mean, log_spread), (other_mean, other_log_spread) = first.chunk(2, -1), second.chunk(2, -1)
+        log_ratio, shift = 2 * (log_spread - other_log_spread), (mean - other_mean) / other_log_spread.exp()
+        return ((log_ratio.expm1() - log_ratio + shift.square()) / 2).sum(-1)
+
+    def bounded(self, actions: torch.Tensor) -> torch.Tensor:
+        return actions.clamp(self._low, self._high)

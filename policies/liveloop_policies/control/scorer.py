@@ -1,0 +1,156 @@
+"""The trainer's side of a control policy. An answer is a segment of an episode, or a lone step."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from liveloop_core.config import ControlConfig
+from liveloop_policies.control import steps
+from liveloop_policies.control.actor import ACTOR, Actor
+from liveloop_policies.control.blueprint import Blueprint, tensors_of
+from liveloop_policies.control.intake import STATISTICS
+from liveloop_policies.control.steps import Columns
+from liveloop_policies.critic import CRITIC
+from liveloop_policies.interfaces import Answer, Scores
+from liveloop_policies.weights import ComponentWeights, Tensors, Weights
+from liveloop_proto.v1.record_pb2 import Record
+
+_MICRO_BATCH_STEPS = 8192
+_PROBE_STEPS = 4
+
+
+class Replay(NamedTuple):
+    """One row per action."""
+
+    parameters: torch.Tensor
+    logprobs: torch.Tensor
+    logged: torch.Tensor
+    own_loss: torch.Tensor | None
+
+
+def replay(actor: Actor, columns: Columns, lengths: torch.Tensor) -> Replay:
+    """A recurrent network starts from the state stored with the first step: truncated backpropagation."""
+    parameters, own_loss = actor.replay(columns, lengths)
+    taken = torch.arange(parameters.shape[1]) < lengths[:, None]
+    parameters, logged = parameters[taken], columns["distribution"][:, : taken.shape[1]][taken]
+    logprobs = actor.actions.logprob(parameters, columns["action"][:, : taken.shape[1]][taken])
+    return Replay(parameters, logprobs, logged, None if own_loss is None else own_loss[taken])
+
+
+def find_fault(answer: Answer, blueprint: Blueprint) -> str | None:
+    packed, output, spaces = answer.record.control, answer.output, blueprint.spaces
+    if list(packed.columns) != blueprint.columns or len(packed.rows) % blueprint.row_type.itemsize:
+        return "its steps were logged for other spaces, or another network"
+    rows = blueprint.rows_of(answer)
+    is_whole = len(rows) == len(output.values) == len(output.rewards) + 1
+    if not is_whole or not 0 < output.delivered == len(output.logprobs) == max(1, len(output.rewards)):
+        return "its steps, rewards and log-probabilities do not match up"
+    if not all(
+        np.isfinite(rows[name]).all() for name in rows.dtype.names or () if rows.dtype[name].base.kind == "f"
+    ):
+        return "it holds a number that is not finite"
+    for name in ("observation", "critic_observation", "action"):
+        for leaf in getattr(spaces, name).leaves:
+            if leaf.sizes and not (((held := rows[name][:, leaf.columns]) >= 0) & (held < leaf.sizes)).all():
+                return f"its {name} is outside its space"
+    return None
+
+
+class ControlScorer(Blueprint):
+    is_stepwise = True
+
+    def __init__(self, config: ControlConfig) -> None:
+        super().__init__(config)
+        self.actor, self._appraiser = self.networks(Weights())
+
+    def load(self, weights: Weights) -> None:
+        self.fill(self.actor, ACTOR, weights)
+
+    def weights(self) -> dict[str, ComponentWeights]:
+        return {ACTOR: ComponentWeights(tensors_of(self.actor))}
+
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
+        return dict(self.actor.named_parameters())
+
+    def fault(self, answer: Answer) -> str | None:
+        return find_fault(answer, self)
+
+    def split(self, answers: Sequence[Answer]) -> list[list[int]]:
+        """Longest first, since a micro-batch is padded to its longest."""
+        lengths = [answer.output.delivered for answer in answers]
+        order, batches = sorted(range(len(answers)), key=lambda at: -lengths[at]), []
+        while order:
+            count = max(1, _MICRO_BATCH_STEPS // (lengths[order[0]] + 1))
+            batches.append(order[:count])
+            order = order[count:]
+        return batches
+
+    def observe(self, answers: Sequence[Answer]) -> bool:
+        return self.actor.observe(self._taken(answers))
+
+    def score(
+        self, answers: Sequence[Answer], *, base: bool = False, since: torch.Tensor | None = None
+    ) -> Scores:
+        actor = self._actor if base else self.actor
+        found = replay(actor.train(torch.is_grad_enabled()), *self.pad(answers))  # dropout is for gradients
+        outline = found.parameters.detach()
+        return Scores(
+            found.logprobs,
+            actor.actions.entropy(found.parameters),
+            outline,
+            moved=outline.new_zeros(len(outline)) if since is None else actor.actions.kl(since, outline),
+            behaviour_kl=actor.actions.kl(found.logged, outline),
+            features=outline.new_zeros(len(answers), 0),
+            own_loss=found.own_loss,
+        )
+
+    def corrected(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
+        raise TypeError("only text can be corrected")
+
+    def starting_critic(
+        self, critic: Tensors, answers: Sequence[Answer], features: torch.Tensor
+    ) -> tuple[Tensors, list[str]]:
+        assert self._appraiser
+        given = Weights(0, {CRITIC: ComponentWeights(critic)} if critic else {})
+        network = self.fill(self._appraiser, CRITIC, given)
+        network.body.intake.observe(self._taken(answers)[network.reads])
+        return tensors_of(network), [f"body.intake.{name}" for name in STATISTICS]
+
+    def appraiser(
+        self, answers: Sequence[Answer], features: torch.Tensor, with_next: bool = False
+    ) -> Callable[[Tensors], torch.Tensor]:
+        network = self._appraiser
+        assert network
+        columns, lengths = self.pad(answers)
+        width = int(lengths.max()) + with_next
+        wanted = torch.arange(width) < lengths[:, None] + with_next
+        observations, state = (
+            columns[network.reads][:, :width],
+            columns["state"][:, 0, self.actor.state_size :],
+        )
+        if not network.body.cell:  # nothing links the steps, so none needs padding
+            observations, wanted = observations[wanted][None], wanted[wanted][None]
+        return lambda critic: torch.func.functional_call(network, critic, (observations, state))[0][wanted]
+
+    def probes(self) -> list[Record]:
+        rows, noise = np.zeros(_PROBE_STEPS + 1, self.row_type), np.random.default_rng(0)
+        rows["step"], rows["action_mask"] = range(len(rows)), True
+        rows["candidates"] = noise.normal(size=rows["candidates"].shape)
+        for leaf in self.spaces.observation.leaves:
+            shape = rows["observation"][:, leaf.columns].shape
+            rows["observation"][:, leaf.columns] = (
+                noise.integers(leaf.sizes, size=shape) if leaf.sizes else noise.normal(size=shape)
+            )
+        with torch.no_grad():  # an action far from the likely ones would magnify every rounding error
+            columns, lengths = self.pad([Answer(steps.segment_record(rows))])
+            likeliest = self.actor.actions.likeliest(replay(self.actor.eval(), columns, lengths).parameters)
+        rows["action"][:-1] = likeliest.numpy()
+        if not self.spaces.choices:
+            rows["action"][:-1] += 0.01 * np.minimum(self.spaces.high / 2 - self.spaces.low / 2, 1)
+        return [steps.segment_record(rows)]
+
+    def _taken(self, answers: Sequence[Answer]) -> Columns:
+        rows = b"".join(a.record.control.rows[: a.output.delivered * self.row_type.itemsize] for a in answers)
+        return steps.as_columns(np.frombuffer(rows, self.row_type))
