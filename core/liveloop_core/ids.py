@@ -4,7 +4,7 @@ import re
 import secrets
 import struct
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from liveloop_core.config import POLICY_NAME
 from liveloop_core.units import now_ms
@@ -12,7 +12,9 @@ from liveloop_core.units import now_ms
 # "ll1" is the format's version. The body is time, choices, flags and randomness; a CRC-32 follows.
 _ID = re.compile(rf"ll1-({POLICY_NAME})-([0-9a-f]{{32}})([0-9a-f]{{8}})")
 _BODY = struct.Struct(">6sBB8s")
-_CAPTURED, _GREEDY = 1, 2
+_CAPTURED, _GREEDY, _STEP = 1, 2, 4
+
+MAX_ROWS = 1 << 16  # the last two bytes of a step's nonce are its row
 
 
 @dataclass(frozen=True)
@@ -23,9 +25,10 @@ class InferenceId:
     greedy: bool = False
     created_ms: int = field(default_factory=now_ms)
     nonce: bytes = field(default_factory=lambda: secrets.token_bytes(8))
+    is_step: bool = False  # of an episode of a control policy; with no choices, the record of many such
 
     def __str__(self) -> str:
-        flags = _CAPTURED * self.captured | _GREEDY * self.greedy
+        flags = _CAPTURED * self.captured | _GREEDY * self.greedy | _STEP * self.is_step
         body = _BODY.pack(self.created_ms.to_bytes(6), self.choices, flags, self.nonce)
         text = f"ll1-{self.policy}-{body.hex()}"
         return f"{text}{zlib.crc32(text.encode()):08x}"
@@ -36,6 +39,29 @@ class InferenceId:
         if not match or zlib.crc32(text[:-8].encode()) != int(match[3], 16):
             return None
         created, choices, flags, nonce = _BODY.unpack(bytes.fromhex(match[2]))
-        return cls(
-            match[1], choices, bool(flags & _CAPTURED), bool(flags & _GREEDY), int.from_bytes(created), nonce
-        )
+        captured, greedy, is_step = (bool(flags & flag) for flag in (_CAPTURED, _GREEDY, _STEP))
+        return cls(match[1], choices, captured, greedy, int.from_bytes(created), nonce, is_step)
+
+    def place(self) -> tuple[str, int]:
+        """The id of the record that holds this step, and its row there."""
+        record = replace(self, choices=0, nonce=self.nonce[:6] + bytes(2))
+        return str(record), int.from_bytes(self.nonce[6:])
+
+
+class StepIds:
+    """The ids of steps that are logged in one record. A step's `attempt` is the nonce of its id."""
+
+    def __init__(self, policy: str, count: int, captured: bool = True) -> None:
+        if not 0 <= count <= MAX_ROWS:
+            raise ValueError(f"a record holds at most {MAX_ROWS} steps, not {count}")
+        first = (secrets.randbits(48) or 1) * MAX_ROWS
+        self._first = InferenceId(policy, 1, captured, nonce=first.to_bytes(8), is_step=True)
+        self.created_ms = self._first.created_ms
+        self.record_id = self._first.place()[0]
+        self.attempts = list(range(first, first + count))
+
+    def texts(self) -> list[str]:
+        stem = str(self._first)[:-12]
+        checksum = zlib.crc32(stem.encode())
+        rows = (b"%04x" % row for row in range(len(self.attempts)))
+        return [stem + (b"%b%08x" % (row, zlib.crc32(row, checksum))).decode() for row in rows]

@@ -7,6 +7,7 @@ from liveloop_core.connection import Redis
 from liveloop_core.formats import encode
 from liveloop_core.keys import Keys
 from liveloop_core.slots import slot_field, slot_value
+from liveloop_core.steps import count_inferences
 from liveloop_core.transaction import Argument
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
@@ -105,7 +106,7 @@ class Log:
         for instance, item in items:
             keys = Keys(instance)
             if isinstance(item, Record):
-                arguments: list[Argument] = [encode(RecordBatch(records=[item])), len(item.outputs)]
+                arguments: list[Argument] = [encode(RecordBatch(records=[item])), count_inferences(item)]
                 self._append_record([keys.records, keys.counts, keys.inference(item.id)], arguments, pipeline)
             else:
                 arguments = [encode(item), item.received_us, int(item.past_window)]

@@ -12,6 +12,7 @@ from redis import RedisError
 from liveloop_core.connection import Redis
 from liveloop_core.errors import Overloaded, Unavailable
 from liveloop_core.log import Log, Verdict
+from liveloop_core.steps import count_inferences
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.spool import Item, Spool
 
@@ -28,7 +29,7 @@ class Outbox:
     def __init__(self, client: Redis, spool: Spool) -> None:
         self._client, self._log, self._spool = client, Log(client), spool
         self._queue: SimpleQueue[Parcel | None] = SimpleQueue()
-        self._lost: Counter[str] = Counter()  # choices, by instance
+        self._lost: Counter[str] = Counter()  # inferences, by instance
         self._lost_lock = threading.Lock()
         self._redis_is_down, self._last_failure, self._closing = False, "", threading.Event()
         # Only the replayer waits on a Redis that is down, so that the writer never falls behind.
@@ -102,7 +103,7 @@ class Outbox:
                 if isinstance(item, Record):
                     if not self._lost:
                         logger.error("records are being lost: neither Redis nor the spool takes them")
-                    self._lost[instance] += len(item.outputs)
+                    self._lost[instance] += count_inferences(item)
 
     def _replay(self) -> None:
         while not self._closing.is_set():

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 from redis import RedisError
 
-from liveloop_core.config import RewardName, RewardValue
+from liveloop_core.config import ControlConfig, PolicyConfig, RewardName, RewardValue
 from liveloop_core.errors import InvalidRequest, NotFound
 from liveloop_core.ids import InferenceId
 from liveloop_core.log import MAX_FIELDS, Verdict
@@ -106,6 +106,8 @@ def _address(service: Service, item: RewardItem) -> _Addressed | Receipt:
         policy = service.find(inference.policy if inference else item.policy or "")
     except NotFound as error:
         return Receipt("invalid_id", "unknown_policy", str(error))
+    if refusal := _refuse_for_control(policy.config, item, inference):
+        return refusal
     weights = policy.config.rewards.weights
     if weights and not item.discard and not item.correction and item.name not in weights:
         names = ", ".join(map(repr, weights))
@@ -128,6 +130,20 @@ def _address(service: Service, item: RewardItem) -> _Addressed | Receipt:
     past_window = _is_past_window(policy, inference.created_ms)
     reward = Reward(inference_id=item.id, slots=_slots(item, inference.choices), past_window=past_window)
     return _Addressed(policy, reward, inference.greedy and not item.correction)
+
+
+def _refuse_for_control(
+    config: PolicyConfig, item: RewardItem, inference: InferenceId | None
+) -> Receipt | None:
+    if not isinstance(config, ControlConfig):
+        return None
+    if not inference or inference.is_step:
+        detail = "in an episode of a control policy, an action's reward belongs in the next step's `reward`"
+        return Receipt("invalid_id", "belongs_in_next_step", detail)
+    if item.correction:
+        detail = "a correction is text, which a control policy cannot learn from: send a value"
+        return Receipt("invalid_id", "not_correctable", detail)
+    return None
 
 
 def _slots(item: RewardItem, choices: int) -> list[Slot]:
