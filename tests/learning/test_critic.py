@@ -1,24 +1,36 @@
+from functools import partial
+from typing import NamedTuple
+
 import pytest
 import torch
 
 from liveloop_core.config import TrainConfig
-from liveloop_policies.critic import CRITIC, values
+from liveloop_policies.critic import CRITIC, new_critic, values
 from liveloop_trainer.critic import Critic, Examples, fit_critic, held_out
 from tests.learning.world import World, alone, topic_of
 from tests.trainer.serving import assert_identical
 
-NEW = Critic({}, {})
+NEW = Critic(new_critic(16, 0), {})
+
+
+class Data(NamedTuple):
+    features: torch.Tensor
+    targets: torch.Tensor
 
 
 def examples(count, seed=0, scale=1.0, shift=0.0, signal=1.0):
     generator = torch.Generator().manual_seed(seed)
     features, noise = torch.randn(count, 16, generator=generator), torch.randn(count, generator=generator)
-    targets = (signal * features[:, 0] + 0.1 * noise).double() * scale + shift
-    return Examples(features, targets, torch.zeros(count, dtype=torch.long))
+    return Data(features, (signal * features[:, 0] + 0.1 * noise).double() * scale + shift)
 
 
 def fit(critic, data, **settings):
-    return fit_critic(critic, data, range(len(data.targets)), TrainConfig(**settings))
+    def part(rows):
+        return Examples(partial(values, features=data.features[rows]), data.targets[rows], tasks[rows])
+
+    tasks = torch.zeros(len(data.targets), dtype=torch.long)
+    is_held = held_out(range(len(tasks)), tasks.tolist(), 5)
+    return fit_critic(critic, part(~is_held), part(is_held), TrainConfig(**settings))
 
 
 def test_every_fifth_whole_episode_of_each_task_is_held_out():
@@ -29,9 +41,13 @@ def test_every_fifth_whole_episode_of_each_task_is_held_out():
     )
 
 
-def test_too_few_episodes_is_reported():
-    critic, report = fit_critic(NEW, examples(40), [at % 4 for at in range(40)], TrainConfig())
-    assert critic is NEW and report == {"outcome": "too_few_episodes", "episodes": 4}
+def test_too_few_episodes_is_reported(folder):
+    with World(folder, algorithm="ppo") as world:
+        update = world.learn(alone(world.ask([world.question(10)] * 4), [0, 1, 0, 1]))
+    assert (update.outcome, update.report["critic"]) == (
+        "published",
+        {"outcome": "too_few_episodes", "episodes": 4},
+    )
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1e-6, 0), (1e9, 0), (1, 1000)])

@@ -30,7 +30,13 @@ def random_answers(seed):
 def inputs_of(answers):
     now, start, behaviour = tensor([action for _, actions in answers for action in actions]).log().T
     lengths = torch.tensor([len(actions) for _, actions in answers])
-    return LossInput(now.clone().requires_grad_(), start, behaviour, lengths, tensor([a for a, _ in answers]))
+    return LossInput(
+        now.clone().requires_grad_(),
+        start,
+        behaviour,
+        lengths,
+        tensor([a for a, actions in answers for _ in actions]),
+    )
 
 
 def ppo_by_hand(advantage, now, start, behaviour):
@@ -110,8 +116,8 @@ def test_a_preference_is_a_logistic_loss_that_starts_with_a_supervised_push():
 def test_shapes_that_would_broadcast_are_refused():
     two, one = torch.zeros(2), torch.zeros(1)
     with pytest.raises(ValueError, match="each of 2 actions"):
-        LossInput(two, two, one, torch.tensor([2]), one)
-    with pytest.raises(ValueError, match="each of 1 answers"):
-        LossInput(two, two, two, torch.tensor([2]), two)
+        LossInput(two, two, one, torch.tensor([2]), two)
+    with pytest.raises(ValueError, match="each of 2 actions"):
+        LossInput(two, two, two, torch.tensor([2]), one)
     with pytest.raises(ValueError, match="differ"):
         losses.preference(two, one)

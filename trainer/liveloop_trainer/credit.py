@@ -13,8 +13,11 @@ from liveloop_trainer.samples import Sample
 
 
 class Credit(NamedTuple):
+    """Per decision."""
+
     advantages: torch.Tensor
     targets: torch.Tensor
+    values: torch.Tensor
 
 
 class Turns:
@@ -82,7 +85,7 @@ def assign_credit(
         groups = [sample.group if estimator == "group" else at for at, sample in enumerate(samples)]
         advantages = group_relative(targets, groups, [sample.episode for sample in samples], weights)
     # Equal rewards are no signal, though a critic's errors or a discount would make them look like one.
-    return Credit(advantages * (weights > 0) * standardise(returns).any(), targets)
+    return Credit(advantages * (weights > 0) * standardise(returns).any(), targets, values)
 
 
 def _following(table: torch.Tensor) -> torch.Tensor:

@@ -2,15 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.nn.functional import huber_loss
 
 from liveloop_core.config import UpdateConfig
-from liveloop_policies.critic import new_critic, values
 from liveloop_policies.weights import Tensors
 from liveloop_trainer.algorithms.tasks import equal_mass
 from liveloop_trainer.optimizer import Optimizer
@@ -27,18 +27,21 @@ class Critic:
 
 @dataclass(frozen=True)
 class Examples:
-    features: torch.Tensor
+    appraise: Callable[[Tensors], torch.Tensor]  # from a critic to their values
     targets: torch.Tensor
     tasks: torch.Tensor
 
-    def __getitem__(self, rows: torch.Tensor) -> "Examples":
-        return Examples(self.features[rows], self.targets[rows], self.tasks[rows])
+    @cached_property
+    def mass(self) -> torch.Tensor:
+        return equal_mass(self.tasks, torch.ones_like(self.tasks))
 
-    def loss(self, tensors: Tensors) -> torch.Tensor:
+    def errors(self, critic: Tensors) -> torch.Tensor:
+        return self.appraise(critic) - self.targets
+
+    def loss(self, critic: Tensors) -> torch.Tensor:
         """Huber's, in units of the targets' spread, with every task counting alike."""
-        errors = (values(tensors, self.features) - self.targets) / tensors["scale"]
-        mass = equal_mass(self.tasks, torch.ones_like(self.tasks))
-        return mass @ huber_loss(errors, torch.zeros_like(errors), reduction="none")
+        errors = self.errors(critic) / critic["scale"]
+        return self.mass @ huber_loss(errors, torch.zeros_like(errors), reduction="none")
 
 
 def held_out(episodes: Sequence[Hashable], tasks: Sequence[int], every: int) -> torch.Tensor:
@@ -53,15 +56,11 @@ def held_out(episodes: Sequence[Hashable], tasks: Sequence[int], every: int) -> 
 
 
 def fit_critic(
-    critic: Critic, examples: Examples, episodes: Sequence[Hashable], config: UpdateConfig
+    critic: Critic, seen: Examples, unseen: Examples, config: UpdateConfig, untrained: Sequence[str] = ()
 ) -> tuple[Critic, dict[str, Any]]:
-    is_held = held_out(episodes, examples.tasks.tolist(), config.critic_holdout)
-    report: dict[str, Any] = {"episodes": len(set(episodes))}
-    if not is_held.any():
-        return critic, report | {"outcome": "too_few_episodes"}
-    seen, unseen = examples[~is_held], examples[is_held]
-    tensors = _in_units_of(seen, critic.tensors, config.seed)
-    trained = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items() if name not in _UNITS}
+    """Raises FloatingPointError if it meets a number that is not finite."""
+    tensors, fixed = _in_units_of(seen, critic.tensors), {*_UNITS, *untrained}
+    trained = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items() if name not in fixed}
     optimizer = Optimizer(trained, critic.optimizer_state)
     tensors |= trained
     history: list[dict[str, float]] = []
@@ -81,11 +80,8 @@ def fit_critic(
                 break
         optimizer.accumulate(loss)
         optimizer.step(config.critic_learning_rate, config.max_grad_norm)
-    errors, spread = (
-        values(critic.tensors, unseen.features) - unseen.targets,
-        unseen.targets.var(correction=0),
-    )
-    return critic, report | {
+    errors, spread = unseen.errors(critic.tensors), unseen.targets.var(correction=0)
+    return critic, {
         "outcome": "fitted",
         "history": history,
         "best_epoch": history[best]["epoch"],
@@ -94,14 +90,15 @@ def fit_critic(
     }
 
 
-def _in_units_of(examples: Examples, critic: Tensors, seed: int) -> Tensors:
+def _in_units_of(examples: Examples, critic: Tensors) -> Tensors:
     """A copy that gives the same values, but whose weights work in units of these targets (arXiv 1602.07714).
 
     So one learning rate suits rewards on any scale. A new critic starts at their mean.
     """
     shift = examples.targets.mean()
-    old = critic or new_critic(examples.features.shape[1], seed) | {"shift": shift.float()}
-    errors = values(old, examples.features) - examples.targets
+    is_new = not any(critic[name].any() for name in ("output.weight", "output.bias", "shift"))
+    old = critic | {"shift": shift.float()} if is_new else critic
+    errors = examples.errors(old)
     scale = torch.stack([examples.targets.std(correction=0), errors.mean().abs(), 1e-4 * shift.abs()]).max()
     scale = scale if scale > 0 else old["scale"].double()
     changed = {

@@ -43,12 +43,12 @@ class Descent:
             raise self._too_slow()
         return gradient
 
-    def step_once(self, gradient: Gradient, start: Scores, answers: int, may_screen: bool) -> None:
+    def step_once(self, gradient: Gradient, start: Scores, decisions: int, may_screen: bool) -> None:
         """A lone step cannot stop early, so one that goes too far is shortened before it is judged.
 
         A screen reads an eighth of the batch, and spares the audit if that has moved little.
         """
-        self._set_rate(answers)
+        self._set_rate(decisions)
         self._step(gradient)
         self.progress.passes_completed = 1
         taught, safe_kl = self._lesson.taught, self._config.reject_kl / 3
@@ -63,8 +63,8 @@ class Descent:
             self._rate, self.latest, self.stop_reason = self._rate * share, None, "shortened"
         self.progress.passes.append(_figures(self._audit(start)))
 
-    def run(self, start: Scores, answers: int, seed: str) -> None:
-        self._set_rate(answers)
+    def run(self, start: Scores, decisions: int, seed: str) -> None:
+        self._set_rate(decisions)
         if recalled := self._journal.recall():
             self._resume(*recalled)
         progress = self.progress
@@ -167,9 +167,9 @@ class Descent:
         count = min(self._config.minibatches, len(rows))
         return [rows[at::count] for at in range(count)]
 
-    def _set_rate(self, answers: int) -> None:
+    def _set_rate(self, decisions: int) -> None:
         # Adam's steps are as long for two answers as for a full batch, which is far less noisy.
-        self._rate = self._config.learning_rate * min(1.0, answers / self._config.batch_size)
+        self._rate = self._config.learning_rate * min(1.0, decisions / self._config.batch_size)
 
     def _is_late(self) -> bool:
         return time.monotonic() - self._began > self._config.deadline

@@ -1,7 +1,7 @@
 """The gradient of a lesson's loss over some of its rows, one micro-batch at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -43,12 +43,7 @@ class Objective:
                     return None
                 scored, scores, loss, its_clipped = score(part, start)
                 self._optimizer.accumulate(loss * scale)
-                parts.append(
-                    (
-                        scored,
-                        replace(scores, logprobs=scores.logprobs.detach(), entropy=scores.entropy.detach()),
-                    )
-                )
+                parts.append((scored, scores))
                 total, clipped = total + loss.item() * scale, clipped + its_clipped
         return Gradient(material.collect(parts), total, clipped, int(material.lengths[rows[~is_edit]].sum()))
 
@@ -66,12 +61,15 @@ class Objective:
             before,
             material.behaviour[actions].to(logprobs),
             material.lengths[rows].to(logprobs.device),
-            self._lesson.advantages[rows].to(logprobs),
+            self._lesson.action_advantages[actions].to(logprobs),
         )
-        loss = ALGORITHMS[config.algorithm].loss(inputs, config)
-        mass = self._lesson.mass[rows] * is_kept(material.staleness(rows, before), config)
+        loss, mass = ALGORITHMS[config.algorithm].loss(inputs, config), self._lesson.action_mass[actions]
+        if start is None:
+            mass = mass * is_kept(material.staleness(scores, rows), config).repeat_interleave(
+                material.lengths[rows]
+            )
         terms = loss.terms + regularisers(inputs, scores.entropy, base, config)
-        return rows, scores, inputs.spread(mass.to(logprobs)) @ terms, int(loss.clipped.sum())
+        return rows, scores, mass.to(terms) @ terms, int(loss.clipped.sum())
 
     def _score_edits(
         self, rows: torch.Tensor, start: Scores | None
@@ -81,6 +79,7 @@ class Objective:
         scored = torch.cat([rows, rows + len(material.edits)]) if is_preference else rows
         scores = material.score(scored, start)
         before = start.logprobs[material.actions(scored)].to(scores.logprobs) if is_preference else 0
-        totals = answer_sums(scores.logprobs - before, material.lengths[scored])
+        gains = scores.logprobs - before - (0 if scores.own_loss is None else scores.own_loss)
+        totals = answer_sums(gains, material.lengths[scored])
         terms = preference(*totals.chunk(2)) if is_preference else -totals
         return scored, scores, self._lesson.mass[rows].to(terms) @ terms, 0

@@ -2,26 +2,29 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import fmean
-from typing import Any
 
 import torch
 
 from liveloop_core.config import UpdateConfig
-from liveloop_policies.critic import CRITIC, values
+from liveloop_policies.critic import CRITIC
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.advantages import standardise
-from liveloop_trainer.critic import Critic, Examples, fit_critic
+from liveloop_trainer.appraisal import refit, starting_values
+from liveloop_trainer.critic import Critic
 from liveloop_trainer.descent import NON_FINITE, Descent
+from liveloop_trainer.gradient import Gradient
 from liveloop_trainer.lesson import Lesson, Material, is_kept, plan
 from liveloop_trainer.optimizer import Optimizer
 from liveloop_trainer.parity import measure_parity
 from liveloop_trainer.progress import Journal
 from liveloop_trainer.rows import Reading, Rows
 from liveloop_trainer.samples import PUBLISHED, Refusal, Sample, Update
+from liveloop_trainer.segment_credit import is_terminal, rewards_of
 
 _CRITIC_STATE = f"{CRITIC}/"
 
@@ -62,9 +65,7 @@ class Learner:
 
     def update(self, samples: Sequence[Sample], journal: Journal | None = None) -> Update:
         """Unless its outcome is `published`, the weights and the optimiser's state are as they were."""
-        rewards = [sample.reward for sample in samples if sample.reward is not None]
-        has_corrections = any(sample.correction for sample in samples)
-        if not has_corrections and not standardise(torch.tensor(rewards, dtype=torch.float64)).any():
+        if not _may_teach(samples):
             return Update("no_signal", ["no_signal"] * len(samples))
         optimizer_state, update = self.optimizer_state(), Update("no_signal", ["no_signal"] * len(samples))
         try:
@@ -86,36 +87,55 @@ class Learner:
         """Fills in `update` as it goes, so that a refusal's report holds all that was known by then."""
         began, config = time.monotonic(), self.config
         self._require_on_policy(material)
-        has_critic, is_one_step = (
-            ALGORITHMS[config.algorithm].has_critic,
-            config.passes == config.minibatches == 1,
-        )
+        is_as_served = not self.scorer.observe(material.answers)
+        has_critic = ALGORITHMS[config.algorithm].has_critic
         # The plainest lesson is planned with no reading, which saves a pass through the model.
-        is_plain = (
-            is_one_step and not has_critic and len(material.task_names) == 1 and not len(material.edits)
+        is_plain = config.is_one_step and not (
+            has_critic or len(material.task_names) > 1 or len(material.edits)
         )
         start = None if is_plain else material.read(material.all)
-        lesson = plan(material, start.scores if start else None, self._values(material, start), config)
+        values = starting_values(
+            material, start, self._critic.tensors, partial(self._look_back, start), config
+        )
+        lesson = plan(material, start.scores if start else None, values, config)
         descent, gradient = Descent(lesson, self._optimizer, config, journal, began), None
         if not start:
             if not len(lesson.taught):
                 return
             start = (gradient := descent.whole_gradient(None)).reading
-        if not (trained := self._check_start(lesson, start, update)):
-            return
+        lesson, fresh = self._check_start(lesson, start, update, is_as_served)
+        used = lesson.taught
+        if len(used):
+            self._descend(descent, lesson, start, gradient, update)
+        elif self.scorer.is_stepwise and (lesson.targets != lesson.values).any():
+            used = fresh  # the actor has nothing to learn, but the critic has
+        if has_critic and len(used):
+            rows = used[used < len(material.rewarded)]
+            self._critic, update.report["critic"] = refit(
+                self._critic, lesson, rows, descent.latest or start, config
+            )
+        if len(lesson.taught) or update.report.get("critic", {}).get("outcome") == "fitted":
+            for position in material.positions[used].tolist():
+                update.fates[position] = "trained"
+            update.outcome, update.probes = PUBLISHED, self._probes()
+
+    def _descend(
+        self, descent: Descent, lesson: Lesson, start: Reading, gradient: Gradient | None, update: Update
+    ) -> None:
+        material, rows = lesson.material, lesson.taught
+        by_sample = dict(
+            zip(material.positions[rows].tolist(), material.decisions[rows].tolist(), strict=True)
+        )
         try:
-            if is_one_step:
-                gradient = gradient or descent.whole_gradient(start.scores)
-                descent.step_once(gradient, start.scores, len(trained), may_screen=is_plain)
+            if self.config.is_one_step:
+                may_screen, gradient = bool(gradient), gradient or descent.whole_gradient(start.scores)
+                descent.step_once(gradient, start.scores, sum(by_sample.values()), may_screen)
             else:
-                descent.run(start.scores, len(trained), f"{config.seed}:{self.weights.version}")
+                descent.run(
+                    start.scores, sum(by_sample.values()), f"{self.config.seed}:{self.weights.version}"
+                )
         finally:
             update.report |= descent.report()
-        if has_critic and descent.latest:
-            update.report["critic"] = self._fit_critic(lesson, descent.latest)
-        for position in trained:
-            update.fates[position] = "trained"
-        update.outcome, update.probes = PUBLISHED, self._probes()
 
     def _require_on_policy(self, material: Material) -> None:
         versions = {version for sample in material.rewarded_samples for version in sample.answer.versions}
@@ -123,56 +143,32 @@ class Learner:
             reason = f"train.strict_on_policy is set, and it has answers of version {min(others)}"
             raise Refusal(f"{reason} where {self.weights.version} is being trained", "off_policy")
 
-    def _check_start(self, lesson: Lesson, start: Reading, update: Update) -> set[int]:
-        """Audit the batch before the first step. Returns the positions of the samples that teach."""
+    def _check_start(
+        self, lesson: Lesson, start: Reading, update: Update, is_as_served: bool
+    ) -> tuple[Lesson, torch.Tensor]:
+        """Audit the batch before the first step. Returns the lesson less what is stale, and what is not."""
         material, rows = lesson.material, lesson.material.rewarded
-        logprobs = start.scores.logprobs[material.actions(rows)]
-        kept = is_kept(material.staleness(rows, logprobs), self.config)
+        kept = is_kept(material.staleness(start.scores), self.config)
         lesson = lesson.without(rows[~kept])
         update.details = lesson.details()
-        update.report |= lesson.report(logprobs, self.config)
+        update.report |= lesson.report(start.scores, self.config)
         update.report["entropy"] = fmean(start.by_task(start.scores.entropy).values())
-        if parity := measure_parity({self.weights.version: start}, self.config):
+        if is_as_served and (parity := measure_parity({self.weights.version: start}, self.config)):
             update.report |= parity.figures
             if not parity.passed:
                 raise parity.refusal()
         for position in material.positions[rows[~kept]].tolist():
             update.outcome, update.fates[position] = "stale", "stale"
-        return set(material.positions[lesson.taught].tolist())
+        return lesson, rows[kept]
 
-    def _values(self, material: Material, start: Reading | None) -> torch.Tensor:
-        """PPO's are frozen at request time. V-trace corrects the present critic's."""
-        estimator, rows = ALGORITHMS[self.config.algorithm].estimator, material.rewarded
-        found = torch.zeros(len(rows), dtype=torch.float64)
-        if start and estimator == "vtrace" and self._critic.tensors:
-            return values(self._critic.tensors, start.scores.features[rows]).double()
-        if not start or estimator != "gae":
-            return found
-        unserved: dict[int, list[int]] = {}
-        for row, answer in enumerate(material.answers[: len(rows)]):
-            if answer.output.values:
-                found[row] = answer.output.values[0]
-            else:
-                unserved.setdefault(answer.spans[0][0], []).append(row)
-        for version, its_rows in unserved.items():
-            weights = (version != self.weights.version and self.history(version)) or self.weights
-            if critic := _critic_of(weights):
-                if weights is self.weights:
-                    features = start.scores.features[its_rows]
-                else:
-                    features = self.read_under(weights, material, torch.tensor(its_rows)).scores.features
-                found[its_rows] = values(critic, features).double()
-        return found
-
-    def _fit_critic(self, lesson: Lesson, after: Reading) -> dict[str, Any]:
-        """On the features of the new actor, beside which it will be served."""
-        material = lesson.material
-        is_rewarded = after.rows < len(material.rewarded)
-        rows = after.rows[is_rewarded]
-        examples = Examples(after.scores.features[is_rewarded], lesson.targets[rows], material.tasks[rows])
-        episodes = [(s.group, s.episode) for s in (material.rewarded_samples[at] for at in rows.tolist())]
-        self._critic, report = fit_critic(self._critic, examples, episodes, self.config)
-        return report
+    def _look_back(
+        self, start: Reading | None, version: int, rows: torch.Tensor
+    ) -> tuple[Tensors, torch.Tensor]:
+        assert start
+        weights = (version != self.weights.version and self.history(version)) or self.weights
+        if (critic := _critic_of(weights)) and weights is not self.weights:
+            return critic, self.read_under(weights, start.of, rows).scores.features
+        return critic, start.scores.features[rows]
 
     def _probes(self) -> list[Record]:
         probes = self.scorer.probes()
@@ -182,6 +178,13 @@ class Learner:
         ):
             probe.outputs[0].logprobs[:] = logprobs.tolist()
         return probes
+
+
+def _may_teach(samples: Sequence[Sample]) -> bool:
+    """Equal rewards teach nothing, unless they are steps of episodes that may yet differ in length."""
+    rewards = torch.tensor([s.reward for s in samples if s.reward is not None], dtype=torch.float64)
+    has_more = any(s.correction or len(rewards_of(s)) > 1 or not is_terminal(s) for s in samples)
+    return has_more or bool(standardise(rewards).any())
 
 
 def _critic_of(weights: Weights) -> Tensors:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from liveloop_policies.weights import Tensors
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.divergence import binary_kl, effective_share
 from liveloop_trainer.algorithms.losses import importance_weights
-from liveloop_trainer.algorithms.ragged import answer_sums
+from liveloop_trainer.algorithms.ragged import actions_of, answer_sums
 from liveloop_trainer.algorithms.tasks import equal_mass
-from liveloop_trainer.credit import assign_credit
+from liveloop_trainer.credit import Credit, assign_credit
 from liveloop_trainer.rows import Rows
 from liveloop_trainer.samples import Sample
+from liveloop_trainer.segment_credit import credit_segments, rewards_of
 
 
 class Material(Rows):
@@ -33,87 +35,126 @@ class Material(Rows):
         self.positions = torch.tensor([*rewarded, *pairs])  # in `samples`
         self.rewarded, self.edits = self.all[: len(rewarded)], self.all[len(rewarded) : len(self.positions)]
         self.rewarded_samples = [samples[at] for at in rewarded]
+        self.decisions = self.lengths if scorer.is_stepwise else torch.ones_like(self.lengths)
+        self.credited = torch.ones(len(self.behaviour), dtype=torch.bool)  # per action
+        for answer, end in zip(answers, self.lengths.cumsum(0).tolist(), strict=True):
+            if uncredited := answer.output.uncredited:
+                self.credited[[end - answer.output.delivered + at for at in uncredited]] = False
 
-    def staleness(self, rows: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
-        """Each answer's mean KL from its behaviour policy, given the log-probabilities of these rows."""
-        distances = binary_kl(self.behaviour[self.actions(rows)], start.cpu())
+    def decided(self, rows: torch.Tensor) -> torch.Tensor:
+        """Where the decisions of some rows lie, among those of all."""
+        return actions_of(rows, self.decisions)
+
+    def staleness(self, start: Scores, rows: torch.Tensor | None = None) -> torch.Tensor:
+        """Each rewarded answer's mean KL from its behaviour policy. `start` begins with those, or `rows`."""
+        rows = self.rewarded if rows is None else rows
+        behaviour = self.behaviour[self.actions(rows)]
+        if self.scorer.is_stepwise:
+            distances = start.behaviour_kl[: len(behaviour)].cpu()
+        else:
+            distances = binary_kl(behaviour, start.logprobs[: len(behaviour)].detach().cpu())
         return answer_sums(distances, self.lengths[rows]) / self.lengths[rows]
 
 
 @dataclass(frozen=True)
 class Lesson:
     material: Material
-    mass: torch.Tensor  # per rewarded answer and edit: the weight of each of its actions in the loss
-    advantages: torch.Tensor  # these three are per rewarded answer
+    mass: torch.Tensor  # per rewarded answer and edit: the weight in the loss of each action that is credited
+    advantages: torch.Tensor  # these three are per decision of the rewarded answers
     targets: torch.Tensor
     values: torch.Tensor
 
-    @property
+    @cached_property
     def taught(self) -> torch.Tensor:
         return self.mass.nonzero()[:, 0]
 
-    def without(self, stale: torch.Tensor) -> "Lesson":
-        mass, rewarded = self.mass.index_fill(0, stale, 0), self.material.rewarded
-        mass[rewarded] *= (mass[rewarded] * self.advantages).any()
-        return replace(self, mass=mass)
+    @cached_property
+    def action_mass(self) -> torch.Tensor:
+        mass = self.mass.repeat_interleave(self.material.lengths[: len(self.mass)])
+        return mass * self.material.credited[: len(mass)]
 
-    def report(self, start: torch.Tensor, config: UpdateConfig) -> dict[str, Any]:
-        """`start` holds the log-probabilities of the rewarded answers before the first step."""
-        material, taught, rows = self.material, self.taught, self.material.rewarded
-        totals = material.tasks[taught].bincount(self.mass[taught] * material.lengths[taught]).tolist()
+    @cached_property
+    def action_advantages(self) -> torch.Tensor:
+        material = self.material
+        if material.scorer.is_stepwise:
+            return self.advantages
+        return self.advantages.repeat_interleave(material.lengths[material.rewarded])
+
+    def without(self, stale: torch.Tensor) -> "Lesson":
+        lesson = replace(self, mass=self.mass.index_fill(0, stale, 0))
+        if (lesson.action_mass[: len(self.action_advantages)] * self.action_advantages).any():
+            return lesson
+        return replace(self, mass=self.mass.index_fill(0, self.material.rewarded, 0))
+
+    def report(self, start: Scores, config: UpdateConfig) -> dict[str, Any]:
+        material, count = self.material, len(self.action_advantages)
+        totals = material.tasks[: len(self.mass)].bincount(self._row_mass()).tolist()
         report = {
-            "actions": int(material.lengths[: len(self.mass)].sum()),
+            "actions": len(self.action_mass),
             "loss_mass": dict(zip(material.task_names, totals, strict=False)),
         }
-        if not len(rows):
+        if not count:
             return report
-        weights = importance_weights(start, material.behaviour[material.actions(rows)], config)
+        weights = importance_weights(start.logprobs[:count], material.behaviour[:count], config)
         return report | {
-            "behaviour_kl": material.staleness(rows, start).mean().item(),
+            "behaviour_kl": material.staleness(start).mean().item(),
             "effective_sample_share": effective_share(weights),
             "advantage_min": self.advantages.min().item(),
             "advantage_max": self.advantages.max().item(),
         }
 
     def details(self) -> Tensors:
-        """Per rewarded answer, but for the behaviour's log-probabilities, which are per action."""
         material, rows = self.material, self.material.rewarded
+        rewards = [reward for sample in material.rewarded_samples for reward in rewards_of(sample)]
         return {
             "positions": material.positions[rows],
             "lengths": material.lengths[rows],
+            "weights": self._row_mass()[rows],
             "behaviour_logprobs": material.behaviour[material.actions(rows)],
-            "rewards": torch.tensor([s.reward for s in material.rewarded_samples], dtype=torch.float64),
+            "rewards": torch.tensor(rewards, dtype=torch.float64),
             "values": self.values,
             "advantages": self.advantages,
             "targets": self.targets,
-            "weights": self.mass[rows] * material.lengths[rows],
         }
+
+    def _row_mass(self) -> torch.Tensor:
+        return answer_sums(self.action_mass, self.material.lengths[: len(self.mass)])
 
 
 def plan(material: Material, start: Scores | None, values: torch.Tensor, config: UpdateConfig) -> Lesson:
     """Without `start`, the reading before the first step, no answer is known to be stale yet."""
     rewarded, edits = material.rewarded, material.edits
     mass = torch.zeros(len(material.positions), dtype=torch.float64)
-    advantages = targets = torch.zeros(0, dtype=torch.float64)
+    credit = Credit(*torch.zeros(3, 0, dtype=torch.float64))
     if len(rewarded):
-        lengths, kept, log_ratios = (
-            material.lengths[rewarded],
-            torch.ones(len(rewarded)),
-            torch.zeros(len(rewarded)),
-        )
-        if start is not None:
-            actions = material.actions(rewarded)
-            kept = is_kept(material.staleness(rewarded, start.logprobs[actions]), config)
-            log_ratios = answer_sums((start.logprobs - material.behaviour)[actions], lengths)
-        sizes = kept if ALGORITHMS[config.algorithm].weighs_answers_alike else kept * lengths
-        weights = equal_mass(material.tasks[rewarded], sizes) * sizes
-        advantages, targets = assign_credit(material.rewarded_samples, weights, values, log_ratios, config)
-        mass[rewarded] = weights / lengths * kept.sum() * advantages.any()
+        shares, credit = _plan_rewarded(material, start, values, config)
+        mass[rewarded] = shares * shares.count_nonzero() * credit.advantages.any()
     if len(edits):
         share = config.correction_weight * len(edits)
         mass[edits] = equal_mass(material.tasks[edits], material.lengths[edits]) * share
-    return Lesson(material, mass / max(1, int(mass.count_nonzero())), advantages, targets, values)
+    return Lesson(material, mass / max(1, int(mass.count_nonzero())), *credit)
 
 
 def is_kept(staleness: torch.Tensor, config: UpdateConfig) -> torch.Tensor:
     return ~(staleness > config.kl_mask)  # NaN stays in, so that the update fails loudly
+
+
+def _plan_rewarded(
+    material: Material, start: Scores | None, values: torch.Tensor, config: UpdateConfig
+) -> tuple[torch.Tensor, Credit]:
+    """Also gives, for each answer, the share of the loss that each of its credited actions has."""
+    samples, lengths = material.rewarded_samples, material.lengths[material.rewarded]
+    actions = slice(int(lengths.sum()))
+    credited = material.credited[actions]
+    sizes, log_ratios = answer_sums(credited.double(), lengths), torch.zeros(len(credited))
+    if start is not None:
+        sizes = sizes * is_kept(material.staleness(start), config)
+        log_ratios = (start.logprobs - material.behaviour)[actions] * credited
+    counted = sizes.sign() if ALGORITHMS[config.algorithm].weighs_answers_alike else sizes
+    weights = equal_mass(material.tasks[material.rewarded], counted) * counted
+    shares = weights / sizes.clamp(min=1)
+    if material.scorer.is_stepwise:
+        return shares, credit_segments(
+            samples, shares.repeat_interleave(lengths) * credited, values, log_ratios, config
+        )
+    return shares, assign_credit(samples, weights, values, answer_sums(log_ratios, lengths), config)

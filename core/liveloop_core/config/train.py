@@ -80,6 +80,10 @@ class UpdateConfig(Section):
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the first weights of the adapter and the critic, and the shuffles."""
 
+    @property
+    def is_one_step(self) -> bool:
+        return self.passes == self.minibatches == 1
+
 
 class TrainConfig(UpdateConfig):
     algorithm: Literal["reinforce", "grpo", "ppo", "vtrace", "cispo", "gspo"] = "reinforce"

@@ -24,4 +24,5 @@ ALGORITHMS = {
     "vtrace": Algorithm("vtrace", losses.corrected_gradient),
     "cispo": Algorithm("group", losses.cispo),
     "gspo": Algorithm("group", losses.gspo, weighs_answers_alike=True),
+    "hindsight": Algorithm("batch", losses.cispo),  # it has only supervised rows, which use neither
 }

@@ -21,7 +21,7 @@ PREFERENCE_SHARPNESS = 0.1
 
 @dataclass(frozen=True)
 class LossInput:
-    """Per action, the answers laid end to end; but `lengths` and `advantages` are per answer."""
+    """Per action, the answers laid end to end; but `lengths` is per answer."""
 
     logprobs: torch.Tensor
     start: torch.Tensor
@@ -31,10 +31,11 @@ class LossInput:
 
     def __post_init__(self) -> None:
         actions = int(self.lengths.sum())
-        if any(values.shape != (actions,) for values in (self.logprobs, self.start, self.behaviour)):
+        if any(
+            values.shape != (actions,)
+            for values in (self.logprobs, self.start, self.behaviour, self.advantages)
+        ):
             raise ValueError(f"expected one number for each of {actions} actions")
-        if self.advantages.shape != self.lengths.shape:
-            raise ValueError(f"expected one advantage for each of {len(self.lengths)} answers")
 
     def spread(self, per_answer: torch.Tensor) -> torch.Tensor:
         return per_answer.repeat_interleave(self.lengths)
@@ -58,7 +59,7 @@ def cispo(inputs: LossInput, config: UpdateConfig) -> Loss:
     In a single step this is REINFORCE with truncated importance weights.
     """
     weights = importance_weights(inputs.logprobs, inputs.behaviour, config)
-    terms = -weights * inputs.spread(inputs.advantages) * inputs.logprobs
+    terms = -weights * inputs.advantages * inputs.logprobs
     return Loss(terms, weights >= config.max_importance_weight)
 
 
@@ -72,7 +73,7 @@ def clipped_surrogate(inputs: LossInput, config: UpdateConfig) -> Loss:
 
     Here r = p / p_start, and w = min(p_start / p_behaviour, cap).
     """
-    loss = _clip((inputs.logprobs - inputs.start).exp(), inputs.spread(inputs.advantages), config.clip_range)
+    loss = _clip((inputs.logprobs - inputs.start).exp(), inputs.advantages, config.clip_range)
     return Loss(importance_weights(inputs.start, inputs.behaviour, config) * loss.terms, loss.clipped)
 
 
