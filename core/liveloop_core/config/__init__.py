@@ -23,6 +23,7 @@ from liveloop_core.config.rewards import RewardName, RewardsConfig, RewardValue
 from liveloop_core.config.section import Section
 from liveloop_core.config.spaces import SpaceConfig
 from liveloop_core.config.train import ControlTrainConfig, TrainConfig, UpdateConfig
+from liveloop_core.config.transformer import HindsightConfig, OfflineConfig, TransformerConfig
 
 __all__ = [
     "MAX_CONFIG_BYTES",
@@ -34,8 +35,10 @@ __all__ = [
     "ControlTrainConfig",
     "ExploreConfig",
     "FunctionConfig",
+    "HindsightConfig",
     "JudgeConfig",
     "LanguageConfig",
+    "OfflineConfig",
     "PolicyConfig",
     "ReleaseConfig",
     "RewardName",
@@ -44,6 +47,7 @@ __all__ = [
     "Section",
     "SpaceConfig",
     "TrainConfig",
+    "TransformerConfig",
     "UpdateConfig",
     "config_for_model",
     "describe_problem",

@@ -2,11 +2,12 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from liveloop_core.config.policies import PolicyConfig
 from liveloop_core.config.spaces import CandidatesConfig, SpaceConfig
 from liveloop_core.config.train import ControlTrainConfig
+from liveloop_core.config.transformer import HindsightConfig, TransformerConfig
 
 
 class ControlConfig(PolicyConfig):
@@ -30,7 +31,14 @@ class ControlConfig(PolicyConfig):
     """Hidden layers. A recurrent cell comes after the first."""
     max_queue: int = Field(65_536, ge=1)
     """Steps that may wait for an action. Further requests get a 429."""
-    train: ControlTrainConfig = ControlTrainConfig()
+    transformer: TransformerConfig = TransformerConfig()
+    train: HindsightConfig | ControlTrainConfig = ControlTrainConfig()
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _take_the_algorithms_keys(cls, table: Any) -> Any:
+        is_hindsight = isinstance(table, dict) and table.get("algorithm") == "hindsight"
+        return (HindsightConfig if is_hindsight else ControlTrainConfig).model_validate(table)
 
     @model_validator(mode="before")
     @classmethod
@@ -50,4 +58,15 @@ class ControlConfig(PolicyConfig):
             raise ValueError('network = "decision_transformer" and train.algorithm = "hindsight" go together')
         if self.rewards.functions or self.rewards.judges:
             raise ValueError("reward functions and judges read text, which a control policy has none of")
+        return self
+
+    @model_validator(mode="after")
+    def _check_transformer(self) -> Self:
+        if self.network != "decision_transformer":
+            if self.transformer != TransformerConfig():
+                raise ValueError('the table transformer needs network = "decision_transformer"')
+        elif self.candidates or self.critic_observation_space:
+            raise ValueError("a decision_transformer takes no candidates, and has no critic to observe more")
+        elif self.hidden_size % self.transformer.heads:
+            raise ValueError("transformer.heads must divide hidden_size")
         return self

@@ -18,6 +18,7 @@ from liveloop_policies.control.actor import ACTOR, Actor
 from liveloop_policies.control.networks import Critic, PlainActor
 from liveloop_policies.control.spaces import Spaces
 from liveloop_policies.control.steps import Columns, Steps
+from liveloop_policies.control.transformer import DecisionTransformer
 from liveloop_policies.critic import CRITIC
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Tensors, Weights
@@ -78,11 +79,14 @@ def tensors_of(network: nn.Module) -> Tensors:
 
 
 def _networks(spaces: Spaces, config: ControlConfig) -> tuple[Actor, Critic | None]:
+    if config.network == "decision_transformer":
+        return DecisionTransformer(spaces, config), None
     return PlainActor(spaces, config), Critic(spaces, config)
 
 
 def _hashes(spaces: Spaces, config: ControlConfig) -> dict[str, str]:
     """Of the settings and not of the first weights, whose last digits depend on the machine."""
-    network = [config.network, config.hidden_size, config.layers, config.train.seed]
+    network: list[object] = [config.network, config.hidden_size, config.layers, config.train.seed]
+    network += config.transformer.describe() if config.network == "decision_transformer" else []
     parts = {"spaces": spaces.describe(), "network": network}
     return {name: hashlib.sha256(json.dumps(part).encode()).hexdigest() for name, part in parts.items()}

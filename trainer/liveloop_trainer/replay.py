@@ -1,0 +1,181 @@
+"""A bounded buffer of whole episodes with their hindsight returns, and training windows drawn from it."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from liveloop_policies.control.steps import Steps, describe
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.weights import Tensors
+from liveloop_proto.v1.record_pb2 import ControlInput, Output, Record
+
+Indices = npt.NDArray[np.int64]
+
+MAX_BYTES = 1 << 30
+MAX_MAGNITUDE = 1e12  # a kept number that overflows in the network would fail every later update
+_KEPT = ("step", "target_return", "reward", "observation", "action", "action_mask")
+_RETURN_BANDS = 16
+
+
+@dataclass(frozen=True)
+class Episode:
+    """T + 1 rows. `target_return` is what the steps from there on really earned."""
+
+    rows: Steps
+    task: str
+
+    @cached_property
+    def total(self) -> float:
+        return float(self.rows["target_return"][0])
+
+
+def kept_type(row_type: np.dtype[np.void]) -> np.dtype[np.void]:
+    return np.dtype([(name, row_type[name]) for name in _KEPT])
+
+
+def relabel(logged: Steps, task: str) -> Episode | None:
+    """An overridden action becomes the one that earned the return. None if a number is out of range."""
+    rewards = logged["reward"][1:]
+    numbers = (rewards, logged["observation"], logged["action"], logged["executed_action"])
+    if not all((np.abs(part) <= MAX_MAGNITUDE).all() for part in numbers):
+        return None
+    rows = np.zeros(len(logged), kept_type(logged.dtype))
+    for name in ("step", "observation", "action", "action_mask"):
+        rows[name] = logged[name]
+    rows["reward"][1:], rows["target_return"][:-1] = rewards, rewards[::-1].cumsum()[::-1]
+    overridden = np.flatnonzero(logged["overridden"][1:])
+    rows["action"][overridden] = logged["executed_action"][overridden + 1]
+    rows["action_mask"][overridden] = True  # the caller was not bound by it
+    return Episode(rows, task) if (np.abs(rows["target_return"]) <= MAX_MAGNITUDE).all() else None
+
+
+@dataclass(frozen=True)
+class Replay:
+    row_type: np.dtype[np.void]  # of the policy's logged steps
+    max_steps: int
+    episodes: tuple[Episode, ...] = ()  # oldest first
+
+    @property
+    def steps(self) -> int:
+        return sum(len(episode.rows) - 1 for episode in self.episodes)
+
+    def adding(self, episodes: Iterable[Episode]) -> Self:
+        """Memory stays bounded however many they are."""
+        room = min(self.max_steps, MAX_BYTES // (2 * kept_type(self.row_type).itemsize))
+        held, added = list(self.episodes), 0
+        for episode in episodes:
+            held.append(episode)
+            if (added := added + len(episode.rows)) > room:
+                held, added = _worth_keeping(held, room), 0
+        return type(self)(self.row_type, self.max_steps, tuple(_worth_keeping(held, room)))
+
+    def draw(self, fresh: Sequence[Episode], count: int, context: int, seed: Sequence[int]) -> list[Answer]:
+        """A quarter from `fresh`, if any, a quarter from the best tenth of each task, the rest from all."""
+        noise, best = np.random.default_rng(seed), []
+        for episodes in _by_task(self.episodes):
+            best += sorted(episodes[::-1], key=lambda episode: -episode.total)[: 1 + len(episodes) // 10]
+        places = _places(fresh, count // 4, context, noise) + _places(best, count // 4, context, noise)
+        places += _places(self.episodes, count - len(places), context, noise)
+        kept = b"".join(episode.rows[part].tobytes() for episode, part in places)
+        compact = np.frombuffer(kept, kept_type(self.row_type))
+        rows = np.zeros(len(compact), self.row_type)
+        for name in _KEPT:
+            rows[name] = compact[name]
+        blank = Record(dtype="float32", control=ControlInput(columns=describe(self.row_type)))
+        windows, start = [], 0
+        for episode, part in places:
+            length = part.stop - part.start
+            windows.append(_window(blank, rows[start : start + length], episode.task))
+            start += length
+        return windows
+
+    def tensors(self) -> Tensors:
+        index = [[len(episode.rows), episode.task] for episode in self.episodes]
+        rows = b"".join(episode.rows.tobytes() for episode in self.episodes)
+        return {"index": as_tensor(index), "rows": torch.from_numpy(np.frombuffer(rows, np.uint8).copy())}
+
+    def restored(self, tensors: Tensors) -> Self:
+        episodes, start = [], 0
+        if "rows" in tensors:
+            rows = np.frombuffer(tensors["rows"].numpy(), kept_type(self.row_type))
+            for length, task in from_tensor(tensors["index"]):
+                episodes.append(Episode(rows[start : start + length].copy(), task))
+                start += length
+        return type(self)(self.row_type, self.max_steps, tuple(episodes))
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    """JSON, for a file that holds only tensors."""
+    return torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+
+
+def from_tensor(tensor: torch.Tensor) -> Any:
+    return json.loads(tensor.numpy().tobytes())
+
+
+def _by_task(episodes: Iterable[Episode]) -> list[list[Episode]]:
+    tasks: dict[str, list[Episode]] = {}
+    for episode in episodes:
+        tasks.setdefault(episode.task, []).append(episode)
+    return list(tasks.values())
+
+
+def _worth_keeping(episodes: list[Episode], room: int) -> list[Episode]:
+    """Tasks get equal room. The first in line is kept even if it is longer than all the room."""
+    lengths = np.array([len(episode.rows) - 1 for episode in episodes], np.int64)
+    if lengths.sum() <= room:
+        return episodes
+    totals, tasks = np.array([e.total for e in episodes]), np.array([e.task for e in episodes])
+    queue = np.zeros(len(episodes))
+    for task in np.unique(tasks):
+        newest_first = np.flatnonzero(tasks == task)[::-1]
+        queue[newest_first] = _steps_ahead(totals[newest_first], lengths[newest_first])
+    order = np.lexsort((-totals, queue))
+    count = max(1, int((lengths[order].cumsum() <= room).sum()))
+    return [episodes[at] for at in sorted(order[:count])]
+
+
+def _steps_ahead(totals: npt.NDArray[np.float64], lengths: Indices) -> npt.NDArray[np.float64]:
+    """Each episode, newest first, waits in three queues, and this is its best place.
+
+    The best episodes get half of the room and the newest a quarter. The last quarter is divided among bands
+    of returns, since a low target works only while there are poor episodes to imitate.
+    """
+
+    def ahead(order: Indices, share: float) -> npt.NDArray[np.float64]:
+        places = np.full(len(lengths), np.inf)
+        places[order] = (lengths[order].cumsum() - lengths[order]) / share
+        return places
+
+    bands = np.digitize(totals, np.linspace(totals.min(), totals.max(), _RETURN_BANDS + 1)[1:-1])
+    used = np.unique(bands)
+    queues = [ahead(np.argsort(-totals, kind="stable"), 1 / 2), ahead(np.arange(len(lengths)), 1 / 4)]
+    queues += [ahead(np.flatnonzero(bands == band), 1 / 4 / len(used)) for band in used]
+    return np.asarray(np.min(queues, 0))
+
+
+def _places(
+    episodes: Sequence[Episode], count: int, context: int, noise: np.random.Generator
+) -> list[tuple[Episode, slice]]:
+    """Windows may hang over either end and are cut there, so that every step is as likely to be in one."""
+    if not episodes:
+        return []
+    lengths = np.array([len(episode.rows) - 1 for episode in episodes])
+    choices = lengths + context - 1
+    drawn = noise.choice(len(episodes), count, p=choices / choices.sum())
+    ends = noise.integers(choices[drawn]) + 1
+    starts, stops = np.maximum(ends - context, 0).tolist(), (np.minimum(ends, lengths[drawn]) + 1).tolist()
+    return [(episodes[at], slice(a, b)) for at, a, b in zip(drawn.tolist(), starts, stops, strict=True)]
+
+
+def _window(blank: Record, rows: Steps, task: str) -> Answer:
+    (record := Record()).CopyFrom(blank)
+    record.control.rows, record.context.task = rows.tobytes(), task
+    record.outputs.append(Output(logprobs=[0.0] * (len(rows) - 1), delivered=len(rows) - 1))
+    return Answer(record, was_sampled=False)
