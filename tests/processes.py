@@ -25,7 +25,9 @@ def run(*arguments, cwd=None, **environment):
 
 
 def write_config(path, model, **settings):
-    lines = [f"[policies.{POLICY}]", 'kind = "language"', f"model = {json.dumps(str(model))}"]
+    """With no `model`, `settings` gives the kind."""
+    lines = [f"[policies.{POLICY}]"]
+    lines += ['kind = "language"', f"model = {json.dumps(str(model))}"] if model else []
     for name, value in settings.items():
         pairs = (
             {f"{name}.{key}": item for key, item in value.items()}
@@ -48,6 +50,7 @@ class Up(Api):
 
     def __init__(self, folder, model, **settings):
         self.folder, self.port, self._seeds = folder, reserved_port(), count()
+        self.grpc_port = reserved_port()
         (folder / ".liveloop").mkdir(mode=0o700, exist_ok=True)
         prepare_redis(folder / ".liveloop" / "redis")
         self.config = write_config(folder / "liveloop.toml", model, **settings)
@@ -58,7 +61,7 @@ class Up(Api):
         return super().post_chat(**{"seed": next(self._seeds)} | fields)
 
     def start(self):
-        command = [*LIVELOOP, "up", str(self.config), f"--port={self.port}", f"--grpc-port={reserved_port()}"]
+        command = [*LIVELOOP, "up", str(self.config), f"--port={self.port}", f"--grpc-port={self.grpc_port}"]
         self.process = subprocess.Popen(command, cwd=self.folder)
         self.wait_until_whole()
 

@@ -77,7 +77,8 @@ class Server(Api):
         """`others` holds the settings of further policies, by name."""
         policies = {POLICY: settings} | (others or {})
         common = {"kind": "language", "model": str(folder)}
-        config = parse_config({"policies": {name: common | own for name, own in policies.items()}})
+        tables = {name: own if "kind" in own else common | own for name, own in policies.items()}
+        config = parse_config({"policies": tables})
         self._redis = connect(redis_url)
         self.service = Service(config, self._redis, store, spool)
         self.policy = self.service.policies[POLICY]

@@ -1,9 +1,23 @@
 """The liveloop client. It needs only httpx."""
 
 from liveloop._client import AsyncClient, Client
-from liveloop._types import Answer, Choice, Delta, LiveloopError, Logprob, Options, Receipt, RewardItem
+from liveloop._types import (
+    Acted,
+    Action,
+    Answer,
+    Choice,
+    Delta,
+    LiveloopError,
+    Logprob,
+    Options,
+    Receipt,
+    RewardItem,
+    Step,
+)
 
 __all__ = [
+    "Acted",
+    "Action",
     "Answer",
     "AsyncClient",
     "Choice",
@@ -14,4 +28,5 @@ __all__ = [
     "Options",
     "Receipt",
     "RewardItem",
+    "Step",
 ]

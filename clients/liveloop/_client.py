@@ -12,11 +12,23 @@ from typing import Any, Self, TypeVar, Unpack
 from liveloop._archives import Archive, unpack
 from liveloop._rest import AsyncRest, Rest
 from liveloop._transport import AsyncTransport, Call, Target, Transport
-from liveloop._types import Answer, Delta, Json, LiveloopError, Messages, Options, Receipt, RewardItem
+from liveloop._types import (
+    Acted,
+    Answer,
+    Delta,
+    Json,
+    LiveloopError,
+    Messages,
+    Options,
+    Receipt,
+    RewardItem,
+    Step,
+)
 from liveloop._wire import (
     call,
     chat_call,
     complete_call,
+    read_acted,
     read_answer,
     read_deltas,
     read_receipts,
@@ -28,7 +40,7 @@ T = TypeVar("T")
 
 # Only rewards are sent again, since only they are safe to repeat.
 _RETRY_PAUSES = (0.2, 1.0, 2.0)
-_PASSING = (None, 429, 502, 503, 504)
+PASSING = (None, 429, 502, 503, 504)
 
 
 class Client:
@@ -63,6 +75,10 @@ class Client:
         self, model: str, prompt: str | Sequence[int], **options: Unpack[Options]
     ) -> Generator[Delta, None, None]:
         return self._stream(complete_call(model, prompt, options))
+
+    def act(self, policy: str, steps: Sequence[Step], *, capture: bool = True) -> Acted:
+        """A step that is refused raises nothing: its answer holds the error."""
+        return read_acted(self._transport.send(call("Act", policy=policy, steps=steps, capture=capture)))
 
     def reward(self, id: str, value: float, *, name: str | None = None, index: int | None = None) -> Receipt:
         """A reward that cannot count raises nothing: its receipt says so."""
@@ -143,7 +159,7 @@ class Client:
             try:
                 return self._transport.send(request)
             except LiveloopError as error:
-                if error.status not in _PASSING:
+                if error.status not in PASSING:
                     raise
             time.sleep(pause)
         return self._transport.send(request)
@@ -184,6 +200,12 @@ class AsyncClient:
         self, model: str, prompt: str | Sequence[int], **options: Unpack[Options]
     ) -> AsyncGenerator[Delta, None]:
         return self._stream(complete_call(model, prompt, options))
+
+    async def act(self, policy: str, steps: Sequence[Step], *, capture: bool = True) -> Acted:
+        """A step that is refused raises nothing: its answer holds the error."""
+        return read_acted(
+            await self._transport.send(call("Act", policy=policy, steps=steps, capture=capture))
+        )
 
     async def reward(
         self, id: str, value: float, *, name: str | None = None, index: int | None = None
@@ -268,7 +290,7 @@ class AsyncClient:
             try:
                 return await self._transport.send(request)
             except LiveloopError as error:
-                if error.status not in _PASSING:
+                if error.status not in PASSING:
                     raise
             await asyncio.sleep(pause)
         return await self._transport.send(request)

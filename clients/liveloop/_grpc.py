@@ -39,6 +39,7 @@ class Grpc:
         self._target, self._channel = target, _open(grpc, target)
 
     def send(self, call: Call) -> Any:
+        """`Act` too: a stream of one message is the same on the wire, and has a deadline of its own."""
         with _reaching(self._target):
             return read_reply(call, _start(self._channel.unary_unary, self._target, call))
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from liveloop._steps import read_actions, write_steps
 from liveloop._transport import Call, encode
 from liveloop._types import Json, LiveloopError
-from liveloop_proto.v1.inference_pb2 import RequestMetadata
+from liveloop_proto.v1.inference_pb2 import ActResponse, RequestMetadata
 
 _AS_TEXT = "_json"
 _ENDINGS = {"false": None, "true": "terminated"}
@@ -16,6 +17,8 @@ _OF_ANSWERS = ("annotations", "refusal", "parsed")  # which come back with a rep
 
 
 def write_request(call: Call, kind: type[Message]) -> Message:
+    if call.method == "Act":
+        return write_steps(call.fields)
     fields, message = json.loads(encode(call.fields)), kind()
     if call.method in ("Chat", "Complete"):
         try:
@@ -128,6 +131,8 @@ def _invalid(message: str, param: str | None, code: str = "invalid_request") -> 
 
 
 def read_reply(call: Call, message: Message) -> Any:
+    if isinstance(message, ActResponse):
+        return read_actions(message)
     reply = _read(message)
     if call.method in ("Chat", "Complete"):
         for choice in reply["choices"]:

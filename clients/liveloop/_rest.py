@@ -16,6 +16,7 @@ _LIMITS = httpx.Limits(max_connections=1000, max_keepalive_connections=100)
 _ROUTES = {
     "Chat": "POST /v1/chat/completions",
     "Complete": "POST /v1/completions",
+    "Act": "POST /v1/policies/{policy}/act",
     "SendRewards": "POST /v1/rewards",
     "ListPolicies": "GET /admin/policies",
     "GetPolicy": "GET /admin/policies/{policy}",

@@ -60,6 +60,45 @@ class RewardItem(TypedDict, total=False):
     discard: bool
 
 
+class Step(TypedDict, total=False):
+    """One step of `POST /v1/policies/{policy}/act`. Arrays may be lists, or NumPy's."""
+
+    observation: Any
+    episode_id: str
+    step: int
+    state: str | None
+    reward: float
+    executed_action: Any
+    terminated: bool
+    truncated: bool
+    action_mask: Any
+    critic_observation: Any
+    candidates: Any
+    task: str
+    deterministic: bool
+    target_return: float
+    attention: bool
+
+
+@dataclass(kw_only=True, slots=True)
+class Action:
+    """The answer to a step. With an `error` it holds nothing else."""
+
+    id: str | None = None
+    action: Any = None  # a number or lists of them; None once the episode has ended
+    logprob: float | None = None
+    policy_version: int | None = None
+    state: str | None = None  # for the episode's next step
+    attention: list[Any] | None = None  # by layer, head, query and key
+    error: LiveloopError | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Acted:
+    steps: list[Action]
+    backlog: float | None  # the batches that wait for the trainer; None while it or Redis is down
+
+
 @dataclass(frozen=True, kw_only=True)
 class Logprob:
     token: str

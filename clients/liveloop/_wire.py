@@ -4,7 +4,20 @@ from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 from liveloop._transport import Call, encode
-from liveloop._types import Answer, Choice, Delta, Json, Logprob, Messages, Options, Receipt, RewardItem
+from liveloop._types import (
+    Acted,
+    Action,
+    Answer,
+    Choice,
+    Delta,
+    Json,
+    LiveloopError,
+    Logprob,
+    Messages,
+    Options,
+    Receipt,
+    RewardItem,
+)
 
 REWARDS_PER_CALL = 1024
 _BYTES_PER_CALL = 7 << 20  # a server takes 8 MiB
@@ -67,6 +80,29 @@ def read_deltas(chunk: Json) -> Iterator[Delta]:
                 finish_reason=choice["finish_reason"],
                 **content,
             )
+
+
+def read_acted(body: Json) -> Acted:
+    backlog = body.get("backlog")
+    return Acted(
+        steps=list(map(_action, body["steps"])),
+        backlog=backlog["steps"] / backlog["batch_size"] if backlog else None,
+    )
+
+
+def _action(step: Json) -> Action:
+    if error := step.get("error"):
+        return Action(
+            error=LiveloopError(error["message"], status=400, code=error["code"], param=error["param"])
+        )
+    return Action(
+        id=step["id"],
+        action=step["action"],
+        logprob=step["logprob"],
+        policy_version=step["policy_version"],
+        state=step.get("state"),
+        attention=step.get("attention"),
+    )
 
 
 def read_receipts(body: list[Json]) -> list[Receipt]:

@@ -13,7 +13,7 @@ from liveloop_core.errors import Overloaded, Unavailable
 from liveloop_core.extras import JOB_MS, take_job
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.language.transcripts import order_extras
-from liveloop_server.policy import Policy
+from liveloop_server.policy import LanguagePolicy
 from liveloop_server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class _Job:
 @asynccontextmanager
 async def filling_groups(service: Service) -> AsyncIterator[None]:
     """Extras that are under way when the block ends are abandoned."""
-    policies = [policy for policy in service.policies.values() if policy.config.rewards.group_size > 1]
+    policies = [policy for policy in service.language_policies if policy.config.rewards.group_size > 1]
     takers = [asyncio.create_task(_take_jobs(policy)) for policy in policies]
     try:
         yield
@@ -40,7 +40,7 @@ async def filling_groups(service: Service) -> AsyncIterator[None]:
         await asyncio.gather(*takers, return_exceptions=True)
 
 
-async def _take_jobs(policy: Policy) -> None:
+async def _take_jobs(policy: LanguagePolicy) -> None:
     most = policy.config.rewards.group_size - 1
     put_off: list[_Job] = []  # they go first, so there are never more than were running
     async with asyncio.TaskGroup() as tasks:
@@ -56,7 +56,7 @@ async def _take_jobs(policy: Policy) -> None:
                 await asyncio.sleep(_IDLE_SECONDS)
 
 
-async def _next_job(policy: Policy) -> _Job | None:
+async def _next_job(policy: LanguagePolicy) -> _Job | None:
     try:
         record = await asyncio.to_thread(take_job, policy.client, policy.name)
         return _Job(record, time.monotonic() + JOB_MS / 1000) if record else None
@@ -67,7 +67,7 @@ async def _next_job(policy: Policy) -> _Job | None:
         return None
 
 
-async def _sample(policy: Policy, job: _Job, put_off: list[_Job]) -> None:
+async def _sample(policy: LanguagePolicy, job: _Job, put_off: list[_Job]) -> None:
     try:
         with suppress(Overloaded, Unavailable):
             if not await policy.sample_extras(order_extras(job.record)):

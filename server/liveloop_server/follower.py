@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from redis import RedisError
 
@@ -15,7 +14,7 @@ from liveloop_core.keys import Keys
 from liveloop_core.registry import Registry
 from liveloop_core.replicas import HEARTBEAT_SECONDS, Replica, Replicas
 from liveloop_policies.critic import CRITIC
-from liveloop_policies.interfaces import Sampler
+from liveloop_policies.interfaces import Holder
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.versions import Versions
 
@@ -30,7 +29,7 @@ class Follower:
         replica_id: str,
         client: Redis,
         registry: Registry,
-        sampler: Sampler[Any, Any],
+        sampler: Holder,
         versions: Versions,
     ) -> None:
         self._id, self._client, self._registry = replica_id, client, registry
@@ -112,7 +111,7 @@ class Follower:
         """Falling back to the base model would hide a mistake in the config."""
         manifest = self._registry.manifest(self._registry.release().version)
         is_full = any(part.HasField("full") for name, part in manifest.components.items() if name != CRITIC)
-        if is_full and not self._sampler.holds_one_version:
+        if is_full and self._sampler.base.kind == "language" and not self._sampler.holds_one_version:
             raise ConfigError(
                 f"{manifest.instance}@{manifest.version} is full weights: set train.lora_rank = 0"
             )

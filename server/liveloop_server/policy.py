@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from liveloop_core.config import LanguageConfig
+from liveloop_core.config import AnyPolicy, LanguageConfig
 from liveloop_core.connection import Redis
 from liveloop_core.ids import InferenceId
 from liveloop_core.ledger import Ledger
@@ -15,7 +15,7 @@ from liveloop_core.registry import Registry
 from liveloop_core.replicas import Replicas
 from liveloop_core.store import Store
 from liveloop_core.units import now_ms
-from liveloop_policies.interfaces import Rollout, Sampler
+from liveloop_policies.interfaces import Holder, Rollout, Sampler
 from liveloop_policies.precision import choose_device
 from liveloop_proto.v1.record_pb2 import Assignment, Context, Record
 from liveloop_server.follower import Follower
@@ -60,23 +60,35 @@ class Surroundings:
 
 
 class Policy:
-    def __init__(
-        self, name: str, config: LanguageConfig, sampler: Sampler[Any, Any], around: Surroundings
-    ) -> None:
+    """What every family has: its versions, and its books."""
+
+    def __init__(self, name: str, config: AnyPolicy, sampler: Holder, around: Surroundings) -> None:
         self.name, self.config, self.sampler, self.folder = name, config, sampler, around.folder
         self.registry = Registry(around.client, around.store, name)
         self.client = around.client
         self.ledger, self.replicas = Ledger(around.client, name), Replicas(around.client, name)
         self.versions = Versions(sampler, self.registry, config)
         self.follower = Follower(around.replica_id, around.client, self.registry, sampler, self.versions)
-        # A GPU decodes a few more sequences almost for free. Elsewhere each one slows the others.
-        self.room = Room(config.max_running, is_shared=choose_device(config.device).type == "cuda")
         self.started_ms = now_ms()
         self._outbox = around.outbox
 
     @property
     def is_ready(self) -> bool:
         return self.versions.live is not None and self.sampler.is_ready
+
+    @property
+    def max_context(self) -> int | None:
+        return getattr(self.sampler, "max_context", None)
+
+
+class LanguagePolicy(Policy):
+    config: LanguageConfig
+    sampler: Sampler[Any, Any]
+
+    def __init__(self, name: str, config: LanguageConfig, sampler: Holder, around: Surroundings) -> None:
+        super().__init__(name, config, sampler, around)
+        # A GPU decodes a few more sequences almost for free. Elsewhere each one slows the others.
+        self.room = Room(config.max_running, is_shared=choose_device(config.device).type == "cuda")
 
     @asynccontextmanager
     async def infer(self, order: Order) -> AsyncIterator[Inference]:

@@ -5,12 +5,11 @@ import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 
 import uvicorn
 
 from liveloop_server.access import Access
-from liveloop_server.extras import filling_groups
 from liveloop_server.rest.app import create_app
 from liveloop_server.rpc.server import serving_grpc
 from liveloop_server.service import Service
@@ -54,7 +53,7 @@ def serve(
         # gRPC is first up and last down, so /readyz speaks for it too, and its health tells of the drain.
         async with serving_grpc(service, access, grpc_claim) if grpc_claim else nullcontext() as calls:
             serving = asyncio.create_task(server.serve([listener]))
-            async with filling_groups(service):
+            async with _filling_groups(service):
                 while not (stop.is_set() or serving.done()):
                     await asyncio.wait([serving], timeout=0.1)
             server.should_exit = True
@@ -64,3 +63,11 @@ def serve(
 
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         runner.run(run())
+
+
+def _filling_groups(service: Service) -> AbstractAsyncContextManager[None]:
+    if not service.has_language:
+        return nullcontext()
+    from liveloop_server.extras import filling_groups
+
+    return filling_groups(service)

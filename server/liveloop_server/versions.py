@@ -9,11 +9,11 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from liveloop_core.config import LanguageConfig
+from liveloop_core.config import AnyPolicy, LanguageConfig
 from liveloop_core.errors import BadVersion, Conflict, Overloaded, Unavailable
 from liveloop_core.registry import Registry
 from liveloop_core.release import require_stored
-from liveloop_policies.interfaces import Rollout, Sampler
+from liveloop_policies.interfaces import Holder, Rollout
 from liveloop_policies.weights import Weights, read_weights
 from liveloop_proto.v1.version_pb2 import Manifest
 
@@ -31,9 +31,13 @@ class Use:
 
 
 class Versions:
-    def __init__(self, sampler: Sampler[Any, Any], registry: Registry, config: LanguageConfig) -> None:
+    def __init__(self, sampler: Holder, registry: Registry, config: AnyPolicy) -> None:
         self.live: int | None = None
-        self._sampler, self._registry, self._config = sampler, registry, config
+        self._sampler, self._registry = sampler, registry
+        # These matter only to a sampler that holds one version.
+        self._max_arrivals, self._drains = config.max_queue, True
+        if isinstance(config, LanguageConfig):
+            self._max_arrivals, self._drains = config.max_running + config.max_queue, config.swap == "drain"
         self._held: set[int] = set()
         self._fixed: list[int] = []  # least recently asked for first
         self._uses: set[Use] = set()
@@ -109,7 +113,7 @@ class Versions:
             use.admitted.set_running_or_notify_cancel()  # so that a request that leaves cannot cancel it
             if self._arrivals is None:
                 self._admit(use)
-            elif len(self._arrivals) < self._config.max_running + self._config.max_queue:
+            elif len(self._arrivals) < self._max_arrivals:
                 self._arrivals.append(use)
             else:
                 raise Overloaded("the queue is full while the weights are swapped; retry soon")
@@ -144,7 +148,7 @@ class Versions:
         """A client that is slow to read holds nothing up: only the model's own work counts."""
         with self._lock:
             return any(
-                not use.rollout or (use.rollout.is_running and (use.is_fixed or self._config.swap == "drain"))
+                not use.rollout or (use.rollout.is_running and (use.is_fixed or self._drains))
                 for use in self._uses
             )
 

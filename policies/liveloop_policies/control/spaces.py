@@ -7,6 +7,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import numpy.typing as npt
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space
 
 from liveloop_core.config import ControlConfig, SpaceConfig
@@ -62,6 +63,13 @@ class Spaces:
         )
         if isinstance(action, Box) and not np.issubdtype(action.dtype or np.float32, np.floating):
             raise ConfigError("a box of whole numbers cannot be an action_space: use multi_discrete")
+
+    def as_actions(self, flat: npt.NDArray[np.float32]) -> npt.NDArray[Any]:
+        """Rows of flat actions as new arrays in the space's own shape and type."""
+        space, leaf = self.action.space, self.action.leaves[0]
+        if isinstance(space, Box):  # its bounds may be finer than a float32
+            return np.clip(flat.reshape(-1, *leaf.shape).astype(space.dtype), space.low, space.high)
+        return (flat.astype(np.int64) + leaf.starts).reshape(-1, *leaf.shape)
 
     def describe(self) -> list[Any]:
         flats = (self.observation, self.critic_observation, self.action)

@@ -1,3 +1,4 @@
+from liveloop_proto.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -423,6 +424,78 @@ class Usage(_message.Message):
     total_tokens: int
     cached_tokens: int
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+
+class ActRequest(_message.Message):
+    __slots__ = ("policy", "count", "episode_ids", "tasks", "states", "tensors", "capture")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_IDS_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    CAPTURE_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    count: int
+    episode_ids: _containers.RepeatedScalarFieldContainer[str]
+    tasks: _containers.RepeatedScalarFieldContainer[str]
+    states: _containers.RepeatedScalarFieldContainer[bytes]
+    tensors: _containers.RepeatedCompositeFieldContainer[StepTensor]
+    capture: bool
+    def __init__(self, policy: _Optional[str] = ..., count: _Optional[int] = ..., episode_ids: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[str]] = ..., states: _Optional[_Iterable[bytes]] = ..., tensors: _Optional[_Iterable[_Union[StepTensor, _Mapping]]] = ..., capture: bool = ...) -> None: ...
+
+class StepTensor(_message.Message):
+    __slots__ = ("name", "path", "tensor", "positions")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    path: _containers.RepeatedScalarFieldContainer[str]
+    tensor: _tensor_pb2.Tensor
+    positions: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., path: _Optional[_Iterable[str]] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., positions: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ActResponse(_message.Message):
+    __slots__ = ("policy_version", "ids", "actions", "logprobs", "states", "ended", "errors", "attention", "backlog")
+    POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ACTIONS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    policy_version: int
+    ids: _containers.RepeatedScalarFieldContainer[str]
+    actions: _tensor_pb2.Tensor
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    states: _containers.RepeatedScalarFieldContainer[bytes]
+    ended: _containers.RepeatedScalarFieldContainer[int]
+    errors: _containers.RepeatedCompositeFieldContainer[StepError]
+    attention: _containers.RepeatedCompositeFieldContainer[StepTensor]
+    backlog: ActBacklog
+    def __init__(self, policy_version: _Optional[int] = ..., ids: _Optional[_Iterable[str]] = ..., actions: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Iterable[float]] = ..., states: _Optional[_Iterable[bytes]] = ..., ended: _Optional[_Iterable[int]] = ..., errors: _Optional[_Iterable[_Union[StepError, _Mapping]]] = ..., attention: _Optional[_Iterable[_Union[StepTensor, _Mapping]]] = ..., backlog: _Optional[_Union[ActBacklog, _Mapping]] = ...) -> None: ...
+
+class StepError(_message.Message):
+    __slots__ = ("position", "message", "param", "code")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    PARAM_FIELD_NUMBER: _ClassVar[int]
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    message: str
+    param: str
+    code: str
+    def __init__(self, position: _Optional[int] = ..., message: _Optional[str] = ..., param: _Optional[str] = ..., code: _Optional[str] = ...) -> None: ...
+
+class ActBacklog(_message.Message):
+    __slots__ = ("steps", "batch_size")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    steps: int
+    batch_size: int
+    def __init__(self, steps: _Optional[int] = ..., batch_size: _Optional[int] = ...) -> None: ...
 
 class SendRewardsRequest(_message.Message):
     __slots__ = ("rewards",)

@@ -55,6 +55,11 @@ class InferenceStub(object):
                 request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.CompletionRequest.SerializeToString,
                 response_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.CompletionChunk.FromString,
                 _registered_method=True)
+        self.Act = channel.stream_stream(
+                '/liveloop.v1.Inference/Act',
+                request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.ActRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.ActResponse.FromString,
+                _registered_method=True)
         self.SendRewards = channel.unary_unary(
                 '/liveloop.v1.Inference/SendRewards',
                 request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.SendRewardsRequest.SerializeToString,
@@ -100,6 +105,13 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Act(self, request_iterator, context):
+        """A control policy's steps: one response for each request, in order. A refused request ends the stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SendRewards(self, request, context):
         """Safe to repeat. One malformed item refuses them all.
         """
@@ -141,6 +153,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.StreamComplete,
                     request_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.CompletionRequest.FromString,
                     response_serializer=liveloop__proto_dot_v1_dot_inference__pb2.CompletionChunk.SerializeToString,
+            ),
+            'Act': grpc.stream_stream_rpc_method_handler(
+                    servicer.Act,
+                    request_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.ActRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_inference__pb2.ActResponse.SerializeToString,
             ),
             'SendRewards': grpc.unary_unary_rpc_method_handler(
                     servicer.SendRewards,
@@ -267,6 +284,33 @@ class Inference(object):
             '/liveloop.v1.Inference/StreamComplete',
             liveloop__proto_dot_v1_dot_inference__pb2.CompletionRequest.SerializeToString,
             liveloop__proto_dot_v1_dot_inference__pb2.CompletionChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Act(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/liveloop.v1.Inference/Act',
+            liveloop__proto_dot_v1_dot_inference__pb2.ActRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_inference__pb2.ActResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,7 +33,7 @@ class Generation:
 
 @asynccontextmanager
 async def generate(service: Service, request: SamplingRequest) -> AsyncIterator[Generation]:
-    policy, fixed_version = service.resolve(request.model)
+    policy, fixed_version = service.resolve_language(request.model)
     sampler = cast(LanguageSampler, policy.sampler)
     if unset := {k: v for k, v in sampler.sampling_defaults.items() if k not in request.model_fields_set}:
         request = request.model_copy(update=unset)

@@ -1,20 +1,15 @@
 """The routes under /v1."""
 
 from dataclasses import asdict
-from typing import Any, cast
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from liveloop_policies.language.sampler import LanguageSampler
-from liveloop_server.language.replies import ChatReply, CompletionReply
-from liveloop_server.language.requests import ChatRequest, CompletionRequest
-from liveloop_server.language.responses.reply import ResponsesReply
-from liveloop_server.language.responses.request import ResponsesRequest
 from liveloop_server.policy import Policy
+from liveloop_server.rest.acting import ActBody, read_steps, write_reply
 from liveloop_server.rest.bodies import read_json, takes
 from liveloop_server.rest.errors import envelope
-from liveloop_server.rest.generating import Generating
 from liveloop_server.rewards import RewardItem, check_rewards, take_rewards
 from liveloop_server.service import Service
 
@@ -25,17 +20,24 @@ _MISTAKES = ("unknown_name", "missing_index")  # the id itself is good
 def inference_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
-    @router.post("/chat/completions", openapi_extra=takes(ChatRequest))
-    async def chat(request: Request) -> Response:
-        return Generating(service, ChatRequest.check(await read_json(request)), ChatReply)
+    async def refuse_text(request: Request) -> None:
+        body = await read_json(request)
+        service.resolve_language(str(body.get("model", "") if isinstance(body, dict) else ""))
 
-    @router.post("/completions", openapi_extra=takes(CompletionRequest))
-    async def complete(request: Request) -> Response:
-        return Generating(service, CompletionRequest.check(await read_json(request)), CompletionReply)
+    if service.has_language:
+        from liveloop_server.rest.text_routes import add_text_routes
 
-    @router.post("/responses", openapi_extra=takes(ResponsesRequest))
-    async def respond(request: Request) -> Response:
-        return Generating(service, ResponsesRequest.check(await read_json(request)), ResponsesReply)
+        add_text_routes(router, service)
+    else:
+        for path in ("/chat/completions", "/completions", "/responses"):
+            router.post(path, include_in_schema=False)(refuse_text)
+
+    @router.post("/policies/{policy}/act", openapi_extra=takes(ActBody))
+    async def act(policy: str, request: Request) -> Response:
+        body = await read_json(request)
+        found, version = service.resolve_control(policy)
+        reply = await found.act(read_steps(ActBody.check(body), found), version)
+        return Response(write_reply(reply), media_type="application/json")
 
     @router.post("/rewards", openapi_extra=takes(RewardItem | list[RewardItem]))
     async def reward(request: Request) -> Response:
@@ -67,6 +69,6 @@ def _model(policy: Policy) -> dict[str, Any]:
         "object": "model",
         "created": policy.started_ms // 1000,
         "owned_by": "liveloop",
-        "max_model_len": cast(LanguageSampler, policy.sampler).max_context,
+        "max_model_len": policy.max_context,
         "policy_version": policy.versions.live,
     }

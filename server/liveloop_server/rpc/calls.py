@@ -1,8 +1,8 @@
 """What every call goes through: its key, its refusal, and the count that draining waits on."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import grpc
@@ -16,8 +16,10 @@ from liveloop_server.rpc.errors import refuse
 
 
 class Call:
-    def __init__(self, context: aio.ServicerContext[bytes, bytes], takes: type[Message]) -> None:
-        self._context, self._takes = context, takes
+    def __init__(
+        self, context: aio.ServicerContext[bytes, bytes], takes: type[Message], calls: "Calls"
+    ) -> None:
+        self._context, self._takes, self._calls = context, takes, calls
 
     async def receive(self) -> Any:
         """The next request, or None after the last."""
@@ -26,6 +28,14 @@ class Call:
             return self._takes.FromString(data) if isinstance(data, bytes) else None
         except DecodeError:
             raise InvalidRequest(f"the message is not a {self._takes.DESCRIPTOR.full_name}") from None
+
+    async def receive_when_idle(self) -> Any:
+        """For a stream that may stay open for ever, which a drain must not wait for."""
+        with self._calls.resting():
+            request = await self.receive()
+        if request is not None:
+            self._calls.require_open()
+        return request
 
     async def send(self, message: Message) -> None:
         """Returns only if the message went out."""
@@ -69,15 +79,26 @@ class Calls:
                 while self._under_way:
                     await asyncio.sleep(0.02)
 
+    def require_open(self) -> None:
+        if self.is_draining:
+            raise Unavailable("this replica is shutting down")
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        self._under_way -= 1
+        try:
+            yield
+        finally:
+            self._under_way += 1
+
     def _guarded(self, method: Method, takes: type[Message], admit: Callable[[str], None]) -> Any:
         async def answer(_: object, context: aio.ServicerContext[bytes, bytes]) -> None:
-            call = Call(context, takes)
+            call = Call(context, takes, self)
             self._under_way += 1
             try:
                 metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
                 admit(metadata.get("authorization", ""))
-                if self.is_draining:
-                    raise Unavailable("this replica is shutting down")
+                self.require_open()
                 if (request := await call.receive()) is None:
                     raise InvalidRequest("the call ended without a request")
                 if (reply := await method(request, call)) is not None:

@@ -1,0 +1,1 @@
+"""Serving control policies. A step's path is in `policy.py`."""

@@ -1,0 +1,103 @@
+"""A control policy as a replica serves it. A step's path: check, version, batch, networks, log."""
+
+import asyncio
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from liveloop_core.config import ControlConfig
+from liveloop_core.errors import InvalidRequest
+from liveloop_policies.control.sampler import ControlSampler
+from liveloop_proto.v1.record_pb2 import Record
+from liveloop_server.control.acting import Acting, Actions, Terms, Work
+from liveloop_server.control.backlog import Backlog
+from liveloop_server.control.batcher import Batcher
+from liveloop_server.control.checking import ActRequest, Checked, Flags
+from liveloop_server.control.fields import Fields
+from liveloop_server.control.states import States
+from liveloop_server.policy import Policy, Surroundings
+
+MAX_STEPS = 4096  # in a request, and in a batch
+MAX_BATCH_BYTES = 8 << 20
+_LIGHT_WORK = 20_000_000  # steps times parameters: a few milliseconds
+_FEW_RECORDS = 64
+_INPUTS = ("observation", "critic_observation", "candidates", "executed_action", "reward", "target_return")
+
+
+@dataclass(frozen=True)
+class ActReply:
+    version: int
+    actions: Actions
+    has_ended: Flags
+    errors: dict[int, InvalidRequest]  # by position
+    backlog: dict[str, int] | None
+
+
+class ControlPolicy(Policy):
+    config: ControlConfig
+    sampler: ControlSampler
+
+    def __init__(
+        self, name: str, config: ControlConfig, sampler: ControlSampler, around: Surroundings
+    ) -> None:
+        super().__init__(name, config, sampler, around)
+        self.fields, self._states = Fields(config, sampler.spaces), States(name, sampler)
+        step_bytes = sampler.row_type.itemsize + self._states.contents.itemsize
+        self.max_steps = max(1, min(MAX_STEPS, MAX_BATCH_BYTES // step_bytes, config.max_queue))
+        self._backlog = Backlog(around.client, name)
+        self._acting = Acting(name, sampler, self._states, self._log)
+        self._batcher = Batcher(self._run, self.max_steps, config.max_queue)
+
+    def require_room(self, count: int) -> None:
+        """Before the steps are read."""
+        if count > self.max_steps:
+            message = f"a request to {self.name} holds at most {self.max_steps} steps, not {count}"
+            raise InvalidRequest(message, param="steps", code="too_many_steps")
+
+    async def act(self, request: ActRequest, fixed_version: int | None) -> ActReply:
+        checked = Checked(request, self.config, self.sampler, self.fields, self._states)
+        work = Work(checked.rows, checked.states, request.episode_ids, request.tasks, checked.wants_attention)
+        kept = (~checked.is_refused).nonzero()[0]
+        async with self.versions.use(fixed_version) as use:
+            if len(kept):
+                terms = Terms(use.version, use.is_fixed, request.capture)
+                actions = await self._batcher.submit(
+                    terms, work.only(kept) if checked.errors else work, len(kept)
+                )
+            else:
+                actions = self._acting.nothing()
+        if checked.errors:
+            actions = actions.spread(kept, len(checked.rows))
+        if not all(actions.ids):
+            _blame_overflows(checked, actions)
+        behind = self._backlog.steps()
+        backlog = None if behind is None else {"steps": behind, "batch_size": self.config.train.batch_size}
+        return ActReply(
+            use.version, actions, checked.has_ended & ~checked.is_refused, checked.errors, backlog
+        )
+
+    async def _run(self, terms: Terms, works: list[Work]) -> list[Actions]:
+        whole = Work.join(works)
+        # For a small network the hand-over to a thread would cost more than the work.
+        is_light = len(whole.rows) * self.sampler.parameter_count <= _LIGHT_WORK
+        is_light &= whole.episode_ids.count("") <= _FEW_RECORDS
+        if is_light and self.config.network != "decision_transformer":
+            actions = self._acting(terms, whole)
+        else:
+            actions = await asyncio.to_thread(self._acting, terms, whole)
+        ends = accumulate((len(work.rows) for work in works), initial=0)
+        return [actions.between(start, end) for start, end in pairwise(ends)]
+
+    def _log(self, records: list[Record], steps: int) -> None:
+        self._outbox.send([(self.name, record) for record in records])
+        self._backlog.note(steps, len(records))
+
+
+def _blame_overflows(checked: Checked, actions: Actions) -> None:
+    """On the input with the largest number."""
+    for at, step_id in enumerate(actions.ids):
+        if not step_id and at not in checked.errors:
+            inputs = {name: checked.rows[name][at] for name in _INPUTS} | {"state": checked.states[at]}
+            largest = max(inputs, key=lambda name: np.abs(inputs[name], dtype=float).max(initial=0))
+            checked.refuse(np.array([at]), (largest,), "makes the network give numbers that are not finite")
