@@ -54,3 +54,9 @@ def server_time_ms(client: Redis) -> int:
 
 def entry_time_ms(entry_id: str) -> int:
     return int(entry_id.partition("-")[0])
+
+
+def entry_position(entry_id: str) -> tuple[int, int]:
+    """What orders the entries of a stream."""
+    logged_ms, sequence = entry_id.split("-")
+    return int(logged_ms), int(sequence)

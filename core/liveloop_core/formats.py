@@ -3,14 +3,33 @@
 from typing import TypeVar
 
 from liveloop_core.errors import UnknownFormat
-from liveloop_proto.v1.ledger_pb2 import Header, ReadyGroup, Reward, UpdateCheckpoint
+from liveloop_proto.v1.ledger_pb2 import (
+    EpisodeReturns,
+    Header,
+    OpenEpisode,
+    ReadyGroup,
+    Reward,
+    StepOutcomes,
+    UpdateCheckpoint,
+)
 from liveloop_proto.v1.record_pb2 import ExtrasJob, RecordBatch
 from liveloop_proto.v1.version_pb2 import Manifest, Release
 
 FORMAT = 1
 
 Stored = TypeVar(
-    "Stored", ExtrasJob, Header, Manifest, ReadyGroup, RecordBatch, Release, Reward, UpdateCheckpoint
+    "Stored",
+    EpisodeReturns,
+    ExtrasJob,
+    Header,
+    Manifest,
+    OpenEpisode,
+    ReadyGroup,
+    RecordBatch,
+    Release,
+    Reward,
+    StepOutcomes,
+    UpdateCheckpoint,
 )
 
 

@@ -13,6 +13,10 @@ class Keys:
         self.holds = prefix + "holds"  # unfinished units, by the time of their oldest record
         self.extras = prefix + "extras"  # list of ExtrasJob
         self.unfilled = prefix + "unfilled"  # inferences, by when their group stops waiting for extra samples
+        self.open = prefix + "open"  # OpenEpisode by id
+        self.silent = prefix + "silent"  # those ids, by when they expire
+        self.outcomes = prefix + "outcomes"  # stream of StepOutcomes
+        self.returns = prefix + "returns"  # EpisodeReturns
         self.counts = prefix + "counts"
         self.marks = prefix + "marks"  # earlier copies of the counts, to tell recent traffic from old
         self.release = prefix + "release"  # Release; also the channel that announces a change
@@ -28,6 +32,9 @@ class Keys:
 
     def episode(self, episode_id: str) -> str:
         return f"{self.prefix}episode:{episode_id}"
+
+    def shelf(self, episode_id: str) -> str:
+        return f"{self.prefix}shelf:{episode_id}"
 
     def group(self, group_id: str) -> str:
         return f"{self.prefix}group:{group_id}"

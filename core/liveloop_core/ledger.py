@@ -48,10 +48,15 @@ class ChoiceState:
     correction: str | None = None
 
 
+def fate_count(fate: str) -> str:
+    """Its field in the counts."""
+    return fate if fate == TRAINED else f"dropped:{fate}"
+
+
 def enter_fate(change: Change, keys: Keys, inference_id: str, index: int, fate: str) -> None:
     """Give a choice its one fate, and count it."""
     change.add("HSET", keys.inference(inference_id), f"fate:{index}", fate)
-    change.add("HINCRBY", keys.counts, fate if fate == TRAINED else f"dropped:{fate}", 1)
+    change.add("HINCRBY", keys.counts, fate_count(fate), 1)
 
 
 def withdraw_greedy(change: Change, keys: Keys, inference_id: str, index: int) -> None:

@@ -1,11 +1,14 @@
 """Guarded, fenced, atomic writes: the decisions stay in Python, and Redis only checks and applies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from liveloop_core.connection import Redis
 from liveloop_core.keys import Keys
 
 Argument = str | bytes | int | float
+
+_ARGUMENTS_PER_COMMAND = 1024  # Lua unpacks no more than 8,000
 
 # allow-oom: a full Redis refuses new records, and it is these writes that make room again.
 _SCRIPT = """#!lua flags=allow-oom
@@ -48,6 +51,11 @@ class Change:
 
     def add(self, *command: Argument) -> None:
         self.commands.append(command)
+
+    def add_many(self, command: str, key: str, arguments: Sequence[Argument]) -> None:
+        """For any number of members, or of pairs."""
+        for start in range(0, len(arguments), _ARGUMENTS_PER_COMMAND):
+            self.add(command, key, *arguments[start : start + _ARGUMENTS_PER_COMMAND])
 
 
 def apply(client: Redis, keys: Keys, changes: list[Change], *, lease: str = "") -> list[bool]:

@@ -1,6 +1,7 @@
 """The `ready` stream: taking a batch from it, and entering that batch in the books."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, field
 
 from liveloop_core.config import PolicyConfig
@@ -22,6 +23,22 @@ class Batch:
     groups: dict[str, ReadyGroup]  # by stream entry
     samples: list[Sample] = field(default_factory=list)
     invalid: list[ReadyChoice] = field(default_factory=list)
+    # Segments are the last samples. Each stands for these steps, which are named by their attempts.
+    credited: list[list[int]] = field(default_factory=list)
+    invalid_steps: list[int] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        """The inferences in its samples."""
+        return len(self.samples) + sum(len(attempts) - 1 for attempts in self.credited)
+
+    def count(self, fates: list[str]) -> Counter[str]:
+        """Inferences by fate, given each sample's."""
+        counts = Counter(invalid=len(self.invalid) + len(self.invalid_steps))
+        sizes = [1] * (len(self.samples) - len(self.credited)) + list(map(len, self.credited))
+        for fate, size in zip(fates, sizes, strict=True):
+            counts[fate] += size
+        return +counts
 
 
 class Batches:
@@ -46,11 +63,11 @@ class Batches:
                 return self._fill(Batch(groups))
         if not groups:
             return None
-        # One episode has nothing to be compared with, but while it waits no later record can be trimmed.
         is_alone = episodes < 2 and not is_corrected
-        patience_ms = max(train.max_wait * 1000, lifetime_ms(self._config) if is_alone else 0)
-        waited_ms = server_time_ms(self._client) - entry_time_ms(next(iter(groups)))
-        return self._fill(Batch(groups)) if waited_ms >= patience_ms else None
+        return self._fill(Batch(groups)) if self._has_waited(next(iter(groups)), is_alone) else None
+
+    def bound(self) -> None:
+        """Called on the join's thread when the stream has grown. Rewarded answers are never skipped."""
 
     def consume(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None:
         keys = self._keys
@@ -66,6 +83,11 @@ class Batches:
             change.add("XDEL", keys.ready, entry)
             change.add("ZREM", keys.holds, group.unit)
             change.add("HINCRBY", keys.counts, "ready", -len(group.choices))
+
+    def _has_waited(self, entry: str, is_alone: bool) -> bool:
+        # One episode has nothing to be compared with, but while it waits no later record can be trimmed.
+        patience_ms = max(self._config.train.max_wait * 1000, lifetime_ms(self._config) if is_alone else 0)
+        return server_time_ms(self._client) - entry_time_ms(entry) >= patience_ms
 
     def _fill(self, batch: Batch) -> Batch:
         records = self._ledger.records(

@@ -1,7 +1,6 @@
 """An update's report, as it is stored."""
 
 import math
-from collections import Counter
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -23,9 +22,9 @@ def describe_update(
         "time_ms": now_ms(),
         "seconds": seconds,
         "parent": parent,
-        "samples": len(batch.samples),
+        "samples": batch.size,
         "corrections": sum(bool(sample.correction) for sample in batch.samples),
-        "fates": Counter(update.fates + ["invalid"] * len(batch.invalid)),
+        "fates": batch.count(update.fates),
         "reward_mean": fmean(rewards) if rewards else None,
         "reward_min": min(rewards, default=None),
         "reward_max": max(rewards, default=None),

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from liveloop_core.config import PolicyConfig
+from liveloop_core.config import ControlConfig, PolicyConfig
 from liveloop_core.registry import Registry
 from liveloop_core.transaction import Change
 from liveloop_trainer.audit import Auditor
@@ -20,10 +20,12 @@ from liveloop_trainer.parity import Parity
 from liveloop_trainer.publisher import Overtaken, Publisher
 from liveloop_trainer.reports import describe_audit, describe_update
 from liveloop_trainer.samples import PUBLISHED, Sample, Update
+from liveloop_trainer.step_batches import StepBatches
 
 logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.2
+_GATHER_SECONDS = 0.03  # steps are joined in bulk: a read costs as much as a hundred of them
 
 
 class Training:
@@ -33,7 +35,12 @@ class Training:
         self._auditor = Auditor(learner, registry)
         learner.history = self._auditor.weights_of
         self._joiner = Joiner(lease, config, self._auditor.notice)
-        self._batches = Batches(lease.client, registry.instance, config, learner.scorer)
+        self._is_control = isinstance(config, ControlConfig)
+        self._batches = (
+            StepBatches(lease, registry.instance, config, learner.scorer)
+            if isinstance(config, ControlConfig)
+            else Batches(lease.client, registry.instance, config, learner.scorer)
+        )
         self._publisher = Publisher(learner, registry, lease, config)
         self._batch_may_be_ready, self._ended = threading.Event(), threading.Event()
 
@@ -106,7 +113,8 @@ class Training:
         else:
             reward = update.report["reward_mean"]
             feedback = "all corrected" if reward is None else f"mean reward {reward:.3g}"
-            logger.info("%s@%d: %d answers, %s", instance, version, len(batch.samples), feedback)
+            unit = "steps" if self._is_control else "answers"
+            logger.info("%s@%d: %d %s, %s", instance, version, batch.size, unit, feedback)
 
     def _report_audit(self, parity: Parity) -> None:
         text = json.dumps(describe_audit(parity))
@@ -117,8 +125,12 @@ class Training:
             action()
 
     def _join(self) -> None:
+        started = time.monotonic()
         if self._joiner.step():
+            self._batches.bound()
             self._batch_may_be_ready.set()
+        if self._is_control:
+            self._ended.wait(started + _GATHER_SECONDS - time.monotonic())
 
     def _renew(self) -> None:
         self._lease.renew()

@@ -4,10 +4,16 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from liveloop_core.config.policies import PolicyConfig
+from liveloop_core.config.policies import CaptureConfig, PolicyConfig
+from liveloop_core.config.section import Duration
 from liveloop_core.config.spaces import CandidatesConfig, SpaceConfig
 from liveloop_core.config.train import ControlTrainConfig
 from liveloop_core.config.transformer import HindsightConfig, TransformerConfig
+
+
+class ControlCaptureConfig(CaptureConfig):
+    retention: Duration = Field(120.0, gt=0)
+    """How long a step can be looked up. It is short, as a simulator logs thousands a second."""
 
 
 class ControlConfig(PolicyConfig):
@@ -32,6 +38,7 @@ class ControlConfig(PolicyConfig):
     max_queue: int = Field(65_536, ge=1)
     """Steps that may wait for an action. Further requests get a 429."""
     transformer: TransformerConfig = TransformerConfig()
+    capture: ControlCaptureConfig = ControlCaptureConfig()
     train: HindsightConfig | ControlTrainConfig = ControlTrainConfig()
 
     @field_validator("train", mode="before")

@@ -52,14 +52,30 @@ class Header(_message.Message):
     def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., context: _Optional[_Union[_record_pb2.Context, _Mapping]] = ..., drop_reasons: _Optional[_Iterable[str]] = ..., created_ms: _Optional[int] = ...) -> None: ...
 
 class ReadyGroup(_message.Message):
-    __slots__ = ("format", "unit", "choices")
+    __slots__ = ("format", "unit", "choices", "segment")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_FIELD_NUMBER: _ClassVar[int]
     format: int
     unit: str
     choices: _containers.RepeatedCompositeFieldContainer[ReadyChoice]
-    def __init__(self, format: _Optional[int] = ..., unit: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[ReadyChoice, _Mapping]]] = ...) -> None: ...
+    segment: ReadySegment
+    def __init__(self, format: _Optional[int] = ..., unit: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[ReadyChoice, _Mapping]]] = ..., segment: _Optional[_Union[ReadySegment, _Mapping]] = ...) -> None: ...
+
+class ReadySegment(_message.Message):
+    __slots__ = ("episode_id", "task", "steps", "columns", "rows")
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    task: str
+    steps: int
+    columns: bytes
+    rows: bytes
+    def __init__(self, episode_id: _Optional[str] = ..., task: _Optional[str] = ..., steps: _Optional[int] = ..., columns: _Optional[bytes] = ..., rows: _Optional[bytes] = ...) -> None: ...
 
 class ReadyChoice(_message.Message):
     __slots__ = ("inference_id", "index", "entry", "episode", "reward", "step_reward", "turn", "unfinished", "correction")
@@ -96,3 +112,74 @@ class UpdateCheckpoint(_message.Message):
     tensors: _tensor_pb2.Blob
     progress: str
     def __init__(self, format: _Optional[int] = ..., fingerprint: _Optional[str] = ..., last_entry: _Optional[str] = ..., tensors: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., progress: _Optional[str] = ...) -> None: ...
+
+class OpenEpisode(_message.Message):
+    __slots__ = ("format", "task", "columns", "first_step", "step", "last_attempt", "last_ms", "since_ms", "is_over", "return_so_far", "was_sampled", "loose_rows", "loose_ms", "tries", "segment_length", "segment_version", "segment_rows")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_STEP_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    LAST_ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    LAST_MS_FIELD_NUMBER: _ClassVar[int]
+    SINCE_MS_FIELD_NUMBER: _ClassVar[int]
+    IS_OVER_FIELD_NUMBER: _ClassVar[int]
+    RETURN_SO_FAR_FIELD_NUMBER: _ClassVar[int]
+    WAS_SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    LOOSE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    LOOSE_MS_FIELD_NUMBER: _ClassVar[int]
+    TRIES_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    format: int
+    task: str
+    columns: bytes
+    first_step: int
+    step: int
+    last_attempt: int
+    last_ms: int
+    since_ms: int
+    is_over: bool
+    return_so_far: float
+    was_sampled: bool
+    loose_rows: bytes
+    loose_ms: _containers.RepeatedScalarFieldContainer[int]
+    tries: int
+    segment_length: int
+    segment_version: int
+    segment_rows: bytes
+    def __init__(self, format: _Optional[int] = ..., task: _Optional[str] = ..., columns: _Optional[bytes] = ..., first_step: _Optional[int] = ..., step: _Optional[int] = ..., last_attempt: _Optional[int] = ..., last_ms: _Optional[int] = ..., since_ms: _Optional[int] = ..., is_over: bool = ..., return_so_far: _Optional[float] = ..., was_sampled: bool = ..., loose_rows: _Optional[bytes] = ..., loose_ms: _Optional[_Iterable[int]] = ..., tries: _Optional[int] = ..., segment_length: _Optional[int] = ..., segment_version: _Optional[int] = ..., segment_rows: _Optional[bytes] = ...) -> None: ...
+
+class StepOutcomes(_message.Message):
+    __slots__ = ("format", "rewarded", "rewards", "fates", "version")
+    class Fate(_message.Message):
+        __slots__ = ("fate", "attempts")
+        FATE_FIELD_NUMBER: _ClassVar[int]
+        ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+        fate: str
+        attempts: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, fate: _Optional[str] = ..., attempts: _Optional[_Iterable[int]] = ...) -> None: ...
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    REWARDED_FIELD_NUMBER: _ClassVar[int]
+    REWARDS_FIELD_NUMBER: _ClassVar[int]
+    FATES_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    format: int
+    rewarded: _containers.RepeatedScalarFieldContainer[int]
+    rewards: _containers.RepeatedScalarFieldContainer[float]
+    fates: _containers.RepeatedCompositeFieldContainer[StepOutcomes.Fate]
+    version: int
+    def __init__(self, format: _Optional[int] = ..., rewarded: _Optional[_Iterable[int]] = ..., rewards: _Optional[_Iterable[float]] = ..., fates: _Optional[_Iterable[_Union[StepOutcomes.Fate, _Mapping]]] = ..., version: _Optional[int] = ...) -> None: ...
+
+class EpisodeReturns(_message.Message):
+    __slots__ = ("format", "finished", "total", "recent")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FIELD_NUMBER: _ClassVar[int]
+    format: int
+    finished: int
+    total: float
+    recent: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, format: _Optional[int] = ..., finished: _Optional[int] = ..., total: _Optional[float] = ..., recent: _Optional[_Iterable[float]] = ...) -> None: ...

@@ -1,6 +1,5 @@
 """The consumer of the `records` and `rewards` streams."""
 
-import json
 import logging
 import time
 from collections.abc import Callable
@@ -8,15 +7,19 @@ from collections.abc import Callable
 from google.protobuf.message import DecodeError
 from redis import ResponseError
 
-from liveloop_core.config import PolicyConfig
+from liveloop_core.config import ControlConfig, PolicyConfig
 from liveloop_core.connection import entry_time_ms, server_time_ms
 from liveloop_core.formats import decode
 from liveloop_core.keys import RECORDS_GROUP
+from liveloop_core.steps import holds_steps
 from liveloop_core.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
 from liveloop_trainer.join.closing import Closing
 from liveloop_trainer.join.filing import Filing
+from liveloop_trainer.join.step_rows import as_record
+from liveloop_trainer.join.steps import StepFiling
+from liveloop_trainer.join.tidying import Tidying
 from liveloop_trainer.join.unfilled import stop_waiting_for_extras
 from liveloop_trainer.lease import Lease
 
@@ -25,9 +28,10 @@ logger = logging.getLogger(__name__)
 Entries = list[tuple[str, dict[bytes, bytes]]]
 
 _ENTRIES_PER_READ = 256
+_STEP_BYTES_PER_READ = 2 << 20  # a record of steps can be large, and one write files all that was read
 _BLOCK_MS = 100
 _TIDY_SECONDS = 2.0
-_RECENT_INFERENCES = 500
+_AUDITED_SEGMENTS = 2  # of each read
 _REMEMBERED_SEEDS = 4096
 
 
@@ -36,6 +40,9 @@ class Joiner:
         self._lease, self._client, self._keys = lease, lease.client, lease.keys
         self._config, self._on_record = config, on_record
         self._closing = Closing(self._client, self._keys, config)
+        self._tidying = Tidying(lease, config)
+        self._control = config if isinstance(config, ControlConfig) else None
+        self._per_read = 8 if self._control else _ENTRIES_PER_READ
         self._seeds: dict[int, None] = {}
         self._busy, self._tidy_at = True, 0.0
         for stream in (self._keys.records, self._keys.rewards):
@@ -54,10 +61,13 @@ class Joiner:
             horizon = 0
         else:
             records, rewards = self._read(">", None if self._busy else _BLOCK_MS)
-        self._file(records, rewards)
-        if len(records) == _ENTRIES_PER_READ:
+        has_segments = self._file(records, rewards)
+        if len(records) == self._per_read:
             # Behind on the stream, time stands where the stream does: an episode may have turns ahead.
             horizon = min(horizon, entry_time_ms(records[-1][0]))
+        if self._control:
+            self._fit_reads_to(records)
+            has_segments |= self._expire_episodes(self._control, horizon)
         if self._config.rewards.graders and (overdue := stop_waiting_for_extras(self._lease, horizon)):
             self._lease.apply(*overdue)
         closings = self._closing.changes(horizon)
@@ -65,23 +75,32 @@ class Joiner:
             self._lease.apply(*closings)
         self._busy = bool(records or rewards or closings)
         if horizon and time.monotonic() >= self._tidy_at:
-            self._tidy(horizon)
-        return bool(closings)
+            self._tidy_at = time.monotonic() + _TIDY_SECONDS
+            self._tidying.tidy(horizon)
+        return bool(closings) or has_segments
 
     def _read(self, start: str, block_ms: int | None) -> tuple[Entries, Entries]:
         streams = {self._keys.records: start, self._keys.rewards: start}
-        reply = self._client.xreadgroup(RECORDS_GROUP, "holder", streams, _ENTRIES_PER_READ, block_ms) or []
+        reply = self._client.xreadgroup(RECORDS_GROUP, "holder", streams, self._per_read, block_ms) or []
         found = {
             name.decode(): [(id_.decode(), fields) for id_, fields in entries] for name, entries in reply
         }
         return found.get(self._keys.records, []), found.get(self._keys.rewards, [])
 
-    def _file(self, records: Entries, rewards: Entries) -> None:
+    def _fit_reads_to(self, records: Entries) -> None:
+        if size := sum(len((fields or {}).get(b"batch", b"")) for _, fields in records):
+            self._per_read = max(1, min(_ENTRIES_PER_READ, _STEP_BYTES_PER_READ * len(records) // size))
+
+    def _file(self, records: Entries, rewards: Entries) -> bool:
+        """Says whether any segment became whole."""
         if not records and not rewards:
-            return
-        filing = Filing(self._client, self._keys, self._config)
+            return False
+        filing, steps = Filing(self._client, self._keys, self._config), []
         for entry, fields in records:
             for record in self._records_in(entry, fields, filing.change):
+                if holds_steps(record):
+                    steps.append((entry, record))
+                    continue
                 filing.add_record(entry, record)
                 self._notice_repeated_seed(record, filing.change)
                 self._on_record(record)
@@ -89,7 +108,25 @@ class Joiner:
         for stream, entries in ((self._keys.records, records), (self._keys.rewards, rewards)):
             if entries:
                 filing.change.add("XACK", stream, RECORDS_GROUP, *(entry for entry, _ in entries))
+        has_segments = self._file_steps(steps, filing.change)
         self._lease.apply(filing.change)
+        return has_segments
+
+    def _file_steps(self, records: list[tuple[str, Record]], change: Change) -> bool:
+        if not self._control or not records:
+            return False
+        filing = StepFiling(self._client, self._keys, self._control, change)
+        filing.add(records)
+        for segment in filing.harvest.segments[-_AUDITED_SEGMENTS:]:
+            self._on_record(as_record(segment))
+        return bool(filing.harvest.segments)
+
+    def _expire_episodes(self, config: ControlConfig, now_ms: int) -> bool:
+        filing = StepFiling(self._client, self._keys, config, change := Change())
+        filing.expire(now_ms)
+        if change.commands:
+            self._lease.apply(change)
+        return bool(filing.harvest.segments)
 
     def _records_in(self, entry: str, fields: dict[bytes, bytes], change: Change) -> list[Record]:
         try:
@@ -107,31 +144,6 @@ class Joiner:
             self._seeds[record.noise_id] = None
             if len(self._seeds) > _REMEMBERED_SEEDS:
                 del self._seeds[next(iter(self._seeds))]
-
-    def _tidy(self, horizon: int) -> None:
-        """Trim what is past its retention and not needed, and move the marks that tell recent traffic."""
-        self._tidy_at = time.monotonic() + _TIDY_SECONDS
-        client, keys, change = self._client, self._keys, Change()
-        oldest = (max(0, horizon - int(self._config.capture.retention * 1000)), 0)
-        held = [(int(logged_ms), 0) for _, logged_ms in client.zrange(keys.holds, 0, 0, withscores=True)]
-        for stream, needed in ((keys.records, held), (keys.rewards, [])):
-            groups = client.xinfo_groups(stream)
-            read = [_position(group["last-delivered-id"]) for group in groups]
-            unread = [(logged_ms, sequence + 1) for logged_ms, sequence in read]
-            pending = [client.xpending(stream, group["name"])["min"] for group in groups if group["pending"]]
-            unacknowledged = [_position(entry) for entry in pending if entry]
-            first_kept = min([oldest, *unread, *needed, *unacknowledged])
-            change.add("XTRIM", stream, "MINID", "-".join(map(str, first_kept)))
-        counts = {name.decode(): int(count) for name, count in client.hgetall(keys.counts).items()}
-        mark = client.hget(keys.marks, "new") or b"{}"
-        if counts.get("logged", 0) - json.loads(mark).get("logged", 0) >= _RECENT_INFERENCES:
-            change.add("HSET", keys.marks, "old", mark, "new", json.dumps(counts))
-        self._lease.apply(change)
-
-
-def _position(entry: bytes) -> tuple[int, int]:
-    logged_ms, sequence = entry.split(b"-")
-    return int(logged_ms), int(sequence)
 
 
 def _reward_in(fields: dict[bytes, bytes]) -> Reward | None:
