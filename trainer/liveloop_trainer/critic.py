@@ -61,7 +61,7 @@ def fit_critic(
     """Raises FloatingPointError if it meets a number that is not finite."""
     tensors, fixed = _in_units_of(seen, critic.tensors), {*_UNITS, *untrained}
     trained = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items() if name not in fixed}
-    optimizer = Optimizer(trained, critic.optimizer_state)
+    optimizer = Optimizer(trained, critic.optimizer_state, config.momentum)
     tensors |= trained
     history: list[dict[str, float]] = []
     best = 0

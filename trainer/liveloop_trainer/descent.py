@@ -65,6 +65,7 @@ class Descent:
 
     def run(self, start: Scores, decisions: int, seed: str) -> None:
         self._set_rate(decisions)
+        self._optimizer.come_to_rest()
         if recalled := self._journal.recall():
             self._resume(*recalled)
         progress = self.progress
@@ -185,7 +186,7 @@ class Descent:
                 _WEIGHT + name: weight.detach().to("cpu", copy=True)
                 for name, weight in self._lesson.material.scorer.parameters().items()
             }
-            self._journal.save(self.progress, weights | self._optimizer.state())
+            self._journal.save(self.progress, weights | self._optimizer.state(with_momentum=True))
             self._saved = time.monotonic()
 
     @torch.no_grad()

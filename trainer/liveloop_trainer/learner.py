@@ -38,7 +38,8 @@ class Learner:
     def restore(self, weights: Weights, optimizer_state: Tensors) -> None:
         self.weights = weights
         self.scorer.load(weights)
-        self._optimizer = Optimizer(self.scorer.parameters(), optimizer_state)
+        momentum = 0.0 if self.config.is_one_step else self.config.momentum
+        self._optimizer = Optimizer(self.scorer.parameters(), optimizer_state, momentum)
         critic_state = {
             name.removeprefix(_CRITIC_STATE): tensor
             for name, tensor in optimizer_state.items()

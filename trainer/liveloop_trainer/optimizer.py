@@ -4,15 +4,16 @@ import torch
 
 from liveloop_policies.weights import Tensors
 
-# No momentum: served traffic already lags the weights, and momentum on top of that lag overshoots.
-BETAS = (0.0, 0.99)
+_SQUARES_DECAY = 0.99
 
 
 class Optimizer:
     """A half-precision parameter follows a float32 master, since most steps are too small to change it."""
 
-    def __init__(self, parameters: dict[str, torch.nn.Parameter], state: Tensors) -> None:
-        self._parameters = parameters
+    def __init__(
+        self, parameters: dict[str, torch.nn.Parameter], state: Tensors, momentum: float = 0.0
+    ) -> None:
+        self._parameters, self._momentum = parameters, momentum
         self.load(state)
 
     def load(self, state: Tensors) -> None:
@@ -25,21 +26,26 @@ class Optimizer:
                 start = state.get(f"{name}:master", parameter.detach())
                 self._masters[name] = start.to(parameter.device, torch.float32, copy=True)
                 self._followers[name] = parameter
-        self._adam = torch.optim.Adam(self._masters.values(), betas=BETAS, fused=True)
+        self._adam = torch.optim.Adam(
+            self._masters.values(), betas=(self._momentum, _SQUARES_DECAY), fused=True
+        )
         for name, master in self._masters.items():
             if f"{name}:step" in state:
                 self._adam.state[master] = {
                     "step": state[f"{name}:step"].to(master.device, copy=True),
-                    "exp_avg": torch.zeros_like(master),
+                    "exp_avg": state.get(f"{name}:exp_avg", torch.zeros_like(master)).to(
+                        master.device, copy=True
+                    ),
                     "exp_avg_sq": state[f"{name}:exp_avg_sq"].to(master.device, copy=True),
                 }
 
-    def state(self) -> Tensors:
-        """A copy. Without momentum the first moment is the last gradient, which no later step reads."""
+    def state(self, with_momentum: bool = False) -> Tensors:
+        """A copy. Momentum ends with its update: traffic lags the weights, and more lag overshoots."""
+        parts = ("step", "exp_avg_sq", *["exp_avg"] * (with_momentum and self._momentum > 0))
         held = {f"{name}:master": self._masters[name] for name in self._followers}
         for name, master in self._masters.items():
             if moments := self._adam.state.get(master):
-                held |= {f"{name}:{part}": moments[part] for part in ("step", "exp_avg_sq")}
+                held |= {f"{name}:{part}": moments[part] for part in parts}
         return {name: tensor.to("cpu", copy=True) for name, tensor in held.items()}
 
     def accumulate(self, loss: torch.Tensor) -> None:
@@ -52,6 +58,10 @@ class Optimizer:
                     follower.grad.float() if master.grad is None else master.grad.add_(follower.grad)
                 )
                 follower.grad = None
+
+    def come_to_rest(self) -> None:
+        for moments in self._adam.state.values():
+            moments["exp_avg"].zero_()
 
     def discard(self) -> None:
         """Forget the gradient."""
@@ -69,10 +79,10 @@ class Optimizer:
 
     @torch.no_grad()
     def take_back(self, share: float) -> None:
-        """Undo part of the last step, which is worked out again from Adam's moments to spare a copy."""
+        """Undo part of a step with no momentum, which is worked out again to spare a copy."""
         group = self._adam.param_groups[0]
         for master, moments in self._adam.state.items():
-            spread = (moments["exp_avg_sq"] / (1 - BETAS[1] ** moments["step"])).sqrt() + group["eps"]
+            spread = (moments["exp_avg_sq"] / (1 - _SQUARES_DECAY ** moments["step"])).sqrt() + group["eps"]
             master.addcdiv_(moments["exp_avg"], spread, value=share * group["lr"])
         self._follow()
 

@@ -29,6 +29,8 @@ class UpdateConfig(Section):
     """Over each batch. The default is 2 for `ppo`, `cispo` and `gspo`."""
     minibatches: int = Field(1, ge=1, le=64)
     """Optimiser steps in a pass. The default is 4 for `ppo`, `cispo` and `gspo`."""
+    momentum: float = Field(0.0, ge=0, lt=1)
+    """Adam's, between the steps of one update. None is carried into the next."""
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradients are clipped to this norm."""
     clip_range: float = Field(0.2, gt=0, lt=1)
@@ -110,15 +112,17 @@ class ControlTrainConfig(UpdateConfig):
     """Steps per update."""
     max_wait: Duration = 10.0
     """After this long a smaller batch is trained on, at a rate scaled down to its size."""
-    learning_rate: float = Field(5e-4, ge=0)
+    learning_rate: float = Field(1e-3, ge=0)
     """For Adam. At 0 the trainer only audits and reports."""
-    passes: int = Field(8, ge=1, le=32)
+    passes: int = Field(6, ge=1, le=32)
     """Over each batch."""
     minibatches: int = Field(8, ge=1, le=64)
     """Optimiser steps in a pass. A minibatch holds whole segments."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """Adam's, between the steps of one update. None is carried into the next."""
     segment_length: int = Field(32, ge=1, le=4096)
     """An episode is trained on in pieces of up to so many steps. Backpropagation reaches no further."""
-    discount: float = Field(0.98, ge=0, le=1)
+    discount: float = Field(0.95, ge=0, le=1)
     """What a reward one step later is worth."""
     gae_lambda: float = Field(0.9, ge=0, le=1)
     """In `ppo`: from 0, where a step is judged by the critic's next value, to 1, by the rewards alone."""
@@ -128,9 +132,9 @@ class ControlTrainConfig(UpdateConfig):
     """The weight of a bonus that keeps the policy exploring."""
     entropy_cap: float = Field(1e6, ge=0)
     """A step earns the bonus only while its entropy, in nats, is below this."""
-    critic_learning_rate: float = Field(2e-3, gt=0)
+    critic_learning_rate: float = Field(5e-3, gt=0)
     """For the critic."""
-    critic_epochs: int = Field(75, ge=1, le=10_000)
+    critic_epochs: int = Field(50, ge=1, le=10_000)
     """The most that the critic is fitted for in one update."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds version 0 and the shuffles, so it cannot change once a policy has been served."""
