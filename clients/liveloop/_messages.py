@@ -163,7 +163,7 @@ def _read(message: Any) -> Json:
         elif isinstance(value, Message):
             value = _read(value)
         elif _is_map(field):
-            value = dict(sorted(value.items()))
+            value = {key: _read(v) if isinstance(v, Message) else v for key, v in sorted(value.items())}
         elif not isinstance(value, str | bytes | int | float):
             value = list(map(_read, value) if field.message_type else value)
         fields[field.name.removesuffix(_AS_TEXT)] = value

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from liveloop_core.config import PolicyConfig
+from liveloop_core.config import ControlConfig, PolicyConfig
 from liveloop_core.grading import failed_count, graded_count
 from liveloop_core.ledger import TRAINED, Books
 from liveloop_core.replicas import Replica
 from liveloop_core.units import format_duration
 from liveloop_proto.v1.version_pb2 import Release
 
-_MOST = 0.5
+_MOST, _MANY = 0.5, 0.1
 
 _DROP_ADVICE = {
     "greedy": "of requests use temperature 0 or are otherwise greedy, which teaches nothing: "
@@ -31,6 +31,24 @@ _DROP_ADVICE = {
     "invalid": "of records cannot be read or scored: see the trainer's log",
     "spool_full": "of records were lost while Redis was down and the spool was full",
 }
+_CONTROL_DROP_ADVICE = _DROP_ADVICE | {
+    "greedy": "of steps are deterministic, which teaches nothing: leave `deterministic` out",
+    "no_reward": "of steps get no reward within the window: in an episode it comes with the next step, so "
+    "count steps from 0 and leave none out; a step with no episode is rewarded by its id",
+    "stale": "of steps are too far from the current policy when they are trained on: lower "
+    "train.learning_rate",
+    "off_policy": "of steps fall in batches that train.strict_on_policy refuses: unset it",
+    "discarded": "of steps are discarded",
+    "no_signal": "of steps fall in batches that teach nothing: check that rewards are sent, and differ",
+    "invalid": "of steps cannot be read or scored: see the trainer's log",
+    "spool_full": "of steps were lost while Redis was down and the spool was full",
+    "retried": "of steps repeat another step of their episode: count `step` up, and give each episode its "
+    "own id",
+    "overridden": "of actions are overridden, and so are not credited to the policy: send `executed_action` "
+    "only where it differs",
+    "cut_off": "of steps come after a gap, a deterministic start or the length limit of their episode, and "
+    "hindsight needs episodes whole",
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +63,15 @@ class Evidence:
     audit: dict[str, Any] | None
     log_trouble: str | None = None
     grader_failures: dict[str, str] = field(default_factory=dict)  # the last one's reason, by reward name
+    episodes: dict[str, float | None] | None = None
+
+    @property
+    def is_control(self) -> bool:
+        return isinstance(self.config, ControlConfig)
+
+    @property
+    def advice(self) -> dict[str, str]:
+        return _CONTROL_DROP_ADVICE if self.is_control else _DROP_ADVICE
 
 
 def diagnose(evidence: Evidence) -> str:
@@ -66,7 +93,7 @@ def _gravest(evidence: Evidence) -> str:
     for findings in (_faults, _traffic, _rewards, _held_back):
         if finding := next(findings(evidence), None):
             return finding
-    return _progress(evidence)
+    return _control_progress(evidence) if evidence.is_control else _progress(evidence)
 
 
 def _faults(evidence: Evidence) -> Iterator[str]:
@@ -101,7 +128,7 @@ def _traffic(evidence: Evidence) -> Iterator[str]:
     arrived = max(recent.counts["logged"], recent.settled, 1)
     for reason in ("greedy", "undelivered"):
         if (share := recent.dropped.get(reason, 0) / arrived) > _MOST:
-            yield f"{share:.0%} {_DROP_ADVICE[reason]}."
+            yield f"{share:.0%} {evidence.advice[reason]}."
     if (share := recent.counts["repeated_seed"] / arrived) > _MOST:
         yield f"{share:.0%} of requests repeat a prompt with the same seed, so nothing new is tried: vary it."
 
@@ -118,7 +145,11 @@ def _rewards(evidence: Evidence) -> Iterator[str]:
     update = evidence.last_update
     if update and update["outcome"] == "no_signal" and update["reward_max"] is not None:
         # Rewards that differ only by rounding count as equal, as they do for the trainer.
-        if not math.isclose(update["reward_min"], update["reward_max"], rel_tol=1e-5, abs_tol=1e-11):
+        if evidence.is_control:
+            low, high = update["reward_min"], update["reward_max"]
+            spread = f"was {high:g}" if low == high else f"lay between {low:g} and {high:g}"
+            yield f"The last batch taught nothing: the reward per step {spread}."
+        elif not math.isclose(update["reward_min"], update["reward_max"], rel_tol=1e-5, abs_tol=1e-11):
             yield "The answers within each group get the same reward, so there is nothing to compare."
         elif rewards.missing == "drop" and not rewards.graders:
             yield (
@@ -133,11 +164,11 @@ def _rewards(evidence: Evidence) -> Iterator[str]:
             yield f"{share:.0%} of answers lack a grader's reward, and so are not trained on."
         elif share > _MOST and reason == "no_reward" and rewards.graders:
             yield f"{share:.0%} of answers get no reward: the graders have no opinion on them."
-        elif share > _MOST and reason == "no_reward" and rewards.weights:
+        elif share > _MOST and reason == "no_reward" and rewards.weights and not evidence.is_control:
             names = " or ".join(map(repr, rewards.weights))
             yield f"{share:.0%} of answers get no reward named {names} in time: no other name counts."
-        elif share > _MOST and reason in _DROP_ADVICE and reason not in ("greedy", "undelivered"):
-            yield f"{share:.0%} {_DROP_ADVICE[reason]}."
+        elif share > _MOST and reason in evidence.advice and reason not in ("greedy", "undelivered"):
+            yield f"{share:.0%} {evidence.advice[reason]}."
 
 
 def _held_back(evidence: Evidence) -> Iterator[str]:
@@ -146,6 +177,29 @@ def _held_back(evidence: Evidence) -> Iterator[str]:
         yield f"Serving is pinned to version {release.version}: `liveloop resume` lifts the pin."
     if release.head != release.version:
         yield f"Version {release.head} waits for `liveloop reload`, as release.mode is manual."
+
+
+def _control_progress(evidence: Evidence) -> str:
+    counts, train, recent = evidence.books.counts, evidence.config.train, evidence.recent
+    if counts[TRAINED]:
+        text = (
+            f"Learning: {counts[TRAINED]} steps trained on, and version {evidence.release.version} is live."
+        )
+        if (mean := (evidence.episodes or {}).get("recent_mean_return")) is not None:
+            text += f" Recent episodes return {mean:.4g} on average."
+        if (share := recent.dropped.get("outrun", 0) / max(recent.settled, 1)) > _MANY:
+            text += (
+                f" Steps come faster than the trainer takes them, so it skips {share:.0%} for fresher ones: "
+                "pace the simulator, or raise train.batch_size."
+            )
+        return text
+    if counts["ready"]:
+        return f"Waiting for a batch: {counts['ready']} of {train.batch_size} steps are ready."
+    whole = "its episode ends" if train.algorithm == "hindsight" else "its segment is whole"
+    return (
+        f"No step is ready yet: one of an episode waits until {whole}, and one with no episode for a reward "
+        "that is posted to /v1/rewards with its id."
+    )
 
 
 def _progress(evidence: Evidence) -> str:

@@ -15,11 +15,15 @@ from liveloop_core.diagnosis import Evidence, diagnose
 from liveloop_core.errors import Conflict, InvalidRequest, NotFound
 from liveloop_core.grading import failed_count, graded_count, last_failures, ungraded_requests
 from liveloop_core.ids import InferenceId
+from liveloop_core.keys import Keys
 from liveloop_core.ledger import TRAINED, ChoiceState
 from liveloop_core.publishing import blobs_of
 from liveloop_core.replicas import HEARTBEAT_SECONDS
-from liveloop_proto.v1.record_pb2 import EpisodeEnd, Output, TokenSampling
+from liveloop_core.returns import describe_returns
+from liveloop_proto.v1.record_pb2 import EpisodeEnd, Output, Record, TokenSampling
 from liveloop_proto.v1.version_pb2 import Manifest, Release
+from liveloop_server.control.policy import ControlPolicy
+from liveloop_server.logged_steps import look_up_step
 from liveloop_server.policy import Policy
 from liveloop_server.service import Service
 
@@ -48,6 +52,9 @@ def status(service: Service, name: str) -> Json:
         audit=reports.get("audit"),
         log_trouble=service.outbox.trouble(),
         grader_failures=last_failures(rewards, reports),
+        episodes=describe_returns(policy.client, Keys(policy.name))
+        if isinstance(policy, ControlPolicy)
+        else None,
     )
     serving = release.version if policy.versions.live is None else policy.versions.live
     return {
@@ -79,6 +86,7 @@ def status(service: Service, name: str) -> Json:
             "ready": books.counts["ready"],
             "batch_size": policy.config.train.batch_size,
         },
+        "episodes": evidence.episodes,
         "last_update": evidence.last_update or evidence.audit,
         "last_audit": evidence.audit,
         "diagnosis": diagnose(evidence),
@@ -115,10 +123,15 @@ def inference(service: Service, inference_id: str) -> Json:
     parsed = InferenceId.parse(inference_id)
     policy = service.policies.get(parsed.policy) if parsed else None
     service.outbox.send([]).result()
-    found = policy.ledger.look_up(inference_id, policy.config.rewards) if policy else None
-    if not found:
-        raise NotFound("no such inference: it was never logged, or is past its retention", param="id")
-    record, states = found
+    if parsed and isinstance(policy, ControlPolicy):
+        if step := look_up_step(policy, parsed):
+            return step
+    elif policy and (found := policy.ledger.look_up(inference_id, policy.config.rewards)):
+        return _answers(*found)
+    raise NotFound("no such inference: it was never logged, or is past its retention", param="id")
+
+
+def _answers(record: Record, states: list[ChoiceState]) -> Json:
     context, options = record.context, record.language.options
     choices = [_choice(*pair, bool(options)) for pair in zip(record.outputs, states, strict=True)]
     ending = EpisodeEnd.Name(context.episode_end).removeprefix("EPISODE_END_").lower()

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from liveloop_core.config import PolicyConfig
+from liveloop_core.config import PolicyConfig, TrainConfig
 from liveloop_core.ids import InferenceId
 from liveloop_core.keys import Keys
 from liveloop_core.units import now_ms
@@ -16,7 +16,7 @@ _microseconds = count(now_ms() * 1000)
 
 
 def policy_config(**sections) -> PolicyConfig:
-    return PolicyConfig.model_validate(sections)
+    return PolicyConfig.model_validate(sections | {"train": TrainConfig(**sections.get("train", {}))})
 
 
 def record(n=1, greedy=False, delivered=1, noise_id=0, **context) -> Record:

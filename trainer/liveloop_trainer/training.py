@@ -25,7 +25,7 @@ from liveloop_trainer.step_batches import StepBatches
 logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.2
-_GATHER_SECONDS = 0.03  # steps are joined in bulk: a read costs as much as a hundred of them
+_GATHER_SECONDS = 0.05  # steps are joined in bulk: a read costs as much as a hundred of them
 
 
 class Training:

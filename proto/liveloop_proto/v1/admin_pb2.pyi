@@ -22,7 +22,7 @@ class GetPolicyRequest(_message.Message):
     def __init__(self, policy: _Optional[str] = ...) -> None: ...
 
 class PolicyStatus(_message.Message):
-    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis")
+    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis", "graders", "backlog", "episodes")
     class Inferences(_message.Message):
         __slots__ = ("logged", "waiting", "trained", "dropped")
         class DroppedEntry(_message.Message):
@@ -50,6 +50,33 @@ class PolicyStatus(_message.Message):
         too_late: int
         orphan: int
         def __init__(self, accepted: _Optional[int] = ..., too_late: _Optional[int] = ..., orphan: _Optional[int] = ...) -> None: ...
+    class Grader(_message.Message):
+        __slots__ = ("answers", "failures", "last_failure")
+        ANSWERS_FIELD_NUMBER: _ClassVar[int]
+        FAILURES_FIELD_NUMBER: _ClassVar[int]
+        LAST_FAILURE_FIELD_NUMBER: _ClassVar[int]
+        answers: int
+        failures: int
+        last_failure: str
+        def __init__(self, answers: _Optional[int] = ..., failures: _Optional[int] = ..., last_failure: _Optional[str] = ...) -> None: ...
+    class Backlog(_message.Message):
+        __slots__ = ("ungraded_requests", "ready", "batch_size")
+        UNGRADED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+        READY_FIELD_NUMBER: _ClassVar[int]
+        BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+        ungraded_requests: int
+        ready: int
+        batch_size: int
+        def __init__(self, ungraded_requests: _Optional[int] = ..., ready: _Optional[int] = ..., batch_size: _Optional[int] = ...) -> None: ...
+    class Episodes(_message.Message):
+        __slots__ = ("finished", "total_return", "recent_mean_return")
+        FINISHED_FIELD_NUMBER: _ClassVar[int]
+        TOTAL_RETURN_FIELD_NUMBER: _ClassVar[int]
+        RECENT_MEAN_RETURN_FIELD_NUMBER: _ClassVar[int]
+        finished: int
+        total_return: float
+        recent_mean_return: float
+        def __init__(self, finished: _Optional[int] = ..., total_return: _Optional[float] = ..., recent_mean_return: _Optional[float] = ...) -> None: ...
     class ComponentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +84,13 @@ class PolicyStatus(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class GradersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: PolicyStatus.Grader
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[PolicyStatus.Grader, _Mapping]] = ...) -> None: ...
     POLICY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     COMPONENTS_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +104,9 @@ class PolicyStatus(_message.Message):
     LAST_UPDATE_JSON_FIELD_NUMBER: _ClassVar[int]
     LAST_AUDIT_JSON_FIELD_NUMBER: _ClassVar[int]
     DIAGNOSIS_FIELD_NUMBER: _ClassVar[int]
+    GRADERS_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
     policy: str
     version: int
     components: _containers.ScalarMap[str, int]
@@ -83,7 +120,10 @@ class PolicyStatus(_message.Message):
     last_update_json: str
     last_audit_json: str
     diagnosis: str
-    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ...) -> None: ...
+    graders: _containers.MessageMap[str, PolicyStatus.Grader]
+    backlog: PolicyStatus.Backlog
+    episodes: PolicyStatus.Episodes
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ..., graders: _Optional[_Mapping[str, PolicyStatus.Grader]] = ..., backlog: _Optional[_Union[PolicyStatus.Backlog, _Mapping]] = ..., episodes: _Optional[_Union[PolicyStatus.Episodes, _Mapping]] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
     __slots__ = ("id", "version", "failed_version", "error", "held")
@@ -163,7 +203,7 @@ class GetInferenceRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class LoggedInference(_message.Message):
-    __slots__ = ("id", "policy", "policy_version", "created_ms", "episode_id", "episode_end", "group_id", "task", "user", "reward", "fate", "trained_into", "choices", "sampling_json", "prompt_token_ids", "options")
+    __slots__ = ("id", "policy", "policy_version", "created_ms", "episode_id", "episode_end", "group_id", "task", "user", "reward", "fate", "trained_into", "choices", "sampling_json", "prompt_token_ids", "options", "step", "observation_json", "critic_observation_json", "candidates_json", "action_mask", "state", "action_json", "sampled_action_json", "logprob", "value")
     class Choice(_message.Message):
         __slots__ = ("token_ids", "logprobs", "delivered", "finish_reason", "versions", "fate", "reward", "rewards", "trained_into", "correction", "value", "option", "distribution")
         class RewardsEntry(_message.Message):
@@ -235,6 +275,16 @@ class LoggedInference(_message.Message):
     SAMPLING_JSON_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATION_JSON_FIELD_NUMBER: _ClassVar[int]
+    CRITIC_OBSERVATION_JSON_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATES_JSON_FIELD_NUMBER: _ClassVar[int]
+    ACTION_MASK_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    ACTION_JSON_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_ACTION_JSON_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
     id: str
     policy: str
     policy_version: int
@@ -251,7 +301,17 @@ class LoggedInference(_message.Message):
     sampling_json: str
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     options: _containers.RepeatedCompositeFieldContainer[LoggedInference.Option]
-    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., policy_version: _Optional[int] = ..., created_ms: _Optional[int] = ..., episode_id: _Optional[str] = ..., episode_end: _Optional[str] = ..., group_id: _Optional[str] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., reward: _Optional[float] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[LoggedInference.Choice, _Mapping]]] = ..., sampling_json: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., options: _Optional[_Iterable[_Union[LoggedInference.Option, _Mapping]]] = ...) -> None: ...
+    step: int
+    observation_json: str
+    critic_observation_json: str
+    candidates_json: str
+    action_mask: _containers.RepeatedScalarFieldContainer[bool]
+    state: _containers.RepeatedScalarFieldContainer[float]
+    action_json: str
+    sampled_action_json: str
+    logprob: float
+    value: float
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., policy_version: _Optional[int] = ..., created_ms: _Optional[int] = ..., episode_id: _Optional[str] = ..., episode_end: _Optional[str] = ..., group_id: _Optional[str] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., reward: _Optional[float] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[LoggedInference.Choice, _Mapping]]] = ..., sampling_json: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., options: _Optional[_Iterable[_Union[LoggedInference.Option, _Mapping]]] = ..., step: _Optional[int] = ..., observation_json: _Optional[str] = ..., critic_observation_json: _Optional[str] = ..., candidates_json: _Optional[str] = ..., action_mask: _Optional[_Iterable[bool]] = ..., state: _Optional[_Iterable[float]] = ..., action_json: _Optional[str] = ..., sampled_action_json: _Optional[str] = ..., logprob: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
 
 class ReloadRequest(_message.Message):
     __slots__ = ("policy", "version")

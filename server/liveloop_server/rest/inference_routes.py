@@ -14,7 +14,8 @@ from liveloop_server.rewards import RewardItem, check_rewards, take_rewards
 from liveloop_server.service import Service
 
 _REFUSALS = {"invalid_id": 404, "expired": 410}
-_MISTAKES = ("unknown_name", "missing_index")  # the id itself is good
+# The id itself is good.
+_MISTAKES = ("unknown_name", "missing_index", "belongs_in_next_step", "not_correctable")
 
 
 def inference_routes(service: Service) -> APIRouter:
