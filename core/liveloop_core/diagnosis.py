@@ -44,8 +44,8 @@ _CONTROL_DROP_ADVICE = _DROP_ADVICE | {
     "spool_full": "of steps were lost while Redis was down and the spool was full",
     "retried": "of steps repeat another step of their episode: count `step` up, and give each episode its "
     "own id",
-    "overridden": "of actions are overridden, and so are not credited to the policy: send `executed_action` "
-    "only where it differs",
+    "overridden": "of actions are overridden by an `executed_action` that differs from them, and so are "
+    "not credited to the policy",
     "cut_off": "of steps come after a gap, a deterministic start or the length limit of their episode, and "
     "hindsight needs episodes whole",
 }

@@ -9,10 +9,13 @@ from liveloop_core.diagnosis import Evidence, diagnose
 from liveloop_core.ids import InferenceId, StepIds
 from liveloop_core.ledger import Books
 from liveloop_core.transaction import Change
+from liveloop_policies.families import make_scorer
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_trainer.join.joiner import Joiner
+from liveloop_trainer.learner import Learner
 from liveloop_trainer.lease import Lease
 from liveloop_trainer.step_batches import StepBatches
+from liveloop_trainer.training import Training
 from tests.control.stepping import control_config
 from tests.serving import POLICY, Server, ok, refusal
 from tests.trainer.joining import AnyScorer
@@ -84,6 +87,23 @@ def test_a_step_is_looked_up_from_its_arrival_to_its_fate(server, redis):
         over_grpc = client.inference(second["id"])
         assert {name: over_grpc[name] for name in shown} == shown
         assert all(client.status(POLICY)[name] == status[name] for name in ("episodes", "backlog", "graders"))
+
+
+def test_the_trainer_audits_segments_and_reports_in_steps(server, redis):
+    reply = {"state": None}
+    for number in range(5):
+        fields = {"reward": number, "state": reply["state"]} if number else {}
+        reply = act(server, episode_id="e", step=number, truncated=number == 4, **fields)
+    server.status()
+    lease, config = Lease(redis, POLICY), server.policy.config
+    redis.set(lease.keys.lease, lease.token)
+    training = Training(Learner(make_scorer(config), config.train), server.policy.registry, lease, config)
+    training._join()
+    assert training.step()
+    status = server.status()
+    assert status["last_audit"]["passed"] and status["last_audit"]["actions"] == 4
+    assert status["last_update"]["samples"] == sum(status["last_update"]["fates"].values()) == 4
+    assert not status["inferences"]["waiting"] and not status["backlog"]["ready"]
 
 
 def test_a_lone_step_is_rewarded_and_looked_up_by_its_id(server, redis):

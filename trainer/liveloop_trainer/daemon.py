@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from liveloop_core.config import Config, PolicyConfig
+from liveloop_core.config import AnyPolicy, Config, ControlConfig, PolicyConfig
 from liveloop_core.connection import Redis
 from liveloop_core.errors import BadVersion, NotFound
 from liveloop_core.registry import Registry
@@ -18,6 +18,7 @@ from liveloop_core.transaction import Change, LeaseLost
 from liveloop_core.units import now_ms
 from liveloop_policies.families import make_scorer
 from liveloop_trainer.graders.consumer import grading
+from liveloop_trainer.hindsight import HindsightLearner
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.lease import Lease
 from liveloop_trainer.training import Training
@@ -35,7 +36,7 @@ def run_trainer(
     on_loaded: Callable[[], None] = lambda: None,
 ) -> None:
     """Train every policy until `stop` is set. An update under way is finished first."""
-    learners = {name: Learner(make_scorer(policy), policy.train) for name, policy in config.policies.items()}
+    learners = {name: _make_learner(policy) for name, policy in config.policies.items()}
     on_loaded()
     with ThreadPoolExecutor(len(learners), "trainer") as pool:
         runs = [
@@ -50,6 +51,12 @@ def run_trainer(
             stop.set()
     for run in runs:
         run.result()
+
+
+def _make_learner(config: AnyPolicy) -> Learner:
+    if isinstance(config, ControlConfig) and config.train.algorithm == "hindsight":
+        return HindsightLearner(config)
+    return Learner(make_scorer(config), config.train)
 
 
 def _keep_training(

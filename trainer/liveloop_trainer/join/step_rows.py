@@ -1,7 +1,8 @@
 """Logged steps as the join handles them: a few fields each, and the whole row as bytes."""
 
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -40,7 +41,7 @@ class Layout:
         try:
             described = ControlInput.FromString(columns)
             kind = steps.unpack(described).dtype
-            fields = kind.fields or {}
+            fields: Mapping[str, Any] = kind.fields or {}
             fits = all(fields[name][0] == dtype for name, dtype in _REQUIRED.items())
         except (DecodeError, KeyError, TypeError, SyntaxError) as error:
             raise ValueError(f"its columns cannot be read: {error!r}") from None
