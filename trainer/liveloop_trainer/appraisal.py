@@ -12,7 +12,7 @@ from liveloop_trainer.critic import Critic, Examples, fit_critic, held_out
 from liveloop_trainer.lesson import Lesson, Material
 from liveloop_trainer.rows import Reading
 
-# From a version and some rows to that version's critic, and their features under it if it has one.
+# From a version and some rows to a critic for them, if there is any, and the features that it reads.
 LookBack = Callable[[int, torch.Tensor], tuple[Tensors, torch.Tensor]]
 
 
@@ -23,7 +23,9 @@ def starting_values(
     """PPO's are frozen at request time. V-trace corrects the present critic's."""
     estimator, rows, scorer = ALGORITHMS[config.algorithm].estimator, material.rewarded, material.scorer
     answers = material.answers[: len(rows)]
-    if start and answers and estimator == "vtrace" and critic:
+    # Version 0 of a control policy logs 0, which beside other versions' real values would drown the rewards.
+    is_unvalued = scorer.is_stepwise and any(answer.record.version == 0 for answer in answers)
+    if start and answers and critic and (estimator == "vtrace" or is_unvalued):
         return scorer.appraiser(answers, start.scores.features[rows], with_next=True)(critic).double()
     if scorer.is_stepwise:
         logged = ([*answer.output.values, 0.0][: answer.output.delivered + 1] for answer in answers)

@@ -165,11 +165,12 @@ class Learner:
     def _look_back(
         self, start: Reading | None, version: int, rows: torch.Tensor
     ) -> tuple[Tensors, torch.Tensor]:
+        """A version with no critic borrows the present one: a 0 beside real values would drown the rewards."""
         assert start
-        weights = (version != self.weights.version and self.history(version)) or self.weights
-        if (critic := _critic_of(weights)) and weights is not self.weights:
-            return critic, self.read_under(weights, start.of, rows).scores.features
-        return critic, start.scores.features[rows]
+        earlier = self.history(version) if version != self.weights.version else None
+        if earlier and (critic := _critic_of(earlier)):
+            return critic, self.read_under(earlier, start.of, rows).scores.features
+        return self._critic.tensors, start.scores.features[rows]
 
     def _probes(self) -> list[Record]:
         probes = self.scorer.probes()

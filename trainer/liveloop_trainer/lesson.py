@@ -11,10 +11,11 @@ from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Scorer, Scores
 from liveloop_policies.weights import Tensors
 from liveloop_trainer.algorithms import ALGORITHMS
+from liveloop_trainer.algorithms.advantages import standardise
 from liveloop_trainer.algorithms.divergence import binary_kl, effective_share
 from liveloop_trainer.algorithms.losses import importance_weights
 from liveloop_trainer.algorithms.ragged import actions_of, answer_sums
-from liveloop_trainer.algorithms.tasks import equal_mass
+from liveloop_trainer.algorithms.tasks import equal_mass, scale_tasks
 from liveloop_trainer.credit import Credit, assign_credit
 from liveloop_trainer.rows import Rows
 from liveloop_trainer.samples import Sample
@@ -82,7 +83,7 @@ class Lesson:
 
     def without(self, stale: torch.Tensor) -> "Lesson":
         lesson = replace(self, mass=self.mass.index_fill(0, stale, 0))
-        if (lesson.action_mass[: len(self.action_advantages)] * self.action_advantages).any():
+        if standardise(self.action_advantages, lesson.action_mass[: len(self.action_advantages)]).any():
             return lesson
         return replace(self, mass=self.mass.index_fill(0, self.material.rewarded, 0))
 
@@ -128,15 +129,21 @@ def plan(material: Material, start: Scores | None, values: torch.Tensor, config:
     credit = Credit(*torch.zeros(3, 0, dtype=torch.float64))
     if len(rewarded):
         shares, credit = _plan_rewarded(material, start, values, config)
-        mass[rewarded] = shares * shares.count_nonzero() * credit.advantages.any()
-    if len(edits):
-        share = config.correction_weight * len(edits)
-        mass[edits] = equal_mass(material.tasks[edits], material.lengths[edits]) * share
-    return Lesson(material, mass / max(1, int(mass.count_nonzero())), *credit)
+        mass[rewarded] = shares * credit.advantages.any()
+    mass[edits] = equal_mass(material.tasks[edits], material.lengths[edits])
+    return Lesson(material, _blend(material, mass, config), *credit)
 
 
 def is_kept(staleness: torch.Tensor, config: UpdateConfig) -> torch.Tensor:
     return ~(staleness > config.kl_mask)  # NaN stays in, so that the update fails loudly
+
+
+def _blend(material: Material, mass: torch.Tensor, config: UpdateConfig) -> torch.Tensor:
+    """Divide each task's share between its rewarded answers and its edits, whose masses each sum to 1."""
+    tasks, votes = material.tasks[: len(mass)], mass.sign()
+    votes[material.edits] *= config.correction_weight
+    shares = equal_mass(tasks, votes) * votes
+    return torch.cat([scale_tasks(mass[r], tasks[r], shares[r]) for r in (material.rewarded, material.edits)])
 
 
 def _plan_rewarded(
