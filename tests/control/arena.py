@@ -38,6 +38,31 @@ class Memory(gymnasium.Env):
         return np.float32([0, self.left == 0, 0]), float(is_over and action == self.cue), is_over, False, {}
 
 
+class Steady(gymnasium.Env):
+    """A reward of 1 for each of five steps, with nothing to tell the time by."""
+
+    observation_space, action_space = gymnasium.spaces.Box(-9, 9, (3,)), gymnasium.spaces.Discrete(2)
+
+    def __init__(self, is_terminal=False):
+        self.is_terminal = is_terminal
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.np_random.normal(size=3), {}
+
+    def step(self, action):
+        self.steps += 1
+        is_over = self.steps == 5
+        return (
+            self.np_random.normal(size=3),
+            1.0,
+            is_over and self.is_terminal,
+            is_over and not self.is_terminal,
+            {},
+        )
+
+
 class Arena:
     def __init__(self, make_env, seed=0, envs=16, **settings):
         self.config = control_config(**settings | {"train": {"seed": seed} | settings.get("train", {})})

@@ -43,7 +43,8 @@ def state_of(learner):
     """A copy of the weights in the model, and of the optimiser's state."""
     parameters = learner.scorer.parameters()
     weights = {name: weight.detach().clone() for name, weight in parameters.items()}
-    return weights | learner._critic.tensors | learner.optimizer_state()
+    critic = {f"critic.{name}": tensor for name, tensor in learner._critic.tensors.items()}
+    return weights | critic | learner.optimizer_state()
 
 
 def assert_identical(first, second):

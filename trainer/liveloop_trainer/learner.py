@@ -165,7 +165,7 @@ class Learner:
     def _look_back(
         self, start: Reading | None, version: int, rows: torch.Tensor
     ) -> tuple[Tensors, torch.Tensor]:
-        """A version with no critic borrows the present one: a 0 beside real values would drown the rewards."""
+        """A version with no critic borrows the present one: a 0 beside real values drowns the rewards."""
         assert start
         earlier = self.history(version) if version != self.weights.version else None
         if earlier and (critic := _critic_of(earlier)):

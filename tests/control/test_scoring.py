@@ -1,0 +1,149 @@
+"""Control networks and their distributions, against independent references."""
+
+import numpy as np
+import pytest
+import torch
+from torch import distributions
+
+from liveloop_core.errors import BadVersion, ConfigError
+from liveloop_policies.control.distributions import actions_for
+from liveloop_policies.control.intake import Intake
+from liveloop_policies.control.spaces import Spaces
+from liveloop_policies.families import make_sampler, make_scorer
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.weights import ComponentWeights, Weights
+from liveloop_proto.v1.record_pb2 import Record
+from tests.control.arena import BOX, Arena, Memory, control_config
+
+TWO = {"type": "discrete", "n": 2}
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def actions_of(space):
+    return actions_for(Spaces(control_config(observation_space=BOX, action_space=space)))
+
+
+def test_a_gaussian_equals_torchs_and_is_scored_before_it_is_clipped():
+    actions = actions_of({"type": "box", "shape": [2], "low": [0, -100], "high": [0.01, 100]})
+    first, second = (actions(noise(4000, 2, seed=seed), None).detach() for seed in (0, 1))
+    second[:, 2:] += 0.3
+    one, other = (
+        distributions.Independent(distributions.Normal(p[:, :2], p[:, 2:].exp()), 1) for p in (first, second)
+    )
+    drawn = actions.draw(first, torch.Generator().manual_seed(2))
+    torch.testing.assert_close(actions.logprob(first, drawn), one.log_prob(drawn))
+    torch.testing.assert_close(actions.entropy(first), one.entropy())
+    torch.testing.assert_close(actions.kl(first, second), distributions.kl_divergence(one, other))
+    assert ((drawn - one.mean) / one.stddev).std(0).tolist() == pytest.approx([1, 1], abs=0.05)
+    bounded = actions.bounded(drawn)[:, 0]
+    assert drawn[:, 0].min() < 0 == bounded.min() and bounded.max() == np.float32(0.01) < drawn[:, 0].max()
+
+
+def test_masked_choices_equal_torchs_and_are_drawn_at_their_probabilities():
+    actions, mask = (
+        actions_of({"type": "multi_discrete", "nvec": [3, 2]}),
+        torch.tensor([1, 0, 1, 1, 1]).bool(),
+    )
+    first, second = (actions(noise(5, seed=seed).expand(20_000, 5), mask) for seed in (0, 1))
+    one, other = (
+        [distributions.Categorical(logits=x[[0, 2]]), distributions.Categorical(logits=x[3:])]
+        for x in (noise(5), noise(5, seed=1))
+    )
+    drawn = actions.draw(first, torch.Generator().manual_seed(0))
+    assert set(drawn[:, 0].tolist()) == {0, 2}
+    assert drawn.mean(0).tolist() == pytest.approx(
+        [2 * one[0].probs[1].item(), one[1].probs[1].item()], abs=0.02
+    )
+    torch.testing.assert_close(
+        actions.logprob(first, drawn), one[0].log_prob(drawn[:, 0] / 2) + one[1].log_prob(drawn[:, 1])
+    )
+    torch.testing.assert_close(actions.entropy(first)[0], sum(part.entropy() for part in one))
+    torch.testing.assert_close(
+        actions.kl(first, second)[0], sum(map(distributions.kl_divergence, one, other))
+    )
+
+
+def test_normalisation_follows_all_that_was_seen_and_keeps_what_the_layer_computes():
+    intake = Intake.of_numbers(3, 4)
+    first, second = noise(100, 3) * 1000 + 5, noise(300, 3, seed=1) * 3000 - 900
+    first[:, 2] = second[:, 2] = 7
+    assert intake.observe(first)
+    before = intake(second)
+    assert not intake.observe(second)
+    torch.testing.assert_close(intake(second), before)
+    both = torch.cat([first, second])
+    torch.testing.assert_close(intake.mean, both.mean(0))
+    torch.testing.assert_close(intake.spread[:2], both.std(0, correction=0)[:2])
+
+
+@pytest.mark.parametrize("network", ["mlp", "lstm", "gru"])
+def test_the_ratio_is_one_and_the_values_are_those_served_across_the_ends_of_episodes(network):
+    train = {"batch_size": 256, "segment_length": 3, "passes": 2}
+    arena = Arena(Memory, network=network, observation_space=BOX, action_space=TWO, train=train)
+    assert arena.learn(arena.play()).outcome == "published"
+    answers = [sample.answer for sample in arena.play() if sample.answer.record.version == 1]
+    scorer, critic = arena.learner.scorer, arena.learner.weights.components["critic"].tensors
+    with torch.no_grad():
+        scores, values = scorer.score(answers), scorer.appraiser(answers, None, with_next=True)(critic)
+    assert {answer.record.context.step for answer in answers} > {0, 3, 6}
+    assert scores.logprobs.tolist() == pytest.approx([p for a in answers for p in a.behaviour], abs=1e-5)
+    assert scores.logprobs.std() > 0.01 and scores.behaviour_kl.max() < 1e-6
+    assert values.tolist() == pytest.approx([v for a in answers for v in a.output.values], abs=1e-5)
+
+
+def test_a_gradient_reaches_back_through_a_segment():
+    arena = Arena(Memory, network="lstm", observation_space=BOX, action_space=TWO, train={"batch_size": 8})
+    actor, (columns, lengths) = arena.learner.scorer.actor, arena.sampler.pad([arena.play()[0].answer])
+    parameters, _ = actor.replay(columns | {"observation": columns["observation"].requires_grad_()}, lengths)
+    parameters[0, 3, 0].backward()
+    assert columns["observation"].grad[0].any(1).tolist()[:5] == [True] * 4 + [False]
+
+
+def test_a_version_that_does_not_fit_or_does_not_reproduce_its_probes_is_refused():
+    arena = Arena(Memory, observation_space=BOX, action_space=TWO, train={"batch_size": 256})
+    probes, weights = arena.learn(arena.play()).probes, arena.learner.weights
+    actor = weights.components["actor"].tensors
+    unnormalised = actor | {"body.intake.spread": torch.ones(3)}
+    for tensors, cause in (
+        (unnormalised, "probes"),
+        (actor | {"output.bias": torch.zeros(3)}, "does not fit"),
+    ):
+        with pytest.raises(BadVersion, match=cause):
+            arena.sampler.load(Weights(2, {"actor": ComponentWeights(tensors)}), probes)
+
+
+def test_damaged_segments_are_named_before_they_are_scored():
+    arena = Arena(Memory, observation_space=BOX, action_space=TWO, train={"batch_size": 8})
+    sound, scorer = arena.play()[0].answer, arena.learner.scorer
+
+    def fault(column, value):
+        record, rows = Record.FromString(sound.record.SerializeToString()), scorer.rows_of(sound).copy()
+        rows[column] = value
+        record.control.rows = rows.tobytes()
+        return scorer.fault(Answer(record))
+
+    assert scorer.fault(sound) is None
+    assert "not finite" in fault("observation", np.nan) and "outside" in fault("action", 2)
+    assert "other spaces" in make_scorer(control_config(env="CartPole-v1")).fault(sound)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({}, "give env"),
+        ({"env": "Nowhere-v0"}, "cannot make the environment"),
+        ({"env": "Blackjack-v1"}, "holds a Tuple"),
+        ({"env": "CartPole-v1", "action_space": {"type": "box"}}, "action_space: a box needs shape"),
+        ({"env": "CartPole-v1", "action_space": BOX | {"low": 1, "high": 0}}, "low must not be above high"),
+        ({"env": "CartPole-v1", "action_space": BOX | {"low": [1, 2]}}, "a list of 3"),
+        ({"env": "CartPole-v1", "action_space": TWO | {"shape": [1]}}, "a discrete takes no shape"),
+        ({"env": "CartPole-v1", "action_space": {"type": "dict", "spaces": {"a": TWO}}}, "must be a box"),
+        ({"env": "CartPole-v1", "train": {"lora_rank": 4}}, "train: unknown key 'lora_rank'"),
+    ],
+)
+def test_a_bad_config_names_its_cause(settings, cause):
+    with pytest.raises(ConfigError, match=cause):
+        make_sampler(control_config(**settings))
