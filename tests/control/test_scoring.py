@@ -68,7 +68,7 @@ def test_masked_choices_equal_torchs_and_are_drawn_at_their_probabilities():
 
 def test_normalisation_follows_all_that_was_seen_and_keeps_what_the_layer_computes():
     intake = Intake.of_numbers(3, 4)
-    first, second = noise(100, 3) * 1000 + 5, noise(300, 3, seed=1) * 3000 - 900
+    first, second = noise(100, 3) * 1000 + 5, noise(300, 3, seed=1) * 2000 - 900
     first[:, 2] = second[:, 2] = 7
     assert intake.observe(first)
     before = intake(second)
@@ -77,6 +77,8 @@ def test_normalisation_follows_all_that_was_seen_and_keeps_what_the_layer_comput
     both = torch.cat([first, second])
     torch.testing.assert_close(intake.mean, both.mean(0))
     torch.testing.assert_close(intake.spread[:2], both.std(0, correction=0)[:2])
+    intake.observe(torch.full((1, 3), 1e30))
+    torch.testing.assert_close(intake(second), before)
 
 
 @pytest.mark.parametrize("network", ["mlp", "lstm", "gru"])

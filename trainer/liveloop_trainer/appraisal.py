@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from liveloop_core.config import UpdateConfig
+from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Tensors
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.critic import Critic, Examples, fit_critic, held_out
@@ -40,9 +41,8 @@ def starting_values(
     for version, its_rows in unserved.items():
         its_critic, features = look_back(version, torch.tensor(its_rows))
         if its_critic:
-            found[its_rows] = scorer.appraiser([answers[at] for at in its_rows], features)(
-                its_critic
-            ).double()
+            appraise = scorer.appraiser([answers[at] for at in its_rows], features)
+            found[its_rows] = appraise(its_critic).double()
     return found
 
 
@@ -52,15 +52,14 @@ def refit(
     """To these rewarded rows. `after` has the features of the new actor, beside which it will be served."""
     material, scorer = lesson.material, lesson.material.scorer
 
-    def inputs(its_rows: torch.Tensor) -> tuple[list[Any], torch.Tensor]:
+    def inputs(its_rows: torch.Tensor) -> tuple[list[Answer], torch.Tensor]:
         features = after.scores.features[torch.searchsorted(after.rows, its_rows)]
         return [material.answers[at] for at in its_rows.tolist()], features
 
     def examples(its_rows: torch.Tensor) -> Examples:
         tasks = material.tasks[its_rows].repeat_interleave(material.decisions[its_rows])
-        return Examples(
-            scorer.appraiser(*inputs(its_rows)), lesson.targets[material.decided(its_rows)], tasks
-        )
+        targets = lesson.targets[material.decided(its_rows)]
+        return Examples(scorer.appraiser(*inputs(its_rows)), targets, tasks)
 
     samples, tasks = [material.rewarded_samples[at] for at in rows.tolist()], material.tasks[rows].tolist()
     episodes: list[Hashable] = [s.answer.record.context.episode_id or (s.group, s.episode) for s in samples]
@@ -71,11 +70,6 @@ def refit(
     if not is_held.any():
         return critic, report | {"outcome": "too_few_episodes"}
     tensors, untrained = scorer.starting_critic(critic.tensors, *inputs(rows))
-    critic, figures = fit_critic(
-        Critic(tensors, critic.optimizer_state),
-        examples(rows[~is_held]),
-        examples(rows[is_held]),
-        config,
-        untrained,
-    )
+    seen, unseen = examples(rows[~is_held]), examples(rows[is_held])
+    critic, figures = fit_critic(Critic(tensors, critic.optimizer_state), seen, unseen, config, untrained)
     return critic, report | figures

@@ -111,10 +111,8 @@ class Descent:
         norm = self._optimizer.step(self._rate, self._config.max_grad_norm)
         self.latest = None
         progress.grad_norms.append(norm)
-        progress.clipped, progress.actions = (
-            progress.clipped + gradient.clipped,
-            progress.actions + gradient.actions,
-        )
+        progress.clipped += gradient.clipped
+        progress.actions += gradient.actions
         self._journal.note_step(
             {
                 "pass": progress.passes_completed + 1,

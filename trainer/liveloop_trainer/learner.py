@@ -91,13 +91,10 @@ class Learner:
         is_as_served = not self.scorer.observe(material.answers)
         has_critic = ALGORITHMS[config.algorithm].has_critic
         # The plainest lesson is planned with no reading, which saves a pass through the model.
-        is_plain = config.is_one_step and not (
-            has_critic or len(material.task_names) > 1 or len(material.edits)
-        )
-        start = None if is_plain else material.read(material.all)
-        values = starting_values(
-            material, start, self._critic.tensors, partial(self._look_back, start), config
-        )
+        is_mixed = len(material.task_names) > 1 or len(material.edits)
+        start = material.read(material.all) if has_critic or is_mixed or not config.is_one_step else None
+        look_back = partial(self._look_back, start)
+        values = starting_values(material, start, self._critic.tensors, look_back, config)
         lesson = plan(material, start.scores if start else None, values, config)
         descent, gradient = Descent(lesson, self._optimizer, config, journal, began), None
         if not start:
@@ -111,10 +108,8 @@ class Learner:
         elif self.scorer.is_stepwise and (lesson.targets != lesson.values).any():
             used = fresh  # the actor has nothing to learn, but the critic has
         if has_critic and len(used):
-            rows = used[used < len(material.rewarded)]
-            self._critic, update.report["critic"] = refit(
-                self._critic, lesson, rows, descent.latest or start, config
-            )
+            rows, after = used[used < len(material.rewarded)], descent.latest or start
+            self._critic, update.report["critic"] = refit(self._critic, lesson, rows, after, config)
         if len(lesson.taught) or update.report.get("critic", {}).get("outcome") == "fitted":
             for position in material.positions[used].tolist():
                 update.fates[position] = "trained"
@@ -123,18 +118,12 @@ class Learner:
     def _descend(
         self, descent: Descent, lesson: Lesson, start: Reading, gradient: Gradient | None, update: Update
     ) -> None:
-        material, rows = lesson.material, lesson.taught
-        by_sample = dict(
-            zip(material.positions[rows].tolist(), material.decisions[rows].tolist(), strict=True)
-        )
         try:
             if self.config.is_one_step:
                 may_screen, gradient = bool(gradient), gradient or descent.whole_gradient(start.scores)
-                descent.step_once(gradient, start.scores, sum(by_sample.values()), may_screen)
+                descent.step_once(gradient, start.scores, lesson.size, may_screen)
             else:
-                descent.run(
-                    start.scores, sum(by_sample.values()), f"{self.config.seed}:{self.weights.version}"
-                )
+                descent.run(start.scores, lesson.size, f"{self.config.seed}:{self.weights.version}")
         finally:
             update.report |= descent.report()
 
@@ -175,9 +164,8 @@ class Learner:
     def _probes(self) -> list[Record]:
         probes = self.scorer.probes()
         rows = Rows(self.scorer, list(map(Answer, probes)))
-        for probe, logprobs in zip(
-            probes, rows.read(rows.all).scores.logprobs.split(rows.lengths.tolist()), strict=True
-        ):
+        scored = rows.read(rows.all).scores.logprobs.split(rows.lengths.tolist())
+        for probe, logprobs in zip(probes, scored, strict=True):
             probe.outputs[0].logprobs[:] = logprobs.tolist()
         return probes
 

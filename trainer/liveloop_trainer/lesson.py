@@ -69,6 +69,12 @@ class Lesson:
     def taught(self) -> torch.Tensor:
         return self.mass.nonzero()[:, 0]
 
+    @property
+    def size(self) -> int:
+        """In decisions, as `batch_size` counts: a sample with a reward and an edit has its own only once."""
+        positions, decisions = self.material.positions[self.taught], self.material.decisions[self.taught]
+        return sum(dict(zip(positions.tolist(), decisions.tolist(), strict=True)).values())
+
     @cached_property
     def action_mass(self) -> torch.Tensor:
         mass = self.mass.repeat_interleave(self.material.lengths[: len(self.mass)])

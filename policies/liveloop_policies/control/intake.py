@@ -9,6 +9,7 @@ from torch.nn.functional import one_hot
 from liveloop_policies.control.spaces import Leaf
 
 STATISTICS = ("count", "mean", "spread")  # not trained
+_MAX_DEVIATIONS = 10
 
 
 class Intake(nn.Module):
@@ -51,6 +52,9 @@ class Intake(nn.Module):
         numbers, is_first = flat[:, self._numbers].double(), not self.count
         if not numbers.numel():
             return False
+        if not is_first:  # one wild reading would otherwise squash its feature for good
+            reach = _MAX_DEVIATIONS * self.spread.double()
+            numbers = numbers.clamp(self.mean - reach, self.mean + reach)
         share = len(numbers) / (self.count.item() + len(numbers))
         gap = numbers.mean(0) - self.mean
         variance = (1 - share) * (self.spread.double() ** 2 + share * gap**2) + share * numbers.var(
@@ -60,7 +64,7 @@ class Intake(nn.Module):
         spread = torch.where(spread > 1e-6 * mean.abs() + 1e-20, spread, self.spread)  # so far a constant
         if not is_first:
             weight = self.linear.weight[:, : len(mean)]
-            self.linear.bias += weight @ ((mean - self.mean) / self.spread)
+            self.linear.bias.add_(weight @ ((mean - self.mean) / self.spread))
             weight *= spread / self.spread
         self.count += len(numbers)
         self.mean.copy_(mean)

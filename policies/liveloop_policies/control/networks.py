@@ -93,6 +93,6 @@ class Critic(nn.Module):
 
 def _initialise(layer: nn.Module, gain: float) -> nn.Module:
     assert isinstance(layer, nn.Linear)
-    nn.init.orthogonal_(layer.weight, gain)  # type: ignore[arg-type]
+    nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer

@@ -47,9 +47,8 @@ def find_fault(answer: Answer, blueprint: Blueprint) -> str | None:
     is_whole = len(rows) == len(output.values) == len(output.rewards) + 1
     if not is_whole or not 0 < output.delivered == len(output.logprobs) == max(1, len(output.rewards)):
         return "its steps, rewards and log-probabilities do not match up"
-    if not all(
-        np.isfinite(rows[name]).all() for name in rows.dtype.names or () if rows.dtype[name].base.kind == "f"
-    ):
+    floats = (column.name for column in blueprint.columns if "f" in column.dtype)
+    if not all(np.isfinite(rows[name]).all() for name in floats):
         return "it holds a number that is not finite"
     for name in ("observation", "critic_observation", "action"):
         for leaf in getattr(spaces, name).leaves:
@@ -126,10 +125,8 @@ class ControlScorer(Blueprint):
         columns, lengths = self.pad(answers)
         width = int(lengths.max()) + with_next
         wanted = torch.arange(width) < lengths[:, None] + with_next
-        observations, state = (
-            columns[network.reads][:, :width],
-            columns["state"][:, 0, self.actor.state_size :],
-        )
+        observations = columns[network.reads][:, :width]
+        state = columns["state"][:, 0, self.actor.state_size :]
         if not network.body.cell:  # nothing links the steps, so none needs padding
             observations, wanted = observations[wanted][None], wanted[wanted][None]
         return lambda critic: torch.func.functional_call(network, critic, (observations, state))[0][wanted]
