@@ -107,13 +107,13 @@ def _is_admin(command: argparse.ArgumentParser, policy: str | None = None) -> ar
 
 
 def _is_demo(command: argparse.ArgumentParser) -> None:
-    command.add_argument("name", nargs="?", choices=["chat"], default="chat")
+    command.add_argument("name", nargs="?", choices=["chat", "cartpole"], default="chat")
     command.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     command.add_argument(
-        "--shuffle-rewards", action="store_true", help="a control: reward each answer for another"
+        "--shuffle-rewards", action="store_true", help="a control: rewards that say nothing of what was done"
     )
     command.add_argument(
-        "--seconds", type=float, default=420, help="learn for at most this long (default: %(default)s)"
+        "--seconds", type=float, help="learn for at most this long (default: 420, or 100 for cartpole)"
     )
     command.add_argument("--model", metavar="ID", help="another hub id or folder")
     command.add_argument("--engine", choices=["auto", "transformers", "vllm"], default="auto")

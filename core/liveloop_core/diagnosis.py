@@ -90,7 +90,7 @@ def _failing_graders(evidence: Evidence) -> Iterator[str]:
 
 
 def _gravest(evidence: Evidence) -> str:
-    for findings in (_faults, _traffic, _rewards, _held_back):
+    for findings in (_faults, _offline, _traffic, _rewards, _held_back):
         if finding := next(findings(evidence), None):
             return finding
     return _control_progress(evidence) if evidence.is_control else _progress(evidence)
@@ -118,6 +118,16 @@ def _faults(evidence: Evidence) -> Iterator[str]:
         yield f"The last update was rejected: {evidence.last_update['reason']}."
     if evidence.config.train.learning_rate == 0:
         yield "train.learning_rate is 0, so the trainer audits and reports, and changes nothing."
+
+
+def _offline(evidence: Evidence) -> Iterator[str]:
+    if not (study := (evidence.last_update or {}).get("offline")):
+        return
+    read = f"{study['episodes']} episodes of {study['source']}"
+    if study["updates_done"] < study["updates"]:
+        yield f"Training offline on {read}: {study['updates_done']} of {study['updates']} updates are done."
+    elif not evidence.books.counts["logged"]:
+        yield f"Trained offline on {read}. No requests have been logged yet."
 
 
 def _traffic(evidence: Evidence) -> Iterator[str]:

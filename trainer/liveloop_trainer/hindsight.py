@@ -53,24 +53,26 @@ class HindsightLearner(Learner):
 
     def take_in(self, source: str, episodes: Iterable[Episode], at_least: int = 1) -> None:
         """Begin offline training. The next version is the first to hold these episodes."""
-        lengths = [0, 0]
+        count = steps = 0
 
         def counted(episode: Episode) -> Episode:
-            lengths[:] = lengths[0] + 1, lengths[1] + len(episode.rows) - 1
+            nonlocal count, steps
+            count, steps = count + 1, steps + len(episode.rows) - 1
             return episode
 
         replay = self.replay.adding(map(counted, episodes))
-        if lengths[0] < at_least:
-            raise ConfigError(f"it has {lengths[0]} finished episodes, and min_episodes is {at_least}")
-        self.replay, self.study = replay, Study(source, *lengths)
+        if count < at_least:
+            raise ConfigError(f"it has {count} finished episodes, and min_episodes is {at_least}")
+        self.replay, self.study = replay, Study(source, count, steps)
 
     def rehearse(self, journal: Journal | None = None) -> Update:
         """An offline update: from the replay buffer alone, whatever its returns, at a falling rate."""
         assert self.train.offline
-        update = self._imitate([], 1 - self.study.updates_done / self.train.offline.updates, journal)
+        updates = self.train.offline.updates
+        update = self._imitate([], 1 - self.study.updates_done / updates, journal)
         if update.outcome == PUBLISHED:
             self.study = replace(self.study, updates_done=self.study.updates_done + 1)
-        update.report["offline"] = asdict(self.study)
+        update.report["offline"] = asdict(self.study) | {"updates": updates}
         return replace(update, fates=[])
 
     def update(self, samples: Sequence[Sample], journal: Journal | None = None) -> Update:

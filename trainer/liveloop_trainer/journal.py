@@ -62,7 +62,7 @@ class StoredJournal(Journal):
         earlier = self._store.names(self._checkpoints)
         checkpoint = UpdateCheckpoint(
             fingerprint=self._fingerprint,
-            last_entry=list(self._batch.groups)[-1],
+            last_entry=next(reversed(self._batch.groups), ""),
             tensors=write_tensors(self._store, self._checkpoints, tensors),
             progress=json.dumps(asdict(progress)),
         )

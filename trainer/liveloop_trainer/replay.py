@@ -79,7 +79,8 @@ class Replay:
         """A quarter from `fresh`, if any, a quarter from the best tenth of each task, the rest from all."""
         noise, best = np.random.default_rng(seed), []
         for episodes in _by_task(self.episodes):
-            best += sorted(episodes[::-1], key=lambda episode: -episode.total)[: 1 + len(episodes) // 10]
+            bar = sorted(episode.total for episode in episodes)[len(episodes) * 9 // 10]
+            best += [episode for episode in episodes if episode.total >= bar]
         places = _places(fresh, count // 4, context, noise) + _places(best, count // 4, context, noise)
         places += _places(self.episodes, count - len(places), context, noise)
         kept = b"".join(episode.rows[part].tobytes() for episode, part in places)

@@ -16,6 +16,7 @@ from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.journal import StoredJournal, unfinished_update
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.lease import RENEW_SECONDS, Lease
+from liveloop_trainer.offline import Offline
 from liveloop_trainer.parity import Parity
 from liveloop_trainer.publisher import Overtaken, Publisher
 from liveloop_trainer.reports import describe_audit, describe_update
@@ -41,6 +42,7 @@ class Training:
             if isinstance(config, ControlConfig)
             else Batches(lease.client, registry.instance, config, learner.scorer)
         )
+        self._offline = Offline.of(learner, lease.client)
         self._publisher = Publisher(learner, registry, lease, config)
         self._batch_may_be_ready, self._ended = threading.Event(), threading.Event()
 
@@ -64,11 +66,17 @@ class Training:
         if parity := self._auditor.audit_arrivals():
             self._report_audit(parity)
         begun = unfinished_update(self._lease.client, self._lease.keys).last_entry
-        if not (batch := self._batches.next(begun)):
+        offline = self._offline if self._offline and self._offline.is_due else None
+        if (offline and offline.is_resting) or not (
+            batch := Batch({}) if offline else self._batches.next(begun)
+        ):
             return False
         started, parent = time.monotonic(), self._learner.weights.version
         journal = StoredJournal(self._registry, self._lease, batch, parent, self._config.train)
-        update = self._audit_batch(batch.samples) or self._learner.update(batch.samples, journal)
+        if offline:
+            update = offline.update(journal)
+        else:
+            update = self._audit_batch(batch.samples) or self._learner.update(batch.samples, journal)
         update.report["details"] = journal.save_details(update.details) if update.details else None
         update.report = describe_update(
             batch, update, parent, time.monotonic() - started, self._auditor.latest
@@ -114,7 +122,8 @@ class Training:
             reward = update.report["reward_mean"]
             feedback = "all corrected" if reward is None else f"mean reward {reward:.3g}"
             unit = "steps" if self._is_control else "answers"
-            logger.info("%s@%d: %d %s, %s", instance, version, batch.size, unit, feedback)
+            taught = f"{batch.size} {unit}, {feedback}" if batch.samples else "trained offline"
+            logger.info("%s@%d: %s", instance, version, taught)
 
     def _report_audit(self, parity: Parity) -> None:
         text = json.dumps(describe_audit(parity))

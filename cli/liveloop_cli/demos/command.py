@@ -13,6 +13,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from liveloop import Client, LiveloopError
 from liveloop_cli.demos import chat
@@ -26,30 +27,50 @@ def demo(arguments: Namespace) -> None:
     with ExitStack() as stack:
         folder = arguments.dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="liveloop-")))
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (folder / "demo.toml").write_text(
-            chat.config(arguments.model, arguments.engine, arguments.seed), "utf-8"
-        )
-        print("Starting Redis, a server and the trainer. The first run downloads the model.", flush=True)
-        url, key = stack.enter_context(_running(folder))
-        session = chat.ChatDemo(url, key, arguments.seed, arguments.shuffle_rewards)
-        result = asyncio.run(session.run(arguments.seconds))
+        result, summary = {"chat": _chat, "cartpole": _cartpole}[arguments.name](arguments, folder)
     result["seconds"] = round(time.monotonic() - started, 1)
-    print(
-        f"Held-out accuracy went from {result['before']:.0%} to {result['after']:.0%}, "
-        f"with {result['samples']} answers and {result['versions']} versions, in {result['seconds']:.0f} s."
-    )
+    print(f"{summary.format_map(result)} and {result['versions']} versions, in {result['seconds']:.0f} s.")
     if arguments.json:
         print(json.dumps(result))
 
 
+def _chat(arguments: Namespace, folder: Path) -> tuple[dict[str, Any], str]:
+    print("Starting Redis, a server and the trainer. The first run downloads the model.", flush=True)
+    with _running(folder, chat.config(arguments.model, arguments.engine, arguments.seed)) as (url, key):
+        session = chat.ChatDemo(url, key, arguments.seed, arguments.shuffle_rewards)
+        result = asyncio.run(session.run(420 if arguments.seconds is None else arguments.seconds))
+    return result, "Held-out accuracy went from {before:.0%} to {after:.0%}, with {samples} answers"
+
+
+def _cartpole(arguments: Namespace, folder: Path) -> tuple[dict[str, Any], str]:
+    from liveloop_cli.demos import cartpole
+
+    if arguments.model or arguments.engine != "auto":
+        raise ConfigError("--model and --engine are for the chat demo")
+    if not 0 <= arguments.seed < 2**63:
+        raise ConfigError("--seed must be from 0 to 2**63 - 1")
+    print("Starting Redis, a server and the trainer.", flush=True)
+    with _running(folder, cartpole.config(arguments.seed), grpc_port := free_port()) as (_, key):
+        url = f"grpc://127.0.0.1:{grpc_port}"
+        session = cartpole.CartPoleDemo(url, key, arguments.seed, arguments.shuffle_rewards)
+        result = session.run(100 if arguments.seconds is None else arguments.seconds)
+    return (
+        result,
+        "The mean return of new episodes went from {before:.0f} to {after:.0f}, with {samples} steps",
+    )
+
+
 @contextmanager
-def _running(folder: Path) -> Iterator[tuple[str, str]]:
+def _running(folder: Path, config: str, grpc_port: int = 0) -> Iterator[tuple[str, str]]:
     """Yields the server's URL and key. It has a Redis of its own, whatever the environment names."""
-    port, key, log = free_port(), secrets.token_hex(16), folder / "up.log"
+    (folder / "demo.toml").write_text(config, "utf-8")
+    while (port := free_port()) == grpc_port:
+        pass
+    key, log = secrets.token_hex(16), folder / "up.log"
     url = f"http://127.0.0.1:{port}"
     environment = os.environ | {"LIVELOOP_API_KEY": key, "LIVELOOP_ADMIN_KEY": key, "LIVELOOP_REDIS_URL": ""}
     command = [sys.executable, "-P", "-m", "liveloop_cli", "up", str(folder.absolute() / "demo.toml")]
-    command += [f"--dir={folder}", f"--port={port}", "--grpc-port=0"]
+    command += [f"--dir={folder}", f"--port={port}", f"--grpc-port={grpc_port}"]
     with (
         log.open("wb") as output,
         subprocess.Popen(command, stdout=output, stderr=output, env=environment) as up,
@@ -69,5 +90,5 @@ def _running(folder: Path) -> Iterator[tuple[str, str]]:
 
 def _is_ready(client: Client) -> bool:
     with suppress(LiveloopError):
-        return all(policy["replicas"] for policy in client.policies())
+        return all(policy["replicas"] and policy["trainer_running"] for policy in client.policies())
     return False

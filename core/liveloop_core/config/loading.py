@@ -13,6 +13,7 @@ from liveloop_core.config.control import ControlConfig
 from liveloop_core.config.graders import FunctionConfig
 from liveloop_core.config.policies import POLICY_NAME, LanguageConfig
 from liveloop_core.config.section import Section
+from liveloop_core.config.transformer import HindsightConfig
 from liveloop_core.errors import ConfigError
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -83,7 +84,7 @@ def describe_problem(problem: ErrorDetails) -> str:
 def _find_paths(config: Config, beside: Path) -> Config:
     def resolved(policy: AnyPolicy) -> AnyPolicy:
         if not isinstance(policy, LanguageConfig):
-            return policy
+            return _find_dataset(policy, beside)
         # Unlike pathlib, os.path does not raise on an unknown user or an overlong name.
         folder = beside / os.path.expanduser(policy.model)
         model = str(folder.resolve()) if os.path.isdir(folder) else policy.model
@@ -94,6 +95,14 @@ def _find_paths(config: Config, beside: Path) -> Config:
         return policy.model_copy(update={"model": model, "rewards": rewards})
 
     return Config(policies={name: resolved(policy) for name, policy in config.policies.items()})
+
+
+def _find_dataset(policy: ControlConfig, beside: Path) -> ControlConfig:
+    if not (isinstance(train := policy.train, HindsightConfig) and train.offline and train.offline.minari):
+        return policy
+    folder = os.path.abspath(beside / os.path.expanduser(train.offline.minari))
+    offline = train.offline.model_copy(update={"minari": folder})
+    return policy.model_copy(update={"train": train.model_copy(update={"offline": offline})})
 
 
 def _find_file(function: FunctionConfig, beside: Path) -> FunctionConfig:

@@ -14,9 +14,9 @@ MAX_WINDOWS = 65_536  # in one update
 class TransformerConfig(Section):
     """All but the dropouts are part of version 0, so they cannot change once a policy has been served."""
 
-    context: int = Field(8, ge=1, le=256)
+    context: int = Field(4, ge=1, le=256)
     """The steps that an action depends on, its own included."""
-    heads: int = Field(4, ge=1, le=64)
+    heads: int = Field(2, ge=1, le=64)
     """Of attention. They must divide `hidden_size`."""
     max_episode_length: int = Field(1000, ge=1, le=65_536)
     """So many timesteps have an embedding. Later steps share the last."""
@@ -44,7 +44,7 @@ class OfflineConfig(Section):
     """A control policy in the same Redis, whose logged episodes are trained on first."""
     minari: str | None = Field(None, min_length=1, max_length=4096)
     """Or the folder of a Minari dataset. A relative one is looked for beside the config."""
-    updates: int = Field(40, ge=1, le=1_000_000)
+    updates: int = Field(60, ge=1, le=1_000_000)
     """How many updates come before the policy's own traffic."""
     min_episodes: int = Field(1, ge=1)
     """The trainer waits until the source has so many."""
@@ -61,13 +61,13 @@ class HindsightConfig(ControlTrainConfig):
     """The Decision Transformer's."""
     batch_size: int = Field(1024, ge=2, le=65536)
     """Steps of new episodes per update."""
-    learning_rate: float = Field(1e-3, ge=0)
+    learning_rate: float = Field(4e-3, ge=0)
     """For Adam. At 0 the trainer only audits and reports."""
     passes: int = Field(1, ge=1, le=32)
     """Over the windows of an update."""
     minibatches: int = Field(32, ge=1, le=64)
     """Optimiser steps in a pass."""
-    windows: int = Field(32, ge=1, le=4096)
+    windows: int = Field(64, ge=1, le=4096)
     """Per optimiser step. Each is up to `context` steps of an episode in the replay buffer."""
     replay_steps: int = Field(100_000, ge=1, le=10_000_000)
     """What the replay buffer holds, up to 1 GiB. It is stored with every version."""

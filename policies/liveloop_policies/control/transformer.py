@@ -28,7 +28,7 @@ _ANY = (-np.inf, np.inf)
 class Prediction(NamedTuple):
     """Shaped (episodes, T, ...). Those of a head are normalised, and None without it."""
 
-    parameters: torch.Tensor
+    actions: torch.Tensor  # a distribution's parameters, or in a target the action itself
     observations: torch.Tensor | None
     returns: torch.Tensor | None
 
@@ -81,7 +81,7 @@ class DecisionTransformer(Actor):
             for guess, target in zip(found[1:], self.targets(columns)[1:], strict=True)
             if guess is not None and target is not None
         ]
-        return found.parameters, torch.stack(errors).sum(0) if errors else None
+        return found.actions, torch.stack(errors).sum(0) if errors else None
 
     def predict(self, columns: Columns, lengths: torch.Tensor) -> Prediction:
         """From T + 1 rows, for T steps. The first row's `target_return` starts the countdown."""
