@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from liveloop_core.config import TrainConfig
+from liveloop_core.config import UpdateConfig
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.advantages import group_relative, standardise
 from liveloop_trainer.algorithms.returns import gae, vtrace
@@ -13,8 +13,11 @@ from liveloop_trainer.samples import Sample
 
 
 class Credit(NamedTuple):
+    """Per decision."""
+
     advantages: torch.Tensor
     targets: torch.Tensor
+    values: torch.Tensor
 
 
 class Turns:
@@ -48,7 +51,7 @@ def assign_credit(
     weights: torch.Tensor,
     values: torch.Tensor,
     log_ratios: torch.Tensor,
-    config: TrainConfig,
+    config: UpdateConfig,
 ) -> Credit:
     """Per sample: its weight in the loss, its value, and the log of its probability over its behaviour's."""
     estimator = ALGORITHMS[config.algorithm].estimator
@@ -84,7 +87,7 @@ def assign_credit(
             groups, episodes = [sample.group for sample in samples], [sample.episode for sample in samples]
             advantages = group_relative(advantages, discounted[0, turns.episodes], groups, episodes)
     # Equal rewards are no signal, though a critic's errors or a discount would make them look like one.
-    return Credit(advantages * (weights > 0) * standardise(returns).any(), targets)
+    return Credit(advantages * (weights > 0) * standardise(returns).any(), targets, values)
 
 
 def _following(table: torch.Tensor) -> torch.Tensor:

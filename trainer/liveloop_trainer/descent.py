@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from liveloop_core.config import TrainConfig
+from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Scores
 from liveloop_trainer.algorithms.tasks import worst
 from liveloop_trainer.gradient import Gradient, Objective
@@ -28,7 +28,7 @@ class Descent:
     """Every method may raise a Refusal, and then leaves the weights for its caller to restore."""
 
     def __init__(
-        self, lesson: Lesson, optimizer: Optimizer, config: TrainConfig, journal: Journal, began: float
+        self, lesson: Lesson, optimizer: Optimizer, config: UpdateConfig, journal: Journal, began: float
     ) -> None:
         self.progress, self.stop_reason = Progress(), "completed"
         self.latest: Reading | None = None  # the audit of the present weights
@@ -43,12 +43,12 @@ class Descent:
             raise self._too_slow()
         return gradient
 
-    def step_once(self, gradient: Gradient, start: Scores, answers: int, may_screen: bool) -> None:
+    def step_once(self, gradient: Gradient, start: Scores, decisions: int, may_screen: bool) -> None:
         """A lone step cannot stop early, so one that goes too far is shortened before it is judged.
 
         A screen reads an eighth of the batch, and spares the audit if that has moved little.
         """
-        self._set_rate(answers)
+        self._set_rate(decisions)
         self._step(gradient)
         self.progress.passes_completed = 1
         taught, safe_kl = self._lesson.taught, self._config.reject_kl / 3
@@ -63,8 +63,9 @@ class Descent:
             self._rate, self.latest, self.stop_reason = self._rate * share, None, "shortened"
         self.progress.passes.append(_figures(self._audit(start)))
 
-    def run(self, start: Scores, answers: int, seed: str) -> None:
-        self._set_rate(answers)
+    def run(self, start: Scores, decisions: int, seed: str) -> None:
+        self._set_rate(decisions)
+        self._optimizer.come_to_rest()
         if recalled := self._journal.recall():
             self._resume(*recalled)
         progress = self.progress
@@ -110,10 +111,8 @@ class Descent:
         norm = self._optimizer.step(self._rate, self._config.max_grad_norm)
         self.latest = None
         progress.grad_norms.append(norm)
-        progress.clipped, progress.actions = (
-            progress.clipped + gradient.clipped,
-            progress.actions + gradient.actions,
-        )
+        progress.clipped += gradient.clipped
+        progress.actions += gradient.actions
         self._journal.note_step(
             {
                 "pass": progress.passes_completed + 1,
@@ -167,9 +166,9 @@ class Descent:
         count = min(self._config.minibatches, len(rows))
         return [rows[at::count] for at in range(count)]
 
-    def _set_rate(self, answers: int) -> None:
+    def _set_rate(self, decisions: int) -> None:
         # Adam's steps are as long for two answers as for a full batch, which is far less noisy.
-        self._rate = self._config.learning_rate * min(1.0, answers / self._config.batch_size)
+        self._rate = self._config.learning_rate * min(1.0, decisions / self._config.batch_size)
 
     def _is_late(self) -> bool:
         return time.monotonic() - self._began > self._config.deadline
@@ -185,7 +184,7 @@ class Descent:
                 _WEIGHT + name: weight.detach().to("cpu", copy=True)
                 for name, weight in self._lesson.material.scorer.parameters().items()
             }
-            self._journal.save(self.progress, weights | self._optimizer.state())
+            self._journal.save(self.progress, weights | self._optimizer.state(with_momentum=True))
             self._saved = time.monotonic()
 
     @torch.no_grad()

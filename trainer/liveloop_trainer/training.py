@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from liveloop_core.config import PolicyConfig
+from liveloop_core.config import ControlConfig, PolicyConfig
 from liveloop_core.registry import Registry
 from liveloop_core.transaction import Change
 from liveloop_trainer.audit import Auditor
@@ -16,14 +16,17 @@ from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.journal import StoredJournal, unfinished_update
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.lease import RENEW_SECONDS, Lease
+from liveloop_trainer.offline import Offline
 from liveloop_trainer.parity import Parity
 from liveloop_trainer.publisher import Overtaken, Publisher
 from liveloop_trainer.reports import describe_audit, describe_update
 from liveloop_trainer.samples import PUBLISHED, Sample, Update
+from liveloop_trainer.step_batches import StepBatches
 
 logger = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.2
+_GATHER_SECONDS = 0.05  # steps are joined in bulk: a read costs as much as a hundred of them
 
 
 class Training:
@@ -33,7 +36,13 @@ class Training:
         self._auditor = Auditor(learner, registry)
         learner.history = self._auditor.weights_of
         self._joiner = Joiner(lease, config, self._auditor.notice)
-        self._batches = Batches(lease.client, registry.instance, config, learner.scorer)
+        self._is_control = isinstance(config, ControlConfig)
+        self._batches = (
+            StepBatches(lease, registry.instance, config, learner.scorer)
+            if isinstance(config, ControlConfig)
+            else Batches(lease.client, registry.instance, config, learner.scorer)
+        )
+        self._offline = Offline.of(learner, lease.client)
         self._publisher = Publisher(learner, registry, lease, config)
         self._batch_may_be_ready, self._ended = threading.Event(), threading.Event()
 
@@ -57,11 +66,17 @@ class Training:
         if parity := self._auditor.audit_arrivals():
             self._report_audit(parity)
         begun = unfinished_update(self._lease.client, self._lease.keys).last_entry
-        if not (batch := self._batches.next(begun)):
+        offline = self._offline if self._offline and self._offline.is_due else None
+        if (offline and offline.is_resting) or not (
+            batch := Batch({}) if offline else self._batches.next(begun)
+        ):
             return False
         started, parent = time.monotonic(), self._learner.weights.version
         journal = StoredJournal(self._registry, self._lease, batch, parent, self._config.train)
-        update = self._audit_batch(batch.samples) or self._learner.update(batch.samples, journal)
+        if offline:
+            update = offline.update(journal)
+        else:
+            update = self._audit_batch(batch.samples) or self._learner.update(batch.samples, journal)
         update.report["details"] = journal.save_details(update.details) if update.details else None
         update.report = describe_update(
             batch, update, parent, time.monotonic() - started, self._auditor.latest
@@ -106,7 +121,9 @@ class Training:
         else:
             reward = update.report["reward_mean"]
             feedback = "all corrected" if reward is None else f"mean reward {reward:.3g}"
-            logger.info("%s@%d: %d answers, %s", instance, version, len(batch.samples), feedback)
+            unit = "steps" if self._is_control else "answers"
+            taught = f"{batch.size} {unit}, {feedback}" if batch.samples else "trained offline"
+            logger.info("%s@%d: %s", instance, version, taught)
 
     def _report_audit(self, parity: Parity) -> None:
         text = json.dumps(describe_audit(parity))
@@ -117,8 +134,12 @@ class Training:
             action()
 
     def _join(self) -> None:
+        started = time.monotonic()
         if self._joiner.step():
+            self._batches.bound()
             self._batch_may_be_ready.set()
+        if self._is_control:
+            self._ended.wait(started + _GATHER_SECONDS - time.monotonic())
 
     def _renew(self) -> None:
         self._lease.renew()
