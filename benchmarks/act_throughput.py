@@ -35,8 +35,7 @@ async def call(address, caller, batch, deadline):
         stream = InferenceStub(channel).Act()
         for turn in count():
             if time.monotonic() > deadline:
-                await stream.done_writing()
-                return actions, turn * batch
+                break
             episode, step = divmod(turn, EPISODE_LENGTH + 1)
             if not step:
                 episode_ids = [f"{deadline}-{caller}-{episode}-{env}" for env in range(batch)]
@@ -51,6 +50,8 @@ async def call(address, caller, batch, deadline):
             reply = await stream.read()
             assert not reply.errors, reply.errors[0]
             actions, states = actions + batch - len(reply.ended), reply.states
+        await stream.done_writing()
+    return actions, turn * batch
 
 
 async def load(address, callers, batch, seconds):

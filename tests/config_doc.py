@@ -2,13 +2,24 @@
 
 import json
 
-from liveloop_core.config import FunctionConfig, JudgeConfig, LanguageConfig, Section
+from liveloop_core.config import (
+    CandidatesConfig,
+    ControlConfig,
+    FunctionConfig,
+    HindsightConfig,
+    JudgeConfig,
+    LanguageConfig,
+    OfflineConfig,
+    Section,
+    SpaceConfig,
+)
 
 INTRODUCTION = """\
 # Config
 
-A TOML file of up to 1 MiB, with up to 64 policies. Only `kind` and `model` are required. A policy's name is
-1 to 64 letters, digits, `.`, `_` or `-`. Durations take `ms`, `s`, `m`, `h` or `d`. An unknown key is an
+A TOML file of up to 1 MiB, with up to 64 policies. Only `kind` and what identifies the model are required. The first
+tables are a language policy's, and [control policies](#control-policies) follow. A policy's name is 1 to 64
+letters, digits, `.`, `_` or `-`. Durations take `ms`, `s`, `m`, `h` or `d`. An unknown key is an
 error, and `liveloop check` prints what a file resolves to. Servers and the trainer must be given the
 same config.
 
@@ -22,6 +33,12 @@ window = "10m"
 missing = 0
 ```
 """
+CONTROL = """\
+# Control policies
+
+`kind = "control"` takes `rewards`, `release` and `train` as above, but for the keys below, and for `lora_rank`,
+`micro_batch_tokens`, the corrections' keys, and graders. Give `env`, or the spaces.
+"""
 GRADERS = {
     ".rewards.functions.REWARD": FunctionConfig(call="a:b"),
     ".rewards.judges.REWARD": JudgeConfig(url="http://127.0.0.1", model="-", rubric="-"),
@@ -29,25 +46,41 @@ GRADERS = {
 
 
 def render():
-    defaults = LanguageConfig(kind="language", model="-").model_dump(mode="json")
-    sections = {
-        name: field.annotation
-        for name, field in LanguageConfig.model_fields.items()
-        if isinstance(field.default, Section)
-    }
-    tables = [_table("", LanguageConfig, defaults, sections)]
-    for name, kind in sections.items():
-        tables.append(_table(f".{name}", kind, defaults[name], {}))
-        for suffix, grader in GRADERS.items() if name == "rewards" else ():
-            tables.append(_table(suffix, type(grader), grader.model_dump(mode="json"), {}))
-    return "\n".join([INTRODUCTION, *tables])
+    language, control = LanguageConfig(kind="language", model="-"), ControlConfig(kind="control", env="-")
+    tables = [INTRODUCTION, _table("", language)]
+    for name, section in _sections(language).items():
+        tables.append(_table(f".{name}", section))
+        tables += [_table(*grader) for grader in GRADERS.items() if name == "rewards"]
+    tables += [CONTROL, _table("", control, unset=["env"])]
+    tables.append(
+        _table(".observation_space", SpaceConfig.model_construct(type="box"), note=", and the other spaces")
+    )
+    tables.append(_table(".candidates", CandidatesConfig(features=1)))
+    tables += [
+        _table(f".{name}", getattr(control, name), getattr(language, name)) for name in ("capture", "train")
+    ]
+    tables.append(_table(".transformer", control.transformer))
+    tables.append(_table(".train", HindsightConfig(), control.train, note=" of a Decision Transformer"))
+    tables.append(_table(".train.offline", OfflineConfig(policy="a"), unset=["policy"]))
+    return "\n".join(tables)
 
 
-def _table(suffix, kind, defaults, skipped):
-    lines = [f"## `[policies.NAME{suffix}]`", "", "| key | default | |", "|---|---|---|"]
-    for name, field in kind.model_fields.items():
-        if name not in skipped:
-            default = "unset" if defaults[name] is None else f"`{json.dumps(defaults[name])}`"
-            description = " ".join(field.description.split())
-            lines.append(f"| `{name}` | {'required' if field.is_required() else default} | {description} |")
+def _sections(config):
+    return {name: value for name, value in config if isinstance(value, Section)}
+
+
+def _table(suffix, config, known=None, note="", unset=()):
+    """Keys that are as they are in `known` are left out."""
+    lines = [f"## `[policies.NAME{suffix}]`{note}", "", "| key | default | |", "|---|---|---|"]
+    defaults = config.model_dump(mode="json") | dict.fromkeys(unset)
+    for name in (name for name in defaults if name not in _sections(config)):
+        field, earlier = type(config).model_fields[name], known and type(known).model_fields.get(name)
+        if earlier and (earlier.description, getattr(known, name)) == (
+            field.description,
+            getattr(config, name),
+        ):
+            continue
+        default = "unset" if defaults[name] is None else f"`{json.dumps(defaults[name])}`"
+        description = " ".join(field.description.split())
+        lines.append(f"| `{name}` | {'required' if field.is_required() else default} | {description} |")
     return "\n".join(lines) + "\n"

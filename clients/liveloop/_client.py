@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
 from liveloop._archives import Archive, unpack
+from liveloop._carried import Carried
 from liveloop._rest import AsyncRest, Rest
 from liveloop._transport import AsyncTransport, Call, Target, Transport
 from liveloop._types import (
@@ -57,7 +58,7 @@ class Client:
         admin_key: str | None = None,
         timeout: float = 600.0,
     ) -> None:
-        self._transport = _connect(Target(url, api_key, admin_key, timeout))
+        self._transport, self._carried = _connect(Target(url, api_key, admin_key, timeout)), Carried()
 
     def chat(self, model: str, messages: Messages, **options: Unpack[Options]) -> Answer:
         return read_answer(self._transport.send(chat_call(model, messages, options)))
@@ -78,7 +79,8 @@ class Client:
 
     def act(self, policy: str, steps: Sequence[Step], *, capture: bool = True) -> Acted:
         """A step that is refused raises nothing: its answer holds the error."""
-        return read_acted(self._transport.send(call("Act", policy=policy, steps=steps, capture=capture)))
+        request = call("Act", policy=policy, steps=self._carried.attach(policy, steps), capture=capture)
+        return self._carried.keep(policy, steps, read_acted(self._transport.send(request)))
 
     def reward(self, id: str, value: float, *, name: str | None = None, index: int | None = None) -> Receipt:
         """A reward that cannot count raises nothing: its receipt says so."""
@@ -182,7 +184,7 @@ class AsyncClient:
         timeout: float = 600.0,
     ) -> None:
         self._target = Target(url, api_key, admin_key, timeout)
-        self._transport = _connect_async(self._target)
+        self._transport, self._carried = _connect_async(self._target), Carried()
 
     async def chat(self, model: str, messages: Messages, **options: Unpack[Options]) -> Answer:
         return read_answer(await self._transport.send(chat_call(model, messages, options)))
@@ -203,9 +205,8 @@ class AsyncClient:
 
     async def act(self, policy: str, steps: Sequence[Step], *, capture: bool = True) -> Acted:
         """A step that is refused raises nothing: its answer holds the error."""
-        return read_acted(
-            await self._transport.send(call("Act", policy=policy, steps=steps, capture=capture))
-        )
+        request = call("Act", policy=policy, steps=self._carried.attach(policy, steps), capture=capture)
+        return self._carried.keep(policy, steps, read_acted(await self._transport.send(request)))
 
     async def reward(
         self, id: str, value: float, *, name: str | None = None, index: int | None = None

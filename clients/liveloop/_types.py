@@ -66,7 +66,7 @@ class Step(TypedDict, total=False):
     observation: Any
     episode_id: str
     step: int
-    state: str | None
+    state: str | None  # without this key, the client passes back the state itself
     reward: float
     executed_action: Any
     terminated: bool

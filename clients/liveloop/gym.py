@@ -151,7 +151,7 @@ class _World:
 
     def _begin(self, env: int, observations: Any, info: Json) -> None:
         target = self._target_return() if callable(self._target_return) else self._target_return
-        place = {"episode_id": next(self._ids), "step": 0, "target_return": target}
+        place = {"episode_id": next(self._ids), "step": 0, "state": None, "target_return": target}
         self.playing[env] = _Game(self._seen(env, observations, info) | place, target)
 
     def _finish(self, env: int, terminated: bool, last: Action) -> None:

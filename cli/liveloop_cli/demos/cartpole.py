@@ -43,7 +43,7 @@ class _Simulators(VectorWrapper):
 
     def step(self, actions: Any) -> Any:
         observations, rewards, *rest = self.env.step(actions)
-        self.actions += np.count_nonzero(rewards)  # one that only resets is given no reward
+        self.actions += int(np.count_nonzero(rewards))  # one that only resets is given no reward
         return observations, self._noise.normal(size=len(rewards)) if self._noise else rewards, *rest
 
 
@@ -65,11 +65,10 @@ class CartPoleDemo:
             versions = client.status(POLICY)["latest_version"]
             client.reload(POLICY, best)
             after = self._evaluate(best, _HELD_OUT_EPISODES)
-        samples = int(self._simulators.actions)
         return {
             "before": round(before, 2),
             "after": round(after, 2),
-            "samples": samples,
+            "samples": self._simulators.actions,
             "versions": versions,
         }
 

@@ -21,7 +21,7 @@ from liveloop_core.config.policies import (
 )
 from liveloop_core.config.rewards import RewardName, RewardsConfig, RewardValue
 from liveloop_core.config.section import Section
-from liveloop_core.config.spaces import SpaceConfig
+from liveloop_core.config.spaces import CandidatesConfig, SpaceConfig
 from liveloop_core.config.train import ControlTrainConfig, TrainConfig, UpdateConfig
 from liveloop_core.config.transformer import HindsightConfig, OfflineConfig, TransformerConfig
 
@@ -29,6 +29,7 @@ __all__ = [
     "MAX_CONFIG_BYTES",
     "POLICY_NAME",
     "AnyPolicy",
+    "CandidatesConfig",
     "CaptureConfig",
     "Config",
     "ControlConfig",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,11 +33,7 @@ class Flat:
         for path, part in _parts(space, (), name) if space is not None else ():
             shape = tuple(part.shape or ())
             columns = slice(self.width, self.width + math.prod(shape))
-            sizes = (
-                [] if isinstance(part, Box) else np.ravel(part.n if isinstance(part, Discrete) else part.nvec)
-            )
-            starts = [] if isinstance(part, Box) else np.ravel(part.start)
-            self.leaves.append(Leaf(path, shape, columns, tuple(map(int, sizes)), tuple(map(int, starts))))
+            self.leaves.append(Leaf(path, shape, columns, *_choices(part)))
             self.width = columns.stop
         self.encoded_width = sum(sum(leaf.sizes) or math.prod(leaf.shape) for leaf in self.leaves)
         if self.encoded_width > MAX_WIDTH or (space is not None and not self.width):
@@ -68,7 +65,7 @@ class Spaces:
         """Rows of flat actions as new arrays in the space's own shape and type."""
         space, leaf = self.action.space, self.action.leaves[0]
         if isinstance(space, Box):  # its bounds may be finer than a float32
-            return np.clip(flat.reshape(-1, *leaf.shape).astype(space.dtype), space.low, space.high)
+            return np.asarray(flat.reshape(-1, *leaf.shape).astype(space.dtype).clip(space.low, space.high))
         return (flat.astype(np.int64) + leaf.starts).reshape(-1, *leaf.shape)
 
     def describe(self) -> list[Any]:
@@ -86,9 +83,17 @@ def _parts(space: Space[Any], path: tuple[str, ...], name: str) -> Iterator[tupl
         raise ConfigError(f"{name} holds a {type(space).__name__}: use Box, Discrete, MultiDiscrete or Dict")
 
 
+def _choices(part: Any) -> list[tuple[int, ...]]:
+    """The sizes and the starts of a discrete space."""
+    numbers = (
+        () if isinstance(part, Box) else (part.n if isinstance(part, Discrete) else part.nvec, part.start)
+    )
+    return [tuple(np.ravel(each).tolist()) for each in numbers]
+
+
 def _spaces_of(env: str) -> tuple[Space[Any], Space[Any]]:
     try:
-        with gymnasium.make(env) as made:
+        with closing(gymnasium.make(env)) as made:
             return made.observation_space, made.action_space
     except Exception as error:  # an environment is a program, and can fail in any way
         raise ConfigError(f"cannot make the environment {env!r}: {error}") from None
@@ -103,7 +108,7 @@ def _build(config: SpaceConfig | None, otherwise: Space[Any] | None = None) -> S
         )
     if config.type == "box":
         low, high = (
-            np.resize(np.float32(endless if bound is None else bound), config.shape)
+            np.resize(np.array(endless if bound is None else bound, np.float32), config.shape)
             for bound, endless in ((config.low, -math.inf), (config.high, math.inf))
         )
         return Box(low, high)

@@ -144,7 +144,8 @@ class Acting:
 
     def _capture(self, terms: Terms, work: Work) -> list[str]:
         """Gives each step its id, and each step of an episode its attempt."""
-        ids, records = [""] * len(work.rows), []
+        ids = [""] * len(work.rows)
+        records: list[Record] = []
         if all(work.episode_ids):
             ids = self._name_steps(terms, work, records)
         else:

@@ -150,7 +150,7 @@ class Checked:
         mask[self.has_ended] = True
         if not mask.all():
             has_choice = np.logical_or.reduceat(mask, np.cumsum((0, *sizes[:-1])), axis=1)
-            self.refuse(~has_choice.all(1), key, "allows no action")
+            self.refuse(has_choice.min(1) == 0, key, "allows no action")
 
     def _read_states(self, states: States, is_needed: bool) -> Carried:
         key, steps = ("state",), self.rows["step"]
