@@ -17,9 +17,9 @@ from liveloop_core.config import (
 INTRODUCTION = """\
 # Config
 
-A TOML file of up to 1 MiB, with up to 64 policies. Only `kind` and what identifies the model are required. The first
-tables are a language policy's, and [control policies](#control-policies) follow. A policy's name is 1 to 64
-letters, digits, `.`, `_` or `-`. Durations take `ms`, `s`, `m`, `h` or `d`. An unknown key is an
+A TOML file of up to 1 MiB, with up to 64 policies. Only `kind` and what identifies the model are required.
+The first tables are a language policy's, and [control policies](#control-policies) follow. A policy's name
+is 1 to 64 letters, digits, `.`, `_` or `-`. Durations take `ms`, `s`, `m`, `h` or `d`. An unknown key is an
 error, and `liveloop check` prints what a file resolves to. Servers and the trainer must be given the
 same config.
 
@@ -36,8 +36,8 @@ missing = 0
 CONTROL = """\
 # Control policies
 
-`kind = "control"` takes `rewards`, `release` and `train` as above, but for the keys below, and for `lora_rank`,
-`micro_batch_tokens`, the corrections' keys, and graders. Give `env`, or the spaces.
+`kind = "control"` needs `env`, or the spaces. Its `rewards`, `release` and `train` are as above, but for the
+keys below. It has no graders, `lora_rank`, `micro_batch_tokens` or corrections.
 """
 GRADERS = {
     ".rewards.functions.REWARD": FunctionConfig(call="a:b"),

@@ -42,4 +42,4 @@ def test_the_cartpole_demo_learns(tmp_path):
     done = run("demo", "cartpole", "--json", "--seconds", 200, cwd=tmp_path, TMPDIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout.splitlines()[-1])
-    assert result["before"] < 200 and result["after"] > 300 and result["samples"] <= 100_000
+    assert result["before"] < 50 and result["after"] > 300 and result["samples"] <= 100_000

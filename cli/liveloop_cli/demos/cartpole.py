@@ -16,6 +16,7 @@ from liveloop.gym import drive
 POLICY, ENV = "pole", "CartPole-v1"
 MAX_STEPS = 100_000
 GOOD_ENOUGH = 495  # on the validation episodes, of 500
+_WORTH_VALIDATING = 250  # on recent episodes, which lag behind the newest version
 _SIMULATORS = 32
 _CHECK_EVERY = 6000  # steps
 _VALIDATION_EPISODES, _HELD_OUT_EPISODES = 32, 100
@@ -76,12 +77,14 @@ class CartPoleDemo:
         started, next_check, recent = time.monotonic(), _CHECK_EVERY, deque[int](maxlen=20)
         print("seconds   steps  version  recent episodes  validation", flush=True)
 
-        def check() -> float:
-            version = self._client.status(POLICY)["version"]
-            score = self._validated[version] = self._evaluate(version, _VALIDATION_EPISODES)
+        def check(validate: bool) -> float:
+            version, shown = self._client.status(POLICY)["version"], ""
+            if validate:
+                self._validated[version] = self._evaluate(version, _VALIDATION_EPISODES)
+                shown = f"{self._validated[version]:12.0f}"
             elapsed, steps = time.monotonic() - started, self._simulators.actions
-            print(f"{elapsed:7.0f} {steps:7}  {version:7}  {fmean(recent):15.0f}  {score:10.0f}", flush=True)
-            return score
+            print(f"{elapsed:7.0f} {steps:7}  {version:7}  {fmean(recent):15.0f}{shown}", flush=True)
+            return self._validated.get(version, 0)
 
         episodes = drive(self._client, POLICY, self._simulators, steps=MAX_STEPS, seed=self._fresh_seed())
         with closing(episodes):
@@ -91,17 +94,17 @@ class CartPoleDemo:
                     break
                 if self._simulators.actions >= next_check:
                     next_check = self._simulators.actions + _CHECK_EVERY
-                    if check() >= GOOD_ENOUGH:
+                    if check(fmean(recent) >= _WORTH_VALIDATING) >= GOOD_ENOUGH:
                         return
-        check()
+        check(validate=True)
 
     def _evaluate(self, version: int, count: int) -> float:
-        """On new episodes, with capture off. Only each environment's first counts, or short ones would
-        be counted more often."""
+        """On new episodes, with capture off. Actions are sampled, as a random network's likeliest ones often
+        balance the pole by luck. Only each environment's first episode counts, or short ones would prevail."""
         returns: dict[int, float] = {}
         with closing(gymnasium.make_vec(ENV, count)) as envs:
             fixed, seed = f"{POLICY}@{version}", self._fresh_seed()
-            for episode in drive(self._client, fixed, envs, seed=seed, deterministic=True, capture=False):
+            for episode in drive(self._client, fixed, envs, seed=seed, capture=False):
                 returns.setdefault(episode.env, episode.total_reward)
                 if len(returns) == count:
                     break

@@ -122,7 +122,7 @@ class ControlTrainConfig(UpdateConfig):
     """Adam's, between the steps of one update. None is carried into the next."""
     segment_length: int = Field(32, ge=1, le=4096)
     """An episode is trained on in pieces of up to so many steps. Backpropagation reaches no further."""
-    discount: float = Field(0.95, ge=0, le=1)
+    discount: float = Field(0.98, ge=0, le=1)
     """What a reward one step later is worth."""
     gae_lambda: float = Field(0.9, ge=0, le=1)
     """In `ppo`: from 0, where a step is judged by the critic's next value, to 1, by the rewards alone."""
