@@ -100,7 +100,8 @@ class CartPoleDemo:
 
     def _evaluate(self, version: int, count: int) -> float:
         """On new episodes, with capture off. Actions are sampled, as a random network's likeliest ones often
-        balance the pole by luck. Only each environment's first episode counts, or short ones would prevail."""
+        balance the pole by luck. Only each environment's first episode counts, or short ones would
+        prevail."""
         returns: dict[int, float] = {}
         with closing(gymnasium.make_vec(ENV, count)) as envs:
             fixed, seed = f"{POLICY}@{version}", self._fresh_seed()
