@@ -30,7 +30,7 @@ def reload(arguments: Namespace) -> None:
 
 def rollback(arguments: Namespace) -> None:
     with Client(arguments.url) as client:
-        _show_release(arguments, client.rollback(arguments.policy, to=arguments.to))
+        _show_release(arguments, client.rollback(arguments.policy, to=arguments.to, stage=arguments.stage))
 
 
 def resume(arguments: Namespace) -> None:
@@ -73,7 +73,8 @@ def _describe_status(status: dict[str, Any]) -> str:
     fates = [f"{books[fate]} {fate}" for fate in ("logged", "waiting", "trained")]
     fates += [f"{count} dropped as {reason}" for reason, count in books["dropped"].items()]
     heading = f"{_describe_release(status)}; the latest is {status['latest_version']}"
-    return "\n  ".join([heading, ", ".join(fates), status["diagnosis"]])
+    stages = ", ".join(f"{name}@{stage['version']}" for name, stage in (status["stages"] or {}).items())
+    return "\n  ".join(filter(None, [heading, stages, ", ".join(fates), status["diagnosis"]]))
 
 
 def _version_row(version: dict[str, Any]) -> tuple[str, ...]:

@@ -63,6 +63,9 @@ def _parser() -> argparse.ArgumentParser:
     reload.add_argument("version", type=int, metavar="N")
     rollback = _is_admin(add("rollback", "admin", "go back to an earlier version, the trainer too"))
     rollback.add_argument("--to", type=int, metavar="N", help="default: the version released before")
+    rollback.add_argument(
+        "--stage", metavar="NAME", help="only this stage of a workflow; N is a version of it"
+    )
     _is_admin(add("resume", "admin", "lift the pin, and follow new versions again"))
     importing = _is_admin(add("import", "admin", "store weights trained elsewhere as the next version"))
     importing.add_argument("folder", type=Path, metavar="DIR", help="a PEFT adapter or a whole checkpoint")
@@ -107,16 +110,19 @@ def _is_admin(command: argparse.ArgumentParser, policy: str | None = None) -> ar
 
 
 def _is_demo(command: argparse.ArgumentParser) -> None:
-    command.add_argument("name", nargs="?", choices=["chat", "cartpole"], default="chat")
+    command.add_argument("name", nargs="?", choices=["chat", "cartpole", "video"], default="chat")
     command.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     command.add_argument(
         "--shuffle-rewards", action="store_true", help="a control: rewards that say nothing of what was done"
     )
     command.add_argument(
-        "--seconds", type=float, help="learn for at most this long (default: 420, or 100 for cartpole)"
+        "--seconds", type=float, help="learn for at most this long (default: 420; cartpole 100; video 300)"
     )
     command.add_argument("--model", metavar="ID", help="another hub id or folder")
     command.add_argument("--engine", choices=["auto", "transformers", "vllm"], default="auto")
+    command.add_argument(
+        "--out", type=Path, help="where the video demo writes its clips (default: demo-clips)"
+    )
     command.add_argument("--dir", type=Path, help="keep the state here (default: a temporary folder)")
     command.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
 

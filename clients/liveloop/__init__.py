@@ -1,18 +1,22 @@
 """The liveloop client. It needs only httpx."""
 
-from liveloop._client import AsyncClient, Client
+from liveloop._async_client import AsyncClient
+from liveloop._client import Client
 from liveloop._types import (
     Acted,
     Action,
     Answer,
     Choice,
     Delta,
+    Images,
     LiveloopError,
     Logprob,
+    MediaOptions,
     Options,
     Receipt,
     RewardItem,
     Step,
+    Video,
 )
 
 __all__ = [
@@ -23,10 +27,13 @@ __all__ = [
     "Choice",
     "Client",
     "Delta",
+    "Images",
     "LiveloopError",
     "Logprob",
+    "MediaOptions",
     "Options",
     "Receipt",
     "RewardItem",
     "Step",
+    "Video",
 ]

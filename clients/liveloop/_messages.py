@@ -1,5 +1,6 @@
 """Between REST's JSON and gRPC's messages. This refuses only what no message can hold."""
 
+import base64
 import json
 from typing import Any
 
@@ -8,7 +9,7 @@ from google.protobuf.message import Message
 from liveloop._steps import read_actions, write_steps
 from liveloop._transport import Call, encode
 from liveloop._types import Json, LiveloopError
-from liveloop_proto.v1.inference_pb2 import ActResponse, RequestMetadata
+from liveloop_proto.v1.inference_pb2 import ActResponse, MediaRequest, RequestMetadata
 
 _AS_TEXT = "_json"
 _ENDINGS = {"false": None, "true": "terminated"}
@@ -25,6 +26,8 @@ def write_request(call: Call, kind: type[Message]) -> Message:
             _reshape(call.method, fields)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise _invalid(f"the request is not in OpenAI's shape: {error!r}", None) from None
+    elif isinstance(message, MediaRequest):
+        _reshape_media(fields)
     for at, item in enumerate(fields["rewards"] if call.method == "SendRewards" else []):
         if isinstance(item, dict) and item.get("shown") == []:  # which a message would take for all of them
             raise _invalid(f"[{at}]: shown must include chosen", f"[{at}]")
@@ -52,6 +55,13 @@ def _reshape(method: str, fields: Json) -> None:
         fields["prompt_tokens"] = {"ids": fields.pop("prompt")}
     if (alternatives := fields.pop("logprobs")) is not None:
         fields.update(logprobs=True, top_logprobs=alternatives)
+
+
+def _reshape_media(fields: Json) -> None:
+    if isinstance(metadata := fields.get("metadata"), dict):
+        fields["metadata"] = _metadata(metadata)
+    if fields.get("input_reference") is not None:
+        fields["input_reference"] = base64.b64decode(fields["input_reference"])
 
 
 def _reshape_chat(fields: Json) -> None:
@@ -111,7 +121,7 @@ def _set(message: Message, field: Any, value: Any, param: str) -> None:
     held = getattr(message, field.name)
     if field.enum_type:
         setattr(message, field.name, field.enum_type.values_by_name.get(value.upper()).number)
-    elif isinstance(held, str | int | float):
+    elif isinstance(held, str | bytes | int | float):
         value = float(value) if isinstance(held, float) and isinstance(value, bool) else value
         setattr(message, field.name, value)
     elif isinstance(held, Message):

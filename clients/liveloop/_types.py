@@ -45,6 +45,22 @@ class Options(TypedDict, total=False):
     metadata: Mapping[str, str | int | bool]
 
 
+class MediaOptions(TypedDict, total=False):
+    """Fields of a request for pictures or videos, as in the REST API."""
+
+    n: int
+    size: str
+    steps: int
+    guidance_scale: float
+    negative_prompt: str
+    seed: int
+    input_reference: bytes  # a PNG, JPEG or WebP file
+    frames: int
+    seconds: float
+    user: str
+    metadata: Mapping[str, str | int | bool]
+
+
 class RewardItem(TypedDict, total=False):
     """One item of `POST /v1/rewards`."""
 
@@ -147,6 +163,30 @@ class Delta:
     reasoning: str = ""
     tool_calls: list[Json] = field(default_factory=list)  # OpenAI's fragments, which join by `index`
     logprobs: list[Logprob] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Images:
+    id: str
+    policy_version: int
+    stage_versions: dict[str, int]  # empty unless a workflow made them
+    images: list[bytes] = field(repr=False)  # PNG files
+
+
+@dataclass(frozen=True, kw_only=True)
+class Video:
+    """A job, as it stood when it was asked about."""
+
+    id: str
+    policy_version: int
+    stage_versions: dict[str, int]  # empty unless a workflow makes it
+    status: Literal["queued", "in_progress", "completed", "failed", "cancelled"]
+    progress: int  # from 0 to 100
+    error: str | None  # why it failed
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status not in ("queued", "in_progress")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,7 @@
 """Calls and their results, with no I/O, so that neither the clients nor the transports can drift apart."""
 
+import base64
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
@@ -10,13 +12,16 @@ from liveloop._types import (
     Answer,
     Choice,
     Delta,
+    Images,
     Json,
     LiveloopError,
     Logprob,
+    MediaOptions,
     Messages,
     Options,
     Receipt,
     RewardItem,
+    Video,
 )
 
 REWARDS_PER_CALL = 1024
@@ -38,6 +43,22 @@ def complete_call(model: str, prompt: str | Sequence[int], options: Options) -> 
     if isinstance(wanted, bool | None):
         wanted = alternatives or (0 if wanted else None)
     return Call("Complete", fields | {"logprobs": wanted})
+
+
+def media_call(method: str, model: str, prompt: str, options: MediaOptions) -> Call:
+    fields: Json = {"model": model, "prompt": prompt, **options}
+    if isinstance(file := fields.get("input_reference"), bytes | bytearray):
+        fields["input_reference"] = base64.b64encode(file).decode()
+    elif file is not None:
+        raise LiveloopError("input_reference must be a file's bytes", status=400, param="input_reference")
+    return Call(method, fields)
+
+
+def video_pauses() -> Iterator[float]:
+    """Between two looks at a job: a tenth of the wait so far, within bounds."""
+    began = time.monotonic()
+    while True:
+        yield min(2.0, max(0.02, (time.monotonic() - began) / 10))
 
 
 def reward_calls(items: Sequence[RewardItem]) -> list[Call]:
@@ -80,6 +101,21 @@ def read_deltas(chunk: Json) -> Iterator[Delta]:
                 finish_reason=choice["finish_reason"],
                 **content,
             )
+
+
+def read_images(body: Json) -> Images:
+    files = body.get("images") or [base64.b64decode(image["b64_json"]) for image in body["data"]]
+    return Images(**_versioned(body), images=files)
+
+
+def read_video(body: Json) -> Video:
+    error = (body["error"] or {}).get("message")
+    return Video(**_versioned(body), status=body["status"], progress=body["progress"], error=error)
+
+
+def _versioned(body: Json) -> Json:
+    stages = body.get("stage_versions") or {}
+    return {"id": body["id"], "policy_version": body["policy_version"], "stage_versions": stages}
 
 
 def read_acted(body: Json) -> Acted:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, cast
 
-from liveloop._client import PASSING, Client
+from liveloop._client import Client
+from liveloop._connecting import PASSING
 from liveloop._types import Acted, Action, Json, LiveloopError, Step
 
 try:

@@ -1,11 +1,11 @@
 """A sentence on whether a policy is learning, and if not, why."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from liveloop_core.config import ControlConfig, PolicyConfig
+from liveloop_core.config import ControlConfig, MediaConfig, PolicyConfig, WorkflowConfig
 from liveloop_core.grading import failed_count, graded_count
 from liveloop_core.ledger import TRAINED, Books
 from liveloop_core.replicas import Replica
@@ -49,6 +49,13 @@ _CONTROL_DROP_ADVICE = _DROP_ADVICE | {
     "cut_off": "of steps come after a gap, a deterministic start or the length limit of their episode, and "
     "hindsight needs episodes whole",
 }
+_MEDIA_DROP_ADVICE = _DROP_ADVICE | {
+    "greedy": "of requests take no stochastic step, so their rewards teach nothing: raise explore.share, "
+    "and check that explore.window holds a step before the last",
+    "undelivered": "of answers are cancelled or fail, or their client disconnects first",
+    "evicted": "of answers lose their latents before they are trained on: raise capture.disk_gib, or lower "
+    "explore.share",
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,7 @@ class Evidence:
     log_trouble: str | None = None
     grader_failures: dict[str, str] = field(default_factory=dict)  # the last one's reason, by reward name
     episodes: dict[str, float | None] | None = None
+    stages: dict[str, "Evidence"] = field(default_factory=dict)  # of a workflow
 
     @property
     def is_control(self) -> bool:
@@ -71,6 +79,8 @@ class Evidence:
 
     @property
     def advice(self) -> dict[str, str]:
+        if isinstance(self.config, MediaConfig):
+            return _MEDIA_DROP_ADVICE
         return _CONTROL_DROP_ADVICE if self.is_control else _DROP_ADVICE
 
 
@@ -99,6 +109,7 @@ def _gravest(evidence: Evidence) -> str:
 def _faults(evidence: Evidence) -> Iterator[str]:
     if evidence.log_trouble:
         yield f"Records and rewards wait in the spool, as Redis refuses them: {evidence.log_trouble}"
+    yield from _of_stages(evidence, _faults) if evidence.trainer_is_running else ()
     # A trainer that fails lets go of its lease between tries, so it would be taken for absent.
     if evidence.last_update and evidence.last_update["outcome"] == "failed":
         yield f"The trainer's last try failed: {evidence.last_update['reason']}."
@@ -116,8 +127,13 @@ def _faults(evidence: Evidence) -> Iterator[str]:
         )
     if evidence.last_update and evidence.last_update["outcome"] == "rejected":
         yield f"The last update was rejected: {evidence.last_update['reason']}."
-    if evidence.config.train.learning_rate == 0:
+    if evidence.config.train.learning_rate == 0 and not evidence.stages:
         yield "train.learning_rate is 0, so the trainer audits and reports, and changes nothing."
+
+
+def _of_stages(evidence: Evidence, findings: Callable[[Evidence], Iterator[str]]) -> Iterator[str]:
+    for name in evidence.config.trained_stages if isinstance(evidence.config, WorkflowConfig) else ():
+        yield from (f"Stage {name}: {finding}" for finding in findings(evidence.stages[name]))
 
 
 def _offline(evidence: Evidence) -> Iterator[str]:
@@ -187,6 +203,7 @@ def _held_back(evidence: Evidence) -> Iterator[str]:
         yield f"Serving is pinned to version {release.version}: `liveloop resume` lifts the pin."
     if release.head != release.version:
         yield f"Version {release.head} waits for `liveloop reload`, as release.mode is manual."
+    yield from _of_stages(evidence, _held_back)
 
 
 def _control_progress(evidence: Evidence) -> str:

@@ -1,5 +1,6 @@
 """What servers and graders share: a record's transcript, and the graders' part of the books."""
 
+import base64
 import json
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from liveloop_core.config import RewardsConfig
 from liveloop_core.connection import Redis
 from liveloop_core.formats import FORMAT, require_known
 from liveloop_core.keys import GRADERS_GROUP, Keys
+from liveloop_core.store import Store
 from liveloop_core.transaction import Change
 from liveloop_proto.v1.record_pb2 import Record
 
@@ -54,6 +56,15 @@ def read_transcript(record: Record) -> list[Json]:
     return [
         common | answer | {"index": index, "finish_reason": output.finish_reason}
         for index, (answer, output) in enumerate(zip(transcript["answers"], record.outputs, strict=True))
+    ]
+
+
+def with_media(answers: Sequence[Json], record: Record, store: Store) -> list[Json]:
+    """Each with its picture or video. Raises BadVersion if that is gone."""
+    files = (output.diffusion for output in record.outputs)
+    return [
+        answer | {"media": base64.b64encode(store.get(file.media)).decode(), "media_type": file.media_type}
+        for answer, file in zip(answers, files, strict=True)
     ]
 
 

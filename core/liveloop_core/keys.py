@@ -30,6 +30,9 @@ class Keys:
     def inference(self, inference_id: str) -> str:
         return f"{self.prefix}inference:{inference_id}"
 
+    def job(self, inference_id: str) -> str:
+        return f"{self.prefix}job:{inference_id}"
+
     def episode(self, episode_id: str) -> str:
         return f"{self.prefix}episode:{episode_id}"
 

@@ -109,6 +109,10 @@ class Ledger:
         )
         return {record.id: record for batch in batches for record in batch.records}
 
+    def states(self, inference_id: str, choices: int, config: RewardsConfig) -> list[ChoiceState]:
+        fields = self._client.hgetall(self._keys.inference(inference_id))
+        return [_choice_state(fields, index, config) for index in range(choices)]
+
     def look_up(self, inference_id: str, config: RewardsConfig) -> tuple[Record, list[ChoiceState]] | None:
         fields = self._client.hgetall(self._keys.inference(inference_id))
         record = self.records([fields[b"entry"].decode()]).get(inference_id) if b"entry" in fields else None
@@ -123,5 +127,5 @@ def _choice_state(fields: Mapping[bytes, bytes], index: int, config: RewardsConf
     fate = fields.get(b"fate:%d" % index, WAITING.encode()).decode()
     is_rewarded = counted.values and counted.heard.issuperset(config.graders)
     reward = float(final) if final else weighted_sum(counted.values, config) if is_rewarded else None
-    into = int(fields[b"into"]) if fate == TRAINED else None
+    into = int(fields[b"into"]) if fate == TRAINED and b"into" in fields else None
     return ChoiceState(fate, reward, told.values, into, told.correction)

@@ -46,10 +46,12 @@ class Store:
         data: bytes = self._files.cat_file(self._locate(path))
         return data
 
-    def write(self, path: str, data: bytes) -> None:
-        """Readers see the whole file or none of it."""
-        if isinstance(self._files, LocalFileSystem):
+    def write(self, path: str, data: bytes, *, durably: bool = True) -> None:
+        """Readers see the whole file or none of it; but unless written `durably`, not after a power cut."""
+        if durably and isinstance(self._files, LocalFileSystem):
             _write_durably(Path(self._locate(path)), data)
+        elif isinstance(self._files, LocalFileSystem):
+            _write_whole(Path(self._locate(path)), data, flush=False)
         else:
             self._files.pipe_file(self._locate(path), data)
 
@@ -66,23 +68,38 @@ class Store:
         with suppress(FileNotFoundError):
             self._files.rm_file(self._locate(path))
 
+    def size_of_folder(self, folder: str) -> int:
+        try:
+            return sum(file["size"] for file in self._files.ls(self._locate(folder), detail=True))
+        except FileNotFoundError:
+            return 0
+
+    def delete_folder(self, folder: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.rm(self._locate(folder), recursive=True)
+
     def _locate(self, path: str) -> str:
         if ".." in path.split("/"):
             raise BadVersion(f"{path!r} points outside the store")
         return f"{self._root}/{path}"
 
 
-def _write_durably(path: Path, data: bytes) -> None:
+def _write_whole(path: Path, data: bytes, flush: bool) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{now_ms()}-{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
             file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+            if flush:
+                file.flush()
+                os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _write_durably(path: Path, data: bytes) -> None:
+    _write_whole(path, data, flush=True)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)

@@ -66,7 +66,7 @@ class Scores:
     moved: torch.Tensor  # the KL from the outline that was given, else 0
     behaviour_kl: torch.Tensor  # the KL from the logged distribution; NaN unless all of it was logged
     features: torch.Tensor  # one row per answer: what the critic reads
-    own_loss: torch.Tensor | None = None  # what a network adds to a supervised loss, with its gradient
+    own_loss: torch.Tensor | None = None  # what the family adds to each action's loss, with its gradient
 
     @classmethod
     def join(cls, parts: Sequence["Scores"]) -> "Scores":
@@ -142,6 +142,7 @@ class Sampler(Holder, Protocol[Request_contra, Event_co]):
 
 class Scorer(Model, Protocol):
     is_stepwise: bool  # each action is a decision with a reward and a value; otherwise each answer is one
+    knows_staleness: bool  # `behaviour_kl` is never NaN; otherwise it is bounded from the log-probabilities
 
     def load(self, weights: Weights) -> None:
         """Score under these weights from now on."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -34,6 +35,7 @@ class ComponentWeights:
 class Weights:
     version: int = 0
     components: dict[str, ComponentWeights] = field(default_factory=dict)  # those that differ from the base
+    stages: dict[str, int] = field(default_factory=dict)  # a workflow's, in their place
 
 
 def read_weights(
@@ -49,7 +51,7 @@ def read_weights(
             components[name] = ComponentWeights(
                 read_tensors(store, component.weights), component.lora, component
             )
-    return Weights(manifest.version, components)
+    return Weights(manifest.version, components, dict(manifest.stages))
 
 
 def _read_full(
@@ -115,6 +117,30 @@ def read_tensors(store: Store, blob: Blob) -> Tensors:
 
 def write_tensors(store: Store, folder: str, tensors: Tensors) -> Blob:
     return store.put(folder, safetensors.torch.save(tensors), ".safetensors")
+
+
+def require_fit(tensors: Tensors, needed: Tensors) -> None:
+    for name in sorted(needed.keys() | tensors.keys()):
+        if name not in needed:
+            raise BadVersion(f"the tensor {name} binds to no part of the model")
+        if name not in tensors:
+            raise BadVersion(f"the tensor {name} is missing")
+        if (found := tensors[name].shape) != (shape := needed[name].shape):
+            raise BadVersion(
+                f"the tensor {name} has the shape {tuple(found)}, and the model needs {tuple(shape)}"
+            )
+
+
+def read_file(file: Path) -> Tensors:
+    try:
+        return safetensors.torch.load_file(file)
+    except SafetensorError as error:
+        raise BadVersion(f"{file.name} is truncated or is not a safetensors file: {error}") from None
+
+
+def require_unquantised(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+        raise BadVersion(f"the tensor {name} is {tensor.dtype}, and must be a float of 16 bits or more")
 
 
 def require_finite(tensors: Tensors) -> None:

@@ -37,11 +37,16 @@ class Follower:
         self._replicas = Replicas(client, registry.instance)
         self._failure: tuple[int | None, str | None] = (None, None)
         self._retry_at = 0.0
+        self._watched, self._look_at_watched = list[str](), lambda: None
         self._syncing, self._beating, self._stop = threading.Lock(), threading.Lock(), threading.Event()
         # Heartbeats have a thread of their own, so that a replica that loads for long is not taken for dead.
         self._threads = [
             threading.Thread(target=run, daemon=True) for run in (self._follow, self._keep_beating)
         ]
+
+    def watch(self, instances: list[str], action: Callable[[], None]) -> None:
+        """Take `action` before each look at the release, and look when those instances' releases change."""
+        self._watched, self._look_at_watched = instances, action
 
     def start(self) -> None:
         """Load the release now. Raises if the model is not the one that was trained."""
@@ -67,6 +72,7 @@ class Follower:
     def sync(self, *, retry: bool = True) -> None:
         """Swap to the released version. Without `retry`, one that has just failed is left alone."""
         with self._syncing:
+            self._look_at_watched()
             release = self._registry.release()
             is_resting = release.version == self._failure[0] and time.monotonic() < self._retry_at
             if release.version == self._versions.live:
@@ -124,7 +130,8 @@ class Follower:
         while not self._stop.is_set():
             try:
                 with self._client.pubsub(ignore_subscribe_messages=True) as announcements:
-                    announcements.subscribe(Keys(self._registry.instance).release)
+                    instances = (self._registry.instance, *self._watched)
+                    announcements.subscribe(*(Keys(name).release for name in instances))
                     self._open()
                     while not self._stop.is_set():
                         # An announcement makes the swap prompt; looking anyway makes it certain.

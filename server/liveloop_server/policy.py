@@ -1,7 +1,7 @@
 """One policy as a replica serves it, and the capture of its requests."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,6 +70,7 @@ class Policy:
         self.versions = Versions(sampler, self.registry, config)
         self.follower = Follower(around.replica_id, around.client, self.registry, sampler, self.versions)
         self.started_ms = now_ms()
+        self.stages: Mapping[str, Policy] = {}  # of a workflow, in order
         self._outbox = around.outbox
 
     @property
@@ -79,6 +80,9 @@ class Policy:
     @property
     def max_context(self) -> int | None:
         return getattr(self.sampler, "max_context", None)
+
+    def close(self) -> None:
+        self.sampler.close()
 
 
 class LanguagePolicy(Policy):

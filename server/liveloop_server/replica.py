@@ -57,9 +57,11 @@ def serve(
                 while not (stop.is_set() or serving.done()):
                     await asyncio.wait([serving], timeout=0.1)
             server.should_exit = True
-            if calls:
-                await calls.drain(DRAIN_SECONDS)
-            await serving
+            drains = [calls.drain(DRAIN_SECONDS)] if calls else []
+            drains += [service.videos.drain(DRAIN_SECONDS)] if service.has_media else []
+            await asyncio.gather(serving, *drains)
+            if service.has_media:
+                await service.videos.drain(0)  # those that came during the drain
 
     with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
         runner.run(run())

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 from redis import RedisError
 
-from liveloop_core.config import ControlConfig, PolicyConfig, RewardName, RewardValue
+from liveloop_core.config import ControlConfig, MediaConfig, PolicyConfig, RewardName, RewardValue
 from liveloop_core.errors import InvalidRequest, NotFound
 from liveloop_core.ids import InferenceId
 from liveloop_core.log import MAX_FIELDS, Verdict
@@ -106,7 +106,7 @@ def _address(service: Service, item: RewardItem) -> _Addressed | Receipt:
         policy = service.find(inference.policy if inference else item.policy or "")
     except NotFound as error:
         return Receipt("invalid_id", "unknown_policy", str(error))
-    if refusal := _refuse_for_control(policy.config, item, inference):
+    if refusal := _refuse_for_family(policy.config, item, inference):
         return refusal
     weights = policy.config.rewards.weights
     if weights and not item.discard and not item.correction and item.name not in weights:
@@ -132,9 +132,12 @@ def _address(service: Service, item: RewardItem) -> _Addressed | Receipt:
     return _Addressed(policy, reward, inference.greedy and not item.correction)
 
 
-def _refuse_for_control(
+def _refuse_for_family(
     config: PolicyConfig, item: RewardItem, inference: InferenceId | None
 ) -> Receipt | None:
+    if isinstance(config, MediaConfig) and item.correction:
+        detail = "a correction is text, which a picture cannot learn from: send a value, or a pick"
+        return Receipt("invalid_id", "not_correctable", detail)
     if not isinstance(config, ControlConfig):
         return None
     if not inference or inference.is_step:

@@ -4,12 +4,21 @@ import os
 import re
 import secrets
 import socket
+from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from liveloop_core.config import AnyPolicy, Config, ControlConfig, LanguageConfig
+from liveloop_core.config import (
+    AnyPolicy,
+    Config,
+    ControlConfig,
+    DiffusionConfig,
+    LanguageConfig,
+    MediaConfig,
+    WorkflowConfig,
+)
 from liveloop_core.connection import Redis
 from liveloop_core.errors import InvalidRequest, NotFound
 from liveloop_core.store import Store
@@ -21,6 +30,10 @@ from liveloop_server.outbox import Outbox
 from liveloop_server.policy import LanguagePolicy, Policy, Surroundings
 from liveloop_server.spool import Spool
 
+if TYPE_CHECKING:
+    from liveloop_server.media.policy import MediaPolicy
+    from liveloop_server.media.videos import VideoJobs
+
 
 class Service:
     def __init__(self, config: Config, client: Redis, store: Store, spool: Path) -> None:
@@ -28,15 +41,19 @@ class Service:
         self.replica_id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self.outbox = Outbox(client, Spool(spool))
         self.policies: dict[str, Policy] = {}
-        # Without a language policy nothing that reads text is imported: it takes seconds.
+        # What reads text or makes pictures is imported only where it is needed: it takes seconds.
         self.has_language = any(isinstance(own, LanguageConfig) for own in config.policies.values())
-        if not self.has_language:
+        self.has_media = any(isinstance(own, MediaConfig) for own in config.policies.values())
+        if not (self.has_language or self.has_media):
             torch.set_num_threads(1)  # small networks lose more to waking threads than they gain
         around = Surroundings(self.replica_id, client, store, self.outbox, spool.parent)
         try:
             for name, sampler in make_samplers(config.policies).items():
                 self.policies[name] = _serve(name, config.policies[name], sampler, around)
-            for policy in self.policies.values():
+            for name, own in config.policies.items():
+                if isinstance(own, WorkflowConfig):
+                    self.policies[name] = _chain(name, own, self.policies, around)
+            for policy in self.policies.values():  # a workflow after its stages
                 policy.follower.start()
         except BaseException:
             self.close()
@@ -50,7 +67,9 @@ class Service:
         """By name, or by its model's id where only one policy serves that model."""
         if name in self.policies:
             return self.policies[name]
-        serving = [policy for policy in self.language_policies if policy.config.model == name]
+        serving = [
+            policy for policy in self.policies.values() if getattr(policy.config, "model", None) == name
+        ]
         if len(serving) == 1:
             return serving[0]
         raise NotFound(
@@ -68,18 +87,26 @@ class Service:
     def resolve_language(self, model: str) -> tuple[LanguagePolicy, int | None]:
         policy, version = self.resolve(model)
         if not isinstance(policy, LanguagePolicy):
-            message = (
-                f"{policy.name} is a control policy, and writes no text: call /v1/policies/{policy.name}/act"
-            )
-            raise InvalidRequest(message, param="model", code="wrong_kind")
+            raise _wrong_kind(policy, "writes no text", "model")
         return policy, version
 
     def resolve_control(self, model: str) -> tuple[ControlPolicy, int | None]:
         policy, version = self.resolve(model)
         if not isinstance(policy, ControlPolicy):
-            message = f"{policy.name} is a language policy, and takes no steps: call /v1/chat/completions"
-            raise InvalidRequest(message, param="policy", code="wrong_kind")
+            raise _wrong_kind(policy, "takes no steps", "policy")
         return policy, version
+
+    def resolve_media(self, model: str) -> tuple["MediaPolicy", int | None]:
+        policy, version = self.resolve(model)
+        if not isinstance(policy.config, MediaConfig):
+            raise _wrong_kind(policy, "makes no pictures", "model")
+        return cast("MediaPolicy", policy), version
+
+    @cached_property
+    def videos(self) -> "VideoJobs":
+        from liveloop_server.media.videos import VideoJobs
+
+        return VideoJobs(self)
 
     def unready(self) -> list[str]:
         return [name for name, policy in self.policies.items() if not policy.is_ready]
@@ -88,11 +115,29 @@ class Service:
         for policy in self.policies.values():
             policy.follower.stop()
         for policy in self.policies.values():
-            policy.sampler.close()
+            policy.close()
         self.outbox.close()
 
 
 def _serve(name: str, config: AnyPolicy, sampler: Holder, around: Surroundings) -> Policy:
     if isinstance(config, ControlConfig):
         return ControlPolicy(name, config, cast(ControlSampler, sampler), around)
-    return LanguagePolicy(name, config, sampler, around)
+    if isinstance(config, DiffusionConfig):
+        from liveloop_server.media.policy import DiffusionPolicy
+
+        return DiffusionPolicy(name, config, sampler, around)
+    return LanguagePolicy(name, cast(LanguageConfig, config), sampler, around)
+
+
+def _chain(name: str, config: WorkflowConfig, policies: dict[str, Any], around: Surroundings) -> Policy:
+    from liveloop_server.media.workflow import WorkflowPolicy
+
+    return WorkflowPolicy(name, config, {stage: policies[stage] for stage in config.stages}, around)
+
+
+def _wrong_kind(policy: Policy, lack: str, param: str) -> InvalidRequest:
+    route = {"language": "/v1/chat/completions", "control": f"/v1/policies/{policy.name}/act"}.get(
+        policy.config.kind, "/v1/images/generations or /v1/videos"
+    )
+    message = f"{policy.name} is a {policy.config.kind} policy, and {lack}: call {route}"
+    return InvalidRequest(message, param=param, code="wrong_kind")

@@ -16,7 +16,7 @@ from liveloop_core.errors import BadVersion, InvalidRequest, Unavailable
 from liveloop_core.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_policies.weights import write_component
-from liveloop_proto.v1.version_pb2 import Manifest, Release
+from liveloop_proto.v1.version_pb2 import Component, Manifest, Release
 from liveloop_server.admin import Json
 from liveloop_server.policy import Policy
 
@@ -61,7 +61,7 @@ def import_archive(policy: Policy, archive: Path) -> Json:
             parent=release.head,
             created_ms=now_ms(),
             base=policy.sampler.base,
-            components=written,
+            components={name: Component() for name in policy.sampler.components} | written,
             report=json.dumps({"outcome": "imported", "version": version}),
         )
 

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
@@ -41,9 +42,11 @@ class Versions:
         self._held: set[int] = set()
         self._fixed: list[int] = []  # least recently asked for first
         self._uses: set[Use] = set()
+        self._kept: Counter[int] = Counter()  # for workflows
         self._arrivals: list[Use] | None = None  # a list while full weights are being swapped
         self._lock = threading.Lock()  # for the above; never held for long, as requests take it
         self._loading, self._one_load = threading.Lock(), asyncio.Lock()
+        self._has_deltas = config.has_large_versions
         self._installed: Weights | None = None  # full weights, which the next delta builds on
 
     def held(self) -> list[int]:
@@ -76,17 +79,34 @@ class Versions:
                 return
             weights = self._fetch(manifest)
             with self._making_way():
-                self._sampler.load(weights, manifest.probes)
+                self._load(weights, manifest)
                 with self._lock:
                     self.live = manifest.version
                     if self._sampler.holds_one_version:
-                        self._installed, self._held = weights, set()
+                        self._held = set()
                     self._held.add(manifest.version)
+
+    @contextmanager
+    def kept(self, version: int) -> Iterator[None]:
+        """Hold a version beside the live one. Blocks."""
+        with self._loading:
+            if version not in self._held:
+                with _refusing(manifest := self.manifest(version)):
+                    self._load(self._fetch(manifest), manifest)
+            with self._lock:
+                self._held.add(version)
+                self._kept[version] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._kept -= Counter([version])
 
     def drop_unused(self) -> None:
         with self._loading:
             with self._lock:
-                unused = self._held - {self.live, *(use.version for use in self._uses), *self._fixed}
+                used = {self.live, *(use.version for use in self._uses), *self._fixed, *self._kept}
+                unused = self._held - used
                 self._held -= unused
             for version in unused:
                 self._sampler.unload(version)
@@ -104,6 +124,10 @@ class Versions:
 
     def _fetch(self, manifest: Manifest) -> Weights:
         return self._sampler.stage(self._read(manifest))
+
+    def _load(self, weights: Weights, manifest: Manifest) -> None:
+        self._sampler.load(weights, manifest.probes)
+        self._installed = weights if self._has_deltas else None
 
     def _arrive(self, fixed: int | None) -> Use:
         with self._lock:

@@ -63,7 +63,7 @@ def test_a_file_that_changes_under_way_is_not_imported(server, tmp_path, monkeyp
         return archive
 
     (path := tmp_path / "model.safetensors").write_bytes(bytes(100))
-    monkeypatch.setattr("liveloop._client.Archive", measure_then_cut)
+    monkeypatch.setattr("liveloop._connecting.Archive", measure_then_cut)
     with pytest.raises(LiveloopError, match="changed while it was being sent"):
         connect(server.address).import_version(POLICY, tmp_path)
     assert len(server.versions()) == 1

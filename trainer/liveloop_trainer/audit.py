@@ -24,25 +24,30 @@ _SAMPLE_SIZE = 8
 _TIME_SHARE = 0.05
 
 
-class Auditor:
-    def __init__(self, learner: Learner, registry: Registry) -> None:
-        self.latest: Parity | None = None
-        self._learner, self._registry = learner, registry
-        self._arrivals: deque[Answer] = deque(maxlen=_SAMPLE_SIZE)
-        self._rested_at = 0.0
+class Arrivals(deque[Answer]):
+    """An instance's newest answers."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=_SAMPLE_SIZE)
 
     def notice(self, record: Record) -> None:
-        """Called by the join, on its thread, for every record: rewarded or not."""
-        self._arrivals.extend(
-            Answer(record, at) for at, output in enumerate(record.outputs) if output.delivered
-        )
+        """Called by a join, on its thread, for every record: rewarded or not."""
+        self.extend(Answer(record, at) for at, output in enumerate(record.outputs) if output.delivered)
+
+
+class Auditor:
+    def __init__(self, learner: Learner, registry: Registry, arrivals: Arrivals | None = None) -> None:
+        self.latest: Parity | None = None
+        self._learner, self._registry = learner, registry
+        self.arrivals = Arrivals() if arrivals is None else arrivals
+        self._rested_at = 0.0
 
     def audit_arrivals(self) -> Parity | None:
         """Check the newest arrivals, as often as a fixed share of the trainer's time allows."""
         started = time.monotonic()
-        if not self._arrivals or started < self._rested_at:
+        if not self.arrivals or started < self._rested_at:
             return None
-        answers = [self._arrivals.popleft() for _ in range(len(self._arrivals))]
+        answers = [self.arrivals.popleft() for _ in range(len(self.arrivals))]
         parity = self.audit([answer for answer in answers if not self._learner.scorer.fault(answer)])
         self._rested_at = started + (time.monotonic() - started) / _TIME_SHARE
         return parity

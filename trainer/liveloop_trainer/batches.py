@@ -76,13 +76,7 @@ class Batches:
         for choice in batch.invalid:
             enter_fate(change, keys, choice.inference_id, choice.index, "invalid")
         for entry, group in batch.groups.items():
-            for inference_id in {choice.inference_id for choice in group.choices}:
-                if version is not None:
-                    change.add("HSET", keys.inference(inference_id), "into", version)
-                change.add("PEXPIRE", keys.inference(inference_id), lifetime_ms(self._config))
-            change.add("XDEL", keys.ready, entry)
-            change.add("ZREM", keys.holds, group.unit)
-            change.add("HINCRBY", keys.counts, "ready", -len(group.choices))
+            consume_group(change, keys, self._config, entry, group, version)
 
     def _has_waited(self, entry: str, is_alone: bool) -> bool:
         # One episode has nothing to be compared with, but while it waits no later record can be trimmed.
@@ -90,10 +84,12 @@ class Batches:
         return server_time_ms(self._client) - entry_time_ms(entry) >= patience_ms
 
     def _fill(self, batch: Batch) -> Batch:
+        groups = batch.groups.values()
         records = self._ledger.records(
-            choice.entry for group in batch.groups.values() for choice in group.choices
+            c.entry for group in groups if not group.records for c in group.choices
         )
-        for number, group in enumerate(batch.groups.values()):
+        records |= {record.id: record for group in groups for record in group.records}
+        for number, group in enumerate(groups):
             for choice in group.choices:
                 sample = self._sample(choice, records.get(choice.inference_id), number)
                 if isinstance(sample, Sample):
@@ -120,3 +116,17 @@ class Batches:
         if is_unchanged and self._config.train.correction_loss == "preference":
             pair = None  # its gradient is rounding error, which Adam would scale up to a step
         return Sample(answer, reward, group, choice.episode, choice.turn, choice.unfinished, pair)
+
+
+def consume_group(
+    change: Change, keys: Keys, config: PolicyConfig, entry: str, group: ReadyGroup, version: int | None
+) -> None:
+    """Take a group whose choices have their fates out of the `ready` stream."""
+    for inference_id in {choice.inference_id for choice in group.choices}:
+        if version is not None:
+            change.add("HSET", keys.inference(inference_id), "into", version)
+        if not group.records:  # else its workflow has yet to read the fates
+            change.add("PEXPIRE", keys.inference(inference_id), lifetime_ms(config))
+    change.add("XDEL", keys.ready, entry)
+    change.add("ZREM", keys.holds, group.unit)
+    change.add("HINCRBY", keys.counts, "ready", -len(group.choices))

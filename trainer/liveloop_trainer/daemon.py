@@ -3,29 +3,54 @@
 import json
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
 from redis import RedisError
 
-from liveloop_core.config import AnyPolicy, Config, ControlConfig, PolicyConfig
+from liveloop_core.config import (
+    AnyPolicy,
+    Config,
+    ControlConfig,
+    DiffusionConfig,
+    LanguageConfig,
+    PolicyConfig,
+    WorkflowConfig,
+)
 from liveloop_core.connection import Redis
 from liveloop_core.errors import BadVersion, NotFound
 from liveloop_core.registry import Registry
 from liveloop_core.store import Store
 from liveloop_core.transaction import Change, LeaseLost
 from liveloop_core.units import now_ms
+from liveloop_core.workflows import workflow_base
 from liveloop_policies.families import make_scorer
+from liveloop_proto.v1.version_pb2 import Base
+from liveloop_trainer.audit import Arrivals
 from liveloop_trainer.graders.consumer import grading
 from liveloop_trainer.hindsight import HindsightLearner
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.lease import Lease
+from liveloop_trainer.relay import Relay
 from liveloop_trainer.training import Training
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class _Duty:
+    """What the trainer does for one policy, for as long as it holds the lease."""
+
+    registry: Registry
+    config: PolicyConfig
+    base: Base
+    components: list[str]
+    begin: Callable[[Lease], Training | Relay]
 
 
 def run_trainer(
@@ -36,15 +61,14 @@ def run_trainer(
     on_loaded: Callable[[], None] = lambda: None,
 ) -> None:
     """Train every policy until `stop` is set. An update under way is finished first."""
-    learners = {name: _make_learner(policy) for name, policy in config.policies.items()}
+    arrivals = {name: Arrivals() for name in config.policies}
+    duties = {
+        name: _duty(Registry(client, store, name), policy, arrivals)
+        for name, policy in config.policies.items()
+    }
     on_loaded()
-    with ThreadPoolExecutor(len(learners), "trainer") as pool:
-        runs = [
-            pool.submit(
-                _keep_training, learner, client, Registry(client, store, name), config.policies[name], stop
-            )
-            for name, learner in learners.items()
-        ]
+    with ThreadPoolExecutor(len(duties), "trainer") as pool:
+        runs = [pool.submit(_keep_training, duty, client, stop) for duty in duties.values()]
         try:
             wait(runs, return_when=FIRST_EXCEPTION)
         finally:
@@ -53,25 +77,38 @@ def run_trainer(
         run.result()
 
 
-def _make_learner(config: AnyPolicy) -> Learner:
+def _duty(registry: Registry, config: AnyPolicy, arrivals: Mapping[str, Arrivals]) -> _Duty:
+    name = registry.instance
+    if isinstance(config, WorkflowConfig):
+        relay = partial(Relay, instance=name, config=config, arrivals=arrivals)
+        return _Duty(registry, config, workflow_base(config), [], relay)
+    learner = _make_learner(config, registry.store)
+    training = partial(Training, learner, registry, config=config, arrivals=arrivals[name])
+    return _Duty(registry, config, learner.scorer.base, learner.scorer.components, training)
+
+
+def _make_learner(config: LanguageConfig | ControlConfig | DiffusionConfig, store: Store) -> Learner:
+    if isinstance(config, DiffusionConfig):
+        from liveloop_trainer.denoising import DenoisingLearner  # diffusers takes seconds to import
+
+        return DenoisingLearner(config, store)
     if isinstance(config, ControlConfig) and config.train.algorithm == "hindsight":
         return HindsightLearner(config)
     return Learner(make_scorer(config), config.train)
 
 
-def _keep_training(
-    learner: Learner, client: Redis, registry: Registry, config: PolicyConfig, stop: threading.Event
-) -> None:
+def _keep_training(duty: _Duty, client: Redis, stop: threading.Event) -> None:
+    registry = duty.registry
     lease, reported = Lease(client, registry.instance), ""
     while not stop.is_set():
         obstacle = ""
         try:
-            registry.open(learner.scorer.base, learner.scorer.components)
+            registry.open(duty.base, duty.components)
             lease.give_up()  # a Redis that was down comes back with the last lease still in it
             lease = Lease(client, registry.instance)
             if lease.acquire():
-                with grading(lease, registry.instance, config.rewards):
-                    Training(learner, registry, lease, config).run(stop)
+                with grading(lease, registry.instance, duty.config.rewards, registry.store):
+                    duty.begin(lease).run(stop)
             else:
                 obstacle = "another trainer holds its lease"
         except LeaseLost:

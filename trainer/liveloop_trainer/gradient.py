@@ -69,6 +69,7 @@ class Objective:
                 material.lengths[rows]
             )
         terms = loss.terms + regularisers(inputs, scores.entropy, base, config)
+        terms = terms if scores.own_loss is None else terms + scores.own_loss
         return rows, scores, mass.to(terms) @ terms, int(loss.clipped.sum())
 
     def _score_edits(

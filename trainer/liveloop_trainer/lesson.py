@@ -50,7 +50,7 @@ class Material(Rows):
         """Each rewarded answer's mean KL from its behaviour policy. `start` begins with those, or `rows`."""
         rows = self.rewarded if rows is None else rows
         behaviour = self.behaviour[self.actions(rows)]
-        if self.scorer.is_stepwise:
+        if self.scorer.knows_staleness:
             distances = start.behaviour_kl[: len(behaviour)].cpu()
         else:
             distances = binary_kl(behaviour, start.logprobs[: len(behaviour)].detach().cpu())
@@ -105,6 +105,7 @@ class Lesson:
         weights = importance_weights(start.logprobs[:count], material.behaviour[:count], config)
         return report | {
             "behaviour_kl": material.staleness(start).mean().item(),
+            "ratio_mean": (start.logprobs[:count] - material.behaviour[:count]).exp().mean().item(),
             "effective_sample_share": effective_share(weights),
             "advantage_min": self.advantages.min().item(),
             "advantage_max": self.advantages.max().item(),

@@ -76,6 +76,8 @@ class Publisher:
         store, instance = self._registry.store, self._registry.instance
         components = dict(self._head.components)
         for name, weights in self._learner.weights.components.items():
+            if name in self._parents and self._parents[name].tensors is weights.tensors:
+                continue  # no step reached it, so it keeps its number
             has_base = self._config.has_large_versions and name in self._learner.scorer.components
             parent = self._parent(name) if has_base and not self._chain_is_refused() else None
             components[name] = write_component(store, instance, version, weights, parent)

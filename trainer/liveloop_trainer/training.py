@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from liveloop_core.config import ControlConfig, PolicyConfig
 from liveloop_core.registry import Registry
 from liveloop_core.transaction import Change
-from liveloop_trainer.audit import Auditor
+from liveloop_trainer.audit import Arrivals, Auditor
 from liveloop_trainer.batches import Batch, Batches
 from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.journal import StoredJournal, unfinished_update
@@ -30,12 +30,19 @@ _GATHER_SECONDS = 0.05  # steps are joined in bulk: a read costs as much as a hu
 
 
 class Training:
-    def __init__(self, learner: Learner, registry: Registry, lease: Lease, config: PolicyConfig) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        registry: Registry,
+        lease: Lease,
+        config: PolicyConfig,
+        arrivals: Arrivals | None = None,
+    ) -> None:
         self._learner, self._lease, self._config = learner, lease, config
         self._registry = registry
-        self._auditor = Auditor(learner, registry)
+        self._auditor = Auditor(learner, registry, arrivals)
         learner.history = self._auditor.weights_of
-        self._joiner = Joiner(lease, config, self._auditor.notice)
+        self._joiner = Joiner(lease, config, self._auditor.arrivals.notice)
         self._is_control = isinstance(config, ControlConfig)
         self._batches = (
             StepBatches(lease, registry.instance, config, learner.scorer)

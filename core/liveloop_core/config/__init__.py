@@ -1,6 +1,14 @@
 """The TOML config. `scripts/config-doc` writes docs/config.md from these classes."""
 
 from liveloop_core.config.control import ControlConfig
+from liveloop_core.config.diffusion import (
+    SIZE,
+    DiffusionConfig,
+    DiffusionTrainConfig,
+    MediaConfig,
+    NoiseConfig,
+    WorkflowConfig,
+)
 from liveloop_core.config.graders import FunctionConfig, JudgeConfig
 from liveloop_core.config.loading import (
     MAX_CONFIG_BYTES,
@@ -28,17 +36,22 @@ from liveloop_core.config.transformer import HindsightConfig, OfflineConfig, Tra
 __all__ = [
     "MAX_CONFIG_BYTES",
     "POLICY_NAME",
+    "SIZE",
     "AnyPolicy",
     "CandidatesConfig",
     "CaptureConfig",
     "Config",
     "ControlConfig",
     "ControlTrainConfig",
+    "DiffusionConfig",
+    "DiffusionTrainConfig",
     "ExploreConfig",
     "FunctionConfig",
     "HindsightConfig",
     "JudgeConfig",
     "LanguageConfig",
+    "MediaConfig",
+    "NoiseConfig",
     "OfflineConfig",
     "PolicyConfig",
     "ReleaseConfig",
@@ -50,6 +63,7 @@ __all__ = [
     "TrainConfig",
     "TransformerConfig",
     "UpdateConfig",
+    "WorkflowConfig",
     "config_for_model",
     "describe_problem",
     "load_config",

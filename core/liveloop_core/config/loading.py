@@ -6,10 +6,11 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from liveloop_core.config.control import ControlConfig
+from liveloop_core.config.diffusion import DiffusionConfig, WorkflowConfig, hand_down
 from liveloop_core.config.graders import FunctionConfig
 from liveloop_core.config.policies import POLICY_NAME, LanguageConfig
 from liveloop_core.config.section import Section
@@ -18,8 +19,13 @@ from liveloop_core.errors import ConfigError
 
 MAX_CONFIG_BYTES = 1 << 20
 
-AnyPolicy = LanguageConfig | ControlConfig
-_FAMILIES: dict[str, type[AnyPolicy]] = {"language": LanguageConfig, "control": ControlConfig}
+AnyPolicy = LanguageConfig | ControlConfig | DiffusionConfig | WorkflowConfig
+_FAMILIES: dict[str, type[AnyPolicy]] = {
+    "language": LanguageConfig,
+    "control": ControlConfig,
+    "diffusion": DiffusionConfig,
+    "workflow": WorkflowConfig,
+}
 
 
 def _of_its_kind(table: Any) -> Any:
@@ -35,6 +41,21 @@ class Config(Section):
     policies: dict[str, Annotated[AnyPolicy, BeforeValidator(_of_its_kind)]] = Field(
         min_length=1, max_length=64
     )
+
+    @field_validator("policies", mode="before")
+    @classmethod
+    def _hand_down_to_stages(cls, tables: Any) -> Any:
+        return hand_down(tables) if isinstance(tables, dict) else tables
+
+    @model_validator(mode="after")
+    def _check_stages(self) -> Self:
+        for name, policy in self.policies.items():
+            for stage in policy.stages if isinstance(policy, WorkflowConfig) else ():
+                if not isinstance(self.policies.get(stage), DiffusionConfig):
+                    raise ValueError(
+                        f"the stage {stage!r:.80} of {name} is no diffusion policy of this config"
+                    )
+        return self
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -83,18 +104,22 @@ def describe_problem(problem: ErrorDetails) -> str:
 
 def _find_paths(config: Config, beside: Path) -> Config:
     def resolved(policy: AnyPolicy) -> AnyPolicy:
-        if not isinstance(policy, LanguageConfig):
+        if isinstance(policy, ControlConfig):
             return _find_dataset(policy, beside)
-        # Unlike pathlib, os.path does not raise on an unknown user or an overlong name.
-        folder = beside / os.path.expanduser(policy.model)
-        model = str(folder.resolve()) if os.path.isdir(folder) else policy.model
         functions = {
             name: _find_file(function, beside) for name, function in policy.rewards.functions.items()
         }
         rewards = policy.rewards.model_copy(update={"functions": functions})
-        return policy.model_copy(update={"model": model, "rewards": rewards})
+        model = {} if isinstance(policy, WorkflowConfig) else {"model": _find_model(policy.model, beside)}
+        return policy.model_copy(update={**model, "rewards": rewards})
 
     return Config(policies={name: resolved(policy) for name, policy in config.policies.items()})
+
+
+def _find_model(model: str, beside: Path) -> str:
+    # Unlike pathlib, os.path does not raise on an unknown user or an overlong name.
+    folder = beside / os.path.expanduser(model)
+    return str(folder.resolve()) if os.path.isdir(folder) else model
 
 
 def _find_dataset(policy: ControlConfig, beside: Path) -> ControlConfig:

@@ -21,7 +21,7 @@ class ReleaseConfig(Section):
     """Whether a new version is served at once, or only after `liveloop reload`."""
     keep: int | None = Field(None, ge=1, le=256)
     """How many of the newest versions, and of those last served, keep their weights. Unset: 64, or 8
-    of a language model's full weights."""
+    of a language or diffusion model's full weights."""
 
 
 class ExploreConfig(Section):
@@ -41,7 +41,7 @@ class PolicyConfig(Section):
 
     @property
     def has_large_versions(self) -> bool:
-        """Whether each is a whole large model, and so travels as a delta and is served alone."""
+        """Whether each is a whole large model, and so travels as a delta."""
         return False
 
     @property

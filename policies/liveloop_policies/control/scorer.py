@@ -58,7 +58,7 @@ def find_fault(answer: Answer, blueprint: Blueprint) -> str | None:
 
 
 class ControlScorer(Blueprint):
-    is_stepwise = True
+    is_stepwise = knows_staleness = True
 
     def __init__(self, config: ControlConfig) -> None:
         super().__init__(config)

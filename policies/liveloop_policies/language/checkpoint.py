@@ -1,27 +1,20 @@
 """Finding, fingerprinting and loading a base model."""
 
 import copy
-import hashlib
-import re
-import threading
-from collections.abc import Iterable
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 from liveloop_core.config import LanguageConfig
 from liveloop_core.errors import ConfigError
+from liveloop_policies.folders import BUILDING, fingerprint, gist, locate
 from liveloop_policies.language.grammar import Grammars
 from liveloop_policies.precision import choose_device, choose_dtype
 from liveloop_proto.v1.version_pb2 import Base
 
 COMPONENT = "transformer"
-# transformers changes torch's global state while it builds a model: code on other threads must name dtypes.
-BUILDING = threading.RLock()
 
 _DOWNLOADS = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"]
@@ -34,12 +27,12 @@ class Checkpoint:
         self.name = config.model
         self.device = choose_device(config.device)
         self.dtype = choose_dtype(config.dtype, self.device)
-        self.folder = _locate(config)
+        self.folder = locate(config.model, config.revision, _DOWNLOADS, ["*/*", "consolidated*"])
         weights = sorted(self.folder.glob("*.safetensors"))
         if not weights:
             raise ConfigError(f"{self.name} has no .safetensors weights; pickled ones are never loaded")
         vocabulary = [path for name in _VOCABULARY_FILES if (path := self.folder / name).exists()]
-        hashes = {"weights": _fingerprint(weights), "tokenizer": _fingerprint(vocabulary)}
+        hashes = {"weights": fingerprint(weights), "tokenizer": fingerprint(vocabulary)}
         self.base = Base(kind="language", model=self.name, hashes=hashes)
         self._whole_config = self._read(transformers.AutoConfig)
         self.config = self._whole_config.get_text_config()
@@ -100,39 +93,4 @@ class Checkpoint:
             with BUILDING:
                 return loader.from_pretrained(self.folder, trust_remote_code=False, **options)
         except Exception as error:  # transformers raises a dozen kinds for a damaged or foreign folder
-            raise ConfigError(f"cannot load {self.name} as a causal language model: {_gist(error)}") from None
-
-
-def _locate(config: LanguageConfig) -> Path:
-    if Path(config.model).is_dir():
-        return Path(config.model)
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", config.model):
-        raise ConfigError(f"the model folder {config.model} does not exist")
-    try:
-        folder = snapshot_download(
-            config.model,
-            revision=config.revision,
-            allow_patterns=_DOWNLOADS,
-            ignore_patterns=["*/*", "consolidated*"],
-        )
-    except Exception as error:  # the hub's errors have no common base
-        raise ConfigError(
-            f"{config.model} is no folder, and the hub does not give it: {_gist(error)}"
-        ) from None
-    return Path(folder)
-
-
-def _fingerprint(files: Iterable[Path]) -> str:
-    return hashlib.sha256("".join(map(_sha256, files)).encode()).hexdigest()
-
-
-def _sha256(path: Path) -> str:
-    # The hub's cache names large files by this very hash, which saves reading them.
-    if re.fullmatch(r"[0-9a-f]{64}", name := path.resolve().name):
-        return name
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _gist(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
+            raise ConfigError(f"cannot load {self.name} as a causal language model: {gist(error)}") from None

@@ -10,14 +10,21 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers
-from safetensors import SafetensorError
 from transformers.pytorch_utils import Conv1D
 
 from liveloop_core.errors import BadVersion
+from liveloop_policies.adapters import adapted_layers, tensor_name
 from liveloop_policies.language import full
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
-from liveloop_policies.language.lora import adaptable_layers, adapted_layers, component_of, tensor_name
-from liveloop_policies.weights import ComponentWeights, Tensors, Weights, require_finite
+from liveloop_policies.language.lora import adaptable_layers, component_of
+from liveloop_policies.weights import (
+    ComponentWeights,
+    Tensors,
+    Weights,
+    read_file,
+    require_finite,
+    require_unquantised,
+)
 from liveloop_proto.v1.version_pb2 import Lora
 
 _ADAPTER_CONFIG, _ADAPTER = "adapter_config.json", "adapter_model.safetensors"
@@ -36,11 +43,11 @@ def read_folder(checkpoint: Checkpoint, folder: Path) -> ComponentWeights:
     _require_same_architecture(checkpoint, folder / "config.json")
     tensors: Tensors = {}
     for file in files:
-        if twice := sorted(tensors.keys() & (found := _read_tensors(file)).keys()):
+        if twice := sorted(tensors.keys() & (found := read_file(file)).keys()):
             raise BadVersion(f"the tensor {twice[0]} is in {file.name} and in another file too")
         tensors |= found
     for name in tensors.keys() & dict(checkpoint.skeleton.named_parameters()).keys():
-        _require_unquantised(name, tensors[name])
+        require_unquantised(name, tensors[name])
     tensors = full.tensors_of(full.build_model(checkpoint, tensors), checkpoint)
     require_finite(tensors)
     return ComponentWeights(tensors)
@@ -74,19 +81,6 @@ def _write_adapter(checkpoint: Checkpoint, adapter: ComponentWeights, lora: Lora
     safetensors.torch.save_file(adapter.tensors, folder / _ADAPTER, {"format": "pt"})
 
 
-def _read_tensors(file: Path) -> Tensors:
-    try:
-        tensors = safetensors.torch.load_file(file)
-    except SafetensorError as error:
-        raise BadVersion(f"{file.name} is truncated or is not a safetensors file: {error}") from None
-    return tensors
-
-
-def _require_unquantised(name: str, tensor: torch.Tensor) -> None:
-    if tensor.dtype not in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
-        raise BadVersion(f"the tensor {name} is {tensor.dtype}, and must be a float of 16 bits or more")
-
-
 def _require_same_architecture(checkpoint: Checkpoint, path: Path) -> None:
     """Shapes show most differences, but not these."""
     if not path.exists():
@@ -102,9 +96,9 @@ def _require_same_architecture(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def _read_adapter(folder: Path) -> ComponentWeights:
-    tensors = _read_tensors(folder / _ADAPTER)
+    tensors = read_file(folder / _ADAPTER)
     for name, tensor in tensors.items():
-        _require_unquantised(name, tensor)
+        require_unquantised(name, tensor)
         tensors[name] = tensor.to(torch.float32, copy=True)
     try:
         settings = json.loads((folder / _ADAPTER_CONFIG).read_bytes())

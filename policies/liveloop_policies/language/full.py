@@ -12,9 +12,11 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from liveloop_core.errors import BadVersion
-from liveloop_policies.language.checkpoint import BUILDING, COMPONENT, Checkpoint
-from liveloop_policies.language.lora import adaptable_layers, adapted_layers, component_of, tensor_name
-from liveloop_policies.weights import ComponentWeights, Tensors, Weights
+from liveloop_policies.adapters import adapted_layers, tensor_name
+from liveloop_policies.folders import BUILDING
+from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
+from liveloop_policies.language.lora import adaptable_layers, component_of
+from liveloop_policies.weights import ComponentWeights, Tensors, Weights, require_fit
 
 
 def tensors_of(model: Any, checkpoint: Checkpoint) -> Tensors:
@@ -35,7 +37,8 @@ def as_full(checkpoint: Checkpoint, weights: Weights) -> Weights:
     elif component.lora is not None:
         component = ComponentWeights(tensors_of(_merged(checkpoint, component), checkpoint))
     else:
-        _require_fit(checkpoint, component.tensors)
+        skeleton = checkpoint.skeleton
+        require_fit(component.tensors, revert_weight_conversion(skeleton, _state(skeleton)))
     return Weights(weights.version, {COMPONENT: component})
 
 
@@ -94,19 +97,6 @@ def _state(model: Any) -> Tensors:
         for name, tensor in model.state_dict(keep_vars=True).items()
         if first[id(tensor)] == name
     }
-
-
-def _require_fit(checkpoint: Checkpoint, tensors: Tensors) -> None:
-    needed = revert_weight_conversion(checkpoint.skeleton, _state(checkpoint.skeleton))
-    for name in sorted(needed.keys() | tensors.keys()):
-        if name not in needed:
-            raise BadVersion(f"the tensor {name} binds to no part of the model")
-        if name not in tensors:
-            raise BadVersion(f"the tensor {name} is missing")
-        if (found := tensors[name].shape) != (shape := needed[name].shape):
-            raise BadVersion(
-                f"the tensor {name} has the shape {tuple(found)}, and the model needs {tuple(shape)}"
-            )
 
 
 def _merged(checkpoint: Checkpoint, adapter: ComponentWeights) -> Any:

@@ -1,6 +1,5 @@
 """LoRA for serving: versions are plain tensors beside the model, so one pass can mix several."""
 
-import math
 import re
 from functools import partial
 from typing import Any
@@ -9,19 +8,13 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from liveloop_core.errors import BadVersion
+from liveloop_policies.adapters import Shapes, adapted_layers, tensor_name
 from liveloop_policies.critic import CRITIC
 from liveloop_policies.language.checkpoint import COMPONENT
-from liveloop_policies.weights import ComponentWeights, Weights, require_finite
+from liveloop_policies.weights import ComponentWeights, Weights
 
 # By layer: A and B, transposed, with the scale folded into B.
 Adapter = dict[str, tuple[torch.Tensor, torch.Tensor]]
-Shapes = dict[str, tuple[int, int]]
-
-_TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
-
-
-def tensor_name(layer: str, side: str) -> str:
-    return f"base_model.model.{layer}.lora_{side}.weight"
 
 
 def adaptable_layers(model: Any) -> Shapes:
@@ -44,34 +37,6 @@ def component_of(weights: Weights) -> ComponentWeights | None:
     if foreign := sorted(weights.components.keys() - {COMPONENT, CRITIC}):
         raise BadVersion(f"a language model has no component named {foreign[0]}")
     return weights.components.get(COMPONENT)
-
-
-def adapted_layers(weights: ComponentWeights, shapes: Shapes) -> list[str]:
-    """The layers that an adapter binds to. Raises unless every one of its tensors fits the model."""
-    if weights.lora is None:
-        raise BadVersion("it holds full weights, which need train.lora_rank = 0")
-    rank, alpha = weights.lora.rank, weights.lora.alpha
-    if not rank:
-        raise BadVersion("the adapter's rank is 0")
-    if not 0 < alpha < math.inf:
-        raise BadVersion(f"the adapter's alpha is {alpha}, and must be positive and finite")
-    require_finite(weights.tensors)
-    layers = set()
-    for name in weights.tensors:
-        match = _TENSOR_NAME.fullmatch(name)
-        if not match or match[1] not in shapes:
-            raise BadVersion(f"the adapter's tensor {name} binds to no layer of the model")
-        layers.add(match[1])
-    if not layers:
-        raise BadVersion("the adapter has no tensors, so it binds nothing")
-    for layer in layers:
-        inputs, outputs = shapes[layer]
-        for side, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
-            tensor = weights.tensors.get(name := tensor_name(layer, side))
-            if tensor is None or tensor.shape != shape:
-                found = "is missing" if tensor is None else f"has the shape {tuple(tensor.shape)}"
-                raise BadVersion(f"the adapter's tensor {name} {found}, and the model needs {shape}")
-    return sorted(layers)
 
 
 class LoraHost:

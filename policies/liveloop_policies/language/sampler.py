@@ -10,6 +10,7 @@ from pathlib import Path
 
 from liveloop_core.config import LanguageConfig
 from liveloop_core.errors import BadVersion, InvalidRequest, Unavailable
+from liveloop_policies.adapters import adapted_layers
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language import exchange, full
 from liveloop_policies.language.chat.dialect import Dialect
@@ -17,7 +18,7 @@ from liveloop_policies.language.chat.parser import Layout
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
 from liveloop_policies.language.critics import Critics, actor_of
 from liveloop_policies.language.engine import Engine
-from liveloop_policies.language.lora import adaptable_layers, adapted_layers, component_of
+from liveloop_policies.language.lora import adaptable_layers, component_of
 from liveloop_policies.language.option_encoder import OPTIONS_PARAM, OptionEncoder
 from liveloop_policies.language.option_rollout import OptionRollout
 from liveloop_policies.language.prompts import Prompts

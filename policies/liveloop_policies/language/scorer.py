@@ -27,7 +27,7 @@ from liveloop_proto.v1.record_pb2 import Record
 
 
 class LanguageScorer:
-    is_stepwise = False
+    is_stepwise = knows_staleness = False
 
     def __init__(self, config: LanguageConfig) -> None:
         self._checkpoint = checkpoint = Checkpoint(config)

@@ -10,9 +10,10 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from liveloop_core.config import TrainConfig
+from liveloop_policies.adapters import adapted_layers, initial_adapter, tensor_name
 from liveloop_policies.language import full
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
-from liveloop_policies.language.lora import adaptable_layers, adapted_layers, component_of, tensor_name
+from liveloop_policies.language.lora import adaptable_layers, component_of
 from liveloop_policies.language.network import Network
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_proto.v1.version_pb2 import Lora
@@ -42,11 +43,11 @@ class AllWeights:
 
 class PeftAdapter:
     def __init__(self, network: Network, config: TrainConfig) -> None:
-        self._network, self._model, self._config = network, network.model, config
+        self._network, self._model = network, network.model
         self._shapes = adaptable_layers(self._model)
         self._peft: Any = None
         self._adapters: dict[tuple[int, float, tuple[str, ...]], str] = {}
-        self._initial = self._initial_adapter()
+        self._initial = initial_adapter(self._shapes, config.lora_rank, config.seed)
         self.parameters: dict[str, torch.nn.Parameter] = {}
         self.load(Weights())
 
@@ -72,18 +73,6 @@ class PeftAdapter:
     def base_network(self) -> Iterator[Network]:
         with self._peft.disable_adapter():
             yield self._network
-
-    def _initial_adapter(self) -> ComponentWeights:
-        """Version 0 as an adapter: B is zero, so it changes nothing. A is drawn as peft would, but seeded."""
-        rank, generator = self._config.lora_rank, torch.Generator().manual_seed(self._config.seed)
-        tensors = {}
-        for layer, (inputs, outputs) in self._shapes.items():
-            bound = inputs**-0.5
-            tensors[tensor_name(layer, "A")] = torch.empty(rank, inputs).uniform_(
-                -bound, bound, generator=generator
-            )
-            tensors[tensor_name(layer, "B")] = torch.zeros(outputs, rank)
-        return ComponentWeights(tensors, Lora(rank=rank, alpha=2 * rank))
 
     def _activate(self, lora: Lora, layers: list[str]) -> str:
         """One peft adapter per layout, since stored versions keep theirs when the config's rank changes."""

@@ -22,7 +22,7 @@ class GetPolicyRequest(_message.Message):
     def __init__(self, policy: _Optional[str] = ...) -> None: ...
 
 class PolicyStatus(_message.Message):
-    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis", "graders", "backlog", "episodes")
+    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis", "graders", "backlog", "episodes", "stages_json")
     class Inferences(_message.Message):
         __slots__ = ("logged", "waiting", "trained", "dropped")
         class DroppedEntry(_message.Message):
@@ -107,6 +107,7 @@ class PolicyStatus(_message.Message):
     GRADERS_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_FIELD_NUMBER: _ClassVar[int]
     EPISODES_FIELD_NUMBER: _ClassVar[int]
+    STAGES_JSON_FIELD_NUMBER: _ClassVar[int]
     policy: str
     version: int
     components: _containers.ScalarMap[str, int]
@@ -123,7 +124,8 @@ class PolicyStatus(_message.Message):
     graders: _containers.MessageMap[str, PolicyStatus.Grader]
     backlog: PolicyStatus.Backlog
     episodes: PolicyStatus.Episodes
-    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ..., graders: _Optional[_Mapping[str, PolicyStatus.Grader]] = ..., backlog: _Optional[_Union[PolicyStatus.Backlog, _Mapping]] = ..., episodes: _Optional[_Union[PolicyStatus.Episodes, _Mapping]] = ...) -> None: ...
+    stages_json: str
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ..., graders: _Optional[_Mapping[str, PolicyStatus.Grader]] = ..., backlog: _Optional[_Union[PolicyStatus.Backlog, _Mapping]] = ..., episodes: _Optional[_Union[PolicyStatus.Episodes, _Mapping]] = ..., stages_json: _Optional[str] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
     __slots__ = ("id", "version", "failed_version", "error", "held")
@@ -156,8 +158,15 @@ class ListVersionsResponse(_message.Message):
     def __init__(self, versions: _Optional[_Iterable[_Union[VersionInfo, _Mapping]]] = ...) -> None: ...
 
 class VersionInfo(_message.Message):
-    __slots__ = ("version", "parent", "created_ms", "components", "bytes", "stored", "report_json")
+    __slots__ = ("version", "parent", "created_ms", "components", "bytes", "stored", "report_json", "stage_versions")
     class ComponentsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class StageVersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -171,6 +180,7 @@ class VersionInfo(_message.Message):
     BYTES_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
     REPORT_JSON_FIELD_NUMBER: _ClassVar[int]
+    STAGE_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     version: int
     parent: int
     created_ms: int
@@ -178,7 +188,8 @@ class VersionInfo(_message.Message):
     bytes: int
     stored: bool
     report_json: str
-    def __init__(self, version: _Optional[int] = ..., parent: _Optional[int] = ..., created_ms: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., bytes: _Optional[int] = ..., stored: bool = ..., report_json: _Optional[str] = ...) -> None: ...
+    stage_versions: _containers.ScalarMap[str, int]
+    def __init__(self, version: _Optional[int] = ..., parent: _Optional[int] = ..., created_ms: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., bytes: _Optional[int] = ..., stored: bool = ..., report_json: _Optional[str] = ..., stage_versions: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class ListEventsRequest(_message.Message):
     __slots__ = ("policy", "limit", "after")
@@ -203,9 +214,9 @@ class GetInferenceRequest(_message.Message):
     def __init__(self, id: _Optional[str] = ...) -> None: ...
 
 class LoggedInference(_message.Message):
-    __slots__ = ("id", "policy", "policy_version", "created_ms", "episode_id", "episode_end", "group_id", "task", "user", "reward", "fate", "trained_into", "choices", "sampling_json", "prompt_token_ids", "options", "step", "observation_json", "critic_observation_json", "candidates_json", "action_mask", "state", "action_json", "sampled_action_json", "logprob", "value")
+    __slots__ = ("id", "policy", "policy_version", "created_ms", "episode_id", "episode_end", "group_id", "task", "user", "reward", "fate", "trained_into", "choices", "sampling_json", "prompt_token_ids", "options", "step", "observation_json", "critic_observation_json", "candidates_json", "action_mask", "state", "action_json", "sampled_action_json", "logprob", "value", "prompt", "stages_json")
     class Choice(_message.Message):
-        __slots__ = ("token_ids", "logprobs", "delivered", "finish_reason", "versions", "fate", "reward", "rewards", "trained_into", "correction", "value", "option", "distribution")
+        __slots__ = ("token_ids", "logprobs", "delivered", "finish_reason", "versions", "fate", "reward", "rewards", "trained_into", "correction", "value", "option", "distribution", "steps_json")
         class RewardsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -226,6 +237,7 @@ class LoggedInference(_message.Message):
         VALUE_FIELD_NUMBER: _ClassVar[int]
         OPTION_FIELD_NUMBER: _ClassVar[int]
         DISTRIBUTION_FIELD_NUMBER: _ClassVar[int]
+        STEPS_JSON_FIELD_NUMBER: _ClassVar[int]
         token_ids: _containers.RepeatedScalarFieldContainer[int]
         logprobs: _containers.RepeatedScalarFieldContainer[float]
         delivered: int
@@ -239,7 +251,8 @@ class LoggedInference(_message.Message):
         value: float
         option: int
         distribution: _containers.RepeatedCompositeFieldContainer[LoggedInference.Chance]
-        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., delivered: _Optional[int] = ..., finish_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[LoggedInference.Span, _Mapping]]] = ..., fate: _Optional[str] = ..., reward: _Optional[float] = ..., rewards: _Optional[_Mapping[str, float]] = ..., trained_into: _Optional[int] = ..., correction: _Optional[str] = ..., value: _Optional[float] = ..., option: _Optional[int] = ..., distribution: _Optional[_Iterable[_Union[LoggedInference.Chance, _Mapping]]] = ...) -> None: ...
+        steps_json: str
+        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., delivered: _Optional[int] = ..., finish_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[LoggedInference.Span, _Mapping]]] = ..., fate: _Optional[str] = ..., reward: _Optional[float] = ..., rewards: _Optional[_Mapping[str, float]] = ..., trained_into: _Optional[int] = ..., correction: _Optional[str] = ..., value: _Optional[float] = ..., option: _Optional[int] = ..., distribution: _Optional[_Iterable[_Union[LoggedInference.Chance, _Mapping]]] = ..., steps_json: _Optional[str] = ...) -> None: ...
     class Option(_message.Message):
         __slots__ = ("token_ids",)
         TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -285,6 +298,8 @@ class LoggedInference(_message.Message):
     SAMPLED_ACTION_JSON_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    STAGES_JSON_FIELD_NUMBER: _ClassVar[int]
     id: str
     policy: str
     policy_version: int
@@ -311,7 +326,9 @@ class LoggedInference(_message.Message):
     sampled_action_json: str
     logprob: float
     value: float
-    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., policy_version: _Optional[int] = ..., created_ms: _Optional[int] = ..., episode_id: _Optional[str] = ..., episode_end: _Optional[str] = ..., group_id: _Optional[str] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., reward: _Optional[float] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[LoggedInference.Choice, _Mapping]]] = ..., sampling_json: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., options: _Optional[_Iterable[_Union[LoggedInference.Option, _Mapping]]] = ..., step: _Optional[int] = ..., observation_json: _Optional[str] = ..., critic_observation_json: _Optional[str] = ..., candidates_json: _Optional[str] = ..., action_mask: _Optional[_Iterable[bool]] = ..., state: _Optional[_Iterable[float]] = ..., action_json: _Optional[str] = ..., sampled_action_json: _Optional[str] = ..., logprob: _Optional[float] = ..., value: _Optional[float] = ...) -> None: ...
+    prompt: str
+    stages_json: str
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., policy_version: _Optional[int] = ..., created_ms: _Optional[int] = ..., episode_id: _Optional[str] = ..., episode_end: _Optional[str] = ..., group_id: _Optional[str] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., reward: _Optional[float] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[LoggedInference.Choice, _Mapping]]] = ..., sampling_json: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., options: _Optional[_Iterable[_Union[LoggedInference.Option, _Mapping]]] = ..., step: _Optional[int] = ..., observation_json: _Optional[str] = ..., critic_observation_json: _Optional[str] = ..., candidates_json: _Optional[str] = ..., action_mask: _Optional[_Iterable[bool]] = ..., state: _Optional[_Iterable[float]] = ..., action_json: _Optional[str] = ..., sampled_action_json: _Optional[str] = ..., logprob: _Optional[float] = ..., value: _Optional[float] = ..., prompt: _Optional[str] = ..., stages_json: _Optional[str] = ...) -> None: ...
 
 class ReloadRequest(_message.Message):
     __slots__ = ("policy", "version")
@@ -322,12 +339,14 @@ class ReloadRequest(_message.Message):
     def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
 
 class RollbackRequest(_message.Message):
-    __slots__ = ("policy", "to")
+    __slots__ = ("policy", "to", "stage")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     TO_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
     policy: str
     to: int
-    def __init__(self, policy: _Optional[str] = ..., to: _Optional[int] = ...) -> None: ...
+    stage: str
+    def __init__(self, policy: _Optional[str] = ..., to: _Optional[int] = ..., stage: _Optional[str] = ...) -> None: ...
 
 class ResumeRequest(_message.Message):
     __slots__ = ("policy",)

@@ -497,6 +497,125 @@ class ActBacklog(_message.Message):
     batch_size: int
     def __init__(self, steps: _Optional[int] = ..., batch_size: _Optional[int] = ...) -> None: ...
 
+class MediaRequest(_message.Message):
+    __slots__ = ("model", "prompt", "negative_prompt", "n", "size", "steps", "guidance_scale", "seed", "input_reference", "frames", "seconds", "user", "metadata")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    NEGATIVE_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    N_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    GUIDANCE_SCALE_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    INPUT_REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    prompt: str
+    negative_prompt: str
+    n: int
+    size: str
+    steps: int
+    guidance_scale: float
+    seed: int
+    input_reference: bytes
+    frames: int
+    seconds: float
+    user: str
+    metadata: RequestMetadata
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., negative_prompt: _Optional[str] = ..., n: _Optional[int] = ..., size: _Optional[str] = ..., steps: _Optional[int] = ..., guidance_scale: _Optional[float] = ..., seed: _Optional[int] = ..., input_reference: _Optional[bytes] = ..., frames: _Optional[int] = ..., seconds: _Optional[float] = ..., user: _Optional[str] = ..., metadata: _Optional[_Union[RequestMetadata, _Mapping]] = ...) -> None: ...
+
+class ImagesResponse(_message.Message):
+    __slots__ = ("id", "model", "policy_version", "stage_versions", "created_ms", "images")
+    class StageVersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
+    STAGE_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    CREATED_MS_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    model: str
+    policy_version: int
+    stage_versions: _containers.ScalarMap[str, int]
+    created_ms: int
+    images: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., policy_version: _Optional[int] = ..., stage_versions: _Optional[_Mapping[str, int]] = ..., created_ms: _Optional[int] = ..., images: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Video(_message.Message):
+    __slots__ = ("id", "model", "policy_version", "stage_versions", "status", "progress", "created_at", "completed_at", "expires_at", "size", "frames", "seconds", "n", "error")
+    class Error(_message.Message):
+        __slots__ = ("code", "message")
+        CODE_FIELD_NUMBER: _ClassVar[int]
+        MESSAGE_FIELD_NUMBER: _ClassVar[int]
+        code: str
+        message: str
+        def __init__(self, code: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    class StageVersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
+    STAGE_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    CREATED_AT_FIELD_NUMBER: _ClassVar[int]
+    COMPLETED_AT_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    N_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    model: str
+    policy_version: int
+    stage_versions: _containers.ScalarMap[str, int]
+    status: str
+    progress: int
+    created_at: int
+    completed_at: int
+    expires_at: int
+    size: str
+    frames: int
+    seconds: str
+    n: int
+    error: Video.Error
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[str] = ..., policy_version: _Optional[int] = ..., stage_versions: _Optional[_Mapping[str, int]] = ..., status: _Optional[str] = ..., progress: _Optional[int] = ..., created_at: _Optional[int] = ..., completed_at: _Optional[int] = ..., expires_at: _Optional[int] = ..., size: _Optional[str] = ..., frames: _Optional[int] = ..., seconds: _Optional[str] = ..., n: _Optional[int] = ..., error: _Optional[_Union[Video.Error, _Mapping]] = ...) -> None: ...
+
+class VideoRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class DownloadVideoRequest(_message.Message):
+    __slots__ = ("id", "index")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    index: int
+    def __init__(self, id: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
+
+class VideoChunk(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
 class SendRewardsRequest(_message.Message):
     __slots__ = ("rewards",)
     REWARDS_FIELD_NUMBER: _ClassVar[int]

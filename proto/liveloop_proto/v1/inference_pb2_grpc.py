@@ -60,6 +60,31 @@ class InferenceStub(object):
                 request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.ActRequest.SerializeToString,
                 response_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.ActResponse.FromString,
                 _registered_method=True)
+        self.GenerateImages = channel.unary_unary(
+                '/liveloop.v1.Inference/GenerateImages',
+                request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.ImagesResponse.FromString,
+                _registered_method=True)
+        self.CreateVideo = channel.unary_unary(
+                '/liveloop.v1.Inference/CreateVideo',
+                request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.Video.FromString,
+                _registered_method=True)
+        self.GetVideo = channel.unary_unary(
+                '/liveloop.v1.Inference/GetVideo',
+                request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.VideoRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.Video.FromString,
+                _registered_method=True)
+        self.CancelVideo = channel.unary_unary(
+                '/liveloop.v1.Inference/CancelVideo',
+                request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.VideoRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.Video.FromString,
+                _registered_method=True)
+        self.DownloadVideo = channel.unary_stream(
+                '/liveloop.v1.Inference/DownloadVideo',
+                request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.DownloadVideoRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.VideoChunk.FromString,
+                _registered_method=True)
         self.SendRewards = channel.unary_unary(
                 '/liveloop.v1.Inference/SendRewards',
                 request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.SendRewardsRequest.SerializeToString,
@@ -112,6 +137,38 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GenerateImages(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateVideo(self, request, context):
+        """Starts a job, and answers at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetVideo(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelVideo(self, request, context):
+        """Stops a job that has not ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DownloadVideo(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def SendRewards(self, request, context):
         """Safe to repeat. One malformed item refuses them all.
         """
@@ -158,6 +215,31 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Act,
                     request_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.ActRequest.FromString,
                     response_serializer=liveloop__proto_dot_v1_dot_inference__pb2.ActResponse.SerializeToString,
+            ),
+            'GenerateImages': grpc.unary_unary_rpc_method_handler(
+                    servicer.GenerateImages,
+                    request_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_inference__pb2.ImagesResponse.SerializeToString,
+            ),
+            'CreateVideo': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateVideo,
+                    request_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_inference__pb2.Video.SerializeToString,
+            ),
+            'GetVideo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetVideo,
+                    request_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.VideoRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_inference__pb2.Video.SerializeToString,
+            ),
+            'CancelVideo': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelVideo,
+                    request_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.VideoRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_inference__pb2.Video.SerializeToString,
+            ),
+            'DownloadVideo': grpc.unary_stream_rpc_method_handler(
+                    servicer.DownloadVideo,
+                    request_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.DownloadVideoRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_inference__pb2.VideoChunk.SerializeToString,
             ),
             'SendRewards': grpc.unary_unary_rpc_method_handler(
                     servicer.SendRewards,
@@ -311,6 +393,141 @@ class Inference(object):
             '/liveloop.v1.Inference/Act',
             liveloop__proto_dot_v1_dot_inference__pb2.ActRequest.SerializeToString,
             liveloop__proto_dot_v1_dot_inference__pb2.ActResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GenerateImages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Inference/GenerateImages',
+            liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_inference__pb2.ImagesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateVideo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Inference/CreateVideo',
+            liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_inference__pb2.Video.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetVideo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Inference/GetVideo',
+            liveloop__proto_dot_v1_dot_inference__pb2.VideoRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_inference__pb2.Video.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelVideo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Inference/CancelVideo',
+            liveloop__proto_dot_v1_dot_inference__pb2.VideoRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_inference__pb2.Video.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DownloadVideo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/liveloop.v1.Inference/DownloadVideo',
+            liveloop__proto_dot_v1_dot_inference__pb2.DownloadVideoRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_inference__pb2.VideoChunk.FromString,
             options,
             channel_credentials,
             insecure,

@@ -52,16 +52,18 @@ class Header(_message.Message):
     def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., context: _Optional[_Union[_record_pb2.Context, _Mapping]] = ..., drop_reasons: _Optional[_Iterable[str]] = ..., created_ms: _Optional[int] = ...) -> None: ...
 
 class ReadyGroup(_message.Message):
-    __slots__ = ("format", "unit", "choices", "segment")
+    __slots__ = ("format", "unit", "choices", "segment", "records")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
     format: int
     unit: str
     choices: _containers.RepeatedCompositeFieldContainer[ReadyChoice]
     segment: ReadySegment
-    def __init__(self, format: _Optional[int] = ..., unit: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[ReadyChoice, _Mapping]]] = ..., segment: _Optional[_Union[ReadySegment, _Mapping]] = ...) -> None: ...
+    records: _containers.RepeatedCompositeFieldContainer[_record_pb2.Record]
+    def __init__(self, format: _Optional[int] = ..., unit: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[ReadyChoice, _Mapping]]] = ..., segment: _Optional[_Union[ReadySegment, _Mapping]] = ..., records: _Optional[_Iterable[_Union[_record_pb2.Record, _Mapping]]] = ...) -> None: ...
 
 class ReadySegment(_message.Message):
     __slots__ = ("episode_id", "task", "steps", "columns", "rows")

@@ -25,7 +25,7 @@ class RecordBatch(_message.Message):
     def __init__(self, format: _Optional[int] = ..., records: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("id", "policy", "instance", "stage", "created_ms", "version", "context", "assignment", "dtype", "noise_id", "outputs", "transcript", "recipe", "language", "diffusion", "control")
+    __slots__ = ("id", "policy", "instance", "stage", "created_ms", "version", "context", "assignment", "dtype", "noise_id", "outputs", "transcript", "recipe", "language", "diffusion", "control", "workflow")
     ID_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,7 @@ class Record(_message.Message):
     LANGUAGE_FIELD_NUMBER: _ClassVar[int]
     DIFFUSION_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
+    WORKFLOW_FIELD_NUMBER: _ClassVar[int]
     id: str
     policy: str
     instance: str
@@ -58,7 +59,8 @@ class Record(_message.Message):
     language: LanguageInput
     diffusion: DiffusionInput
     control: ControlInput
-    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., instance: _Optional[str] = ..., stage: _Optional[int] = ..., created_ms: _Optional[int] = ..., version: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., dtype: _Optional[str] = ..., noise_id: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., transcript: _Optional[str] = ..., recipe: _Optional[str] = ..., language: _Optional[_Union[LanguageInput, _Mapping]] = ..., diffusion: _Optional[_Union[DiffusionInput, _Mapping]] = ..., control: _Optional[_Union[ControlInput, _Mapping]] = ...) -> None: ...
+    workflow: WorkflowInput
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., instance: _Optional[str] = ..., stage: _Optional[int] = ..., created_ms: _Optional[int] = ..., version: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., dtype: _Optional[str] = ..., noise_id: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., transcript: _Optional[str] = ..., recipe: _Optional[str] = ..., language: _Optional[_Union[LanguageInput, _Mapping]] = ..., diffusion: _Optional[_Union[DiffusionInput, _Mapping]] = ..., control: _Optional[_Union[ControlInput, _Mapping]] = ..., workflow: _Optional[_Union[WorkflowInput, _Mapping]] = ...) -> None: ...
 
 class ExtrasJob(_message.Message):
     __slots__ = ("format", "entry", "inference_id", "expires_ms")
@@ -214,52 +216,91 @@ class Support(_message.Message):
     def __init__(self, size: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DiffusionInput(_message.Message):
-    __slots__ = ("prompt", "conditioning", "settings", "step_rule", "sigmas")
-    class ConditioningEntry(_message.Message):
+    __slots__ = ("prompt", "settings")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    prompt: str
+    settings: str
+    def __init__(self, prompt: _Optional[str] = ..., settings: _Optional[str] = ...) -> None: ...
+
+class WorkflowInput(_message.Message):
+    __slots__ = ("stages",)
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    stages: _containers.RepeatedCompositeFieldContainer[Record]
+    def __init__(self, stages: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
+
+class DiffusionOutput(_message.Message):
+    __slots__ = ("steps", "media", "media_type", "sketch")
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_TYPE_FIELD_NUMBER: _ClassVar[int]
+    SKETCH_FIELD_NUMBER: _ClassVar[int]
+    steps: _containers.RepeatedCompositeFieldContainer[DenoisingStep]
+    media: _tensor_pb2.Blob
+    media_type: str
+    sketch: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, steps: _Optional[_Iterable[_Union[DenoisingStep, _Mapping]]] = ..., media: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., media_type: _Optional[str] = ..., sketch: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class DenoisingStep(_message.Message):
+    __slots__ = ("index", "component", "before", "after", "calls", "guided", "guidance", "transition")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    COMPONENT_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    GUIDED_FIELD_NUMBER: _ClassVar[int]
+    GUIDANCE_FIELD_NUMBER: _ClassVar[int]
+    TRANSITION_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    component: str
+    before: _tensor_pb2.Tensor
+    after: _tensor_pb2.Tensor
+    calls: _containers.RepeatedCompositeFieldContainer[DenoiserCall]
+    guided: int
+    guidance: float
+    transition: Transition
+    def __init__(self, index: _Optional[int] = ..., component: _Optional[str] = ..., before: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., after: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., calls: _Optional[_Iterable[_Union[DenoiserCall, _Mapping]]] = ..., guided: _Optional[int] = ..., guidance: _Optional[float] = ..., transition: _Optional[_Union[Transition, _Mapping]] = ...) -> None: ...
+
+class DenoiserCall(_message.Message):
+    __slots__ = ("tensors", "others", "rows")
+    class TensorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
         value: _tensor_pb2.Tensor
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
-    class SettingsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: float
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
-    PROMPT_FIELD_NUMBER: _ClassVar[int]
-    CONDITIONING_FIELD_NUMBER: _ClassVar[int]
-    SETTINGS_FIELD_NUMBER: _ClassVar[int]
-    STEP_RULE_FIELD_NUMBER: _ClassVar[int]
-    SIGMAS_FIELD_NUMBER: _ClassVar[int]
-    prompt: str
-    conditioning: _containers.MessageMap[str, _tensor_pb2.Tensor]
-    settings: _containers.ScalarMap[str, float]
-    step_rule: str
-    sigmas: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, prompt: _Optional[str] = ..., conditioning: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., settings: _Optional[_Mapping[str, float]] = ..., step_rule: _Optional[str] = ..., sigmas: _Optional[_Iterable[float]] = ...) -> None: ...
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.MessageMap[str, _tensor_pb2.Tensor]
+    others: str
+    rows: int
+    def __init__(self, tensors: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., others: _Optional[str] = ..., rows: _Optional[int] = ...) -> None: ...
 
-class DiffusionOutput(_message.Message):
-    __slots__ = ("steps", "media")
-    STEPS_FIELD_NUMBER: _ClassVar[int]
-    MEDIA_FIELD_NUMBER: _ClassVar[int]
-    steps: _containers.RepeatedCompositeFieldContainer[DenoisingStep]
-    media: _tensor_pb2.Blob
-    def __init__(self, steps: _Optional[_Iterable[_Union[DenoisingStep, _Mapping]]] = ..., media: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ...) -> None: ...
-
-class DenoisingStep(_message.Message):
-    __slots__ = ("index", "component", "before", "after")
-    INDEX_FIELD_NUMBER: _ClassVar[int]
-    COMPONENT_FIELD_NUMBER: _ClassVar[int]
-    BEFORE_FIELD_NUMBER: _ClassVar[int]
-    AFTER_FIELD_NUMBER: _ClassVar[int]
-    index: int
-    component: str
-    before: _tensor_pb2.Tensor
-    after: _tensor_pb2.Tensor
-    def __init__(self, index: _Optional[int] = ..., component: _Optional[str] = ..., before: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., after: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+class Transition(_message.Message):
+    __slots__ = ("sigma", "next_sigma", "clean_per_latent", "clean_per_output", "noise_per_latent", "noise_per_output", "clip", "clean_share", "noise_share", "deviation")
+    SIGMA_FIELD_NUMBER: _ClassVar[int]
+    NEXT_SIGMA_FIELD_NUMBER: _ClassVar[int]
+    CLEAN_PER_LATENT_FIELD_NUMBER: _ClassVar[int]
+    CLEAN_PER_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    NOISE_PER_LATENT_FIELD_NUMBER: _ClassVar[int]
+    NOISE_PER_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    CLIP_FIELD_NUMBER: _ClassVar[int]
+    CLEAN_SHARE_FIELD_NUMBER: _ClassVar[int]
+    NOISE_SHARE_FIELD_NUMBER: _ClassVar[int]
+    DEVIATION_FIELD_NUMBER: _ClassVar[int]
+    sigma: float
+    next_sigma: float
+    clean_per_latent: float
+    clean_per_output: float
+    noise_per_latent: float
+    noise_per_output: float
+    clip: float
+    clean_share: float
+    noise_share: float
+    deviation: float
+    def __init__(self, sigma: _Optional[float] = ..., next_sigma: _Optional[float] = ..., clean_per_latent: _Optional[float] = ..., clean_per_output: _Optional[float] = ..., noise_per_latent: _Optional[float] = ..., noise_per_output: _Optional[float] = ..., clip: _Optional[float] = ..., clean_share: _Optional[float] = ..., noise_share: _Optional[float] = ..., deviation: _Optional[float] = ...) -> None: ...
 
 class ControlInput(_message.Message):
     __slots__ = ("columns", "rows", "episode_ids", "tasks")

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Manifest(_message.Message):
-    __slots__ = ("format", "instance", "version", "parent", "created_ms", "base", "components", "probes", "report", "optimizer")
+    __slots__ = ("format", "instance", "version", "parent", "created_ms", "base", "components", "probes", "report", "optimizer", "stages")
     class ComponentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,13 @@ class Manifest(_message.Message):
         key: str
         value: Component
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Component, _Mapping]] = ...) -> None: ...
+    class StagesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +33,7 @@ class Manifest(_message.Message):
     PROBES_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
     format: int
     instance: str
     version: int
@@ -36,7 +44,8 @@ class Manifest(_message.Message):
     probes: _containers.RepeatedCompositeFieldContainer[_record_pb2.Record]
     report: str
     optimizer: _tensor_pb2.Blob
-    def __init__(self, format: _Optional[int] = ..., instance: _Optional[str] = ..., version: _Optional[int] = ..., parent: _Optional[int] = ..., created_ms: _Optional[int] = ..., base: _Optional[_Union[Base, _Mapping]] = ..., components: _Optional[_Mapping[str, Component]] = ..., probes: _Optional[_Iterable[_Union[_record_pb2.Record, _Mapping]]] = ..., report: _Optional[str] = ..., optimizer: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ...) -> None: ...
+    stages: _containers.ScalarMap[str, int]
+    def __init__(self, format: _Optional[int] = ..., instance: _Optional[str] = ..., version: _Optional[int] = ..., parent: _Optional[int] = ..., created_ms: _Optional[int] = ..., base: _Optional[_Union[Base, _Mapping]] = ..., components: _Optional[_Mapping[str, Component]] = ..., probes: _Optional[_Iterable[_Union[_record_pb2.Record, _Mapping]]] = ..., report: _Optional[str] = ..., optimizer: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., stages: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Base(_message.Message):
     __slots__ = ("kind", "model", "hashes")

@@ -1,18 +1,16 @@
 """OpenAI's chat and completion requests, with those of vLLM's additions that can be scored."""
 
-import json
-import re
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from liveloop_core.errors import InvalidRequest
 from liveloop_policies.language.chat.conversation import Conversation, Json
 from liveloop_policies.language.chat.dialect import Framing
 from liveloop_policies.language.rollout import LanguageRequest, Reading
 from liveloop_policies.language.sampler import LanguageSampler
-from liveloop_proto.v1.record_pb2 import Context, EpisodeEnd, TokenSampling
+from liveloop_proto.v1.record_pb2 import TokenSampling
 from liveloop_server.language.messages import MAX_MESSAGES, Message
 from liveloop_server.language.tools import (
     MAX_TOOLS,
@@ -23,7 +21,8 @@ from liveloop_server.language.tools import (
     require_distinct,
     word_or,
 )
-from liveloop_server.validation import Checked, Label
+from liveloop_server.metadata import Metadata
+from liveloop_server.validation import Checked
 
 TokenCount = Annotated[int, Field(ge=1, le=2**31)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -31,50 +30,11 @@ TopLogprobs = Annotated[int, Field(ge=0, le=20)]
 TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 TemplateVariables = Annotated[Json, Field(max_length=64)]
-Lowered = BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool | str) else value)
-
-_MAX_OWN_METADATA = 64 << 10  # bytes of JSON
-_ENDINGS = {
-    "false": EpisodeEnd.EPISODE_END_NONE,
-    "true": EpisodeEnd.EPISODE_END_TERMINATED,
-    "truncated": EpisodeEnd.EPISODE_END_TRUNCATED,
-}
 
 
 def template_variables(given: Json, effort: Effort | None) -> Json:
     """As in vLLM, an effort also switches on the thinking of a template that knows no efforts."""
     return ({"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}) | given
-
-
-class Metadata(Checked):
-    """Numbers and booleans may come as strings, as OpenAI demands. Other keys are the caller's own."""
-
-    model_config = ConfigDict(extra="allow", strict=False, coerce_numbers_to_str=True)
-
-    episode_id: Label | None = None
-    episode_end: Annotated[Literal["false", "true", "truncated"], Lowered] = "false"
-    group_id: Label | None = None
-    group_size: int | None = Field(None, ge=1, le=1024)
-    task: Label | None = None
-    capture: Annotated[Literal["false", "true"], Lowered] = "true"
-
-    @model_validator(mode="after")
-    def _check_pairs(self) -> Self:
-        if self.episode_end != "false" and not self.episode_id:
-            raise ValueError("episode_end needs an episode_id")
-        if self.group_size and not self.group_id:
-            raise ValueError("group_size needs a group_id")
-        return self
-
-    @model_validator(mode="after")
-    def _check_size(self) -> Self:
-        if self.model_extra:
-            text = json.dumps(self.model_extra, ensure_ascii=False, separators=(",", ":"))
-            if re.search("[\ud800-\udfff]", text):  # JSON can spell what UTF-8 cannot
-                raise ValueError("there is half a surrogate pair in its own keys")
-            if (size := len(text.encode())) > _MAX_OWN_METADATA:
-                raise ValueError(f"its own keys take {size} bytes as JSON, and may take {_MAX_OWN_METADATA}")
-        return self
 
 
 class StreamOptions(Checked):
@@ -152,10 +112,6 @@ class SamplingRequest(Checked):
     def reword(self, error: InvalidRequest) -> InvalidRequest:
         """With this API's name for the parameter."""
         return error
-
-    def context(self) -> Context:
-        labels = self.metadata.model_dump(include={"episode_id", "group_id", "group_size", "task"})
-        return Context(**labels, episode_end=_ENDINGS[self.metadata.episode_end], user=self.user)
 
     def _free_text_features(self) -> dict[str, object]:
         """By parameter, whether it asks for something that a fixed set of answers rules out."""

@@ -9,11 +9,11 @@ from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field
 
-from liveloop_server import admin, transfer
+from liveloop_server import admin, inferences, releasing, transfer
 from liveloop_server.admin import DEFAULT_EVENTS_LISTED, MAX_EVENTS_LISTED, MAX_VERSIONS_LISTED, Json
 from liveloop_server.rest.bodies import read_json, takes
 from liveloop_server.service import Service
-from liveloop_server.validation import Checked
+from liveloop_server.validation import Checked, Label
 
 Version = Annotated[int, Field(ge=0, lt=2**32)]
 
@@ -27,6 +27,7 @@ class Reload(Checked):
 
 class Rollback(Checked):
     to: Version | None = None
+    stage: Label | None = None
 
 
 def admin_routes(service: Service) -> APIRouter:
@@ -55,18 +56,18 @@ def admin_routes(service: Service) -> APIRouter:
     @router.post("/policies/{policy:path}/reload", openapi_extra=takes(Reload))
     async def reload(policy: str, request: Request) -> Json:
         return await to_thread(
-            admin.reload, service.find(policy), Reload.check(await read_json(request)).version
+            releasing.reload, service.find(policy), Reload.check(await read_json(request)).version
         )
 
     @router.post("/policies/{policy:path}/rollback", openapi_extra=takes(Rollback, required=False))
     async def rollback(policy: str, request: Request) -> Json:
-        to = Rollback.check(await read_json(request, empty={})).to
-        return await to_thread(admin.rollback, service.find(policy), to)
+        asked = Rollback.check(await read_json(request, empty={}))
+        return await to_thread(releasing.rollback, service.find(policy), asked.to, asked.stage)
 
     @router.post("/policies/{policy:path}/resume")
     async def resume(policy: str, request: Request) -> Json:
         Checked.check(await read_json(request, empty={}))
-        return await to_thread(admin.resume, service.find(policy))
+        return await to_thread(releasing.resume, service.find(policy))
 
     @router.post("/policies/{policy:path}/import", openapi_extra={"requestBody": _TAR})
     async def import_version(policy: str, request: Request) -> Json:
@@ -91,7 +92,7 @@ def admin_routes(service: Service) -> APIRouter:
 
     @router.get("/inferences/{id}")
     def inference(id: str) -> Json:
-        return admin.inference(service, id)
+        return inferences.look_up(service, id)
 
     return router
 

@@ -15,13 +15,18 @@ MAX_BODY_BYTES = 8 << 20
 _definitions: dict[str, Any] = {}
 
 
-async def read_json(request: Request, *, empty: Any = None) -> Any:
-    """Whatever the content type says, since `curl -d` calls JSON a form."""
+async def read_body(request: Request) -> bytearray:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_BODY_BYTES:
             raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES} bytes")
+    return body
+
+
+async def read_json(request: Request, *, empty: Any = None) -> Any:
+    """Whatever the content type says, since `curl -d` calls JSON a form."""
+    body = await read_body(request)
     if not body and empty is not None:
         return empty
     try:

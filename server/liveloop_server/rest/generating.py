@@ -1,17 +1,16 @@
 """Sending a generation, for as long as its client listens."""
 
-import asyncio
 import logging
 
-from fastapi import Response
 from pydantic_core import to_json
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Send
 
 from liveloop_server.language.generation import generate
 from liveloop_server.language.replies import Json, Reply
 from liveloop_server.language.requests import SamplingRequest
 from liveloop_server.language.responses.reply import ResponsesReply
 from liveloop_server.rest.errors import explain
+from liveloop_server.rest.listening import WhileHeard, send_json
 from liveloop_server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -23,44 +22,18 @@ _STREAM_HEADERS = [
 ]
 
 
-class Generating(Response):
-    """The work happens while the response is sent, so that only what was sent counts as delivered."""
-
+class Generating(WhileHeard):
     def __init__(
         self, service: Service, request: SamplingRequest, reply: type[Reply | ResponsesReply]
     ) -> None:
         super().__init__()
         self._service, self._request, self._reply = service, request, reply
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # The body has been read, so the next message can only be the disconnection, or the reply's end.
-        hang_up = asyncio.ensure_future(receive())
-
-        async def send_if_heard(message: Message) -> None:
-            """A send to a closed connection returns as if all were well."""
-            await send(message)
-            await asyncio.sleep(0)
-            if hang_up.done():
-                raise asyncio.CancelledError
-
-        work = asyncio.create_task(self._work(send_if_heard, send))
-        try:
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            hang_up.cancel()
-            work.cancel()
-            await asyncio.wait([work])
-        if not work.cancelled():
-            work.result()
-
-    async def _work(self, send: Send, send_last: Send) -> None:
+    async def work(self, send: Send, send_last: Send) -> None:
         async with generate(self._service, self._request) as generation:
             reply = self._reply(generation)
             if not self._request.stream:
-                body = to_json(await reply.whole())
-                headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-                await send({"type": "http.response.start", "status": 200, "headers": headers})
-                await send_last({"type": "http.response.body", "body": body})
+                await send_json(send, send_last, to_json(await reply.whole()))
                 generation.rollout.mark_delivered()
                 return
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

@@ -1,5 +1,6 @@
 """The routes under /v1."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -21,17 +22,26 @@ _MISTAKES = ("unknown_name", "missing_index", "belongs_in_next_step", "not_corre
 def inference_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
-    async def refuse_text(request: Request) -> None:
-        body = await read_json(request)
-        service.resolve_language(str(body.get("model", "") if isinstance(body, dict) else ""))
+    def refuse(resolve: Callable[[str], object], *paths: str) -> None:
+        async def say_why(request: Request) -> None:
+            body = await read_json(request)
+            resolve(str(body.get("model", "") if isinstance(body, dict) else ""))
+
+        for path in paths:
+            router.post(path, include_in_schema=False)(say_why)
 
     if service.has_language:
         from liveloop_server.rest.text_routes import add_text_routes
 
         add_text_routes(router, service)
     else:
-        for path in ("/chat/completions", "/completions", "/responses"):
-            router.post(path, include_in_schema=False)(refuse_text)
+        refuse(service.resolve_language, "/chat/completions", "/completions", "/responses")
+    if service.has_media:
+        from liveloop_server.rest.media_routes import add_media_routes
+
+        add_media_routes(router, service)
+    else:
+        refuse(service.resolve_media, "/images/generations", "/videos")
 
     @router.post("/policies/{policy}/act", openapi_extra=takes(ActBody))
     async def act(policy: str, request: Request) -> Response:

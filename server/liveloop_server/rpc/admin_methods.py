@@ -9,16 +9,14 @@ from google.protobuf.message import Message
 
 from liveloop_core.errors import InvalidRequest
 from liveloop_proto.v1 import admin_pb2 as pb
-from liveloop_server import admin, transfer
+from liveloop_server import admin, inferences, releasing, transfer
 from liveloop_server.admin import MAX_VERSIONS_LISTED
 from liveloop_server.rpc.calls import Call, Method
 from liveloop_server.rpc.errors import TooLarge
-from liveloop_server.rpc.messages import Json, read, write
+from liveloop_server.rpc.messages import CHUNK_BYTES, Json, read, write
 from liveloop_server.service import Service
 
 T = TypeVar("T")
-
-CHUNK_BYTES = 1 << 20
 
 
 def admin_methods(service: Service) -> dict[str, Method]:
@@ -39,16 +37,17 @@ def admin_methods(service: Service) -> dict[str, Method]:
         return admin.events(service.find(fields.pop("policy", "")), **fields)
 
     def inference(request: pb.GetInferenceRequest) -> Json:
-        return admin.inference(service, request.id)
+        return inferences.look_up(service, request.id)
 
     def reload(request: pb.ReloadRequest) -> Json:
-        return admin.reload(service.find(request.policy), _version(request))
+        return releasing.reload(service.find(request.policy), _version(request))
 
     def rollback(request: pb.RollbackRequest) -> Json:
-        return admin.rollback(service.find(request.policy), read(request).get("to"))
+        fields = read(request)
+        return releasing.rollback(service.find(fields.pop("policy", "")), **fields)
 
     def resume(request: pb.ResumeRequest) -> Json:
-        return admin.resume(service.find(request.policy))
+        return releasing.resume(service.find(request.policy))
 
     async def import_version(first: pb.ImportVersionRequest, call: Call) -> Message:
         policy = service.find(first.policy)

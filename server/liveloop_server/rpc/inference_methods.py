@@ -4,6 +4,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from liveloop_core.errors import NotFound
 from liveloop_proto.v1 import inference_pb2 as pb
 from liveloop_server.policy import Policy
 from liveloop_server.rewards import check_rewards, take_rewards
@@ -37,6 +38,7 @@ def inference_methods(service: Service) -> dict[str, Method]:
 
     return {
         **_text_methods(service),
+        **_media_methods(service),
         "Act": act,
         "SendRewards": send_rewards,
         "ListModels": list_models,
@@ -53,6 +55,21 @@ def _text_methods(service: Service) -> dict[str, Method]:
     from liveloop_server.rpc.text_methods import text_methods
 
     return text_methods(service)
+
+
+def _media_methods(service: Service) -> dict[str, Method]:
+    async def refuse(request: Any, _: Call) -> None:
+        if isinstance(request, pb.MediaRequest):
+            service.resolve_media(request.model)
+        raise NotFound("no such video: this server makes none", param="id")
+
+    if not service.has_media:
+        return dict.fromkeys(
+            ("GenerateImages", "CreateVideo", "GetVideo", "CancelVideo", "DownloadVideo"), refuse
+        )
+    from liveloop_server.rpc.media_methods import media_methods
+
+    return media_methods(service)
 
 
 def _model(policy: Policy) -> pb.Model:

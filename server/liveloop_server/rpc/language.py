@@ -2,8 +2,8 @@
 
 from liveloop_core.errors import InvalidRequest
 from liveloop_proto.v1 import inference_pb2 as pb
-from liveloop_server.language.requests import ChatRequest, CompletionRequest, Metadata
-from liveloop_server.rpc.messages import Json, read
+from liveloop_server.language.requests import ChatRequest, CompletionRequest
+from liveloop_server.rpc.messages import Json, read_with_metadata
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
@@ -30,26 +30,13 @@ def completion_request(message: pb.CompletionRequest, stream: bool) -> Completio
 
 
 def _text_request(message: pb.ChatRequest | pb.CompletionRequest, stream: bool) -> Json:
-    fields = read(message)
-    if message.metadata.episode_end == pb.RequestMetadata.TERMINATED:
-        fields["metadata"]["episode_end"] = "true"
-    if message.metadata.extra_json:
-        fields["metadata"] |= _own_keys(fields["metadata"].pop("extra"))
+    fields = read_with_metadata(message)
     wanted = fields.pop("response_format", {})
     if "json_schema" in wanted:
         fields["response_format"] = {"type": "json_schema"} | wanted
     elif wanted.get("json_object"):
         fields["response_format"] = {"type": "json_object"}
     return fields | (_STREAMED if stream else {})
-
-
-def _own_keys(extra: object) -> Json:
-    param = "metadata.extra_json"
-    if not isinstance(extra, dict):
-        raise InvalidRequest(f"{param} must be a JSON object", param=param)
-    if taken := sorted(extra.keys() & Metadata.model_fields.keys()):
-        raise InvalidRequest(f"{param} may not hold {taken[0]}, which has a field of its own", param=param)
-    return extra
 
 
 def _message(fields: Json, at: int) -> Json:

@@ -9,10 +9,13 @@ from google.protobuf.message import Message
 from pydantic_core import from_json
 
 from liveloop_core.errors import InvalidRequest
+from liveloop_proto.v1 import inference_pb2 as pb
+from liveloop_server.metadata import Metadata
 
 Json = dict[str, Any]
 M = TypeVar("M", bound=Message)
 
+CHUNK_BYTES = 1 << 20  # of a file in a stream
 _AS_TEXT = "_json"
 
 
@@ -23,12 +26,30 @@ def read(message: Message, place: str = "") -> Json:
         param = f"{place}{field.name}"
         if field.message_type and field.message_type.GetOptions().map_entry:
             value = {str(key): item for key, item in value.items()}
-        elif isinstance(value, Message | str | int | float):
+        elif isinstance(value, Message | str | bytes | int | float):
             value = _read_one(field, value, param)
         else:
             value = [_read_one(field, item, f"{param}.{at}") for at, item in enumerate(value)]
         fields[field.name.removesuffix(_AS_TEXT)] = value
     return fields
+
+
+def read_with_metadata(message: pb.ChatRequest | pb.CompletionRequest | pb.MediaRequest) -> Json:
+    fields = read(message)
+    if message.metadata.episode_end == pb.RequestMetadata.TERMINATED:
+        fields["metadata"]["episode_end"] = "true"
+    if message.metadata.extra_json:
+        fields["metadata"] |= _own_keys(fields["metadata"].pop("extra"))
+    return fields
+
+
+def _own_keys(extra: object) -> Json:
+    param = "metadata.extra_json"
+    if not isinstance(extra, dict):
+        raise InvalidRequest(f"{param} must be a JSON object", param=param)
+    if taken := sorted(extra.keys() & Metadata.model_fields.keys()):
+        raise InvalidRequest(f"{param} may not hold {taken[0]}, which has a field of its own", param=param)
+    return extra
 
 
 def _read_one(field: FieldDescriptor, value: Any, param: str) -> Any:

@@ -24,5 +24,6 @@ ALGORITHMS = {
     "vtrace": Algorithm("vtrace", losses.corrected_gradient),
     "cispo": Algorithm("group", losses.cispo),
     "gspo": Algorithm("group", losses.gspo, weighs_answers_alike=True),
+    "flow_grpo": Algorithm("group", losses.clipped_surrogate),
     "hindsight": Algorithm("batch", losses.cispo),  # it has only supervised rows, which use neither
 }

@@ -13,12 +13,14 @@ from redis import RedisError, ResponseError
 
 from liveloop_core.config import FunctionConfig, JudgeConfig, RewardsConfig
 from liveloop_core.connection import entry_time_ms, server_time_ms
+from liveloop_core.errors import BadVersion
 from liveloop_core.extras import JOB_MS, ask_for_extras
 from liveloop_core.formats import decode
-from liveloop_core.grading import Failure, Grade, Json, enter_grades, read_transcript
+from liveloop_core.grading import Failure, Grade, Json, enter_grades, read_transcript, with_media
 from liveloop_core.keys import GRADERS_GROUP
 from liveloop_core.log import Log
 from liveloop_core.slots import slot_field
+from liveloop_core.store import Store
 from liveloop_core.transaction import Change, LeaseLost
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_proto.v1.record_pb2 import Output, Record, RecordBatch
@@ -44,7 +46,7 @@ class Grader(Protocol):
 
 
 @contextmanager
-def grading(lease: Lease, instance: str, config: RewardsConfig) -> Iterator[None]:
+def grading(lease: Lease, instance: str, config: RewardsConfig, store: Store | None = None) -> Iterator[None]:
     """Grade on a thread while the block runs. What is under way at its end is graded again next time."""
     if not config.graders:
         with suppress(ResponseError):  # a group that nobody reads would keep the stream from being trimmed
@@ -52,7 +54,7 @@ def grading(lease: Lease, instance: str, config: RewardsConfig) -> Iterator[None
         lease.client.delete(lease.keys.unfilled)
         yield
         return
-    consumer = _Consumer(lease, instance, config)
+    consumer = _Consumer(lease, instance, config, store)
     consumer.join_stream()  # before the join can trim what is still to be graded
     thread = threading.Thread(target=consumer.run, name=f"{instance}-graders")
     thread.start()
@@ -64,8 +66,8 @@ def grading(lease: Lease, instance: str, config: RewardsConfig) -> Iterator[None
 
 
 class _Consumer:
-    def __init__(self, lease: Lease, instance: str, config: RewardsConfig) -> None:
-        self.ended = threading.Event()
+    def __init__(self, lease: Lease, instance: str, config: RewardsConfig, store: Store | None) -> None:
+        self.ended, self._store = threading.Event(), store  # which holds pictures
         self._lease, self._client, self._keys = lease, lease.client, lease.keys
         self._instance, self._config, self._log = instance, config, Log(lease.client)
         self._graders: dict[str, Grader] = {}
@@ -164,7 +166,9 @@ class _Consumer:
             return {name: dict.fromkeys(choices, _BEHIND) for name in self._graders}
         try:
             answers = read_transcript(record)
-        except (ValueError, LookupError, TypeError) as error:
+            if self._store and any(output.diffusion.media_type for output in record.outputs):
+                answers = await asyncio.to_thread(with_media, answers, record, self._store)
+        except (ValueError, LookupError, TypeError, BadVersion, OSError) as error:
             return {name: dict.fromkeys(choices, Failure(str(error))) for name in self._graders}
         async with asyncio.TaskGroup() as tasks:
             calls = {

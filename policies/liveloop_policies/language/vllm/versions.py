@@ -18,9 +18,10 @@ import safetensors.torch
 import torch
 
 from liveloop_core.errors import BadVersion, Unavailable
+from liveloop_policies.adapters import adapted_layers, tensor_name
 from liveloop_policies.language import full
 from liveloop_policies.language.checkpoint import Checkpoint
-from liveloop_policies.language.lora import adaptable_layers, adapted_layers, tensor_name
+from liveloop_policies.language.lora import adaptable_layers
 from liveloop_policies.language.vllm.process import EngineProcess
 from liveloop_policies.language.vllm.worker import checksum
 from liveloop_policies.weights import ComponentWeights, Tensors

@@ -1,0 +1,218 @@
+"""The client for asyncio."""
+
+import asyncio
+import os
+import threading
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing, closing
+from pathlib import Path
+from typing import Any, Self, TypeVar, Unpack
+
+from liveloop._carried import Carried
+from liveloop._connecting import (
+    PASSING,
+    RETRY_PAUSES,
+    connect,
+    connect_async,
+    download_version,
+    download_video,
+    upload_version,
+)
+from liveloop._transport import Call, Target
+from liveloop._types import (
+    Acted,
+    Answer,
+    Delta,
+    Images,
+    Json,
+    LiveloopError,
+    MediaOptions,
+    Messages,
+    Options,
+    Receipt,
+    RewardItem,
+    Step,
+    Video,
+)
+from liveloop._wire import (
+    call,
+    chat_call,
+    complete_call,
+    media_call,
+    read_acted,
+    read_answer,
+    read_deltas,
+    read_images,
+    read_receipts,
+    read_video,
+    reward_calls,
+    reward_item,
+    video_pauses,
+)
+
+T = TypeVar("T")
+
+
+class AsyncClient:
+    """`Client`, for asyncio."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        timeout: float = 600.0,
+    ) -> None:
+        self._target = Target(url, api_key, admin_key, timeout)
+        self._transport, self._carried = connect_async(self._target), Carried()
+
+    async def chat(self, model: str, messages: Messages, **options: Unpack[Options]) -> Answer:
+        return read_answer(await self._transport.send(chat_call(model, messages, options)))
+
+    async def complete(self, model: str, prompt: str | Sequence[int], **options: Unpack[Options]) -> Answer:
+        return read_answer(await self._transport.send(complete_call(model, prompt, options)))
+
+    def stream_chat(
+        self, model: str, messages: Messages, **options: Unpack[Options]
+    ) -> AsyncGenerator[Delta, None]:
+        """Closing the generator stops the generation."""
+        return self._stream(chat_call(model, messages, options))
+
+    def stream_complete(
+        self, model: str, prompt: str | Sequence[int], **options: Unpack[Options]
+    ) -> AsyncGenerator[Delta, None]:
+        return self._stream(complete_call(model, prompt, options))
+
+    async def act(self, policy: str, steps: Sequence[Step], *, capture: bool = True) -> Acted:
+        """A step that is refused raises nothing: its answer holds the error."""
+        request = call("Act", policy=policy, steps=self._carried.attach(policy, steps), capture=capture)
+        return self._carried.keep(policy, steps, read_acted(await self._transport.send(request)))
+
+    async def generate_images(self, model: str, prompt: str = "", **options: Unpack[MediaOptions]) -> Images:
+        return read_images(await self._transport.send(media_call("GenerateImages", model, prompt, options)))
+
+    async def create_video(self, model: str, prompt: str = "", **options: Unpack[MediaOptions]) -> Video:
+        """Starts a job, and returns at once."""
+        return read_video(await self._transport.send(media_call("CreateVideo", model, prompt, options)))
+
+    async def video(self, id: str, *, wait: bool = False) -> Video:
+        """With `wait`, once the job has ended."""
+        pauses = video_pauses()
+        while not (job := read_video(await self._transport.send(call("GetVideo", id=id)))).has_ended and wait:
+            await asyncio.sleep(next(pauses))
+        return job
+
+    async def cancel_video(self, id: str) -> Video:
+        return read_video(await self._transport.send(call("CancelVideo", id=id)))
+
+    async def video_content(self, id: str, *, index: int = 0) -> bytes:
+        """The MP4 file of a job that has completed."""
+        return await self._transfer(download_video, id, index)
+
+    async def reward(
+        self, id: str, value: float, *, name: str | None = None, index: int | None = None
+    ) -> Receipt:
+        """A reward that cannot count raises nothing: its receipt says so."""
+        return await self._reward(id=id, value=value, name=name, index=index)
+
+    async def reward_episode(
+        self, policy: str, episode_id: str, value: float, *, name: str | None = None
+    ) -> Receipt:
+        return await self._reward(policy=policy, episode_id=episode_id, value=value, name=name)
+
+    async def pick(self, id: str, chosen: int, *, shown: Sequence[int] | None = None) -> Receipt:
+        return await self._reward(id=id, chosen=chosen, shown=shown)
+
+    async def correct(self, id: str, correction: str, *, index: int | None = None) -> Receipt:
+        """The answer's text as its user fixed it."""
+        return await self._reward(id=id, correction=correction, index=index)
+
+    async def discard(self, id: str, *, index: int | None = None) -> Receipt:
+        """The answer was never shown, so its silence means nothing."""
+        return await self._reward(id=id, discard=True, index=index)
+
+    async def rewards(self, items: Sequence[RewardItem]) -> list[Receipt]:
+        replies = [await self._send_until_heard(request) for request in reward_calls(items)]
+        return [receipt for reply in replies for receipt in read_receipts(reply)]
+
+    async def policies(self) -> list[Json]:
+        """The status of every policy."""
+        return list((await self._transport.send(call("ListPolicies")))["policies"])
+
+    async def status(self, policy: str) -> Json:
+        return dict(await self._transport.send(call("GetPolicy", policy=policy)))
+
+    async def versions(
+        self, policy: str, *, limit: int | None = None, before: int | None = None
+    ) -> list[Json]:
+        request = call("ListVersions", policy=policy, limit=limit, before=before)
+        return list((await self._transport.send(request))["versions"])
+
+    async def events(self, policy: str, *, after: str | None = None, limit: int | None = None) -> list[Json]:
+        """The trainer's optimiser steps, oldest first: those after an event's id, or else the newest."""
+        request = call("ListEvents", policy=policy, after=after, limit=limit)
+        return list((await self._transport.send(request))["events"])
+
+    async def inference(self, id: str) -> Json:
+        return dict(await self._transport.send(call("GetInference", id=id)))
+
+    async def reload(self, policy: str, version: int) -> Json:
+        return dict(await self._transport.send(call("Reload", policy=policy, version=version)))
+
+    async def rollback(self, policy: str, *, to: int | None = None, stage: str | None = None) -> Json:
+        return dict(await self._transport.send(call("Rollback", policy=policy, to=to, stage=stage)))
+
+    async def resume(self, policy: str) -> Json:
+        return dict(await self._transport.send(call("Resume", policy=policy)))
+
+    async def import_version(self, policy: str, folder: str | os.PathLike[str]) -> Json:
+        """Store a PEFT adapter or a checkpoint as the policy's next version."""
+        return await self._transfer(upload_version, policy, Path(folder))
+
+    async def export_version(
+        self, policy: str, version: int, folder: str | os.PathLike[str], *, merged: bool = False
+    ) -> list[Path]:
+        """Write a version into a new or empty folder, and return its files."""
+        return await self._transfer(download_version, policy, version, Path(folder), merged)
+
+    async def aclose(self) -> None:
+        await self._transport.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def _reward(self, **fields: Any) -> Receipt:
+        return (await self.rewards([reward_item(**fields)]))[0]
+
+    async def _send_until_heard(self, request: Call) -> Any:
+        for pause in RETRY_PAUSES:
+            try:
+                return await self._transport.send(request)
+            except LiveloopError as error:
+                if error.status not in PASSING:
+                    raise
+            await asyncio.sleep(pause)
+        return await self._transport.send(request)
+
+    async def _stream(self, request: Call) -> AsyncGenerator[Delta, None]:
+        async with aclosing(self._transport.stream(request)) as chunks:
+            async for chunk in chunks:
+                for delta in read_deltas(chunk):
+                    yield delta
+
+    async def _transfer(self, move: Callable[..., T], *arguments: Any) -> T:
+        """Files block, so a transfer has a thread and a connection of its own."""
+        given_up = threading.Event()
+
+        def work() -> T:
+            with closing(connect(self._target)) as transport:
+                return move(transport, given_up, *arguments)
+
+        try:
+            return await asyncio.to_thread(work)
+        finally:
+            given_up.set()

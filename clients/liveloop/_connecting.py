@@ -1,0 +1,63 @@
+"""What both clients do with a transport: choose one, try it again, and move files through it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import takewhile
+from pathlib import Path
+
+from liveloop._archives import Archive, unpack
+from liveloop._rest import AsyncRest, Rest
+from liveloop._transport import AsyncTransport, Target, Transport
+from liveloop._types import (
+    Json,
+    LiveloopError,
+)
+from liveloop._wire import (
+    call,
+)
+
+# Only rewards are sent again, since only they are safe to repeat.
+RETRY_PAUSES = (0.2, 1.0, 2.0)
+PASSING = (None, 429, 502, 503, 504)
+
+
+def connect(target: Target) -> Transport:
+    if not target.is_grpc:
+        return Rest(target)
+    with _needing_grpc():
+        from liveloop._grpc import Grpc
+    return Grpc(target)
+
+
+def connect_async(target: Target) -> AsyncTransport:
+    if not target.is_grpc:
+        return AsyncRest(target)
+    with _needing_grpc():
+        from liveloop._grpc import AsyncGrpc
+    return AsyncGrpc(target)
+
+
+@contextmanager
+def _needing_grpc() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise LiveloopError(f"a grpc:// URL needs {error.name}: install liveloop[grpc]") from None
+
+
+def upload_version(transport: Transport, given_up: threading.Event, policy: str, folder: Path) -> Json:
+    return transport.upload(call("ImportVersion", policy=policy), Archive(folder, given_up))
+
+
+def download_version(
+    transport: Transport, given_up: threading.Event, policy: str, version: int, folder: Path, merged: bool
+) -> list[Path]:
+    request = call("ExportVersion", policy=policy, version=version, merged=merged)
+    with closing(transport.download(request)) as chunks:
+        return unpack(chunks, folder, given_up)
+
+
+def download_video(transport: Transport, given_up: threading.Event, id: str, index: int) -> bytes:
+    with closing(transport.download(call("DownloadVideo", id=id, index=index))) as chunks:
+        return b"".join(takewhile(lambda _: not given_up.is_set(), chunks))

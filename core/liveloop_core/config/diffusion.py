@@ -1,0 +1,182 @@
+"""The tables of a diffusion policy, and of a workflow of them."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from liveloop_core.config.policies import CaptureConfig, PolicyConfig
+from liveloop_core.config.section import Section
+from liveloop_core.config.train import UpdateConfig
+
+SIZE = r"^[1-9][0-9]{0,4}x[1-9][0-9]{0,4}$"
+MAX_STAGES = 8
+
+_SHARED_TABLES = ("train", "release")
+
+
+class MediaCaptureConfig(CaptureConfig):
+    disk_gib: float = Field(20.0, ge=0.001)
+    """What latents and pictures may take in the store, and finished videos as much again. Past it the oldest
+    go."""
+
+
+class ShareConfig(Section):
+    share: float = Field(1.0, ge=0, le=1)
+    """The share of requests that takes stochastic steps, and so can be trained on. The rest is the stock
+    pipeline's, bit for bit."""
+
+
+class NoiseConfig(ShareConfig):
+    rule: Literal["auto", "cps", "sde", "ddim"] = "auto"
+    """How [noise enters a step](diffusion-training.md#stochastic-steps). `auto` is `cps` for flow matching,
+    else `ddim`."""
+    noise: float | None = Field(None, gt=0, le=1)
+    """η. Unset: 0.8 for `cps`, 0.7 for `sde` and 1 for `ddim`."""
+    window: list[Annotated[int, Field(ge=0)]] = Field([0, 3], min_length=2, max_length=2)
+    """The first stochastic step, counted from 0, and the one after the last."""
+
+    @field_validator("window")
+    @classmethod
+    def _holds_a_step(cls, window: list[int]) -> list[int]:
+        if window[0] >= window[1]:
+            raise ValueError("must hold a step: [0, 3] is the steps 0, 1 and 2")
+        return window
+
+
+class DiffusionTrainConfig(UpdateConfig):
+    algorithm: Literal["flow_grpo", "grpo", "reinforce"] = "flow_grpo"
+    """See [training](diffusion-training.md#updates)."""
+    batch_size: int = Field(32, ge=2, le=65536)
+    """Rewarded pictures or videos per update."""
+    learning_rate: float = Field(1e-4, ge=0)
+    """For Adam. The default is a tenth of this with `lora_rank = 0`. At 0 the trainer only audits and
+    reports."""
+    clip_range: float = Field(1e-3, gt=0, lt=1)
+    """How far from 1 a ratio still earns its advantage, in an update of several steps. It is narrow because
+    a log-probability is a mean over the latent."""
+    kl_mask: float = Field(0.5, gt=0)
+    """A step whose KL per element from its behaviour policy passes this is left out as stale."""
+    lora_rank: int = Field(16, ge=0, le=512)
+    """The rank of the adapter on the denoiser's linear layers; its alpha is twice this. 0 trains the weights
+    themselves."""
+    layers: str = Field("", max_length=1024)
+    """A regular expression. Only the layers whose names it is found in are trained."""
+    micro_batch_steps: int = Field(1, ge=1, le=4096)
+    """Denoising steps whose activations are in memory at once. More is faster for a small model."""
+    gradient_checkpointing: bool = True
+    """Compute a block's activations again for the backward pass, in place of keeping them."""
+    entropy_bonus: float = Field(0.0, ge=0, le=0, exclude=True)
+    correction_loss: Literal["supervised"] = Field("supervised", exclude=True)
+
+    @field_validator("layers")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}") from None
+        return pattern
+
+    @model_validator(mode="before")
+    @classmethod
+    def _slow_down_for_full_weights(cls, data: Any) -> Any:
+        is_full = isinstance(data, dict) and data.get("lora_rank") == 0
+        return {"learning_rate": 1e-5} | data if is_full else data
+
+
+class MediaConfig(PolicyConfig):
+    """What makes pictures or videos."""
+
+    max_choices: int = Field(16, ge=1, le=128)
+    """The largest `n`."""
+    max_running: int = Field(4, ge=1, le=256)
+    """Requests under way at once. They take turns on the model, a denoising step each."""
+    max_queue: int = Field(64, ge=0)
+    """Requests that may wait beyond those. Further ones get a 429."""
+    capture: MediaCaptureConfig = MediaCaptureConfig()
+    train: DiffusionTrainConfig = DiffusionTrainConfig()
+    explore: ShareConfig = ShareConfig()
+
+    @model_validator(mode="after")
+    def _refuse_judges(self) -> Self:
+        if self.rewards.judges:
+            raise ValueError("a judge reads text, so pictures need a reward function")
+        return self
+
+
+class DiffusionConfig(MediaConfig):
+    kind: Literal["diffusion"]
+    """The model family."""
+    model: str = Field(min_length=1)
+    """A hub id, or a folder, of a diffusers pipeline with safetensors weights."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 on a GPU that has it, else float32."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """`auto` (CUDA, else MPS, else the CPU), `cpu`, `mps`, `cuda` or `cuda:N`."""
+    size: str | None = Field(None, pattern=SIZE)
+    """`WIDTHxHEIGHT`. This and the next three are for requests that leave them out. Unset: the pipeline's."""
+    steps: int | None = Field(None, ge=1)
+    """Denoising steps."""
+    guidance_scale: float | None = Field(None, ge=0, le=100)
+    """As the pipeline understands it."""
+    frames: int | None = Field(None, ge=1)
+    """Of a video."""
+    fps: int = Field(16, ge=1, le=240)
+    """The rate at which a video plays."""
+    arguments: dict[str, JsonValue] = Field({}, max_length=64)
+    """Further arguments of the pipeline's call, such as `max_sequence_length` or `true_cfg_scale`."""
+    max_pixels: int = Field(2048 * 2048, ge=1)
+    """Of a picture or a frame."""
+    max_frames: int = Field(161, ge=1)
+    """Of a video."""
+    max_steps: int = Field(200, ge=1, le=1000)
+    """Of a request."""
+    explore: NoiseConfig = NoiseConfig()
+
+    @property
+    def has_large_versions(self) -> bool:
+        return not self.train.lora_rank
+
+
+class WorkflowConfig(MediaConfig):
+    kind: Literal["workflow"]
+    """A chain of diffusion policies."""
+    stages: list[str] = Field(min_length=2, max_length=MAX_STAGES)
+    """Their names. Each after the first starts from the picture that the one before made."""
+    frozen: list[str] = Field([], max_length=MAX_STAGES)
+    """Stages that take no stochastic steps here, and that this workflow's rewards do not train."""
+
+    @property
+    def trained_stages(self) -> list[str]:
+        return [name for name in self.stages if name not in self.frozen]
+
+    @model_validator(mode="after")
+    def _check_stages(self) -> Self:
+        if len(set(self.stages)) < len(self.stages):
+            raise ValueError("stages names a policy twice")
+        if strangers := [name for name in self.frozen if name not in self.stages]:
+            raise ValueError(f"frozen names {strangers[0]!r:.80}, which is not among the stages")
+        return self
+
+
+def hand_down(tables: dict[str, Any]) -> dict[str, Any]:
+    """Give each stage the keys of its workflow's `train` and `release` that it does not set itself."""
+    handed: dict[tuple[str, str], dict[str, Any]] = {}
+    for table in tables.values():
+        stages = table.get("stages") if isinstance(table, dict) and table.get("kind") == "workflow" else None
+        for stage in stages if isinstance(stages, list) else ():
+            its_table = tables.get(stage) if isinstance(stage, str) else None
+            for name in _SHARED_TABLES if isinstance(its_table, dict) else ():
+                given, own = table.get(name, {}), tables[stage].get(name, {})
+                if isinstance(given, dict) and isinstance(own, dict):
+                    known = handed.setdefault((stage, name), {})
+                    for key in given.keys() - own.keys():
+                        if known.setdefault(key, given[key]) != given[key]:
+                            raise ValueError(f"two workflows give {stage} another {name}.{key}: set it there")
+    tables = dict(tables)
+    for (stage, name), keys in handed.items():
+        tables[stage] = tables[stage] | {name: keys | tables[stage].get(name, {})}
+    return tables

@@ -1,0 +1,169 @@
+"""The server's side of a diffusion policy."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from liveloop_core.config import DiffusionConfig
+from liveloop_core.errors import ConfigError
+from liveloop_policies.diffusion import exchange
+from liveloop_policies.diffusion.abilities import Abilities, Plan
+from liveloop_policies.diffusion.checkpoint import Checkpoint, tensors_of
+from liveloop_policies.diffusion.denoiser import Denoiser, require_denoisers
+from liveloop_policies.diffusion.media import Frames
+from liveloop_policies.diffusion.probes import reproduce
+from liveloop_policies.diffusion.stepping import Call, Exploring, Stepper
+from liveloop_policies.diffusion.transitions import Rule
+from liveloop_policies.diffusion.turns import Turns
+from liveloop_policies.weights import ComponentWeights, Tensors, Weights
+from liveloop_proto.v1.record_pb2 import Output, Record
+
+
+@dataclass(frozen=True)
+class Run:
+    """One picture or video. A pipeline is never given a batch, so no run depends on what runs beside it."""
+
+    plan: Plan
+    weights: Weights
+    seed: int  # of the pipeline's own generator
+    noise_seed: int | None = None  # of the stochastic steps; None: there are none
+    image: Image.Image | None = None
+    can_wait: bool = False
+    on_step: Callable[[], None] = lambda: None  # may raise, to end the run
+
+
+class DiffusionSampler:
+    holds_one_version = False
+    is_ready = True
+
+    def __init__(self, config: DiffusionConfig) -> None:
+        self._checkpoint = checkpoint = Checkpoint(config)
+        self.base, self.components, self.dtype = checkpoint.base, checkpoint.components, checkpoint.dtype
+        self.pipeline = checkpoint.load_pipeline()
+        self._models = {name: getattr(self.pipeline, name) for name in checkpoint.denoisers}
+        try:
+            self.abilities = Abilities(self.pipeline, next(iter(self._models.values())), config)
+            self.rule = Rule(config.explore, self.pipeline.scheduler)
+        except ConfigError as error:
+            raise ConfigError(f"cannot serve {config.model}: {error}") from None
+        self.parameter_count: int = sum(model.num_parameters() for model in self._models.values())
+        self._denoisers = {name: Denoiser(model) for name, model in self._models.items()}
+        self._takes_full = config.has_large_versions
+        self._allowed_gap = math.sqrt(2 * (config.train.parity_kl or 0))
+        self._held: dict[int, Weights] = {}
+        self._turns = Turns()
+        # These belong to whoever has the turn.
+        self._stepper: Stepper | None = None
+        self._written: dict[str, Tensors | None] = {}  # the full weights in each model; None: its own
+        self._originals: dict[str, Tensors] = {}
+        for name, model in self._models.items():
+            model.register_forward_hook(partial(self._note_call, name), with_kwargs=True)
+
+    def held(self, version: int) -> Weights:
+        """For a `Run`, which can go on with them after the version is unloaded."""
+        return self._held[version]
+
+    def generate(self, run: Run) -> tuple[Frames, Output]:
+        """Blocks. Any number of threads may call it."""
+
+        def after_step() -> None:
+            run.on_step()
+            self._turns.let_others_go(run.can_wait)
+            self._use(run.weights, stepper)
+
+        stepper = Stepper(self._exploring(run), after_step)
+        arguments = run.plan.arguments | ({"image": run.image} if self.abilities.needs_image else {})
+        # On the CPU, so that a seed gives the same noise on any device.
+        generator = torch.Generator().manual_seed(run.seed)
+        with self._turn(run.weights, stepper, run.can_wait):
+            pipeline = copy.copy(self.pipeline)  # it keeps a call's settings in its attributes
+            with stepper.scheduler_like(pipeline.scheduler) as scheduler:
+                vars(pipeline)["scheduler"] = scheduler
+                made = pipeline(**arguments, generator=generator, output_type="np")[0][0]
+        if not np.isfinite(made).all():
+            raise FloatingPointError("the model gave pixels that are not finite")
+        frames = (made * 255).round().astype(np.uint8)
+        return frames if self.abilities.makes_video else frames[None], stepper.output
+
+    def base_tensors(self, component: str, dtype: str) -> Tensors:
+        return self._checkpoint.base_tensors(component, dtype)
+
+    def stage(self, weights: Weights) -> Weights:
+        require_denoisers(weights, self._denoisers)
+        staged = {}
+        for name, part in weights.components.items():
+            self._denoisers[name].check(part, self._takes_full)
+            staged[name] = part if part.lora is None else self._on_device(part)
+        return replace(weights, components=staged)
+
+    def load(self, weights: Weights, probes: Sequence[Record]) -> None:
+        for probe in probes:
+            with self._turn(weights):
+                reproduce(self._models, probe, self.dtype, self._allowed_gap)
+        self._held[weights.version] = weights
+
+    def unload(self, version: int) -> None:
+        del self._held[version]
+
+    def read_folder(self, folder: Path) -> dict[str, ComponentWeights]:
+        found = exchange.read_folder(self._denoisers, folder)
+        for name, part in found.items():
+            self._denoisers[name].check(part, self._takes_full)
+        return found
+
+    def write_folder(self, weights: Weights, folder: Path, merged: bool) -> None:
+        exchange.write_folder(self._checkpoint, self._denoisers, weights, folder, merged)
+
+    def close(self) -> None:
+        self._held.clear()
+
+    def _exploring(self, run: Run) -> Exploring | None:
+        if run.noise_seed is None:
+            return None
+        noise = torch.Generator().manual_seed(run.noise_seed)
+        return Exploring(self.rule, noise, self.abilities.guidances(run.plan))
+
+    @contextmanager
+    def _turn(
+        self, weights: Weights, stepper: Stepper | None = None, can_wait: bool = False
+    ) -> Iterator[None]:
+        self._turns.take(can_wait)
+        try:
+            self._use(weights, stepper)
+            yield
+        finally:
+            self._stepper = None
+            self._turns.give_up()
+
+    def _use(self, weights: Weights, stepper: Stepper | None) -> None:
+        self._stepper = stepper
+        for name, denoiser in self._denoisers.items():
+            part = weights.components.get(name)
+            denoiser.adapter = part if part and part.lora is not None else None
+            full = part.tensors if part and part.lora is None else None
+            if full is not self._written.get(name):
+                if name not in self._originals:
+                    self._originals[name] = tensors_of(denoiser.model)
+                self._written[name] = {}  # neither the old nor the new, should the copy fail
+                denoiser.write(full or self._originals[name])
+                self._written[name] = full
+
+    def _on_device(self, adapter: ComponentWeights) -> ComponentWeights:
+        tensors = {name: tensor.to(self._checkpoint.device) for name, tensor in adapter.tensors.items()}
+        return replace(adapter, tensors=tensors)
+
+    def _note_call(
+        self, name: str, _: Any, given: tuple[Any, ...], named: dict[str, Any], output: Any
+    ) -> None:
+        if self._stepper:
+            arguments = {str(at): value for at, value in enumerate(given)} | named
+            self._stepper.calls.append(Call(name, arguments, output[0]))

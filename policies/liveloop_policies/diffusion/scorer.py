@@ -1,0 +1,169 @@
+"""The trainer's side of a diffusion policy. It holds only the denoisers."""
+
+import json
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+
+import torch
+from torch.nn.functional import pad
+
+from liveloop_core.config import DiffusionConfig
+from liveloop_core.store import Store
+from liveloop_policies.diffusion.checkpoint import Checkpoint
+from liveloop_policies.diffusion.denoiser import require_denoisers
+from liveloop_policies.diffusion.probes import make_probe, spaced
+from liveloop_policies.diffusion.replay import layout, outputs_of
+from liveloop_policies.diffusion.tensors import Evicted, TensorReader, is_whole, tensors_in
+from liveloop_policies.diffusion.trainable import Trainable
+from liveloop_policies.diffusion.transitions import entropy, log_density, mean_after
+from liveloop_policies.interfaces import Answer, Scores
+from liveloop_policies.weights import ComponentWeights, Tensors, Weights
+from liveloop_proto.v1.record_pb2 import DenoisingStep, Record
+
+_OUTLINE = 1024  # elements of a step's mean, from which its movement is estimated
+
+
+class DiffusionScorer:
+    is_stepwise, knows_staleness = False, True
+
+    def __init__(self, config: DiffusionConfig, store: Store) -> None:
+        self._checkpoint = checkpoint = Checkpoint(config)
+        self.base, self.components, self.dtype = checkpoint.base, checkpoint.components, checkpoint.dtype
+        self._config, self._read = config.train, TensorReader(store)
+        self._trained = {name: Trainable(checkpoint, name, config.train) for name in checkpoint.denoisers}
+        self._last_trained: dict[str, DenoisingStep] = {}  # by component
+
+    def base_tensors(self, component: str, dtype: str) -> Tensors:
+        return self._checkpoint.base_tensors(component, dtype)
+
+    def load(self, weights: Weights) -> None:
+        require_denoisers(weights, self._trained)
+        for name, trained in self._trained.items():
+            trained.load(weights.components.get(name))
+
+    def weights(self) -> dict[str, ComponentWeights]:
+        return {name: part for name, trained in self._trained.items() if (part := trained.copy())}
+
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
+        return {
+            f"{component}/{name}": parameter
+            for component, trained in self._trained.items()
+            for name, parameter in trained.parameters.items()
+        }
+
+    def fault(self, answer: Answer) -> str | None:
+        if answer.index >= len(answer.record.outputs) or not (steps := answer.output.diffusion.steps):
+            return "it has no stochastic steps"
+        if not len(steps) == len(answer.output.logprobs) == answer.output.delivered:
+            return "its steps and its log-probabilities differ in number"
+        if not math.isfinite(sum(answer.behaviour)):
+            return "its log-probabilities are not finite"
+        return next(filter(None, map(self._fault_of, steps)), None)
+
+    def is_evicted(self, answer: Answer) -> bool:
+        """Reads its tensors, which are then at hand."""
+        tensors = (tensor for step in answer.output.diffusion.steps for tensor in tensors_in(step))
+        try:
+            for tensor in tensors:
+                if tensor.HasField("blob"):
+                    self._read.fetch(tensor.blob)
+        except Evicted:
+            return True
+        return False
+
+    def split(self, answers: Sequence[Answer]) -> list[list[int]]:
+        return list(self._batches([answer.output.diffusion.steps[0] for answer in answers]))
+
+    def observe(self, answers: Sequence[Answer]) -> bool:
+        return False
+
+    def score(
+        self, answers: Sequence[Answer], *, base: bool = False, since: torch.Tensor | None = None
+    ) -> Scores:
+        """A KL is per element, as the log-probabilities are."""
+        steps = [step for answer in answers for step in answer.output.diffusion.steps]
+        is_penalised = torch.is_grad_enabled() and self._config.kl_penalty > 0
+        with torch.no_grad():
+            base_means = self._means(steps, base=True) if is_penalised else None
+        means = self._means(steps, base)
+        logprobs = torch.stack(
+            [
+                log_density(step.transition, mean, self._read(step.after).to(mean.device))
+                for step, mean in zip(steps, means, strict=True)
+            ]
+        )
+        deviations = logprobs.new_tensor([step.transition.deviation for step in steps])
+        picked = [spaced(mean.detach(), _OUTLINE) for mean in means]
+        outline = torch.stack([pad(own, (0, _OUTLINE - len(own))) for own in picked]) / deviations[:, None]
+        squares = (outline - (outline if since is None else since.to(outline))).square().sum(1)
+        behaviour = logprobs.new_tensor([logprob for answer in answers for logprob in answer.behaviour])
+        penalties = None
+        if base_means:
+            gaps = [(mean - its).square().mean() for mean, its in zip(means, base_means, strict=True)]
+            penalties = self._config.kl_penalty * torch.stack(gaps) / (2 * deviations**2)
+        return Scores(
+            logprobs,
+            logprobs.new_tensor([entropy(step.transition) for step in steps]),
+            outline,
+            moved=squares / logprobs.new_tensor(list(map(len, picked))) / 2,
+            # Over so many elements one sample's log-ratio is a close estimate.
+            behaviour_kl=(behaviour - logprobs.detach()).abs(),
+            features=torch.zeros(len(answers), 0),
+            own_loss=penalties,
+        )
+
+    def probes(self) -> list[Record]:
+        steps = self._last_trained.values()
+        return [make_probe(self._trained[step.component].model, step, self.dtype) for step in steps]
+
+    def corrected(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
+        raise TypeError("a picture cannot be corrected")
+
+    def starting_critic(
+        self, critic: Tensors, answers: Sequence[Answer], features: torch.Tensor
+    ) -> tuple[Tensors, list[str]]:
+        raise TypeError("a diffusion policy has no critic")
+
+    def appraiser(
+        self, answers: Sequence[Answer], features: torch.Tensor, with_next: bool = False
+    ) -> Callable[[Tensors], torch.Tensor]:
+        raise TypeError("a diffusion policy has no critic")
+
+    def _fault_of(self, step: DenoisingStep) -> str | None:
+        if step.component not in self._trained:
+            return f"the model has no denoiser named {step.component!r:.80}"
+        branches = sum(call.rows for call in step.calls)
+        if branches not in (1, 2) or step.guided >= branches or not step.transition.deviation > 0:
+            return "a step is malformed"
+        if not all(map(is_whole, tensors_in(step))) or step.before.shape != step.after.shape:
+            return "a tensor does not fit its shape"
+        try:
+            for call in step.calls:
+                dict(json.loads(call.others))
+        except (ValueError, TypeError):
+            return "a step's arguments are not JSON"
+        return None
+
+    def _batches(self, steps: Sequence[DenoisingStep]) -> Iterator[list[int]]:
+        alike: dict[Hashable, list[int]] = {}
+        for at, step in enumerate(steps):
+            alike.setdefault(layout(step), []).append(at)
+        size = self._config.micro_batch_steps
+        return (own[start : start + size] for own in alike.values() for start in range(0, len(own), size))
+
+    def _means(self, steps: Sequence[DenoisingStep], base: bool) -> list[torch.Tensor]:
+        means: dict[int, torch.Tensor] = {}
+        for positions in self._batches(steps):
+            batch = [steps[at] for at in positions]
+            for at, step, output in zip(positions, batch, self._outputs(batch, base), strict=True):
+                means[at] = mean_after(step.transition, self._read(step.before).to(output.device), output)
+        return [means[at] for at in range(len(steps))]
+
+    def _outputs(self, batch: list[DenoisingStep], base: bool) -> list[torch.Tensor]:
+        trained = self._trained[batch[0].component]
+        if base:
+            with trained.base_model() as model:
+                return outputs_of(model, batch, self._read)
+        if torch.is_grad_enabled():
+            self._last_trained[batch[0].component] = batch[0]
+        return outputs_of(trained.model, batch, self._read)

@@ -1,0 +1,90 @@
+"""What the trainer changes in one denoiser: an adapter, or its weights."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from liveloop_core.config import DiffusionTrainConfig
+from liveloop_core.errors import ConfigError
+from liveloop_policies.adapters import initial_adapter
+from liveloop_policies.diffusion.checkpoint import Checkpoint, tensors_of
+from liveloop_policies.diffusion.denoiser import Denoiser, merge
+from liveloop_policies.weights import ComponentWeights, Tensors
+
+
+class Trainable:
+    def __init__(self, checkpoint: Checkpoint, component: str, config: DiffusionTrainConfig) -> None:
+        self._checkpoint, self._component, self._is_full = checkpoint, component, not config.lora_rank
+        self.model = self._read_model()
+        self._denoiser = Denoiser(self.model)
+        if config.gradient_checkpointing and self.model._supports_gradient_checkpointing:
+            self.model.enable_gradient_checkpointing()
+        self.parameters: dict[str, torch.nn.Parameter] = {}
+        self._adapter_tensors: dict[str, torch.nn.Parameter] = {}
+        if self._is_full:
+            named = self.model.named_parameters()
+            self.parameters = {
+                name: p.requires_grad_() for name, p in named if re.search(config.layers, name)
+            }
+            self._initial = ComponentWeights(tensors_of(self.model))
+        else:
+            shapes = {name: s for name, s in self._denoiser.shapes.items() if re.search(config.layers, name)}
+            self._initial = initial_adapter(shapes, config.lora_rank, config.seed)
+        if not (self.parameters if self._is_full else self._initial.tensors):
+            example = next(iter(self._denoiser.shapes))
+            raise ConfigError(f"train.layers is found in no layer of the {component}, such as {example}")
+        self.load(None)
+
+    def load(self, weights: ComponentWeights | None) -> None:
+        self._known, part = weights, weights or self._initial
+        self._denoiser.check(part, self._is_full)
+        if self._is_full:
+            base, shapes = self._initial.tensors, self._denoiser.shapes
+            self._loaded = part.tensors if part.lora is None else merge(base, part, shapes)
+            self._denoiser.write(self._loaded)
+            return
+        # In place where the shapes allow, since the optimiser holds on to the parameters.
+        for name, tensor in part.tensors.items():
+            if name not in self._adapter_tensors or self._adapter_tensors[name].shape != tensor.shape:
+                empty = torch.empty(tensor.shape, dtype=torch.float32, device=self._checkpoint.device)
+                self._adapter_tensors[name] = torch.nn.Parameter(empty)
+            self._adapter_tensors[name].data.copy_(tensor)
+        self._loaded = part.tensors
+        self.parameters = {name: self._adapter_tensors[name] for name in part.tensors}
+        self._denoiser.adapter = replace(part, tensors=dict(self.parameters))
+
+    def copy(self) -> ComponentWeights | None:
+        """The very weights that were loaded or copied last, if no step has moved them since."""
+        if not all(
+            torch.equal(p.cpu(), self._loaded[name].to(p.dtype)) for name, p in self.parameters.items()
+        ):
+            adapter = self._denoiser.adapter
+            self._loaded = _on_cpu(adapter.tensors) if adapter else tensors_of(self.model)
+            self._known = ComponentWeights(self._loaded, adapter.lora if adapter else None)
+        return self._known
+
+    @contextmanager
+    def base_model(self) -> Iterator[Any]:
+        adapter, self._denoiser.adapter = self._denoiser.adapter, None
+        try:
+            yield self._second_model if self._is_full else self.model
+        finally:
+            self._denoiser.adapter = adapter
+
+    @cached_property
+    def _second_model(self) -> Any:
+        """Only a KL penalty needs it."""
+        return self._read_model()
+
+    def _read_model(self) -> Any:
+        checkpoint = self._checkpoint
+        return checkpoint.read_denoiser(self._component, checkpoint.dtype).to(checkpoint.device)
+
+
+def _on_cpu(tensors: Tensors) -> Tensors:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}

@@ -1,0 +1,112 @@
+"""Stochastic denoising steps. Every rule comes down to a `Transition`, which is all that replay needs."""
+
+import math
+from typing import Any
+
+import torch
+
+from liveloop_core.config import NoiseConfig
+from liveloop_core.errors import ConfigError
+from liveloop_proto.v1.record_pb2 import Transition
+
+USUAL_NOISE = {"cps": 0.8, "sde": 0.7, "ddim": 1.0}
+_PURE_NOISE = 0.9995  # not 1, since UniPC begins just below it
+_LEAST_DEVIATION = 0.01  # below it, rounding would swamp a log-probability
+
+
+def flow(rule: str, noise: float, sigma: float, next_sigma: float) -> Transition:
+    """`sde` is Flow-GRPO's (arXiv 2505.05470), and `cps` preserves the coefficients (arXiv 2509.05952)."""
+    if rule == "cps":
+        share, deviation = (next_sigma * side(noise * math.pi / 2) for side in (math.cos, math.sin))
+    else:
+        length = sigma - next_sigma
+        diffusion = noise**2 * sigma / (1 - (next_sigma if sigma > _PURE_NOISE else sigma))
+        share, deviation = next_sigma - length * diffusion / (2 * sigma), math.sqrt(diffusion * length)
+    return Transition(
+        sigma=sigma,
+        next_sigma=next_sigma,
+        clean_per_latent=1,
+        clean_per_output=-sigma,
+        noise_per_latent=1,
+        noise_per_output=1 - sigma,
+        clean_share=1 - next_sigma,
+        noise_share=share,
+        deviation=deviation,
+    )
+
+
+def ddim(noise: float, alpha: float, next_alpha: float, predicts: str, clip: float) -> Transition:
+    """Equations 12 and 16 of arXiv 2010.02502. The alphas are cumulative."""
+    signal, sigma = math.sqrt(alpha), math.sqrt(1 - alpha)
+    clean, rest = {
+        "epsilon": ((1 / signal, -sigma / signal) if signal else (0, 0), (0, 1)),
+        "sample": ((0, 1), (1 / sigma, -signal / sigma)),
+        "v_prediction": ((signal, -sigma), (sigma, signal)),
+    }[predicts]
+    variance = noise**2 * (1 - next_alpha) / (1 - alpha) * max(0, 1 - alpha / next_alpha)
+    return Transition(
+        sigma=sigma,
+        next_sigma=math.sqrt(1 - next_alpha),
+        clean_per_latent=clean[0],
+        clean_per_output=clean[1],
+        noise_per_latent=rest[0],
+        noise_per_output=rest[1],
+        clip=clip,
+        clean_share=math.sqrt(next_alpha),
+        noise_share=math.sqrt(max(0, 1 - next_alpha - variance)),
+        deviation=math.sqrt(variance),
+    )
+
+
+def mean_after(step: Transition, latent: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    latent, output = latent.float(), output.float()
+    clean = step.clean_per_latent * latent + step.clean_per_output * output
+    noise = step.noise_per_latent * latent + step.noise_per_output * output
+    clean = clean.clamp(-step.clip, step.clip) if step.clip else clean
+    return step.clean_share * clean + step.noise_share * noise
+
+
+def log_density(step: Transition, mean: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """Averaged over the elements: a sum over a million of them gives ratios of 0 or infinity."""
+    squares = ((after.float() - mean) / step.deviation).square().mean()
+    return -squares / 2 - math.log(step.deviation * math.sqrt(2 * math.pi))
+
+
+def entropy(step: Transition) -> float:
+    return math.log(step.deviation * math.sqrt(2 * math.pi * math.e))
+
+
+class Rule:
+    """A config's rule, for one kind of scheduler."""
+
+    def __init__(self, config: NoiseConfig, scheduler: Any) -> None:
+        kind, settings = type(scheduler).__name__, scheduler.config
+        if kind == "FlowMatchEulerDiscreteScheduler" or settings.get("prediction_type") == "flow_prediction":
+            rules = ["cps", "sde"]
+        elif kind == "DDIMScheduler":
+            rules = ["ddim"]
+        else:
+            raise ConfigError(f"its scheduler is a {kind}: save it with a DDIM or a flow-matching one")
+        if odd := next(filter(settings.get, ("thresholding", "invert_sigmas")), None):
+            raise ConfigError(f"its scheduler sets {odd}, which is not supported")
+        self.name: str = rules[0] if config.rule == "auto" else config.rule
+        if self.name not in rules:
+            raise ConfigError(f"its scheduler is a {kind}, so explore.rule must be {' or '.join(rules)}")
+        self.noise, self.window = config.noise or USUAL_NOISE[self.name], range(*config.window)
+
+    def transition(self, scheduler: Any, index: int) -> Transition | None:
+        """None for a step that is to be the scheduler's own. Noise in the last would stay in the picture."""
+        if index not in self.window or index >= len(scheduler.timesteps) - 1:
+            return None
+        if self.name == "ddim":
+            step = self._ddim(scheduler, int(scheduler.timesteps[index]))
+        else:
+            step = flow(self.name, self.noise, *scheduler.sigmas[index : index + 2].tolist())
+        return step if step.deviation >= _LEAST_DEVIATION else None
+
+    def _ddim(self, scheduler: Any, timestep: int) -> Transition:
+        settings, alphas = scheduler.config, scheduler.alphas_cumprod
+        following = timestep - settings.num_train_timesteps // scheduler.num_inference_steps
+        next_alpha = alphas[following] if following >= 0 else scheduler.final_alpha_cumprod
+        clip = settings.clip_sample_range if settings.clip_sample else 0
+        return ddim(self.noise, float(alphas[timestep]), float(next_alpha), settings.prediction_type, clip)

@@ -1,0 +1,54 @@
+"""A logged picture or video, as the admin API shows it."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from liveloop_core.ledger import ChoiceState
+from liveloop_proto.v1.record_pb2 import DenoisingStep, Output, Record
+from liveloop_server.policy import Policy
+
+Json = dict[str, Any]
+
+
+def describe_media(policy: Policy, record: Record, states: list[ChoiceState]) -> Json:
+    last = (record, *record.workflow.stages)[-1].diffusion
+    choices = [_choice(output) | asdict(state) for output, state in zip(record.outputs, states, strict=True)]
+    stages = [_stage(policy, stage, states) for stage in record.workflow.stages]
+    shown = {"prompt": last.prompt, "sampling": json.loads(last.settings), "choices": choices}
+    return shown | {"stages": stages or None}
+
+
+def _stage(workflow: Policy, record: Record, states: list[ChoiceState]) -> Json:
+    """A stage's books have neither what the workflow dropped, nor what the stage took no chance on."""
+    stage = workflow.stages[record.instance]
+    own_states = stage.ledger.states(record.id, len(record.outputs), stage.config.rewards)
+    choices = []
+    for output, own, overall in zip(record.outputs, own_states, states, strict=True):
+        fate = "greedy" if output.deterministic and output.delivered else own.fate
+        fate = overall.fate if fate == "waiting" else fate
+        choices.append(_choice(output) | {"fate": fate, "trained_into": own.trained_into})
+    return {
+        "policy": record.instance,
+        "policy_version": record.version,
+        "sampling": json.loads(record.diffusion.settings),
+        "choices": choices,
+    }
+
+
+def _choice(output: Output) -> Json:
+    return {
+        "logprobs": list(output.logprobs),
+        "delivered": output.delivered,
+        "finish_reason": output.finish_reason,
+        "steps": list(map(_step, output.diffusion.steps)),
+    }
+
+
+def _step(step: DenoisingStep) -> Json:
+    return {
+        "index": step.index,
+        "component": step.component,
+        **{name: getattr(step.transition, name) for name in ("sigma", "next_sigma", "deviation")},
+        "guidance": step.guidance if sum(call.rows for call in step.calls) > 1 else None,
+    }

@@ -1,0 +1,1 @@
+"""Pictures and videos, from one diffusion policy or a workflow of several."""

@@ -1,0 +1,151 @@
+"""The work for one request: each choice through every stage, and then its record."""
+
+import hashlib
+import json
+import logging
+import threading
+from dataclasses import dataclass
+
+from PIL import Image
+
+from liveloop_core.expiring import ExpiringFiles
+from liveloop_core.ids import InferenceId
+from liveloop_policies.diffusion.abilities import Plan
+from liveloop_policies.diffusion.media import MP4, PNG, as_image, encode_mp4, encode_png
+from liveloop_policies.diffusion.sampler import DiffusionSampler, Run
+from liveloop_policies.diffusion.tensors import spill
+from liveloop_policies.weights import Weights
+from liveloop_proto.v1.record_pb2 import DiffusionInput, Output, Record
+from liveloop_proto.v1.tensor_pb2 import Blob
+
+logger = logging.getLogger(__name__)
+
+
+class Cancelled(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One model's part in a request. Its weights are the same from the first step to the last."""
+
+    name: str
+    sampler: DiffusionSampler
+    weights: Weights
+    plan: Plan
+    explores: bool
+
+
+@dataclass(frozen=True)
+class Order:
+    id: InferenceId
+    version: int
+    stages: list[Stage]
+    prompt: str
+    seed: int
+    image: Image.Image | None
+    fps: int | None  # None for a picture
+    is_extra: bool = False
+
+
+class Making:
+    def __init__(self, order: Order, samples: ExpiringFiles, videos: ExpiringFiles) -> None:
+        self.order, self._samples, self._videos = order, samples, videos
+        self.has_begun = self.is_delivered = False
+        self.blobs: list[Blob] = []  # of the finished files, where they are stored
+        self._outputs: list[list[Output]] = []  # by choice and stage
+        self._steps_done, self._is_cancelled, self._has_warned = 0, threading.Event(), False
+
+    @property
+    def progress(self) -> float:
+        return self._steps_done / (self.order.id.choices * sum(s.plan.steps for s in self.order.stages))
+
+    def cancel(self) -> None:
+        """`run` raises Cancelled after the step that is under way."""
+        self._is_cancelled.set()
+
+    def run(self) -> list[bytes]:
+        """Blocks. Returns each choice's file, or none for videos, which are in the store."""
+        self.has_begun = True
+        return [file for choice in range(self.order.id.choices) if (file := self._make(choice))]
+
+    def record(self, is_workflow: bool) -> Record:
+        """Unless it was delivered, it holds no steps."""
+        order = self.order
+        stages = [self._stage_record(at, stage) for at, stage in enumerate(order.stages)]
+        record = Record(workflow={"stages": stages}) if is_workflow else stages[0]
+        for choice in range(order.id.choices):
+            if is_workflow:
+                parts = [stage.outputs[choice] for stage in stages]
+                record.outputs.append(
+                    self._finished(Output(logprobs=[p for own in parts for p in own.logprobs]))
+                )
+            if self.is_delivered and self.blobs:
+                record.outputs[choice].diffusion.media.CopyFrom(self.blobs[choice])
+                record.outputs[choice].diffusion.media_type = MP4 if order.fps else PNG
+        return record
+
+    def _make(self, choice: int) -> bytes | None:
+        order, image, outputs = self.order, self.order.image, []
+        # Nobody sees an extra sample, so it starts from the first choice's noise and is easier to compare.
+        seed = (order.seed + (0 if order.is_extra else choice)) % 2**64
+        for at, stage in enumerate(order.stages):
+            self._require_wanted()
+            noise_seed = digest(order.seed, choice, at, order.is_extra) if stage.explores else None
+            run = Run(stage.plan, stage.weights, seed, noise_seed, image, order.is_extra, self._count_step)
+            frames, output = stage.sampler.generate(run)
+            for step in output.diffusion.steps:
+                spill(step, self._keep)
+            image = as_image(frames[0]).convert("RGB")
+            outputs.append(output)
+        self._outputs.append(outputs)
+        if order.fps:
+            self.blobs.append(self._videos.put(encode_mp4(frames, order.fps)))
+            return None
+        file = encode_png(frames)
+        if order.id.captured:
+            self.blobs.append(self._keep(file))
+        return file
+
+    def _keep(self, data: bytes) -> Blob:
+        """A store that fails costs the training, and not the answer."""
+        try:
+            return self._samples.put(data)
+        except OSError as error:
+            if not self._has_warned:
+                logger.warning("%s cannot be trained on, as the store fails: %s", self.order.id, error)
+            self._has_warned = True
+            return Blob(path="lost", size=len(data))
+
+    def _count_step(self) -> None:
+        self._steps_done += 1
+        self._require_wanted()
+
+    def _require_wanted(self) -> None:
+        if self._is_cancelled.is_set():
+            raise Cancelled
+
+    def _stage_record(self, at: int, stage: Stage) -> Record:
+        settings = {name: value for name, value in stage.plan.arguments.items() if name != "prompt"}
+        settings["seed"] = self.order.seed
+        if stage.explores:
+            settings |= {"rule": stage.sampler.rule.name, "noise": stage.sampler.rule.noise}
+        made = [own[at] for own in self._outputs] if self.is_delivered else [Output()] * self.order.id.choices
+        return Record(
+            instance=stage.name,
+            stage=at,
+            version=stage.weights.version,
+            dtype=stage.sampler.dtype,
+            diffusion=DiffusionInput(prompt=self.order.prompt, settings=json.dumps(settings)),
+            outputs=map(self._finished, made),
+        )
+
+    def _finished(self, output: Output) -> Output:
+        output.delivered = max(1, len(output.logprobs)) * self.is_delivered
+        output.deterministic = not output.logprobs
+        output.finish_reason = "stop" if self.is_delivered else "cancelled"
+        return output
+
+
+def digest(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())

@@ -1,0 +1,204 @@
+"""A diffusion policy as a replica serves it. A request's path: plan, version, stages, log, extra samples."""
+
+import asyncio
+import logging
+import secrets
+import threading
+import zlib
+from collections.abc import AsyncIterator, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
+
+from liveloop_core.config import AnyPolicy, DiffusionConfig, WorkflowConfig
+from liveloop_core.errors import InvalidRequest, Overloaded
+from liveloop_core.expiring import ExpiringFiles
+from liveloop_core.grading import write_transcript
+from liveloop_core.ids import InferenceId
+from liveloop_policies.diffusion.abilities import Plan
+from liveloop_policies.diffusion.media import decode_upload
+from liveloop_policies.diffusion.sampler import DiffusionSampler
+from liveloop_policies.interfaces import Holder
+from liveloop_policies.weights import Weights
+from liveloop_proto.v1.record_pb2 import Assignment, Context
+from liveloop_server.exploring import draw
+from liveloop_server.media.making import Cancelled, Making, Order, Stage, digest
+from liveloop_server.media.requests import MediaRequest, VideoRequest
+from liveloop_server.policy import Policy, Surroundings
+
+logger = logging.getLogger(__name__)
+
+MAX_UNFILLED = 4  # groups whose extra samples are being made, or are to be
+_SWEEP_SECONDS = 60.0
+
+
+class MediaPolicy(Policy):
+    """A chain of models. Alone, a diffusion policy is a chain of one."""
+
+    config: DiffusionConfig | WorkflowConfig
+    samplers: dict[str, DiffusionSampler]  # in order
+
+    def __init__(self, name: str, config: AnyPolicy, sampler: Holder, around: Surroundings) -> None:
+        super().__init__(name, config, sampler, around)
+        own = self.config
+        self.lifetime = own.capture.retention + own.rewards.window
+        self._samples, self._videos = (
+            ExpiringFiles(around.store, f"{name}/{kind}", self.lifetime, int(own.capture.disk_gib * 2**30))
+            for kind in ("samples", "videos")
+        )
+        self._workers = ThreadPoolExecutor(own.max_running, name)
+        self._extras_worker = ThreadPoolExecutor(1, f"{name}-extras")
+        self._unfilled: set[Making] = set()
+        self._under_way, self._closing = 0, threading.Event()
+        threading.Thread(target=self._keep_sweeping, daemon=True).start()
+
+    @property
+    def fps(self) -> int | None:
+        """None unless it makes videos."""
+        return next(reversed(self.samplers.values())).abilities.fps
+
+    def weights_of(self, version: int) -> Mapping[str, Weights]:
+        """Each stage's, in a version that is in use."""
+        raise NotImplementedError
+
+    def stage_versions(self, order: Order) -> dict[str, dict[str, int]]:
+        """What a workflow's reply adds."""
+        versions = {stage.name: stage.weights.version for stage in order.stages}
+        return {"stage_versions": versions} if self.stages else {}
+
+    @asynccontextmanager
+    async def making(self, request: MediaRequest, fixed_version: int | None) -> AsyncIterator[Making]:
+        """However the block ends, the work stops and is logged: with its steps if it `is_delivered`."""
+        plans, metadata = self._plan(request), request.metadata
+        is_captured = metadata.capture == "true"
+        frozen = self.config.frozen if isinstance(self.config, WorkflowConfig) else []
+        explores = is_captured and draw(self.name, metadata.episode_id) < self.config.explore.share
+        with self._place():
+            upload = request.input_reference
+            image = (
+                None if upload is None else await asyncio.to_thread(decode_upload, upload, "input_reference")
+            )
+            async with self.versions.use(fixed_version) as use:
+                stages = [
+                    Stage(name, self.samplers[name], weights, plans[name], explores and name not in frozen)
+                    for name, weights in self.weights_of(use.version).items()
+                ]
+                is_greedy = not any(stage.explores for stage in stages)
+                inference_id = InferenceId(self.name, request.n, is_captured, is_greedy)
+                seed = secrets.randbits(32) if request.seed is None else request.seed
+                order = Order(inference_id, use.version, stages, request.prompt, seed, image, self.fps)
+                work = Making(order, self._samples, self._videos)
+                try:
+                    yield work
+                finally:
+                    work.cancel()
+                    if is_captured:
+                        self._conclude(work, request, "live" if fixed_version is None else "fixed")
+
+    def start(self, work: Making) -> Future[list[bytes]]:
+        return self._workers.submit(work.run)
+
+    def close(self) -> None:
+        self._closing.set()
+        for extras in self._unfilled.copy():
+            extras.cancel()
+        self._workers.shutdown(cancel_futures=True)
+        self._extras_worker.shutdown()
+        super().close()
+
+    def _plan(self, request: MediaRequest) -> dict[str, Plan]:
+        abilities = [sampler.abilities for sampler in self.samplers.values()]
+        if isinstance(request, VideoRequest) != bool(self.fps):
+            made, route = ("videos", "videos") if self.fps else ("pictures", "images/generations")
+            message = f"{self.name} makes {made}: call /v1/{route}"
+            raise InvalidRequest(message, param="model", code="wrong_kind")
+        if request.n > self.config.max_choices:
+            raise InvalidRequest(f"n is {request.n}, but max_choices is {self.config.max_choices}", param="n")
+        if abilities[0].needs_image != (request.input_reference is not None):
+            how = "starts from an image, so it needs" if abilities[0].needs_image else "takes no"
+            raise InvalidRequest(f"{self.name} {how} input_reference", param="input_reference")
+        for name in ("negative_prompt", "guidance_scale"):
+            if getattr(request, name) is not None and not any(own.takes(name) for own in abilities):
+                message = f"{name} is not supported by the pipeline of {self.name}"
+                raise InvalidRequest(message, param=name, code="unsupported_parameter")
+        plans, wish = list[Plan](), request.wish()
+        for own in reversed(abilities):  # the size asked for is the last stage's, which the others fit
+            plans.append(own.plan(replace(wish, size=own.own_size or plans[-1].size) if plans else wish))
+        return dict(zip(self.samplers, reversed(plans), strict=True))
+
+    @contextmanager
+    def _place(self) -> Iterator[None]:
+        if self._under_way >= self.config.max_running + self.config.max_queue:
+            raise Overloaded(f"the queue of {self.name} is full; retry soon")
+        self._under_way += 1
+        try:
+            yield
+        finally:
+            self._under_way -= 1
+
+    def _conclude(self, work: Making, request: MediaRequest, arm: str) -> None:
+        order, context, size = (
+            work.order,
+            request.metadata.context(request.user),
+            self.config.rewards.group_size,
+        )
+        is_lone = request.n < size and not (context.episode_id or context.group_id) and arm == "live"
+        if is_lone and work.is_delivered and not order.id.greedy and len(self._unfilled) < MAX_UNFILLED:
+            context.group_id, context.group_size = str(order.id), size
+            more = replace(order, id=InferenceId(self.name, size - request.n), is_extra=True)
+            self._unfilled.add(extras := Making(more, self._samples, self._videos))
+            self._log(work, request, context, arm)
+            self._extras_worker.submit(self._fill_group, extras, request, context)
+        else:
+            self._log(work, request, context, arm)
+
+    def _fill_group(self, extras: Making, request: MediaRequest, context: Context) -> None:
+        """Extras that are not made are logged all the same, so that their group does not wait for them."""
+        try:
+            with suppress(Cancelled):
+                extras.run()
+                extras.is_delivered = True
+        except Exception as error:
+            logger.warning("%s gets no extra samples: %r", context.group_id, error)
+        # With their own number as the size, extras that come after the group has closed are a full one.
+        context.group_size = extras.order.id.choices
+        self._log(extras, request, context, "extra")
+        self._unfilled.discard(extras)
+
+    def _log(self, work: Making, request: MediaRequest, context: Context, arm: str) -> None:
+        order, record = work.order, work.record(is_workflow=bool(self.stages))
+        record.instance, record.version = self.name, order.version
+        for own in (record, *record.workflow.stages):
+            own.id, own.created_ms, own.policy = str(order.id), order.id.created_ms, self.name
+            own.context.CopyFrom(context)
+            own.assignment.CopyFrom(
+                Assignment(arm=arm, arm_probability=1, explore_probability=self.config.explore.share)
+            )
+        if request.seed is not None and not order.is_extra:
+            record.noise_id = digest(request.seed, request.wish(), zlib.crc32(request.input_reference or b""))
+        if self.config.rewards.graders:
+            asked = {"prompt": request.prompt, "metadata": request.metadata.model_extra or {}}
+            record.transcript = write_transcript(asked, [{}] * order.id.choices)
+        self._outbox.send([(self.name, record)])
+
+    def _keep_sweeping(self) -> None:
+        while True:
+            for files in (self._samples, self._videos):
+                try:
+                    files.sweep()
+                except OSError as error:
+                    logger.warning("expired files of %s stay for now: %s", self.name, error)
+            if self._closing.wait(min(_SWEEP_SECONDS, max(0.5, self.lifetime / 4))):
+                return
+
+
+class DiffusionPolicy(MediaPolicy):
+    config: DiffusionConfig
+    sampler: DiffusionSampler
+
+    def __init__(self, name: str, config: DiffusionConfig, sampler: Holder, around: Surroundings) -> None:
+        super().__init__(name, config, sampler, around)
+        self.samplers = {name: self.sampler}
+
+    def weights_of(self, version: int) -> Mapping[str, Weights]:
+        return {self.name: self.sampler.held(version)}

@@ -1,0 +1,54 @@
+"""A request's `metadata`: where it stands among the others, for training."""
+
+import json
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+
+from liveloop_proto.v1.record_pb2 import Context, EpisodeEnd
+from liveloop_server.validation import Checked, Label
+
+Lowered = BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool | str) else value)
+
+_MAX_OWN_METADATA = 64 << 10  # bytes of JSON
+_ENDINGS = {
+    "false": EpisodeEnd.EPISODE_END_NONE,
+    "true": EpisodeEnd.EPISODE_END_TERMINATED,
+    "truncated": EpisodeEnd.EPISODE_END_TRUNCATED,
+}
+
+
+class Metadata(Checked):
+    """Numbers and booleans may come as strings, as OpenAI demands. Other keys are the caller's own."""
+
+    model_config = ConfigDict(extra="allow", strict=False, coerce_numbers_to_str=True)
+
+    episode_id: Label | None = None
+    episode_end: Annotated[Literal["false", "true", "truncated"], Lowered] = "false"
+    group_id: Label | None = None
+    group_size: int | None = Field(None, ge=1, le=1024)
+    task: Label | None = None
+    capture: Annotated[Literal["false", "true"], Lowered] = "true"
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if self.episode_end != "false" and not self.episode_id:
+            raise ValueError("episode_end needs an episode_id")
+        if self.group_size and not self.group_id:
+            raise ValueError("group_size needs a group_id")
+        return self
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        if self.model_extra:
+            text = json.dumps(self.model_extra, ensure_ascii=False, separators=(",", ":"))
+            if re.search("[\ud800-\udfff]", text):  # JSON can spell what UTF-8 cannot
+                raise ValueError("there is half a surrogate pair in its own keys")
+            if (size := len(text.encode())) > _MAX_OWN_METADATA:
+                raise ValueError(f"its own keys take {size} bytes as JSON, and may take {_MAX_OWN_METADATA}")
+        return self
+
+    def context(self, user: str) -> Context:
+        labels = self.model_dump(include={"episode_id", "group_id", "group_size", "task"})
+        return Context(**labels, episode_end=_ENDINGS[self.episode_end], user=user)

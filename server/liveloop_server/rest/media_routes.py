@@ -1,0 +1,105 @@
+"""The routes that make pictures and videos."""
+
+import asyncio
+import base64
+import re
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic_core import from_json, to_json
+from starlette.datastructures import UploadFile
+from starlette.types import Message, Send
+
+from liveloop_core.errors import InvalidRequest
+from liveloop_policies.diffusion.media import MP4
+from liveloop_server.media.requests import ImageRequest, VideoRequest
+from liveloop_server.media.videos import Json
+from liveloop_server.rest.bodies import read_body, read_json, takes
+from liveloop_server.rest.listening import WhileHeard, send_json
+from liveloop_server.service import Service
+
+_NUMBERS = ("n", "steps", "guidance_scale", "seed", "frames")
+_MAX_FIELDS = 128
+
+
+class _Drawing(WhileHeard):
+    def __init__(self, service: Service, request: ImageRequest) -> None:
+        super().__init__()
+        self._service, self._request = service, request
+
+    async def work(self, send: Send, send_last: Send) -> None:
+        policy, version = self._service.resolve_media(self._request.model)
+        async with policy.making(self._request, version) as making:
+            files, order = await asyncio.wrap_future(policy.start(making)), making.order
+            reply = {
+                "id": str(order.id),
+                "created": order.id.created_ms // 1000,
+                "model": policy.name,
+                "policy_version": order.version,
+                **policy.stage_versions(order),
+                "output_format": "png",
+            }
+            await send_json(send, send_last, await asyncio.to_thread(self._with_files, reply, files))
+            making.is_delivered = True
+
+    def _with_files(self, reply: Json, files: list[bytes]) -> bytes:
+        kind = self._request.response_format
+        start = "data:image/png;base64," if kind == "url" else ""
+        return to_json(reply | {"data": [{kind: start + base64.b64encode(file).decode()} for file in files]})
+
+
+def add_media_routes(router: APIRouter, service: Service) -> None:
+    videos = service.videos
+
+    @router.post("/images/generations", openapi_extra=takes(ImageRequest))
+    async def draw(request: Request) -> Response:
+        return _Drawing(service, ImageRequest.check(await _read_fields(request)))
+
+    @router.post("/videos", openapi_extra=takes(VideoRequest))
+    async def create_video(request: Request) -> Json:
+        return await videos.start(VideoRequest.check(await _read_fields(request)))
+
+    @router.get("/videos/{id}")
+    async def video(id: str) -> Json:
+        return await videos.get(id)
+
+    @router.post("/videos/{id}/cancel")
+    async def cancel_video(id: str) -> Json:
+        return await videos.cancel(id)
+
+    @router.get("/videos/{id}/content", response_class=Response, responses={200: {"content": {MP4: {}}}})
+    async def video_content(id: str, index: Annotated[int, Query(ge=0)] = 0) -> Response:
+        return Response(await videos.content(id, index), media_type=MP4)
+
+
+async def _read_fields(request: Request) -> Any:
+    """JSON, or a form, in which a file needs no base64."""
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return await read_json(request)
+    body = await read_body(request)
+
+    async def receive() -> Message:
+        return {"type": "http.request", "body": bytes(body)}
+
+    fields: Json = {}
+    try:
+        async with Request(request.scope, receive).form(max_files=1, max_fields=_MAX_FIELDS) as form:
+            for name, value in form.items():
+                _enter(fields, name, await value.read() if isinstance(value, UploadFile) else value)
+    except (ValueError, LookupError) as error:
+        raise InvalidRequest(f"the body is not a valid form: {error}") from None
+    return fields
+
+
+def _enter(fields: Json, name: str, value: str | bytes) -> None:
+    if inner := re.fullmatch(r"(metadata|input_reference)\[(.+)\]", name):
+        if isinstance(value, bytes) or not isinstance(table := fields.setdefault(inner[1], {}), dict):
+            raise InvalidRequest(f"{name:.80} must be text, with no {inner[1]} beside it", param=inner[1])
+        table[inner[2]] = value
+    elif name in (*_NUMBERS, "metadata"):
+        try:
+            fields[name] = from_json(value)
+        except ValueError:
+            raise InvalidRequest(f"{name} cannot be {value!r:.80}", param=name) from None
+    else:
+        fields[name] = value
