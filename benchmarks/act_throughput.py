@@ -29,7 +29,7 @@ POLICY, EPISODE_LENGTH = "pole", 200
 
 
 async def call(address, caller, batch, deadline):
-    """Plays `batch` episodes side by side, and returns how many actions it got and how many steps it sent."""
+    """Plays `batch` episodes side by side, and returns how many actions it got."""
     noise, actions, states = np.random.default_rng(caller), 0, []
     async with aio.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         stream = InferenceStub(channel).Act()
@@ -51,13 +51,12 @@ async def call(address, caller, batch, deadline):
             assert not reply.errors, reply.errors[0]
             actions, states = actions + batch - len(reply.ended), reply.states
         await stream.done_writing()
-    return actions, turn * batch
+    return actions
 
 
 async def load(address, callers, batch, seconds):
     deadline = time.monotonic() + seconds
-    counts = await asyncio.gather(*(call(address, caller, batch, deadline) for caller in range(callers)))
-    return map(sum, zip(*counts, strict=True))
+    return sum(await asyncio.gather(*(call(address, caller, batch, deadline) for caller in range(callers))))
 
 
 def start(stack, command, **options):
@@ -101,10 +100,8 @@ def main():
         print("callers  batch  logged actions/s  server CPU µs/action  Redis CPU µs/action")
         for batch in arguments.batch:
             before, started = (cpu_seconds(server), cpu_seconds(redis)), time.monotonic()
-            actions, steps = asyncio.run(
-                load(f"127.0.0.1:{port}", arguments.callers, batch, arguments.seconds)
-            )
-            wait_until_logged(client, logged := logged + steps)
+            actions = asyncio.run(load(f"127.0.0.1:{port}", arguments.callers, batch, arguments.seconds))
+            wait_until_logged(client, logged := logged + actions)
             rate = actions / (time.monotonic() - started)
             assert not client.status(POLICY)["inferences"]["dropped"]
             own, its = (
