@@ -81,6 +81,15 @@ def test_normalisation_follows_all_that_was_seen_and_keeps_what_the_layer_comput
     torch.testing.assert_close(intake(second), before)
 
 
+def test_a_wild_reading_in_the_first_batch_does_not_squash_its_feature():
+    intake, rows = Intake.of_numbers(3, 4), noise(256, 3) * 0.1
+    rows[:, 2] = 0
+    rows[3, 0], rows[4, 2] = 1e6, -1e30
+    intake.observe(rows)
+    assert intake.spread[:2].tolist() == pytest.approx([0.1, 0.1], abs=0.03)
+    assert intake.mean.abs().max() < 0.1 and intake.spread[2] < 1
+
+
 @pytest.mark.parametrize("network", ["mlp", "lstm", "gru"])
 def test_the_ratio_is_one_and_the_values_are_those_served_across_the_ends_of_episodes(network):
     train = {"batch_size": 256, "segment_length": 3, "passes": 2}

@@ -52,16 +52,16 @@ class Intake(nn.Module):
         numbers, is_first = flat[:, self._numbers].double(), not self.count
         if not numbers.numel():
             return False
-        if not is_first:  # one wild reading would otherwise squash its feature for good
-            reach = _MAX_DEVIATIONS * self.spread.double()
-            numbers = numbers.clamp(self.mean - reach, self.mean + reach)
+        # One wild reading would otherwise squash its feature for good.
+        centre, usual = self._estimate(numbers) if is_first else (self.mean, self.spread.double())
+        numbers = numbers.clamp(centre - _MAX_DEVIATIONS * usual, centre + _MAX_DEVIATIONS * usual)
         share = len(numbers) / (self.count.item() + len(numbers))
         gap = numbers.mean(0) - self.mean
         variance = (1 - share) * (self.spread.double() ** 2 + share * gap**2) + share * numbers.var(
             0, correction=0
         )
         mean, spread = (self.mean + share * gap).float(), variance.sqrt().float()
-        spread = torch.where(spread > 1e-6 * mean.abs() + 1e-20, spread, self.spread)  # so far a constant
+        spread = self._unless_constant(mean, spread)
         if not is_first:
             weight = self.linear.weight[:, : len(mean)]
             self.linear.bias.add_(weight @ ((mean - self.mean) / self.spread))
@@ -70,3 +70,13 @@ class Intake(nn.Module):
         self.mean.copy_(mean)
         self.spread.copy_(spread)
         return is_first
+
+    def _estimate(self, numbers: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A mean and a deviation on which the hundredth at either end has no pull."""
+        count = len(numbers)
+        ends = count // 100 + (count >= 10)
+        tamed = numbers.clamp(numbers.kthvalue(ends + 1, 0).values, numbers.kthvalue(count - ends, 0).values)
+        return tamed.mean(0), self._unless_constant(tamed.mean(0), tamed.std(0, correction=0))
+
+    def _unless_constant(self, mean: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
+        return torch.where(spread > 1e-6 * mean.abs() + 1e-20, spread, self.spread)
