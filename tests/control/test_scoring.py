@@ -105,6 +105,14 @@ def test_the_ratio_is_one_and_the_values_are_those_served_across_the_ends_of_epi
     assert values.tolist() == pytest.approx([v for a in answers for v in a.output.values], abs=1e-5)
 
 
+def test_a_reading_at_the_limit_of_a_float32_does_not_spoil_its_update():
+    arena = Arena(Memory, observation_space=BOX, action_space=TWO, train={"batch_size": 256})
+    arena.learn(arena.play())
+    arena.play()
+    arena._next["observation"][0, 0] = np.finfo(np.float32).max  # a range finder that sees nothing
+    assert arena.learn(arena.play()).outcome == "published"
+
+
 def test_a_gradient_reaches_back_through_a_segment():
     arena = Arena(Memory, network="lstm", observation_space=BOX, action_space=TWO, train={"batch_size": 8})
     actor, (columns, lengths) = arena.learner.scorer.actor, arena.sampler.pad([arena.play()[0].answer])

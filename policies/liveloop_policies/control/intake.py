@@ -10,6 +10,7 @@ from liveloop_policies.control.spaces import Leaf
 
 STATISTICS = ("count", "mean", "spread")  # not trained
 _MAX_DEVIATIONS = 10
+_MAX_INPUT = 1e6  # in deviations; one that overflowed would make every gradient of its batch NaN
 
 
 class Intake(nn.Module):
@@ -36,12 +37,15 @@ class Intake(nn.Module):
         return cls([Leaf((), (inputs,), slice(0, inputs))], outputs)
 
     def forward(self, flat: torch.Tensor) -> torch.Tensor:
-        encoded = (flat[..., self._numbers] - self.mean) / self.spread
+        encoded = self.normalise(flat[..., self._numbers])
         if self._choices:
             choices = [one_hot(flat[..., column].long(), size) for column, size in self._choices]
             encoded = torch.cat([encoded, *choices], -1)
         outputs: torch.Tensor = self.linear(encoded)
         return outputs
+
+    def normalise(self, numbers: torch.Tensor) -> torch.Tensor:
+        return ((numbers - self.mean) / self.spread).clamp(-_MAX_INPUT, _MAX_INPUT)
 
     @torch.no_grad()
     def observe(self, flat: torch.Tensor) -> bool:

@@ -101,7 +101,7 @@ class DecisionTransformer(Actor):
         if self.observation_head:
             observations = _encode(columns["observation"][:, 1:], self._observed, self.observation_intake)
         if self.return_head:
-            returns = (_returns_to_go(columns)[:, 1:] - self.return_intake.mean) / self.return_intake.spread
+            returns = self.return_intake.normalise(_returns_to_go(columns)[:, 1:])
         return Prediction(columns["action"][:, :-1], observations, returns)
 
     def observe(self, columns: Columns) -> bool:
@@ -200,5 +200,5 @@ def _encode(observations: torch.Tensor, flat: Flat, intake: Intake) -> torch.Ten
         for leaf in flat.leaves
         for at, size in enumerate(leaf.sizes)
     ]
-    normalised = [(torch.cat(numbers, -1) - intake.mean) / intake.spread] if numbers else []
+    normalised = [intake.normalise(torch.cat(numbers, -1))] if numbers else []
     return torch.cat([*normalised, *choices], -1)
