@@ -55,7 +55,7 @@ def drive(
 
     `critic_observation` is a key of `info`, and so are `action_mask` and `candidates` where it has them.
     `patience` is how many seconds a failing server is tried for, and the longest wait for the trainer.
-    When this stops or is closed, episodes under way are logged as truncated, and are not yielded.
+    However this stops, episodes under way are logged as truncated, and are not yielded.
     """
     caller = _Caller(client, policy, capture, pace and capture and not deterministic, patience)
     constants = {name: value for name, value in (("task", task), ("deterministic", deterministic)) if value}
@@ -66,7 +66,7 @@ def drive(
             finished, outgoing = world.finished, world.outgoing()
             world.step(caller.act(outgoing)[len(finished) :])
             yield from (episode for episode, _ in finished)
-    except GeneratorExit:
+    except BaseException:  # it was closed or interrupted, or something failed
         if capture:
             with suppress(Exception):  # the client may have been closed first
                 _Caller(client, policy, capture, False, 0).act(world.outgoing(is_last=True))

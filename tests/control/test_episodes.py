@@ -65,6 +65,22 @@ def test_the_driver_logs_each_episode_as_it_was_played(serve, mode):
     assert all(rows["truncated"][-1] for rows in found.values())  # those under way at the end
 
 
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, RuntimeError])
+def test_a_driver_that_is_interrupted_ends_its_episodes(serve, fault):
+    class Failing(Memory):
+        def step(self, action):
+            if self.left == 1:
+                raise fault
+            return super().step(action)
+
+    server = serve(network="gru", train={"learning_rate": 0, "max_wait": "100ms"})
+    with client_of(server) as client, pytest.raises(fault):
+        list(drive(client, POLICY, SyncVectorEnv([Failing] * 4), seed=0))
+    assert [rows["truncated"][-1] for rows in logged(server).values()] == [True] * 4
+    with training(server):
+        wait_for(lambda: not server.books()["waiting"], "the audit")
+
+
 def next_state(tensors, network, observation, state):
     """One step of one episode, by the cell's equations."""
     own = {name.removeprefix("body."): tensor.double() for name, tensor in tensors.items()}
