@@ -168,21 +168,20 @@ class _World:
         self.finished.append((episode, game.step | {"terminated" if terminated else "truncated": True}))
 
     def _seen(self, env: int, observations: Any, info: Json) -> Json:
-        step = {"observation": _part(observations, env), **self._constants}
+        step = {"observation": _part(observations, env, is_info=False), **self._constants}
         for name, key in self._from_info.items():
             if key in info and (f"_{key}" not in info or info[f"_{key}"][env]):
-                step[name] = _part(info[key], env)
+                step[name] = _part(info[key], env, is_info=True)
         if isinstance(step.get("action_mask"), tuple):  # a MultiDiscrete's, as Gymnasium has it
             step["action_mask"] = np.concatenate(step["action_mask"], axis=None)
         return step
 
 
-def _part(batch: Any, env: int) -> Any:
+def _part(batch: Any, env: int, is_info: bool) -> Any:
     """One environment's. It is a copy, since a vector may write its next result over the last."""
     if isinstance(batch, Mapping):  # in `info` each key has a mask beside it, named with an underscore
-        return {
-            key: _part(part, env) for key, part in batch.items() if key[:1] != "_" or key[1:] not in batch
-        }
+        masks = {f"_{key}" for key in batch} if is_info else ()
+        return {key: _part(part, env, is_info) for key, part in batch.items() if key not in masks}
     return _copy(batch[env])
 
 

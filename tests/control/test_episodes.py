@@ -7,7 +7,7 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from liveloop.gym import drive
-from tests.control.arena import Memory
+from tests.control.arena import BOX, Memory
 from tests.control.live import client_of, logged, publish, training
 from tests.redis_server import RedisServer
 from tests.serving import POLICY
@@ -79,6 +79,17 @@ def test_a_driver_that_is_interrupted_ends_its_episodes(serve, fault):
     assert [rows["truncated"][-1] for rows in logged(server).values()] == [True] * 4
     with training(server):
         wait_for(lambda: not server.books()["waiting"], "the audit")
+
+
+def test_the_driver_keeps_a_key_that_looks_like_a_mask_of_info(serve):
+    space = gymnasium.spaces.Dict(x=Memory.observation_space, _x=Memory.observation_space)
+
+    def make():
+        return gymnasium.wrappers.TransformObservation(Memory(), lambda seen: {"x": seen, "_x": seen}, space)
+
+    server = serve(observation_space={"type": "dict", "spaces": {"x": BOX, "_x": BOX}})
+    with client_of(server) as client:
+        assert list(drive(client, POLICY, SyncVectorEnv([make]), steps=10, seed=0))
 
 
 def next_state(tensors, network, observation, state):
