@@ -161,3 +161,18 @@ def test_what_the_weights_mean_is_part_of_version_0():
 def test_the_config_refuses_what_it_cannot_do(settings, message):
     with pytest.raises(ConfigError, match=message):
         control_config(**{"env": "CartPole-v1", "network": "decision_transformer"} | settings)
+
+
+def test_a_large_batch_is_served_in_parts_that_bound_its_attention(monkeypatch):
+    def serve():
+        rig, sizes = Rig(tiny()).sharpen(), []
+        stack = rig.sampler._held[0][0].stack
+        stack.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+        rows = rig.blank(5, 1)[:, 0].copy()
+        rig.sampler.act(rows, np.zeros((5, rig.sampler.state_size), np.float32), 0)
+        return rows["distribution"], sizes
+
+    whole, _ = serve()
+    monkeypatch.setattr("liveloop_policies.control.transformer._TOKENS_AT_ONCE", 2 * 3 * CONTEXT)
+    in_parts, sizes = serve()
+    assert sizes == [2, 2, 1] and in_parts == pytest.approx(whole, abs=1e-5)

@@ -45,6 +45,7 @@ class DecisionTransformer(Actor):
         self._widths = [1, spaces.observation.width, spaces.action.width]
         self._bounds = torch.tensor([_ANY, *_bounds(spaces.observation), *_bounds(spaces.action)]).T
         self.state_size, self.actions = table.context * sum(self._widths), actions_for(spaces)
+        self._at_once = max(1, _TOKENS_AT_ONCE // (_KINDS * table.context))  # windows
         self.return_intake = Intake.of_numbers(1, width)
         self.return_intake.spread.fill_(table.return_scale or 1)
         self.observation_intake = Intake(spaces.observation.leaves, width)
@@ -62,7 +63,8 @@ class DecisionTransformer(Actor):
 
     def step(self, columns: Columns, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         context = self._advance(columns, state)
-        features = self._attend(context, columns["step"], slice(-2, -1)).features[:, 0]
+        parts = zip(context.split(self._at_once), columns["step"].split(self._at_once), strict=True)
+        features = torch.cat([self._attend(*part, slice(-2, -1)).features[:, 0] for part in parts])
         return self.actions(self.output(features), columns["action_mask"]), context.flatten(1)
 
     def remember(self, state: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
@@ -163,7 +165,7 @@ class DecisionTransformer(Actor):
             return first
         features = pad(first, (0, 0, 0, 0, 0, tokens.shape[1] - context))
         wanted = slice(_OBSERVATION - _KINDS, None if has_heads else _ACTION - _KINDS)
-        for part in present[:, context:].nonzero().split(max(1, _TOKENS_AT_ONCE // (_KINDS * context))):
+        for part in present[:, context:].nonzero().split(self._at_once):
             episodes, ends = part[:, 0], part[:, 1] + context
             windows = tokens[episodes[:, None], self._steps_up_to(ends)].flatten(1, 2)
             mask = torch.ones(windows.shape[:2], dtype=torch.bool)
