@@ -201,6 +201,14 @@ def test_a_transformer_counts_its_target_down_and_shows_its_attention(serve, tra
     assert carried["network"].reshape(2, -1)[:, 0].tolist() == [10, 7]
 
 
+def test_a_long_context_shows_the_attention_of_fewer_steps(serve, monkeypatch):
+    monkeypatch.setattr("liveloop_server.control.checking.MAX_ATTENTION", 2 * (2 * 2 * 6 * 6))
+    step = {"observation": SEEN, "target_return": 1, "attention": True}
+    with client_of(serve(network="decision_transformer", transformer={"context": 2})) as client:
+        *shown, refused = client.act(POLICY, [step] * 3).steps
+    assert all(each.attention for each in shown) and "at most 2" in str(refused.error)
+
+
 def test_the_client_carries_states_for_a_repeated_step_and_only_so_many(serve, monkeypatch):
     monkeypatch.setattr(_carried, "MAX_BYTES", 3500)  # two episodes
 

@@ -14,6 +14,7 @@ from liveloop_server.control.states import Carried, States
 
 MAX_LABEL = 256
 MAX_ATTENDED = 16  # steps of a request
+MAX_ATTENTION = 1 << 22  # numbers in a reply, unless one step has more
 
 Positions = npt.NDArray[np.intp]
 Flags = npt.NDArray[np.bool_]
@@ -59,7 +60,7 @@ class Checked:
             self._take(part)
         self.has_ended = rows["terminated"] | rows["truncated"]
         self._check_labels()
-        self._check_attention(config.network == "decision_transformer")
+        self._check_attention(config)
         self._check_place()
         self._check_presence()
         if sampler.spaces.choices:
@@ -115,11 +116,13 @@ class Checked:
                 is_long = np.array([len(label) > MAX_LABEL for label in labels])
                 self.refuse(is_long, (name,), f"is longer than {MAX_LABEL} characters")
 
-    def _check_attention(self, has_any: bool) -> None:
+    def _check_attention(self, config: ControlConfig) -> None:
         key, asking = ("attention",), self.wants_attention.nonzero()[0]
-        if not has_any:
+        if config.network != "decision_transformer":
             self.refuse(asking, key, 'needs a policy with network = "decision_transformer"')
-        self.refuse(asking[MAX_ATTENDED:], key, f"is given for at most {MAX_ATTENDED} steps of a request")
+        numbers = config.layers * config.transformer.heads * (3 * config.transformer.context) ** 2
+        most = max(1, min(MAX_ATTENDED, MAX_ATTENTION // numbers))
+        self.refuse(asking[most:], key, f"is given for at most {most} of a request's steps")
 
     def _check_place(self) -> None:
         rows, is_first = self.rows, self.rows["step"] == 0
