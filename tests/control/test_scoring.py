@@ -157,6 +157,7 @@ def test_damaged_segments_are_named_before_they_are_scored():
         ({"env": "Blackjack-v1"}, "holds a Tuple"),
         ({"env": "CartPole-v1", "action_space": {"type": "box"}}, "action_space: a box needs shape"),
         ({"env": "CartPole-v1", "action_space": BOX | {"low": 1, "high": 0}}, "low must not be above high"),
+        ({"env": "CartPole-v1", "action_space": BOX | {"low": 1e39}}, "must fit a float32"),
         ({"env": "CartPole-v1", "action_space": BOX | {"low": [1, 2]}}, "a list of 3"),
         ({"env": "CartPole-v1", "action_space": TWO | {"shape": [1]}}, "a discrete takes no shape"),
         ({"env": "CartPole-v1", "action_space": {"type": "dict", "spaces": {"a": TWO}}}, "must be a box"),

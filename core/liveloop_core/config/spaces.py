@@ -10,6 +10,7 @@ from liveloop_core.config.section import Section
 Size = Annotated[int, Field(ge=1, le=65_536)]
 Bound = Annotated[float, Field(allow_inf_nan=True)]
 
+_FLOAT32_MAX = 3.4028235e38
 _KEYS = {"box": {"shape", "low", "high"}, "discrete": {"n"}, "multi_discrete": {"nvec"}, "dict": {"spaces"}}
 
 
@@ -46,6 +47,8 @@ class SpaceConfig(Section):
             raise ValueError(f"low and high must each be one number, or a list of {size}")
         if not all(a <= b and a < math.inf and b > -math.inf for a, b in zip(low, high, strict=True)):
             raise ValueError("low must not be above high")
+        if any(_FLOAT32_MAX < abs(bound) < math.inf for bound in (*low, *high)):
+            raise ValueError("low and high must fit a float32: leave one out for no bound")
         return self
 
 
