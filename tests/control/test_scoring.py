@@ -81,6 +81,15 @@ def test_normalisation_follows_all_that_was_seen_and_keeps_what_the_layer_comput
     torch.testing.assert_close(intake(second), before)
 
 
+def test_a_wild_reading_in_the_first_batch_does_not_squash_its_feature():
+    intake, rows = Intake.of_numbers(3, 4), noise(256, 3) * 0.1
+    rows[:, 2] = 0
+    rows[3, 0], rows[4, 2] = 1e6, -1e30
+    intake.observe(rows)
+    assert intake.spread[:2].tolist() == pytest.approx([0.1, 0.1], abs=0.03)
+    assert intake.mean.abs().max() < 0.1 and intake.spread[2] < 1
+
+
 @pytest.mark.parametrize("network", ["mlp", "lstm", "gru"])
 def test_the_ratio_is_one_and_the_values_are_those_served_across_the_ends_of_episodes(network):
     train = {"batch_size": 256, "segment_length": 3, "passes": 2}
@@ -94,6 +103,14 @@ def test_the_ratio_is_one_and_the_values_are_those_served_across_the_ends_of_epi
     assert scores.logprobs.tolist() == pytest.approx([p for a in answers for p in a.behaviour], abs=1e-5)
     assert scores.logprobs.std() > 0.01 and scores.behaviour_kl.max() < 1e-6
     assert values.tolist() == pytest.approx([v for a in answers for v in a.output.values], abs=1e-5)
+
+
+def test_a_reading_at_the_limit_of_a_float32_does_not_spoil_its_update():
+    arena = Arena(Memory, observation_space=BOX, action_space=TWO, train={"batch_size": 256})
+    arena.learn(arena.play())
+    arena.play()
+    arena._next["observation"][0, 0] = np.finfo(np.float32).max  # a range finder that sees nothing
+    assert arena.learn(arena.play()).outcome == "published"
 
 
 def test_a_gradient_reaches_back_through_a_segment():
@@ -140,6 +157,7 @@ def test_damaged_segments_are_named_before_they_are_scored():
         ({"env": "Blackjack-v1"}, "holds a Tuple"),
         ({"env": "CartPole-v1", "action_space": {"type": "box"}}, "action_space: a box needs shape"),
         ({"env": "CartPole-v1", "action_space": BOX | {"low": 1, "high": 0}}, "low must not be above high"),
+        ({"env": "CartPole-v1", "action_space": BOX | {"low": 1e39}}, "must fit a float32"),
         ({"env": "CartPole-v1", "action_space": BOX | {"low": [1, 2]}}, "a list of 3"),
         ({"env": "CartPole-v1", "action_space": TWO | {"shape": [1]}}, "a discrete takes no shape"),
         ({"env": "CartPole-v1", "action_space": {"type": "dict", "spaces": {"a": TWO}}}, "must be a box"),

@@ -10,6 +10,7 @@ from liveloop_policies.control.spaces import Leaf
 
 STATISTICS = ("count", "mean", "spread")  # not trained
 _MAX_DEVIATIONS = 10
+_MAX_INPUT = 1e6  # in deviations; one that overflowed would make every gradient of its batch NaN
 
 
 class Intake(nn.Module):
@@ -36,12 +37,15 @@ class Intake(nn.Module):
         return cls([Leaf((), (inputs,), slice(0, inputs))], outputs)
 
     def forward(self, flat: torch.Tensor) -> torch.Tensor:
-        encoded = (flat[..., self._numbers] - self.mean) / self.spread
+        encoded = self.normalise(flat[..., self._numbers])
         if self._choices:
             choices = [one_hot(flat[..., column].long(), size) for column, size in self._choices]
             encoded = torch.cat([encoded, *choices], -1)
         outputs: torch.Tensor = self.linear(encoded)
         return outputs
+
+    def normalise(self, numbers: torch.Tensor) -> torch.Tensor:
+        return ((numbers - self.mean) / self.spread).clamp(-_MAX_INPUT, _MAX_INPUT)
 
     @torch.no_grad()
     def observe(self, flat: torch.Tensor) -> bool:
@@ -52,16 +56,16 @@ class Intake(nn.Module):
         numbers, is_first = flat[:, self._numbers].double(), not self.count
         if not numbers.numel():
             return False
-        if not is_first:  # one wild reading would otherwise squash its feature for good
-            reach = _MAX_DEVIATIONS * self.spread.double()
-            numbers = numbers.clamp(self.mean - reach, self.mean + reach)
+        # One wild reading would otherwise squash its feature for good.
+        centre, usual = self._estimate(numbers) if is_first else (self.mean, self.spread.double())
+        numbers = numbers.clamp(centre - _MAX_DEVIATIONS * usual, centre + _MAX_DEVIATIONS * usual)
         share = len(numbers) / (self.count.item() + len(numbers))
         gap = numbers.mean(0) - self.mean
         variance = (1 - share) * (self.spread.double() ** 2 + share * gap**2) + share * numbers.var(
             0, correction=0
         )
         mean, spread = (self.mean + share * gap).float(), variance.sqrt().float()
-        spread = torch.where(spread > 1e-6 * mean.abs() + 1e-20, spread, self.spread)  # so far a constant
+        spread = self._unless_constant(mean, spread)
         if not is_first:
             weight = self.linear.weight[:, : len(mean)]
             self.linear.bias.add_(weight @ ((mean - self.mean) / self.spread))
@@ -70,3 +74,13 @@ class Intake(nn.Module):
         self.mean.copy_(mean)
         self.spread.copy_(spread)
         return is_first
+
+    def _estimate(self, numbers: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """A mean and a deviation on which the hundredth at either end has no pull."""
+        count = len(numbers)
+        ends = count // 100 + (count >= 10)
+        tamed = numbers.clamp(numbers.kthvalue(ends + 1, 0).values, numbers.kthvalue(count - ends, 0).values)
+        return tamed.mean(0), self._unless_constant(tamed.mean(0), tamed.std(0, correction=0))
+
+    def _unless_constant(self, mean: torch.Tensor, spread: torch.Tensor) -> torch.Tensor:
+        return torch.where(spread > 1e-6 * mean.abs() + 1e-20, spread, self.spread)
