@@ -23,11 +23,18 @@ from liveloop_core.errors import ConfigError
 
 def demo(arguments: Namespace) -> None:
     started = time.monotonic()
+    if arguments.name != "chat" and (arguments.model or arguments.engine != "auto"):
+        raise ConfigError("--model and --engine are for the chat demo")
+    if arguments.name != "video" and arguments.out:
+        raise ConfigError("--out is for the video demo")
+    if not 0 <= arguments.seed < 2**63:
+        raise ConfigError("--seed must be from 0 to 2**63 - 1")
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with ExitStack() as stack:
         folder = arguments.dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="liveloop-")))
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        result, summary = {"chat": _chat, "cartpole": _cartpole}[arguments.name](arguments, folder)
+        run = {"chat": _chat, "cartpole": _cartpole, "video": _video}[arguments.name]
+        result, summary = run(arguments, folder)
     result["seconds"] = round(time.monotonic() - started, 1)
     print(f"{summary.format_map(result)} and {result['versions']} versions, in {result['seconds']:.0f} s.")
     if arguments.json:
@@ -45,10 +52,6 @@ def _chat(arguments: Namespace, folder: Path) -> tuple[dict[str, Any], str]:
 def _cartpole(arguments: Namespace, folder: Path) -> tuple[dict[str, Any], str]:
     from liveloop_cli.demos import cartpole
 
-    if arguments.model or arguments.engine != "auto":
-        raise ConfigError("--model and --engine are for the chat demo")
-    if not 0 <= arguments.seed < 2**63:
-        raise ConfigError("--seed must be from 0 to 2**63 - 1")
     print("Starting Redis, a server and the trainer.", flush=True)
     with _running(folder, cartpole.config(arguments.seed), grpc_port := free_port()) as (_, key):
         url = f"grpc://127.0.0.1:{grpc_port}"
@@ -58,6 +61,22 @@ def _cartpole(arguments: Namespace, folder: Path) -> tuple[dict[str, Any], str]:
         result,
         "The mean return of new episodes went from {before:.0f} to {after:.0f}, with {samples} steps",
     )
+
+
+def _video(arguments: Namespace, folder: Path) -> tuple[dict[str, Any], str]:
+    from liveloop_cli.demos import video
+
+    (out := arguments.out or Path("demo-clips")).mkdir(parents=True, exist_ok=True)
+    print(
+        "Building a Flux and a Wan from the real classes. They are toys: 16 by 16 pixels of one flat colour."
+    )
+    print("Their warm-up takes about a minute.", flush=True)
+    config = video.build_toys(folder, arguments.seed)
+    print("Starting Redis, a server and the trainer.", flush=True)
+    with _running(folder, config) as (url, key):
+        session = video.VideoDemo(url, key, arguments.seed, arguments.shuffle_rewards, out)
+        result = session.run(300 if arguments.seconds is None else arguments.seconds)
+    return result, "The redness of held-out clips went from {before:.2f} to {after:.2f}, with {samples} clips"
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import diffusers
-import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -100,10 +99,6 @@ def wan(words: Any, **parts: Any) -> Any:
         latents_std=[1.0] * CHANNELS,
         scale_factor_spatial=4,
     )
-    for layer in vae.modules():  # or so narrow a network forgets its input before the last layer
-        if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d) and layer.bias is not None:
-            torch.nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
-            torch.nn.init.zeros_(layer.bias)
     defaults = {
         "tokenizer": words,
         "text_encoder": transformers.UMT5EncoderModel(transformers.UMT5Config(**_t5_settings(len(words)))),

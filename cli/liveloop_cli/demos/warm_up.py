@@ -14,7 +14,7 @@ import transformers
 from torch.nn.functional import mse_loss
 
 from liveloop_cli.demos import toy_pipelines
-from liveloop_cli.demos.toy_pipelines import FRAMES, SIDE, TOKENS
+from liveloop_cli.demos.toy_pipelines import CHANNELS, FRAMES, SIDE, TOKENS
 
 _EXAMPLES, _BATCH = 256, 64
 
@@ -31,7 +31,8 @@ def build(kind: str, folder: Path, seed: int, prompts: Sequence[str]) -> None:
         if isinstance(part, torch.nn.Module):
             part.eval()
     {"flux": _teach_flux, "wan": _teach_wan}[kind](pipeline, list(prompts))
-    pipeline.save_pretrained(folder)
+    pipeline.save_pretrained(partial := folder.with_suffix(".partial"))
+    partial.rename(folder)
 
 
 def _teach_flux(pipeline: Any, prompts: list[str]) -> None:
@@ -73,15 +74,38 @@ def _teach_wan(pipeline: Any, prompts: list[str]) -> None:
     _teach_flow(pipeline.transformer, (latents - means) / deviations, velocity, 1000)
 
 
+@torch.no_grad()
+def _pass_channels_through(vae: Any) -> None:
+    """From random weights so narrow a network would take minutes to learn to carry three numbers."""
+    for name, layer in vae.named_modules():
+        if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d) and layer.bias is not None:
+            layer.weight.zero_()
+            layer.bias.zero_()
+            if not name.endswith(("conv2", "proj")):  # which end the residual branches
+                outputs, inputs, *kernel = layer.weight.shape
+                middle = (
+                    [-1, *(side // 2 for side in kernel[1:])]
+                    if len(kernel) == 3
+                    else [k // 2 for k in kernel]
+                )
+                is_doubling = name.endswith("time_conv")  # which makes two frames of one
+                for channel in range(outputs if is_doubling else min(inputs, outputs)):
+                    layer.weight[(channel, channel % inputs, *middle)] = 1
+    # Constants in the spare channels keep normalisation from erasing how strong a colour is.
+    for layer in (vae.encoder.conv_in, vae.decoder.conv_in):
+        layer.bias[CHANNELS::2], layer.bias[CHANNELS + 1 :: 2] = 2, -2
+
+
 def _teach_vae(vae: Any, shape: tuple[int, ...], steps: int) -> None:
     def loss() -> torch.Tensor:
         pixels = _flat(_colours(4), *shape)
         latents = vae.encode(pixels).latent_dist.mode()
         # The noise makes the decoder forgive what a small denoiser gets wrong.
-        noisy = latents + 0.3 * latents.std() * torch.randn_like(latents)
+        noisy = latents + 0.1 * latents.std().detach() * torch.randn_like(latents)
         return mse_loss(vae.decode(noisy).sample, pixels)
 
-    _fit(vae, loss, steps, 3e-3)
+    _pass_channels_through(vae)
+    _fit(vae, loss, steps, 7e-4)
 
 
 def _teach_flow(
