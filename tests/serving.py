@@ -21,6 +21,7 @@ from tests.tiny_models import plain_model, reference_logprobs
 from tests.waiting import wait_for
 
 POLICY = "tiny"
+NO_MODEL = ("control", "workflow")
 HELLO = [{"role": "user", "content": "hello world"}]
 ENDLESS = {str(token): bias for token, bias in NO_END.items()}
 
@@ -77,7 +78,9 @@ class Server(Api):
         """`others` holds the settings of further policies, by name."""
         policies = {POLICY: settings} | (others or {})
         common = {"kind": "language", "model": str(folder)}
-        tables = {name: own if "kind" in own else common | own for name, own in policies.items()}
+        tables = {
+            name: own if own.get("kind") in NO_MODEL else common | own for name, own in policies.items()
+        }
         config = parse_config({"policies": tables})
         self._redis = connect(redis_url)
         self.service = Service(config, self._redis, store, spool)

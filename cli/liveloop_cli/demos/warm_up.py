@@ -75,7 +75,7 @@ def _teach_wan(pipeline: Any, prompts: list[str]) -> None:
 
 
 @torch.no_grad()
-def _pass_channels_through(vae: Any) -> None:
+def pass_channels_through(vae: Any) -> None:
     """From random weights so narrow a network would take minutes to learn to carry three numbers."""
     for name, layer in vae.named_modules():
         if isinstance(layer, torch.nn.Conv2d | torch.nn.Conv3d) and layer.bias is not None:
@@ -104,7 +104,7 @@ def _teach_vae(vae: Any, shape: tuple[int, ...], steps: int) -> None:
         noisy = latents + 0.1 * latents.std().detach() * torch.randn_like(latents)
         return mse_loss(vae.decode(noisy).sample, pixels)
 
-    _pass_channels_through(vae)
+    pass_channels_through(vae)
     _fit(vae, loss, steps, 7e-4)
 
 

@@ -37,9 +37,11 @@ class Checkpoint:
             index = json.loads((self.folder / "model_index.json").read_bytes())
             # Those of DDPM and DDIM are trained alike, and only the latter's steps can be skipped.
             self._pipeline = index["_class_name"].replace("DDPMPipeline", "DDIMPipeline")
-            self._classes = {name: at[1] for name, at in index.items() if isinstance(at, list) and at[1]}
+            classes = {name: at[1] for name, at in index.items() if isinstance(at, list)}
         except (OSError, ValueError, LookupError, AttributeError, TypeError):
             raise ConfigError(f"{self.name} is no diffusers pipeline: it needs a model_index.json") from None
+        self._classes = {name: kind for name, kind in classes.items() if kind}
+        self._absent = dict.fromkeys(classes.keys() - self._classes.keys())  # which loading must be told
         self.components = [name for name in self._classes if not any(word in name for word in _WEIGHTLESS)]
         self.denoisers = [name for name in _DENOISERS if name in self.components]
         if not self.denoisers:
@@ -52,14 +54,14 @@ class Checkpoint:
             part for start, own in _IN_FLOAT32.items() if self._pipeline.startswith(start) for part in own
         ]
         dtypes = {"default": getattr(torch, self.dtype)} | dict.fromkeys(exact, torch.float32)
-        pipeline = self._read(self._pipeline, torch_dtype=dtypes).to(self.device)
+        pipeline = self._read(self._pipeline, dtype=dtypes, **self._absent).to(self.device)
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
 
     def read_denoiser(self, component: str, dtype: str) -> Any:
         """On the CPU."""
         subfolder = component if (self.folder / component).is_dir() else None
-        model = self._read(self._classes[component], subfolder=subfolder, torch_dtype=getattr(torch, dtype))
+        model = self._read(self._classes[component], subfolder=subfolder, dtype=getattr(torch, dtype))
         return model.eval().requires_grad_(False)
 
     def base_tensors(self, component: str, dtype: str) -> Tensors:

@@ -1,0 +1,182 @@
+"""Tiny random pipelines of the real classes, and policies that serve them."""
+
+import io
+import threading
+from contextlib import contextmanager
+
+import av
+import diffusers
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from liveloop_cli.demos import toy_pipelines as toys
+from liveloop_core.config import Config, parse_config
+from liveloop_core.expiring import ExpiringFiles
+from liveloop_policies.diffusion.abilities import Wish
+from liveloop_policies.diffusion.sampler import DiffusionSampler, Run
+from liveloop_policies.diffusion.tensors import spill
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.weights import ComponentWeights, Weights
+from liveloop_proto.v1.record_pb2 import Record
+from liveloop_trainer.daemon import run_trainer
+from liveloop_trainer.denoising import DenoisingLearner
+from liveloop_trainer.samples import Sample
+
+PROMPT = "a red wall"
+IMAGE = Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8))
+
+
+def _wan21(words):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 1}
+    return toys.wan(
+        words,
+        transformer=toys.wan_transformer(image_dim=8, added_kv_proj_dim=36),
+        image_encoder=transformers.CLIPVisionModel(
+            transformers.CLIPVisionConfig(image_size=16, patch_size=8, **sizes)
+        ),
+        image_processor=transformers.CLIPImageProcessor(size=16, crop_size=16),
+    )
+
+
+def _ddpm(_):
+    unet = diffusers.UNet2DModel(
+        sample_size=8,
+        block_out_channels=(8, 8),
+        layers_per_block=1,
+        norm_num_groups=2,
+        down_block_types=("DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock2D"),
+    )
+    return diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+
+
+def _sd3(words):
+    """A pipeline that the product has never heard of, and that guides in one batch of two."""
+    transformer = diffusers.SD3Transformer2DModel(
+        sample_size=4,
+        in_channels=4,
+        out_channels=4,
+        num_layers=1,
+        attention_head_dim=8,
+        num_attention_heads=2,
+        joint_attention_dim=32,
+        caption_projection_dim=16,
+        pooled_projection_dim=32,
+    )
+    first, second = (transformers.CLIPTextModelWithProjection(toys.clip_config(len(words))) for _ in "12")
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    vae = toys.image_vae()
+    return diffusers.StableDiffusion3Pipeline(
+        transformer, scheduler, vae, first, words, second, words, None, None
+    )
+
+
+BUILDERS = {
+    "flux": toys.flux,
+    "flux-dev": lambda words: toys.flux(words, guidance_embeds=True),
+    "wan": toys.wan,
+    "wan2.1": _wan21,
+    "wan2.2": lambda words: toys.wan(words, transformer_2=toys.wan_transformer(), boundary_ratio=0.6),
+    "wan2.2-ti2v": lambda words: toys.wan(
+        words, transformer=toys.wan_transformer(in_channels=4), expand_timesteps=True
+    ),
+    "ddpm": _ddpm,
+    "sd3": _sd3,
+}
+
+
+def build(kind, folder):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        BUILDERS[kind](toys.tokenizer(f"{PROMPT} blue sky".split())).save_pretrained(folder)
+    return folder
+
+
+def table(folder, **settings):
+    """A policy's config. Its folder is named after its kind."""
+    common = {"kind": "diffusion", "model": str(folder), "steps": 4}
+    if folder.name != "ddpm":
+        common |= {"size": "16x16", "arguments": {"max_sequence_length": 8} | settings.pop("arguments", {})}
+    return common | ({"frames": 5} if folder.name.startswith("wan") else {}) | settings
+
+
+class Rig:
+    """A sampler and a learner, with no server between them."""
+
+    def __init__(self, folder, store, **settings):
+        self.config = parse_config({"policies": {"p": table(folder, **settings)}}).policies["p"]
+        self.sampler, self.learner = DiffusionSampler(self.config), DenoisingLearner(self.config, store)
+        self.scorer, self.files = self.learner.scorer, ExpiringFiles(store, "p/samples", 3600, 2**30)
+
+    def run(self, seed=0, weights=None, explores=True, **wish):
+        plan = self.sampler.abilities.plan(Wish(PROMPT, **wish))
+        return Run(
+            plan, self.sampler.stage(weights or Weights()), seed, seed + 99 if explores else None, IMAGE
+        )
+
+    def answer(self, seed=0, weights=None, **wish):
+        """With its pixels."""
+        frames, output = self.sampler.generate(self.run(seed, weights, **wish))
+        for step in output.diffusion.steps:
+            spill(step, self.files.put)
+        output.delivered = len(output.logprobs)
+        record = Record(version=weights.version if weights else 0, dtype=self.sampler.dtype, outputs=[output])
+        return Answer(record), frames
+
+    def samples(self, rewards, weights=None):
+        return [Sample(self.answer(at, weights)[0], reward, 0, at) for at, reward in enumerate(rewards)]
+
+    def shaken(self, version=1, scale=0.05):
+        """A version that changes every denoiser."""
+        noise = torch.Generator().manual_seed(version)
+        self.scorer.load(Weights())
+        with torch.no_grad():
+            for parameter in self.scorer.parameters().values():
+                parameter += (scale * torch.randn(parameter.shape, generator=noise)).to(parameter)
+        parts = {name: ComponentWeights(p.tensors, p.lora) for name, p in self.scorer.weights().items()}
+        self.scorer.load(self.learner.weights)
+        return Weights(version, parts)
+
+
+def stock(folder, seed, pipeline=None, **arguments):
+    """What diffusers alone makes."""
+    loader = diffusers.DDIMPipeline if folder.name == "ddpm" else diffusers.DiffusionPipeline
+    absent = {"text_encoder_3": None, "tokenizer_3": None} if folder.name == "sd3" else {}
+    pipeline = pipeline or loader.from_pretrained(folder, **absent)
+    if folder.name != "ddpm":
+        arguments = {"prompt": PROMPT, "width": 16, "height": 16, "max_sequence_length": 8} | arguments
+    if folder.name.startswith("wan"):
+        arguments = {"image": IMAGE, "num_frames": 5} | arguments
+    generator = torch.Generator().manual_seed(seed)
+    made = pipeline(num_inference_steps=4, generator=generator, output_type="pil", **arguments)[0][0]
+    return np.stack(made if isinstance(made, list) else [made])
+
+
+def as_file(image=IMAGE, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def pixels(png):
+    return np.asarray(Image.open(io.BytesIO(png), formats=["PNG"]))
+
+
+def played(mp4):
+    with av.open(io.BytesIO(mp4)) as video:
+        assert "mp4" in video.format.name and video.streams.video[0].codec_context.name == "h264"
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
+
+
+@contextmanager
+def training(server):
+    policies, stop = server.service.policies, threading.Event()
+    config = Config(policies={name: policy.config for name, policy in policies.items()})
+    arguments = (config, server.policy.client, server.policy.registry.store, stop)
+    (thread := threading.Thread(target=run_trainer, args=arguments)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
