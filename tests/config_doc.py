@@ -5,6 +5,7 @@ import json
 from liveloop_core.config import (
     CandidatesConfig,
     ControlConfig,
+    DiffusionConfig,
     FunctionConfig,
     HindsightConfig,
     JudgeConfig,
@@ -12,13 +13,15 @@ from liveloop_core.config import (
     OfflineConfig,
     Section,
     SpaceConfig,
+    WorkflowConfig,
 )
 
 INTRODUCTION = """\
 # Config
 
 A TOML file of up to 1 MiB, with up to 64 policies. Only `kind` and what identifies the model are required.
-The first tables are a language policy's, and [control policies](#control-policies) follow. A policy's name
+The first tables are a language policy's. [Control policies](#control-policies),
+[diffusion policies](#diffusion-policies) and [workflows](#workflows) follow. A policy's name
 is 1 to 64 letters, digits, `.`, `_` or `-`. Durations take `ms`, `s`, `m`, `h` or `d`. An unknown key is an
 error, and `liveloop check` prints what a file resolves to. Servers and the trainer must be given the
 same config.
@@ -38,6 +41,17 @@ CONTROL = """\
 
 `kind = "control"` needs `env`, or the spaces. Its `rewards`, `release` and `train` are as above, but for the
 keys below. It has no graders, `lora_rank`, `micro_batch_tokens` or corrections.
+"""
+DIFFUSION = """\
+# Diffusion policies
+
+`rewards` and `release` are a language policy's, with no judges. So is `train`, but for the keys below.
+"""
+WORKFLOW = """\
+# Workflows
+
+A workflow has `rewards`, `capture` and `explore.share` as a diffusion policy has. Keys of its `train` and
+`release` are [defaults for its stages](workflows.md#whose-settings-apply).
 """
 GRADERS = {
     ".rewards.functions.REWARD": FunctionConfig(call="a:b"),
@@ -62,6 +76,12 @@ def render():
     tables.append(_table(".transformer", control.transformer))
     tables.append(_table(".train", HindsightConfig(), control.train, note=" of a Decision Transformer"))
     tables.append(_table(".train.offline", OfflineConfig(policy="a"), unset=["policy"]))
+    diffusion = DiffusionConfig(kind="diffusion", model="-")
+    tables += [DIFFUSION, _table("", diffusion), _table(".explore", diffusion.explore)]
+    tables += [
+        _table(f".{name}", getattr(diffusion, name), getattr(language, name)) for name in ("capture", "train")
+    ]
+    tables += [WORKFLOW, _table("", WorkflowConfig(kind="workflow", stages=["a", "b"]))]
     return "\n".join(tables)
 
 

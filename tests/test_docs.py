@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from liveloop_core.config import parse_config
+from liveloop_core.config import load_config, parse_config
 from tests.config_doc import render
 from tests.serving import POLICY
 
@@ -28,6 +28,11 @@ def test_links_paths_and_configs_hold(page):
         assert (ROOT / path).exists(), path
     for block in blocks(page, "toml"):
         assert parse_config(tomllib.loads(block)).policies
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*/*.toml")), ids=lambda path: path.parent.name)
+def test_the_examples_configs_hold(path):
+    assert load_config(path).policies
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/client.md"])

@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from liveloop_cli.demos import routing
+from liveloop_cli.demos import routing, warm_up
+from tests.diffusion.pipelines import build, played
 from tests.processes import run
 
 
@@ -43,3 +44,27 @@ def test_the_cartpole_demo_learns(tmp_path):
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout.splitlines()[-1])
     assert result["before"] < 50 and result["after"] > 300 and result["samples"] <= 100_000
+
+
+def test_the_video_demo_runs_to_its_end(tmp_path):
+    """On random toys, and for a moment. `scripts/demo video` is the learning run."""
+    for kind in ("flux", "wan"):
+        build(kind, tmp_path / f"toy-{kind}")
+    done = run("demo", "video", "--json", "--seconds", 5, "--dir", tmp_path, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout.splitlines()[-1])
+    assert result["samples"] > 0 and result["stages"].keys() == {"still", "motion"}
+    assert len(played((tmp_path / "demo-clips" / "after-0.mp4").read_bytes())) == 5
+
+
+@pytest.mark.parametrize("kind", ["flux", "wan"])
+def test_the_warm_up_saves_a_pipeline_that_it_has_changed(kind, tmp_path, monkeypatch):
+    fit, losses = warm_up._fit, []
+
+    def fit_briefly(model, loss, steps, rate):
+        fit(model, lambda: losses.append(loss()) or losses[-1], 12, rate)
+
+    monkeypatch.setattr(warm_up, "_fit", fit_briefly)
+    monkeypatch.setattr(warm_up, "_EXAMPLES", 8)
+    warm_up.build(kind, tmp_path / "toy", 0, ["a wall"])
+    assert losses[-1] < losses[12] and (tmp_path / "toy" / "model_index.json").exists()
