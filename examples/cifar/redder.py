@@ -36,17 +36,16 @@ def main() -> None:
         before = held_out(client, 0)
         for request in range(1, arguments.requests + 1):
             client.generate_images(POLICY, n=GROUP, seed=1000 * request)
-            last = request == arguments.requests
-            while (status := client.status(POLICY))["inferences"]["waiting"] > (0 if last else GROUP):
+            ahead = GROUP if request < arguments.requests else 0
+            while (status := client.status(POLICY))["inferences"]["waiting"] > ahead:
                 time.sleep(0.5)
             print(f"request {request}: {status['diagnosis']}", flush=True)
         after = held_out(client, status["latest_version"])
     scores = np.array([[redness(answer) for answer in own] for own in (before, after)])
     gains = scores[1] - scores[0]
     margin = 2 * gains.std(ddof=1) / len(gains) ** 0.5
-    print(
-        f"Redness went from {scores[0].mean():.2f} to {scores[1].mean():.2f}: {gains.mean():+.2f} ± {margin:.2f}."
-    )
+    first, last = scores.mean(1)
+    print(f"Redness went from {first:.2f} to {last:.2f}: {gains.mean():+.2f} ± {margin:.2f}.")
     rows = [np.hstack([frames(answer)[0] for answer in own[:ROW]]) for own in (before, after)]
     Image.fromarray(np.vstack(rows).repeat(2, 0).repeat(2, 1)).save(arguments.out)
 

@@ -26,7 +26,8 @@ STAGES = ("still", "motion")
 
 def film(client, model=POLICY, **options):
     job = client.create_video(model, PROMPT, seed=random.randrange(2**31), **options)
-    assert (done := client.video(job.id, wait=True)).status == "completed"
+    done = client.video(job.id, wait=True)
+    assert done.status == "completed"
     return done
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from liveloop import Client, MediaOptions
+from liveloop import Client
 from liveloop.image_rewards import frames, redness
 from liveloop_core.errors import ConfigError
 
@@ -198,7 +198,7 @@ class VideoDemo:
         print(f"Clips from before and after are in {self._out}.\n")
 
 
-def _unseen(seed: int) -> MediaOptions:
+def _unseen(seed: int) -> dict[str, Any]:
     return {"seed": seed, "metadata": {"capture": False}}
 
 
