@@ -10,6 +10,7 @@ import torch
 from liveloop_cli.demos.warm_up import pass_channels_through
 from liveloop_core.errors import ConfigError
 from liveloop_policies.weights import Weights
+from liveloop_trainer.rows import Rows
 from liveloop_trainer.samples import Sample
 
 
@@ -96,6 +97,15 @@ def test_a_denoiser_outside_the_window_is_left_alone(rig):
     assert rig.learner.update(rig.samples([0, 1])).outcome == "published"
     ((name, part),) = rig.learner.weights.components.items()
     assert name == "transformer" and all(".blocks.1." in layer for layer in part.tensors)
+
+
+def test_an_adapter_of_another_rank_still_learns_after_an_audit_of_an_older_version(rig):
+    imported, rig = rig(train={"lora_rank": 4}).shaken(), rig(train={"lora_rank": 2})
+    rig.learner.restore(imported, {})
+    rows = Rows(rig.scorer, [rig.answer()[0]])
+    rig.learner.read_under(Weights(), rows, rows.all)
+    assert rig.learner.update(rig.samples([0, 1], imported)).report["grad_norms"][0] > 0
+    assert rig.learner.weights.components["transformer"] is not imported.components["transformer"]
 
 
 def test_layers_that_match_nothing_are_named(rig):

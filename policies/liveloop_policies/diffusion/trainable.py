@@ -25,7 +25,7 @@ class Trainable:
         if config.gradient_checkpointing and self.model._supports_gradient_checkpointing:
             self.model.enable_gradient_checkpointing()
         self.parameters: dict[str, torch.nn.Parameter] = {}
-        self._adapter_tensors: dict[str, torch.nn.Parameter] = {}
+        self._adapter_tensors: dict[tuple[str, torch.Size], torch.nn.Parameter] = {}
         if self._is_full:
             named = self.model.named_parameters()
             self.parameters = {
@@ -48,14 +48,14 @@ class Trainable:
             self._loaded = part.tensors if part.lora is None else merge(base, part, shapes)
             self._denoiser.write(self._loaded)
             return
-        # In place where the shapes allow, since the optimiser holds on to the parameters.
+        # In place, and each rank in its own: the optimiser holds on to them while other versions are read.
         for name, tensor in part.tensors.items():
-            if name not in self._adapter_tensors or self._adapter_tensors[name].shape != tensor.shape:
+            if (name, tensor.shape) not in self._adapter_tensors:
                 empty = torch.empty(tensor.shape, dtype=torch.float32, device=self._checkpoint.device)
-                self._adapter_tensors[name] = torch.nn.Parameter(empty)
-            self._adapter_tensors[name].data.copy_(tensor)
+                self._adapter_tensors[name, tensor.shape] = torch.nn.Parameter(empty)
+            self._adapter_tensors[name, tensor.shape].data.copy_(tensor)
         self._loaded = part.tensors
-        self.parameters = {name: self._adapter_tensors[name] for name in part.tensors}
+        self.parameters = {name: self._adapter_tensors[name, own.shape] for name, own in part.tensors.items()}
         self._denoiser.adapter = replace(part, tensors=dict(self.parameters))
 
     def copy(self) -> ComponentWeights | None:
