@@ -73,6 +73,30 @@ def _sd3(words):
     )
 
 
+def _sd_from_image(words):
+    """It takes no size, and works at its image's."""
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=4,
+        block_out_channels=(8, 8),
+        layers_per_block=1,
+        norm_num_groups=2,
+        cross_attention_dim=16,
+        attention_head_dim=2,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+    )
+    encoder = transformers.CLIPTextModel(toys.clip_config(len(words)))
+    scheduler = diffusers.DDIMScheduler(clip_sample=False, steps_offset=1)
+    return diffusers.StableDiffusionImg2ImgPipeline(
+        toys.image_vae(), encoder, words, unet, scheduler, None, None, requires_safety_checker=False
+    )
+
+
+# These skip the first steps of their schedule.
+FROM_IMAGE = {
+    "flux-img2img": lambda words: diffusers.FluxImg2ImgPipeline(**toys.flux(words).components),
+    "sd-img2img": _sd_from_image,
+}
 BUILDERS = {
     "flux": toys.flux,
     "flux-dev": lambda words: toys.flux(words, guidance_embeds=True),
@@ -90,14 +114,14 @@ BUILDERS = {
 def build(kind, folder):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        BUILDERS[kind](toys.tokenizer(f"{PROMPT} blue sky".split())).save_pretrained(folder)
+        (BUILDERS | FROM_IMAGE)[kind](toys.tokenizer(f"{PROMPT} blue sky".split())).save_pretrained(folder)
     return folder
 
 
 def table(folder, **settings):
     """A policy's config. Its folder is named after its kind."""
     common = {"kind": "diffusion", "model": str(folder), "steps": 4}
-    if folder.name != "ddpm":
+    if folder.name not in ("ddpm", "sd-img2img"):
         common |= {"size": "16x16", "arguments": {"max_sequence_length": 8} | settings.pop("arguments", {})}
     return common | ({"frames": 5} if folder.name.startswith("wan") else {}) | settings
 

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from liveloop_core.errors import BadVersion
+from liveloop_core.errors import BadVersion, InvalidRequest
+from liveloop_policies.diffusion.tensors import unpack
 from liveloop_policies.diffusion.turns import Turns
 from liveloop_policies.weights import ComponentWeights, Weights
-from tests.diffusion.pipelines import BUILDERS, stock
+from tests.diffusion.pipelines import BUILDERS, FROM_IMAGE, IMAGE, stock
 from tests.waiting import wait_for
 
 CASES = [
@@ -77,6 +78,38 @@ def test_the_solver_goes_on_rightly_after_a_window(rig, kind):
     own, _ = rig.sampler.generate(rig.run(explores=False))
     other, _ = rig.sampler.generate(rig.run(1, explores=False))
     assert np.abs(frames - own.astype(int)).mean() < np.abs(other - own.astype(int)).mean() / 10
+
+
+@pytest.mark.parametrize("kind", FROM_IMAGE)
+def test_a_pipeline_that_starts_part_way_takes_its_steps_at_their_own_noise_levels(rig, kind):
+    rig = rig(kind, steps=10, arguments={"strength": 0.5}, explore={"noise": 0.1, "window": [0, 2]})
+    answer, frames = rig.answer()
+    assert [step.index for step in answer.output.diffusion.steps] == [0, 1] and gap(
+        rig.scorer, [answer]
+    ) < 1e-5
+    for step in answer.output.diffusion.steps:
+        if kind == "flux-img2img":
+            sigma = unpack(step.calls[0].tensors["timestep"])
+        else:
+            sigma = (
+                1 - rig.sampler.pipeline.scheduler.alphas_cumprod[unpack(step.calls[0].tensors["1"])]
+            ).sqrt()
+        assert step.transition.sigma == pytest.approx(sigma.item(), abs=1e-4)
+    own, other = (rig.sampler.generate(rig.run(seed, explores=False))[0].astype(int) for seed in (0, 1))
+    assert np.abs(frames - own).mean() < np.abs(other - own).mean() / 4
+
+
+def test_a_pipeline_that_takes_no_size_gets_its_image_at_the_models(rig):
+    rig = rig("sd-img2img")
+    run = replace(rig.run(), image=IMAGE.resize((64, 40)))
+    assert run.plan.size == (16, 16) and rig.sampler.generate(run)[0].shape == (1, 16, 16, 3)
+
+
+def test_a_side_past_the_table_of_positions_is_refused(rig):
+    rig = rig("sd3")
+    assert rig.sampler.generate(rig.run(size=(768, 8), steps=1))[0].shape == (1, 8, 768, 3)
+    with pytest.raises(InvalidRequest, match="no side may pass 768"):
+        rig.run(size=(776, 8))
 
 
 def test_a_step_that_cannot_be_replayed_is_the_schedulers_own(rig, caplog, monkeypatch):

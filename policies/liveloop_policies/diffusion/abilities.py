@@ -60,9 +60,9 @@ class Abilities:
         self._scale = getattr(pipeline, "vae_scale_factor_spatial", getattr(pipeline, "vae_scale_factor", 1))
         self._frame_scale: int = getattr(pipeline, "vae_scale_factor_temporal", 1)
         self._multiple = self._side_multiple(pipeline)
-        self._fixed_size = None if "width" in parameters else _as_size(denoiser.config.get("sample_size"))
-        self.own_size = parse_size(config.size) or self._fixed_size
         self._usual_size = self._pipelines_size(pipeline)
+        self._fixed_size = None if "width" in parameters else self._usual_size
+        self.own_size = parse_size(config.size) or self._fixed_size
         self._max_steps = min(config.max_steps, pipeline.scheduler.config.get("num_train_timesteps", 1000))
         try:
             self.plan(Wish())
@@ -103,7 +103,8 @@ class Abilities:
     def _size(self, wish: Wish) -> Size | None:
         if not (size := wish.size or self.own_size or self._usual_size):
             return None
-        fault, places = "", self._denoiser.config.get("rope_max_seq_len", MAX_SIDE)
+        fault, settings = "", self._denoiser.config
+        places = settings.get("rope_max_seq_len") or settings.get("pos_embed_max_size") or MAX_SIDE
         if self._fixed_size and size != self._fixed_size:
             fault = "the model makes only {}x{}".format(*self._fixed_size)
         elif any(side % self._multiple for side in size):
@@ -145,8 +146,7 @@ class Abilities:
         if isinstance(width := self._defaults.get("width"), int):
             return width, self._defaults["height"]
         side = getattr(pipeline, "default_sample_size", self._denoiser.config.get("sample_size"))
-        return _as_size(side * self._scale) if isinstance(side, int) else None
-
-
-def _as_size(side: Any) -> Size | None:
-    return (side, side) if isinstance(side, int) else (side[1], side[0]) if side else None
+        if not side:
+            return None
+        height, width = (side, side) if isinstance(side, int) else side[-2:]
+        return width * self._scale, height * self._scale

@@ -1,12 +1,13 @@
 """Between pixels and the files that callers send and get."""
 
 import io
+import struct
 from fractions import Fraction
 
 import av
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from liveloop_core.errors import InvalidRequest
 
@@ -14,11 +15,26 @@ Frames = NDArray[np.uint8]  # frame, row, column, channel
 
 PNG, MP4 = "image/png", "video/mp4"
 MAX_UPLOAD_PIXELS = 32_000_000
+MAX_UPLOAD_SIDE = 65_535  # JPEG's own; resampling takes memory by the length of a side
 _UPLOAD_FORMATS = ("PNG", "JPEG", "WEBP")
+_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def as_image(frame: NDArray[np.uint8]) -> Image.Image:
     return Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame)
+
+
+def stretch(image: Image.Image, size: tuple[int, int] | None) -> Image.Image:
+    """With the filter that pipelines use."""
+    return image.resize(size, Image.Resampling.LANCZOS) if size and size != image.size else image
 
 
 def encode_png(frames: Frames) -> bytes:
@@ -40,12 +56,13 @@ def encode_mp4(frames: Frames, fps: int) -> bytes:
 
 def decode_upload(data: bytes, param: str) -> Image.Image:
     """Upright, and on white where it is transparent."""
-    too_large = InvalidRequest(f"{param} has more than {MAX_UPLOAD_PIXELS} pixels", param=param)
+    limits = f"{MAX_UPLOAD_PIXELS} pixels, or {MAX_UPLOAD_SIDE} a side"
+    too_large = InvalidRequest(f"{param} has more than {limits}", param=param)
     try:
         with Image.open(io.BytesIO(data), formats=_UPLOAD_FORMATS) as found:
-            if found.width * found.height > MAX_UPLOAD_PIXELS:
+            if found.width * found.height > MAX_UPLOAD_PIXELS or max(found.size) > MAX_UPLOAD_SIDE:
                 raise too_large
-            image = ImageOps.exif_transpose(found)
+            image = _upright(found)
             if image.mode.startswith("I"):  # 16 bits of grey, which a conversion would clip
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             white = Image.new("RGBA", image.size, "white")
@@ -54,3 +71,12 @@ def decode_upload(data: bytes, param: str) -> Image.Image:
         raise too_large from None
     except (OSError, ValueError, SyntaxError, EOFError):
         raise InvalidRequest(f"{param} is not a whole PNG, JPEG or WebP file", param=param) from None
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` writes every tag again, and so fails on one that is malformed."""
+    image.load()
+    try:
+        return image.transpose(_UPRIGHT[image.getexif()[ExifTags.Base.Orientation]])
+    except (KeyError, ValueError, TypeError, SyntaxError, OSError, struct.error):
+        return image

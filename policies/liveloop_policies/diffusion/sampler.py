@@ -19,7 +19,7 @@ from liveloop_policies.diffusion import exchange
 from liveloop_policies.diffusion.abilities import Abilities, Plan
 from liveloop_policies.diffusion.checkpoint import Checkpoint, tensors_of
 from liveloop_policies.diffusion.denoiser import Denoiser, require_denoisers
-from liveloop_policies.diffusion.media import Frames
+from liveloop_policies.diffusion.media import Frames, stretch
 from liveloop_policies.diffusion.probes import reproduce
 from liveloop_policies.diffusion.stepping import Call, Exploring, Stepper
 from liveloop_policies.diffusion.transitions import Rule
@@ -81,7 +81,11 @@ class DiffusionSampler:
             self._use(run.weights, stepper)
 
         stepper = Stepper(self._exploring(run), after_step)
-        arguments = run.plan.arguments | ({"image": run.image} if self.abilities.needs_image else {})
+        arguments = dict(run.plan.arguments)
+        if run.image and self.abilities.needs_image:
+            arguments["image"] = stretch(
+                run.image, run.plan.size
+            )  # some pipelines work at their image's size
         # On the CPU, so that a seed gives the same noise on any device.
         generator = torch.Generator().manual_seed(run.seed)
         with self._turn(run.weights, stepper, run.can_wait):

@@ -43,7 +43,7 @@ class Stepper:
         self.output = Output()  # the stochastic steps, and their log-probabilities
         self.calls: list[Call] = []  # of the denoisers, since the last step
         self._exploring, self._after_step = exploring, after_step
-        self._index = 0
+        self._index = self._skipped = 0
         self._has_strayed = False
 
     @contextmanager
@@ -59,6 +59,7 @@ class Stepper:
 
     def _step(self, model_output: Any, timestep: Any, sample: Any, *others: Any, **named: Any) -> Any:
         if self._exploring and not self._index:
+            self._skipped = _first_place(self._scheduler, timestep)
             self._unused = copy.copy(self._scheduler)
             del self._unused.step
             self._unused = copy.deepcopy(self._unused)
@@ -76,12 +77,12 @@ class Stepper:
         """A solver's count and history say nothing of a latent that it did not make, so it begins anew."""
         if self._has_strayed and hasattr(self._unused, "set_begin_index"):
             solver = copy.deepcopy(self._unused)
-            solver.set_begin_index(self._index)
+            solver.set_begin_index(self._skipped + self._index)
             self._own_step = solver.step
         return self._own_step
 
     def _explore(self, how: Exploring, output: torch.Tensor, before: torch.Tensor) -> torch.Tensor | None:
-        if not (transition := how.rule.transition(self._scheduler, self._index)):
+        if not (transition := how.rule.transition(self._scheduler, self._index, self._skipped)):
             return None
         try:
             step = self._describe(transition, output, how.guidances)
@@ -114,6 +115,12 @@ class Stepper:
                     transition=transition,
                 )
         raise _Unreplayable("a step follows neither the denoiser's output nor plain classifier-free guidance")
+
+
+def _first_place(scheduler: Any, timestep: Any) -> int:
+    """Of a run in its schedule. One from a partly noised image leaves out the first steps."""
+    told: int | None = getattr(scheduler, "begin_index", None)
+    return int((scheduler.timesteps - timestep).abs().argmin()) if told is None else told
 
 
 def _pack_call(call: Call) -> DenoiserCall:

@@ -94,14 +94,15 @@ class Rule:
             raise ConfigError(f"its scheduler is a {kind}, so explore.rule must be {' or '.join(rules)}")
         self.noise, self.window = config.noise or USUAL_NOISE[self.name], range(*config.window)
 
-    def transition(self, scheduler: Any, index: int) -> Transition | None:
+    def transition(self, scheduler: Any, index: int, skipped: int = 0) -> Transition | None:
         """None for a step that is to be the scheduler's own. Noise in the last would stay in the picture."""
-        if index not in self.window or index >= len(scheduler.timesteps) - 1:
+        place = skipped + index  # in the schedule
+        if index not in self.window or place >= len(scheduler.timesteps) - 1:
             return None
         if self.name == "ddim":
-            step = self._ddim(scheduler, int(scheduler.timesteps[index]))
+            step = self._ddim(scheduler, int(scheduler.timesteps[place]))
         else:
-            step = flow(self.name, self.noise, *scheduler.sigmas[index : index + 2].tolist())
+            step = flow(self.name, self.noise, *scheduler.sigmas[place : place + 2].tolist())
         return step if step.deviation >= _LEAST_DEVIATION else None
 
     def _ddim(self, scheduler: Any, timestep: int) -> Transition:
