@@ -1,14 +1,18 @@
 """One diffusion policy, through real sockets."""
 
 import base64
+import gc
+import io
 import json
 import socket
+import struct
 import threading
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from liveloop import LiveloopError
 from liveloop_core.errors import ConfigError
@@ -189,6 +193,32 @@ def test_videos_are_made_while_redis_is_down(start_server, pipeline_of, client_o
     assert client.reward(job.id, 1).status == "spooled"
 
 
+def test_other_replicas_learn_of_a_job_that_ended_while_redis_was_down(
+    start_server, pipeline_of, client_of, tmp_path
+):
+    (folder := tmp_path / "redis").mkdir()
+    with RedisServer(folder) as own:
+        owner, other = (start_server(own.url, **table(pipeline_of("wan"))) for _ in "12")
+        own.kill()
+        job = client_of(owner).video(ok(film(owner))["id"], wait=True)
+        own.start()
+        wait_for(lambda: other.http.get(f"/v1/videos/{job.id}").is_success, "the job's state")
+        assert len(played(client_of(other).video_content(job.id))) == 5
+
+
+def test_a_waiting_job_holds_its_upload_at_the_models_size_and_only_until_it_is_cancelled(serve, monkeypatch):
+    server = serve("wan", max_running=1)
+    with slowed(monkeypatch):
+        long = ok(film(server, steps=200))
+        job = ok(film(server, input_reference=base64.b64encode(as_file(IMAGE.resize((640, 480)))).decode()))
+        image = weakref.ref(server.service.videos._running[job["id"]][0].work.order.image)
+        assert image().size == (16, 16)
+        assert ok(server.http.post(f"/v1/videos/{job['id']}/cancel"))["status"] == "cancelled"
+        gc.collect()
+        assert image() is None
+        assert ok(server.http.post(f"/v1/videos/{long['id']}/cancel"))["status"] == "cancelled"
+
+
 def test_a_job_that_fails_says_so(serve, client_of):
     server = serve("wan")
     server.policy.sampler.pipeline.vae.decoder.conv_out.bias.data.fill_(float("nan"))
@@ -201,7 +231,9 @@ def test_what_cannot_be_made_is_refused_before_any_work(serve, pipeline_of, monk
     others = {"still": table(pipeline_of("flux")), "small": table(pipeline_of("ddpm"))}
     server = serve("wan", others=others, max_pixels=512 * 64, max_frames=21)
     monkeypatch.setattr(Making, "run", None)
-    huge = base64.b64encode(as_file(Image.new("1", (8000, 8000)))).decode()
+    huge, thin = (
+        base64.b64encode(as_file(Image.new("1", size))).decode() for size in ((8000, 8000), (70_000, 1))
+    )
     for send, fields, param, words in [
         (film, {"size": "24x16"}, "size", "multiples of 16"),
         (film, {"size": "256x256"}, "size", "max_pixels"),
@@ -217,6 +249,7 @@ def test_what_cannot_be_made_is_refused_before_any_work(serve, pipeline_of, monk
         (film, {"input_reference": "http://127.0.0.1:9/a.png"}, "input_reference", "nothing is fetched"),
         (film, {"input_reference": UPLOAD[:400]}, "input_reference", "not a whole"),
         (film, {"input_reference": huge}, "input_reference", "pixels"),
+        (film, {"input_reference": thin}, "input_reference", "65535 a side"),
         (film, {"model": "still"}, "model", "/v1/images/generations"),
         (draw, {}, "model", "/v1/videos"),
         (draw, {"model": "still", "size": "20x16"}, "size", "multiples of 8"),
@@ -246,16 +279,28 @@ def test_a_server_of_text_says_that_it_makes_no_pictures(start_server, client_of
 
 
 def test_uploads_read_as_people_see_them():
-    turned = Image.Exif()
-    turned[0x0112] = 6
-    wide = IMAGE.resize((32, 16))
-    assert decode_upload(as_file(wide, "JPEG", exif=turned), "").size == (16, 32)
+    for orientation in range(10):
+        (turned := Image.Exif())[0x0112] = orientation
+        file = as_file(IMAGE.resize((32, 16)), "JPEG", exif=turned)
+        assert np.array_equal(decode_upload(file, ""), ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
     for image, kind, colour in [
         (Image.new("RGBA", (4, 4)), "WEBP", (255, 255, 255)),
         (Image.new("I;16", (4, 4), 0x8000), "PNG", (128, 128, 128)),
         (Image.new("CMYK", (4, 4), (0, 0, 0, 255)), "JPEG", (0, 0, 0)),
     ]:
         assert decode_upload(as_file(image, kind), "").getpixel((0, 0)) == colour
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP"])
+def test_damaged_exif_costs_no_upload(kind):
+    orientation, resolution_as_text = (
+        struct.pack("<HHII", 0x0112, 3, 1, 6),
+        struct.pack("<HHI4s", 0x011A, 2, 3, b"72"),
+    )
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution_as_text + bytes(4)
+    for length, size in ((len(exif), (16, 32)), (12, (32, 16)), (8, (32, 16))):
+        assert decode_upload(as_file(IMAGE.resize((32, 16)), kind, exif=exif[:length]), "").size == size
 
 
 def test_every_field_of_a_rest_request_has_its_like():

@@ -10,13 +10,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 
+from PIL import Image
+
 from liveloop_core.config import AnyPolicy, DiffusionConfig, WorkflowConfig
 from liveloop_core.errors import InvalidRequest, Overloaded
 from liveloop_core.expiring import ExpiringFiles
 from liveloop_core.grading import write_transcript
 from liveloop_core.ids import InferenceId
 from liveloop_policies.diffusion.abilities import Plan
-from liveloop_policies.diffusion.media import decode_upload
+from liveloop_policies.diffusion.media import decode_upload, stretch
 from liveloop_policies.diffusion.sampler import DiffusionSampler
 from liveloop_policies.interfaces import Holder
 from liveloop_policies.weights import Weights
@@ -29,6 +31,7 @@ from liveloop_server.policy import Policy, Surroundings
 logger = logging.getLogger(__name__)
 
 MAX_UNFILLED = 4  # groups whose extra samples are being made, or are to be
+_DECODERS = 2  # a small file can take half a gigabyte to decode
 _SWEEP_SECONDS = 60.0
 
 
@@ -48,6 +51,7 @@ class MediaPolicy(Policy):
         )
         self._workers = ThreadPoolExecutor(own.max_running, name)
         self._extras_worker = ThreadPoolExecutor(1, f"{name}-extras")
+        self._decoders = ThreadPoolExecutor(_DECODERS, f"{name}-uploads")
         self._unfilled: set[Making] = set()
         self._under_way, self._closing = 0, threading.Event()
         threading.Thread(target=self._keep_sweeping, daemon=True).start()
@@ -74,10 +78,7 @@ class MediaPolicy(Policy):
         frozen = self.config.frozen if isinstance(self.config, WorkflowConfig) else []
         explores = is_captured and draw(self.name, metadata.episode_id) < self.config.explore.share
         with self._place():
-            upload = request.input_reference
-            image = (
-                None if upload is None else await asyncio.to_thread(decode_upload, upload, "input_reference")
-            )
+            image = await self._read_upload(request.input_reference, next(iter(plans.values())))
             async with self.versions.use(fixed_version) as use:
                 stages = [
                     Stage(name, self.samplers[name], weights, plans[name], explores and name not in frozen)
@@ -96,12 +97,17 @@ class MediaPolicy(Policy):
                         self._conclude(work, request, "live" if fixed_version is None else "fixed")
 
     def start(self, work: Making) -> Future[list[bytes]]:
-        return self._workers.submit(work.run)
+        # The pool keeps a cancelled call until a worker is free, which must not keep its image and weights.
+        waiting = [work]
+        made = self._workers.submit(lambda: waiting.pop().run())
+        made.add_done_callback(lambda _: waiting.clear())
+        return made
 
     def close(self) -> None:
         self._closing.set()
         for extras in self._unfilled.copy():
             extras.cancel()
+        self._decoders.shutdown(cancel_futures=True)
         self._workers.shutdown(cancel_futures=True)
         self._extras_worker.shutdown()
         super().close()
@@ -125,6 +131,13 @@ class MediaPolicy(Policy):
         for own in reversed(abilities):  # the size asked for is the last stage's, which the others fit
             plans.append(own.plan(replace(wish, size=own.own_size or plans[-1].size) if plans else wish))
         return dict(zip(self.samplers, reversed(plans), strict=True))
+
+    async def _read_upload(self, file: bytes | None, plan: Plan) -> Image.Image | None:
+        """Stretched at once, so that a queue holds no more pixels than the model will see."""
+        if file is None:
+            return None
+        read = self._decoders.submit(lambda: stretch(decode_upload(file, "input_reference"), plan.size))
+        return await asyncio.wrap_future(read)
 
     @contextmanager
     def _place(self) -> Iterator[None]:

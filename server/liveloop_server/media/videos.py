@@ -75,6 +75,8 @@ class VideoJobs:
         self._service = service
         self._running: dict[str, tuple[_Job, asyncio.Task[None]]] = {}
         self._ended: OrderedDict[str, Json] = OrderedDict()
+        self._unshared: set[str] = set()  # of those, the ones whose end Redis has not taken
+        self._catching_up: asyncio.Task[None] | None = None
 
     async def start(self, request: VideoRequest) -> Json:
         policy, version = self._service.resolve_media(request.model)
@@ -135,29 +137,42 @@ class VideoJobs:
                 made = asyncio.wrap_future(job.policy.start(job.work))
                 made.add_done_callback(lambda _: _conclude(job, made))
                 while not job.ending:
-                    await self._share(job)
+                    if await self._share(job.state()):
+                        job.end("cancelled")
                     is_shared.set()
                     with suppress(TimeoutError):
                         await asyncio.wait_for(job.has_ended.wait(), _SHARE_SECONDS)
                 made.cancel()
             self._ended[job.id] = job.state()
             if len(self._ended) > _REMEMBERED:
-                self._ended.popitem(last=False)
-            await self._share(job)
+                self._unshared.discard(self._ended.popitem(last=False)[0])
+            if await self._share(self._ended[job.id]) is None:
+                self._unshared.add(job.id)
+                self._catching_up = self._catching_up or asyncio.create_task(self._catch_up())
         finally:
             is_shared.set()
             del self._running[job.id]
 
-    async def _share(self, job: _Job) -> None:
-        """Also learns whether another replica was asked to cancel it."""
-        key, pipeline = Keys(job.policy.name).job(job.id), job.policy.client.pipeline()
-        pipeline.hset(key, "state", json.dumps(job.state()))
-        pipeline.pexpire(key, int(max(job.policy.lifetime, 2 * _SILENT_SECONDS) * 1000)).hexists(
-            key, "cancel"
-        )
+    async def _share(self, state: Json) -> bool | None:
+        """Says whether another replica was asked to cancel the job. None: Redis did not take the state."""
+        policy = self._policy_of(state["id"])
+        key, pipeline = Keys(policy.name).job(state["id"]), policy.client.pipeline()
+        pipeline.hset(key, "state", json.dumps(state))
+        pipeline.pexpire(key, int(max(policy.lifetime, 2 * _SILENT_SECONDS) * 1000)).hexists(key, "cancel")
         with suppress(RedisError):
-            if not self._service.outbox.trouble() and (await asyncio.to_thread(pipeline.execute))[-1]:
-                job.end("cancelled")
+            if not self._service.outbox.trouble():
+                return bool((await asyncio.to_thread(pipeline.execute))[-1])
+        return None
+
+    async def _catch_up(self) -> None:
+        """Else the other replicas would take a job that ended during an outage for failed, or unknown."""
+        while self._unshared:
+            video_id = next(iter(self._unshared))
+            if video_id in self._ended and await self._share(self._ended[video_id]) is None:
+                await asyncio.sleep(_SHARE_SECONDS)
+            else:
+                self._unshared.discard(video_id)
+        self._catching_up = None
 
     async def _state(self, video_id: str) -> Json:
         if video_id in self._ended:
