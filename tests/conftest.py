@@ -1,5 +1,6 @@
 import os
 import random
+import signal
 from functools import cache
 from itertools import count
 from types import SimpleNamespace
@@ -20,6 +21,8 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
 for name in [name for name in os.environ if name.startswith("LIVELOOP_")]:
     del os.environ[name]
+# A shell's background job ignores Ctrl-C, and so would the commands that tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

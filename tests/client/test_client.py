@@ -207,7 +207,8 @@ def test_both_clients_take_the_same_arguments():
 
 
 def test_the_exports():
-    names = "Answer AsyncClient Choice Client Delta LiveloopError Logprob Options Receipt RewardItem"
+    names = """Acted Action Answer AsyncClient Choice Client Delta Images LiveloopError Logprob MediaOptions
+        Options Receipt RewardItem Step Video"""
     assert liveloop.__all__ == [name for name in dir(liveloop) if name[0] != "_"] == names.split()
 
 

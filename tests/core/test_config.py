@@ -60,7 +60,7 @@ def test_another_encoding_is_refused_with_the_remedy(load, encoding):
         ),
         ("release", "xyz = 1", "unknown key 'xyz'; it takes mode"),
         ("trian", "seed = 1", "did you mean 'train'?"),
-        ("train", 'algorithm = "dpo"', "'reinforce' or 'grpo', not 'dpo'"),
+        ("train", 'algorithm = "dpo"', "'cispo' or 'gspo', not 'dpo'"),
         ("train", "learning_rate = nan", "train.learning_rate"),
         ("train", "learning_rate = -1.0", "train.learning_rate"),
         ("train", 'batch_size = "32"', "train.batch_size"),

@@ -29,6 +29,7 @@ def demo(arguments: Namespace) -> None:
         raise ConfigError("--out is for the video demo")
     if not 0 <= arguments.seed < 2**63:
         raise ConfigError("--seed must be from 0 to 2**63 - 1")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with ExitStack() as stack:
         folder = arguments.dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="liveloop-")))
