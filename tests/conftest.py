@@ -25,6 +25,15 @@ for name in [name for name in os.environ if name.startswith("LIVELOOP_")]:
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests that take minutes")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("long") and not item.config.getoption("long"):
+        pytest.skip("needs --long")
+
+
 @pytest.fixture(autouse=True)
 def fixed_noise(monkeypatch):
     """What is drawn without a seed, such as an answer, differs from draw to draw but not from run to run."""

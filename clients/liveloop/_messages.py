@@ -15,6 +15,14 @@ _AS_TEXT = "_json"
 _ENDINGS = {"false": None, "true": "terminated"}
 _SWITCHES = {"false": False, "true": True}
 _OF_ANSWERS = ("annotations", "refusal", "parsed")  # which come back with a repeated answer, and mean nothing
+# One message holds a logged inference of any family. REST shows only that family's fields.
+_OF_TEXT = {"prompt_token_ids", "options", "token_ids", "versions", "value", "option", "distribution"}
+_OF_PICTURES = {"prompt", "stages", "steps"}
+_OF_BOTH = {"group_id", "user", "choices", "sampling"}
+_OF_STEPS = {
+    *("step", "observation", "critic_observation", "candidates", "action_mask", "state"),
+    *("action", "sampled_action", "logprob", "value"),
+}
 
 
 def write_request(call: Call, kind: type[Message]) -> Message:
@@ -144,12 +152,26 @@ def read_reply(call: Call, message: Message) -> Any:
     if isinstance(message, ActResponse):
         return read_actions(message)
     reply = _read(message)
+    if call.method == "GetInference":
+        return _of_its_family(reply)
     if call.method in ("Chat", "Complete"):
         for choice in reply["choices"]:
             choice["logprobs"] = {"content": choice["logprobs"]}
             if said := choice.get("message") or choice.get("delta"):
                 said["tool_calls"] = list(map(_tool_call, said["tool_calls"]))
     return reply["receipts"] if call.method == "SendRewards" else reply
+
+
+def _of_its_family(logged: Json) -> Json:
+    if logged["step"] is not None:
+        return _without(logged, (_OF_TEXT | _OF_PICTURES | _OF_BOTH) - _OF_STEPS)
+    foreign = _OF_PICTURES if logged["prompt"] is None else _OF_TEXT
+    choices = [_without(choice, foreign) for choice in logged["choices"]]
+    return _without(logged, foreign | _OF_STEPS) | {"choices": choices}
+
+
+def _without(fields: Json, names: set[str]) -> Json:
+    return {name: value for name, value in fields.items() if name not in names}
 
 
 def _tool_call(call: Json) -> Json:

@@ -84,8 +84,7 @@ def test_a_step_is_looked_up_from_its_arrival_to_its_fate(server, redis):
     assert status["inferences"] == {"logged": 2, "waiting": 0, "trained": 2, "dropped": {}}
     assert status["episodes"] == {"finished": 1, "total_return": 3.5, "recent_mean_return": 3.5}
     with Client(f"grpc://{server.grpc_address}") as client:
-        over_grpc = client.inference(second["id"])
-        assert {name: over_grpc[name] for name in shown} == shown
+        assert client.inference(second["id"]) == shown
         assert all(client.status(POLICY)[name] == status[name] for name in ("episodes", "backlog", "graders"))
 
 

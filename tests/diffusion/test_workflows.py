@@ -63,7 +63,7 @@ def test_both_stages_are_logged_and_replay_exactly(serve_workflow, client_of, st
     assert [(stage["policy"], len(stage["choices"][2]["logprobs"])) for stage in shown["stages"]] == [
         (name, 3) for name in STAGES
     ]
-    assert client.inference(job.id)["stages"] == shown["stages"]
+    assert client.inference(job.id) == shown
     record, _ = server.policy.ledger.look_up(job.id, server.policy.config.rewards)
     for stage in record.workflow.stages:
         policy, answers = server.policy.stages[stage.instance], [Answer(stage, at) for at in range(3)]

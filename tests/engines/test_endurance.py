@@ -33,6 +33,7 @@ def bytes_under(paths):
     return total
 
 
+@pytest.mark.long
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("rank", [64, 0], ids=["lora", "full"])
 def test_200_swaps_under_streaming_load_fail_no_request_and_level_off(
