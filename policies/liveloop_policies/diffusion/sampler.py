@@ -83,9 +83,8 @@ class DiffusionSampler:
         stepper = Stepper(self._exploring(run), after_step)
         arguments = dict(run.plan.arguments)
         if run.image and self.abilities.needs_image:
-            arguments["image"] = stretch(
-                run.image, run.plan.size
-            )  # some pipelines work at their image's size
+            # Some pipelines work at their image's size.
+            arguments["image"] = stretch(run.image, run.plan.size)
         # On the CPU, so that a seed gives the same noise on any device.
         generator = torch.Generator().manual_seed(run.seed)
         with self._turn(run.weights, stepper, run.can_wait):
