@@ -16,13 +16,13 @@ from collections import Counter
 from dataclasses import dataclass
 from statistics import median
 
-from liveloop_core.canary.arms import CANARY, Split
-from liveloop_core.canary.cohort import Cohort
-from liveloop_core.canary.sequential import Moments
-from liveloop_core.canary.tally import Tally
-from liveloop_core.canary.verdicts import judge_canary
 from liveloop_core.config import CanaryConfig, RewardsConfig
-from liveloop_core.keys import Keys
+from liveloop_core.gates.canary.arms import CANARY, Split
+from liveloop_core.gates.canary.cohort import Cohort
+from liveloop_core.gates.canary.sequential import Moments
+from liveloop_core.gates.canary.tally import Tally
+from liveloop_core.gates.canary.verdicts import judge_canary
+from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1.record_pb2 import Context, Output, Record
 
 KEYS, REWARDS = Keys("simulated"), RewardsConfig(window=600)

@@ -11,7 +11,7 @@ import torch
 
 from liveloop_cli.demos import routing
 from liveloop_core.config import LanguageConfig, TrainConfig
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies.families import make_sampler, make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.checkpoint import COMPONENT

@@ -12,8 +12,8 @@ from itertools import product
 import numpy as np
 
 from liveloop_core.config import OffPolicyConfig
-from liveloop_core.importance import estimate
-from liveloop_core.off_policy import judge_estimate
+from liveloop_core.gates.importance import estimate
+from liveloop_core.gates.off_policy import judge_estimate
 from tests.gates.known_task import Task, covers
 
 SHIFTS = (0.3, -0.6, 1.0, 2.0)

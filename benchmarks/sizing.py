@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.fleet import CONTROL, Fleet, clean_up_on_sigterm, key_sizes, tiny_language
-from liveloop_core.connection import connect
-from liveloop_core.keys import Keys
+from liveloop_core.redis.connection import connect
+from liveloop_core.redis.keys import Keys
 from tests.diffusion.pipelines import PROMPT, build
 from tests.redis_server import RedisServer
 

@@ -21,7 +21,7 @@ from statistics import fmean
 
 from benchmarks.fleet import CONTROL, Fleet, clean_up_on_sigterm, key_sizes, tiny_language
 from benchmarks.traffic import Traffic
-from liveloop_core.connection import connect
+from liveloop_core.redis.connection import connect
 from tests.redis_server import RedisServer
 
 ALLOWED_SHARES = {"memory": 0.02, "Redis": 0.05, "disk": 0.05, "Redis's files": 0.1}

@@ -18,11 +18,11 @@ import psutil
 
 from benchmarks.fleet import CONTROL, Fleet, clean_up_on_sigterm
 from liveloop_core.config import RewardsConfig
-from liveloop_core.connection import connect, server_time_ms
-from liveloop_core.ids import InferenceId
-from liveloop_core.keys import RECORDS_GROUP, Keys
-from liveloop_core.ledger import Ledger
-from liveloop_core.log import Log
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.ledger import Ledger
+from liveloop_core.log.writer import Log
+from liveloop_core.redis.connection import connect, server_time_ms
+from liveloop_core.redis.keys import RECORDS_GROUP, Keys
 from liveloop_proto.v1.record_pb2 import Record
 from tests.redis_server import RedisServer
 

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from liveloop_core.connection import connect
-from liveloop_core.store import Store
+from liveloop_core.redis.connection import connect
+from liveloop_core.versions.store import Store
 from liveloop_policies.language import option_rollout, transformers_engine
 from tests.policies.helpers import start_scorer
 from tests.redis_server import RedisServer

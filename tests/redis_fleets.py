@@ -20,7 +20,7 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from redis.retry import Retry
 
 from liveloop_cli.embedded_redis import find_server, from_conda_forge
-from liveloop_core.keys import Keys
+from liveloop_core.redis.keys import Keys
 from tests.ports import reserved_port
 from tests.waiting import wait_for
 

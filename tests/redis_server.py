@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from redis import RedisError
 
 from liveloop_cli.embedded_redis import EmbeddedRedis
-from liveloop_core.connection import connect
+from liveloop_core.redis.connection import connect
 from tests.ports import reserved_port
 from tests.waiting import wait_for
 

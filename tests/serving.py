@@ -7,9 +7,9 @@ import openai
 import torch
 
 from liveloop_cli.startup import claim_port, listen
-from liveloop_core import publishing
 from liveloop_core.config import parse_config
-from liveloop_core.connection import connect
+from liveloop_core.redis.connection import connect
+from liveloop_core.versions import publishing
 from liveloop_policies.language.checkpoint import COMPONENT
 from liveloop_policies.weights import ComponentWeights, Weights, base_as_parent, read_weights, write_component
 from liveloop_proto.v1.version_pb2 import Manifest

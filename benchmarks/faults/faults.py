@@ -11,8 +11,8 @@ from contextlib import suppress
 from redis import RedisError
 
 from benchmarks.fleet import PATIENCE
-from liveloop_core.connection import connect
-from liveloop_core.keys import Keys
+from liveloop_core.redis.connection import connect
+from liveloop_core.redis.keys import Keys
 from tests.waiting import wait_for
 
 _SPOOLED = 10  # rewards that an outage must have sent to the spools

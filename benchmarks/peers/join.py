@@ -20,10 +20,10 @@ import psutil
 
 from benchmarks.peers.pairs import Figures, Report, parser_for
 from liveloop_core.config import ControlConfig, LanguageConfig, PolicyConfig
-from liveloop_core.connection import Redis, connect
-from liveloop_core.ids import InferenceId, StepIds
-from liveloop_core.keys import RECORDS_GROUP, Keys
-from liveloop_core.log import Log
+from liveloop_core.log.ids import InferenceId, StepIds
+from liveloop_core.log.writer import Log
+from liveloop_core.redis.connection import Redis, connect
+from liveloop_core.redis.keys import RECORDS_GROUP, Keys
 from liveloop_core.units import now_ms
 from liveloop_policies.control import steps
 from liveloop_policies.control.blueprint import Blueprint

@@ -3,8 +3,8 @@
 from argparse import Namespace
 
 from liveloop_cli.startup import read_config
-from liveloop_core.evaluation_sets import require_evaluation_sets
-from liveloop_core.functions import require_functions
+from liveloop_core.gates.evaluation_sets import require_evaluation_sets
+from liveloop_core.graders.functions import require_functions
 
 
 def check(arguments: Namespace) -> None:

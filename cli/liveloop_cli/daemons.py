@@ -9,11 +9,11 @@ from redis import RedisError
 
 from liveloop_cli import heap, startup
 from liveloop_core.config import Config
-from liveloop_core.connection import Redis, connect, unsafe_settings, without_password
-from liveloop_core.evaluation_sets import require_evaluation_sets
-from liveloop_core.functions import require_functions
-from liveloop_core.store import Store
-from liveloop_core.webhooks import require_webhooks
+from liveloop_core.gates.evaluation_sets import require_evaluation_sets
+from liveloop_core.graders.functions import require_functions
+from liveloop_core.redis.connection import Redis, connect, unsafe_settings, without_password
+from liveloop_core.versions.store import Store
+from liveloop_core.versions.webhooks import require_webhooks
 from liveloop_server.access import Access
 from liveloop_server.tls import Tls
 from liveloop_trainer.distributed.launch import is_follower
@@ -78,7 +78,7 @@ def _trainer_metrics(arguments: Namespace, config: Config, client: Redis) -> Ite
     access, tls = _guards(arguments, host := arguments.metrics_host)
     with startup.claim_port(host, arguments.metrics_port, "--metrics-port") as listener:
         from liveloop_server.monitoring.endpoint import serving_metrics
-        from liveloop_trainer.metrics import trainer_registry
+        from liveloop_trainer.reporting.metrics import trainer_registry
 
         startup.listen(listener)
         url = startup.server_url(host, listener.getsockname()[1], tls is not None)

@@ -16,8 +16,8 @@ from liveloop_cli import startup
 from liveloop_cli.embedded_redis import EmbeddedRedis
 from liveloop_cli.main import REFUSED
 from liveloop_cli.supervisor import Child, Supervisor
-from liveloop_core.connection import connect
 from liveloop_core.errors import ConfigError
+from liveloop_core.redis.connection import connect
 from liveloop_server.access import Access
 from liveloop_server.tls import Tls
 

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 
 from liveloop_core.config import AnyPolicy, ControlConfig, DiffusionConfig, LanguageConfig
-from liveloop_policies.interfaces import Holder, Scorer
+from liveloop_policies.interfaces import Scorer, VersionHost
 
 # Imports are local, since a server has no need of the training libraries, which take seconds to load.
 
 
-def make_samplers(configs: Mapping[str, AnyPolicy]) -> dict[str, Holder]:
+def make_samplers(configs: Mapping[str, AnyPolicy]) -> dict[str, VersionHost]:
     """All at once, since some may share a model. A workflow has none."""
-    samplers: dict[str, Holder] = {}
+    samplers: dict[str, VersionHost] = {}
     for name, config in configs.items():
         if isinstance(config, ControlConfig):
             from liveloop_policies.control.sampler import ControlSampler
@@ -27,7 +27,7 @@ def make_samplers(configs: Mapping[str, AnyPolicy]) -> dict[str, Holder]:
     return {name: samplers[name] for name in configs if name in samplers}
 
 
-def make_sampler(config: AnyPolicy) -> Holder:
+def make_sampler(config: AnyPolicy) -> VersionHost:
     return make_samplers({"": config})[""]
 
 

@@ -108,7 +108,7 @@ class Model(Protocol):
         """Read from disk. The first full versions are stored as deltas from these."""
 
 
-class Holder(Model, Protocol):
+class VersionHost(Model, Protocol):
     """The versions that a server holds."""
 
     parameter_count: int
@@ -135,7 +135,7 @@ class Holder(Model, Protocol):
     def close(self) -> None: ...
 
 
-class Sampler(Holder, Protocol[Request_contra, Event_co]):
+class Sampler(VersionHost, Protocol[Request_contra, Event_co]):
     def begin(self, request: Request_contra, version: int) -> Rollout[Event_co]:
         """Raise InvalidRequest or Overloaded before any work is done."""
 

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError
 
 from liveloop_core.errors import BadVersion
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies import deltas
 from liveloop_proto.v1.tensor_pb2 import Blob
 from liveloop_proto.v1.version_pb2 import Component, Full, Lora, Manifest

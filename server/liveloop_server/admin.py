@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
-from liveloop_core.diagnosis import Evidence, diagnose
 from liveloop_core.errors import InvalidRequest
-from liveloop_core.events import read_events
-from liveloop_core.grading import failed_count, graded_count, last_failures, ungraded_requests
-from liveloop_core.keys import Keys
-from liveloop_core.publishing import blobs_of
-from liveloop_core.returns import describe_returns
-from liveloop_core.workflows import stage_versions
+from liveloop_core.graders.grading import failed_count, graded_count, last_failures, ungraded_requests
+from liveloop_core.log.events import read_events
+from liveloop_core.log.returns import describe_returns
+from liveloop_core.redis.keys import Keys
+from liveloop_core.versions.publishing import blobs_of
+from liveloop_core.versions.workflows import stage_versions
 from liveloop_proto.v1.version_pb2 import Manifest
 from liveloop_server.control.policy import ControlPolicy
+from liveloop_server.monitoring.diagnosis import Evidence, diagnose
 from liveloop_server.policy import Policy
 from liveloop_server.release.progress import describe_holdback, describe_trial
 from liveloop_server.service import Service

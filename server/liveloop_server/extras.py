@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from redis import RedisError
 
 from liveloop_core.errors import Overloaded, Unavailable
-from liveloop_core.extras import JOB_MS, take_job
+from liveloop_core.log.extras import JOB_MS, take_job
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.language.policy import LanguagePolicy
 from liveloop_server.language.transcripts import order_extras
@@ -46,11 +46,11 @@ async def _take_jobs(policy: LanguagePolicy) -> None:
     async with asyncio.TaskGroup() as tasks:
         while True:
             put_off[:] = [job for job in put_off if job.deadline > time.monotonic()]
-            has_room = policy.is_ready and policy.room.has_spare(most)
+            has_room = policy.is_ready and policy.capacity.has_spare(most)
             if has_room and (job := put_off.pop() if put_off else await _next_job(policy)):
                 task = tasks.create_task(_sample(policy, job, put_off))
                 await asyncio.sleep(0)
-                if not policy.room.is_lent_to(task):  # it waits for a swap, and more would only pile up
+                if not policy.capacity.is_lent_to(task):  # it waits for a swap, and more would only pile up
                     await asyncio.wait([task])
             else:
                 await asyncio.sleep(_IDLE_SECONDS)

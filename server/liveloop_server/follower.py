@@ -10,15 +10,15 @@ from typing import Any
 
 from redis import RedisError
 
-from liveloop_core.canary.arms import Split
 from liveloop_core.config import ReleaseConfig
-from liveloop_core.connection import Redis
 from liveloop_core.errors import BadVersion, ConfigError, LiveloopError, NotFound
-from liveloop_core.keys import Keys
-from liveloop_core.registry import Registry, Transition
-from liveloop_core.replicas import HEARTBEAT_SECONDS, Replica, Replicas
+from liveloop_core.gates.canary.arms import Split
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
+from liveloop_core.versions.registry import Registry, Transition
+from liveloop_core.versions.replicas import HEARTBEAT_SECONDS, Replica, Replicas
 from liveloop_policies.critic import CRITIC
-from liveloop_policies.interfaces import Holder
+from liveloop_policies.interfaces import VersionHost
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.release.turns import Turns
 from liveloop_server.versions import Versions
@@ -35,7 +35,7 @@ class Follower:
         replica_id: str,
         client: Redis,
         registry: Registry,
-        sampler: Holder,
+        sampler: VersionHost,
         versions: Versions,
         config: ReleaseConfig,
     ) -> None:

@@ -6,8 +6,8 @@ from dataclasses import asdict
 from google.protobuf.json_format import MessageToDict
 
 from liveloop_core.errors import BadVersion, InvalidRequest, NotFound
-from liveloop_core.ids import InferenceId
-from liveloop_core.ledger import ChoiceState
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.ledger import ChoiceState
 from liveloop_proto.v1.record_pb2 import Output, Record, TokenSampling
 from liveloop_server.admin import Json
 from liveloop_server.control.policy import ControlPolicy

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from liveloop_core.ledger import ChoiceState
+from liveloop_core.log.ledger import ChoiceState
 from liveloop_proto.v1.record_pb2 import DenoisingStep, Output, Record
 from liveloop_server.policy import Policy
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from liveloop_core.ids import InferenceId
-from liveloop_core.keys import Keys
-from liveloop_core.outcomes import Outcome, find_outcome
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.outcomes import Outcome, find_outcome
+from liveloop_core.redis.keys import Keys
 from liveloop_policies.control import steps
 from liveloop_policies.control.spaces import Flat, Spaces
 from liveloop_proto.v1.record_pb2 import Record

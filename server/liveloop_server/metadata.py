@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from liveloop_core.config import PolicyConfig
 from liveloop_proto.v1.record_pb2 import Context, EpisodeEnd
-from liveloop_server.chances import is_logged
+from liveloop_server.exploration import is_logged
 from liveloop_server.validation import Checked, Label
 
 Lowered = BeforeValidator(lambda value: str(value).lower() if isinstance(value, bool | str) else value)

@@ -15,10 +15,10 @@ from typing import Any
 
 from redis import RedisError
 
-from liveloop_core.connection import Redis
 from liveloop_core.errors import Overloaded, Unavailable
-from liveloop_core.log import Log, Verdict
-from liveloop_core.steps import count_inferences, holds_steps
+from liveloop_core.log.steps import count_inferences, holds_steps
+from liveloop_core.log.writer import Log, Verdict
+from liveloop_core.redis.connection import Redis
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.spool import Item, Spool
 

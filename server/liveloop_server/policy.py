@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from liveloop_core.config import AnyPolicy
-from liveloop_core.connection import Redis
-from liveloop_core.ledger import Ledger
-from liveloop_core.registry import Registry
-from liveloop_core.replicas import Replicas
-from liveloop_core.store import Store
+from liveloop_core.log.ledger import Ledger
+from liveloop_core.redis.connection import Redis
 from liveloop_core.units import now_ms
-from liveloop_policies.interfaces import Holder
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.replicas import Replicas
+from liveloop_core.versions.store import Store
+from liveloop_policies.interfaces import VersionHost
 from liveloop_server.follower import Follower
 from liveloop_server.outbox import Outbox
 from liveloop_server.versions import Versions
@@ -31,7 +31,7 @@ class Surroundings:
 class Policy:
     """What every family has: its versions, and its books."""
 
-    def __init__(self, name: str, config: AnyPolicy, sampler: Holder, around: Surroundings) -> None:
+    def __init__(self, name: str, config: AnyPolicy, sampler: VersionHost, around: Surroundings) -> None:
         self.name, self.config, self.sampler, self.folder = name, config, sampler, around.folder
         self.registry = Registry(around.client, around.store, name)
         self.client = around.client

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any, cast
 
 from liveloop_core.formats import decode
-from liveloop_core.ids import InferenceId
-from liveloop_core.keys import Keys
-from liveloop_core.ledger import ChoiceState
-from liveloop_core.set_aside import UNREADABLE
-from liveloop_core.steps import holds_steps
-from liveloop_core.tombstones import Tombstones
+from liveloop_core.log.dead_letters import UNREADABLE
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.ledger import ChoiceState
+from liveloop_core.log.steps import holds_steps
+from liveloop_core.privacy.tombstones import Tombstones
+from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1.record_pb2 import Output, Record, RecordBatch
 from liveloop_server.admin import Json
 from liveloop_server.control.policy import ControlPolicy

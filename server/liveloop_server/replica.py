@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 
 from liveloop_server.access import Access
 from liveloop_server.monitoring.traffic import Traffic
-from liveloop_server.release.steward import stewarding
+from liveloop_server.release.release_controller import stewarding
 from liveloop_server.rest.app import create_app
 from liveloop_server.rest.http_server import HttpServer
 from liveloop_server.rpc.server import serving_grpc

@@ -19,12 +19,12 @@ from liveloop_core.config import (
     MediaConfig,
     WorkflowConfig,
 )
-from liveloop_core.connection import Redis
 from liveloop_core.errors import InvalidRequest, NotFound
-from liveloop_core.store import Store
+from liveloop_core.redis.connection import Redis
+from liveloop_core.versions.store import Store
 from liveloop_policies.control.sampler import ControlSampler
 from liveloop_policies.families import make_samplers
-from liveloop_policies.interfaces import Holder
+from liveloop_policies.interfaces import VersionHost
 from liveloop_server.control.policy import ControlPolicy
 from liveloop_server.language.policy import LanguagePolicy
 from liveloop_server.monitoring.traffic import note_policy
@@ -122,7 +122,7 @@ class Service:
         self.outbox.close()
 
 
-def _serve(name: str, config: AnyPolicy, sampler: Holder, around: Surroundings) -> Policy:
+def _serve(name: str, config: AnyPolicy, sampler: VersionHost, around: Surroundings) -> Policy:
     if isinstance(config, ControlConfig):
         return ControlPolicy(name, config, cast(ControlSampler, sampler), around)
     if isinstance(config, DiffusionConfig):

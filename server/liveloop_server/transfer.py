@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from liveloop_core import publishing
 from liveloop_core.errors import BadVersion, InvalidRequest, Unavailable
-from liveloop_core.transaction import Change
+from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
+from liveloop_core.versions import publishing
 from liveloop_policies.weights import write_component
 from liveloop_proto.v1.version_pb2 import Component, Manifest, Release
 from liveloop_server.admin import Json

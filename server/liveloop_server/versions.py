@@ -10,12 +10,12 @@ from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, c
 from dataclasses import dataclass, field
 from typing import Any
 
-from liveloop_core.canary.arms import FIXED, LIVE, Arm, Split, unit_of
 from liveloop_core.config import AnyPolicy, LanguageConfig
 from liveloop_core.errors import BadVersion, Conflict, Overloaded, Unavailable
-from liveloop_core.registry import Registry
-from liveloop_core.release import require_stored
-from liveloop_policies.interfaces import Holder, Rollout
+from liveloop_core.gates.canary.arms import FIXED, LIVE, Arm, Split, unit_of
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.release import require_stored
+from liveloop_policies.interfaces import Rollout, VersionHost
 from liveloop_policies.openmp import dismiss_helpers
 from liveloop_policies.weights import Weights, read_weights
 from liveloop_proto.v1.record_pb2 import Context
@@ -44,7 +44,7 @@ class Use:
 
 
 class Versions:
-    def __init__(self, sampler: Holder, registry: Registry, config: AnyPolicy) -> None:
+    def __init__(self, sampler: VersionHost, registry: Registry, config: AnyPolicy) -> None:
         self.live: int | None = None
         self.split = Split(registry.instance)
         # Entered around the pause for full weights, so that the replicas of a fleet can take turns.

@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from liveloop_core import redaction
-from liveloop_core.grades import Failure
+from liveloop_core.graders.grades import Failure
 from liveloop_core.redaction import conceal, redact
-from liveloop_core.replicas import Replica, Replicas
+from liveloop_core.versions.replicas import Replica, Replicas
 from tests.processes import run, write_config
 
 SECRETS = {

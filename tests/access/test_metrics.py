@@ -14,7 +14,7 @@ from liveloop_core.metrics import FIGURES, Statuses, make_registry
 from liveloop_proto.v1.inference_pb2 import ActRequest, GetModelRequest
 from liveloop_server import admin
 from liveloop_server.language.replies import ChatReply
-from liveloop_trainer.metrics import trainer_registry
+from liveloop_trainer.reporting.metrics import trainer_registry
 from tests.access.helpers import CONTROL, STEP, Scrape
 from tests.control.live import training
 from tests.redis_server import RedisServer

@@ -3,7 +3,7 @@ from typing import Literal
 import pydantic
 
 from liveloop_core.formats import decode
-from liveloop_core.keys import Keys
+from liveloop_core.redis.keys import Keys
 from liveloop_policies.language.engine import Token
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from tests.policies.helpers import END_OF_TURN_ID

@@ -10,7 +10,7 @@ from pathlib import Path
 from liveloop_cli.main import main
 from liveloop_core.datasets import Dataset
 from liveloop_core.formats import decode
-from liveloop_core.keys import GRADERS_GROUP, Keys
+from liveloop_core.redis.keys import GRADERS_GROUP, Keys
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_server.access import Access
 from tests.graders.helpers import FUNCTIONS, function

@@ -7,11 +7,11 @@ import pytest
 
 import liveloop
 from liveloop import AsyncClient, Client, LiveloopError
-from liveloop_core.events import add_event
-from liveloop_core.ids import InferenceId
-from liveloop_core.keys import Keys
-from liveloop_core.log import Log
-from liveloop_core.transaction import Change, apply
+from liveloop_core.log.events import add_event
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.writer import Log
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change, apply
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.access import Access
 from tests.policies.helpers import NO_END, paused, rationed

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from liveloop import Client
-from liveloop_core import publishing
 from liveloop_core.config import Config
 from liveloop_core.formats import decode
-from liveloop_core.keys import Keys
+from liveloop_core.redis.keys import Keys
+from liveloop_core.versions import publishing
 from liveloop_policies.control.scorer import ControlScorer
 from liveloop_policies.control.steps import unpack
 from liveloop_policies.weights import ComponentWeights, Weights, write_component

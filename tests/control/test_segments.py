@@ -2,8 +2,8 @@
 
 import pytest
 
-from liveloop_core.outcomes import Outcome
-from liveloop_core.returns import describe_returns
+from liveloop_core.log.outcomes import Outcome
+from liveloop_core.log.returns import describe_returns
 from liveloop_proto.v1.record_pb2 import EPISODE_END_NONE, EPISODE_END_TERMINATED, EPISODE_END_TRUNCATED
 from liveloop_trainer.join import cutting, steps
 from liveloop_trainer.join import episode as linking

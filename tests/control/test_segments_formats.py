@@ -3,10 +3,10 @@
 import pytest
 
 from liveloop_core.formats import decode
-from liveloop_core.ids import MAX_ROWS, InferenceId, StepIds
-from liveloop_core.ledger import Ledger
-from liveloop_core.outcomes import Outcome, find_outcome
-from liveloop_core.returns import describe_returns
+from liveloop_core.log.ids import MAX_ROWS, InferenceId, StepIds
+from liveloop_core.log.ledger import Ledger
+from liveloop_core.log.outcomes import Outcome, find_outcome
+from liveloop_core.log.returns import describe_returns
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_server.outbox import Outbox

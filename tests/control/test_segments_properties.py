@@ -8,7 +8,7 @@ from itertools import zip_longest
 import pytest
 
 from liveloop_core.formats import decode
-from liveloop_core.returns import describe_returns
+from liveloop_core.log.returns import describe_returns
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
 from liveloop_trainer.join import cutting
 from tests.control.stepping import HINDSIGHT, ROW, StepJoin, again, column, logged, step

@@ -17,7 +17,7 @@ from liveloop.gym import drive
 from liveloop_core.config import load_config, parse_config
 from liveloop_core.errors import ConfigError
 from liveloop_core.formats import encode
-from liveloop_core.keys import Keys
+from liveloop_core.redis.keys import Keys
 from liveloop_policies.control.scorer import ControlScorer
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_trainer.daemon import run_trainer

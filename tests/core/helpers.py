@@ -3,8 +3,8 @@
 from itertools import count
 
 from liveloop_core.config import PolicyConfig, TrainConfig
-from liveloop_core.ids import InferenceId
-from liveloop_core.keys import Keys
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.redis.keys import Keys
 from liveloop_core.units import now_ms
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_proto.v1.record_pb2 import Context, Output, Record

@@ -3,8 +3,8 @@ import re
 import pytest
 
 from liveloop_core.config import MAX_CONFIG_BYTES, config_for_model, load_config, parse_config
-from liveloop_core.connection import connect, without_password
 from liveloop_core.errors import ConfigError
+from liveloop_core.redis.connection import connect, without_password
 from liveloop_core.units import format_duration, parse_duration
 
 MINIMAL = '[policies.assistant]\nkind = "language"\nmodel = "owner/name"\n'

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from liveloop_core.diagnosis import Evidence, diagnose
-from liveloop_core.ledger import Books
-from liveloop_core.log import Log
-from liveloop_core.replicas import Replica
+from liveloop_core.log.ledger import Books
+from liveloop_core.log.writer import Log
+from liveloop_core.versions.replicas import Replica
 from liveloop_proto.v1.version_pb2 import Release
+from liveloop_server.monitoring.diagnosis import Evidence, diagnose
 from tests.core.helpers import KEYS, POLICY, discard, policy_config, record, reward
 from tests.trainer.joining import PAST_WINDOW, Join
 

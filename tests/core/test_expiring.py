@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from liveloop_core import expiring
 from liveloop_core.errors import BadVersion
-from liveloop_core.expiring import ExpiringFiles
+from liveloop_core.versions import expiring
+from liveloop_core.versions.expiring import ExpiringFiles
 
 
 @pytest.fixture

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from liveloop_core import publishing
-from liveloop_core import release as releases
-from liveloop_core.events import read_events
-from liveloop_core.registry import Registry
-from liveloop_core.replicas import Replicas
+from liveloop_core.log.events import read_events
+from liveloop_core.versions import publishing
+from liveloop_core.versions import release as releases
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.replicas import Replicas
 from liveloop_proto.v1.version_pb2 import Base, Manifest
 from tests.core.helpers import KEYS, POLICY, policy_config
 

@@ -7,11 +7,11 @@ import pytest
 
 from liveloop_core.errors import UnknownFormat
 from liveloop_core.formats import FORMAT, decode
-from liveloop_core.ids import InferenceId
-from liveloop_core.keys import Keys
-from liveloop_core.registry import Registry
-from liveloop_core.slots import Feedback
-from liveloop_core.store import Store
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.slots import Feedback
+from liveloop_core.redis.keys import Keys
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Header, ReadyGroup, Reward
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_proto.v1.version_pb2 import Manifest, Release

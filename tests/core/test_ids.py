@@ -1,6 +1,6 @@
 import pytest
 
-from liveloop_core.ids import InferenceId
+from liveloop_core.log.ids import InferenceId
 
 
 @pytest.mark.parametrize("policy", ["a", "Small-1.5B_x", "a-" + "0" * 40, "p" * 64])

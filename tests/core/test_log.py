@@ -3,9 +3,9 @@ from itertools import permutations
 import pytest
 
 from liveloop_core.config import RewardsConfig
-from liveloop_core.ledger import ChoiceState, Ledger
-from liveloop_core.log import MAX_FIELDS, Log, Verdict
-from liveloop_core.slots import Feedback
+from liveloop_core.log.ledger import ChoiceState, Ledger
+from liveloop_core.log.slots import Feedback
+from liveloop_core.log.writer import MAX_FIELDS, Log, Verdict
 from tests.core.helpers import KEYS, POLICY, discard, pick, record, reward
 
 

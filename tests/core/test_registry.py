@@ -3,12 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from liveloop_core import release as releases
 from liveloop_core.config import ReleaseConfig
 from liveloop_core.errors import BadVersion, ConfigError, NotFound, UnknownFormat
 from liveloop_core.formats import FORMAT
-from liveloop_core.registry import Registry
-from liveloop_core.transaction import LeaseLost
+from liveloop_core.redis.transaction import LeaseLost
+from liveloop_core.versions import release as releases
+from liveloop_core.versions.registry import Registry
 from liveloop_proto.v1.version_pb2 import Base, Manifest, Release
 from tests.core.helpers import KEYS, POLICY
 from tests.waiting import wait_for

@@ -2,7 +2,7 @@ import pytest
 
 from liveloop_core.config import ReleaseConfig
 from liveloop_core.errors import Conflict
-from liveloop_core.release import MAX_HISTORY, pin, previous, publish, resume, roll_back
+from liveloop_core.versions.release import MAX_HISTORY, pin, previous, publish, resume, roll_back
 from liveloop_proto.v1.version_pb2 import Release
 
 AUTO, MANUAL = ReleaseConfig(), ReleaseConfig(mode="manual")

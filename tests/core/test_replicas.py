@@ -1,6 +1,6 @@
 import json
 
-from liveloop_core.replicas import DEAD_AFTER_MS, Replica, Replicas
+from liveloop_core.versions.replicas import DEAD_AFTER_MS, Replica, Replicas
 from tests.core.helpers import KEYS, POLICY
 
 

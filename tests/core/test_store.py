@@ -3,7 +3,7 @@ import hashlib
 import pytest
 
 from liveloop_core.errors import BadVersion, ConfigError
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 
 
 @pytest.fixture(params=["folder", "fsspec"])

@@ -9,10 +9,10 @@ from playwright.sync_api import Error, expect
 
 from liveloop import Client
 from liveloop.gym import drive
-from liveloop_core.decisions import Decision
-from liveloop_core.events import add_event
-from liveloop_core.keys import Keys
-from liveloop_core.transaction import Change, apply
+from liveloop_core.log.events import add_event
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change, apply
+from liveloop_core.versions.decisions import Decision
 from liveloop_server.access import Access
 from liveloop_server.release import moving
 from tests.control.live import publish, training

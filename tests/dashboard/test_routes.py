@@ -1,7 +1,7 @@
 """The dashboard's files, and the routes that exist for it."""
 
 from liveloop import Client
-from liveloop_core.keys import Keys
+from liveloop_core.redis.keys import Keys
 from liveloop_server import recent
 from tests.control.arena import BOX
 from tests.serving import POLICY, ok, refusal

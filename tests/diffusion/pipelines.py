@@ -13,7 +13,7 @@ from PIL import Image
 
 from liveloop_cli.demos import toy_pipelines as toys
 from liveloop_core.config import Config, parse_config
-from liveloop_core.expiring import ExpiringFiles
+from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_policies.diffusion.abilities import Wish
 from liveloop_policies.diffusion.sampler import DiffusionSampler, Run
 from liveloop_policies.diffusion.tensors import spill

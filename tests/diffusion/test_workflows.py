@@ -9,8 +9,8 @@ import torch
 
 from liveloop import LiveloopError
 from liveloop_core.errors import ConfigError
-from liveloop_core.keys import Keys
-from liveloop_core.transaction import LeaseLost
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import LeaseLost
 from liveloop_policies.diffusion.scorer import DiffusionScorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import read_weights

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from liveloop_core.config import parse_config
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies.placement import blocks_of
 from liveloop_trainer.distributed.keeper import sharded_learner
 from liveloop_trainer.distributed.part import Part

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from liveloop_core.errors import BadVersion, UnknownFormat
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.micro_batches import Cost, positions, total
 from liveloop_proto.v1.record_pb2 import Record

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from liveloop_core.errors import BadVersion, ConfigError
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies.families import make_scorer
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_trainer.denoising import DenoisingLearner

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager
 
 from liveloop import Client
 from liveloop_core.config import Config
-from liveloop_core.connection import connect
+from liveloop_core.redis.connection import connect
 from liveloop_trainer.daemon import run_trainer
 from tests.serving import POLICY, Server
 from tests.waiting import wait_for

@@ -18,7 +18,7 @@ import yaml
 from liveloop import Client, LiveloopError
 from liveloop_cli.main import _parser
 from liveloop_core.config import load_config, parse_config
-from liveloop_core.connection import connect, unsafe_settings
+from liveloop_core.redis.connection import connect, unsafe_settings
 from tests.fleet.containers import DOCKERFILE, ROOT, Container, Network, program
 from tests.fleet.looping import BANDIT, BATCH, play, wait_until_served
 from tests.processes import write_config

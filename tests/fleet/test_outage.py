@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks.faults.run import Run
 from liveloop import Client
-from liveloop_core.connection import connect
-from liveloop_core.store import Store
+from liveloop_core.redis.connection import connect
+from liveloop_core.versions.store import Store
 from liveloop_server.spool import Spool
 from tests.control.arena import BOX
 from tests.control.live import training

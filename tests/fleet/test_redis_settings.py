@@ -4,9 +4,9 @@ import pytest
 import trustme
 from redis import RedisError
 
-from liveloop_core.connection import connect, unsafe_settings, without_password
 from liveloop_core.errors import ConfigError
-from liveloop_core.redis_url import parse_redis_url
+from liveloop_core.redis.connection import connect, unsafe_settings, without_password
+from liveloop_core.redis.url import parse_redis_url
 from tests.ports import reserved_port
 from tests.redis_fleets import USER, Standalone
 

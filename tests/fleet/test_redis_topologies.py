@@ -5,11 +5,11 @@ from contextlib import suppress
 import pytest
 from redis import RedisError
 
-from liveloop_core.connection import connect, server_time_ms, unsafe_settings
-from liveloop_core.keys import Keys
-from liveloop_core.ledger import Ledger
-from liveloop_core.log import Log, Verdict
-from liveloop_core.transaction import Change, apply
+from liveloop_core.log.ledger import Ledger
+from liveloop_core.log.writer import Log, Verdict
+from liveloop_core.redis.connection import connect, server_time_ms, unsafe_settings
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change, apply
 from liveloop_server.outbox import Outbox
 from liveloop_server.spool import Spool
 from tests.core.helpers import record, reward

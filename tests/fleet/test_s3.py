@@ -8,11 +8,11 @@ from contextlib import closing
 import fsspec
 import pytest
 
-from liveloop_core import expiring
-from liveloop_core import store as stores
 from liveloop_core.errors import BadVersion, ConfigError
-from liveloop_core.expiring import ExpiringFiles
-from liveloop_core.store import Store
+from liveloop_core.versions import expiring
+from liveloop_core.versions import store as stores
+from liveloop_core.versions.expiring import ExpiringFiles
+from liveloop_core.versions.store import Store
 from tests.fleet.looping import BANDIT, play, running_loop, wait_until_served
 from tests.ports import reserved_port
 from tests.s3_server import BUCKET, KEY, SECRET

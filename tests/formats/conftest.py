@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from liveloop_core.registry import Registry
-from liveloop_core.store import Store
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.store import Store
 from tests.diffusion.conftest import pipeline_of  # noqa: F401
 from tests.formats import snapshots
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
-from liveloop_core.connection import connect
-from liveloop_core.keys import Keys
+from liveloop_core.redis.connection import connect
+from liveloop_core.redis.keys import Keys
 from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.journal import StoredJournal
 from tests.formats import snapshots

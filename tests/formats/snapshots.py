@@ -12,7 +12,7 @@ from unittest.mock import patch
 from pydantic import BaseModel
 
 from liveloop_core.config import parse_config
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_proto.v1 import ledger_pb2, record_pb2, version_pb2
 from tests.serving import POLICY, Server
 

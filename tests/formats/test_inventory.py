@@ -5,7 +5,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from liveloop_core.keys import Keys
+from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1 import ledger_pb2, record_pb2, version_pb2
 from tests.formats.snapshots import MESSAGES, STORED, contents, kind_of, messages_in, names
 

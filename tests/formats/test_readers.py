@@ -10,16 +10,16 @@ import safetensors.torch
 
 from liveloop_core.config import OffPolicyConfig, RewardsConfig
 from liveloop_core.errors import UnknownFormat
-from liveloop_core.extras import take_job
 from liveloop_core.formats import decode
-from liveloop_core.grading import read_transcript
-from liveloop_core.ids import InferenceId
-from liveloop_core.keys import Keys
-from liveloop_core.ledger import Ledger
-from liveloop_core.lineage import read_lineage
-from liveloop_core.off_policy import judge_off_policy
-from liveloop_core.replicas import Replicas
-from liveloop_core.tombstones import Tombstones
+from liveloop_core.gates.off_policy import judge_off_policy
+from liveloop_core.graders.grading import read_transcript
+from liveloop_core.log.extras import take_job
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.ledger import Ledger
+from liveloop_core.privacy.lineage import read_lineage
+from liveloop_core.privacy.tombstones import Tombstones
+from liveloop_core.redis.keys import Keys
+from liveloop_core.versions.replicas import Replicas
 from liveloop_policies.weights import read_tensors
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.language.transcripts import order_extras
@@ -94,7 +94,7 @@ def test_a_spool_opens_in_order(restore, name, read):
 @pytest.mark.parametrize("name", names("control", "canary"))
 def test_a_fleet_that_still_runs_is_seen_and_its_leases_hold(restore, name, redis, monkeypatch):
     snapshot = restore(name).load(brief=True)
-    monkeypatch.setattr("liveloop_core.replicas.server_time_ms", lambda *_: 0)
+    monkeypatch.setattr("liveloop_core.versions.replicas.server_time_ms", lambda *_: 0)
     (replica,) = Replicas(redis, POLICY).live()
     assert replica.version == snapshot.registry(POLICY).release().version and replica.version in replica.held
     assert not Lease(redis, POLICY).acquire()
@@ -105,7 +105,7 @@ def test_a_fleet_that_still_runs_is_seen_and_its_leases_hold(restore, name, redi
 @pytest.mark.parametrize("name", names("language"))
 def test_a_job_for_extra_samples_is_taken_up(restore, name, redis, read, monkeypatch):
     snapshot = restore(name).load(brief=True)
-    monkeypatch.setattr("liveloop_core.extras.server_time_ms", lambda *_: 0)
+    monkeypatch.setattr("liveloop_core.log.extras.server_time_ms", lambda *_: 0)
     record = take_job(redis, "graded")
     assert record.id == snapshot.notes["unfilled"]
     order = read(partial(order_extras, record), "a recipe")

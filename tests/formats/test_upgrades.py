@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from liveloop_core.keys import Keys
+from liveloop_core.redis.keys import Keys
 from liveloop_policies.diffusion.scorer import DiffusionScorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import read_tensors, read_weights

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 from redis import RedisError
 
-from liveloop_core.keys import Keys
+from liveloop_core.redis.keys import Keys
 from tests.formats.recorder import recording
 from tests.formats.snapshots import DAMAGED, FOR_GOOD
 from tests.formats.traffic import act, ask, play, status, teach, wait_until, webhook
@@ -56,7 +56,7 @@ def control(recorder):
 
 def canary(recorder):
     """In a canary that has passed a gate, after a deletion, with a holdback, a webhook and both locks."""
-    from liveloop_core.fence import Lock
+    from liveloop_core.privacy.fence import Lock
     from liveloop_server.release.turns import Turns
 
     release = {
@@ -94,7 +94,7 @@ def language(recorder):
     Path("grader.py").write_text('def length(answer):\n    return len(answer["text"])\n')
     rewards = {"window": FOR_GOOD, "group_size": 2, "functions": {"length": {"call": "grader.py:length"}}}
     graded = PATIENT | {"rewards": rewards, "train": TEXT}
-    recorder.patch("liveloop_trainer.join.tidying._RECENT_INFERENCES", 2)
+    recorder.patch("liveloop_trainer.join.retention._RECENT_INFERENCES", 2)
     server = recorder.start({POLICY: PATIENT | {"train": TEXT}, "full": FULL, "graded": graded})
     recorder.train()
     ids = [teach(server, top_k=8, user="ann", metadata={"task": "greeting"})]

@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 
-from liveloop_core.importance import Weighed
+from liveloop_core.gates.importance import Weighed
 
 PROMPTS, TOKENS, LENGTH, TASTES = 4, 4, 3, 5
 ANSWERS = np.array(list(product(range(TOKENS), repeat=LENGTH)))

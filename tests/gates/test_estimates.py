@@ -7,10 +7,10 @@ import pytest
 
 from liveloop_core.config import OffPolicyConfig
 from liveloop_core.errors import UnknownFormat
-from liveloop_core.gating import Interval, judge_difference, student_quantile
-from liveloop_core.importance import Weighed, estimate
-from liveloop_core.off_policy import add_samples, judge_estimate, judge_off_policy, samples_weighed
-from liveloop_core.transaction import apply
+from liveloop_core.gates.gating import Interval, judge_difference, student_quantile
+from liveloop_core.gates.importance import Weighed, estimate
+from liveloop_core.gates.off_policy import add_samples, judge_estimate, judge_off_policy, samples_weighed
+from liveloop_core.redis.transaction import apply
 from liveloop_core.units import now_ms
 from liveloop_proto.v1.version_pb2 import Trial
 from tests.core.helpers import KEYS, POLICY

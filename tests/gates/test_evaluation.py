@@ -9,7 +9,7 @@ import pytest
 
 from liveloop_core.config import EvaluationConfig, load_config, parse_config
 from liveloop_core.errors import ConfigError
-from liveloop_core.evaluation_sets import require_evaluation_sets
+from liveloop_core.gates.evaluation_sets import require_evaluation_sets
 from liveloop_server.gates.evaluation import Evaluation
 from tests.diffusion.pipelines import PROMPT, build, played, table
 from tests.gates.helpers import SCRIPTED, TEN, Rows

@@ -2,7 +2,7 @@
 
 import pytest
 
-from liveloop_core.keys import Keys
+from liveloop_core.redis.keys import Keys
 from tests.control.live import training
 from tests.gates.helpers import Rows
 from tests.releases.bandit import BANDIT, actions, decisions, publish, pull

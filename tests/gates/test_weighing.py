@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from liveloop_core.importance import estimate
+from liveloop_core.gates.importance import estimate
 from liveloop_policies.control.steps import unpack
 from liveloop_policies.diffusion.tensors import TensorReader
 from liveloop_policies.weights import ComponentWeights, Weights
-from liveloop_trainer.estimating import weigh_samples
+from liveloop_trainer.checks.off_policy import weigh_samples
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.samples import Sample
 from tests.control.arena import BOX, Arena, Memory

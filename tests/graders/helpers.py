@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from liveloop_core.grading import write_transcript
+from liveloop_core.graders.grading import write_transcript
 from tests.core.helpers import record
 
 FUNCTIONS = Path(__file__).with_name("functions.py")

@@ -11,8 +11,8 @@ import pytest
 from liveloop_cli.main import main
 from liveloop_core.config import FunctionConfig, parse_config
 from liveloop_core.errors import ConfigError
-from liveloop_core.functions import Function
-from liveloop_core.grades import Failure
+from liveloop_core.graders.functions import Function
+from liveloop_core.graders.grades import Failure
 from tests.graders.helpers import FUNCTIONS, answer, function
 from tests.processes import is_running, run
 from tests.waiting import wait_for

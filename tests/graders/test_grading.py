@@ -2,11 +2,11 @@
 
 import pytest
 
-from liveloop_core.diagnosis import Evidence, diagnose
-from liveloop_core.grading import last_failures, ungraded_requests
-from liveloop_core.transaction import LeaseLost
+from liveloop_core.graders.grading import last_failures, ungraded_requests
+from liveloop_core.redis.transaction import LeaseLost
 from liveloop_proto.v1.record_pb2 import EPISODE_END_TERMINATED
 from liveloop_proto.v1.version_pb2 import Release
+from liveloop_server.monitoring.diagnosis import Evidence, diagnose
 from liveloop_trainer.graders.consumer import grading
 from tests.core.helpers import KEYS, POLICY, discard, record, reward
 from tests.graders.helpers import answered, function, judge_saying, verdict

@@ -9,7 +9,7 @@ import pytest
 from liveloop_cli.startup import claim_port
 from liveloop_core.config import JudgeConfig, parse_config
 from liveloop_core.errors import ConfigError
-from liveloop_core.grades import Failure
+from liveloop_core.graders.grades import Failure
 from liveloop_trainer.graders import judges
 from tests.graders.helpers import answer, judge_saying, verdict
 

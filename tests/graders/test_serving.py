@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from liveloop_core import extras
-from liveloop_core.connection import server_time_ms
 from liveloop_core.formats import decode
-from liveloop_core.ids import InferenceId
-from liveloop_core.keys import Keys
-from liveloop_core.transaction import Change, apply
+from liveloop_core.log import extras
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.redis.connection import server_time_ms
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change, apply
 from liveloop_policies.language.chat.call_formats import CallFormat
 from liveloop_policies.language.chat.parser import Layout
 from liveloop_policies.language.rollout import LanguageRequest, Reading
@@ -116,11 +116,11 @@ def test_extras_that_made_way_start_again(start_server, redis):
     server.chat(max_tokens=100, logit_bias=ENDLESS)
     with trainer(server, redis) as groups:
         with server.policy.sampler._engine.paused():
-            wait_for(lambda: server.policy.room._lent, "the extras to start")
+            wait_for(lambda: server.policy.capacity._lent, "the extras to start")
             with server.openai.chat.completions.create(
                 model=POLICY, messages=HELLO, stream=True, metadata={"capture": "false"}
             ):
-                assert not server.policy.room._lent
+                assert not server.policy.capacity._lent
         assert [len(group.choices) for group in groups(1)] == [4]
     assert server.books()["logged"] == 4
 
@@ -180,7 +180,7 @@ def test_the_queue_is_bounded_and_its_jobs_expire(server, redis):
 @pytest.mark.parametrize(("on_gpu", "n", "is_evicted"), [(True, 1, False), (True, 2, True), (False, 1, True)])
 def test_a_request_takes_the_room_that_it_needs_from_extras(start_server, redis, on_gpu, n, is_evicted):
     server = start_server(rewards=IN_FOURS, max_running=4, max_queue=0)
-    server.policy.room.is_shared = on_gpu
+    server.policy.capacity.is_shared = on_gpu
     server.chat(max_tokens=20, logit_bias=ENDLESS)
     order = order_extras(logged(server, redis)[0])
     server.stop.set()  # the engine answers to one event loop at a time
@@ -190,7 +190,7 @@ def test_a_request_takes_the_room_that_it_needs_from_extras(start_server, redis,
         extra = asyncio.create_task(server.policy.sample_extras(order))
         await asyncio.sleep(0)
         async with generate(server.service, request) as generation:
-            assert not server.policy.room.has_spare(3)
+            assert not server.policy.capacity.has_spare(3)
             assert [piece async for piece in generation.rollout.events()]
         await asyncio.wait([extra])
         return extra.cancelled()
@@ -202,7 +202,7 @@ def test_a_request_takes_the_room_that_it_needs_from_extras(start_server, redis,
 
 def test_a_request_does_not_wait_for_a_swap_that_waits_for_extras(start_server, redis):
     server = start_server(rewards=IN_FOURS, train={"lora_rank": 0})
-    server.policy.room.is_shared = True
+    server.policy.capacity.is_shared = True
     server.chat(max_tokens=200, logit_bias=ENDLESS)
     order, versions = order_extras(logged(server, redis)[0]), server.policy.versions
     server.stop.set()

@@ -7,8 +7,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from liveloop_core.connection import connect
-from liveloop_core.keys import Keys
+from liveloop_core.redis.connection import connect
+from liveloop_core.redis.keys import Keys
 from tests.loop.users import visit, wait_until_settled
 from tests.ports import port_flags
 from tests.processes import Up, is_running, run

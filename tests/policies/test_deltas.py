@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from liveloop_core.errors import BadVersion
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies import deltas
 from liveloop_policies.weights import (
     MAX_DELTAS,

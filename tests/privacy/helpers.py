@@ -4,8 +4,8 @@ import gzip
 from concurrent.futures import Future
 from types import SimpleNamespace
 
-from liveloop_core.ledger import Ledger
-from liveloop_core.registry import Registry
+from liveloop_core.log.ledger import Ledger
+from liveloop_core.versions.registry import Registry
 from liveloop_proto.v1.version_pb2 import Base
 from liveloop_server.privacy.deleting import delete
 from tests.core.helpers import POLICY

@@ -5,13 +5,14 @@ from statistics import fmean
 
 import pytest
 
-from liveloop_core import formats, set_aside
-from liveloop_core.events import read_events
+from liveloop_core import formats
 from liveloop_core.formats import FORMAT, encode
-from liveloop_core.transaction import Change
+from liveloop_core.log import dead_letters as set_aside
+from liveloop_core.log.events import read_events
+from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import Header, OpenEpisode, ReadyGroup, ReadySegment
 from liveloop_proto.v1.record_pb2 import RecordBatch
-from liveloop_trainer import ready
+from liveloop_trainer.batching import ready
 from tests.control.stepping import StepJoin, episode, logged
 from tests.core.helpers import KEYS, correction, record, reward
 from tests.privacy.helpers import Admin, books

@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from liveloop_core import fence
-from liveloop_core.connection import connect
-from liveloop_core.events import read_events
-from liveloop_core.keys import RECORDS_GROUP
-from liveloop_core.transaction import Change
+from liveloop_core.log.events import read_events
+from liveloop_core.privacy import fence
+from liveloop_core.redis.connection import connect
+from liveloop_core.redis.keys import RECORDS_GROUP
+from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_trainer.join.filing import Filing
 from tests.control.stepping import HINDSIGHT, StepJoin, column, episode, logged, singly

@@ -7,14 +7,15 @@ import pytest
 from pyarrow import parquet
 
 from liveloop import Client, LiveloopError
-from liveloop_core import lineage as files
-from liveloop_core.erasing import records_in
-from liveloop_core.events import read_events
-from liveloop_core.keys import Keys
-from liveloop_core.log import Log
+from liveloop_core.log.events import read_events
+from liveloop_core.log.writer import Log
+from liveloop_core.privacy import lineage as files
+from liveloop_core.privacy.erasing import records_in
+from liveloop_core.redis.keys import Keys
 from liveloop_policies.language.scorer import LanguageScorer
 from liveloop_server.privacy.log_rows import COLUMNS
-from liveloop_trainer import ready, relay
+from liveloop_trainer import relay
+from liveloop_trainer.batching import ready
 from liveloop_trainer.lease import Lease
 from tests.control.stepping import SPACES
 from tests.diffusion.pipelines import PROMPT, build, table, training

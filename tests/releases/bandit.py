@@ -4,7 +4,7 @@ from itertools import count
 
 import torch
 
-from liveloop_core import publishing
+from liveloop_core.versions import publishing
 from liveloop_policies.control.scorer import ControlScorer
 from liveloop_policies.weights import ComponentWeights, write_component, write_tensors
 from liveloop_proto.v1.version_pb2 import Manifest

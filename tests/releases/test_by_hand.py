@@ -8,11 +8,11 @@ import pytest
 
 from liveloop import Client
 from liveloop_cli.main import main
-from liveloop_core import release as releases
 from liveloop_core.config import ReleaseConfig, parse_config
 from liveloop_core.errors import ConfigError
-from liveloop_core.publishing import KEPT_OPTIMIZER_STATES
-from liveloop_core.webhooks import webhook_url
+from liveloop_core.versions import release as releases
+from liveloop_core.versions.publishing import KEPT_OPTIMIZER_STATES
+from liveloop_core.versions.webhooks import webhook_url
 from liveloop_server.release import webhook
 from tests.control.live import training
 from tests.releases.bandit import CANARY, act, actions, decisions, play, publish, pull, wait_for_canary

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from liveloop import Client
-from liveloop_core.keys import Keys
+from liveloop_core.redis.keys import Keys
 from tests import serving
 from tests.control.live import training
 from tests.releases.bandit import act, actions, decisions, play, publish, pull, until, wait_for_canary

@@ -2,9 +2,9 @@
 
 import pytest
 
-from liveloop_core.canary import cohort as cohorts
-from liveloop_core.canary.cohort import Cohort
 from liveloop_core.config import CanaryConfig, RewardsConfig
+from liveloop_core.gates.canary import cohort as cohorts
+from liveloop_core.gates.canary.cohort import Cohort
 from tests.core.helpers import KEYS, record
 
 

@@ -3,7 +3,7 @@
 import threading
 from contextlib import ExitStack
 
-from liveloop_core.replicas import Replica, Replicas
+from liveloop_core.versions.replicas import Replica, Replicas
 from liveloop_server.release import turns
 from liveloop_server.release.turns import Turns
 from tests import serving

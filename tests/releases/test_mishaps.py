@@ -2,11 +2,11 @@
 
 import pytest
 
-from liveloop_core import release as releases
-from liveloop_core.canary.arms import LIVE, Arm
-from liveloop_core.canary.tally import Tally
 from liveloop_core.config import ReleaseConfig, parse_config
-from liveloop_core.keys import Keys
+from liveloop_core.gates.canary.arms import LIVE, Arm
+from liveloop_core.gates.canary.tally import Tally
+from liveloop_core.redis.keys import Keys
+from liveloop_core.versions import release as releases
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.release import experiment, holdback, moving, trials

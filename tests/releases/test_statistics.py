@@ -8,12 +8,12 @@ from statistics import fmean, variance
 import pytest
 
 from benchmarks.canary import simulate
-from liveloop_core.canary.arms import Split
-from liveloop_core.canary.sequential import Moments, compare
-from liveloop_core.canary.tally import Tally
-from liveloop_core.canary.verdicts import judge_canary, judge_holdback, seconds_to_verdict
 from liveloop_core.config import CanaryConfig, ReleaseConfig
 from liveloop_core.errors import UnknownFormat
+from liveloop_core.gates.canary.arms import Split
+from liveloop_core.gates.canary.sequential import Moments, compare
+from liveloop_core.gates.canary.tally import Tally
+from liveloop_core.gates.canary.verdicts import judge_canary, judge_holdback, seconds_to_verdict
 
 
 def moments(values):

@@ -10,7 +10,7 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from liveloop_core.formats import decode
-from liveloop_core.keys import Keys
+from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1 import admin_pb2 as admin
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from tests.policies.helpers import paused

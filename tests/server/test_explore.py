@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from liveloop_core.ids import InferenceId
+from liveloop_core.log.ids import InferenceId
 from tests.serving import largest_gap, ok
 
 

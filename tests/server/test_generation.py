@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from liveloop_core.formats import decode
-from liveloop_core.keys import Keys
+from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from tests.policies.helpers import END_OF_TURN_ID, paused, rationed
 from tests.serving import ENDLESS, HELLO, POLICY, largest_gap, ok, refusal

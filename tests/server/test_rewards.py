@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from liveloop_core.ids import InferenceId
+from liveloop_core.log.ids import InferenceId
 from liveloop_core.units import now_ms
 from tests.policies.helpers import paused
 from tests.serving import POLICY, ok, refusal

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from liveloop_core.errors import ConfigError
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies.language.checkpoint import COMPONENT
 from liveloop_policies.weights import read_tensors, write_tensors
 from liveloop_server.versions import MAX_FIXED

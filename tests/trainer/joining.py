@@ -4,13 +4,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from liveloop_core.connection import server_time_ms
 from liveloop_core.formats import decode
-from liveloop_core.ledger import Ledger
-from liveloop_core.log import Log
-from liveloop_core.transaction import Change
+from liveloop_core.log.ledger import Ledger
+from liveloop_core.log.writer import Log
+from liveloop_core.redis.connection import server_time_ms
+from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
-from liveloop_trainer.batches import Batches
+from liveloop_trainer.batching.batches import Batches
 from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.lease import Lease
 from tests.core.helpers import KEYS, POLICY, policy_config
@@ -22,7 +22,7 @@ PAST_WINDOW, PAST_RETENTION = 3601, 86401  # seconds, for the default config
 def clock_ahead(seconds):
     """The trainer reads Redis's clock as this much later, so that no test waits out a window."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("join.joiner", "batches"):
+        for module in ("join.joiner", "batching.batches"):
             patch.setattr(
                 f"liveloop_trainer.{module}.server_time_ms",
                 lambda *asked: server_time_ms(*asked) + int(seconds * 1000),

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 import pytest
 
-from liveloop_core import release as releases
 from liveloop_core.config import parse_config
-from liveloop_core.diagnosis import Evidence, diagnose
-from liveloop_core.ledger import Ledger
-from liveloop_core.log import Log
-from liveloop_core.registry import Registry
+from liveloop_core.log.ledger import Ledger
+from liveloop_core.log.writer import Log
+from liveloop_core.versions import release as releases
+from liveloop_core.versions.registry import Registry
 from liveloop_policies.weights import read_weights
+from liveloop_server.monitoring.diagnosis import Evidence, diagnose
 from liveloop_trainer.daemon import run_trainer
 from liveloop_trainer.learner import Learner
 from tests.core.helpers import POLICY, reward

@@ -4,7 +4,7 @@ from itertools import count
 
 import torch
 
-from liveloop_core.ids import InferenceId
+from liveloop_core.log.ids import InferenceId
 from liveloop_core.units import now_ms
 from liveloop_policies.families import make_sampler
 from liveloop_policies.weights import Weights

@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from liveloop_core.config import TrainConfig
-from liveloop_core.registry import Registry
-from liveloop_core.replicas import Replica, Replicas
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.replicas import Replica, Replicas
 from liveloop_policies import deltas
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.checkpoint import COMPONENT
 from liveloop_policies.weights import ComponentWeights, Weights, read_weights
-from liveloop_trainer.audit import Auditor
+from liveloop_trainer.checks.audit import Auditor
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.optimizer import Optimizer
 from tests.core.helpers import POLICY

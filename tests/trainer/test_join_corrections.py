@@ -2,7 +2,7 @@
 
 import pytest
 
-from liveloop_core.connection import server_time_ms
+from liveloop_core.redis.connection import server_time_ms
 from liveloop_proto.v1.record_pb2 import EPISODE_END_TERMINATED as END
 from liveloop_server.spool import Spool
 from liveloop_trainer.join.closing import Closing

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from liveloop_core.keys import RECORDS_GROUP
+from liveloop_core.redis.keys import RECORDS_GROUP
 from liveloop_proto.v1.record_pb2 import Record
 from tests.core.helpers import KEYS, correction, discard, pick, record, reward
 from tests.trainer.joining import PAST_RETENTION, PAST_WINDOW, Join, lesson

@@ -8,8 +8,8 @@ import torch
 from liveloop_core.config import TrainConfig
 from liveloop_policies.weights import Weights, read_tensors, read_weights, write_component, write_tensors
 from liveloop_proto.v1.version_pb2 import Manifest
+from liveloop_trainer.checks.parity import measure_parity
 from liveloop_trainer.learner import Learner
-from liveloop_trainer.parity import measure_parity
 from liveloop_trainer.rows import Rows
 from liveloop_trainer.samples import Sample
 from tests.policies.helpers import (

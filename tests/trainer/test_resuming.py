@@ -9,12 +9,12 @@ import pytest
 import safetensors
 
 from liveloop_core.config import TrainConfig
-from liveloop_core.registry import Registry
+from liveloop_core.versions.registry import Registry
 from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import read_tensors, read_weights
 from liveloop_trainer import journal
-from liveloop_trainer.batches import Batch
+from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.lease import Lease
 from liveloop_trainer.samples import Sample
@@ -32,8 +32,8 @@ PPO = {
 KILLED_TRAINER = """
 import json, os, signal, sys, threading
 from liveloop_core.config import parse_config
-from liveloop_core.connection import connect
-from liveloop_core.store import Store
+from liveloop_core.redis.connection import connect
+from liveloop_core.versions.store import Store
 from liveloop_trainer.daemon import run_trainer
 from liveloop_trainer.journal import StoredJournal
 

@@ -6,8 +6,8 @@ import math
 import pytest
 
 from liveloop_core.config import RewardsConfig
-from liveloop_core.log import Log
-from liveloop_core.publishing import KEPT_OPTIMIZER_STATES
+from liveloop_core.log.writer import Log
+from liveloop_core.versions.publishing import KEPT_OPTIMIZER_STATES
 from tests.core.helpers import POLICY
 
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from liveloop_core.connection import connect
 from liveloop_core.errors import ConfigError
+from liveloop_core.redis.connection import connect
 from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_proto.v1.version_pb2 import Base

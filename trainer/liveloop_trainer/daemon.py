@@ -21,24 +21,24 @@ from liveloop_core.config import (
     PolicyConfig,
     WorkflowConfig,
 )
-from liveloop_core.connection import Redis
 from liveloop_core.errors import BadVersion, NotFound
 from liveloop_core.redaction import redact
-from liveloop_core.registry import Registry
-from liveloop_core.store import Store
-from liveloop_core.transaction import Change, LeaseLost
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.transaction import Change, LeaseLost
 from liveloop_core.units import now_ms
-from liveloop_core.workflows import workflow_base
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.store import Store
+from liveloop_core.versions.workflows import workflow_base
 from liveloop_policies.families import make_scorer
 from liveloop_proto.v1.version_pb2 import Base
-from liveloop_trainer.audit import Arrivals
+from liveloop_trainer.checks.audit import Arrivals
 from liveloop_trainer.distributed.launch import is_distributed
 from liveloop_trainer.graders.consumer import grading
 from liveloop_trainer.hindsight import HindsightLearner
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.lease import Lease
+from liveloop_trainer.loop import Training
 from liveloop_trainer.relay import Relay
-from liveloop_trainer.training import Training
 
 if TYPE_CHECKING:
     from liveloop_trainer.distributed.ranks import Ranks

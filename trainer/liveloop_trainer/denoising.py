@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from liveloop_core.config import DiffusionConfig
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies.diffusion.scorer import DiffusionScorer
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_proto.v1.record_pb2 import Output, Record

@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, replace
 import torch
 
 from liveloop_core.config import ControlConfig, HindsightConfig
-from liveloop_core.connection import Redis
 from liveloop_core.errors import ConfigError
-from liveloop_core.keys import Keys
-from liveloop_core.tombstones import EPISODE, Subject, deleted_until
+from liveloop_core.privacy.tombstones import EPISODE, Subject, deleted_until
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
 from liveloop_policies.control.scorer import ControlScorer
 from liveloop_policies.weights import Tensors, Weights
 from liveloop_trainer.algorithms.advantages import standardise

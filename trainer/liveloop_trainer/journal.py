@@ -9,21 +9,21 @@ from typing import Any
 import safetensors.torch
 
 from liveloop_core.config import TrainConfig, UpdateConfig
-from liveloop_core.connection import Redis
 from liveloop_core.errors import BadVersion
-from liveloop_core.events import add_event
 from liveloop_core.formats import FORMAT, decode, encode
-from liveloop_core.keys import Keys
-from liveloop_core.registry import Registry
-from liveloop_core.transaction import Change
+from liveloop_core.log.events import add_event
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
+from liveloop_core.versions.registry import Registry
 from liveloop_policies.weights import Tensors
 from liveloop_proto.v1.ledger_pb2 import UpdateCheckpoint
-from liveloop_trainer.batches import Batch
+from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.keeper import ALONE, Keeper
 from liveloop_trainer.lease import Lease
 from liveloop_trainer.progress import Journal, Progress
-from liveloop_trainer.reports import as_json
+from liveloop_trainer.reporting.reports import as_json
 
 logger = logging.getLogger(__name__)
 

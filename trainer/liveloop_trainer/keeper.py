@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import Scorer
 from liveloop_policies.weights import Tensors, read_tensors, write_tensors
 from liveloop_proto.v1.tensor_pb2 import Blob

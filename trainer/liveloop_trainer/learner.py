@@ -15,16 +15,16 @@ from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.advantages import standardise
 from liveloop_trainer.appraisal import refit, starting_values
+from liveloop_trainer.checks.parity import measure_parity
+from liveloop_trainer.checks.screening import SCORING_ERRORS
 from liveloop_trainer.critic import Critic
 from liveloop_trainer.descent import NON_FINITE, Descent
 from liveloop_trainer.gradient import Gradient
 from liveloop_trainer.keeper import ALONE, Keeper
 from liveloop_trainer.lesson import Lesson, Material, is_kept, plan
-from liveloop_trainer.parity import measure_parity
 from liveloop_trainer.progress import Journal
 from liveloop_trainer.rows import Reading, Rows
 from liveloop_trainer.samples import PUBLISHED, Refusal, Sample, Update
-from liveloop_trainer.screening import SCORING_ERRORS
 from liveloop_trainer.segment_credit import is_terminal, rewards_of
 
 _CRITIC_STATE = f"{CRITIC}/"

@@ -5,9 +5,9 @@ from contextlib import suppress
 
 from redis import RedisError, ResponseError
 
-from liveloop_core.connection import Redis
-from liveloop_core.keys import Keys
-from liveloop_core.transaction import Argument, Change, LeaseLost, apply
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Argument, Change, LeaseLost, apply
 
 LEASE_MS = 10_000
 RENEW_SECONDS = 2.0

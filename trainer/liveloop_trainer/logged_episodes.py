@@ -6,12 +6,12 @@ from contextlib import suppress
 import numpy as np
 
 from liveloop_core.config import HindsightConfig
-from liveloop_core.connection import Redis
 from liveloop_core.errors import ConfigError
 from liveloop_core.formats import decode
-from liveloop_core.keys import Keys
-from liveloop_core.set_aside import UNREADABLE
-from liveloop_core.steps import holds_steps
+from liveloop_core.log.dead_letters import UNREADABLE
+from liveloop_core.log.steps import holds_steps
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
 from liveloop_policies.control.scorer import ControlScorer
 from liveloop_policies.control.steps import Steps, segment_record
 from liveloop_policies.interfaces import Answer

@@ -4,8 +4,8 @@ import time
 from pathlib import Path
 
 from liveloop_core.config import OfflineConfig
-from liveloop_core.connection import Redis
 from liveloop_core.errors import ConfigError
+from liveloop_core.redis.connection import Redis
 from liveloop_trainer.hindsight import HindsightLearner
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.logged_episodes import logged_episodes

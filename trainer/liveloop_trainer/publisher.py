@@ -6,13 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
-from liveloop_core import publishing
 from liveloop_core.config import PolicyConfig
 from liveloop_core.errors import BadVersion
-from liveloop_core.registry import Registry
-from liveloop_core.replicas import Replicas
-from liveloop_core.transaction import Change
+from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
+from liveloop_core.versions import publishing
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.replicas import Replicas
 from liveloop_policies.weights import (
     ComponentWeights,
     Tensors,

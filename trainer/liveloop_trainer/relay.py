@@ -11,19 +11,19 @@ from collections.abc import Mapping
 from itertools import islice, product, takewhile
 
 from liveloop_core.config import WorkflowConfig
-from liveloop_core.connection import entry_position
-from liveloop_core.fence import Guards, fenced, wait_at_fence
 from liveloop_core.formats import encode
-from liveloop_core.keys import Keys
-from liveloop_core.ledger import HANDED, TRAINED, Ledger, enter_fate, lifetime_ms
-from liveloop_core.store import Store
-from liveloop_core.transaction import Change, apply
+from liveloop_core.log.ledger import HANDED, TRAINED, Ledger, enter_fate, lifetime_ms
+from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
+from liveloop_core.redis.connection import entry_position
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change, apply
+from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_trainer.audit import Arrivals
+from liveloop_trainer.batching.ready import ReadyStream, consume_group
+from liveloop_trainer.checks.audit import Arrivals
 from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.lease import RENEW_SECONDS, Lease
-from liveloop_trainer.ready import ReadyStream, consume_group
 
 _GROUPS_PER_LOOK = 128
 MAX_HANDED_GROUPS = (

@@ -12,7 +12,7 @@ import torch
 
 from liveloop_core.errors import BadVersion
 from liveloop_core.formats import FORMAT, require_known
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies.weights import Tensors, require_finite
 from liveloop_proto.v1.tensor_pb2 import Blob
 

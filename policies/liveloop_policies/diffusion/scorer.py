@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import pad
 
 from liveloop_core.config import DiffusionConfig
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies.diffusion.checkpoint import Checkpoint
 from liveloop_policies.diffusion.denoiser import require_denoisers
 from liveloop_policies.diffusion.probes import make_probe, spaced

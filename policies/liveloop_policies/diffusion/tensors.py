@@ -8,7 +8,7 @@ from math import prod
 import torch
 
 from liveloop_core.errors import BadVersion
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_proto.v1.record_pb2 import DenoisingStep
 from liveloop_proto.v1.tensor_pb2 import Blob, Tensor
 

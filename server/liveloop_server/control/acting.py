@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from liveloop_core.canary.arms import Arm
-from liveloop_core.ids import InferenceId, StepIds
+from liveloop_core.gates.canary.arms import Arm
+from liveloop_core.log.ids import InferenceId, StepIds
 from liveloop_policies.control import steps
 from liveloop_policies.control.sampler import Acted, ControlSampler, Floats
 from liveloop_policies.control.steps import Steps

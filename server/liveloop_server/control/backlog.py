@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from redis import RedisError
 
-from liveloop_core.connection import Redis
-from liveloop_core.keys import RECORDS_GROUP, Keys
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import RECORDS_GROUP, Keys
 
 _REFRESH_SECONDS = 0.025
 _SILENCE_SECONDS = 1.0

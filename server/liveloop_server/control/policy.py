@@ -6,18 +6,18 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from liveloop_core.canary.arms import unit_of
 from liveloop_core.config import ControlConfig
 from liveloop_core.errors import InvalidRequest
+from liveloop_core.gates.canary.arms import unit_of
 from liveloop_policies.control.sampler import ControlSampler
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_server.chances import is_logged
 from liveloop_server.control.acting import Acting, Actions, Terms, Work
 from liveloop_server.control.backlog import Backlog
 from liveloop_server.control.batcher import Batcher
 from liveloop_server.control.checking import ActRequest, Checked, Flags, Positions
 from liveloop_server.control.fields import Fields
 from liveloop_server.control.states import States
+from liveloop_server.exploration import is_logged
 from liveloop_server.policy import Policy, Surroundings
 from liveloop_server.versions import Use
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from liveloop_core.config import EvaluationConfig
 from liveloop_core.datasets import Prompt
-from liveloop_core.grades import Failure, Grade
-from liveloop_core.grading import Json
+from liveloop_core.graders.grades import Failure, Grade
+from liveloop_core.graders.grading import Json
 from liveloop_server.control.acting import Actions
 from liveloop_server.control.policy import ControlPolicy
 from liveloop_server.gates.patience import patiently

@@ -6,10 +6,10 @@ from contextlib import suppress
 from statistics import fmean
 
 from liveloop_core.config import EvaluationConfig
-from liveloop_core.decisions import Finding, Json
-from liveloop_core.gating import Interval, judge_difference
-from liveloop_core.grades import Failure, Grade
+from liveloop_core.gates.gating import Interval, judge_difference
+from liveloop_core.graders.grades import Failure, Grade
 from liveloop_core.units import format_duration
+from liveloop_core.versions.decisions import Finding, Json
 from liveloop_server.gates.exams import Exam, exam_for
 from liveloop_server.policy import Policy
 from liveloop_server.service import Service

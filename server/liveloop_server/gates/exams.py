@@ -9,10 +9,10 @@ from typing import Protocol, cast
 
 from liveloop_core.config import EvaluationConfig
 from liveloop_core.datasets import Dataset, Prompt
-from liveloop_core.evaluation_sets import read_set
-from liveloop_core.functions import Function
-from liveloop_core.grades import Failure, Grade
-from liveloop_core.grading import Json
+from liveloop_core.gates.evaluation_sets import read_set
+from liveloop_core.graders.functions import Function
+from liveloop_core.graders.grades import Failure, Grade
+from liveloop_core.graders.grading import Json
 from liveloop_server.control.policy import ControlPolicy
 from liveloop_server.gates.control import Episodes, answer_step
 from liveloop_server.gates.patience import patiently

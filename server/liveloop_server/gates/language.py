@@ -1,7 +1,7 @@
 """A language policy's answer to a row."""
 
 from liveloop_core.datasets import Prompt
-from liveloop_core.grading import Json
+from liveloop_core.graders.grading import Json
 from liveloop_server.language.generation import generate
 from liveloop_server.language.requests import ChatRequest, CompletionRequest, TextRequest
 from liveloop_server.language.transcripts import describe_answer, describe_request

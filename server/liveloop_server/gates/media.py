@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from liveloop_core.datasets import Prompt
-from liveloop_core.grading import Json
+from liveloop_core.graders.grading import Json
 from liveloop_policies.diffusion.media import MP4, PNG, as_image, encode_mp4, encode_png
 from liveloop_policies.diffusion.sampler import Run
 from liveloop_server.media.making import Cancelled, Order

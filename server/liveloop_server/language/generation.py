@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import cast
 
 from liveloop_core.errors import InvalidRequest
-from liveloop_core.ids import InferenceId
+from liveloop_core.log.ids import InferenceId
 from liveloop_policies.language.distribution import is_greedy
 from liveloop_policies.language.rollout import LanguageRollout
 from liveloop_policies.language.sampler import LanguageSampler
 from liveloop_proto.v1.record_pb2 import TokenSampling
-from liveloop_server.chances import explores
+from liveloop_server.exploration import explores
 from liveloop_server.language.policy import Order
 from liveloop_server.language.requests import SamplingRequest
 from liveloop_server.language.transcripts import for_graders

@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from liveloop_core.canary.arms import Arm
 from liveloop_core.config import LanguageConfig
-from liveloop_core.ids import InferenceId
-from liveloop_policies.interfaces import Holder, Rollout, Sampler
+from liveloop_core.gates.canary.arms import Arm
+from liveloop_core.log.ids import InferenceId
+from liveloop_policies.interfaces import Rollout, Sampler, VersionHost
 from liveloop_policies.precision import choose_device
 from liveloop_proto.v1.record_pb2 import Context, Record
+from liveloop_server.capacity import Capacity
 from liveloop_server.policy import Policy, Surroundings
-from liveloop_server.room import Room
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,19 @@ class LanguagePolicy(Policy):
     config: LanguageConfig
     sampler: Sampler[Any, Any]
 
-    def __init__(self, name: str, config: LanguageConfig, sampler: Holder, around: Surroundings) -> None:
+    def __init__(self, name: str, config: LanguageConfig, sampler: VersionHost, around: Surroundings) -> None:
         super().__init__(name, config, sampler, around)
         # A GPU decodes a few more sequences almost for free. Elsewhere each one slows the others.
-        self.room = Room(config.max_running, is_shared=choose_device(config.device).type == "cuda")
+        self.capacity = Capacity(config.max_running, is_shared=choose_device(config.device).type == "cuda")
 
     @asynccontextmanager
     async def infer(self, order: Order) -> AsyncIterator[Inference]:
         """However the block ends, the work stops, and what was delivered is logged."""
         # This runs only if the request must wait, as it does for a swap, which in turn waits for extras.
-        hurry = asyncio.get_running_loop().call_soon(self.room.evict_extras)
+        hurry = asyncio.get_running_loop().call_soon(self.capacity.evict_extras)
         async with self.versions.use(order.fixed_version, order.context) as use:
             hurry.cancel()
-            with self.room.taken(order.id.choices):
+            with self.capacity.taken(order.id.choices):
                 use.rollout = order.watch(self.sampler.begin(order.work, use.version))
                 try:
                     yield Inference(order.id, use.version, use.rollout)
@@ -63,11 +63,11 @@ class LanguagePolicy(Policy):
     async def sample_extras(self, order: Order) -> bool:
         """Says whether there was room. A request that needs it cancels this, and then nothing is logged."""
         async with self.versions.use() as use:
-            if not self.room.has_spare(order.id.choices):
+            if not self.capacity.has_spare(order.id.choices):
                 return False
             use.rollout = rollout = order.watch(self.sampler.begin(order.work, use.version))
             try:
-                with self.room.lent(order.id.choices, rollout):
+                with self.capacity.lent(order.id.choices, rollout):
                     async for _ in rollout.events():
                         rollout.mark_delivered()
             finally:

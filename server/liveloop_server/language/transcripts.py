@@ -9,8 +9,8 @@ from typing import Any, cast, get_type_hints
 from pydantic import TypeAdapter
 
 from liveloop_core.formats import FORMAT, require_known
-from liveloop_core.grading import Json, write_transcript
-from liveloop_core.ids import InferenceId
+from liveloop_core.graders.grading import Json, write_transcript
+from liveloop_core.log.ids import InferenceId
 from liveloop_policies.interfaces import Rollout
 from liveloop_policies.language.rollout import LanguageRequest, LanguageRollout, Piece
 from liveloop_policies.language.sampler import LanguageSampler

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from liveloop_core.expiring import ExpiringFiles
-from liveloop_core.ids import InferenceId
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_policies.diffusion.abilities import Plan
 from liveloop_policies.diffusion.media import MP4, PNG, as_image, encode_mp4, encode_png
 from liveloop_policies.diffusion.sampler import DiffusionSampler, Run

@@ -12,19 +12,19 @@ from dataclasses import replace
 
 from PIL import Image
 
-from liveloop_core.canary.arms import FIXED, Arm
 from liveloop_core.config import AnyPolicy, DiffusionConfig, WorkflowConfig
 from liveloop_core.errors import InvalidRequest, Overloaded
-from liveloop_core.expiring import ExpiringFiles
-from liveloop_core.grading import write_transcript
-from liveloop_core.ids import InferenceId
+from liveloop_core.gates.canary.arms import FIXED, Arm
+from liveloop_core.graders.grading import write_transcript
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_policies.diffusion.abilities import Plan
 from liveloop_policies.diffusion.media import decode_upload, stretch
 from liveloop_policies.diffusion.sampler import DiffusionSampler
-from liveloop_policies.interfaces import Holder
+from liveloop_policies.interfaces import VersionHost
 from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Context
-from liveloop_server.chances import explores
+from liveloop_server.exploration import explores
 from liveloop_server.media.making import Cancelled, Making, Order, Stage, digest
 from liveloop_server.media.requests import MediaRequest, VideoRequest
 from liveloop_server.policy import Policy, Surroundings
@@ -42,7 +42,7 @@ class MediaPolicy(Policy):
     config: DiffusionConfig | WorkflowConfig
     samplers: dict[str, DiffusionSampler]  # in order
 
-    def __init__(self, name: str, config: AnyPolicy, sampler: Holder, around: Surroundings) -> None:
+    def __init__(self, name: str, config: AnyPolicy, sampler: VersionHost, around: Surroundings) -> None:
         super().__init__(name, config, sampler, around)
         own = self.config
         self.lifetime = own.capture.retention + own.rewards.window
@@ -210,7 +210,9 @@ class DiffusionPolicy(MediaPolicy):
     config: DiffusionConfig
     sampler: DiffusionSampler
 
-    def __init__(self, name: str, config: DiffusionConfig, sampler: Holder, around: Surroundings) -> None:
+    def __init__(
+        self, name: str, config: DiffusionConfig, sampler: VersionHost, around: Surroundings
+    ) -> None:
         super().__init__(name, config, sampler, around)
         self.samplers = {name: self.sampler}
 

@@ -13,8 +13,8 @@ from redis import RedisError
 
 from liveloop_core.errors import BadVersion, Conflict, InvalidRequest, NotFound, Unavailable
 from liveloop_core.formats import FORMAT, require_known
-from liveloop_core.ids import InferenceId
-from liveloop_core.keys import Keys
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1.tensor_pb2 import Blob
 from liveloop_server.media.making import Making
 from liveloop_server.media.policy import MediaPolicy

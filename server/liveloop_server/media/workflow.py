@@ -9,7 +9,7 @@ from redis import RedisError
 
 from liveloop_core.config import WorkflowConfig
 from liveloop_core.errors import BadVersion, ConfigError, InvalidRequest
-from liveloop_core.workflows import compose, workflow_base
+from liveloop_core.versions.workflows import compose, workflow_base
 from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.media.policy import DiffusionPolicy, MediaPolicy
@@ -17,7 +17,7 @@ from liveloop_server.policy import Surroundings
 
 
 class _Stages:
-    """The workflow's `Holder`."""
+    """The workflow's `VersionHost`."""
 
     holds_one_version, is_ready, parameter_count, dtype = False, True, 0, ""
 

@@ -12,18 +12,25 @@ from functools import partial
 from redis import ResponseError
 
 from liveloop_core.config import ControlConfig
-from liveloop_core.connection import entry_position
-from liveloop_core.decisions import Decision
-from liveloop_core.erasing import Erasure, covered, erase_files, erase_rewards, files_of, reward_targets
 from liveloop_core.errors import Unavailable
-from liveloop_core.grading import failure_report
-from liveloop_core.keys import RECORDS_GROUP, Keys
-from liveloop_core.ledger import HANDED, JOINED, TRAINED
-from liveloop_core.steps import holds_steps
-from liveloop_core.streams import Cursor, Fields, entries_at
-from liveloop_core.tombstones import EPISODE, USER, Subject, Tombstones, bury
-from liveloop_core.transaction import Change, apply
+from liveloop_core.graders.grading import failure_report
+from liveloop_core.log.ledger import HANDED, JOINED, TRAINED
+from liveloop_core.log.steps import holds_steps
+from liveloop_core.privacy.erasing import (
+    Erasure,
+    covered,
+    erase_files,
+    erase_rewards,
+    files_of,
+    reward_targets,
+)
+from liveloop_core.privacy.tombstones import EPISODE, USER, Subject, Tombstones, bury
+from liveloop_core.redis.connection import entry_position
+from liveloop_core.redis.keys import RECORDS_GROUP, Keys
+from liveloop_core.redis.streams import Cursor, Fields, entries_at
+from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.units import now_ms
+from liveloop_core.versions.decisions import Decision
 from liveloop_policies.control import steps
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.admin import Json

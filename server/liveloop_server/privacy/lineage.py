@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from liveloop_core.lineage import Source, read_lineage, taught_by
-from liveloop_core.registry import Registry
-from liveloop_core.tombstones import Subject
-from liveloop_core.workflows import stage_versions
+from liveloop_core.privacy.lineage import Source, read_lineage, taught_by
+from liveloop_core.privacy.tombstones import Subject
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.workflows import stage_versions
 from liveloop_proto.v1.version_pb2 import Manifest
 from liveloop_server.admin import Json
 from liveloop_server.policy import Policy

@@ -10,13 +10,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from liveloop_core.erasing import records_in
-from liveloop_core.ids import InferenceId
-from liveloop_core.keys import Keys
-from liveloop_core.ledger import GREEDY, TRAINED, WAITING, ChoiceState
-from liveloop_core.steps import holds_steps
-from liveloop_core.streams import Cursor, salvage, served_since
-from liveloop_core.tombstones import Tombstones
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.ledger import GREEDY, TRAINED, WAITING, ChoiceState
+from liveloop_core.log.steps import holds_steps
+from liveloop_core.privacy.erasing import records_in
+from liveloop_core.privacy.tombstones import Tombstones
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.streams import Cursor, salvage, served_since
 from liveloop_policies.control import steps
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
 from liveloop_proto.v1.record_pb2 import Output, Record

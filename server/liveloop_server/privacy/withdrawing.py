@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
-from liveloop_core.fence import WITHDRAWALS, Lock
-from liveloop_core.keys import Keys
-from liveloop_core.ledger import DELETED
-from liveloop_core.outcomes import Outcomes
-from liveloop_core.streams import Cursor, entries_at, salvage
-from liveloop_core.transaction import Change
+from liveloop_core.log.ledger import DELETED
+from liveloop_core.log.outcomes import Outcomes
+from liveloop_core.privacy.fence import WITHDRAWALS, Lock
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.streams import Cursor, entries_at, salvage
+from liveloop_core.redis.transaction import Change
 from liveloop_policies.control import steps
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup
 from liveloop_proto.v1.record_pb2 import ControlInput

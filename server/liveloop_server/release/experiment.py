@@ -4,18 +4,18 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from liveloop_core.canary.arms import CANARY, unit_of
-from liveloop_core.canary.cohort import Cohort
-from liveloop_core.canary.tally import Tally
 from liveloop_core.config import PolicyConfig
-from liveloop_core.connection import Redis, entry_time_ms, server_time_ms
 from liveloop_core.formats import decode
-from liveloop_core.keys import Keys
-from liveloop_core.ledger import FIRST
-from liveloop_core.log import target_key
-from liveloop_core.set_aside import UNREADABLE
-from liveloop_core.steps import holds_steps
-from liveloop_core.transaction import Change
+from liveloop_core.gates.canary.arms import CANARY, unit_of
+from liveloop_core.gates.canary.cohort import Cohort
+from liveloop_core.gates.canary.tally import Tally
+from liveloop_core.log.dead_letters import UNREADABLE
+from liveloop_core.log.ledger import FIRST
+from liveloop_core.log.steps import holds_steps
+from liveloop_core.log.writer import target_key
+from liveloop_core.redis.connection import Redis, entry_time_ms, server_time_ms
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change
 from liveloop_policies.control.steps import unpack
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Assignment, Record, RecordBatch

@@ -3,15 +3,15 @@
 from contextlib import suppress
 from functools import partial
 
-from liveloop_core import release as releases
-from liveloop_core.canary.arms import CANARY, HOLDBACK, LIVE
-from liveloop_core.canary.tally import Tally
-from liveloop_core.canary.verdicts import describe_lift, judge_holdback
-from liveloop_core.connection import server_time_ms
-from liveloop_core.decisions import Decision, Json
 from liveloop_core.errors import BadVersion, NotFound
-from liveloop_core.keys import Keys
-from liveloop_core.transaction import Change
+from liveloop_core.gates.canary.arms import CANARY, HOLDBACK, LIVE
+from liveloop_core.gates.canary.tally import Tally
+from liveloop_core.gates.canary.verdicts import describe_lift, judge_holdback
+from liveloop_core.redis.connection import server_time_ms
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change
+from liveloop_core.versions import release as releases
+from liveloop_core.versions.decisions import Decision, Json
 from liveloop_proto.v1.record_pb2 import Assignment
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.policy import Policy

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from redis import RedisError
 
-from liveloop_core.connection import Redis
-from liveloop_core.keys import Keys
-from liveloop_core.locks import LapsingLock
-from liveloop_core.transaction import Change, LeaseLost, apply
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.locks import LapsingLock
+from liveloop_core.redis.transaction import Change, LeaseLost, apply
 
 LEASE_MS = 5000
 

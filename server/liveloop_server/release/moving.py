@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
 
-from liveloop_core import release as releases
-from liveloop_core import workflows
 from liveloop_core.config import WorkflowConfig
-from liveloop_core.decisions import Decision, Json
 from liveloop_core.errors import Conflict, InvalidRequest
-from liveloop_core.replicas import HEARTBEAT_SECONDS
-from liveloop_core.transaction import Change
+from liveloop_core.redis.transaction import Change
+from liveloop_core.versions import release as releases
+from liveloop_core.versions import workflows
+from liveloop_core.versions.decisions import Decision, Json
+from liveloop_core.versions.replicas import HEARTBEAT_SECONDS
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.policy import Policy
 

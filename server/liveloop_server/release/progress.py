@@ -2,11 +2,11 @@
 
 import json
 
-from liveloop_core.canary.arms import HOLDBACK
-from liveloop_core.canary.tally import Tally
-from liveloop_core.canary.verdicts import describe_canary, describe_lift, seconds_to_verdict
-from liveloop_core.decisions import Json
-from liveloop_core.keys import Keys
+from liveloop_core.gates.canary.arms import HOLDBACK
+from liveloop_core.gates.canary.tally import Tally
+from liveloop_core.gates.canary.verdicts import describe_canary, describe_lift, seconds_to_verdict
+from liveloop_core.redis.keys import Keys
+from liveloop_core.versions.decisions import Json
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.policy import Policy
 from liveloop_server.release.experiment import read_tally, read_trial_tally

@@ -7,17 +7,17 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 
-from liveloop_core import release as releases
-from liveloop_core.canary.arms import CANARY
-from liveloop_core.canary.tally import Tally
-from liveloop_core.canary.verdicts import as_finding, judge_canary
-from liveloop_core.connection import server_time_ms
-from liveloop_core.decisions import Decision, Finding
 from liveloop_core.errors import BadVersion, NotFound
-from liveloop_core.keys import Keys
-from liveloop_core.off_policy import judge_off_policy
-from liveloop_core.transaction import Change
+from liveloop_core.gates.canary.arms import CANARY
+from liveloop_core.gates.canary.tally import Tally
+from liveloop_core.gates.canary.verdicts import as_finding, judge_canary
+from liveloop_core.gates.off_policy import judge_off_policy
+from liveloop_core.redis.connection import server_time_ms
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
+from liveloop_core.versions import release as releases
+from liveloop_core.versions.decisions import Decision, Finding
 from liveloop_proto.v1.record_pb2 import Assignment
 from liveloop_proto.v1.version_pb2 import Release, Trial
 from liveloop_server.gates.evaluation import Evaluation

@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 
 from redis import RedisError
 
-from liveloop_core.connection import Redis
-from liveloop_core.keys import Keys
-from liveloop_core.locks import LapsingLock
-from liveloop_core.replicas import DEAD_AFTER_MS, Replicas
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.locks import LapsingLock
+from liveloop_core.versions.replicas import DEAD_AFTER_MS, Replicas
 
 REPLICAS_PER_TURN = 4  # one in so many may pause at once, and always one
 PATIENCE_SECONDS = 90.0  # a replica that hangs in its turn must not keep the others on an old version

@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from liveloop_core.decisions import Json
-from liveloop_core.events import read_events
-from liveloop_core.keys import Keys
-from liveloop_core.transaction import Change
+from liveloop_core.log.events import read_events
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change
+from liveloop_core.versions.decisions import Json
 from liveloop_server.policy import Policy
 from liveloop_server.release.lease import StewardLease
 

@@ -13,7 +13,7 @@ import torch
 
 from liveloop_core.config import DiffusionConfig
 from liveloop_core.errors import ConfigError
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import Scorer
 from liveloop_policies.weights import Tensors, read_tensors, write_tensors
 from liveloop_proto.v1.tensor_pb2 import Blob

@@ -6,7 +6,7 @@ from dataclasses import fields
 import torch
 
 from liveloop_core.config import DiffusionConfig, LanguageConfig
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.micro_batches import DivisibleScorer
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights

@@ -11,7 +11,7 @@ import torch
 
 from liveloop_core.config import Config, DiffusionConfig, LanguageConfig
 from liveloop_core.errors import BadVersion, ConfigError, UnknownFormat
-from liveloop_core.store import Store
+from liveloop_core.versions.store import Store
 from liveloop_trainer.distributed.link import Abandoned, Link, RankLost
 from liveloop_trainer.distributed.part import Part
 

@@ -11,20 +11,20 @@ from typing import Protocol
 from redis import OutOfMemoryError, RedisError, ResponseError
 
 from liveloop_core.config import FunctionConfig, JudgeConfig, RewardsConfig
-from liveloop_core.connection import entry_time_ms, server_time_ms
 from liveloop_core.errors import BadVersion
-from liveloop_core.extras import JOB_MS, ask_for_extras
 from liveloop_core.formats import decode
-from liveloop_core.functions import Function
-from liveloop_core.grades import Failure, Grade
-from liveloop_core.grading import Json, enter_grades, read_transcript, with_media
-from liveloop_core.keys import GRADERS_GROUP
-from liveloop_core.log import Log
-from liveloop_core.set_aside import UNREADABLE
-from liveloop_core.slots import slot_field
-from liveloop_core.store import Store
-from liveloop_core.tombstones import Tombstones
-from liveloop_core.transaction import Change, LeaseLost
+from liveloop_core.graders.functions import Function
+from liveloop_core.graders.grades import Failure, Grade
+from liveloop_core.graders.grading import Json, enter_grades, read_transcript, with_media
+from liveloop_core.log.dead_letters import UNREADABLE
+from liveloop_core.log.extras import JOB_MS, ask_for_extras
+from liveloop_core.log.slots import slot_field
+from liveloop_core.log.writer import Log
+from liveloop_core.privacy.tombstones import Tombstones
+from liveloop_core.redis.connection import entry_time_ms, server_time_ms
+from liveloop_core.redis.keys import GRADERS_GROUP
+from liveloop_core.redis.transaction import Change, LeaseLost
+from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_proto.v1.record_pb2 import Output, Record, RecordBatch
 from liveloop_trainer.graders.judges import Judge

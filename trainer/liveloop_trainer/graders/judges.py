@@ -9,8 +9,8 @@ import httpx
 
 from liveloop_core.config import Config, JudgeConfig
 from liveloop_core.errors import ConfigError
-from liveloop_core.grades import Failure, Grade
-from liveloop_core.grading import Json
+from liveloop_core.graders.grades import Failure, Grade
+from liveloop_core.graders.grading import Json
 from liveloop_core.units import format_duration
 
 _MAX_REPLY_BYTES = 1 << 20

@@ -1,14 +1,14 @@
 """Units whose time has come: closed, with their choices dropped or queued for a batch, or put off."""
 
 from liveloop_core.config import PolicyConfig
-from liveloop_core.connection import Redis, entry_position
 from liveloop_core.formats import decode, encode
-from liveloop_core.ids import InferenceId
-from liveloop_core.keys import Keys
-from liveloop_core.ledger import HOLD, ORPHAN, UNIT, enter_fate, lifetime_ms, withdraw_greedy
-from liveloop_core.outcomes import INVALID
-from liveloop_core.set_aside import UNREADABLE, set_aside
-from liveloop_core.transaction import Change, read_hashes
+from liveloop_core.log.dead_letters import UNREADABLE, set_aside
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.ledger import HOLD, ORPHAN, UNIT, enter_fate, lifetime_ms, withdraw_greedy
+from liveloop_core.log.outcomes import INVALID
+from liveloop_core.redis.connection import Redis, entry_position
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change, read_hashes
 from liveloop_proto.v1.ledger_pb2 import Header, ReadyGroup
 from liveloop_trainer.join.units import Episode, Fields, Turn, arrange, closes_at, settle
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from liveloop_core.config.train import ControlTrainConfig
-from liveloop_core.outcomes import CUT_OFF, OVERRIDDEN, Outcomes
+from liveloop_core.log.outcomes import CUT_OFF, OVERRIDDEN, Outcomes
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadySegment
 from liveloop_trainer.join.step_rows import Layout, Row
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from liveloop_core.config import PolicyConfig
-from liveloop_core.connection import Redis, entry_time_ms
 from liveloop_core.formats import encode
-from liveloop_core.keys import Keys
-from liveloop_core.ledger import GREEDY, HOLD, ORPHAN, UNIT, enter_fate, lifetime_ms
-from liveloop_core.log import CORRECTION_HOLD, target_key
-from liveloop_core.streams import salvage
-from liveloop_core.transaction import Change, read_each
+from liveloop_core.log.ledger import GREEDY, HOLD, ORPHAN, UNIT, enter_fate, lifetime_ms
+from liveloop_core.log.writer import CORRECTION_HOLD, target_key
+from liveloop_core.redis.connection import Redis, entry_time_ms
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.streams import salvage
+from liveloop_core.redis.transaction import Change, read_each
 from liveloop_proto.v1.ledger_pb2 import Header, Reward
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_trainer.join.units import MAX_MEMBERS, sealed_at

@@ -4,24 +4,24 @@ import time
 from collections.abc import Callable
 
 from liveloop_core.config import ControlConfig, PolicyConfig
-from liveloop_core.connection import entry_time_ms, server_time_ms
-from liveloop_core.fence import Guards, fenced, wait_at_fence
 from liveloop_core.formats import decode
-from liveloop_core.keys import RECORDS_GROUP
-from liveloop_core.ledger import JOINED
-from liveloop_core.set_aside import UNREADABLE
-from liveloop_core.steps import holds_steps
-from liveloop_core.store import Store
-from liveloop_core.streams import Entry, Fields
-from liveloop_core.transaction import Change
+from liveloop_core.log.dead_letters import UNREADABLE
+from liveloop_core.log.ledger import JOINED
+from liveloop_core.log.steps import holds_steps
+from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
+from liveloop_core.redis.connection import entry_time_ms, server_time_ms
+from liveloop_core.redis.keys import RECORDS_GROUP
+from liveloop_core.redis.streams import Entry, Fields
+from liveloop_core.redis.transaction import Change
+from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
 from liveloop_trainer.join.closing import UNITS_PER_LOOK, Closing
 from liveloop_trainer.join.filing import Filing
 from liveloop_trainer.join.latecomers import Latecomers
+from liveloop_trainer.join.retention import Retention
 from liveloop_trainer.join.step_rows import as_record
 from liveloop_trainer.join.steps import StepFiling
-from liveloop_trainer.join.tidying import Tidying
 from liveloop_trainer.join.unfilled import stop_waiting_for_extras
 from liveloop_trainer.join.unreadable import READER, Unreadable
 from liveloop_trainer.lease import Lease
@@ -47,7 +47,7 @@ class Joiner:
         self._lease, self._client, self._keys = lease, lease.client, lease.keys
         self._config, self._on_record = config, on_record
         self._closing = Closing(self._client, self._keys, config)
-        self._tidying = Tidying(lease, config)
+        self._retention = Retention(lease, config)
         self._latecomers = Latecomers(lease, config, store)
         self._unreadable = Unreadable(lease, config)
         self._fence: Guards = []
@@ -90,7 +90,7 @@ class Joiner:
         if horizon and time.monotonic() >= self._tidy_at:
             self._tidy_at = time.monotonic() + _TIDY_SECONDS
             self._unreadable.give_up(horizon, self._fence)
-            self._tidying.tidy(horizon)
+            self._retention.tidy(horizon)
         return bool(closings) or has_segments
 
     def _apply(self, *changes: Change) -> bool:

@@ -3,13 +3,20 @@
 from collections.abc import Sequence
 
 from liveloop_core.config import PolicyConfig
-from liveloop_core.erasing import Erasure, drop_rewards, erase_files, erase_rewards, files_of, reward_targets
-from liveloop_core.fence import Guards, fenced
-from liveloop_core.steps import holds_steps
-from liveloop_core.store import Store
-from liveloop_core.streams import Cursor, Entry, served_since
-from liveloop_core.tombstones import Tombstones
-from liveloop_core.transaction import Change
+from liveloop_core.log.steps import holds_steps
+from liveloop_core.privacy.erasing import (
+    Erasure,
+    drop_rewards,
+    erase_files,
+    erase_rewards,
+    files_of,
+    reward_targets,
+)
+from liveloop_core.privacy.fence import Guards, fenced
+from liveloop_core.privacy.tombstones import Tombstones
+from liveloop_core.redis.streams import Cursor, Entry, served_since
+from liveloop_core.redis.transaction import Change
+from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.lease import Lease

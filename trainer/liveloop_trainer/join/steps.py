@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from liveloop_core.config import ControlConfig
-from liveloop_core.connection import Redis, entry_time_ms
 from liveloop_core.formats import decode, encode
-from liveloop_core.keys import Keys
-from liveloop_core.ledger import fate_count
-from liveloop_core.outcomes import INVALID
-from liveloop_core.returns import enter_returns
-from liveloop_core.set_aside import UNREADABLE, set_aside
-from liveloop_core.steps import count_inferences
-from liveloop_core.transaction import Argument, Change
+from liveloop_core.log.dead_letters import UNREADABLE, set_aside
+from liveloop_core.log.ledger import fate_count
+from liveloop_core.log.outcomes import INVALID
+from liveloop_core.log.returns import enter_returns
+from liveloop_core.log.steps import count_inferences
+from liveloop_core.redis.connection import Redis, entry_time_ms
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Argument, Change
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.join.cutting import Cutter, Harvest

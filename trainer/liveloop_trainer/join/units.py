@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from liveloop_core.config import RewardsConfig
-from liveloop_core.connection import entry_position, entry_time_ms
-from liveloop_core.ledger import GREEDY
-from liveloop_core.slots import Feedback, weighted_sum
+from liveloop_core.log.ledger import GREEDY
+from liveloop_core.log.slots import Feedback, weighted_sum
+from liveloop_core.redis.connection import entry_position, entry_time_ms
 from liveloop_proto.v1.ledger_pb2 import Header, ReadyChoice
 from liveloop_proto.v1.record_pb2 import EPISODE_END_TRUNCATED
 

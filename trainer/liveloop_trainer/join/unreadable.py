@@ -2,17 +2,17 @@
 
 from liveloop_core import formats
 from liveloop_core.config import PolicyConfig
-from liveloop_core.erasing import records_in
 from liveloop_core.errors import UnknownFormat
-from liveloop_core.fence import Guards, fenced
-from liveloop_core.keys import RECORDS_GROUP
-from liveloop_core.ledger import enter_fate, fate_count, lifetime_ms
-from liveloop_core.log import CORRECTION_HOLD
-from liveloop_core.outcomes import INVALID
-from liveloop_core.set_aside import set_aside
-from liveloop_core.steps import count_inferences, holds_steps
-from liveloop_core.streams import Fields, entries_at
-from liveloop_core.transaction import Change
+from liveloop_core.log.dead_letters import set_aside
+from liveloop_core.log.ledger import enter_fate, fate_count, lifetime_ms
+from liveloop_core.log.outcomes import INVALID
+from liveloop_core.log.steps import count_inferences, holds_steps
+from liveloop_core.log.writer import CORRECTION_HOLD
+from liveloop_core.privacy.erasing import records_in
+from liveloop_core.privacy.fence import Guards, fenced
+from liveloop_core.redis.keys import RECORDS_GROUP
+from liveloop_core.redis.streams import Fields, entries_at
+from liveloop_core.redis.transaction import Change
 from liveloop_trainer.lease import Lease
 
 READER = "holder"  # the join's name as a consumer

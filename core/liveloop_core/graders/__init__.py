@@ -1,0 +1,1 @@
+"""Reward functions, and what servers and the trainer's graders share."""

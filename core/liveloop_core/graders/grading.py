@@ -1,0 +1,85 @@
+"""What servers and graders share: a record's transcript, and the graders' part of the books."""
+
+import base64
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from redis import ResponseError
+
+from liveloop_core.config import RewardsConfig
+from liveloop_core.formats import FORMAT, require_known
+from liveloop_core.graders.grades import Failure, Grade
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import GRADERS_GROUP, Keys
+from liveloop_core.redis.transaction import Change
+from liveloop_core.versions.store import Store
+from liveloop_proto.v1.record_pb2 import Record
+
+Json = dict[str, Any]
+
+
+def write_transcript(request: Json, answers: Sequence[Json]) -> str:
+    """The keys of both are the family's own. A grader gets the request's beside one answer's."""
+    return json.dumps({"format": FORMAT, "request": request, "answers": answers}, ensure_ascii=False)
+
+
+def read_transcript(record: Record) -> list[Json]:
+    """A grader's argument for each choice. Raises ValueError."""
+    if not record.transcript:
+        raise ValueError("the record has no transcript: give the servers the same config as the trainer")
+    transcript, context = json.loads(record.transcript), record.context
+    require_known("a transcript", transcript["format"])
+    common = transcript["request"] | {
+        "id": record.id,
+        "task": context.task or None,
+        "episode_id": context.episode_id or None,
+        "episode_end": bool(context.episode_end),
+    }
+    return [
+        common | answer | {"index": index, "finish_reason": output.finish_reason}
+        for index, (answer, output) in enumerate(zip(transcript["answers"], record.outputs, strict=True))
+    ]
+
+
+def with_media(answers: Sequence[Json], record: Record, store: Store) -> list[Json]:
+    """Each with its picture or video. Raises BadVersion if that is gone."""
+    files = (output.diffusion for output in record.outputs)
+    return [
+        answer | {"media": base64.b64encode(store.get(file.media)).decode(), "media_type": file.media_type}
+        for answer, file in zip(answers, files, strict=True)
+    ]
+
+
+def graded_count(name: str) -> str:
+    return f"graded:{name}"
+
+
+def failed_count(name: str) -> str:
+    return f"grader_failed:{name}"
+
+
+def failure_report(name: str) -> str:
+    return f"grader_failure:{name}"
+
+
+def enter_grades(change: Change, keys: Keys, name: str, grades: Sequence[Grade]) -> None:
+    change.add("HINCRBY", keys.counts, graded_count(name), len(grades))
+    if failures := [grade for grade in grades if isinstance(grade, Failure)]:
+        change.add("HINCRBY", keys.counts, failed_count(name), len(failures))
+        change.add("HSET", keys.reports, failure_report(name), json.dumps(failures[-1].reason))
+
+
+def last_failures(config: RewardsConfig, reports: Json) -> dict[str, str]:
+    return {name: reports[key] for name in config.graders if (key := failure_report(name)) in reports}
+
+
+def ungraded_requests(client: Redis, instance: str) -> int:
+    """Records that the graders have not finished with."""
+    records = Keys(instance).records
+    with suppress(ResponseError):  # nothing is logged yet
+        for group in client.xinfo_groups(records):
+            if group["name"].decode() == GRADERS_GROUP:
+                return int(group["pending"] + (group["lag"] or 0))
+    return int(client.xlen(records))

@@ -1,0 +1,169 @@
+"""The servers' side of the log: appending records and rewards. Both are safe to repeat."""
+
+from collections.abc import Sequence
+from enum import Enum
+
+from redis import RedisError
+
+from liveloop_core.formats import encode
+from liveloop_core.log.slots import slot_field, slot_value
+from liveloop_core.log.steps import count_inferences
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Argument
+from liveloop_proto.v1.ledger_pb2 import Reward
+from liveloop_proto.v1.record_pb2 import Record, RecordBatch
+
+MAX_FIELDS = 4096  # in one inference's or episode's hash, which bounds the reward names it can be sent
+CORRECTION_HOLD = "correction:"  # with its entry, keeps a record until the join has read a correction of it
+WAIT_MS = 1000  # for replicas
+
+# KEYS: records, counts, inference. ARGV: batch, choices.
+_APPEND_RECORD = """#!lua
+if redis.call('HEXISTS', KEYS[3], 'entry') == 1 then return 0 end
+redis.call('HSET', KEYS[3], 'entry', redis.call('XADD', KEYS[1], '*', 'batch', ARGV[1]))
+return redis.call('HINCRBY', KEYS[2], 'logged', ARGV[2])
+"""
+
+# KEYS: rewards, counts, target, holds. ARGV: reward, received_us, past_window, then fields and values.
+# Slots are written here, not by the trainer, so that the answer to the client is the truth.
+# A value that its slot holds already is a repeat, unless a discard or a slot for the same choice and name
+# has overruled it since. A repeat only moves the slot's time, so that a delayed older write still loses.
+# A greedy answer is `correctable` even once closed, and `corrected` until the join has dealt with that.
+_APPEND_REWARD = f"""#!lua
+local now, stored = tonumber(ARGV[2]), nil
+local function parts(field)
+  local index = string.match(field, '^correction:(.*)')
+  if index then return index, true end
+  return string.match(field, '^slot:(.-):(.*)')
+end
+local function overruled(field, since)
+  local index, name = parts(field)
+  stored = stored or redis.call('HGETALL', KEYS[3])
+  for at = 1, #stored, 2 do
+    local its_index, its_name = parts(stored[at])
+    if its_index and (index == its_index or index == '*' or its_index == '*')
+      and (name == its_name or name == '' or its_name == '') then
+      local received = tonumber(string.match(stored[at + 1], '%d+'))
+      if since < received and received <= now then return true end
+    end
+  end
+end
+local writes, changed = {{}}, false
+for at = 4, #ARGV, 2 do
+  local received, value = string.match(redis.call('HGET', KEYS[3], ARGV[at]) or '', '(%d+) (.*)')
+  received = tonumber(received or 0)
+  if received <= now then
+    changed = changed or value ~= ARGV[at + 1] or overruled(ARGV[at], received)
+    writes[#writes + 1] = ARGV[at]
+    writes[#writes + 1] = ARGV[2] .. ' ' .. ARGV[at + 1]
+  end
+end
+if not changed then
+  if #writes > 0 then redis.call('HSET', KEYS[3], unpack(writes)) end
+  return 'accepted'
+end
+local index, name = parts(ARGV[4])
+local corrects, discards = name == true, name == '' and #ARGV == 5
+local entry, unit, closed, correctable, corrected =
+  unpack(redis.call('HMGET', KEYS[3], 'entry', 'unit', 'closed', 'correctable', 'corrected'))
+local refusal = ARGV[3] == '1' and 'past_window'
+  or closed and not (correctable and (corrects or discards and corrected)) and 'closed'
+  or redis.call('HLEN', KEYS[3]) >= {MAX_FIELDS} and 'full'
+if refusal then
+  redis.call('HINCRBY', KEYS[2], 'rewards:too_late', 1)
+  return refusal
+end
+local stamp = redis.call('XADD', KEYS[1], '*', 'reward', ARGV[1])
+redis.call('HSET', KEYS[3], 'rewarded', stamp, unpack(writes))
+redis.call('HINCRBY', KEYS[2], 'rewards:accepted', 1)
+if not corrects then
+  return not unit and redis.call('HEXISTS', KEYS[3], 'fate:0') == 1 and 'untrainable' or 'accepted'
+end
+redis.call('HSET', KEYS[3], 'corrected', 1)
+if correctable then redis.call('PERSIST', KEYS[3]) end
+if entry then redis.call('ZADD', KEYS[4], string.match(entry, '%d+'), '{CORRECTION_HOLD}' .. stamp) end
+local fate = redis.call('HGET', KEYS[3], 'fate:' .. (index == '*' and 0 or index))
+return fate and not (fate == 'greedy' and (unit or correctable)) and 'untrainable' or 'accepted'
+"""
+
+
+class Verdict(Enum):
+    ACCEPTED = "accepted"
+    UNTRAINABLE = "untrainable"  # kept, though what it is for was dropped on arrival
+    PAST_WINDOW = "past_window"
+    CLOSED = "closed"
+    FULL = "full"
+    SPOOLED = "spooled"
+
+
+class Log:
+    def __init__(self, client: Redis, *, replicated: bool = True) -> None:
+        """Unless `replicated`, it does not wait for the replicas that the Redis URL asks for."""
+        self._client = client
+        self._replicas: int = client.wait_replicas if replicated else 0
+        self._append_record = client.register_script(_APPEND_RECORD)
+        self._append_reward = client.register_script(_APPEND_REWARD)
+        self._has_failed = False
+
+    def append(self, items: Sequence[tuple[str, Record | Reward]]) -> list[Verdict]:
+        """Append each (instance, item) in order, and each instance's at once, so that rewards sent together
+        count together. After a RedisError any of them may be in the log.
+        """
+        by_instance: dict[str, list[Record | Reward]] = {}
+        for instance, item in items:
+            by_instance.setdefault(instance, []).append(item)
+        try:
+            # Or what does get through would be sent at every try, and a late reward counted as often.
+            for instance in by_instance if self._has_failed else ():
+                self._append_to(Keys(instance), [])
+            replies = {name: iter(self._append_to(Keys(name), own)) for name, own in by_instance.items()}
+        except RedisError:
+            self._has_failed = True
+            raise
+        self._has_failed = False
+        return [_verdict(next(replies[instance])) for instance, _ in items]
+
+    def _append_to(self, keys: Keys, items: list[Record | Reward]) -> list[bytes | int]:
+        # MULTI is spelt out, since WAIT must follow EXEC on the same connection.
+        pipeline = self._client.pipeline(transaction=False).execute_command("MULTI")
+        for item in items:
+            if isinstance(item, Record):
+                arguments: list[Argument] = [encode(RecordBatch(records=[item])), count_inferences(item)]
+                self._append_record([keys.records, keys.counts, keys.inference(item.id)], arguments, pipeline)
+            else:
+                arguments = [encode(item), item.received_us, int(item.past_window)]
+                for slot in item.slots:
+                    arguments += [slot_field(slot), slot_value(slot)]
+                touched = [keys.rewards, keys.counts, target_key(keys, item), keys.holds]
+                self._append_reward(touched, arguments, pipeline)
+        if self._replicas or not items:
+            # A repeat may write nothing, and WAIT would then not wait for what the first try wrote.
+            pipeline.hincrby(keys.counts, "logged", 0)
+        pipeline.execute_command("EXEC")
+        if self._replicas:
+            *_, replies, copies = pipeline.wait(self._replicas, WAIT_MS).execute()
+        else:
+            replies, copies = pipeline.execute()[-1], 0
+        for reply in replies:
+            if isinstance(reply, RedisError):
+                raise reply
+        if copies < self._replicas:
+            raise RedisError(
+                f"{copies} replicas took the write in time, and wait_replicas is {self._replicas}"
+            )
+        return list(replies)
+
+    def count_lost(self, instance: str, choices: int, reason: str) -> None:
+        """Enter inferences whose records could not be kept, so that the books still balance."""
+        counts = Keys(instance).counts
+        pipeline = self._client.pipeline()
+        pipeline.hincrby(counts, "logged", choices).hincrby(counts, f"dropped:{reason}", choices).execute()
+
+
+def _verdict(reply: bytes | int) -> Verdict:
+    return Verdict(reply.decode()) if isinstance(reply, bytes) else Verdict.ACCEPTED
+
+
+def target_key(keys: Keys, reward: Reward) -> str:
+    return keys.inference(reward.inference_id) if reward.inference_id else keys.episode(reward.episode_id)

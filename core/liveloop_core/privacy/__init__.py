@@ -1,0 +1,1 @@
+"""Deleting a user's or an episode's data, and tracing what a version was trained on."""

@@ -1,0 +1,173 @@
+"""Removing records with all that hangs on them: for a deletion, and for the join when one arrives late."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from liveloop_core.config import PolicyConfig
+from liveloop_core.log.ledger import DELETED, FIRST, JOINED, MOVED, ORPHAN, UNIT, fate_count, lifetime_ms
+from liveloop_core.log.steps import count_inferences, holds_steps
+from liveloop_core.log.writer import CORRECTION_HOLD, target_key
+from liveloop_core.privacy.tombstones import Tombstones
+from liveloop_core.redis.connection import Redis, server_time_ms
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.streams import Cursor, Entry, Fields, salvage, served_since
+from liveloop_core.redis.transaction import Argument, Change, apply
+from liveloop_core.versions.store import Store
+from liveloop_proto.v1.ledger_pb2 import Header, Reward
+from liveloop_proto.v1.record_pb2 import ControlInput, Record, RecordBatch
+
+
+def records_in(fields: Fields | None) -> list[Record]:
+    """As far as they can be made out."""
+    return list(salvage(RecordBatch, (fields or {}).get(b"batch")).records)
+
+
+class Erasure:
+    """Adds to one change, which must be fenced: `add` each entry, and then `finish`."""
+
+    def __init__(self, client: Redis, keys: Keys, config: PolicyConfig, change: Change) -> None:
+        self._client, self._keys, self._config, self._change = client, keys, config, change
+        self._now_ms = server_time_ms(client, keys)
+        self._ids: set[str] = set()
+        self._episodes: set[str] = set()
+        self._groups: set[str] = set()
+
+    def add(self, entry: str, fields: Fields, tombstones: Tombstones, is_joined: bool) -> None:
+        """A stream's entry cannot be edited, so what is left of one moves to the end."""
+        batch, left = salvage(RecordBatch, fields.get(b"batch")), []
+        for record in batch.records:
+            if holds_steps(record):
+                erased = _blank_rows(record, tombstones.rows(record))
+                self._count(0 if is_joined else count_inferences(erased))
+                if any(record.control.episode_ids):
+                    left.append(record)
+                else:
+                    self._expire(self._keys.inference(record.id))
+            elif tombstones.cover(record):
+                self._add_record(record)
+            else:
+                left.append(record)
+        self._change.add("XDEL", self._keys.records, entry)
+        if left:
+            rest = RecordBatch(format=batch.format, records=left).SerializeToString()
+            notes = [FIRST, fields.get(FIRST, entry), *((JOINED, "1") if is_joined else ())]
+            self._change.add("XADD", self._keys.records, "*", "batch", rest, *notes)
+        for key in (self._keys.inference(record.id) for record in left):
+            if self._client.exists(key):
+                self._change.add("HSET", key, MOVED, self._now_ms)
+
+    def forget(self, inference_id: str, choices: int, fields: Fields, waiting: Iterable[int]) -> None:
+        """Leave of its hash only what refuses a reward, and a repeat from a spool. Count what waited."""
+        key, kept = self._keys.inference(inference_id), list[Argument]()
+        for index in range(choices):
+            kept += [f"fate:{index}", fields.get(b"fate:%d" % index, DELETED)]
+        self._count(sum(b"fate:%d" % index not in fields for index in waiting))
+        self._change.add("DEL", key)
+        self._change.add("HSET", key, "entry", fields.get(b"entry", "0-0"), "closed", self._now_ms, *kept)
+        self._expire(key)
+
+    def add_episode(self, name: str) -> None:
+        self._episodes.add(name)
+
+    def finish(self) -> None:
+        """An episode or group stays while the turns of others wait in it."""
+        keys = self._keys
+        for name in self._episodes - {""}:
+            if all(header.context.episode_id != name for header in self._others(keys.episode(name))):
+                self._change.add("DEL", keys.episode(name))
+                self._change.add("ZREM", keys.due, ORPHAN + keys.episode(name))
+        for name in self._groups - {""}:
+            if not self._others(keys.group(name)):
+                self._change.add("DEL", keys.group(name))
+
+    def _add_record(self, record: Record) -> None:
+        keys, change, choices = self._keys, self._change, len(record.outputs)
+        fields = self._client.hgetall(keys.inference(record.id))
+        if fields:  # else it was settled so long ago that it has expired
+            self.forget(record.id, choices, fields, range(choices))
+        if unit := fields.get(b"unit", b"").decode():
+            change.add("HDEL", keys.unit(unit), record.id)
+            change.add("ZADD", keys.due, "XX", "LT", self._now_ms, UNIT + unit)
+        change.add("ZREM", keys.unfilled, record.id)
+        change.add("DEL", keys.job(record.id))
+        self._ids.add(record.id)
+        self._episodes.add(record.context.episode_id)
+        self._groups.add(record.context.group_id)
+
+    def _others(self, pointer: str) -> list[Header]:
+        unit = self._client.hget(pointer, "unit")
+        members = self._client.hgetall(self._keys.unit(unit.decode())) if unit else {}
+        return [salvage(Header, data) for name, data in members.items() if name.decode() not in self._ids]
+
+    def _count(self, waiting: int) -> None:
+        if waiting:
+            self._change.add("HINCRBY", self._keys.counts, fate_count(DELETED), waiting)
+
+    def _expire(self, key: str) -> None:
+        self._change.add("PEXPIRE", key, lifetime_ms(self._config))
+
+
+def reward_targets(keys: Keys, record: Record) -> set[str]:
+    episode = record.context.episode_id
+    return {keys.inference(record.id), *([keys.episode(episode)] if episode else [])}
+
+
+def erase_rewards(client: Redis, keys: Keys, rewards: Cursor, targets: Collection[str]) -> None:
+    """From the stream, as far as the cursor has yet to read. The slots go with their hashes."""
+    for page in rewards.pages():
+        if found := [entry for entry, fields in page if target_key(keys, reward_in(fields)) in targets]:
+            drop_rewards(change := Change(), keys, found)
+            apply(client, keys, [change])
+
+
+def drop_rewards(change: Change, keys: Keys, entries: list[str]) -> None:
+    change.add_many("XDEL", keys.rewards, entries)
+    change.add_many("ZREM", keys.holds, [CORRECTION_HOLD + entry for entry in entries])
+
+
+def reward_in(fields: Fields | None) -> Reward:
+    return salvage(Reward, (fields or {}).get(b"reward"))
+
+
+def files_of(record: Record) -> Iterator[str]:
+    """Its pictures, videos and tensors, as paths in the store."""
+    for own in (record, *record.workflow.stages):
+        for output in own.outputs:
+            blobs = [output.diffusion.media]
+            for step in output.diffusion.steps:
+                arguments = [tensor for call in step.calls for tensor in call.tensors.values()]
+                blobs += [tensor.blob for tensor in (step.before, step.after, *arguments)]
+            yield from (blob.path for blob in blobs if blob.sha256)
+
+
+def erase_files(client: Redis, keys: Keys, store: Store, paths: set[str], tombstones: Tombstones) -> None:
+    """Equal contents share a file, such as the embedding of an empty prompt: it stays if others name it."""
+    if not (own := set(paths)):
+        return
+    generations = (path.rpartition("/")[0].rpartition("/")[2].partition("-")[0] for path in own)
+    start = served_since(min(int(began) if began.isdecimal() else 0 for began in generations))
+    for _, fields in Cursor(client, keys.records, start):
+        for record in records_in(fields):
+            if not tombstones.cover(record):
+                own.difference_update(files_of(record))
+    for path in own:
+        store.delete(path)
+
+
+def covered(entries: Iterable[Entry], tombstones: Tombstones) -> Iterator[tuple[str, Record]]:
+    for entry, fields in entries:
+        yield from ((entry, record) for record in records_in(fields) if tombstones.cover(record))
+
+
+def _blank_rows(record: Record, rows: list[int]) -> Record:
+    """Returns what they held. They keep their places, since a step's id names its row."""
+    packed, erased = record.control, ControlInput(columns=record.control.columns)
+    data, taken = bytearray(packed.rows), []
+    size = len(data) // max(1, len(packed.episode_ids))
+    for at in rows:
+        erased.episode_ids.append(packed.episode_ids[at])
+        taken.append(data[at * size : (at + 1) * size])
+        data[at * size : (at + 1) * size], packed.episode_ids[at] = bytes(size), ""
+        if at < len(packed.tasks):
+            packed.tasks[at] = ""
+    packed.rows, erased.rows = bytes(data), b"".join(taken)
+    return Record(control=erased)

@@ -1,0 +1,80 @@
+"""Who has been deleted, and when: what was served to them before that is dropped wherever it turns up."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Self
+
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change, apply
+from liveloop_proto.v1.ledger_pb2 import Reward
+from liveloop_proto.v1.record_pb2 import Record
+
+USER, EPISODE = "user", "episode"
+TOMBSTONE_MS = 30 * 86_400_000
+
+
+class Subject(NamedTuple):
+    kind: str
+    name: str
+
+    @property
+    def digest(self) -> str:
+        return hashlib.blake2b(f"{self.kind}:{self.name}".encode(), digest_size=8).hexdigest()
+
+
+def bury(client: Redis, keys: Keys, subject: Subject, now_ms: int) -> None:
+    """It works in a full Redis too."""
+    change = Change()
+    change.add("ZADD", keys.erased, "GT", now_ms, subject.digest)
+    change.add("ZREMRANGEBYSCORE", keys.erased, "-inf", now_ms - TOMBSTONE_MS)
+    change.add("PEXPIRE", keys.erased, TOMBSTONE_MS)
+    apply(client, keys, [change])
+
+
+def deleted_until(client: Redis, keys: Keys, digests: list[str]) -> dict[str, float]:
+    """When those that have been deleted were."""
+    if not digests or not client.exists(keys.erased):
+        return {}
+    return {own: ms for own, ms in zip(digests, client.zmscore(keys.erased, digests), strict=True) if ms}
+
+
+class Tombstones:
+    def __init__(self, until_ms: Mapping[Subject, float]) -> None:
+        self._until_ms = until_ms
+
+    @classmethod
+    def of(cls, client: Redis, keys: Keys, items: Iterable[Record | Reward]) -> Self:
+        """Those that may concern these. For what is newer than the last deletion it takes one read."""
+        for _, last_ms in client.zrange(keys.erased, -1, -1, withscores=True):
+            if subjects := list({s for item in items if _asked_ms(item) <= last_ms for s in _subjects(item)}):
+                times = client.zmscore(keys.erased, [subject.digest for subject in subjects])
+                return cls({subject: ms for subject, ms in zip(subjects, times, strict=True) if ms})
+        return cls({})
+
+    def cover(self, item: Record | Reward) -> bool:
+        """Of a record of steps: any of its rows."""
+        return bool(self._until_ms) and any(self._covers(subject, item) for subject in _subjects(item))
+
+    def rows(self, record: Record) -> list[int]:
+        names = record.control.episode_ids if self._until_ms else []
+        return [at for at, name in enumerate(names) if self._covers(Subject(EPISODE, name), record)]
+
+    def _covers(self, subject: Subject, item: Record | Reward) -> bool:
+        return subject in self._until_ms and _asked_ms(item) <= self._until_ms[subject]
+
+
+def _subjects(item: Record | Reward) -> list[Subject]:
+    if isinstance(item, Reward):
+        return [Subject(EPISODE, item.episode_id)] if item.episode_id else []
+    episodes = (Subject(EPISODE, name) for name in {item.context.episode_id, *item.control.episode_ids})
+    return [subject for subject in (Subject(USER, item.context.user), *episodes) if subject.name]
+
+
+def _asked_ms(item: Record | Reward) -> int:
+    """An extra sample is as old as the request whose prompt it repeats."""
+    if isinstance(item, Reward):
+        return item.received_us // 1000
+    first = InferenceId.parse(item.context.group_id) if item.assignment.arm == "extra" else None
+    return first.created_ms if first else item.created_ms

@@ -1,0 +1,1 @@
+"""Redis itself: connecting, the keys, atomic writes, streams and the lease."""

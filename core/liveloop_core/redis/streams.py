@@ -1,0 +1,56 @@
+"""Reading a whole stream in bounded memory."""
+
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from liveloop_core.redis.connection import Redis
+
+Fields = Mapping[bytes, bytes]
+Entry = tuple[str, Fields]
+Stored = TypeVar("Stored", bound=Message)
+
+SKEW_MS = 60_000  # by which a replica's clock may be ahead of Redis's
+_FIRST_PAGE, _LARGEST_PAGE, _PAGE_BYTES = 4, 256, 4 << 20
+
+
+class Cursor:
+    """Each pass over it begins where the last one stopped, and ends where the stream did at its start."""
+
+    def __init__(self, client: Redis, stream: str, start: str = "-") -> None:
+        self._client, self._stream, self._start = client, stream, start
+
+    def __iter__(self) -> Iterator[Entry]:
+        for page in self.pages():
+            yield from page
+
+    def pages(self) -> Iterator[list[Entry]]:
+        count = _FIRST_PAGE
+        for end, _ in self._client.xrevrange(self._stream, count=1):
+            while found := self._client.xrange(self._stream, self._start, end, count):
+                self._start = "(" + found[-1][0].decode()
+                yield [(entry.decode(), fields) for entry, fields in found]
+                size = sum(len(value) for _, fields in found for value in fields.values())
+                count = max(1, min(_LARGEST_PAGE, _PAGE_BYTES * len(found) // max(size, 1)))
+
+
+def served_since(served_ms: int) -> str:
+    """Where to start reading for what was served at this time, or later."""
+    return str(max(0, served_ms - SKEW_MS))
+
+
+def entries_at(client: Redis, stream: str, entries: list[str]) -> list[Entry]:
+    """Those that are still there."""
+    pipeline = client.pipeline(transaction=False)
+    for entry in entries:
+        pipeline.xrange(stream, entry, entry)
+    return [(entry.decode(), fields) for found in pipeline.execute() for entry, fields in found]
+
+
+def salvage(kind: type[Stored], data: bytes | None) -> Stored:
+    """Blank if it is damaged, and of a later format the fields that this release knows. Not for training."""
+    try:
+        return kind.FromString(data or b"")
+    except DecodeError:
+        return kind()

@@ -1,0 +1,67 @@
+"""Files in the store that expire, and that together stay within a quota.
+
+A writer fills one generation at a time: a folder named after the moment that it began, whose files are named
+by their checksums. So equal contents are kept once in a generation, and removal needs no index.
+"""
+
+import hashlib
+import secrets
+import threading
+
+from liveloop_core.units import now_ms
+from liveloop_core.versions.store import Store
+from liveloop_proto.v1.tensor_pb2 import Blob
+
+_GENERATIONS = 16  # in a lifetime, and in a quota
+_MAX_FILES = 50_000  # in a generation
+_SMALLEST_FILE = 4096  # what one takes on a disk
+
+
+class ExpiringFiles:
+    def __init__(self, store: Store, folder: str, seconds: float, quota: int) -> None:
+        self._store, self._folder, self._quota = store, folder, quota
+        self._lifetime_ms = int(seconds * 1000)
+        self._span_ms = self._lifetime_ms // _GENERATIONS
+        self._lock, self._sweeping = threading.Lock(), threading.Lock()
+        self._begin()
+
+    def put(self, data: bytes) -> Blob:
+        """Raises OSError."""
+        digest = hashlib.sha256(data).hexdigest()
+        with self._lock:
+            is_full = self._size > self._quota // _GENERATIONS or len(self._written) >= _MAX_FILES
+            if is_full or now_ms() - self._began_ms > self._span_ms:
+                self._begin()
+            blob = Blob(path=f"{self._folder}/{self._current}/{digest}", sha256=digest, size=len(data))
+            written, is_new = self._written, digest not in self._written
+            self._size += is_new * max(len(data), _SMALLEST_FILE)
+        if is_full:
+            self.sweep()
+        if is_new or not self._store.exists(blob.path):  # a deletion may have removed it
+            self._store.write(blob.path, data, durably=False)
+            written.add(digest)
+        return blob
+
+    def sweep(self) -> None:
+        """Remove every writer's generations that have expired, and then the oldest past the quota."""
+        with self._sweeping:
+            names = [name for name in self._store.names(self._folder) if name.partition("-")[0].isdecimal()]
+            room = self._quota - 2 * (self._quota // _GENERATIONS)  # for the current one, and for that below
+            for name in sorted(names, key=_began_ms, reverse=True):
+                if name == self._current and now_ms() - _began_ms(name) <= self._span_ms:
+                    continue
+                has_expired = now_ms() - _began_ms(name) > self._lifetime_ms + self._span_ms
+                # The first that does not fit stays, so that one larger than the quota is not lost at once.
+                if has_expired or room < 0:
+                    self._store.delete_folder(f"{self._folder}/{name}")
+                else:
+                    room -= self._store.size_of_folder(f"{self._folder}/{name}")
+
+    def _begin(self) -> None:
+        self._began_ms, self._size = now_ms(), 0
+        self._current = f"{self._began_ms}-{secrets.token_hex(4)}"
+        self._written: set[str] = set()
+
+
+def _began_ms(name: str) -> int:
+    return int(name.partition("-")[0])

@@ -1,0 +1,177 @@
+"""An instance's versions and release state. Redis decides; the store keeps a copy of both."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from google.protobuf import json_format
+from redis import RedisError
+
+from liveloop_core.errors import BadVersion, ConfigError, NotFound
+from liveloop_core.formats import FORMAT, decode, encode, require_known
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change, apply
+from liveloop_core.units import now_ms
+from liveloop_core.versions.store import Store
+from liveloop_proto.v1.version_pb2 import Base, Component, Manifest, Release
+
+logger = logging.getLogger(__name__)
+
+Transition = Callable[[Release, Change], Release]
+Archived = TypeVar("Archived", Manifest, Release)
+
+
+class Registry:
+    def __init__(self, client: Redis, store: Store, instance: str) -> None:
+        self.instance = instance
+        self.store = store
+        self._client = client
+        self._keys = Keys(instance)
+        self._release_path = f"{instance}/release.json"
+
+    def open(self, base: Base, components: list[str]) -> None:
+        """Register version 0, or check that it is the base that the stored versions were trained from."""
+        if not self._client.hexists(self._keys.release, "state"):
+            first = Manifest(instance=self.instance, created_ms=now_ms(), base=base)
+            for name in components:
+                first.components[name].CopyFrom(Component())
+            self._start_from(self._archived() or [first])
+        self._require_same_base(self.manifest(0), base)
+        self.mirror()
+
+    def last_known(self, base: Base) -> Manifest:
+        """What to serve while Redis is down: the store's copy of the released version."""
+        if not (release := self._mirrored_release()):
+            return Manifest(instance=self.instance, base=base)
+        manifest = self._read_archived(self._archive_path(release.version), Manifest())
+        self._require_same_base(manifest, base)
+        return manifest
+
+    def _require_same_base(self, registered: Manifest, base: Base) -> None:
+        changed = [part for part, digest in registered.base.hashes.items() if base.hashes.get(part) != digest]
+        if changed:
+            raise ConfigError(
+                f"policy {self.instance!r} was started from {registered.base.model}, but {base.model} has "
+                f"other {' and '.join(sorted(changed))} files: "
+                "restore the model, or give the policy a new name"
+            )
+
+    def release(self) -> Release:
+        return decode(Release, self._state())
+
+    def decide(self, decision: Transition, *, lease: str = "") -> Release:
+        """Replace the release state atomically, together with whatever the decision adds to the change."""
+        while True:
+            before, change = self._state(), Change()
+            change.expect(self._keys.release, "state", before)
+            after = decision(decode(Release, before), change)
+            change.add("HSET", self._keys.release, "state", encode(after))
+            change.add("PUBLISH", self._keys.release, after.version)
+            if apply(self._client, self._keys, [change], lease=lease)[0]:
+                self.mirror()
+                return after
+
+    def mirror(self) -> None:
+        """Copy the release to the store, so that no rollback is undone if Redis loses its data."""
+        try:
+            copied = None
+            while copied != (state := self._state()):  # another writer's older copy may have landed last
+                release = decode(Release, copied := state)
+                for version in {0, release.version, release.head, release.latest, release.trial.candidate}:
+                    if not self.store.exists(self._archive_path(version)):
+                        self.archive(self.manifest(version))
+                self.store.write(self._release_path, _as_json(release))
+        except (OSError, RedisError, NotFound) as error:  # a rollback must work on a full disk too
+            logger.warning("the store's copy of the release of %s is behind: %s", self.instance, error)
+
+    def manifest(self, version: int) -> Manifest:
+        data = self._client.hget(self._keys.versions, version)
+        if data is None:
+            raise NotFound(f"{self.instance}@{version} does not exist", code="version_not_found")
+        return decode(Manifest, data)
+
+    def manifests(self, limit: int, before: int | None = None) -> list[Manifest]:
+        """The newest `limit` versions below `before`, oldest first."""
+        end = self.release().latest + 1
+        end = end if before is None else min(before, end)
+        return self.manifests_of(list(range(max(0, end - limit), end)))
+
+    def manifests_of(self, numbers: list[int]) -> list[Manifest]:
+        found = self._client.hmget(self._keys.versions, numbers) if numbers else []
+        return [decode(Manifest, data) for data in found if data]
+
+    def add(self, change: Change, manifest: Manifest) -> None:
+        change.add("HSET", self._keys.versions, manifest.version, encode(manifest))
+
+    def next_number(self, release: Release) -> int:
+        """Above every number in use, even if Redis has lost its last writes and the store has not."""
+        number = release.latest + 1
+        while self.store.exists(self._archive_path(number)):
+            number += 1
+        return number
+
+    def archive(self, manifest: Manifest) -> None:
+        self.store.write(self._archive_path(manifest.version), _as_json(manifest))
+
+    def forgotten_through(self) -> int:
+        return int(self._client.hget(self._keys.release, "forgotten") or 0)
+
+    def forget(self, numbers: list[int], through: int, until_ms: int) -> None:
+        """These manifests, with the optimiser steps and the figures from before that time."""
+        for number in numbers:
+            self.store.delete(self._archive_path(number))
+        change = Change()
+        change.add_many("HDEL", self._keys.versions, numbers)
+        change.add("HSET", self._keys.release, "forgotten", through)
+        for stream in (self._keys.events, self._keys.history):
+            change.add("XTRIM", stream, "MINID", until_ms)
+        apply(self._client, self._keys, [change])
+
+    def _state(self) -> bytes:
+        data: bytes | None = self._client.hget(self._keys.release, "state")
+        if data is None:
+            raise NotFound(f"Redis holds no release of {self.instance!r}")
+        return data
+
+    def _archive_path(self, version: int) -> str:
+        return f"{self.instance}/versions/{version}.json"
+
+    def _archived(self) -> list[Manifest]:
+        folder = f"{self.instance}/versions"
+        names = [name for name in self.store.names(folder) if name.removesuffix(".json").isdecimal()]
+        manifests = [self._read_archived(f"{folder}/{name}", Manifest()) for name in names]
+        if manifests and "0.json" not in names:
+            raise BadVersion(f"{folder}/0.json, which names the base model, is missing from the store")
+        return sorted(manifests, key=lambda manifest: manifest.version)
+
+    def _read_archived(self, path: str, message: Archived) -> Archived:
+        try:
+            json_format.Parse(self.store.read(path), message, ignore_unknown_fields=True)
+        except (json_format.ParseError, UnicodeDecodeError) as error:
+            kind = type(message).__name__.lower()
+            raise BadVersion(f"{path} in the store is not a {kind}: {error}") from None
+        require_known(path, message.format)
+        return message
+
+    def _mirrored_release(self) -> Release | None:
+        exists = self.store.exists(self._release_path)
+        return self._read_archived(self._release_path, Release()) if exists else None
+
+    def _start_from(self, manifests: list[Manifest]) -> None:
+        """Versions that the store's copy of the release does not know are kept, but not served."""
+        release = self._mirrored_release() or Release()
+        release.stored.extend(m.version for m in manifests if m.version > release.latest)
+        release.latest = max(release.latest, manifests[-1].version)
+        change = Change()
+        change.expect(self._keys.release, "state", None)
+        change.add("HSET", self._keys.release, "state", encode(release))
+        for manifest in manifests:
+            self.add(change, manifest)
+        if apply(self._client, self._keys, [change])[0] and release.latest:
+            logger.warning("Redis knew nothing of %s: restored its versions from the store", self.instance)
+
+
+def _as_json(message: Manifest | Release) -> bytes:
+    message.format = FORMAT
+    return json_format.MessageToJson(message, preserving_proto_field_name=True, indent=None).encode()

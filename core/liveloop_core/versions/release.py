@@ -1,0 +1,160 @@
+"""Release decisions: pure functions from one release state to the next."""
+
+import json
+from collections.abc import Iterable
+
+from liveloop_core.config import ReleaseConfig
+from liveloop_core.errors import Conflict, NotFound
+from liveloop_core.units import now_ms
+from liveloop_core.versions.decisions import Finding
+from liveloop_proto.v1.version_pb2 import Release, Trial
+
+MAX_HISTORY = 256
+
+
+def publish(release: Release, version: int, config: ReleaseConfig) -> Release:
+    after = _copy(release)
+    after.head = after.latest = version
+    after.stored.append(version)
+    return advance(after, config)
+
+
+def advance(release: Release, config: ReleaseConfig) -> Release:
+    """Serve the head, or make it the candidate, if it is due. Versions in between are passed over."""
+    after = _copy(release)
+    if not config.has_trials or (after.trial.share and config.mode != "canary"):  # the config has changed
+        after.ClearField("trial")
+    is_new = after.head != after.version and after.head > after.judged
+    # A rest that is far longer than the interval stems from another config.
+    is_resting = 0 < after.rests_until_ms - now_ms() < 2 * config.min_interval * 1000
+    if not is_new or after.pinned or after.HasField("trial") or is_resting:
+        return after
+    if config.has_trials:
+        after.trials += 1
+        after.trial.CopyFrom(Trial(number=after.trials, candidate=after.head, began_ms=now_ms()))
+    return promote(after, after.head, config) if config.follows_at_once else after
+
+
+def pass_gate(release: Release, gate: str, finding: Finding) -> Release:
+    after, found = _copy(release), {"reason": finding.reason, "evidence": finding.evidence}
+    after.trial.gates = json.dumps(json.loads(release.trial.gates or "{}") | {gate: found})
+    return after
+
+
+def begin_canary(release: Release, share: float, began_ms: int) -> Release:
+    after = _copy(release)
+    after.trial.share, after.trial.canary_ms = share, began_ms
+    return after
+
+
+def promote(release: Release, version: int, config: ReleaseConfig) -> Release:
+    require_stored(release, version)
+    after = _serving(skip(release), version)
+    after.head = max(release.head, version)  # undoing a rollback undoes the trainer's rewind too
+    if config.min_interval:
+        after.rests_until_ms = now_ms() + int(config.min_interval * 1000)
+    return after
+
+
+def skip(release: Release) -> Release:
+    """End any trial for good. The trainer goes on from where it is."""
+    after = _copy(release)
+    after.judged = max(release.judged, release.trial.candidate)
+    after.ClearField("trial")
+    return after
+
+
+def begin_period(release: Release, ended_well: bool) -> Release:
+    """Of the comparison with the holdback."""
+    after = _copy(release)
+    after.vouched, after.nominee = release.nominee if ended_well else release.vouched, release.version
+    return after
+
+
+def without_vouching(release: Release) -> Release:
+    after = _copy(release)
+    after.vouched = after.nominee = 0
+    return after
+
+
+def lend(release: Release, borrower: str, versions: Iterable[int]) -> Release:
+    after = _copy(release)
+    after.lent[borrower].versions[:] = versions
+    return after
+
+
+def with_pause(release: Release, paused: bool) -> Release:
+    after = _copy(release)
+    after.paused = paused
+    return after
+
+
+def collect(release: Release, keep: int, served: Iterable[int]) -> Release:
+    """Let go of all but the newest versions, the last released, and those in use."""
+    after = _copy(release)
+    needed = {*in_play(release), release.head, *served, *release.history[-keep:], *release.stored[-keep:]}
+    needed.update(*(loan.versions for loan in release.lent.values()))
+    after.stored[:] = [version for version in release.stored if version in needed]
+    after.history[:] = [version for version in release.history if not version or version in needed]
+    return after
+
+
+def in_play(release: Release) -> set[int]:
+    """What is served or tried, and what a decline would go back to."""
+    return {release.version, release.trial.candidate, release.vouched, release.nominee}
+
+
+def require_stored(release: Release, version: int) -> None:
+    if version and version not in release.stored:
+        message = f"the weights of version {version} have been collected: release.keep says how many stay"
+        raise NotFound(message, code="version_collected")
+
+
+def pin(release: Release, version: int) -> Release:
+    require_stored(release, version)
+    after = _serving(release, version)
+    after.pinned = True
+    after.ClearField("trial")
+    return after
+
+
+def resume(release: Release, config: ReleaseConfig) -> Release:
+    after = _serving(release, release.head if config.follows_at_once else release.version)
+    after.pinned = False
+    return after
+
+
+def previous(release: Release) -> int:
+    """Before any promotion, the only thing to undo is the trial."""
+    if not release.history and release.HasField("trial"):
+        return release.version
+    if not release.history:
+        raise Conflict(f"nothing was released before version {release.version}; name a version with `to`")
+    return release.history[-1]
+
+
+def roll_back(release: Release, version: int) -> Release:
+    """Serve `version` and train on from it. What came after leaves the history, so the next goes further."""
+    require_stored(release, version)
+    after = _serving(skip(release), version)
+    history = list(release.history)
+    kept = history[: history.index(version)] if version in history else [v for v in history if v < version]
+    after.history[:] = kept
+    after.head = version
+    after.rewinds += 1
+    after.vouched, after.nominee = (v if v <= version else 0 for v in (release.vouched, release.nominee))
+    return after
+
+
+def _copy(release: Release) -> Release:
+    after = Release()
+    after.CopyFrom(release)
+    return after
+
+
+def _serving(release: Release, version: int) -> Release:
+    after = _copy(release)
+    if version != release.version:
+        after.version = version
+        after.history[:] = [*(v for v in release.history if v != version), release.version][-MAX_HISTORY:]
+    return after

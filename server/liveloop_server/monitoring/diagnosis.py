@@ -1,0 +1,280 @@
+"""A sentence on whether a policy is learning, and if not, why."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from liveloop_core.config import ControlConfig, MediaConfig, PolicyConfig, WorkflowConfig
+from liveloop_core.graders.grading import failed_count, graded_count
+from liveloop_core.log.ledger import TRAINED, Books
+from liveloop_core.units import format_duration, now_ms
+from liveloop_core.versions.replicas import Replica
+from liveloop_proto.v1.version_pb2 import Release
+
+_MOST, _MANY = 0.5, 0.1
+
+_DROP_ADVICE = {
+    "greedy": "of requests use temperature 0 or are otherwise greedy, so their rewards teach nothing: "
+    "sample at a temperature above 0, or set explore.share",
+    "no_reward": "of answers get no reward within the window: send more, or say what silence is worth "
+    "with rewards.missing",
+    "stale": "of answers are too far from the current policy when their reward comes: reward sooner, "
+    "or lower train.learning_rate",
+    "off_policy": "of answers fall in batches that train.strict_on_policy refuses: unset it, or wait for "
+    "each version before sending more",
+    "undelivered": "of answers never reach their client, which disconnects first",
+    "discarded": "of answers are discarded as never shown",
+    "no_signal": "of answers fall in batches where all rewards are equal, which teach nothing",
+    "ungraded": "of answers are not graded within the window: raise rewards.window, or the graders' "
+    "concurrency",
+    "invalid": "of records cannot be read or scored: see `set_aside` in the status",
+    "spool_full": "of records were lost while Redis was down and the spool was full",
+}
+_CONTROL_DROP_ADVICE = _DROP_ADVICE | {
+    "greedy": "of steps are deterministic, which teaches nothing: leave `deterministic` out",
+    "no_reward": "of steps get no reward within the window: in an episode it comes with the next step, so "
+    "count steps from 0 and leave none out; a step with no episode is rewarded by its id",
+    "stale": "of steps are too far from the current policy when they are trained on: lower "
+    "train.learning_rate",
+    "off_policy": "of steps fall in batches that train.strict_on_policy refuses: unset it",
+    "discarded": "of steps are discarded",
+    "no_signal": "of steps fall in batches that teach nothing: check that rewards are sent, and differ",
+    "invalid": "of steps cannot be read or scored: see `set_aside` in the status",
+    "spool_full": "of steps were lost while Redis was down and the spool was full",
+    "retried": "of steps repeat another step of their episode: count `step` up, and give each episode its "
+    "own id",
+    "overridden": "of actions are overridden by an `executed_action` that differs from them, and so are "
+    "not credited to the policy",
+    "cut_off": "of steps come after a gap, a deterministic start or the length limit of their episode, and "
+    "hindsight needs episodes whole",
+}
+_MEDIA_DROP_ADVICE = _DROP_ADVICE | {
+    "greedy": "of requests take no stochastic step, so their rewards teach nothing: raise explore.share, "
+    "and check that explore.window holds a step before the last",
+    "undelivered": "of answers are cancelled or fail, or their client disconnects first",
+    "evicted": "of answers lose their latents before they are trained on: raise capture.disk_gib, or lower "
+    "explore.share",
+}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    config: PolicyConfig
+    books: Books
+    recent: Books
+    release: Release
+    replicas: list[Replica]
+    trainer_is_running: bool
+    last_update: dict[str, Any] | None
+    audit: dict[str, Any] | None
+    log_trouble: str | None = None
+    grader_failures: dict[str, str] = field(default_factory=dict)  # the last one's reason, by reward name
+    episodes: dict[str, float | None] | None = None
+    stages: dict[str, "Evidence"] = field(default_factory=dict)  # of a workflow
+    trial: dict[str, Any] | None = None  # as the status shows it
+
+    @property
+    def is_control(self) -> bool:
+        return isinstance(self.config, ControlConfig)
+
+    @property
+    def advice(self) -> dict[str, str]:
+        if isinstance(self.config, MediaConfig):
+            return _MEDIA_DROP_ADVICE
+        return _CONTROL_DROP_ADVICE if self.is_control else _DROP_ADVICE
+
+
+def diagnose(evidence: Evidence) -> str:
+    """The first finding, from the gravest down, then any grader that fails, and then the candidate."""
+    return " ".join([_gravest(evidence), *_failing_graders(evidence), *_candidate(evidence)])
+
+
+def _candidate(evidence: Evidence) -> Iterator[str]:
+    if not (trial := evidence.trial):
+        return
+    if trial["phase"] == "gates":
+        yield f"Version {trial['candidate']} is at the gates."
+        return
+    text = f"Version {trial['candidate']} is a canary on {trial['share'] * 100:g}% of the traffic"
+    seconds, config = trial["eta_seconds"], evidence.config
+    if seconds is None and trial["waiting"] and config.rewards.window >= config.release.canary.timeout:
+        yield f"{text}, and may time out before rewards are final: lower rewards.window."
+    elif seconds is None:
+        yield f"{text}, and waits for rewards to be final."
+    elif now_ms() + seconds * 1000 > trial["timeout_ms"]:
+        yield f"{text}, and at this rate it will time out: raise release.canary.margin or share."
+    else:
+        unit = next((unit for unit in (86400, 3600, 60) if seconds >= 2 * unit), 1)
+        yield f"{text}, and should be decided in about {format_duration(math.ceil(seconds / unit) * unit)}."
+
+
+def _failing_graders(evidence: Evidence) -> Iterator[str]:
+    counts, rewards = evidence.recent.counts, evidence.config.rewards
+    for name in rewards.graders:
+        if failed := counts[failed_count(name)]:
+            kind = "judge" if name in rewards.judges else "reward function"
+            last = f", last with: {reason}" if (reason := evidence.grader_failures.get(name)) else ""
+            share = f"{failed} of {counts[graded_count(name)]} recent answers"
+            yield f"The {kind} {name!r} failed on {share}{last.rstrip('.')}."
+
+
+def _gravest(evidence: Evidence) -> str:
+    for findings in (_faults, _offline, _traffic, _rewards, _held_back):
+        if finding := next(findings(evidence), None):
+            return finding
+    return _control_progress(evidence) if evidence.is_control else _progress(evidence)
+
+
+def _faults(evidence: Evidence) -> Iterator[str]:
+    if evidence.log_trouble:
+        yield f"Records and rewards wait in the spool, as Redis refuses them: {evidence.log_trouble}"
+    yield from _of_stages(evidence, _faults) if evidence.trainer_is_running else ()
+    # A trainer that fails lets go of its lease between tries, so it would be taken for absent.
+    if evidence.last_update and evidence.last_update["outcome"] == "failed":
+        yield f"The trainer's last try failed: {evidence.last_update['reason']}."
+    if not evidence.trainer_is_running:
+        yield "No trainer is running for this policy, so records wait: start one with `liveloop train`."
+    for replica in evidence.replicas:
+        if replica.failed_version in (evidence.release.version, evidence.release.trial.candidate or -1):
+            yield f"Replica {replica.id} refused version {replica.failed_version}: {replica.error}."
+    if evidence.release.paused:
+        yield "Training is paused: `liveloop resume` goes on."
+    if evidence.audit and not evidence.audit["passed"]:
+        error = evidence.audit["parity_error"]  # a report holds a non-finite number as None
+        gap = "are not all finite" if error is None else f"differ by {error:.2g}"
+        yield (
+            f"The parity audit fails: logged and recomputed log-probabilities {gap}, "
+            "so check that server and trainer run the same model."
+        )
+    if evidence.last_update and evidence.last_update["outcome"] == "rejected":
+        yield f"The last update was rejected: {evidence.last_update['reason']}."
+    if evidence.config.train.learning_rate == 0 and not evidence.stages:
+        yield "train.learning_rate is 0, so the trainer audits and reports, and changes nothing."
+
+
+def _of_stages(evidence: Evidence, findings: Callable[[Evidence], Iterator[str]]) -> Iterator[str]:
+    for name in evidence.config.trained_stages if isinstance(evidence.config, WorkflowConfig) else ():
+        yield from (f"Stage {name}: {finding}" for finding in findings(evidence.stages[name]))
+
+
+def _offline(evidence: Evidence) -> Iterator[str]:
+    if not (study := (evidence.last_update or {}).get("offline")):
+        return
+    read = f"{study['episodes']} episodes of {study['source']}"
+    if study["updates_done"] < study["updates"]:
+        yield f"Training offline on {read}: {study['updates_done']} of {study['updates']} updates are done."
+    elif not evidence.books.counts["logged"]:
+        yield f"Trained offline on {read}. No requests have been logged yet."
+
+
+def _traffic(evidence: Evidence) -> Iterator[str]:
+    if not evidence.books.counts["logged"]:
+        yield "No requests have been logged yet."
+    recent = evidence.recent
+    # Greedy answers are dropped on arrival, so they are measured against all that arrived.
+    arrived = max(recent.counts["logged"], recent.settled, 1)
+    for reason in ("greedy", "undelivered"):
+        if (share := recent.dropped.get(reason, 0) / arrived) > _MOST:
+            yield f"{share:.0%} {evidence.advice[reason]}."
+    if (share := recent.counts["repeated_seed"] / arrived) > _MOST:
+        yield f"{share:.0%} of requests repeat a prompt with the same seed, so nothing new is tried: vary it."
+
+
+def _rewards(evidence: Evidence) -> Iterator[str]:
+    counts, rewards = evidence.recent.counts, evidence.config.rewards
+    if counts["rewards:too_late"] > counts["rewards:accepted"]:
+        yield (
+            f"Most rewards arrive after the window of {format_duration(rewards.window)}, or once the reward "
+            "is final: raise rewards.window or rewards.settle."
+        )
+    if counts["rewards:orphan"] > counts["rewards:accepted"] * _MOST:
+        yield "Most rewards name an episode or inference that was never logged: check the ids."
+    update = evidence.last_update
+    if update and update["outcome"] == "no_signal" and update["reward_max"] is not None:
+        # Rewards that differ only by rounding count as equal, as they do for the trainer.
+        if evidence.is_control:
+            low, high = update["reward_min"], update["reward_max"]
+            spread = f"was {high:g}" if low == high else f"lay between {low:g} and {high:g}"
+            yield f"The last batch taught nothing: the reward per step {spread}."
+        elif not math.isclose(update["reward_min"], update["reward_max"], rel_tol=1e-5, abs_tol=1e-11):
+            yield "The answers within each group get the same reward, so there is nothing to compare."
+        elif rewards.missing == "drop" and not rewards.graders:
+            yield (
+                f"Every reward is {update['reward_max']:g}: say what silence is worth with rewards.missing, "
+                "or send other rewards too."
+            )
+        else:
+            yield f"Every reward is {update['reward_max']:g}, so there is nothing to compare."
+    for reason, count in evidence.recent.dropped.items():
+        share = count / evidence.recent.settled
+        if share > _MOST and reason == "ungraded" and any(_failing_graders(evidence)):
+            yield f"{share:.0%} of answers lack a grader's reward, and so are not trained on."
+        elif share > _MOST and reason == "no_reward" and rewards.graders:
+            yield f"{share:.0%} of answers get no reward: the graders have no opinion on them."
+        elif share > _MOST and reason == "no_reward" and rewards.weights and not evidence.is_control:
+            names = " or ".join(map(repr, rewards.weights))
+            yield f"{share:.0%} of answers get no reward named {names} in time: no other name counts."
+        elif share > _MOST and reason == "stale" and evidence.release.head != evidence.release.version:
+            yield (
+                f"{share:.0%} of the traffic is stale, as the trainer is at version {evidence.release.head} "
+                f"while {evidence.release.version} is served: it learns again once a newer one is."
+            )
+        elif share > _MOST and reason in evidence.advice and reason not in ("greedy", "undelivered"):
+            yield f"{share:.0%} {evidence.advice[reason]}."
+
+
+def _held_back(evidence: Evidence) -> Iterator[str]:
+    release = evidence.release
+    if release.pinned:
+        yield f"Serving is pinned to version {release.version}: `liveloop resume` lifts the pin."
+    if release.head != release.version and evidence.config.own_release.mode == "manual":
+        yield f"Version {release.head} waits for `liveloop promote`, as release.mode is manual."
+    yield from _of_stages(evidence, _held_back)
+
+
+def _control_progress(evidence: Evidence) -> str:
+    counts, train, recent = evidence.books.counts, evidence.config.train, evidence.recent
+    if counts[TRAINED]:
+        text = (
+            f"Learning: {counts[TRAINED]} steps trained on, and version {evidence.release.version} is live."
+        )
+        if (mean := (evidence.episodes or {}).get("recent_mean_return")) is not None:
+            text += f" Recent episodes return {mean:.4g} on average."
+        if (share := recent.dropped.get("outrun", 0) / max(recent.settled, 1)) > _MANY:
+            text += (
+                f" Steps come faster than the trainer takes them, so it skips {share:.0%} for fresher ones: "
+                "pace the simulator, or raise train.batch_size."
+            )
+        return text
+    if counts["ready"]:
+        return f"Waiting for a batch: {counts['ready']} of {train.batch_size} steps are ready."
+    whole = "its episode ends" if train.algorithm == "hindsight" else "its segment is whole"
+    return (
+        f"No step is ready yet: one of an episode waits until {whole}, and one with no episode for a reward "
+        "that is posted to /v1/rewards with its id."
+    )
+
+
+def _progress(evidence: Evidence) -> str:
+    counts, config = evidence.books.counts, evidence.config
+    if counts[TRAINED]:
+        return (
+            f"Learning: {counts[TRAINED]} answers trained on, and version {evidence.release.version} is live."
+        )
+    if counts["ready"]:
+        return (
+            f"Waiting for a batch: {counts['ready']} of {config.train.batch_size} rewarded answers are ready."
+        )
+    window = format_duration(config.rewards.window)
+    if config.rewards.missing != "drop":
+        return (
+            f"Silence has a value, so each answer waits out the window of {window} before it is trained on."
+        )
+    if not counts["rewards:accepted"] and config.rewards.graders:
+        return "No answer has been graded yet."
+    if not counts["rewards:accepted"]:
+        return "No rewards have arrived yet: post them to /v1/rewards with the id of an answer."
+    return (
+        f"Rewards have arrived, and wait for other names, an episode's end, a group or the {window} window."
+    )

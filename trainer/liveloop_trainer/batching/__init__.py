@@ -1,0 +1,1 @@
+"""From the `ready` stream to batches of closed examples."""

@@ -1,0 +1,1 @@
+"""Checks on a batch that move no weights: screening, the parity audit and off-policy estimates."""

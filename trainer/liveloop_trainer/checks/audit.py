@@ -1,0 +1,84 @@
+"""The parity audit: logged against recomputed log-probabilities, under the version that made them."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+
+from liveloop_core.errors import BadVersion, NotFound
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.release import require_stored
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.weights import Weights, read_weights
+from liveloop_proto.v1.record_pb2 import Record
+from liveloop_trainer.checks.parity import Parity, measure_parity
+from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of
+from liveloop_trainer.learner import Learner
+from liveloop_trainer.rows import Rows
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_SIZE = 8
+_TIME_SHARE = 0.05
+
+
+class Arrivals(deque[Answer]):
+    """An instance's newest answers."""
+
+    def __init__(self) -> None:
+        super().__init__(maxlen=_SAMPLE_SIZE)
+
+    def notice(self, record: Record) -> None:
+        """Called by a join, on its thread, for every record: rewarded or not."""
+        self.extend(Answer(record, at) for at, output in enumerate(record.outputs) if output.delivered)
+
+
+class Auditor:
+    def __init__(self, learner: Learner, registry: Registry, arrivals: Arrivals | None = None) -> None:
+        self.latest: Parity | None = None
+        self._learner, self._registry = learner, registry
+        self.arrivals = Arrivals() if arrivals is None else arrivals
+        self._rested_at = 0.0
+
+    def audit_arrivals(self) -> Parity | None:
+        """Check the newest arrivals, as often as a fixed share of the trainer's time allows."""
+        started = time.monotonic()
+        if not self.arrivals or started < self._rested_at:
+            return None
+        answers = [self.arrivals.popleft() for _ in range(len(self.arrivals))]
+        parity = self.audit([answer for answer in answers if not fault_of(self._learner.scorer, answer)])
+        self._rested_at = started + (time.monotonic() - started) / _TIME_SHARE
+        return parity
+
+    def audit(self, answers: Sequence[Answer]) -> Parity | None:
+        """An answer that a swap cut through is scored under each version, for that version's span."""
+        rows, readings = Rows(self._learner.scorer, answers), {}
+        weights = None
+        for version in sorted({version for answer in answers for version in answer.versions}):
+            made = torch.tensor([at for at, answer in enumerate(answers) if version in answer.versions])
+            try:
+                weights = self._weights(version, weights)
+                readings[version] = self._learner.read_under(weights, rows, made)
+            except (BadVersion, NotFound, *SCORING_ERRORS) as error:
+                logger.warning(
+                    "answers of %s@%d are not audited: %s", self._registry.instance, version, error
+                )
+        parity = measure_parity(readings, self._learner.config)
+        self.latest = parity or self.latest
+        return parity
+
+    def weights_of(self, version: int) -> Weights | None:
+        """None once they are gone."""
+        with suppress(BadVersion, NotFound):
+            return self._weights(version, None)
+        return None
+
+    def _weights(self, version: int, earlier: Weights | None) -> Weights:
+        if version == self._learner.weights.version:
+            return self._learner.weights
+        require_stored(self._registry.release(), version)
+        manifest = self._registry.manifest(version)
+        return read_weights(self._registry.store, manifest, self._learner.scorer.base_tensors, earlier)

@@ -1,0 +1,133 @@
+"""The trainer's part in the off-policy gate: weighing batches that the candidate was not trained on."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+import torch
+
+from liveloop_core.config import PolicyConfig
+from liveloop_core.gates.importance import Weighed
+from liveloop_core.gates.off_policy import add_samples, samples_weighed
+from liveloop_core.redis.transaction import Change
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.weights import Weights
+from liveloop_proto.v1.record_pb2 import Alternatives, Record
+from liveloop_proto.v1.version_pb2 import Release
+from liveloop_trainer.batching.batches import Batch
+from liveloop_trainer.learner import Learner
+from liveloop_trainer.lease import Lease
+from liveloop_trainer.rows import Rows
+from liveloop_trainer.samples import Sample
+
+logger = logging.getLogger(__name__)
+
+_IMPOSSIBLE = -1e30  # the logarithm of what a version scores as NaN
+
+
+class Estimator:
+    def __init__(self, learner: Learner, lease: Lease, config: PolicyConfig) -> None:
+        self._learner, self._lease, self._config = learner, lease, config.own_release.off_policy
+        self._held: dict[int, Weights | None] = {}
+
+    def weigh(self, batch: Batch, release: Release) -> Change:
+        """Before the batch is trained on. The commands are applied with its commit."""
+        trial, config, keys = release.trial, self._config, self._lease.keys
+        held, self._held = self._held, {}
+        if not config or not trial.number or trial.share:
+            return Change()
+        if (earlier := samples_weighed(self._lease.client, keys, trial)) >= config.samples:
+            return Change()
+        versions = (trial.candidate, release.version)
+        self._held = {version: held.get(version) or self._learner.history(version) for version in versions}
+        candidate, live = (self._held[version] for version in versions)
+        if not (candidate and live):
+            logger.warning("version %d cannot be weighed against %d: the weights of one are gone", *versions)
+            return Change()
+        names, salt = list(batch.groups), str(trial.began_ms)
+        try:
+            weighed = weigh_samples(self._learner, batch.samples, candidate, live, names, salt)
+        except RuntimeError as error:  # out of memory, or latents that have left the store
+            logger.warning("a batch is left out of the estimate for version %d: %s", trial.candidate, error)
+            return Change()
+        return add_samples(keys, trial, config, earlier, weighed) if weighed else Change()
+
+
+def weigh_samples(
+    learner: Learner,
+    samples: Sequence[Sample],
+    candidate: Weights,
+    live: Weights,
+    group_names: Sequence[str],
+    salt: str = "",
+) -> list[Weighed]:
+    """One for each episode, which is a lone answer or a segment where there are no turns."""
+    if not (samples := [sample for sample in samples if sample.reward is not None]):
+        return []
+    answers = [sample.answer for sample in samples]
+    (weights, inside), (live_weights, live_inside) = (_read(learner, answers, w) for w in (candidate, live))
+    logs = torch.stack([weights, live_weights, inside, live_inside], 1)
+    episodes: dict[tuple[int, int], list[int]] = {}
+    owners: dict[int, str] = {}  # by group: all of it goes with the first user or episode that it names
+    for at, sample in enumerate(samples):
+        episodes.setdefault((sample.group, sample.episode), []).append(at)
+        owners[sample.group] = owners.get(sample.group) or _owner(sample.answer.record)
+    return [
+        Weighed(
+            _digest(salt, owners[group] or group_names[group]),
+            _return([samples[at] for at in turns]),
+            *logs[turns].sum(0).nan_to_num(_IMPOSSIBLE, _IMPOSSIBLE, _IMPOSSIBLE).tolist(),
+        )
+        for (group, _), turns in episodes.items()
+    ]
+
+
+def _read(learner: Learner, answers: list[Answer], weights: Weights) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each answer, the logarithms of its weight and of the probability inside its logged support."""
+    uncut = {at: whole for at, answer in enumerate(answers) if (whole := _without_support(answer))}
+    rows = Rows(learner.scorer, [*answers, *uncut.values()])
+    scored = learner.read_under(weights, rows, rows.all).scores.logprobs.double().split(rows.lengths.tolist())
+    inside = torch.zeros(len(answers), dtype=torch.float64)
+    for at, logprobs in zip(uncut, scored[len(answers) :], strict=True):
+        inside[at] = (logprobs - scored[at]).sum()
+    return torch.stack([_log_weight(answer, scored[at]) for at, answer in enumerate(answers)]), inside
+
+
+def _log_weight(answer: Answer, logprobs: torch.Tensor) -> torch.Tensor:
+    ratios = logprobs - logprobs.new_tensor(answer.behaviour)
+    ratios[list(answer.output.uncredited)] = 0
+    if steps := answer.output.diffusion.steps:  # their log-probabilities are means over the latent
+        ratios *= ratios.new_tensor([math.prod(step.after.shape) for step in steps])
+    return ratios.sum()
+
+
+def _without_support(answer: Answer) -> Answer | None:
+    """The same, as if top-k and top-p had cut nothing off. None where they did not."""
+    options, output = len(answer.record.language.options), answer.output
+    if not (output.language.supports or (options and len(output.alternatives[0].ids) < options)):
+        return None
+    whole = Answer(Record(language=answer.record.language, outputs=[output]))
+    whole.output.language.ClearField("supports")
+    if options:
+        whole.output.alternatives[0].CopyFrom(Alternatives(ids=range(options), logprobs=[0] * options))
+    return whole
+
+
+def _return(turns: list[Sample]) -> float:
+    """A segment's rewards, or the first turn's, which holds all that followed."""
+    if rewards := turns[0].answer.output.rewards:
+        return math.fsum(rewards)
+    first = min(sample.turn for sample in turns)
+    return fmean(sample.reward or 0.0 for sample in turns if sample.turn == first)
+
+
+def _owner(record: Record) -> str:
+    context = record.context
+    return f"user {context.user}" if context.user else context.episode_id and f"episode {context.episode_id}"
+
+
+def _digest(salt: str, name: str) -> int:
+    """It fits a float, and differs from trial to trial."""
+    return int.from_bytes(hashlib.blake2b(f"{salt} {name}".encode(), digest_size=6).digest())

@@ -1,0 +1,1 @@
+"""What the trainer tells of its updates: reports, charts, lineage and metrics."""

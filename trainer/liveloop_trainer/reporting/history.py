@@ -1,0 +1,87 @@
+"""Each batch's point in the dashboard's charts."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+from liveloop_core.formats import FORMAT, decode
+from liveloop_core.log.events import add_event, read_events
+from liveloop_core.redis.transaction import Change
+from liveloop_proto.v1.ledger_pb2 import EpisodeReturns
+from liveloop_trainer.batching.batches import Batch
+from liveloop_trainer.lease import Lease
+from liveloop_trainer.reporting.reports import as_json
+from liveloop_trainer.samples import Sample
+
+Json = dict[str, Any]
+
+_COPIED = ("time_ms", "outcome", "version", "parent", "samples", "kl", "entropy", "parity_error", "parity_kl")
+
+
+def enter_point(change: Change, lease: Lease, batch: Batch, report: Json) -> None:
+    """With the batch's commit. The report has its `version`, which is None unless one was published."""
+    point: Json = {"format": FORMAT, **{name: report.get(name) for name in _COPIED}}
+    point["reward"] = mean_with_interval(_clusters(batch.samples))
+    add_event(change, lease.keys.history, as_json(point | _returns(lease)))
+
+
+def mean_with_interval(clusters: Sequence[Sequence[float]]) -> Json | None:
+    """The mean of all values, and a 95% interval for which only the clusters need be independent.
+
+    Its variance is the jackknife's, leaving out a cluster at a time, which stays honest where one is large.
+    """
+    if not (count := sum(map(len, clusters))):
+        return None
+    mean, units = sum(map(sum, clusters)) / count, len(clusters)
+    figures: Json = {"mean": mean, "low": None, "high": None, "count": count, "units": units}
+    if units < 2:
+        return figures
+    shifts = ((sum(own) - mean * len(own)) / (count - len(own)) for own in clusters)
+    reach = _student(units - 1) * math.hypot(*shifts) * math.sqrt(1 - 1 / units)
+    return figures | {"low": mean - reach, "high": mean + reach}
+
+
+def _student(freedom: int) -> float:
+    """The 97.5% point of Student's t, by its Cornish-Fisher expansion, which is within 1% from 2 on."""
+    terms = (1.95996, 2.37227, 2.82250, 2.55585, 1.58953)
+    return 12.706 if freedom == 1 else sum(term / freedom**power for power, term in enumerate(terms))
+
+
+def _clusters(samples: Iterable[Sample]) -> list[list[float]]:
+    """Rewards, together where their samples are linked by a group, a user or an episode.
+
+    An episode of several turns counts once, by its first turn, whose reward includes all that followed.
+    """
+    rewarded = [(sample, sample.reward) for sample in samples if sample.reward is not None]
+    parents: dict[Hashable, Hashable] = {}
+    first_turns: dict[tuple[int, int], int] = {}
+
+    def root(label: Hashable) -> Hashable:
+        while parents.setdefault(label, label) != label:
+            parents[label] = parents[parents[label]]
+            label = parents[label]
+        return label
+
+    for sample, _ in rewarded:
+        context, episode = sample.answer.record.context, (sample.group, sample.episode)
+        first_turns[episode] = min(sample.turn, first_turns.get(episode, sample.turn))
+        for label in (("user", context.user), ("episode", context.episode_id)):
+            if label[1]:
+                parents[root(label)] = root(sample.group)
+    clusters: defaultdict[Hashable, list[float]] = defaultdict(list)
+    for sample, reward in rewarded:
+        if sample.turn == first_turns[sample.group, sample.episode]:
+            clusters[root(sample.group)] += sample.answer.output.rewards or [
+                reward
+            ]  # a segment's are by step
+    return list(clusters.values())
+
+
+def _returns(lease: Lease) -> Json:
+    """Of a control policy's episodes that have ended since the last point, as far as the join keeps them."""
+    kept = decode(EpisodeReturns, lease.client.get(lease.keys.returns) or b"")
+    before = read_events(lease.client, lease.keys.history, 1) if kept.finished else []
+    new = kept.finished - (before[0].get("episodes", 0) if before else 0)
+    returns = kept.recent[-new:] if new > 0 else []
+    return {"episodes": kept.finished, "return": mean_with_interval([[own] for own in returns])}

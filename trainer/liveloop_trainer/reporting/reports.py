@@ -1,0 +1,51 @@
+"""An update's report, as it is stored."""
+
+import math
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+from liveloop_core.units import now_ms
+from liveloop_trainer.batching.batches import Batch
+from liveloop_trainer.checks.parity import Parity
+from liveloop_trainer.samples import Update
+
+MAX_ENTRIES = 64  # in a table, such as a figure by task: a report stays long after its weights
+
+
+def describe_update(
+    batch: Batch, update: Update, parent: int, seconds: float, parity: Parity | None
+) -> dict[str, Any]:
+    rewards = [sample.reward for sample in batch.samples if sample.reward is not None]
+    report = {
+        "outcome": update.outcome,
+        "time_ms": now_ms(),
+        "seconds": seconds,
+        "parent": parent,
+        "samples": batch.size,
+        "corrections": sum(bool(sample.correction) for sample in batch.samples),
+        "fates": batch.count(update.fates),
+        "reward_mean": fmean(rewards) if rewards else None,
+        "reward_min": min(rewards, default=None),
+        "reward_max": max(rewards, default=None),
+        "parity_error": None,
+        "parity_kl": None,
+    }
+    return as_json(report | (parity.figures if parity else {}) | update.report)
+
+
+def describe_audit(parity: Parity) -> dict[str, Any]:
+    report = {"outcome": "audited", "time_ms": now_ms(), "passed": parity.passed, "actions": parity.actions}
+    return as_json(report | parity.figures | {"parity_kl_limit": parity.limit, "task": parity.task})
+
+
+def as_json(report: dict[str, Any]) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in islice(report.items(), MAX_ENTRIES)}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return as_json(value)
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN
