@@ -1,6 +1,5 @@
 """Graders: the reward functions and judges that reward answers with no user's help."""
 
-import os
 from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
@@ -8,6 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, JsonValue, field_validator
 
 from liveloop_core.config.section import Duration, Section, VariableName
+from liveloop_core.user_code import require_function_name, resolve_beside
 
 
 class FunctionConfig(Section):
@@ -23,16 +23,10 @@ class FunctionConfig(Section):
     @field_validator("call")
     @classmethod
     def _names_a_function(cls, call: str) -> str:
-        source, _, name = call.rpartition(":")
-        is_source = source.endswith(".py") or all(part.isidentifier() for part in source.split("."))
-        if not (is_source and name.isidentifier() and source.isprintable()):
-            raise ValueError(f'must be "file.py:function" or "module:function", not {call!r:.200}')
-        return call
+        return require_function_name(call)
 
     def beside(self, folder: Path) -> Self:
-        if not self.call.rpartition(":")[0].endswith(".py"):
-            return self
-        return self.model_copy(update={"call": os.path.abspath(folder / os.path.expanduser(self.call))})
+        return self.model_copy(update={"call": resolve_beside(self.call, folder)})
 
 
 class JudgeConfig(Section):

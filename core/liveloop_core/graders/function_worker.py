@@ -1,18 +1,16 @@
 """The process that one reward function runs in. It reads a line of JSON per answer, and writes one back."""
 
-import importlib
-import importlib.util
 import inspect
 import json
 import os
 import resource
 import signal
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, SupportsFloat
+
+from liveloop_core.user_code import describe_failure, load_function, require_arguments
 
 _GRACE_SECONDS = 5.0
 
@@ -27,7 +25,7 @@ def main(call: str, timeout: float, memory_bytes: int) -> None:
     try:
         function = _load(call)
     except BaseException as error:
-        print(json.dumps({"error": _describe(error)}), file=replies)
+        print(json.dumps({"error": describe_failure(error)}), file=replies)
         return
     print("{}", file=replies)
     for line in questions:
@@ -39,25 +37,8 @@ def main(call: str, timeout: float, memory_bytes: int) -> None:
 
 
 def _load(call: str) -> Callable[[Any], Any]:
-    source, _, name = call.rpartition(":")
-    if source.endswith(".py"):
-        sys.path.insert(0, str(Path(source).parent))
-        # Not under its own name, which may be that of a module that is loaded already.
-        spec = importlib.util.spec_from_file_location("liveloop_reward_function", source)
-        assert spec and spec.loader
-        sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    else:
-        module = importlib.import_module(source)
-    function: Callable[[Any], Any] | None = getattr(module, name, None)
-    if not callable(function):
-        raise LookupError(f"{Path(source).name} has no function named {name}")
-    try:
-        inspect.signature(function).bind({})
-    except TypeError:
-        raise TypeError(f"{name} must take one argument, the answer") from None
-    except ValueError:
-        pass  # a compiled function may have no signature
+    function = load_function(call)
+    require_arguments(function, call, "one argument, the answer", 1)
     return function
 
 
@@ -76,17 +57,7 @@ def _grade(function: Callable[[Any], Any], answer: Any) -> dict[str, Any]:
     except MemoryError:
         return {"error": "it ran out of memory: see memory_gib", "is_spent": True}
     except Exception as error:
-        return {"error": _describe(error)}
-
-
-def _describe(error: BaseException) -> str:
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.filename != __file__ and "importlib" not in frame.filename
-    ]
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error!s:.200}{place}"
+        return {"error": describe_failure(error)}
 
 
 if __name__ == "__main__":

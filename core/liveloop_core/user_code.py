@@ -1,0 +1,70 @@
+"""Functions that users name as `file.py:function` or `module:function`."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def require_function_name(call: str) -> str:
+    """Raises ValueError unless it has one of the two forms."""
+    source, _, name = call.rpartition(":")
+    is_source = source.endswith(".py") or all(part.isidentifier() for part in source.split("."))
+    if not (is_source and name.isidentifier() and source.isprintable()):
+        raise ValueError(f'must be "file.py:function" or "module:function", not {call!r:.200}')
+    return call
+
+
+def resolve_beside(call: str, folder: Path) -> str:
+    """The same function, with a relative file looked for in this folder."""
+    if not call.rpartition(":")[0].endswith(".py"):
+        return call
+    return os.path.abspath(folder / os.path.expanduser(call))
+
+
+def load_function(call: str) -> Callable[..., Any]:
+    """Runs the user's module, and so raises whatever that raises."""
+    source, _, name = call.rpartition(":")
+    if source.endswith(".py"):
+        sys.path.insert(0, str(Path(source).parent))  # it may import its neighbours
+        # Not under its own name, which may be that of a module that is loaded already.
+        module_name = f"liveloop_user_{hashlib.sha256(os.fsencode(source)).hexdigest()[:16]}"
+        spec = importlib.util.spec_from_file_location(module_name, source)
+        assert spec and spec.loader
+        module = importlib.util.module_from_spec(spec)
+        sys.modules[module_name] = module
+        spec.loader.exec_module(module)
+    else:
+        module = importlib.import_module(source)
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        raise LookupError(f"{Path(source).name} has no function named {name}")
+    return function
+
+
+def require_arguments(function: Callable[..., Any], call: str, described: str, count: int) -> None:
+    """Raises TypeError unless it can be called with so many."""
+    try:
+        inspect.signature(function).bind(*[None] * count)
+    except TypeError:
+        raise TypeError(f"{call.rpartition(':')[2]} must take {described}") from None
+    except ValueError:
+        pass  # a compiled function may have no signature
+
+
+def describe_failure(error: BaseException) -> str:
+    """What was raised, with the last place outside liveloop that it passed through."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error!s:.200}{place}"
+
+
+def _is_users(filename: str) -> bool:
+    packages = ("liveloop_cli", "liveloop_core", "liveloop_trainer")
+    return "importlib" not in filename and not any(part in packages for part in Path(filename).parts)
