@@ -24,13 +24,13 @@ from liveloop_core.log.ids import InferenceId, StepIds
 from liveloop_core.log.writer import Log
 from liveloop_core.redis.connection import Redis, connect
 from liveloop_core.redis.keys import RECORDS_GROUP, Keys
+from liveloop_core.redis.lease import Lease
 from liveloop_core.units import now_ms
 from liveloop_policies.control import steps
 from liveloop_policies.control.blueprint import Blueprint
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.join.joiner import Joiner
-from liveloop_trainer.lease import Lease
 from tests.redis_server import RedisServer
 
 Items = Sequence[Record | Reward]

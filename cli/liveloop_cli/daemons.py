@@ -5,13 +5,12 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from redis import RedisError
-
 from liveloop_cli import heap, startup
 from liveloop_core.config import Config
 from liveloop_core.gates.evaluation_sets import require_evaluation_sets
 from liveloop_core.graders.functions import require_functions
 from liveloop_core.redis.connection import Redis, connect, unsafe_settings, without_password
+from liveloop_core.redis.errors import RedisError
 from liveloop_core.versions.store import Store
 from liveloop_core.versions.webhooks import require_webhooks
 from liveloop_server.access import Access

@@ -10,14 +10,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-from redis import RedisError
-
 from liveloop_cli import startup
 from liveloop_cli.embedded_redis import EmbeddedRedis
 from liveloop_cli.main import REFUSED
 from liveloop_cli.supervisor import Child, Supervisor
 from liveloop_core.errors import ConfigError
 from liveloop_core.redis.connection import connect
+from liveloop_core.redis.errors import RedisError
 from liveloop_server.access import Access
 from liveloop_server.tls import Tls
 

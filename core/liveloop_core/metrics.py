@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from prometheus_client import CollectorRegistry, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
-from redis import RedisError
+
+from liveloop_core.redis.errors import RedisError
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from redis import RedisError
-
 from liveloop_core.errors import Overloaded, Unavailable
 from liveloop_core.log.extras import JOB_MS, take_job
+from liveloop_core.redis.errors import RedisError
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.language.policy import LanguagePolicy
 from liveloop_server.language.transcripts import order_extras

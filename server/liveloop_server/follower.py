@@ -8,12 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from redis import RedisError
-
 from liveloop_core.config import ReleaseConfig
 from liveloop_core.errors import BadVersion, ConfigError, LiveloopError, NotFound
 from liveloop_core.gates.canary.arms import Split
 from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.errors import RedisError
 from liveloop_core.redis.keys import Keys
 from liveloop_core.versions.registry import Registry, Transition
 from liveloop_core.versions.replicas import HEARTBEAT_SECONDS, Replica, Replicas

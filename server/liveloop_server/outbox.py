@@ -13,12 +13,11 @@ from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from redis import RedisError
-
 from liveloop_core.errors import Overloaded, Unavailable
 from liveloop_core.log.steps import count_inferences, holds_steps
 from liveloop_core.log.writer import Log, Verdict
 from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.errors import RedisError
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.spool import Item, Spool
 

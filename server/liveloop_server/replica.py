@@ -8,7 +8,7 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 
 from liveloop_server.access import Access
 from liveloop_server.monitoring.traffic import Traffic
-from liveloop_server.release.release_controller import stewarding
+from liveloop_server.release.release_controller import controlling_releases
 from liveloop_server.rest.app import create_app
 from liveloop_server.rest.http_server import HttpServer
 from liveloop_server.rpc.server import serving_grpc
@@ -40,7 +40,7 @@ def serve(
         grpc = serving_grpc(service, access, grpc_claim, traffic, tls) if grpc_claim else nullcontext()
         async with grpc as calls:
             serving = asyncio.create_task(server.serve([listener]))
-            async with _filling_groups(service), stewarding(service):
+            async with _filling_groups(service), controlling_releases(service):
                 while not (stop.is_set() or serving.done()):
                     await asyncio.wait([serving], timeout=0.1)
             server.should_exit = True

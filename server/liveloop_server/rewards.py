@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
-from redis import RedisError
 
 from liveloop_core.config import ControlConfig, MediaConfig, PolicyConfig, RewardName, RewardValue
 from liveloop_core.errors import InvalidRequest, NotFound
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.slots import DEFAULT_NAME
 from liveloop_core.log.writer import MAX_FIELDS, Verdict
+from liveloop_core.redis.errors import RedisError
 from liveloop_core.units import format_duration, now_ms
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_server.exploration import is_logged

@@ -8,13 +8,13 @@ from liveloop_core.config import ControlConfig
 from liveloop_core.log.ids import InferenceId, StepIds
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.outcomes import find_outcome
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.control import steps
 from liveloop_policies.control.spaces import Spaces
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.batching.step_batches import StepBatches
 from liveloop_trainer.join.step_rows import as_record
-from liveloop_trainer.lease import Lease
 from tests.core.helpers import KEYS, POLICY
 from tests.trainer.joining import AnyScorer, Join, clock_ahead
 

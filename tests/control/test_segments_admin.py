@@ -7,6 +7,7 @@ import pytest
 from liveloop import Client
 from liveloop_core.log.ids import InferenceId, StepIds
 from liveloop_core.log.ledger import Books
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.families import make_scorer
 from liveloop_proto.v1.version_pb2 import Release
@@ -14,7 +15,6 @@ from liveloop_server.monitoring.diagnosis import Evidence, diagnose
 from liveloop_trainer.batching.step_batches import StepBatches
 from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.learner import Learner
-from liveloop_trainer.lease import Lease
 from liveloop_trainer.loop import Training
 from tests.control.stepping import control_config
 from tests.serving import POLICY, Server, ok, refusal

@@ -3,7 +3,7 @@
 import pytest
 
 from liveloop_core.formats import encode
-from liveloop_core.redis.transaction import LeaseLost
+from liveloop_core.redis.errors import LeaseLost
 from liveloop_proto.v1.ledger_pb2 import UpdateCheckpoint
 from tests.control.stepping import HINDSIGHT, StepJoin, episode, logged, lone
 from tests.core.helpers import KEYS, reward

@@ -6,7 +6,7 @@ import pytest
 from liveloop_core.config import ReleaseConfig
 from liveloop_core.errors import BadVersion, ConfigError, NotFound, UnknownFormat
 from liveloop_core.formats import FORMAT
-from liveloop_core.redis.transaction import LeaseLost
+from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.versions import release as releases
 from liveloop_core.versions.registry import Registry
 from liveloop_proto.v1.version_pb2 import Base, Manifest, Release

@@ -3,7 +3,8 @@ from redis import DataError, ResponseError
 
 from liveloop_core.log.writer import Log
 from liveloop_core.redis.connection import connect
-from liveloop_core.redis.transaction import Change, LeaseLost, apply, read_each, read_hashes
+from liveloop_core.redis.errors import LeaseLost
+from liveloop_core.redis.transaction import Change, apply, read_each, read_hashes
 from tests.core.helpers import KEYS, POLICY, record
 from tests.redis_server import RedisServer
 

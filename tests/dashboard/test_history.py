@@ -7,10 +7,10 @@ import pytest
 
 from liveloop_core.log.events import read_events
 from liveloop_core.log.returns import enter_returns
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer
 from liveloop_trainer.batching.batches import Batch
-from liveloop_trainer.lease import Lease
 from liveloop_trainer.reporting.history import enter_point, mean_with_interval
 from liveloop_trainer.samples import Sample
 from tests.core.helpers import POLICY, record

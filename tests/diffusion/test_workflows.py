@@ -9,13 +9,13 @@ import torch
 
 from liveloop import LiveloopError
 from liveloop_core.errors import ConfigError
+from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.redis.keys import Keys
-from liveloop_core.redis.transaction import LeaseLost
+from liveloop_core.redis.lease import Lease
 from liveloop_policies.diffusion.scorer import DiffusionScorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import read_weights
 from liveloop_server.media.making import Making
-from liveloop_trainer.lease import Lease
 from liveloop_trainer.relay import Relay
 from tests.diffusion.pipelines import PROMPT, as_file, played, table, training
 from tests.serving import POLICY

@@ -19,15 +19,14 @@ from liveloop_core.log.ledger import Ledger
 from liveloop_core.privacy.lineage import read_lineage
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import RELEASE_CONTROLLER, Lease
 from liveloop_core.versions.replicas import Replicas
 from liveloop_policies.weights import read_tensors
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.language.transcripts import order_extras
 from liveloop_server.privacy.deleting import _answers_in
 from liveloop_server.release.experiment import read_tally
-from liveloop_server.release.lease import StewardLease
 from liveloop_server.spool import Spool
-from liveloop_trainer.lease import Lease
 from liveloop_trainer.shards import read_shards
 from tests.formats.snapshots import MESSAGES, messages_in, names
 from tests.serving import POLICY
@@ -98,8 +97,8 @@ def test_a_fleet_that_still_runs_is_seen_and_its_leases_hold(restore, name, redi
     (replica,) = Replicas(redis, POLICY).live()
     assert replica.version == snapshot.registry(POLICY).release().version and replica.version in replica.held
     assert not Lease(redis, POLICY).acquire()
-    (steward := StewardLease(redis, KEYS)).keep()
-    assert bool(steward.term) == name.endswith("control")  # which needs no steward
+    is_free = Lease(redis, POLICY, RELEASE_CONTROLLER).acquire()
+    assert is_free == name.endswith("control")  # which needs no release controller
 
 
 @pytest.mark.parametrize("name", names("language"))

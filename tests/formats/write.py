@@ -56,7 +56,7 @@ def control(recorder):
 
 def canary(recorder):
     """In a canary that has passed a gate, after a deletion, with a holdback, a webhook and both locks."""
-    from liveloop_core.privacy.fence import Lock
+    from liveloop_core.privacy.fence import DeletionLock
     from liveloop_server.release.turns import Turns
 
     release = {
@@ -83,7 +83,7 @@ def canary(recorder):
     wait_for(lambda: client.exists(KEYS.set_aside), "the damaged entry")
     _leave_steps(recorder, ids)
     recorder.patch("liveloop_server.release.turns.DEAD_AFTER_MS", 30_000)
-    with suppress(RedisError), Turns(client, POLICY, "host").taken(), Lock(client, KEYS).held():
+    with suppress(RedisError), Turns(client, POLICY, "host").taken(), DeletionLock(client, POLICY).held():
         recorder.keep(ids, ("events", "history", "decisions", "versions/5/lineage"))
     _spool_steps(recorder)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from liveloop_core.graders.grading import last_failures, ungraded_requests
-from liveloop_core.redis.transaction import LeaseLost
+from liveloop_core.redis.errors import LeaseLost
 from liveloop_proto.v1.record_pb2 import EPISODE_END_TERMINATED
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.monitoring.diagnosis import Evidence, diagnose

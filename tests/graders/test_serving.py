@@ -13,6 +13,7 @@ from liveloop_core.log import extras
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.redis.connection import server_time_ms
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_policies.language.chat.call_formats import CallFormat
 from liveloop_policies.language.chat.parser import Layout
@@ -25,7 +26,6 @@ from liveloop_server.language.requests import ChatRequest
 from liveloop_server.language.transcripts import for_graders, order_extras
 from liveloop_trainer.graders.consumer import EXTRAS_MS, grading
 from liveloop_trainer.join.joiner import Joiner
-from liveloop_trainer.lease import Lease
 from tests.graders.helpers import function
 from tests.serving import ENDLESS, HELLO, POLICY, largest_gap, ok
 from tests.trainer.joining import clock_ahead

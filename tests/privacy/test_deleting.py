@@ -106,8 +106,8 @@ def test_a_deletion_between_the_joins_read_and_its_write_stands(join, admin, red
 def test_a_deletion_that_died_holding_its_lock_delays_the_join_only_until_that_lapses(
     join, redis, monkeypatch
 ):
-    monkeypatch.setattr(fence, "_LOCK_MS", 50)
-    (lock := fence.Lock(redis, KEYS).held()).__enter__()
+    monkeypatch.setattr(fence.DELETION, "lapse_ms", 50)
+    (lock := fence.DeletionLock(redis, POLICY).held()).__enter__()
     join.run(made := record(), reward(made, 1))
     assert join.outcomes(made) == [1] and not redis.exists(KEYS.erasing)
     lock.__exit__(None, None, None)

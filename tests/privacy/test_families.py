@@ -12,11 +12,11 @@ from liveloop_core.log.writer import Log
 from liveloop_core.privacy import lineage as files
 from liveloop_core.privacy.erasing import records_in
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
 from liveloop_policies.language.scorer import LanguageScorer
 from liveloop_server.privacy.log_rows import COLUMNS
 from liveloop_trainer import relay
 from liveloop_trainer.batching import ready
-from liveloop_trainer.lease import Lease
 from tests.control.stepping import SPACES
 from tests.diffusion.pipelines import PROMPT, build, table, training
 from tests.privacy.helpers import places_of

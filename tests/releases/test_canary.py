@@ -135,7 +135,7 @@ def test_a_decline_may_only_pause_or_report(serve, setting, action):
     assert (server.status()["version"], server.status()["paused"]) == (1, setting == "pause")
 
 
-def test_a_policy_with_no_trials_has_no_steward(serve, redis):
+def test_a_policy_with_no_trials_has_no_release_controller(serve, redis):
     server = serve()
     server.wait_for_version(publish(server, lean=1))
-    assert not redis.exists(Keys(POLICY).steward) and decisions(server) == []
+    assert not redis.exists(Keys(POLICY).release_controller) and decisions(server) == []

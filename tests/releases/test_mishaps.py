@@ -44,7 +44,7 @@ def test_a_broken_replica_and_an_unreadable_record_do_not_keep_a_bad_canary(serv
         raise RuntimeError("out of memory")
 
     broken = serve(release=CANARY)
-    wait_for(lambda: redis.exists(Keys(POLICY).steward), "the lease")
+    wait_for(lambda: redis.exists(Keys(POLICY).release_controller), "the lease")
     monkeypatch.setattr(broken.policy.sampler, "load", fail)
     sound = serve(release=CANARY)
     good = publish(sound, lean=9)

@@ -8,11 +8,11 @@ from liveloop_core.formats import decode
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.writer import Log
 from liveloop_core.redis.connection import server_time_ms
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_trainer.batching.batches import Batches
 from liveloop_trainer.join.joiner import Joiner
-from liveloop_trainer.lease import Lease
 from tests.core.helpers import KEYS, POLICY, policy_config
 
 PAST_WINDOW, PAST_RETENTION = 3601, 86401  # seconds, for the default config

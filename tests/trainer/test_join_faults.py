@@ -4,8 +4,8 @@ import pytest
 
 from liveloop_core.formats import encode
 from liveloop_core.redis.connection import server_time_ms
+from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.redis.keys import RECORDS_GROUP
-from liveloop_core.redis.transaction import LeaseLost
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_trainer.join.closing import Closing
 from tests.core.helpers import KEYS, record, reward

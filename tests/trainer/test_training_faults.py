@@ -84,7 +84,7 @@ def test_a_rollback_during_an_update_voids_it_and_rewinds_the_trainer(loop):
 def test_redis_killed_during_an_update_and_started_again(
     tmp_path, store, folder, serving, caplog, monkeypatch
 ):
-    monkeypatch.setattr("liveloop_trainer.lease.LEASE_MS", 3_600_000)  # so waiting it out is no way back
+    monkeypatch.setattr("liveloop_core.redis.lease.TRAINER.lapse_ms", 3_600_000)  # too long to wait out
     with RedisServer(tmp_path / "redis") as server, connect(server.url) as client:
         loop = Loop(client, store, folder, serving)
         with loop.trainer():

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from redis import RedisError
-
 from liveloop_core.config import (
     AnyPolicy,
     Config,
@@ -24,7 +22,9 @@ from liveloop_core.config import (
 from liveloop_core.errors import BadVersion, NotFound
 from liveloop_core.redaction import redact
 from liveloop_core.redis.connection import Redis
-from liveloop_core.redis.transaction import Change, LeaseLost
+from liveloop_core.redis.errors import LeaseLost, RedisError
+from liveloop_core.redis.lease import Lease
+from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.store import Store
@@ -36,7 +36,6 @@ from liveloop_trainer.distributed.launch import is_distributed
 from liveloop_trainer.graders.consumer import grading
 from liveloop_trainer.hindsight import HindsightLearner
 from liveloop_trainer.learner import Learner
-from liveloop_trainer.lease import Lease
 from liveloop_trainer.loop import Training
 from liveloop_trainer.relay import Relay
 

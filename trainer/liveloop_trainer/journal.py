@@ -14,6 +14,7 @@ from liveloop_core.formats import FORMAT, decode, encode
 from liveloop_core.log.events import add_event
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_core.versions.registry import Registry
@@ -21,7 +22,6 @@ from liveloop_policies.weights import Tensors
 from liveloop_proto.v1.ledger_pb2 import UpdateCheckpoint
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.keeper import ALONE, Keeper
-from liveloop_trainer.lease import Lease
 from liveloop_trainer.progress import Journal, Progress
 from liveloop_trainer.reporting.reports import as_json
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from liveloop_core.config import ControlConfig, PolicyConfig
+from liveloop_core.redis.lease import RENEW_SECONDS, Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry
 from liveloop_trainer.batching.batches import Batch, Batches
@@ -19,7 +20,6 @@ from liveloop_trainer.hindsight import HindsightLearner
 from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.journal import StoredJournal, unfinished_update
 from liveloop_trainer.learner import Learner
-from liveloop_trainer.lease import RENEW_SECONDS, Lease
 from liveloop_trainer.offline import Offline
 from liveloop_trainer.publisher import Overtaken, Publisher
 from liveloop_trainer.reporting.history import enter_point

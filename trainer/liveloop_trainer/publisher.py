@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.errors import BadVersion
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_core.versions import publishing
@@ -22,7 +23,6 @@ from liveloop_policies.weights import (
 )
 from liveloop_proto.v1.version_pb2 import Manifest, Release
 from liveloop_trainer.learner import Learner
-from liveloop_trainer.lease import Lease
 from liveloop_trainer.samples import Update
 
 logger = logging.getLogger(__name__)

@@ -16,6 +16,7 @@ from liveloop_core.log.ledger import HANDED, TRAINED, Ledger, enter_fate, lifeti
 from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
 from liveloop_core.redis.connection import entry_position
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import RENEW_SECONDS, Lease
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
@@ -23,7 +24,6 @@ from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.batching.ready import ReadyStream, consume_group
 from liveloop_trainer.checks.audit import Arrivals
 from liveloop_trainer.join.joiner import Joiner
-from liveloop_trainer.lease import RENEW_SECONDS, Lease
 
 _GROUPS_PER_LOOK = 128
 MAX_HANDED_GROUPS = (

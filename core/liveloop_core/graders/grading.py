@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from redis import ResponseError
-
 from liveloop_core.config import RewardsConfig
 from liveloop_core.formats import FORMAT, require_known
 from liveloop_core.graders.grades import Failure, Grade
 from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.errors import ResponseError
 from liveloop_core.redis.keys import GRADERS_GROUP, Keys
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.store import Store

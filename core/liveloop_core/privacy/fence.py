@@ -4,7 +4,6 @@ A deletion holds a short lock while it reads and changes the state of the join, 
 go. A write of the trainer holds only if no such lock is held, and the count is as it was before its reads.
 """
 
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,16 +11,15 @@ from contextlib import contextmanager
 from liveloop_core.errors import Unavailable
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
-from liveloop_core.redis.locks import LapsingLock
-from liveloop_core.redis.transaction import Change
+from liveloop_core.redis.lease import DELETION, Lease
+from liveloop_core.redis.transaction import Change, Guard
 
 ERASURES = "erasures"  # in the counts: writes of deletions
 WITHDRAWALS = "withdrawals"  # those that took something out of the `ready` stream
 
-_LOCK_MS, _POLL_SECONDS = 10_000, 0.01
-_HOLDER = "token"  # the lock's field
+_POLL_SECONDS = 0.01
 
-Guards = list[tuple[str, str, bytes]]
+Guards = list[Guard]
 
 
 def wait_at_fence(client: Redis, keys: Keys, count: str = ERASURES) -> Guards:
@@ -30,7 +28,7 @@ def wait_at_fence(client: Redis, keys: Keys, count: str = ERASURES) -> Guards:
         pipeline = client.pipeline(transaction=False)  # a full Redis 7.0 refuses even reads in MULTI
         is_locked, seen = pipeline.exists(keys.erasing).hget(keys.counts, count).execute()
         if not is_locked:
-            return [(keys.erasing, _HOLDER, b""), (keys.counts, count, seen or b"")]
+            return [(keys.erasing, DELETION.field, b""), (keys.counts, count, seen or b"")]
         time.sleep(_POLL_SECONDS)
 
 
@@ -38,24 +36,24 @@ def fenced(guards: Guards, *changes: Change) -> list[Change]:
     return [Change(change.guards + guards, change.commands) for change in changes]
 
 
-class Lock:
-    def __init__(self, client: Redis, keys: Keys) -> None:
-        self._keys, self._token = keys, secrets.token_hex(16)
-        self._lock = LapsingLock(client, keys, keys.erasing, _LOCK_MS, _HOLDER)
+class DeletionLock:
+    def __init__(self, client: Redis, instance: str) -> None:
+        self._lease = Lease(client, instance, DELETION)
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        while not self._lock.take(self._token):
+        while not self._lease.acquire():
             time.sleep(_POLL_SECONDS)
         try:
             yield
         finally:
-            self._lock.give_up(self._token)
+            self._lease.give_up()
 
     def spend_on(self, change: Change) -> None:
         """The change holds only under the lock, and lets go of it."""
-        if self._lock.holder() != self._token:
+        lease = self._lease
+        if lease.holder() != lease.token:
             raise Unavailable("Redis was too slow for the deletion to finish; send it again")
-        self._lock.guard(change, self._token)
-        change.add("HINCRBY", self._keys.counts, ERASURES, 1)
-        change.add("DEL", self._keys.erasing)
+        change.expect(*lease.held_by(lease.token))
+        change.add("HINCRBY", lease.keys.counts, ERASURES, 1)
+        change.add("DEL", lease.keys.erasing)

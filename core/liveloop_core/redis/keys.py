@@ -28,7 +28,7 @@ class Keys:
         self.set_aside = prefix + "set_aside"  # stream of what could not be read or scored, and why
         self.erasing = prefix + "erasing"  # held by a deletion while it changes the state of the join
         self.erased = prefix + "erased"  # digests of deleted users and episodes, by the time of that
-        self.steward = prefix + "steward"  # which replica takes the release decisions
+        self.release_controller = prefix + "steward"  # the lease of the replica that takes release decisions
         self.notified = prefix + "notified"  # the last decision that the webhook has had
         self.estimate = prefix + "estimate"  # the trainer's evidence for the off-policy gate
         self.checkpoint = prefix + "checkpoint"  # UpdateCheckpoint

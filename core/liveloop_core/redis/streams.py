@@ -6,6 +6,9 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.errors import ResponseError
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change, apply
 
 Fields = Mapping[bytes, bytes]
 Entry = tuple[str, Fields]
@@ -33,6 +36,16 @@ class Cursor:
                 yield [(entry.decode(), fields) for entry, fields in found]
                 size = sum(len(value) for _, fields in found for value in fields.values())
                 count = max(1, min(_LARGEST_PAGE, _PAGE_BYTES * len(found) // max(size, 1)))
+
+
+def create_group(client: Redis, keys: Keys, stream: str, group: str) -> None:
+    """A consumer group that starts at the beginning, unless it is there. Works in a full Redis."""
+    creation = Change(commands=[("XGROUP", "CREATE", stream, group, 0, "MKSTREAM")])
+    try:
+        apply(client, keys, [creation])
+    except ResponseError as error:
+        if "BUSYGROUP" not in str(error):
+            raise
 
 
 def served_since(served_ms: int) -> str:

@@ -5,17 +5,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.redis.keys import Keys
 
 Argument = str | bytes | int | float
+Guard = tuple[str, str, bytes]  # a hash, a field, and the value that it must have; empty for none
 
 _ARGUMENTS_PER_COMMAND = 1024  # Lua unpacks no more than 8,000
 _KEYS_PER_READ = 256  # Redis serves no one else while a script runs
 
+# ARGV: the fence, and then for each change its numbers of guards and commands, and those.
 # allow-oom: a full Redis refuses new records, and it is these writes that make room again.
 _APPLY = """#!lua flags=allow-oom
-if ARGV[1] ~= '' and redis.call('GET', KEYS[1]) ~= ARGV[1] then return false end
-local at, applied = 2, {}
+if ARGV[1] ~= '' then
+  local holder
+  if ARGV[2] == '' then holder = redis.call('GET', ARGV[1])
+  else holder = redis.call('HGET', ARGV[1], ARGV[2]) end
+  if (holder or '') ~= ARGV[3] then return false end
+end
+local at, applied = 4, {}
 while at <= #ARGV do
   local guards, commands, holds = tonumber(ARGV[at]), tonumber(ARGV[at + 1]), true
   at = at + 2
@@ -42,15 +50,11 @@ return replies
 """
 
 
-class LeaseLost(Exception):
-    """Another trainer may hold the lease now. Nothing was written."""
-
-
 @dataclass
 class Change:
     """Commands that are applied together, and only if every expectation holds."""
 
-    guards: list[tuple[str, str, bytes]] = field(default_factory=list)
+    guards: list[Guard] = field(default_factory=list)
     commands: list[tuple[Argument, ...]] = field(default_factory=list)
 
     def expect(self, key: str, name: str, value: bytes | None) -> None:
@@ -67,14 +71,21 @@ class Change:
 
 def apply(client: Redis, keys: Keys, changes: list[Change], *, lease: str = "") -> list[bool]:
     """Apply the changes in one atomic step, and say which of them held. A lease token fences them all."""
-    arguments: list[Argument] = [lease]
+    fence = (keys.lease, "", lease.encode()) if lease else ("", "", b"")
+    return apply_fenced(client, keys, changes, fence)
+
+
+def apply_fenced(client: Redis, keys: Keys, changes: list[Change], fence: Guard) -> list[bool]:
+    """Raises LeaseLost, having written nothing, unless the fence holds. With no field it names a string."""
+    arguments: list[Argument] = [*fence]
     for change in changes:
         arguments += [len(change.guards), len(change.commands)]
         for guard in change.guards:
             arguments += guard
         for command in change.commands:
             arguments += [len(command), *command]
-    if (applied := _run(client, keys, _APPLY, arguments)) is None:
+    applied = _run(client, keys, _APPLY, arguments)
+    if applied is None:
         raise LeaseLost
     return [bool(flag) for flag in applied]
 

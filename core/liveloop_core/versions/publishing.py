@@ -3,9 +3,8 @@
 import logging
 from collections.abc import Callable, Iterable
 
-from redis import RedisError
-
 from liveloop_core.config import PolicyConfig
+from liveloop_core.redis.errors import RedisError
 from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_core.versions import release as releases

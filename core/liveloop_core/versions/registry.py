@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from google.protobuf import json_format
-from redis import RedisError
 
 from liveloop_core.errors import BadVersion, ConfigError, NotFound
 from liveloop_core.formats import FORMAT, decode, encode, require_known
 from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.errors import RedisError
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.units import now_ms

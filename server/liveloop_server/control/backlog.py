@@ -4,9 +4,8 @@ import asyncio
 import time
 from typing import NamedTuple
 
-from redis import RedisError
-
 from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.errors import RedisError
 from liveloop_core.redis.keys import RECORDS_GROUP, Keys
 
 _REFRESH_SECONDS = 0.025

@@ -9,11 +9,11 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
-from redis import RedisError
 
 from liveloop_core.errors import BadVersion, Conflict, InvalidRequest, NotFound, Unavailable
 from liveloop_core.formats import FORMAT, require_known
 from liveloop_core.log.ids import InferenceId
+from liveloop_core.redis.errors import RedisError
 from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1.tensor_pb2 import Blob
 from liveloop_server.media.making import Making

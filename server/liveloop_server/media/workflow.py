@@ -5,10 +5,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
-from redis import RedisError
-
 from liveloop_core.config import WorkflowConfig
 from liveloop_core.errors import BadVersion, ConfigError, InvalidRequest
+from liveloop_core.redis.errors import RedisError
 from liveloop_core.versions.workflows import compose, workflow_base
 from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Record

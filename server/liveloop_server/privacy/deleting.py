@@ -9,8 +9,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
-from redis import ResponseError
-
 from liveloop_core.config import ControlConfig
 from liveloop_core.errors import Unavailable
 from liveloop_core.graders.grading import failure_report
@@ -26,6 +24,7 @@ from liveloop_core.privacy.erasing import (
 )
 from liveloop_core.privacy.tombstones import EPISODE, USER, Subject, Tombstones, bury
 from liveloop_core.redis.connection import entry_position
+from liveloop_core.redis.errors import ResponseError
 from liveloop_core.redis.keys import RECORDS_GROUP, Keys
 from liveloop_core.redis.streams import Cursor, Fields, entries_at
 from liveloop_core.redis.transaction import Change, apply

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from liveloop_core.log.ledger import DELETED
 from liveloop_core.log.outcomes import Outcomes
-from liveloop_core.privacy.fence import WITHDRAWALS, Lock
+from liveloop_core.privacy.fence import WITHDRAWALS, DeletionLock
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Cursor, entries_at, salvage
 from liveloop_core.redis.transaction import Change
@@ -28,7 +28,7 @@ class Withdrawing:
 
     def commit(self, build: Callable[[Change], None]) -> None:
         """One atomic write. It voids any update under way if it withdraws what that may have taken."""
-        lock = Lock(self._client, self.keys)
+        lock = DeletionLock(self._client, self._policy.name)
 
         def transition(release: Release, change: Change) -> Release:
             self._has_withdrawn = False

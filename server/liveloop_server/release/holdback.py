@@ -9,6 +9,7 @@ from liveloop_core.gates.canary.tally import Tally
 from liveloop_core.gates.canary.verdicts import describe_lift, judge_holdback
 from liveloop_core.redis.connection import server_time_ms
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions import release as releases
 from liveloop_core.versions.decisions import Decision, Json
@@ -17,13 +18,12 @@ from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.policy import Policy
 from liveloop_server.release import moving
 from liveloop_server.release.experiment import Experiment, read_tally
-from liveloop_server.release.lease import StewardLease
 
 
 class Holdback:
-    def __init__(self, policy: Policy, lease: StewardLease) -> None:
+    def __init__(self, policy: Policy, lease: Lease) -> None:
         self._policy, self._config, self._keys = policy, policy.config.release, Keys(policy.name)
-        self._lease, self._term = lease, lease.term
+        self._lease = lease
         if tally := read_tally(policy.client, self._keys, HOLDBACK):
             self._open(tally)
         else:
@@ -35,7 +35,7 @@ class Holdback:
             self._begin_period(self._experiment.tally.before, ended_well=False)
         experiment, tally = self._experiment, self._experiment.tally
         tally.number = release.version
-        self._lease.apply(experiment.look(), self._term)
+        self._lease.apply(experiment.look())
         if verdict := judge_holdback(tally, self._config, experiment.seconds_counted):
             lift = describe_lift(tally, self._config.canary)
             if verdict.action == "rollback" and release.version:
@@ -63,13 +63,13 @@ class Holdback:
         return 0
 
     def _begin_period(self, before: Json | None, ended_well: bool) -> None:
-        self._lease.apply(Change(), self._term)
+        self._lease.apply(Change())
         release = moving.decide(self._policy, lambda now: releases.begin_period(now, ended_well), None)
         tally = Tally.begin(release.version, server_time_ms(self._policy.client, self._keys))
         tally.before, change = before, Change()
         change.add("UNLINK", self._keys.counted(HOLDBACK))
         change.add("SET", self._keys.experiment(HOLDBACK), tally.encode())
-        self._lease.apply(change, self._term)
+        self._lease.apply(change)
         self._open(tally)
 
     def _open(self, tally: Tally) -> None:

@@ -4,14 +4,12 @@ import asyncio
 import logging
 import threading
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from redis import RedisError
-
 from liveloop_core.errors import LiveloopError
-from liveloop_core.redis.keys import Keys
-from liveloop_core.redis.transaction import LeaseLost
+from liveloop_core.redis.errors import LeaseLost, RedisError
+from liveloop_core.redis.lease import RELEASE_CONTROLLER, Lease
 from liveloop_core.versions import release as releases
 from liveloop_core.versions.webhooks import webhook_url
 from liveloop_core.versions.workflows import stage_versions
@@ -20,7 +18,6 @@ from liveloop_server.gates.evaluation import Evaluation
 from liveloop_server.policy import Policy
 from liveloop_server.release import moving
 from liveloop_server.release.holdback import Holdback
-from liveloop_server.release.lease import LEASE_MS, StewardLease
 from liveloop_server.release.trials import Trials
 from liveloop_server.release.webhook import Webhook
 from liveloop_server.service import Service
@@ -28,33 +25,41 @@ from liveloop_server.service import Service
 logger = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.25
+_RENEW_SECONDS = 1.0
 _STOP_SECONDS = 5.0
 
 
 @asynccontextmanager
-async def stewarding(service: Service) -> AsyncIterator[None]:
-    stewards = [Steward(service, policy) for policy in service.policies.values()]
+async def controlling_releases(service: Service) -> AsyncIterator[None]:
+    controllers = [ReleaseController(service, policy) for policy in service.policies.values()]
     try:
         yield
     finally:
-        await asyncio.gather(*(asyncio.to_thread(steward.stop) for steward in stewards))
+        await asyncio.gather(*(asyncio.to_thread(controller.stop) for controller in controllers))
 
 
-class Steward:
+class ReleaseController:
+    """Every replica runs one for each policy. The one that holds the lease decides."""
+
     def __init__(self, service: Service, policy: Policy) -> None:
-        self._policy, self._config = policy, policy.config.own_release
-        self._loop, self._stop = asyncio.get_running_loop(), threading.Event()
-        self._lease, self._term = StewardLease(policy.client, Keys(policy.name)), ""
-        config, url = self._config, webhook_url(self._config)
+        config = policy.config.own_release
+        self._policy = policy
+        self._config = config
+        self._loop = asyncio.get_running_loop()
+        self._stop = threading.Event()
+        self._lease: Lease | None = None  # a new one each time that it is gained
         self._evaluation = Evaluation(service, policy, config.evaluation) if config.evaluation else None
         self._parts: list[Trials | Holdback] = []
+        self._parts_lease: Lease | None = None  # the one that they were made under
+
         duties: dict[Callable[[], bool | None], float] = {}
         if config.has_trials or config.holdback.share or config.min_interval:
             duties[self._decide] = _LOOK_SECONDS
+        url = webhook_url(config)
         if url:
-            duties[Webhook(policy, self._lease, url).step] = _LOOK_SECONDS
+            duties[partial(self._notify, Webhook(policy, url))] = _LOOK_SECONDS
         if duties:  # the lease has a thread of its own, since a version can take long to load
-            duties[self._lease.keep] = LEASE_MS / 5000
+            duties[self._keep_lease] = _RENEW_SECONDS
         self._threads = [
             threading.Thread(target=self._repeat, args=duty, daemon=True) for duty in duties.items()
         ]
@@ -66,16 +71,31 @@ class Steward:
         for thread in self._threads:
             thread.join(_STOP_SECONDS)
         self._drop_parts()
-        self._lease.give_up()
+        if self._lease:
+            self._lease.give_up()
+
+    def _keep_lease(self) -> None:
+        """Renew it, or take it if it is free."""
+        if self._lease:
+            with suppress(LeaseLost):
+                self._lease.renew()
+                return
+        lease = Lease(self._policy.client, self._policy.name, RELEASE_CONTROLLER)
+        self._lease = lease if lease.acquire() else None
+
+    def _notify(self, webhook: Webhook) -> bool:
+        lease = self._lease
+        return lease is not None and webhook.step(lease)
 
     def _decide(self) -> bool:
         """After any fault the parts begin again from what is stored."""
-        if self._term != self._lease.term:
+        lease = self._lease  # read once, since another thread replaces it
+        if lease is not self._parts_lease:
             self._drop_parts()
-        if not self._lease.term:
+        if lease is None:
             return False
         try:
-            self._parts = self._parts or self._make_parts()
+            self._parts = self._parts or self._make_parts(lease)
             release = self._advance()
             self._lend(release)
             return max(part.step(self._policy.registry.release()) for part in self._parts)
@@ -83,10 +103,10 @@ class Steward:
             self._drop_parts()
             raise
 
-    def _make_parts(self) -> list[Trials | Holdback]:
-        self._term, policy = self._lease.term, self._policy
-        trials = Trials(policy, self._lease, self._evaluation, self._loop)
-        return [trials, Holdback(policy, self._lease)] if self._config.holdback.share else [trials]
+    def _make_parts(self, lease: Lease) -> list[Trials | Holdback]:
+        self._parts_lease = lease
+        trials = Trials(self._policy, lease, self._evaluation, self._loop)
+        return [trials, Holdback(self._policy, lease)] if self._config.holdback.share else [trials]
 
     def _drop_parts(self) -> None:
         for part in self._parts:
@@ -115,7 +135,8 @@ class Steward:
         while not self._stop.is_set():
             has_more = False
             try:
-                has_more, reported = bool(duty()), ""
+                has_more = bool(duty())
+                reported = ""
             except (RedisError, LeaseLost, moving.Overtaken):
                 pass  # the follower reports an outage
             except Exception as error:

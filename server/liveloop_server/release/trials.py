@@ -14,6 +14,7 @@ from liveloop_core.gates.canary.verdicts import as_finding, judge_canary
 from liveloop_core.gates.off_policy import judge_off_policy
 from liveloop_core.redis.connection import server_time_ms
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_core.versions import release as releases
@@ -24,7 +25,6 @@ from liveloop_server.gates.evaluation import Evaluation
 from liveloop_server.policy import Policy
 from liveloop_server.release import moving
 from liveloop_server.release.experiment import Experiment, read_trial_tally
-from liveloop_server.release.lease import StewardLease
 
 logger = logging.getLogger(__name__)
 
@@ -35,12 +35,14 @@ class Trials:
     def __init__(
         self,
         policy: Policy,
-        lease: StewardLease,
+        lease: Lease,
         evaluation: Evaluation | None,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
         self._policy, self._config, self._keys = policy, policy.config.own_release, Keys(policy.name)
-        self._lease, self._term, self._evaluation, self._loop = lease, lease.term, evaluation, loop
+        self._lease = lease
+        self._evaluation = evaluation
+        self._loop = loop
         self._number, self._holds = 0, ExitStack()
         self._evaluating: Future[Finding] | None = None
         self._experiment: Experiment | None = None
@@ -108,7 +110,7 @@ class Trials:
     def _watch_canary(self, release: Release) -> bool:
         trial, config = release.trial, self._config.canary
         experiment = self._experiment = self._experiment or self._open_experiment(trial)
-        self._lease.apply(experiment.look(), self._term)
+        self._lease.apply(experiment.look())
         # A time-out waits until the log has been read that far, as the evidence may be there.
         if verdict := judge_canary(experiment.tally, config, experiment.seconds_read):
             self._act(release, "canary", as_finding(verdict, experiment.tally, config))
@@ -123,7 +125,7 @@ class Trials:
         policy = self._policy
         if not (tally := read_trial_tally(policy.client, self._keys, trial)):
             tally = Tally.begin(trial.number, trial.canary_ms)
-            self._lease.apply(Change(commands=[("UNLINK", self._keys.counted(CANARY))]), self._term)
+            self._lease.apply(Change(commands=[("UNLINK", self._keys.counted(CANARY))]))
         return Experiment(policy.client, self._keys, CANARY, policy.config, tally, sort)
 
     def _is_overdue(self, is_refused: bool) -> bool:

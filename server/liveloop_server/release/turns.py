@@ -4,11 +4,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from redis import RedisError
-
 from liveloop_core.redis.connection import Redis
-from liveloop_core.redis.keys import Keys
-from liveloop_core.redis.locks import LapsingLock
+from liveloop_core.redis.errors import LeaseLost, RedisError
+from liveloop_core.redis.lease import Lease, swap_turn
 from liveloop_core.versions.replicas import DEAD_AFTER_MS, Replicas
 
 REPLICAS_PER_TURN = 4  # one in so many may pause at once, and always one
@@ -18,9 +16,11 @@ _POLL_SECONDS = 0.02
 
 class Turns:
     def __init__(self, client: Redis, instance: str, replica_id: str) -> None:
-        self._client, self._keys, self._id = client, Keys(instance), replica_id
+        self._client = client
+        self._instance = instance
+        self._id = replica_id
         self._replicas = Replicas(client, instance)
-        self._held: LapsingLock | None = None
+        self._held: Lease | None = None
 
     @contextmanager
     def taken(self) -> Iterator[None]:
@@ -29,15 +29,17 @@ class Turns:
         try:
             yield
         finally:
-            turn, self._held = self._held, None
+            turn = self._held
+            self._held = None
             if turn:
-                with suppress(RedisError):
-                    turn.give_up(self._id)
+                turn.give_up()
 
     def renew(self) -> None:
         """With each heartbeat."""
-        if turn := self._held:
-            turn.renew(self._id)
+        turn = self._held
+        if turn:
+            with suppress(LeaseLost):  # a swap that has begun goes on
+                turn.renew()
 
     def _wait(self) -> None:
         holders: list[str] = []
@@ -45,13 +47,16 @@ class Turns:
         while time.monotonic() < deadline:
             turns = self._turns()
             for turn in turns:
-                if turn.take(self._id):
+                if turn.acquire():
                     self._held = turn
                     return
-            if holders != (holders := [turn.holder() for turn in turns]):
+            current = [turn.holder() for turn in turns]
+            if current != holders:  # the queue moves, so no replica hangs
+                holders = current
                 deadline = time.monotonic() + PATIENCE_SECONDS
             time.sleep(_POLL_SECONDS)
 
-    def _turns(self) -> list[LapsingLock]:
-        keys = map(self._keys.turn, range(max(1, len(self._replicas.live()) // REPLICAS_PER_TURN)))
-        return [LapsingLock(self._client, self._keys, key, DEAD_AFTER_MS) for key in keys]
+    def _turns(self) -> list[Lease]:
+        count = max(1, len(self._replicas.live()) // REPLICAS_PER_TURN)
+        roles = [swap_turn(number, DEAD_AFTER_MS) for number in range(count)]
+        return [Lease(self._client, self._instance, role, token=self._id) for role in roles]

@@ -8,10 +8,10 @@ import httpx
 
 from liveloop_core.log.events import read_events
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.decisions import Json
 from liveloop_server.policy import Policy
-from liveloop_server.release.lease import StewardLease
 
 logger = logging.getLogger(__name__)
 
@@ -20,17 +20,17 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 
 class Webhook:
-    def __init__(self, policy: Policy, lease: StewardLease, url: str) -> None:
-        self._policy, self._keys, self._lease, self._url = policy, Keys(policy.name), lease, url
+    def __init__(self, policy: Policy, url: str) -> None:
+        self._policy, self._keys, self._url = policy, Keys(policy.name), url
         self._pause, self._retry_at = _FIRST_PAUSE, 0.0
 
-    def step(self) -> bool:
+    def step(self, lease: Lease) -> bool:
         """Says whether a decision was dealt with."""
-        client, term = self._policy.client, self._lease.term
-        if not term or time.monotonic() < self._retry_at:
+        client = self._policy.client
+        if time.monotonic() < self._retry_at:
             return False
         if not (last := client.get(self._keys.notified)):  # a new webhook gets no old news
-            self._note(last := b"%d" % self._policy.started_ms, term)
+            self._note(last := b"%d" % self._policy.started_ms, lease)
         for decision in read_events(client, self._keys.decisions, 1, last.decode()):
             if trouble := self._post(decision):
                 logger.warning("the webhook of %s fails, and is tried again: %s", self._policy.name, trouble)
@@ -38,13 +38,13 @@ class Webhook:
                 self._pause = min(2 * self._pause, _LONGEST_PAUSE)
                 return False
             self._pause = _FIRST_PAUSE
-            self._note(decision["id"], term)
+            self._note(decision["id"], lease)
             return True
         return False
 
-    def _note(self, last: str | bytes, term: str) -> None:
+    def _note(self, last: str | bytes, lease: Lease) -> None:
         """A full Redis would refuse a plain SET."""
-        self._lease.apply(Change(commands=[("SET", self._keys.notified, last)]), term)
+        lease.apply(Change(commands=[("SET", self._keys.notified, last)]))
 
     def _post(self, decision: Json) -> str | None:
         """What went wrong, if another try may help. An error's own text could hold the URL."""

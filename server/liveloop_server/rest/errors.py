@@ -5,13 +5,13 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from redis import RedisError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from liveloop_core import errors
 from liveloop_core.config import describe_problem
 from liveloop_core.redaction import redact
+from liveloop_core.redis.errors import RedisError
 from liveloop_server.access import Forbidden, Unauthenticated
 
 _STATUSES = {

@@ -10,9 +10,10 @@ from liveloop_core.log.ledger import enter_fate, fate_count, lifetime_ms
 from liveloop_core.log.outcomes import INVALID, OUTRUN
 from liveloop_core.privacy.fence import Guards, wait_at_fence
 from liveloop_core.redis.connection import Redis, entry_position
+from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Cursor, Fields, entries_at, salvage
-from liveloop_core.redis.transaction import Change, LeaseLost, apply
+from liveloop_core.redis.transaction import Change, apply
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_trainer.join.step_rows import credited
 

@@ -5,6 +5,7 @@ from statistics import fmean
 
 from liveloop_core.config import ControlConfig
 from liveloop_core.log.outcomes import INVALID, Outcomes
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
@@ -12,7 +13,6 @@ from liveloop_trainer.batching.backlog import Backlog
 from liveloop_trainer.batching.batches import Batch, Batches
 from liveloop_trainer.join.step_rows import as_record, credited
 from liveloop_trainer.journal import unfinished_update
-from liveloop_trainer.lease import Lease
 from liveloop_trainer.samples import Sample
 
 _ENTRIES_PER_READ = 64

@@ -11,6 +11,7 @@ import torch
 from liveloop_core.config import PolicyConfig
 from liveloop_core.gates.importance import Weighed
 from liveloop_core.gates.off_policy import add_samples, samples_weighed
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Weights
@@ -18,7 +19,6 @@ from liveloop_proto.v1.record_pb2 import Alternatives, Record
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.learner import Learner
-from liveloop_trainer.lease import Lease
 from liveloop_trainer.rows import Rows
 from liveloop_trainer.samples import Sample
 

@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, contextmanager, suppress
 from typing import Protocol
 
-from redis import OutOfMemoryError, RedisError, ResponseError
-
 from liveloop_core.config import FunctionConfig, JudgeConfig, RewardsConfig
 from liveloop_core.errors import BadVersion
 from liveloop_core.formats import decode
@@ -22,13 +20,15 @@ from liveloop_core.log.slots import slot_field
 from liveloop_core.log.writer import Log
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.connection import entry_time_ms, server_time_ms
+from liveloop_core.redis.errors import LeaseLost, OutOfMemoryError, RedisError, ResponseError
 from liveloop_core.redis.keys import GRADERS_GROUP
-from liveloop_core.redis.transaction import Change, LeaseLost
+from liveloop_core.redis.lease import Lease
+from liveloop_core.redis.streams import create_group
+from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_proto.v1.record_pb2 import Output, Record, RecordBatch
 from liveloop_trainer.graders.judges import Judge
-from liveloop_trainer.lease import Lease
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class _Consumer:
         self._most_entries = 2 * max(table.concurrency for table in self._tables)
 
     def join_stream(self) -> None:
-        self._lease.create_group(self._keys.records, GRADERS_GROUP)
+        create_group(self._lease.client, self._keys, self._keys.records, GRADERS_GROUP)
 
     def run(self) -> None:
         while not self.ended.is_set():

@@ -11,7 +11,8 @@ from liveloop_core.log.steps import holds_steps
 from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
 from liveloop_core.redis.connection import entry_time_ms, server_time_ms
 from liveloop_core.redis.keys import RECORDS_GROUP
-from liveloop_core.redis.streams import Entry, Fields
+from liveloop_core.redis.lease import Lease
+from liveloop_core.redis.streams import Entry, Fields, create_group
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Reward
@@ -24,7 +25,6 @@ from liveloop_trainer.join.step_rows import as_record
 from liveloop_trainer.join.steps import StepFiling
 from liveloop_trainer.join.unfilled import stop_waiting_for_extras
 from liveloop_trainer.join.unreadable import READER, Unreadable
-from liveloop_trainer.lease import Lease
 
 Entries = list[Entry]
 
@@ -57,7 +57,7 @@ class Joiner:
         self.is_busy, self.is_behind = True, False  # the last step found work, and more than it could read
         self._tidy_at = 0.0
         for stream in (self._keys.records, self._keys.rewards):
-            lease.create_group(stream, RECORDS_GROUP)
+            create_group(lease.client, lease.keys, stream, RECORDS_GROUP)
         self._unreadable.take_up()
 
     def step(self) -> bool:

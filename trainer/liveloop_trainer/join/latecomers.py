@@ -14,12 +14,12 @@ from liveloop_core.privacy.erasing import (
 )
 from liveloop_core.privacy.fence import Guards, fenced
 from liveloop_core.privacy.tombstones import Tombstones
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.streams import Cursor, Entry, served_since
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_trainer.lease import Lease
 
 
 class Latecomers:

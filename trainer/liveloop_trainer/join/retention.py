@@ -7,8 +7,8 @@ from liveloop_core.log.ledger import lifetime_ms
 from liveloop_core.log.steps import holds_steps
 from liveloop_core.privacy.erasing import records_in
 from liveloop_core.redis.connection import entry_position
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
-from liveloop_trainer.lease import Lease
 
 _RECENT_INFERENCES = 500
 _RECENT_BATCHES = 4  # of steps, which come so fast that a shorter span might hold no update

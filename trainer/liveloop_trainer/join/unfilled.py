@@ -1,10 +1,10 @@
 """Groups whose extra samples have not come in time, and that close with the answers they have."""
 
 from liveloop_core.log.ledger import UNIT
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.streams import salvage
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import Header
-from liveloop_trainer.lease import Lease
 
 _GROUPS_PER_LOOK = 128
 

@@ -11,9 +11,9 @@ from liveloop_core.log.writer import CORRECTION_HOLD
 from liveloop_core.privacy.erasing import records_in
 from liveloop_core.privacy.fence import Guards, fenced
 from liveloop_core.redis.keys import RECORDS_GROUP
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.streams import Fields, entries_at
 from liveloop_core.redis.transaction import Change
-from liveloop_trainer.lease import Lease
 
 READER = "holder"  # the join's name as a consumer
 
