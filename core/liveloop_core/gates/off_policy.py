@@ -27,7 +27,7 @@ _BATCH = "from:"
 def samples_weighed(client: Redis, keys: Keys, trial: Trial) -> int:
     number, owner, count = client.hmget(keys.estimate, "format", "trial", "samples")
     require_known("the off-policy gate's evidence", int(number or 0))
-    return int(count) if owner and int(owner) == trial.number else 0
+    return int(count or 0) if owner and int(owner) == trial.number else 0
 
 
 def add_samples(

@@ -6,10 +6,10 @@ from enum import Enum
 from liveloop_core.formats import encode
 from liveloop_core.log.slots import slot_field, slot_value
 from liveloop_core.log.steps import count_inferences
+from liveloop_core.redis.commands import Argument
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import RedisError
 from liveloop_core.redis.keys import Keys
-from liveloop_core.redis.transaction import Argument
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
 

@@ -7,10 +7,11 @@ from liveloop_core.log.ledger import DELETED, FIRST, JOINED, MOVED, ORPHAN, UNIT
 from liveloop_core.log.steps import count_inferences, holds_steps
 from liveloop_core.log.writer import CORRECTION_HOLD, target_key
 from liveloop_core.privacy.tombstones import Tombstones
+from liveloop_core.redis.commands import Argument
 from liveloop_core.redis.connection import Redis, server_time_ms
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Cursor, Entry, Fields, salvage, served_since
-from liveloop_core.redis.transaction import Argument, Change, apply
+from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Header, Reward
 from liveloop_proto.v1.record_pb2 import ControlInput, Record, RecordBatch

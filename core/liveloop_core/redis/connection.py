@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from typing import cast
 
 import redis
 
+from liveloop_core.redis.commands import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.primaries import ClusterPrimaries, SentinelPrimaries
 from liveloop_core.redis.routing import RoutedRedis
@@ -21,9 +22,6 @@ __all__ = [
     "without_password",
 ]
 
-# redis-py types each reply as "a value or an awaitable", which no caller can use without a cast.
-Redis = Any
-
 
 def connect(url: str) -> Redis:
     """A client that never repeats a command by itself: a repeated XADD is a second entry.
@@ -31,26 +29,32 @@ def connect(url: str) -> Redis:
     It connects when first used, and its `wait_replicas` is the URL's.
     """
     parsed = parse_redis_url(url)
-    client: Redis
     if parsed.topology == "standalone":
-        client = redis.Redis.from_pool(parsed.pool())
+        connected = redis.Redis.from_pool(parsed.pool())
+    elif parsed.topology == "cluster":
+        connected = RoutedRedis(ClusterPrimaries(parsed))
     else:
-        client = RoutedRedis(
-            (ClusterPrimaries if parsed.topology == "cluster" else SentinelPrimaries)(parsed)
-        )
+        connected = RoutedRedis(SentinelPrimaries(parsed))
+    client = cast(Redis, connected)
     client.wait_replicas = parsed.wait_replicas
     return client
 
 
 def unsafe_settings(client: Redis) -> list[str]:
     """Those of every primary."""
-    if not isinstance(client, RoutedRedis):
+    routed = _routed(client)
+    if routed is None:
         return [f"Redis {risk}" for risk in _risks(client, client.wait_replicas, is_routed=False)]
     return [
         f"Redis at {host}:{port} {risk}"
-        for (host, port), primary in client.primaries.all().items()
+        for (host, port), primary in routed.primaries.all().items()
         for risk in _risks(primary, client.wait_replicas, is_routed=True)
     ]
+
+
+def _routed(client: object) -> RoutedRedis | None:
+    """Takes any object, since mypy knows that redis-py's annotations are not those of `Redis`."""
+    return client if isinstance(client, RoutedRedis) else None
 
 
 def _risks(server: Redis, wait_replicas: int, is_routed: bool) -> Iterator[str]:
@@ -65,9 +69,11 @@ def _risks(server: Redis, wait_replicas: int, is_routed: bool) -> Iterator[str]:
         yield f"runs in {mode} mode: give a redis+{mode}:// URL"
     if info.get("role") == "slave":
         yield "is a replica, and takes no writes"
-    if int(str(version := info.get("redis_version", 7)).partition(".")[0]) < 7:
+    version = info.get("redis_version", 7)
+    if int(str(version).partition(".")[0]) < 7:
         yield f"is version {version}, which cannot run the log's scripts: use 7.0 or later"
-    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+    policy = info.get("maxmemory_policy", "noeviction")
+    if policy != "noeviction":
         yield f"has maxmemory-policy {policy}, and may evict the log: set noeviction"
     if info.get("maxmemory") == 0:
         yield "has no maxmemory, so a backlog can get it killed, where with one it would be spooled"
@@ -84,8 +90,7 @@ def _risks(server: Redis, wait_replicas: int, is_routed: bool) -> Iterator[str]:
 
 def _setting(server: Redis, name: str) -> str | None:
     with suppress(redis.RedisError):
-        value: str | None = server.config_get(name).get(name)
-        return value
+        return server.config_get(name).get(name)
     return None
 
 
@@ -94,10 +99,11 @@ def server_time_ms(client: Redis, keys: Keys | None = None) -> int:
 
     In a Cluster it is that of the primary of `keys`, or else of the keys that this thread used last.
     """
-    if keys and isinstance(client, RoutedRedis):
-        client.turn_to(keys.prefix)
+    routed = _routed(client)
+    if keys and routed is not None:
+        routed.turn_to(keys.prefix)
     seconds, microseconds = client.time()
-    return int(seconds * 1000 + microseconds // 1000)
+    return seconds * 1000 + microseconds // 1000
 
 
 def entry_time_ms(entry_id: str) -> int:

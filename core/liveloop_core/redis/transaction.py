@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from liveloop_core.redis.commands import Argument
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.redis.keys import Keys
 
-Argument = str | bytes | int | float
 Guard = tuple[str, str, bytes]  # a hash, a field, and the value that it must have; empty for none
 
 _ARGUMENTS_PER_COMMAND = 1024  # Lua unpacks no more than 8,000

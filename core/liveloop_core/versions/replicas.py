@@ -37,11 +37,12 @@ class Replicas:
         self._client.hdel(self._keys.replicas, replica_id)
 
     def live(self) -> list[Replica]:
-        now, live = server_time_ms(self._client, self._keys), []
+        now = server_time_ms(self._client, self._keys)
+        live = []
         for replica_id, text in sorted(self._client.hgetall(self._keys.replicas).items()):
             entry = json.loads(text)
             if now - entry["seen_ms"] > DEAD_AFTER_MS:
-                self.leave(replica_id)
+                self.leave(replica_id.decode())
             else:
                 live.append(Replica(**{part.name: entry[part.name] for part in fields(Replica)}))
         return live

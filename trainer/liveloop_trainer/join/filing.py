@@ -92,8 +92,10 @@ class Filing:
         choices, corrected, logged = self._client.hmget(key, "correctable", "corrected", "entry")
         if choices and corrected and not self._unit_at(key):
             fates = self._client.hmget(key, [f"fate:{index}" for index in range(int(choices))])
+            reasons = [(fate or b"").decode() for fate in fates]
+            header = Header(entry=(logged or b"").decode(), drop_reasons=reasons)
             # The bare id may name a closed group or episode, which others still point to.
-            self._file(f"{inference_id}:{entry}", inference_id, Header(entry=logged, drop_reasons=fates))
+            self._file(f"{inference_id}:{entry}", inference_id, header)
 
     def _join(self, header: Header, inference_id: str) -> str:
         """The unit of the record's episode, else of its group, else a new one named after the record."""

@@ -10,9 +10,10 @@ from liveloop_core.log.ledger import fate_count
 from liveloop_core.log.outcomes import INVALID
 from liveloop_core.log.returns import enter_returns
 from liveloop_core.log.steps import count_inferences
+from liveloop_core.redis.commands import Argument
 from liveloop_core.redis.connection import Redis, entry_time_ms
 from liveloop_core.redis.keys import Keys
-from liveloop_core.redis.transaction import Argument, Change
+from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.join.cutting import Cutter, Harvest
