@@ -1,8 +1,14 @@
+import ast
 import subprocess
 import sys
+import tomllib
 import venv
 import zipfile
+from importlib.metadata import packages_distributions
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parent.parent
 
@@ -30,3 +36,29 @@ def test_a_bare_install_of_the_wheel_is_the_client_and_names_the_extra(tmp_path)
         )
         assert result.returncode == 2
         assert "install liveloop[all]" in result.stderr
+
+
+def imported_packages(file):
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def test_the_extra_named_all_declares_what_the_source_imports():
+    """The tests' own requirements would hide a missing one. scripts/test-install finds indirect ones."""
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    requirements = settings["project"]["dependencies"] + settings["project"]["optional-dependencies"]["all"]
+    declared = {canonicalize_name(Requirement(line).name) for line in requirements}
+    declared |= {"hiredis", "pydantic-core"}  # an extra of redis, and a part of pydantic
+    folders = [ROOT / folder for folder in settings["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]]
+    imported = {
+        name for folder in folders for file in folder.rglob("*.py") for name in imported_packages(file)
+    }
+    foreign = imported - sys.stdlib_module_names - {folder.name for folder in folders}
+    providers = packages_distributions()
+    missing = {
+        name for name in foreign if declared.isdisjoint(map(canonicalize_name, providers.get(name, [])))
+    }
+    assert missing == {"minari", "vllm"}  # whose absence is refused with what to install
