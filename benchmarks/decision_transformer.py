@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from liveloop_core.config import ControlConfig
+from liveloop_core.log.step_rows import segment_record
 from liveloop_policies.control.sampler import ControlSampler
-from liveloop_policies.control.steps import segment_record
 from liveloop_policies.interfaces import Answer
 from liveloop_trainer.hindsight import HindsightLearner
 from liveloop_trainer.replay import relabel

@@ -20,17 +20,18 @@ import psutil
 
 from benchmarks.peers.pairs import Figures, Report, parser_for
 from liveloop_core.config import ControlConfig, LanguageConfig, PolicyConfig
+from liveloop_core.log import step_rows
 from liveloop_core.log.ids import InferenceId, StepIds
 from liveloop_core.log.writer import Log
 from liveloop_core.redis.connection import Redis, connect
 from liveloop_core.redis.keys import RECORDS_GROUP, Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.units import now_ms
-from liveloop_policies.control import steps
 from liveloop_policies.control.blueprint import Blueprint
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.join.joiner import Joiner
+from liveloop_trainer.steps.joiner import StepJoiner
 from tests.redis_server import RedisServer
 
 Items = Sequence[Record | Reward]
@@ -81,7 +82,7 @@ def episodes(count: int, seed: int) -> Load:
             rows["attempt"], rows["step"], rows["reward"] = ids.attempts, step, bool(step)
             rows["observation"] = noise.normal(size=rows["observation"].shape)
             rows["terminated"] = step == _EPISODE_STEPS
-            records.append(Record(id=ids.record_id, created_ms=ids.created_ms, control=steps.pack(rows)))
+            records.append(Record(id=ids.record_id, created_ms=ids.created_ms, control=step_rows.pack(rows)))
             records[-1].control.episode_ids.extend(f"{number}-{env}" for env in range(len(rows)))
     return Load(_CONTROL, [records], rounds * _ENVIRONMENTS * _EPISODE_STEPS, "steps")
 
@@ -90,7 +91,11 @@ def episodes(count: int, seed: int) -> Load:
 def joining(client: Redis, load: Load) -> Iterator[Drain]:
     lease = Lease(client, _POLICY)
     client.set(_KEYS.lease, lease.token)  # it never lapses, so no thread has to renew it
-    joiner = Joiner(lease, load.config, lambda _: None)
+    segmentation = load.config.segmentation
+    if segmentation is None:
+        joiner = Joiner(lease, load.config, lambda _: None)
+    else:
+        joiner = StepJoiner(lease, load.config, segmentation, lambda _: None)
 
     def drain() -> None:
         joiner.step()

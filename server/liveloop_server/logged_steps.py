@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from liveloop_core.log import step_rows
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.outcomes import Outcome, find_outcome
 from liveloop_core.redis.keys import Keys
-from liveloop_policies.control import steps
 from liveloop_policies.control.spaces import Flat, Spaces
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.control.policy import ControlPolicy
@@ -22,7 +22,7 @@ def look_up_step(policy: ControlPolicy, step_id: InferenceId) -> Json | None:
     if not step_id.choices or not (found := policy.ledger.look_up(record_id, policy.config.rewards)):
         return None
     record, states = found
-    if at >= len(rows := steps.unpack(record.control)) or record.control.episode_ids[at : at + 1] == [""]:
+    if at >= len(rows := step_rows.unpack(record.control)) or record.control.episode_ids[at : at + 1] == [""]:
         return None  # a row with no episode has been deleted
     row = rows[at]
     ending = next((name for name in ("terminated", "truncated") if row[name]), None)

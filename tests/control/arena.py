@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 
 from liveloop_core.config import parse_config
-from liveloop_policies.control.steps import segment_record
+from liveloop_core.log.step_rows import segment_record
 from liveloop_policies.families import make_sampler, make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Weights

@@ -9,10 +9,10 @@ import torch
 from liveloop import Client
 from liveloop_core.config import Config
 from liveloop_core.formats import decode
+from liveloop_core.log.step_rows import unpack
 from liveloop_core.redis.keys import Keys
 from liveloop_core.versions import publishing
 from liveloop_policies.control.scorer import ControlScorer
-from liveloop_policies.control.steps import unpack
 from liveloop_policies.weights import ComponentWeights, Weights, write_component
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_proto.v1.version_pb2 import Manifest

@@ -5,16 +5,18 @@ from itertools import count
 import numpy as np
 
 from liveloop_core.config import ControlConfig
+from liveloop_core.log import step_rows
 from liveloop_core.log.ids import InferenceId, StepIds
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.outcomes import find_outcome
+from liveloop_core.log.step_rows import as_record
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.control import steps
 from liveloop_policies.control.spaces import Spaces
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_trainer.batching.step_batches import StepBatches
-from liveloop_trainer.join.step_rows import as_record
+from liveloop_trainer.steps.batches import StepBatches
+from liveloop_trainer.steps.joiner import StepJoiner
 from tests.core.helpers import KEYS, POLICY
 from tests.trainer.joining import AnyScorer, Join, clock_ahead
 
@@ -65,7 +67,7 @@ def as_array(rows):
 
 def logged(*rows):
     """The record of one batch of steps."""
-    record = Record(id=StepIds(POLICY, len(rows)).record_id, control=steps.pack(as_array(rows)))
+    record = Record(id=StepIds(POLICY, len(rows)).record_id, control=step_rows.pack(as_array(rows)))
     record.created_ms = max(row["created_ms"] for row in rows)
     record.control.episode_ids.extend(row["episode_id"] for row in rows)
     record.control.tasks.extend(row.get("task", "") for row in rows)
@@ -83,7 +85,7 @@ def lone(**columns):
 
 
 def column(record, name):
-    return steps.unpack(record.control)[name].tolist()
+    return step_rows.unpack(record.control)[name].tolist()
 
 
 class StepJoin(Join):
@@ -94,7 +96,10 @@ class StepJoin(Join):
         self.restart()
 
     def restart(self):
-        self.batches = StepBatches(self.lease, POLICY, self.config, self.scorer)
+        self.batches = StepBatches(self.lease, POLICY, self.config, self.config.segmentation, self.scorer)
+
+    def joiner(self, on_record=lambda _: None):
+        return StepJoiner(self.lease, self.config, self.config.segmentation, on_record)
 
     def segments(self):
         return [as_record(group.segment) for group in self.ready() if group.segment.steps]

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from liveloop_policies.control.steps import lone_record, segment_record
+from liveloop_core.log.step_rows import segment_record
+from liveloop_policies.control.steps import lone_record
 from liveloop_policies.interfaces import Answer
 from liveloop_trainer.progress import Journal
 from liveloop_trainer.samples import Sample

@@ -6,10 +6,10 @@ import torch
 from torch import distributions
 
 from liveloop_core.errors import BadVersion, ConfigError
+from liveloop_core.log.step_rows import segment_record
 from liveloop_policies.control.distributions import actions_for
 from liveloop_policies.control.intake import Intake
 from liveloop_policies.control.spaces import Spaces
-from liveloop_policies.control.steps import segment_record
 from liveloop_policies.families import make_sampler, make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import ComponentWeights, Weights

@@ -5,8 +5,8 @@ import pytest
 from liveloop_core.log.outcomes import Outcome
 from liveloop_core.log.returns import describe_returns
 from liveloop_proto.v1.record_pb2 import EPISODE_END_NONE, EPISODE_END_TERMINATED, EPISODE_END_TRUNCATED
-from liveloop_trainer.join import cutting, steps
-from liveloop_trainer.join import episode as linking
+from liveloop_trainer.steps import cutting, linking
+from liveloop_trainer.steps import filing as steps
 from tests.control.stepping import HINDSIGHT, StepJoin, again, column, episode, logged, lone, singly, step
 from tests.core.helpers import KEYS, reward
 from tests.trainer.joining import PAST_WINDOW

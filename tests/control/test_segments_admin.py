@@ -12,10 +12,10 @@ from liveloop_core.redis.transaction import Change
 from liveloop_policies.families import make_scorer
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.monitoring.diagnosis import Evidence, diagnose
-from liveloop_trainer.batching.step_batches import StepBatches
-from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.loop import Training
+from liveloop_trainer.steps.batches import StepBatches
+from liveloop_trainer.steps.joiner import StepJoiner
 from tests.control.stepping import control_config
 from tests.serving import POLICY, Server, ok, refusal
 from tests.trainer.joining import AnyScorer
@@ -53,8 +53,8 @@ def train(server, redis):
     server.status()
     lease, config = Lease(redis, POLICY), server.policy.config
     redis.set(lease.keys.lease, lease.token)
-    Joiner(lease, config, lambda _: None).step()
-    if batch := (batches := StepBatches(lease, POLICY, config, AnyScorer())).next():
+    StepJoiner(lease, config, config.segmentation, lambda _: None).step()
+    if batch := (batches := StepBatches(lease, POLICY, config, config.segmentation, AnyScorer())).next():
         batches.consume(change := Change(), batch, ["trained"] * len(batch.samples), 7)
         lease.apply(change)
 
@@ -97,7 +97,7 @@ def test_the_trainer_audits_segments_and_reports_in_steps(server, redis):
     lease, config = Lease(redis, POLICY), server.policy.config
     redis.set(lease.keys.lease, lease.token)
     training = Training(Learner(make_scorer(config), config.train), server.policy.registry, lease, config)
-    training._join()
+    training._intake.join_once()
     assert training.step()
     status = server.status()
     assert status["last_audit"]["passed"] and status["last_audit"]["actions"] == 4

@@ -7,11 +7,11 @@ from liveloop_core.log.ids import MAX_ROWS, InferenceId, StepIds
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.outcomes import Outcome, find_outcome
 from liveloop_core.log.returns import describe_returns
+from liveloop_core.log.step_rows import as_record
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_server.outbox import Outbox
 from liveloop_server.spool import Spool
-from liveloop_trainer.join.step_rows import as_record
 from tests.control.stepping import StepJoin, column, episode, logged
 from tests.core.helpers import KEYS, POLICY
 from tests.core.test_formats import GOLDEN

@@ -10,7 +10,7 @@ import pytest
 from liveloop_core.formats import decode
 from liveloop_core.log.returns import describe_returns
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
-from liveloop_trainer.join import cutting
+from liveloop_trainer.steps import cutting
 from tests.control.stepping import HINDSIGHT, ROW, StepJoin, again, column, logged, step
 from tests.core.helpers import KEYS
 from tests.trainer.joining import PAST_WINDOW, clock_ahead

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from liveloop_core.log.step_rows import segment_record
 from liveloop_policies.control.sampler import ControlSampler
-from liveloop_policies.control.steps import segment_record
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Weights
 from liveloop_trainer.hindsight import HindsightLearner

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from liveloop_core.gates.importance import estimate
-from liveloop_policies.control.steps import unpack
+from liveloop_core.log.step_rows import unpack
 from liveloop_policies.diffusion.tensors import TensorReader
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_trainer.checks.off_policy import weigh_samples

@@ -7,9 +7,9 @@ import pytest
 from benchmarks.faults.disk import Disk
 from liveloop_core.errors import Unavailable, UnknownFormat
 from liveloop_core.log.ledger import Ledger
+from liveloop_core.log.step_rows import pack
 from liveloop_core.log.writer import Verdict
 from liveloop_core.redis.connection import connect, unsafe_settings
-from liveloop_policies.control.steps import pack
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_server.outbox import Outbox
 from liveloop_server.spool import Spool

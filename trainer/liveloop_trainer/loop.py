@@ -7,17 +7,16 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from liveloop_core.config import ControlConfig, PolicyConfig
+from liveloop_core.config import PolicyConfig
 from liveloop_core.redis.lease import RENEW_SECONDS, Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry
-from liveloop_trainer.batching.batches import Batch, Batches
-from liveloop_trainer.batching.step_batches import StepBatches
+from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.checks.audit import Arrivals, Auditor
 from liveloop_trainer.checks.off_policy import Estimator
 from liveloop_trainer.checks.parity import Parity
 from liveloop_trainer.hindsight import HindsightLearner
-from liveloop_trainer.join.joiner import Joiner
+from liveloop_trainer.intake import open_intake
 from liveloop_trainer.journal import StoredJournal, unfinished_update
 from liveloop_trainer.learner import Learner
 from liveloop_trainer.offline import Offline
@@ -29,10 +28,6 @@ from liveloop_trainer.reporting.reports import describe_audit, describe_update
 from liveloop_trainer.samples import PUBLISHED, Sample, Update
 
 logger = logging.getLogger(__name__)
-
-_IDLE_SECONDS = 0.2
-_GATHER_SECONDS = 0.05  # steps are joined in bulk: a read costs as much as a hundred of them
-_UPDATING_GATHER_SECONDS = 0.4  # more, while an update has to share the interpreter with the join
 
 
 class Training:
@@ -48,33 +43,23 @@ class Training:
         self._registry = registry
         self._auditor = Auditor(learner, registry, arrivals)
         learner.history = self._auditor.weights_of
-        self._joiner = Joiner(lease, config, self._auditor.arrivals.notice, registry.store)
-        self._is_control = isinstance(config, ControlConfig)
-        self._batches = (
-            StepBatches(lease, registry.instance, config, learner.scorer)
-            if isinstance(config, ControlConfig)
-            else Batches(lease.client, registry.instance, config, learner.scorer, lease.token)
-        )
+        self._intake = open_intake(lease, registry, config, learner.scorer, self._auditor.arrivals.notice)
         self._estimator = Estimator(learner, lease, config)
         self._offline = Offline.of(learner, lease.client)
         self._publisher = Publisher(learner, registry, lease, config)
-        self._batch_may_be_ready, self._ended = threading.Event(), threading.Event()
-        self._wants_steps = threading.Event()
+        self._ended = threading.Event()
 
     def run(self, stop: threading.Event) -> None:
         """Until `stop` is set. The join and the lease have threads, so that a long update delays neither."""
         with ThreadPoolExecutor(2, f"{self._registry.instance}-helper") as pool:
-            helpers = [pool.submit(self._repeat, self._join), pool.submit(self._repeat, self._renew)]
+            helpers = [pool.submit(self._intake.run_join), pool.submit(self._repeat, self._renew)]
             try:
                 while not stop.is_set() and not any(helper.done() for helper in helpers):
-                    self._batch_may_be_ready.clear()
-                    self._wants_steps.clear()
                     if not self.step():
-                        self._wants_steps.set()
-                        self._batch_may_be_ready.wait(_IDLE_SECONDS)
+                        self._intake.wait_for_batch()
             finally:
                 self._ended.set()
-                self._wants_steps.set()
+                self._intake.stop()
         for helper in helpers:
             helper.result()
 
@@ -88,7 +73,7 @@ class Training:
         begun = unfinished_update(self._lease.client, self._lease.keys).last_entry
         offline = self._offline if self._offline and self._offline.is_due else None
         if (offline and offline.is_resting) or not (
-            batch := Batch({}) if offline else self._batches.next(begun)
+            batch := Batch({}) if offline else self._intake.next_batch(begun)
         ):
             return False
         self._forget_deleted()
@@ -101,11 +86,13 @@ class Training:
             update = offline.update(journal)
         else:
             update = self._audit_batch(batch.samples) or self._learner.update(batch.samples, journal)
-        if update.outcome == "rejected" and self._batches.screen(batch):
+        if update.outcome == "rejected" and self._intake.screen(batch):
             return True  # it is formed again, without the answers that cannot be scored
         update.report["details"] = journal.save_details(update.details) if update.details else None
         if update.outcome == PUBLISHED:
-            update.report["lineage"] = save_lineage(self._registry, batch, update.fates)
+            update.report["lineage"] = save_lineage(
+                self._registry, self._intake.lineage_sources(batch, update.fates)
+            )
         update.report = describe_update(
             batch, update, parent, time.monotonic() - started, self._auditor.latest
         )
@@ -138,7 +125,7 @@ class Training:
         instance = self._registry.instance
 
         def enter(change: Change, version: int | None) -> None:
-            self._batches.consume(change, batch, update.fates, version)
+            self._intake.consume(change, batch, update.fates, version)
             journal.end(change)
             change.commands += evidence.commands
             report = update.report | {"version": version}
@@ -157,8 +144,7 @@ class Training:
         else:
             reward = update.report["reward_mean"]
             feedback = "all corrected" if reward is None else f"mean reward {reward:.3g}"
-            unit = "steps" if self._is_control else "answers"
-            taught = f"{batch.size} {unit}, {feedback}" if batch.samples else "trained offline"
+            taught = f"{batch.size} {self._intake.noun}, {feedback}" if batch.samples else "trained offline"
             logger.info("%s@%d: %s", instance, version, taught)
 
     def _report_audit(self, parity: Parity) -> None:
@@ -168,15 +154,6 @@ class Training:
     def _repeat(self, action: Callable[[], None]) -> None:
         while not self._ended.is_set():
             action()
-
-    def _join(self) -> None:
-        started = time.monotonic()
-        if self._joiner.step():
-            self._batches.bound()
-            self._batch_may_be_ready.set()
-        if self._is_control and not self._joiner.is_behind:
-            self._ended.wait(started + _GATHER_SECONDS - time.monotonic())
-            self._wants_steps.wait(_UPDATING_GATHER_SECONDS)
 
     def _renew(self) -> None:
         self._lease.renew()

@@ -1,19 +1,28 @@
 """Offline training: the updates that the main loop makes before it takes a policy's own traffic."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
 
 from liveloop_core.config import OfflineConfig
 from liveloop_core.errors import ConfigError
+from liveloop_core.log.step_rows import Steps, segment_record, segment_rows
 from liveloop_core.redis.connection import Redis
+from liveloop_policies.control.scorer import ControlScorer
+from liveloop_policies.interfaces import Answer
+from liveloop_trainer import replay
 from liveloop_trainer.hindsight import HindsightLearner
 from liveloop_trainer.learner import Learner
-from liveloop_trainer.logged_episodes import logged_episodes
 from liveloop_trainer.minari_episodes import minari_episodes
 from liveloop_trainer.progress import Journal
 from liveloop_trainer.samples import PUBLISHED, Update
+from liveloop_trainer.steps.logged_episodes import whole_episodes
 
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.5, 30.0
+_SHAPED_BY_SPACES = ("observation", "action", "executed_action", "action_mask", "candidates")
+_COPIED = (*_SHAPED_BY_SPACES, "step", "reward", "overridden", "terminated", "truncated")
 
 
 class Offline:
@@ -58,3 +67,23 @@ class Offline:
         else:
             episodes = logged_episodes(self._client, str(config.policy), scorer)
         self._learner.take_in(self._source, episodes, config.min_episodes)
+
+
+def logged_episodes(client: Redis, policy: str, scorer: ControlScorer) -> Iterator[replay.Episode]:
+    """Those that were sampled throughout. Raises ConfigError unless they are of the scorer's spaces."""
+    for segment in whole_episodes(client, policy):
+        logged = segment_rows(segment)
+        rows = _converted(logged, scorer)
+        if not logged["deterministic"][:-1].any() and (episode := replay.relabel(rows, segment.task)):
+            if fault := scorer.fault(Answer(segment_record(rows))):
+                raise ConfigError(f"the episode {segment.episode_id!r} does not fit: {fault}")
+            yield episode
+
+
+def _converted(logged: Steps, scorer: ControlScorer) -> Steps:
+    rows = np.zeros(len(logged), scorer.row_type)
+    for name in _COPIED:
+        if (theirs := logged[name].shape[1:]) != (ours := rows[name].shape[1:]):
+            raise ConfigError(f"its spaces differ: {name} is shaped {theirs} there, and {ours} here")
+        rows[name] = logged[name]
+    return rows

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from liveloop_policies.control.steps import Steps, describe
+from liveloop_core.log.step_rows import Steps, describe
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Tensors
 from liveloop_proto.v1.record_pb2 import ControlInput, Output, Record

@@ -26,6 +26,7 @@ from liveloop_core.config.policies import (
     ExploreConfig,
     LanguageConfig,
     PolicyConfig,
+    Segmentation,
 )
 from liveloop_core.config.release import CanaryConfig, GuardConfig, HoldbackConfig, ReleaseConfig
 from liveloop_core.config.rewards import RewardName, RewardsConfig, RewardValue
@@ -65,6 +66,7 @@ __all__ = [
     "RewardValue",
     "RewardsConfig",
     "Section",
+    "Segmentation",
     "SpaceConfig",
     "TrainConfig",
     "TransformerConfig",

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from liveloop_core.config.policies import CaptureConfig, PolicyConfig
+from liveloop_core.config.policies import CaptureConfig, PolicyConfig, Segmentation
 from liveloop_core.config.section import Duration
 from liveloop_core.config.spaces import CandidatesConfig, SpaceConfig
 from liveloop_core.config.train import ControlTrainConfig
@@ -40,6 +40,10 @@ class ControlConfig(PolicyConfig):
     transformer: TransformerConfig = TransformerConfig()
     capture: ControlCaptureConfig = ControlCaptureConfig()
     train: HindsightConfig | ControlTrainConfig = ControlTrainConfig()
+
+    @property
+    def segmentation(self) -> Segmentation:
+        return Segmentation(self.train.segment_length, whole_episodes=self.train.algorithm == "hindsight")
 
     @field_validator("train", mode="before")
     @classmethod

@@ -1,6 +1,6 @@
 """What every policy's table has, and a language policy's."""
 
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import Field, JsonValue, model_validator
 
@@ -26,6 +26,13 @@ class ExploreConfig(Section):
     """What they are sampled at."""
 
 
+class Segmentation(NamedTuple):
+    """How the steps that a policy streams are cut into the segments that it trains on."""
+
+    length: int  # in steps, unless episodes are kept whole
+    whole_episodes: bool = False  # each from its step 0, across versions, and never skipped for a fresher one
+
+
 class PolicyConfig(Section):
     """What every family has."""
 
@@ -38,6 +45,11 @@ class PolicyConfig(Section):
     def has_large_versions(self) -> bool:
         """Whether each is a whole large model, and so travels as a delta."""
         return False
+
+    @property
+    def segmentation(self) -> Segmentation | None:
+        """None for a policy that logs only answers, whose rewards come by id."""
+        return None
 
     @property
     def own_release(self) -> ReleaseConfig:

@@ -13,11 +13,13 @@ from torch import nn
 
 from liveloop_core.config import ControlConfig
 from liveloop_core.errors import BadVersion
+from liveloop_core.log import step_rows
+from liveloop_core.log.step_rows import Steps
 from liveloop_policies.control import steps
 from liveloop_policies.control.actor import ACTOR, Actor
 from liveloop_policies.control.networks import Critic, PlainActor
 from liveloop_policies.control.spaces import Spaces
-from liveloop_policies.control.steps import Columns, Steps
+from liveloop_policies.control.steps import Columns
 from liveloop_policies.control.transformer import DecisionTransformer
 from liveloop_policies.critic import CRITIC
 from liveloop_policies.interfaces import Answer
@@ -40,7 +42,7 @@ class Blueprint:
         self.components = [ACTOR, CRITIC] if self._critic else [ACTOR]
         self.state_size = self._actor.state_size + (self._critic.body.state_size if self._critic else 0)
         self.row_type = steps.row_type(spaces, self.state_size if self._actor.logs_state else 0)
-        self.columns = steps.describe(self.row_type)
+        self.columns = step_rows.describe(self.row_type)
         self.base = Base(kind="control", model=config.env or config.network, hashes=_hashes(spaces, config))
 
     def base_tensors(self, component: str, dtype: str = "float32") -> Tensors:

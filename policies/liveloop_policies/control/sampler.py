@@ -12,11 +12,12 @@ from safetensors import SafetensorError
 
 from liveloop_core.config import ControlConfig
 from liveloop_core.errors import BadVersion
+from liveloop_core.log.step_rows import Steps
 from liveloop_policies.control.actor import ACTOR, Actor
 from liveloop_policies.control.blueprint import Blueprint
 from liveloop_policies.control.networks import Critic
 from liveloop_policies.control.scorer import find_fault, replay
-from liveloop_policies.control.steps import Steps, as_columns
+from liveloop_policies.control.steps import as_columns
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.precision import agreement_limit
 from liveloop_policies.weights import ComponentWeights, Weights, require_finite

@@ -8,6 +8,7 @@ import torch
 from torch.func import functional_call
 
 from liveloop_core.config import ControlConfig
+from liveloop_core.log import step_rows
 from liveloop_policies.control import steps
 from liveloop_policies.control.actor import ACTOR, Actor, first_steps, pick
 from liveloop_policies.control.blueprint import Blueprint, tensors_of
@@ -150,12 +151,12 @@ class ControlScorer(Blueprint):
                 noise.integers(leaf.sizes, size=shape) if leaf.sizes else noise.normal(size=shape)
             )
         with torch.no_grad():  # an action far from the likely ones would magnify every rounding error
-            columns, lengths = self.pad([Answer(steps.segment_record(rows))])
+            columns, lengths = self.pad([Answer(step_rows.segment_record(rows))])
             likeliest = self.actor.actions.likeliest(replay(self.actor.eval(), columns, lengths).parameters)
         rows["action"][:-1] = likeliest.numpy()
         if not self.spaces.choices:
             rows["action"][:-1] += 0.01 * np.minimum(self.spaces.high / 2 - self.spaces.low / 2, 1)
-        return [steps.segment_record(rows)]
+        return [step_rows.segment_record(rows)]
 
     def _taken(self, answers: Sequence[Answer]) -> Columns:
         rows = b"".join(a.record.control.rows[: a.output.delivered * self.row_type.itemsize] for a in answers)

@@ -1,15 +1,14 @@
-"""Steps as rows of one numpy record type, which is how they are served, logged, joined and scored."""
+"""The columns of a control policy's steps. `liveloop_core.log.step_rows` packs such rows for the log."""
 
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
+from liveloop_core.log.step_rows import Steps, pack
 from liveloop_policies.control.spaces import Spaces
-from liveloop_proto.v1.record_pb2 import Column, ControlInput, EpisodeEnd, Output, Record
+from liveloop_proto.v1.record_pb2 import Output, Record
 
-Steps = npt.NDArray[np.void]
 Columns = dict[str, torch.Tensor]
 
 
@@ -32,20 +31,6 @@ def row_type(spaces: Spaces, state_size: int) -> np.dtype[np.void]:
     return np.dtype([*fields, ("action_mask", "|b1", (choices,))])
 
 
-def describe(kind: np.dtype[np.void]) -> list[Column]:
-    return [Column(name=name, dtype=kind[name].base.str, shape=kind[name].shape) for name in kind.names or ()]
-
-
-def pack(steps: Steps) -> ControlInput:
-    return ControlInput(columns=describe(steps.dtype), rows=steps.tobytes())
-
-
-def unpack(packed: ControlInput) -> Steps:
-    """Read-only. Raises ValueError or TypeError if it is damaged."""
-    kind = np.dtype([(column.name, column.dtype, tuple(column.shape)) for column in packed.columns])
-    return np.frombuffer(packed.rows, kind)
-
-
 def as_columns(steps: Steps) -> Columns:
     """All that a network may read, as float32 but for the mask and the step's number."""
     numbers = ["observation", "critic_observation", "candidates", "state", "executed_action", "action"]
@@ -59,26 +44,3 @@ def lone_record(step: Steps) -> Record:
     output = Output(logprobs=step["logprob"].tolist(), values=step["value"].tolist(), delivered=1)
     output.deterministic = bool(step["deterministic"][0])
     return Record(version=int(step["version"][0]), dtype="float32", control=pack(step), outputs=[output])
-
-
-def segment_record(steps: Steps) -> Record:
-    """Of consecutive rows of an episode. The last brings only a reward and a value, or the episode's end."""
-    taken, following = steps[:-1], steps[1:]
-    output = Output(
-        logprobs=taken["logprob"].tolist(),
-        values=steps["value"].tolist(),
-        delivered=len(taken),
-        rewards=following["reward"].tolist(),
-        uncredited=np.flatnonzero(following["overridden"] | taken["deterministic"]).tolist(),
-    )
-    versions = taken["version"].tolist()
-    for start, version in enumerate(versions):
-        if not start or version != versions[start - 1]:
-            output.spans.add(start=start, version=version)
-    record = Record(version=versions[0], dtype="float32", control=pack(steps), outputs=[output])
-    record.context.step = int(steps["step"][0])
-    if steps["terminated"][-1]:
-        record.context.episode_end = EpisodeEnd.EPISODE_END_TERMINATED
-    elif steps["truncated"][-1]:
-        record.context.episode_end = EpisodeEnd.EPISODE_END_TRUNCATED
-    return record

@@ -10,10 +10,11 @@ import numpy as np
 import numpy.typing as npt
 
 from liveloop_core.gates.canary.arms import Arm
+from liveloop_core.log import step_rows
 from liveloop_core.log.ids import InferenceId, StepIds
+from liveloop_core.log.step_rows import Steps
 from liveloop_policies.control import steps
 from liveloop_policies.control.sampler import Acted, ControlSampler, Floats
-from liveloop_policies.control.steps import Steps
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.control.checking import Flags, Positions
 from liveloop_server.control.states import States
@@ -95,7 +96,7 @@ class Acting:
         self, policy: str, sampler: ControlSampler, states: States, log: Callable[[list[Record], int], None]
     ) -> None:
         self._policy, self._sampler, self._states, self._log = policy, sampler, states, log
-        self._no_steps = steps.pack(np.zeros(0, sampler.row_type))
+        self._no_steps = step_rows.pack(np.zeros(0, sampler.row_type))
 
     def nothing(self) -> Actions:
         none = np.zeros((0, self._sampler.spaces.action.width), np.float32)

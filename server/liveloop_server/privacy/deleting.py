@@ -12,6 +12,7 @@ from functools import partial
 from liveloop_core.config import ControlConfig
 from liveloop_core.errors import Unavailable
 from liveloop_core.graders.grading import failure_report
+from liveloop_core.log import step_rows
 from liveloop_core.log.ledger import HANDED, JOINED, TRAINED
 from liveloop_core.log.steps import holds_steps
 from liveloop_core.privacy.erasing import (
@@ -30,7 +31,6 @@ from liveloop_core.redis.streams import Cursor, Fields, entries_at
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.units import now_ms
 from liveloop_core.versions.decisions import Decision
-from liveloop_policies.control import steps
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.admin import Json
 from liveloop_server.policy import Policy
@@ -200,7 +200,7 @@ def _answers_in(details: bytes) -> list[str]:
 def _attempts(record: Record, at: list[int]) -> list[int]:
     """Of those rows that were given an action."""
     try:
-        rows = steps.unpack(record.control)[at]
+        rows = step_rows.unpack(record.control)[at]
         attempts: list[int] = rows["attempt"][~(rows["terminated"] | rows["truncated"])].tolist()
     except (ValueError, TypeError, IndexError):
         return []

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from liveloop_core.log import step_rows
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ledger import GREEDY, TRAINED, WAITING, ChoiceState
 from liveloop_core.log.steps import holds_steps
@@ -17,7 +18,6 @@ from liveloop_core.privacy.erasing import records_in
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Cursor, salvage, served_since
-from liveloop_policies.control import steps
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_server.admin import Json
@@ -142,7 +142,7 @@ def _steps(policy: str, record: Record, deleted: set[int], outcomes: "_Outcomes"
 
 def _unpack(record: Record) -> Iterable[np.void]:
     with suppress(ValueError, TypeError):  # the join sets a damaged one aside
-        if len(rows := steps.unpack(record.control)) == max(1, len(record.control.episode_ids)):
+        if len(rows := step_rows.unpack(record.control)) == max(1, len(record.control.episode_ids)):
             return rows
     return []
 

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
+from liveloop_core.log import step_rows
 from liveloop_core.log.ledger import DELETED
 from liveloop_core.log.outcomes import Outcomes
 from liveloop_core.privacy.fence import WITHDRAWALS, DeletionLock
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Cursor, entries_at, salvage
 from liveloop_core.redis.transaction import Change
-from liveloop_policies.control import steps
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup
 from liveloop_proto.v1.record_pb2 import ControlInput
 from liveloop_proto.v1.version_pb2 import Release
@@ -95,5 +95,5 @@ class Withdrawing:
                     self._entries[choice.inference_id].add(entry)
 
 
-def _rows(columns: bytes, data: bytes) -> steps.Steps:
-    return steps.unpack(ControlInput(columns=salvage(ControlInput, columns).columns, rows=data))
+def _rows(columns: bytes, data: bytes) -> step_rows.Steps:
+    return step_rows.unpack(ControlInput(columns=salvage(ControlInput, columns).columns, rows=data))

@@ -11,12 +11,12 @@ from liveloop_core.gates.canary.cohort import Cohort
 from liveloop_core.gates.canary.tally import Tally
 from liveloop_core.log.dead_letters import UNREADABLE
 from liveloop_core.log.ledger import FIRST
+from liveloop_core.log.step_rows import unpack
 from liveloop_core.log.steps import holds_steps
 from liveloop_core.log.writer import target_key
 from liveloop_core.redis.connection import Redis, entry_time_ms, server_time_ms
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.transaction import Change
-from liveloop_policies.control.steps import unpack
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Assignment, Record, RecordBatch
 from liveloop_proto.v1.version_pb2 import Trial

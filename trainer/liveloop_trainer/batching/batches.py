@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.dead_letters import set_aside
-from liveloop_core.log.ledger import Ledger, enter_fate, lifetime_ms
+from liveloop_core.log.ledger import TRAINED, Ledger, enter_fate, lifetime_ms
 from liveloop_core.privacy.fence import WITHDRAWALS, Guards, wait_at_fence
-from liveloop_core.redis.connection import Redis, entry_time_ms, server_time_ms
+from liveloop_core.privacy.lineage import Source
+from liveloop_core.privacy.tombstones import EPISODE, USER, Subject
+from liveloop_core.redis.connection import entry_time_ms, server_time_ms
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
@@ -27,33 +30,50 @@ class Batch:
     groups: dict[str, ReadyGroup]  # by stream entry
     samples: list[Sample] = field(default_factory=list)
     invalid: list[ReadyChoice] = field(default_factory=list)
-    # Segments are the last samples. Each stands for these steps, which are named by their attempts.
-    credited: list[list[int]] = field(default_factory=list)
-    invalid_steps: list[int] = field(default_factory=list)
-    faults: dict[str, str] = field(default_factory=dict)  # why records or segments are invalid, by id
+    faults: dict[str, str] = field(default_factory=dict)  # why each invalid one is so, by id
     guards: Guards = field(default_factory=list)  # they fail once a deletion has changed the stream
 
     @property
     def size(self) -> int:
         """The inferences in its samples."""
-        return len(self.samples) + sum(len(attempts) - 1 for attempts in self.credited)
+        return len(self.samples)
 
     def count(self, fates: list[str]) -> Counter[str]:
         """Inferences by fate, given each sample's."""
-        counts = Counter(invalid=len(self.invalid) + len(self.invalid_steps))
-        sizes = [1] * (len(self.samples) - len(self.credited)) + list(map(len, self.credited))
-        for fate, size in zip(fates, sizes, strict=True):
-            counts[fate] += size
-        return +counts
+        return Counter(invalid=len(self.invalid)) + Counter(fates)
+
+    def sources(self, fates: list[str]) -> list[Source]:
+        """The samples that were trained on, as a version's lineage names them."""
+        pairs = zip(self.samples, fates, strict=True)
+        return [self._source(sample) for sample, fate in pairs if fate == TRAINED]
+
+    def enter_fates(
+        self, change: Change, keys: Keys, config: PolicyConfig, fates: list[str], version: int | None
+    ) -> None:
+        """And take its groups out of the queue."""
+        for sample, fate in zip(self.samples, fates, strict=True):
+            enter_fate(change, keys, sample.answer.record.id, sample.answer.index, fate)
+        for choice in self.invalid:
+            enter_fate(change, keys, choice.inference_id, choice.index, "invalid")
+        for entry, group in self.groups.items():
+            consume_group(change, keys, config, entry, group, version)
+
+    def _source(self, sample: Sample) -> Source:
+        record = sample.answer.record
+        context = record.context
+        user = Subject(USER, context.user).digest if context.user else None
+        episode = Subject(EPISODE, context.episode_id).digest if context.episode_id else None
+        return Source(record.id, sample.answer.index, user, episode)
 
 
 class Batches:
-    def __init__(
-        self, client: Redis, instance: str, config: PolicyConfig, scorer: Scorer, lease: str = ""
-    ) -> None:
-        self._client, self._config, self._scorer = client, config, scorer
-        self._keys, self._ledger = Keys(instance), Ledger(client, instance)
-        self._ready = ReadyStream(client, self._keys, config, lease)
+    def __init__(self, lease: Lease, instance: str, config: PolicyConfig, scorer: Scorer) -> None:
+        self._client = lease.client
+        self._keys = lease.keys
+        self._config = config
+        self._scorer = scorer
+        self._ledger = Ledger(lease.client, instance)
+        self._ready = ReadyStream(lease.client, lease.keys, config, lease.token)
         self._lock, self._taken = threading.Lock(), ""  # the end of the batch in hand
         self._culprits: dict[tuple[str, int], str] = {}  # of that batch
 
@@ -68,7 +88,7 @@ class Batches:
             if not (groups := self._choose(begun)):
                 return None
             self._taken = next(reversed(groups))
-        return self._fill(Batch(groups, guards=guards))
+        return self._fill(groups, guards)
 
     def bound(self) -> None:
         """Called on the join's thread when the stream has grown."""
@@ -101,20 +121,16 @@ class Batches:
         change.guards += batch.guards
         for name, reason in batch.faults.items():
             set_aside(change, keys, "record", name, reason)
-        for sample, fate in zip(batch.samples, fates, strict=True):
-            enter_fate(change, keys, sample.answer.record.id, sample.answer.index, fate)
-        for choice in batch.invalid:
-            enter_fate(change, keys, choice.inference_id, choice.index, "invalid")
-        for entry, group in batch.groups.items():
-            consume_group(change, keys, self._config, entry, group, version)
+        batch.enter_fates(change, keys, self._config, fates, version)
 
     def _has_waited(self, entry: str, is_alone: bool) -> bool:
         # One episode has nothing to be compared with, but while it waits no later record can be trimmed.
         patience_ms = max(self._config.train.max_wait * 1000, lifetime_ms(self._config) if is_alone else 0)
         return server_time_ms(self._client, self._keys) - entry_time_ms(entry) >= patience_ms
 
-    def _fill(self, batch: Batch) -> Batch:
-        groups = batch.groups.values()
+    def _fill(self, chosen: dict[str, ReadyGroup], guards: Guards) -> Batch:
+        batch = Batch(chosen, guards=guards)
+        groups = chosen.values()
         records = self._ledger.records(
             c.entry for group in groups if not group.records for c in group.choices
         )

@@ -8,6 +8,7 @@ from liveloop_core.formats import decode
 from liveloop_core.log.dead_letters import UNREADABLE, set_aside
 from liveloop_core.log.ledger import enter_fate, fate_count, lifetime_ms
 from liveloop_core.log.outcomes import INVALID, OUTRUN
+from liveloop_core.log.step_rows import credited
 from liveloop_core.privacy.fence import Guards, wait_at_fence
 from liveloop_core.redis.connection import Redis, entry_position
 from liveloop_core.redis.errors import LeaseLost
@@ -15,7 +16,6 @@ from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Cursor, Fields, entries_at, salvage
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
-from liveloop_trainer.join.step_rows import credited
 
 MAX_READY_GROUPS = 1 << 16  # beside those that are being trained on
 _SLACK = 16  # one in so many places is freed at a time

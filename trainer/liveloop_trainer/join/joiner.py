@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from liveloop_core.config import ControlConfig, PolicyConfig
+from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode
 from liveloop_core.log.dead_letters import UNREADABLE
 from liveloop_core.log.ledger import JOINED
@@ -21,18 +21,14 @@ from liveloop_trainer.join.closing import UNITS_PER_LOOK, Closing
 from liveloop_trainer.join.filing import Filing
 from liveloop_trainer.join.latecomers import Latecomers
 from liveloop_trainer.join.retention import Retention
-from liveloop_trainer.join.step_rows import as_record
-from liveloop_trainer.join.steps import StepFiling
 from liveloop_trainer.join.unfilled import stop_waiting_for_extras
 from liveloop_trainer.join.unreadable import READER, Unreadable
 
 Entries = list[Entry]
 
-_ENTRIES_PER_READ = 256
-_STEP_BYTES_PER_READ = 2 << 20  # a record of steps can be large, and one write files all that was read
+ENTRIES_PER_READ = 256
 _BLOCK_MS = 100
 _TIDY_SECONDS = 2.0
-_AUDITED_SEGMENTS = 2  # of each read
 _REMEMBERED_SEEDS = 4096
 
 
@@ -51,8 +47,7 @@ class Joiner:
         self._latecomers = Latecomers(lease, config, store)
         self._unreadable = Unreadable(lease, config)
         self._fence: Guards = []
-        self._control = config if isinstance(config, ControlConfig) else None
-        self._per_read = 8 if self._control else _ENTRIES_PER_READ
+        self._per_read = ENTRIES_PER_READ
         self._seeds: dict[int, None] = {}
         self.is_busy, self.is_behind = True, False  # the last step found work, and more than it could read
         self._tidy_at = 0.0
@@ -77,9 +72,8 @@ class Joiner:
         if is_full:
             # Behind on the stream, time stands where the stream does: an episode may have turns ahead.
             horizon = min(horizon, entry_time_ms(records[-1][0]))
-        if self._control:
-            self._fit_reads_to(records)
-            has_segments |= self._expire_episodes(self._control, horizon)
+        self._fit_reads_to(records)
+        has_segments |= self._expire_episodes(horizon)
         if self._config.rewards.graders and (overdue := stop_waiting_for_extras(self._lease, horizon)):
             self._apply(*overdue)
         closings = self._closing.changes(horizon)
@@ -106,8 +100,7 @@ class Joiner:
         return found.get(self._keys.records, []), found.get(self._keys.rewards, [])
 
     def _fit_reads_to(self, records: Entries) -> None:
-        if size := sum(len(fields.get(b"batch", b"")) for _, fields in records):
-            self._per_read = max(1, min(_ENTRIES_PER_READ, _STEP_BYTES_PER_READ * len(records) // size))
+        """Answers are small, so their reads keep one size."""
 
     def _file(self, records: Entries, rewards: Entries) -> bool | None:
         """Says whether any segment became whole. None: nothing was filed."""
@@ -133,20 +126,12 @@ class Joiner:
         return has_segments if self._apply(filing.change) else None
 
     def _file_steps(self, records: list[tuple[str, Record]], change: Change) -> bool:
-        if not self._control or not records:
-            return False
-        filing = StepFiling(self._client, self._keys, self._control, change)
-        filing.add(records)
-        for segment in filing.harvest.segments[-_AUDITED_SEGMENTS:]:
-            self._on_record(as_record(segment))
-        return bool(filing.harvest.segments)
+        """Says whether any segment became whole. A policy of answers has no use for steps."""
+        return False
 
-    def _expire_episodes(self, config: ControlConfig, now_ms: int) -> bool:
-        filing = StepFiling(self._client, self._keys, config, change := Change())
-        filing.expire(now_ms)
-        if change.commands:
-            self._apply(change)
-        return bool(filing.harvest.segments)
+    def _expire_episodes(self, now_ms: int) -> bool:
+        """Of steps. Says whether any segment became whole."""
+        return False
 
     def _records_in(self, entries: Entries, change: Change) -> tuple[list[tuple[str, Record]], Entries]:
         """Also gives the entries that are done with once those are filed."""

@@ -2,7 +2,7 @@
 
 import json
 
-from liveloop_core.config import ControlConfig, PolicyConfig
+from liveloop_core.config import PolicyConfig
 from liveloop_core.log.ledger import lifetime_ms
 from liveloop_core.log.steps import holds_steps
 from liveloop_core.privacy.erasing import records_in
@@ -11,7 +11,6 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 
 _RECENT_INFERENCES = 500
-_RECENT_BATCHES = 4  # of steps, which come so fast that a shorter span might hold no update
 _ENTRIES_PER_READ, _READS_PER_SWEEP = 64, 256
 _ROUND_MS = 600_000  # after which the sweep looks again at what it has had to leave
 
@@ -19,9 +18,9 @@ Position = tuple[int, int]
 
 
 class Retention:
-    def __init__(self, lease: Lease, config: PolicyConfig) -> None:
+    def __init__(self, lease: Lease, config: PolicyConfig, min_recent: int = 0) -> None:
         self._lease, self._client, self._keys, self._config = lease, lease.client, lease.keys, config
-        self._is_control = isinstance(config, ControlConfig)
+        self._recent = max(_RECENT_INFERENCES, min_recent)
         self._swept, self._rested_ms = b"-", 0
 
     def tidy(self, now_ms: int) -> None:
@@ -31,8 +30,7 @@ class Retention:
         wanted = min([oldest, *self._unfinished(keys.records)])
         change.add("XTRIM", keys.records, "MINID", _entry(min([wanted, *held])))
         change.add("XTRIM", keys.rewards, "MINID", _entry(min([oldest, *self._unfinished(keys.rewards)])))
-        if self._is_control:
-            change.add("XTRIM", keys.outcomes, "MINID", _entry(oldest))
+        change.add("XTRIM", keys.outcomes, "MINID", _entry(oldest))
         if held and held[0] < wanted:
             change.add_many("XDEL", keys.records, self._needless_before(wanted, now_ms))
         change.add("XTRIM", keys.set_aside, "MINID", max(0, now_ms - lifetime_ms(self._config)))
@@ -76,8 +74,7 @@ class Retention:
             name.decode(): int(count) for name, count in self._client.hgetall(self._keys.counts).items()
         }
         mark = self._client.hget(self._keys.marks, "new") or b"{}"
-        span = max(_RECENT_INFERENCES, _RECENT_BATCHES * self._config.train.batch_size * self._is_control)
-        if counts.get("logged", 0) - json.loads(mark).get("logged", 0) >= span:
+        if counts.get("logged", 0) - json.loads(mark).get("logged", 0) >= self._recent:
             change.add("HSET", self._keys.marks, "old", mark, "new", json.dumps(counts))
 
 

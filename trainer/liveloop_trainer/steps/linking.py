@@ -7,9 +7,9 @@ chain of confirmed steps: a whole episode, unless rows are missing.
 from collections.abc import Iterable
 
 from liveloop_core.log.outcomes import NO_REWARD, RETRIED
+from liveloop_core.log.step_rows import Row
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode
-from liveloop_trainer.join.cutting import Cutter
-from liveloop_trainer.join.step_rows import Row
+from liveloop_trainer.steps.cutting import Cutter
 
 MAX_TRIES = 16  # of one step
 MAX_EARLY_ROWS, MAX_EARLY_BYTES = 512, 8 << 20  # that wait for a gap before them to be filled

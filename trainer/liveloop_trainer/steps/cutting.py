@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from liveloop_core.config.train import ControlTrainConfig
+from liveloop_core.config import Segmentation
 from liveloop_core.log.outcomes import CUT_OFF, OVERRIDDEN, Outcomes
+from liveloop_core.log.step_rows import Layout, Row
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadySegment
-from liveloop_trainer.join.step_rows import Layout, Row
 
 MAX_EPISODE_STEPS = 4096  # of one that is trained on whole
 MAX_SEGMENT_BYTES = 32 << 20
@@ -33,13 +33,13 @@ class Cutter:
         name: str,
         stored: OpenEpisode,
         layout: Layout,
-        config: ControlTrainConfig,
+        segmentation: Segmentation,
         harvest: Harvest,
         unshelve: Callable[[str], bytes],
     ) -> None:
         self.layout, self.harvest, self.task = layout, harvest, stored.task
-        self._name, self._unshelve, self._keeps_whole = name, unshelve, config.algorithm == "hindsight"
-        wanted = MAX_EPISODE_STEPS if self._keeps_whole else config.segment_length
+        self._name, self._unshelve, self._keeps_whole = name, unshelve, segmentation.whole_episodes
+        wanted = MAX_EPISODE_STEPS if self._keeps_whole else segmentation.length
         self._limit = min(wanted, MAX_SEGMENT_BYTES // layout.size)
         self._length, self._version = stored.segment_length, stored.segment_version
         self._pieces, self._first_ms = [stored.segment_rows], stored.segment_ms

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from liveloop_core.log.dead_letters import UNREADABLE
 from liveloop_core.log.outcomes import OUTRUN, Outcomes
+from liveloop_core.log.step_rows import credited
 from liveloop_core.privacy.fence import WITHDRAWALS, Guards, fenced, wait_at_fence
 from liveloop_core.redis.connection import entry_position
 from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_trainer.batching.ready import read_group
-from liveloop_trainer.join.step_rows import credited
 
 _ENTRIES_PER_READ = 256
 

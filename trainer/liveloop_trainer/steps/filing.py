@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from liveloop_core.config import ControlConfig
+from liveloop_core.config import PolicyConfig, Segmentation
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, set_aside
 from liveloop_core.log.ledger import fate_count
 from liveloop_core.log.outcomes import INVALID
 from liveloop_core.log.returns import enter_returns
+from liveloop_core.log.step_rows import Layout, Row, layout_of, read_steps
 from liveloop_core.log.steps import count_inferences
 from liveloop_core.redis.commands import Argument
 from liveloop_core.redis.connection import Redis, entry_time_ms
@@ -16,9 +17,8 @@ from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_trainer.join.cutting import Cutter, Harvest
-from liveloop_trainer.join.episode import Episode
-from liveloop_trainer.join.step_rows import Layout, Row, layout_of, read_rows
+from liveloop_trainer.steps.cutting import Cutter, Harvest
+from liveloop_trainer.steps.linking import Episode
 
 MAX_OPEN_EPISODES = 1 << 18  # beyond it, those that would expire next do so at once
 
@@ -32,8 +32,11 @@ Arrival = tuple[Row, str, Layout]  # with its task
 class StepFiling:
     """Adds to one change: call `add` or `expire`, once."""
 
-    def __init__(self, client: Redis, keys: Keys, config: ControlConfig, change: Change) -> None:
+    def __init__(
+        self, client: Redis, keys: Keys, config: PolicyConfig, segmentation: Segmentation, change: Change
+    ) -> None:
         self.harvest = Harvest()
+        self._segmentation = segmentation
         self._client, self._keys, self._config, self._change = client, keys, config, change
 
     def add(self, records: Sequence[tuple[str, Record]]) -> None:
@@ -73,13 +76,12 @@ class StepFiling:
         for entry, record in records:
             self._change.add("PEXPIRE", self._keys.inference(record.id), lifetime_ms)
             try:
-                layout, rows = read_rows(record)
+                layout, names, tasks, rows = read_steps(record)
             except ValueError as error:
                 set_aside(self._change, self._keys, "record", record.id, error)
                 self._change.add("HINCRBY", self._keys.counts, fate_count(INVALID), count_inferences(record))
                 continue
-            names = list(record.control.episode_ids)
-            for name, task, row in zip(names, record.control.tasks or [""] * len(rows), rows, strict=True):
+            for name, task, row in zip(names, tasks, rows, strict=True):
                 arrivals[name].append((row, task, layout))
             heard_ms |= dict.fromkeys(names, entry_time_ms(entry))
         arrivals.pop("", None)  # rows that were deleted
@@ -104,7 +106,7 @@ class StepFiling:
         return stored
 
     def _open(self, name: str, stored: OpenEpisode, layout: Layout) -> Episode:
-        return Episode(stored, Cutter(name, stored, layout, self._config.train, self.harvest, self._unshelve))
+        return Episode(stored, Cutter(name, stored, layout, self._segmentation, self.harvest, self._unshelve))
 
     def _advance(self, name: str, episode: Episode, arrivals: list[Arrival]) -> OpenEpisode:
         cutter = episode.cutter

@@ -1,0 +1,178 @@
+"""Steps as rows of one numpy record type, which is how they are served, logged, joined and scored.
+
+A family chooses its own columns. The log needs only those of `_REQUIRED`, and carries the rest as bytes.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+from google.protobuf.message import DecodeError
+
+from liveloop_proto.v1.ledger_pb2 import ReadySegment
+from liveloop_proto.v1.record_pb2 import Column, ControlInput, EpisodeEnd, Output, Record
+
+Steps = npt.NDArray[np.void]
+
+# In the order of `Row`.
+_LINKED_BY = {
+    "attempt": "<u8",
+    "follows": "<u8",
+    "reward": "<f8",
+    "step": "<u4",
+    "version": "<u4",
+    "terminated": "|b1",
+    "truncated": "|b1",
+    "overridden": "|b1",
+    "deterministic": "|b1",
+}
+_REQUIRED = _LINKED_BY | {"logprob": "<f4", "value": "<f4"}
+
+
+def describe(kind: np.dtype[np.void]) -> list[Column]:
+    return [Column(name=name, dtype=kind[name].base.str, shape=kind[name].shape) for name in kind.names or ()]
+
+
+def pack(steps: Steps) -> ControlInput:
+    return ControlInput(columns=describe(steps.dtype), rows=steps.tobytes())
+
+
+def unpack(packed: ControlInput) -> Steps:
+    """Read-only. Raises ValueError or TypeError if it is damaged."""
+    kind = np.dtype([(column.name, column.dtype, tuple(column.shape)) for column in packed.columns])
+    return np.frombuffer(packed.rows, kind)
+
+
+def segment_record(steps: Steps) -> Record:
+    """Of consecutive rows of an episode. The last brings only a reward and a value, or the episode's end."""
+    taken = steps[:-1]
+    following = steps[1:]
+    output = Output(
+        logprobs=taken["logprob"].tolist(),
+        values=steps["value"].tolist(),
+        delivered=len(taken),
+        rewards=following["reward"].tolist(),
+        uncredited=np.flatnonzero(following["overridden"] | taken["deterministic"]).tolist(),
+    )
+    versions = taken["version"].tolist()
+    for start, version in enumerate(versions):
+        if not start or version != versions[start - 1]:
+            output.spans.add(start=start, version=version)
+    record = Record(version=versions[0], dtype="float32", control=pack(steps), outputs=[output])
+    record.context.step = int(steps["step"][0])
+    if steps["terminated"][-1]:
+        record.context.episode_end = EpisodeEnd.EPISODE_END_TERMINATED
+    elif steps["truncated"][-1]:
+        record.context.episode_end = EpisodeEnd.EPISODE_END_TRUNCATED
+    return record
+
+
+class Row(NamedTuple):
+    """One try at a step, as the join handles it: a few fields, and the whole row as bytes."""
+
+    attempt: int  # names this try
+    follows: int  # the try at the step before that the caller went on from; 0 if it did not say
+    reward: float  # for the action before
+    step: int
+    version: int
+    terminated: bool
+    truncated: bool
+    overridden: bool  # the caller replaced the action before
+    deterministic: bool
+    data: bytes
+    created_ms: int
+
+    @property
+    def ends(self) -> bool:
+        return self.terminated or self.truncated
+
+
+class Layout:
+    """How to read rows that have these columns."""
+
+    def __init__(self, columns: bytes) -> None:
+        """Raises ValueError unless these are the columns of steps."""
+        try:
+            described = ControlInput.FromString(columns)
+            kind = unpack(described).dtype
+            fields: Mapping[str, Any] = kind.fields or {}
+            fits = all(fields[name][0] == dtype for name, dtype in _REQUIRED.items())
+        except (DecodeError, KeyError, TypeError, SyntaxError) as error:
+            raise ValueError(f"its columns cannot be read: {error!r}") from None
+        is_numeric = all(field[0].base.kind in "biuf" for field in fields.values())
+        if not fits or not is_numeric or describe(kind) != list(described.columns):
+            raise ValueError("its columns are not those of steps")
+        self.columns = columns
+        self.size = kind.itemsize
+        self._kind = kind
+        # `data` overlaps all the other fields, so that one `tolist` gives a row both ways.
+        self._view = np.dtype(
+            {
+                "names": [*_LINKED_BY, "data"],
+                "formats": [*_LINKED_BY.values(), f"V{self.size}"],
+                "offsets": [*(fields[name][1] for name in _LINKED_BY), 0],
+            }
+        )
+
+    def array(self, data: bytes) -> Steps:
+        return np.frombuffer(data, self._kind)
+
+    def rows(self, data: bytes, created_ms: list[int]) -> list[Row]:
+        """Raises ValueError unless there is one for each time."""
+        found = np.frombuffer(data, self._view).tolist()
+        return [Row._make((*fields, time)) for fields, time in zip(found, created_ms, strict=True)]
+
+    def sampled(self, data: bytes) -> tuple[list[int], list[int]]:
+        """The attempts of a segment's sampled actions: those that were executed, and those overridden."""
+        rows = self.array(data)
+        attempts = rows["attempt"][:-1]
+        is_sampled = ~rows["deterministic"][:-1]
+        was_overridden = rows["overridden"][1:]
+        return attempts[is_sampled & ~was_overridden].tolist(), attempts[is_sampled & was_overridden].tolist()
+
+
+layout_of = lru_cache(maxsize=16)(Layout)
+
+
+class LoggedSteps(NamedTuple):
+    """The steps of many episodes that a server logged together. The lists are in the same order."""
+
+    layout: Layout
+    episode_ids: list[str]  # empty for a row that was deleted, which is all zeros
+    tasks: list[str]
+    rows: list[Row]
+
+
+def read_steps(record: Record) -> LoggedSteps:
+    """Raises ValueError if it is damaged."""
+    packed = record.control
+    layout = layout_of(ControlInput(columns=packed.columns).SerializeToString())
+    names = list(packed.episode_ids)
+    rows = layout.rows(packed.rows, [record.created_ms] * len(names))
+    tasks = list(packed.tasks) or [""] * len(names)
+    is_named = all(names) or all(name or not row.attempt for name, row in zip(names, rows, strict=True))
+    if not is_named or len(tasks) != len(names):
+        raise ValueError("its episodes and tasks do not match up")
+    return LoggedSteps(layout, names, tasks, rows)
+
+
+def segment_rows(segment: ReadySegment) -> Steps:
+    return layout_of(segment.columns).array(segment.rows)
+
+
+def credited(segment: ReadySegment) -> list[int]:
+    """The attempts of the steps that await the segment's fate."""
+    executed, _ = layout_of(segment.columns).sampled(segment.rows)
+    return executed
+
+
+def as_record(segment: ReadySegment) -> Record:
+    rows = segment_rows(segment)
+    record = segment_record(rows)
+    record.id = f"{segment.episode_id}/{record.context.step}/{int(rows['attempt'][0]):016x}"
+    record.context.episode_id = segment.episode_id
+    record.context.task = segment.task
+    record.created_ms = segment.first_ms
+    return record
