@@ -9,7 +9,13 @@ from liveloop_cli import heap, startup
 from liveloop_core.config import Config
 from liveloop_core.gates.evaluation_sets import require_evaluation_sets
 from liveloop_core.graders.functions import require_functions
-from liveloop_core.redis.connection import Redis, connect, unsafe_settings, without_password
+from liveloop_core.redis.connection import (
+    Redis,
+    connect,
+    require_reachable,
+    unsafe_settings,
+    without_password,
+)
 from liveloop_core.redis.errors import RedisError
 from liveloop_core.versions.store import Store
 from liveloop_core.versions.webhooks import require_webhooks
@@ -87,9 +93,10 @@ def _trainer_metrics(arguments: Namespace, config: Config, client: Redis) -> Ite
 
 
 def _connect(arguments: Namespace) -> Redis:
-    client = connect(url := startup.redis_url(arguments))
+    url = startup.redis_url(arguments)
+    client = connect(url)
     try:
-        client.ping()
+        require_reachable(client)
         for risk in unsafe_settings(client):
             logger.warning("%s", risk)
     except RedisError as error:

@@ -15,7 +15,7 @@ from liveloop_cli.embedded_redis import EmbeddedRedis
 from liveloop_cli.main import REFUSED
 from liveloop_cli.supervisor import Child, Supervisor
 from liveloop_core.errors import ConfigError
-from liveloop_core.redis.connection import connect
+from liveloop_core.redis.connection import connect, require_reachable
 from liveloop_core.redis.errors import RedisError
 from liveloop_server.access import Access
 from liveloop_server.tls import Tls
@@ -92,7 +92,7 @@ def _wait_for_redis(child: Child, embedded: EmbeddedRedis, stop: threading.Event
     with connect(embedded.url) as client:
         while not stop.is_set():
             with suppress(RedisError):
-                client.ping()
+                require_reachable(client)
                 return
             if child.exit_status is not None:
                 raise ConfigError(f"Redis could not start: see {embedded.folder / 'redis.log'}")

@@ -4,13 +4,11 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, replace
-from typing import Any, Literal
+from typing import Any
 
 from liveloop_core.errors import InvalidRequest
 from liveloop_core.graders.grading import failed_count, graded_count, last_failures, ungraded_requests
-from liveloop_core.log.events import read_events
-from liveloop_core.log.returns import describe_returns
-from liveloop_core.redis.keys import Keys
+from liveloop_core.log.queries import EventKind
 from liveloop_core.versions.publishing import blobs_of
 from liveloop_core.versions.workflows import stage_versions
 from liveloop_proto.v1.version_pb2 import Manifest
@@ -21,11 +19,11 @@ from liveloop_server.release.progress import describe_holdback, describe_trial
 from liveloop_server.service import Service
 
 Json = dict[str, Any]
-Stream = Literal["events", "history", "decisions"]
 
 MAX_VERSIONS_LISTED = 1000
-MAX_EVENTS_LISTED, DEFAULT_EVENTS_LISTED = 1000, 100
-_SET_ASIDE_LISTED = 10
+MAX_EVENTS_LISTED = 1000
+DEFAULT_EVENTS_LISTED = 100
+_DEAD_LETTERS_LISTED = 10
 
 
 def status(service: Service, name: str) -> Json:
@@ -35,9 +33,11 @@ def status(service: Service, name: str) -> Json:
     # Before the books, so that a request which moves on in between is counted twice, and not missed.
     ungraded = ungraded_requests(policy.client, policy.name) if rewards.graders else 0
     evidence = _evidence(service, policy)
-    books, release = evidence.books, evidence.release
+    books = evidence.books
+    release = evidence.release
     serving = release.version if policy.versions.live is None else policy.versions.live
-    manifest, trial = policy.registry.manifest(serving), describe_trial(policy, release)
+    manifest = policy.registry.manifest(serving)
+    trial = describe_trial(policy, release)
     return {
         "policy": policy.name,
         "version": serving,
@@ -76,7 +76,7 @@ def status(service: Service, name: str) -> Json:
         "last_audit": evidence.audit,
         "set_aside": {
             "count": books.counts["set_aside"],
-            "latest": read_events(policy.client, Keys(policy.name).set_aside, _SET_ASIDE_LISTED),
+            "latest": policy.queries.dead_letters(_DEAD_LETTERS_LISTED),
         },
         "diagnosis": diagnose(replace(evidence, trial=trial)),
     }
@@ -102,20 +102,21 @@ def versions(policy: Policy, limit: int = MAX_VERSIONS_LISTED, before: int | Non
 
 
 def events(
-    policy: Policy, kind: Stream, limit: int = DEFAULT_EVENTS_LISTED, after: str | None = None
+    policy: Policy, kind: EventKind, limit: int = DEFAULT_EVENTS_LISTED, after: str | None = None
 ) -> Json:
     if not 1 <= limit <= MAX_EVENTS_LISTED:
         raise InvalidRequest(f"limit must be from 1 to {MAX_EVENTS_LISTED}", param="limit")
     if after is not None and not re.fullmatch(r"[0-9]{1,19}(-[0-9]{1,19})?", after):
         raise InvalidRequest("after must be the id of an event, or 0 for the oldest", param="after")
-    return {kind: read_events(policy.client, getattr(Keys(policy.name), kind), limit, after)}
+    return {kind: policy.queries.events(kind, limit, after)}
 
 
 def _evidence(service: Service, policy: Policy) -> Evidence:
     # The books first, so that the release and the reports hold whatever they count as trained.
     books = policy.ledger.books()
     stages = {name: _evidence(service, stage) for name, stage in policy.stages.items()}
-    release, reports = policy.registry.release(), policy.ledger.reports()
+    release = policy.registry.release()
+    reports = policy.ledger.reports()
     return Evidence(
         config=policy.config,
         books=books,
@@ -127,9 +128,7 @@ def _evidence(service: Service, policy: Policy) -> Evidence:
         audit=reports.get("audit") or _newest(own.audit for own in stages.values()),
         log_trouble=service.outbox.trouble(),
         grader_failures=last_failures(policy.config.rewards, reports),
-        episodes=describe_returns(policy.client, Keys(policy.name))
-        if isinstance(policy, ControlPolicy)
-        else None,
+        episodes=policy.queries.episode_returns() if isinstance(policy, ControlPolicy) else None,
         stages=stages,
     )
 

@@ -6,14 +6,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from liveloop_core.config import ReleaseConfig
 from liveloop_core.errors import BadVersion, ConfigError, LiveloopError, NotFound
 from liveloop_core.gates.canary.arms import Split
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import RedisError
-from liveloop_core.redis.keys import Keys
+from liveloop_core.versions.announcements import WaitForAnnouncement, release_announcements
 from liveloop_core.versions.registry import Registry, Transition
 from liveloop_core.versions.replicas import HEARTBEAT_SECONDS, Replica, Replicas
 from liveloop_policies.critic import CRITIC
@@ -165,13 +164,12 @@ class Follower:
         reported = ""
         while not self._stop.is_set():
             try:
-                with self._client.pubsub(ignore_subscribe_messages=True) as announcements:
-                    instances = (self._registry.instance, *self._watched)
-                    announcements.subscribe(*(Keys(name).release for name in instances))
+                instances = (self._registry.instance, *self._watched)
+                with release_announcements(self._client, instances) as announced:
                     self._open()
                     while not self._stop.is_set():
                         # An announcement makes the swap prompt; looking anyway makes it certain.
-                        self.sync(retry=self._wait_for(announcements))
+                        self.sync(retry=self._wait_for(announced))
                         reported = ""
             except Exception as error:  # whatever it was, the replica serves on and must go on following
                 if str(error) != reported:
@@ -182,11 +180,11 @@ class Follower:
                 reported = str(error)
                 self._stop.wait(HEARTBEAT_SECONDS / 2)
 
-    def _wait_for(self, announcements: Any) -> bool:
+    def _wait_for(self, announced: WaitForAnnouncement) -> bool:
         """For a heartbeat, in slices, so that a replica that stops is not kept waiting."""
         deadline = time.monotonic() + HEARTBEAT_SECONDS
         while not self._stop.is_set() and time.monotonic() < deadline:
-            if announcements.get_message(timeout=_SLICE_SECONDS):
+            if announced(_SLICE_SECONDS):
                 return True
         return False
 

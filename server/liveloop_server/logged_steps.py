@@ -8,8 +8,7 @@ import numpy.typing as npt
 
 from liveloop_core.log import step_rows
 from liveloop_core.log.ids import InferenceId
-from liveloop_core.log.outcomes import Outcome, find_outcome
-from liveloop_core.redis.keys import Keys
+from liveloop_core.log.outcomes import Outcome
 from liveloop_policies.control.spaces import Flat, Spaces
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.control.policy import ControlPolicy
@@ -34,7 +33,7 @@ def look_up_step(policy: ControlPolicy, step_id: InferenceId) -> Json | None:
     if ending:  # it was given no action, so it is no inference
         return shown | dict.fromkeys([*action, *asdict(Outcome())])
     logged_ms, is_greedy = policy.ledger.logged_ms(record_id) or 0, bool(row["deterministic"])
-    outcome = find_outcome(policy.client, Keys(policy.name), int(row["attempt"]), logged_ms, is_greedy)
+    outcome = policy.queries.step_outcome(int(row["attempt"]), logged_ms, is_greedy)
     return shown | action | asdict(outcome)
 
 

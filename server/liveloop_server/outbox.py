@@ -16,7 +16,7 @@ from typing import Any
 from liveloop_core.errors import Overloaded, Unavailable
 from liveloop_core.log.steps import count_inferences, holds_steps
 from liveloop_core.log.writer import Log, Verdict
-from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.connection import Redis, require_reachable
 from liveloop_core.redis.errors import RedisError
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.spool import Item, Spool
@@ -188,7 +188,8 @@ class Outbox:
         if items := self._spool.oldest(_ITEMS_PER_WRITE):
             self._log.append(list(items.values()))
             self._spool.remove_through(max(items))
-        if self._redis_is_down and self._client.ping():
+        if self._redis_is_down:
+            require_reachable(self._client)
             logger.info("Redis is back, and the spool is replayed")
             self._redis_is_down = False
         with self._lost_lock:

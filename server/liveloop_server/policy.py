@@ -6,6 +6,7 @@ from pathlib import Path
 
 from liveloop_core.config import AnyPolicy
 from liveloop_core.log.ledger import Ledger
+from liveloop_core.log.queries import LogQueries
 from liveloop_core.redis.connection import Redis
 from liveloop_core.units import now_ms
 from liveloop_core.versions.registry import Registry
@@ -32,10 +33,15 @@ class Policy:
     """What every family has: its versions, and its books."""
 
     def __init__(self, name: str, config: AnyPolicy, sampler: VersionHost, around: Surroundings) -> None:
-        self.name, self.config, self.sampler, self.folder = name, config, sampler, around.folder
-        self.registry = Registry(around.client, around.store, name)
+        self.name = name
+        self.config = config
+        self.sampler = sampler
+        self.folder = around.folder
         self.client = around.client
-        self.ledger, self.replicas = Ledger(around.client, name), Replicas(around.client, name)
+        self.registry = Registry(around.client, around.store, name)
+        self.ledger = Ledger(around.client, name)
+        self.queries = LogQueries(around.client, name)
+        self.replicas = Replicas(around.client, name)
         self.versions = Versions(sampler, self.registry, config)
         self.follower = Follower(
             around.replica_id, around.client, self.registry, sampler, self.versions, config.own_release

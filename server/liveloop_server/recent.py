@@ -2,18 +2,13 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
-from liveloop_core.formats import decode
-from liveloop_core.log.dead_letters import UNREADABLE
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ledger import ChoiceState
 from liveloop_core.log.steps import holds_steps
-from liveloop_core.privacy.tombstones import Tombstones
-from liveloop_core.redis.keys import Keys
-from liveloop_proto.v1.record_pb2 import Output, Record, RecordBatch
+from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_server.admin import Json
 from liveloop_server.control.policy import ControlPolicy
 from liveloop_server.inferences import heading
@@ -24,7 +19,7 @@ from liveloop_server.service import Service
 
 MAX_CHARACTERS, MAX_TOKENS, MAX_CHOICES = 2000, 1000, 4
 MAX_BYTES_READ = 16 << 20  # of records, after which a list ends early
-_MAX_ENTRIES_READ, _ENTRIES_PER_READ = 400, 4
+_MAX_ENTRIES_READ = 400
 _CUT = "\u2026"
 
 
@@ -49,28 +44,18 @@ def _output(policy: Policy) -> str:
 
 
 def _newest(policy: Policy) -> Iterator[tuple[Record, InferenceId]]:
-    for record in _newest_records(policy):
-        if not (own := InferenceId.parse(record.id)):
+    for record in policy.queries.newest_records(_MAX_ENTRIES_READ):
+        own = InferenceId.parse(record.id)
+        if not own:
             continue
-        # What came after its deletion is in the log until the trainer drops it.
-        tombstones = Tombstones.of(policy.client, Keys(policy.name), [record])
+        tombstones = policy.queries.tombstones([record])
         if not holds_steps(record) and not tombstones.cover(record):
             yield record, own
         deleted = set(tombstones.rows(record))
-        for row in reversed(range(len(episodes := record.control.episode_ids))):
+        episodes = record.control.episode_ids
+        for row in reversed(range(len(episodes))):
             if episodes[row] and row not in deleted:
                 yield record, replace(own, choices=1, nonce=own.nonce[:6] + row.to_bytes(2))
-
-
-def _newest_records(policy: Policy) -> Iterator[Record]:
-    end = b"+"
-    for _ in range(_MAX_ENTRIES_READ // _ENTRIES_PER_READ):
-        if not (entries := policy.client.xrevrange(Keys(policy.name).records, end, count=_ENTRIES_PER_READ)):
-            return
-        end = b"(" + entries[-1][0]
-        for _, fields in entries:
-            with suppress(*UNREADABLE):  # the trainer reports an entry that is damaged
-                yield from reversed(decode(RecordBatch, fields[b"batch"]).records)
 
 
 def _generation(policy: Policy, record: Record) -> Json | None:

@@ -17,6 +17,7 @@ __all__ = [
     "connect",
     "entry_position",
     "entry_time_ms",
+    "require_reachable",
     "server_time_ms",
     "unsafe_settings",
     "without_password",
@@ -38,6 +39,11 @@ def connect(url: str) -> Redis:
     client = cast(Redis, connected)
     client.wait_replicas = parsed.wait_replicas
     return client
+
+
+def require_reachable(client: Redis) -> None:
+    """Raises RedisError unless Redis answers."""
+    client.ping()
 
 
 def unsafe_settings(client: Redis) -> list[str]:

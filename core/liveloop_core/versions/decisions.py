@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from liveloop_core.formats import FORMAT
-from liveloop_core.log.events import add_event
+from liveloop_core.log.events import add_event, read_events
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 
@@ -41,3 +42,17 @@ class Decision:
         subject = instance if self.version is None else f"{instance}@{self.version}"
         reason = f": {self.reason}" if self.reason else ""
         return f"{subject} {self.action.replace('_', ' ')} ({self.by}){reason}"
+
+
+def next_unnotified(lease: Lease, since_ms: int) -> Json | None:
+    """The oldest decision that the webhook has not had. A new webhook gets none from before `since_ms`."""
+    last = (lease.client.get(lease.keys.notified) or b"").decode()
+    if not last:
+        last = str(since_ms)
+        mark_notified(lease, last)
+    found = read_events(lease.client, lease.keys.decisions, 1, after=last)
+    return found[0] if found else None
+
+
+def mark_notified(lease: Lease, decision_id: str) -> None:
+    lease.apply(Change(commands=[("SET", lease.keys.notified, decision_id)]))

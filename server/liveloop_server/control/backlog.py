@@ -4,9 +4,8 @@ import asyncio
 import time
 from typing import NamedTuple
 
-from liveloop_core.redis.connection import Redis
+from liveloop_core.log.queries import LogQueries
 from liveloop_core.redis.errors import RedisError
-from liveloop_core.redis.keys import RECORDS_GROUP, Keys
 
 _REFRESH_SECONDS = 0.025
 _SILENCE_SECONDS = 1.0
@@ -21,9 +20,10 @@ class Backlog:
     """Steps that wait only for the trainer. Those that wait for a reward, or for their episode to go on, are
     left out: a caller that paused for them would never start again."""
 
-    def __init__(self, client: Redis, instance: str) -> None:
-        self._client, self._keys = client, Keys(instance)
-        self._sent, self._record_size = 0, 1.0
+    def __init__(self, queries: LogQueries) -> None:
+        self._queries = queries
+        self._sent = 0
+        self._record_size = 1.0  # a running mean, in steps
         self._reading: _Reading | None = None
         self._refresh: asyncio.Future[None] | None = None
         self._asked_at = 0.0
@@ -45,18 +45,12 @@ class Backlog:
         return reading.steps + self._sent - reading.sent if reading else None
 
     def _read(self) -> None:
-        keys, sent = self._keys, self._sent
+        sent = self._sent
         try:
-            pipeline = self._client.pipeline().exists(keys.lease).hget(keys.counts, "ready")
-            is_training, ready, groups = pipeline.xinfo_groups(keys.records).execute(raise_on_error=False)
+            backlog = self._queries.trainer_backlog()
         except RedisError:
-            is_training = False
-        if not is_training:
+            backlog = None
+        if backlog is None:
             self._reading = None
             return
-        unjoined = sum(
-            (group.get("lag") or 0) + group["pending"]
-            for group in (groups if isinstance(groups, list) else [])  # an error until there is a stream
-            if group["name"] == RECORDS_GROUP.encode()
-        )
-        self._reading = _Reading(max(0, int(ready or 0)) + round(unjoined * self._record_size), sent)
+        self._reading = _Reading(backlog.ready + round(backlog.unjoined_records * self._record_size), sent)

@@ -49,7 +49,7 @@ class ControlPolicy(Policy):
         self.fields, self._states = Fields(config, sampler.spaces), States(name, sampler)
         step_bytes = sampler.row_type.itemsize + self._states.contents.itemsize
         self.max_steps = max(1, min(MAX_STEPS, MAX_BATCH_BYTES // step_bytes, config.max_queue))
-        self._backlog = Backlog(around.client, name)
+        self._backlog = Backlog(self.queries)
         self._acting = Acting(name, sampler, self._states, self._log)
         self._batcher = Batcher(self._run, self.max_steps, config.max_queue)
 

@@ -1,7 +1,6 @@
 """Video jobs. The replica that runs one copies its state to Redis, so that any other can answer for it."""
 
 import asyncio
-import json
 import logging
 import time
 from collections import OrderedDict
@@ -11,10 +10,10 @@ from typing import Any
 from google.protobuf.json_format import MessageToDict
 
 from liveloop_core.errors import BadVersion, Conflict, InvalidRequest, NotFound, Unavailable
-from liveloop_core.formats import FORMAT, require_known
+from liveloop_core.formats import FORMAT
 from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.jobs import SharedJobs
 from liveloop_core.redis.errors import RedisError
-from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1.tensor_pb2 import Blob
 from liveloop_server.media.making import Making
 from liveloop_server.media.policy import MediaPolicy
@@ -98,8 +97,7 @@ class VideoJobs:
             job.end("cancelled")
             await asyncio.wait([task])
         elif (await self._state(video_id))["status"] in _UNDER_WAY:
-            policy = self._policy_of(video_id)
-            await asyncio.to_thread(policy.client.hset, Keys(policy.name).job(video_id), "cancel", 1)
+            await asyncio.to_thread(self._shared_jobs(video_id).ask_to_cancel, video_id)
             while (await self._state(video_id))["status"] in _UNDER_WAY:
                 await asyncio.sleep(_SHARE_SECONDS / 4)
         return await self.get(video_id)
@@ -155,13 +153,11 @@ class VideoJobs:
 
     async def _share(self, state: Json) -> bool | None:
         """Says whether another replica was asked to cancel the job. None: Redis did not take the state."""
-        policy = self._policy_of(state["id"])
-        key, pipeline = Keys(policy.name).job(state["id"]), policy.client.pipeline()
-        pipeline.hset(key, "state", json.dumps(state))
-        pipeline.pexpire(key, int(max(policy.lifetime, 2 * _SILENT_SECONDS) * 1000)).hexists(key, "cancel")
+        video_id = state["id"]
+        lifetime = max(self._policy_of(video_id).lifetime, 2 * _SILENT_SECONDS)
         with suppress(RedisError):
             if not self._service.outbox.trouble():
-                return bool((await asyncio.to_thread(pipeline.execute))[-1])
+                return await asyncio.to_thread(self._shared_jobs(video_id).share, video_id, state, lifetime)
         return None
 
     async def _catch_up(self) -> None:
@@ -181,17 +177,17 @@ class VideoJobs:
             job = self._running[video_id][0]
             # Its end shows once it is logged, so that a reward or a look-up that follows finds the record.
             return job.state() | ({"status": "in_progress"} if job.ending else {})
-        policy = self._policy_of(video_id)
-        if not (
-            text := await asyncio.to_thread(policy.client.hget, Keys(policy.name).job(video_id), "state")
-        ):
+        state = await asyncio.to_thread(self._shared_jobs(video_id).state, video_id)
+        if state is None:
             raise _unknown()
-        state: Json = json.loads(text)
-        require_known("a video job", state["format"])
         if state["status"] in _UNDER_WAY and time.time() - state["seen_at"] > _SILENT_SECONDS:
             error = {"code": "unavailable", "message": "its replica no longer answers; send it again"}
             return state | {"status": "failed", "error": error}
         return state
+
+    def _shared_jobs(self, video_id: str) -> SharedJobs:
+        policy = self._policy_of(video_id)
+        return SharedJobs(policy.client, policy.name)
 
     def _policy_of(self, video_id: str) -> MediaPolicy:
         parsed = InferenceId.parse(video_id)

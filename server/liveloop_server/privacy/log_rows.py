@@ -14,10 +14,6 @@ from liveloop_core.log import step_rows
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ledger import GREEDY, TRAINED, WAITING, ChoiceState
 from liveloop_core.log.steps import holds_steps
-from liveloop_core.privacy.erasing import records_in
-from liveloop_core.privacy.tombstones import Tombstones
-from liveloop_core.redis.keys import Keys
-from liveloop_core.redis.streams import Cursor, salvage, served_since
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_server.admin import Json
@@ -62,14 +58,11 @@ _SIGN = 1 << 63  # SQLite's integers are signed
 
 def log_rows(policy: Policy, scratch: Path, since_ms: int | None, until_ms: int | None) -> Iterator[Json]:
     """What was served from `since_ms` on and before `until_ms`, in the order of the log."""
-    client, keys, start = policy.client, Keys(policy.name), served_since(since_ms or 0)
-    first_ms, end_ms = since_ms or 0, math.inf if until_ms is None else until_ms
-    with closing(_Outcomes(scratch, Cursor(client, keys.outcomes, start))) as outcomes:
-        for page in Cursor(client, keys.records, start).pages():
-            records = [
-                r for _, fields in page for r in records_in(fields) if first_ms <= r.created_ms < end_ms
-            ]
-            tombstones = Tombstones.of(client, keys, records)
+    first_ms = since_ms or 0
+    end_ms = math.inf if until_ms is None else until_ms
+    with closing(_Outcomes(scratch, policy.queries.step_outcomes(first_ms))) as outcomes:
+        for records in policy.queries.record_pages(first_ms, end_ms):
+            tombstones = policy.queries.tombstones(records)
             for record, states in policy.ledger.states_of(records, policy.config.rewards):
                 rows: Iterable[Json] = ()
                 if holds_steps(record):
@@ -158,15 +151,14 @@ def _numbers(values: Iterable[float]) -> list[float | None]:
 class _Outcomes:
     """The steps' rewards and fates, which are logged apart from them and are too many for memory."""
 
-    def __init__(self, path: Path, stream: Cursor) -> None:
+    def __init__(self, path: Path, notes: Iterable[StepOutcomes]) -> None:
         self._database = database = sqlite3.connect(path)
         database.executescript("""
             PRAGMA journal_mode = OFF;
             PRAGMA synchronous = OFF;
             CREATE TABLE steps (attempt INTEGER PRIMARY KEY, reward REAL, fate TEXT, version INTEGER);
         """)
-        for _, fields in stream:
-            note = salvage(StepOutcomes, fields.get(b"outcomes"))
+        for note in notes:
             database.executemany(
                 "INSERT INTO steps (attempt, reward) VALUES (?, ?) "
                 "ON CONFLICT (attempt) DO UPDATE SET reward = excluded.reward",

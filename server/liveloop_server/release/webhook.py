@@ -6,11 +6,8 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from liveloop_core.log.events import read_events
-from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
-from liveloop_core.redis.transaction import Change
-from liveloop_core.versions.decisions import Json
+from liveloop_core.versions.decisions import Json, mark_notified, next_unnotified
 from liveloop_server.policy import Policy
 
 logger = logging.getLogger(__name__)
@@ -21,30 +18,27 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 class Webhook:
     def __init__(self, policy: Policy, url: str) -> None:
-        self._policy, self._keys, self._url = policy, Keys(policy.name), url
-        self._pause, self._retry_at = _FIRST_PAUSE, 0.0
+        self._policy = policy
+        self._url = url
+        self._pause = _FIRST_PAUSE
+        self._retry_at = 0.0
 
     def step(self, lease: Lease) -> bool:
         """Says whether a decision was dealt with."""
-        client = self._policy.client
         if time.monotonic() < self._retry_at:
             return False
-        if not (last := client.get(self._keys.notified)):  # a new webhook gets no old news
-            self._note(last := b"%d" % self._policy.started_ms, lease)
-        for decision in read_events(client, self._keys.decisions, 1, last.decode()):
-            if trouble := self._post(decision):
-                logger.warning("the webhook of %s fails, and is tried again: %s", self._policy.name, trouble)
-                self._retry_at = time.monotonic() + self._pause
-                self._pause = min(2 * self._pause, _LONGEST_PAUSE)
-                return False
-            self._pause = _FIRST_PAUSE
-            self._note(decision["id"], lease)
-            return True
-        return False
-
-    def _note(self, last: str | bytes, lease: Lease) -> None:
-        """A full Redis would refuse a plain SET."""
-        lease.apply(Change(commands=[("SET", self._keys.notified, last)]))
+        decision = next_unnotified(lease, self._policy.started_ms)
+        if decision is None:
+            return False
+        trouble = self._post(decision)
+        if trouble:
+            logger.warning("the webhook of %s fails, and is tried again: %s", self._policy.name, trouble)
+            self._retry_at = time.monotonic() + self._pause
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+            return False
+        self._pause = _FIRST_PAUSE
+        mark_notified(lease, decision["id"])
+        return True
 
     def _post(self, decision: Json) -> str | None:
         """What went wrong, if another try may help. An error's own text could hold the URL."""

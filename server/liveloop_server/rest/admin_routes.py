@@ -8,8 +8,9 @@ from typing import Annotated, BinaryIO, get_args
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
+from liveloop_core.log.queries import EventKind
 from liveloop_server import admin, inferences, recent, transfer
-from liveloop_server.admin import DEFAULT_EVENTS_LISTED, MAX_EVENTS_LISTED, MAX_VERSIONS_LISTED, Json, Stream
+from liveloop_server.admin import DEFAULT_EVENTS_LISTED, MAX_EVENTS_LISTED, MAX_VERSIONS_LISTED, Json
 from liveloop_server.admin_requests import Delete, ExportLog, Promote, Recent, Reload, Rollback, Version
 from liveloop_server.privacy.deleting import delete
 from liveloop_server.privacy.exporting import export_log
@@ -39,7 +40,7 @@ def admin_routes(service: Service) -> APIRouter:
     ) -> Json:
         return admin.versions(service.find(policy), limit, before)
 
-    def list_stream(kind: Stream) -> None:
+    def list_stream(kind: EventKind) -> None:
         @router.get(f"/policies/{{policy:path}}/{kind}", name=kind)
         def events(
             policy: str,
@@ -48,7 +49,7 @@ def admin_routes(service: Service) -> APIRouter:
         ) -> Json:
             return admin.events(service.find(policy), kind, limit, after)
 
-    for kind in get_args(Stream):
+    for kind in get_args(EventKind):
         list_stream(kind)
 
     @router.get("/policies/{policy:path}/inferences")

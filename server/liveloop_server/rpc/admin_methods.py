@@ -10,9 +10,10 @@ from typing import Any, BinaryIO, TypeVar
 from google.protobuf.message import Message
 
 from liveloop_core.errors import InvalidRequest
+from liveloop_core.log.queries import EventKind
 from liveloop_proto.v1 import admin_pb2 as pb
 from liveloop_server import admin, inferences, recent, transfer
-from liveloop_server.admin import MAX_VERSIONS_LISTED, Stream
+from liveloop_server.admin import MAX_VERSIONS_LISTED
 from liveloop_server.admin_requests import Delete, ExportLog, Recent
 from liveloop_server.privacy.deleting import delete
 from liveloop_server.privacy.exporting import export_log
@@ -39,7 +40,7 @@ def admin_methods(service: Service) -> dict[str, Method]:
             raise InvalidRequest(f"limit must be from 1 to {MAX_VERSIONS_LISTED}", param="limit")
         return admin.versions(service.find(request.policy), limit, fields.get("before"))
 
-    def events(kind: Stream, request: pb.ListEventsRequest) -> Json:
+    def events(kind: EventKind, request: pb.ListEventsRequest) -> Json:
         return admin.events(service.find(request.policy), kind, **_options(request))
 
     def recent_inferences(request: pb.ListInferencesRequest) -> Json:

@@ -1,0 +1,93 @@
+"""What a server reads of an instance's log to show it to people. Nothing here writes."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
+
+from liveloop_core.formats import decode
+from liveloop_core.log.dead_letters import UNREADABLE
+from liveloop_core.log.events import read_events
+from liveloop_core.log.outcomes import Outcome, find_outcome
+from liveloop_core.log.returns import describe_returns
+from liveloop_core.privacy.erasing import records_in
+from liveloop_core.privacy.tombstones import Tombstones
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import RECORDS_GROUP, Keys
+from liveloop_core.redis.streams import Cursor, salvage, served_since
+from liveloop_proto.v1.ledger_pb2 import StepOutcomes
+from liveloop_proto.v1.record_pb2 import Record, RecordBatch
+
+EventKind = Literal["events", "history", "decisions"]
+
+_NEWEST_PER_READ = 4  # entries; one can hold 8 MiB
+
+
+class TrainerBacklog(NamedTuple):
+    ready: int  # inferences that wait for a batch
+    unjoined_records: int  # that the join has not finished with
+
+
+class LogQueries:
+    def __init__(self, client: Redis, instance: str) -> None:
+        self._client = client
+        self._keys = Keys(instance)
+
+    def events(self, kind: EventKind, limit: int, after: str | None = None) -> list[dict[str, Any]]:
+        """Oldest first: the next ones after an id, or else the newest."""
+        keys = self._keys
+        streams = {"events": keys.events, "history": keys.history, "decisions": keys.decisions}
+        return read_events(self._client, streams[kind], limit, after)
+
+    def dead_letters(self, limit: int) -> list[dict[str, Any]]:
+        """The newest, without their contents."""
+        return read_events(self._client, self._keys.set_aside, limit)
+
+    def newest_records(self, max_entries: int) -> Iterator[Record]:
+        """Newest first, and read only as far as they are asked for."""
+        end = b"+"
+        for _ in range(max_entries // _NEWEST_PER_READ):
+            entries = self._client.xrevrange(self._keys.records, end, count=_NEWEST_PER_READ)
+            if not entries:
+                return
+            end = b"(" + entries[-1][0]
+            for _, fields in entries:
+                with suppress(*UNREADABLE):  # the trainer reports an entry that is damaged
+                    yield from reversed(decode(RecordBatch, fields[b"batch"]).records)
+
+    def record_pages(self, since_ms: int, until_ms: float) -> Iterator[list[Record]]:
+        """What was served from `since_ms` on and before `until_ms`, in the order of the log."""
+        for page in Cursor(self._client, self._keys.records, served_since(since_ms)).pages():
+            records = (record for _, fields in page for record in records_in(fields))
+            yield [record for record in records if since_ms <= record.created_ms < until_ms]
+
+    def tombstones(self, records: Iterable[Record]) -> Tombstones:
+        """A record that arrives after its user's deletion is in the log until the trainer drops it."""
+        return Tombstones.of(self._client, self._keys, records)
+
+    def step_outcome(self, attempt: int, logged_ms: int, is_greedy: bool) -> Outcome:
+        return find_outcome(self._client, self._keys, attempt, logged_ms, is_greedy)
+
+    def step_outcomes(self, since_ms: int) -> Iterator[StepOutcomes]:
+        """All that may concern the steps served from that time on. A later one overrules an earlier."""
+        for _, fields in Cursor(self._client, self._keys.outcomes, served_since(since_ms)):
+            yield salvage(StepOutcomes, fields.get(b"outcomes"))
+
+    def episode_returns(self) -> dict[str, float | None]:
+        return describe_returns(self._client, self._keys)
+
+    def trainer_backlog(self) -> TrainerBacklog | None:
+        """None while no trainer runs. One round trip, since a replica asks many times a second."""
+        keys = self._keys
+        pipeline = self._client.pipeline()
+        pipeline.exists(keys.lease).hget(keys.counts, "ready").xinfo_groups(keys.records)
+        is_training, ready, groups = pipeline.execute(raise_on_error=False)
+        if not is_training:
+            return None
+        if not isinstance(groups, list):  # an error until there is a stream
+            groups = []
+        unjoined = sum(
+            (group.get("lag") or 0) + group["pending"]
+            for group in groups
+            if group["name"] == RECORDS_GROUP.encode()
+        )
+        return TrainerBacklog(max(0, int(ready or 0)), unjoined)
