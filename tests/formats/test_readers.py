@@ -11,6 +11,7 @@ import safetensors.torch
 from liveloop_core.config import OffPolicyConfig, RewardsConfig
 from liveloop_core.errors import UnknownFormat
 from liveloop_core.formats import decode
+from liveloop_core.gates.canary.experiment import read_tally
 from liveloop_core.gates.off_policy import judge_off_policy
 from liveloop_core.graders.grading import read_transcript
 from liveloop_core.log.extras import take_job
@@ -25,7 +26,6 @@ from liveloop_policies.weights import read_tensors
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.language.transcripts import order_extras
 from liveloop_server.privacy.deleting import _answers_in
-from liveloop_server.release.experiment import read_tally
 from liveloop_server.spool import Spool
 from liveloop_trainer.shards import read_shards
 from tests.formats.snapshots import MESSAGES, messages_in, names
@@ -131,7 +131,7 @@ def test_evidence_lineage_and_deletions_open(restore, name, redis, read):
     finding = read(partial(judge_off_policy, redis, POLICY, trial, gate), "evidence")
     then = json.loads(trial.gates)["off_policy"]["evidence"]
     assert (finding.evidence["samples"], finding.evidence["ess"]) == (32, pytest.approx(then["ess"]))
-    assert read(partial(read_tally, redis, KEYS, "canary"), "an experiment").began_ms == trial.canary_ms
+    assert read(partial(read_tally, redis, POLICY, "canary"), "an experiment").began_ms == trial.canary_ms
     sources = read(partial(read_lineage, registry, manifest), "lineage/")
     assert [(source.first_step, source.steps) for source in sources] == [(0, 4)] * 4
     records = [Record(context={"episode_id": f"first-{at}"}) for at in range(4)]

@@ -3,13 +3,14 @@
 import pytest
 
 from liveloop_core.config import ReleaseConfig, parse_config
+from liveloop_core.gates.canary import experiment
 from liveloop_core.gates.canary.arms import LIVE, Arm
 from liveloop_core.gates.canary.tally import Tally
 from liveloop_core.redis.keys import Keys
 from liveloop_core.versions import release as releases
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_proto.v1.version_pb2 import Release
-from liveloop_server.release import experiment, holdback, moving, trials
+from liveloop_server.release import holdback, moving, trials
 from tests.gates.helpers import Rows
 from tests.releases.bandit import (
     BANDIT,
@@ -115,7 +116,7 @@ def test_large_entries_are_read_a_few_at_a_time_and_time_stands_where_the_log_do
     keys, config = Keys(POLICY), parse_config({"policies": {POLICY: BANDIT}}).policies[POLICY]
     for second in range(1, 11):
         redis.xadd(keys.records, {"batch": b"\xff" * 1000}, f"{1000 * second}-0")
-    reading, seconds = experiment.Experiment(redis, keys, "canary", config, Tally.begin(1, 0), bool), []
+    reading, seconds = experiment.Experiment(redis, POLICY, "canary", config, Tally.begin(1, 0), bool), []
     while reading.look() and reading.is_behind:
         seconds.append(reading.seconds_read)
     assert seconds == [2, 5, 8]

@@ -11,7 +11,7 @@ from liveloop_core.log.outcomes import Outcome, find_outcome
 from liveloop_core.log.returns import describe_returns
 from liveloop_core.privacy.erasing import records_in
 from liveloop_core.privacy.tombstones import Tombstones
-from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.connection import Redis, server_time_ms
 from liveloop_core.redis.keys import RECORDS_GROUP, Keys
 from liveloop_core.redis.streams import Cursor, salvage, served_since
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
@@ -31,6 +31,10 @@ class LogQueries:
     def __init__(self, client: Redis, instance: str) -> None:
         self._client = client
         self._keys = Keys(instance)
+
+    def now_ms(self) -> int:
+        """By the clock that stamps the log's entries."""
+        return server_time_ms(self._client, self._keys)
 
     def events(self, kind: EventKind, limit: int, after: str | None = None) -> list[dict[str, Any]]:
         """Oldest first: the next ones after an id, or else the newest."""

@@ -66,6 +66,10 @@ class Lease:
         """Raises LeaseLost unless it is still held."""
         self.apply(Change(commands=[("PEXPIRE", self._key, self._role.lapse_ms)]))
 
+    def require_held(self) -> None:
+        """Raises LeaseLost."""
+        self.apply()
+
     def give_up(self) -> None:
         with suppress(RedisError, LeaseLost):  # it lapses by itself
             self.apply(Change(commands=[("DEL", self._key)]))

@@ -5,26 +5,25 @@ from functools import partial
 
 from liveloop_core.errors import BadVersion, NotFound
 from liveloop_core.gates.canary.arms import CANARY, HOLDBACK, LIVE
+from liveloop_core.gates.canary.experiment import Experiment, begin_experiment, read_tally
 from liveloop_core.gates.canary.tally import Tally
 from liveloop_core.gates.canary.verdicts import describe_lift, judge_holdback
-from liveloop_core.redis.connection import server_time_ms
-from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
-from liveloop_core.redis.transaction import Change
 from liveloop_core.versions import release as releases
 from liveloop_core.versions.decisions import Decision, Json
 from liveloop_proto.v1.record_pb2 import Assignment
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.policy import Policy
 from liveloop_server.release import moving
-from liveloop_server.release.experiment import Experiment, read_tally
 
 
 class Holdback:
     def __init__(self, policy: Policy, lease: Lease) -> None:
-        self._policy, self._config, self._keys = policy, policy.config.release, Keys(policy.name)
+        self._policy = policy
+        self._config = policy.config.release
         self._lease = lease
-        if tally := read_tally(policy.client, self._keys, HOLDBACK):
+        tally = read_tally(policy.client, policy.name, HOLDBACK)
+        if tally:
             self._open(tally)
         else:
             self._begin_period(None, ended_well=False)
@@ -33,10 +32,12 @@ class Holdback:
         """Says whether there is more to read at once."""
         if release.version < self._experiment.tally.number:  # the evidence is about what has been undone
             self._begin_period(self._experiment.tally.before, ended_well=False)
-        experiment, tally = self._experiment, self._experiment.tally
+        experiment = self._experiment
+        tally = experiment.tally
         tally.number = release.version
         self._lease.apply(experiment.look())
-        if verdict := judge_holdback(tally, self._config, experiment.seconds_counted):
+        verdict = judge_holdback(tally, self._config, experiment.seconds_counted)
+        if verdict:
             lift = describe_lift(tally, self._config.canary)
             if verdict.action == "rollback" and release.version:
                 self._decline(release, verdict.reason, lift)
@@ -63,18 +64,16 @@ class Holdback:
         return 0
 
     def _begin_period(self, before: Json | None, ended_well: bool) -> None:
-        self._lease.apply(Change())
+        self._lease.require_held()  # since the release is written without its fence
         release = moving.decide(self._policy, lambda now: releases.begin_period(now, ended_well), None)
-        tally = Tally.begin(release.version, server_time_ms(self._policy.client, self._keys))
-        tally.before, change = before, Change()
-        change.add("UNLINK", self._keys.counted(HOLDBACK))
-        change.add("SET", self._keys.experiment(HOLDBACK), tally.encode())
-        self._lease.apply(change)
+        tally = Tally.begin(release.version, self._policy.queries.now_ms())
+        tally.before = before
+        begin_experiment(self._lease, HOLDBACK, tally)
         self._open(tally)
 
     def _open(self, tally: Tally) -> None:
         policy = self._policy
-        self._experiment = Experiment(policy.client, self._keys, HOLDBACK, policy.config, tally, _is_served)
+        self._experiment = Experiment(policy.client, policy.name, HOLDBACK, policy.config, tally, _is_served)
 
 
 def _end(declined: Release, now: Release) -> Release:

@@ -9,13 +9,11 @@ from functools import partial
 
 from liveloop_core.errors import BadVersion, NotFound
 from liveloop_core.gates.canary.arms import CANARY
+from liveloop_core.gates.canary.experiment import Experiment, begin_experiment, read_trial_tally
 from liveloop_core.gates.canary.tally import Tally
 from liveloop_core.gates.canary.verdicts import as_finding, judge_canary
 from liveloop_core.gates.off_policy import judge_off_policy
-from liveloop_core.redis.connection import server_time_ms
-from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
-from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_core.versions import release as releases
 from liveloop_core.versions.decisions import Decision, Finding
@@ -24,7 +22,6 @@ from liveloop_proto.v1.version_pb2 import Release, Trial
 from liveloop_server.gates.evaluation import Evaluation
 from liveloop_server.policy import Policy
 from liveloop_server.release import moving
-from liveloop_server.release.experiment import Experiment, read_trial_tally
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +36,13 @@ class Trials:
         evaluation: Evaluation | None,
         loop: asyncio.AbstractEventLoop,
     ) -> None:
-        self._policy, self._config, self._keys = policy, policy.config.own_release, Keys(policy.name)
+        self._policy = policy
+        self._config = policy.config.own_release
         self._lease = lease
         self._evaluation = evaluation
         self._loop = loop
-        self._number, self._holds = 0, ExitStack()
+        self._number = 0
+        self._holds = ExitStack()
         self._evaluating: Future[Finding] | None = None
         self._experiment: Experiment | None = None
         self._refused_ms: int | None = None  # since when a version has been failing to load
@@ -64,14 +63,17 @@ class Trials:
         self._evaluating = self._experiment = self._refused_ms = None
 
     def _pass_gates(self, release: Release) -> None:
-        trial, config, passed = release.trial, self._config, json.loads(release.trial.gates or "{}")
+        trial = release.trial
+        config = self._config
+        passed = json.loads(trial.gates or "{}")
         if config.off_policy and "off_policy" not in passed:
             finding = judge_off_policy(self._policy.client, self._policy.name, trial, config.off_policy)
             self._conclude_gate(release, "off_policy", finding)
         elif self._evaluation and "evaluation" not in passed:
             self._conclude_gate(release, "evaluation", self._evaluate(self._evaluation, release))
         elif config.mode == "canary":
-            share, began_ms = config.canary.share, server_time_ms(self._policy.client, self._keys)
+            share = config.canary.share
+            began_ms = self._policy.queries.now_ms()
             why = Decision("canary_started", "canary", trial.candidate, f"on {share * 100:g}% of the traffic")
             self._decide(trial, lambda now: releases.begin_canary(now, share, began_ms), why)
         elif config.mode == "auto":
@@ -93,7 +95,8 @@ class Trials:
             self._holds.callback(self._evaluating.cancel)
         if not self._evaluating.done():
             return None
-        if failure := self._evaluating.exception():
+        failure = self._evaluating.exception()
+        if failure:
             logger.error("the evaluation of %s@%d failed", self._policy.name, versions[0], exc_info=failure)
             return Finding(
                 "skip", f"its evaluation failed with {type(failure).__name__}: see the server's log"
@@ -108,14 +111,18 @@ class Trials:
             self._act(release, gate, finding)
 
     def _watch_canary(self, release: Release) -> bool:
-        trial, config = release.trial, self._config.canary
+        trial = release.trial
+        config = self._config.canary
         experiment = self._experiment = self._experiment or self._open_experiment(trial)
         self._lease.apply(experiment.look())
         # A time-out waits until the log has been read that far, as the evidence may be there.
-        if verdict := judge_canary(experiment.tally, config, experiment.seconds_read):
+        verdict = judge_canary(experiment.tally, config, experiment.seconds_read)
+        if verdict:
             self._act(release, "canary", as_finding(verdict, experiment.tally, config))
-        elif self._is_overdue(is_refused=bool(error := self._refusal(trial))):
-            self._act(release, "canary", Finding("rollback", error))
+        else:
+            refusal = self._refusal(trial)
+            if self._is_overdue(is_refused=bool(refusal)):
+                self._act(release, "canary", Finding("rollback", refusal))
         return experiment.is_behind
 
     def _open_experiment(self, trial: Trial) -> Experiment:
@@ -123,10 +130,11 @@ class Trials:
             return assignment.arm == CANARY if assignment.trial == trial.number else None
 
         policy = self._policy
-        if not (tally := read_trial_tally(policy.client, self._keys, trial)):
+        tally = read_trial_tally(policy.client, policy.name, trial)
+        if not tally:
             tally = Tally.begin(trial.number, trial.canary_ms)
-            self._lease.apply(Change(commands=[("UNLINK", self._keys.counted(CANARY))]))
-        return Experiment(policy.client, self._keys, CANARY, policy.config, tally, sort)
+            begin_experiment(self._lease, CANARY, tally)
+        return Experiment(policy.client, policy.name, CANARY, policy.config, tally, sort)
 
     def _is_overdue(self, is_refused: bool) -> bool:
         self._refused_ms = (self._refused_ms or now_ms()) if is_refused else None

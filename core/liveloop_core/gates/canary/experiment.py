@@ -16,6 +16,7 @@ from liveloop_core.log.steps import holds_steps
 from liveloop_core.log.writer import target_key
 from liveloop_core.redis.connection import Redis, entry_time_ms, server_time_ms
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Assignment, Record, RecordBatch
@@ -28,25 +29,38 @@ _STEP_COLUMNS = ["step", "reward", "terminated", "truncated"]
 Sorting = Callable[[Assignment], bool | None]
 
 
-def read_tally(client: Redis, keys: Keys, name: str) -> Tally | None:
-    text = client.get(keys.experiment(name))
+def read_tally(client: Redis, instance: str, name: str) -> Tally | None:
+    text = client.get(Keys(instance).experiment(name))
     return Tally.decode(text) if text else None
 
 
-def read_trial_tally(client: Redis, keys: Keys, trial: Trial) -> Tally | None:
+def read_trial_tally(client: Redis, instance: str, trial: Trial) -> Tally | None:
     """None while what is stored is an earlier canary's."""
-    tally = read_tally(client, keys, CANARY)
+    tally = read_tally(client, instance, CANARY)
     return tally if tally and (tally.number, tally.began_ms) == (trial.number, trial.canary_ms) else None
+
+
+def begin_experiment(lease: Lease, name: str, tally: Tally) -> None:
+    """In place of the last one of that name, whose units may then count again."""
+    change = Change()
+    change.add("UNLINK", lease.keys.counted(name))
+    change.add("SET", lease.keys.experiment(name), tally.encode())
+    lease.apply(change)
 
 
 class Experiment:
     """Units that still wait are only in memory. The lease's next holder reads them from the log again."""
 
     def __init__(
-        self, client: Redis, keys: Keys, name: str, config: PolicyConfig, tally: Tally, sorting: Sorting
+        self, client: Redis, instance: str, name: str, config: PolicyConfig, tally: Tally, sorting: Sorting
     ) -> None:
-        self.tally, self.is_behind = tally, False
-        self._client, self._keys, self._name, self._sorting = client, keys, name, sorting
+        keys = Keys(instance)
+        self.tally = tally
+        self.is_behind = False
+        self._client = client
+        self._keys = keys
+        self._name = name
+        self._sorting = sorting
         self._cohort = Cohort(keys, config.rewards, config.release.canary)
         # Slots are read when their record is, so only rewards from now on are news.
         self._cursors = {keys.records: tally.cursor, keys.rewards: str(server_time_ms(client, keys))}
