@@ -168,6 +168,24 @@ def credited(segment: ReadySegment) -> list[int]:
     return executed
 
 
+def attempts_at(record: Record, places: list[int]) -> list[int]:
+    """Of those rows that were given an action. A damaged record has none."""
+    try:
+        rows = unpack(record.control)[places]
+        attempts: list[int] = rows["attempt"][~(rows["terminated"] | rows["truncated"])].tolist()
+    except (ValueError, TypeError, IndexError):
+        return []
+    return attempts
+
+
+def awaiting_fate(columns: bytes, data: bytes) -> list[int]:
+    """The attempts of an open episode's rows that have no fate yet. Raises ValueError if they are damaged."""
+    rows = layout_of(columns).array(data)
+    is_settled = rows["deterministic"] | rows["terminated"] | rows["truncated"]
+    attempts: list[int] = rows["attempt"][~is_settled].tolist()
+    return attempts
+
+
 def as_record(segment: ReadySegment) -> Record:
     rows = segment_rows(segment)
     record = segment_record(rows)

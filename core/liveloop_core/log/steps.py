@@ -1,5 +1,6 @@
 """What the books need to know of a record of control steps, read without numpy."""
 
+from collections.abc import Sequence
 from math import prod
 
 from liveloop_proto.v1.record_pb2 import ControlInput, Record
@@ -19,6 +20,31 @@ def count_inferences(record: Record) -> int:
     except (KeyError, ValueError):
         return len(record.control.episode_ids)
     return sum(not (terminated or truncated) for terminated, truncated in zip(*ends, strict=False))
+
+
+def row_episodes(record: Record) -> Sequence[str]:
+    """The episode of each row, which is empty once the row is deleted. A record of answers has no rows."""
+    return record.control.episode_ids
+
+
+def blank_rows(record: Record, rows: list[int]) -> Record:
+    """Returns what they held. They keep their places, since a step's id names its row."""
+    packed = record.control
+    data = bytearray(packed.rows)
+    size = len(data) // max(1, len(packed.episode_ids))
+    erased = ControlInput(columns=packed.columns)
+    contents = []
+    for at in rows:
+        place = slice(at * size, (at + 1) * size)
+        contents.append(data[place])
+        erased.episode_ids.append(packed.episode_ids[at])
+        data[place] = bytes(size)
+        packed.episode_ids[at] = ""
+        if at < len(packed.tasks):
+            packed.tasks[at] = ""
+    packed.rows = bytes(data)
+    erased.rows = b"".join(contents)
+    return Record(control=erased)
 
 
 def _flags(packed: ControlInput, *names: str) -> list[bytes]:
