@@ -9,9 +9,9 @@ from google.protobuf.message import Message
 from liveloop._steps import read_actions, write_steps
 from liveloop._transport import Call, encode
 from liveloop._types import Json, LiveloopError
+from liveloop_proto.rest_json import JSON_SUFFIX, Reader, is_map
 from liveloop_proto.v1.inference_pb2 import ActResponse, MediaRequest, RequestMetadata
 
-_AS_TEXT = "_json"
 _ENDINGS = {"false": None, "true": "terminated"}
 _SWITCHES = {"false": False, "true": True}
 _OF_ANSWERS = ("annotations", "refusal", "parsed")  # which come back with a repeated answer, and mean nothing
@@ -23,12 +23,18 @@ _OF_STEPS = {
     *("step", "observation", "critic_observation", "candidates", "action_mask", "state"),
     *("action", "sampled_action", "logprob", "value"),
 }
+_READER = Reader(
+    parse_json=lambda text, _: json.loads(text or "null"),
+    unknown_enum=lambda number, _: number,  # from a newer server
+    with_unset=True,
+)
 
 
 def write_request(call: Call, kind: type[Message]) -> Message:
     if call.method == "Act":
         return write_steps(call.fields)
-    fields, message = json.loads(encode(call.fields)), kind()
+    fields = json.loads(encode(call.fields))  # a copy, of plain values only
+    message = kind()
     if call.method in ("Chat", "Complete"):
         try:
             _reshape(call.method, fields)
@@ -46,11 +52,12 @@ def write_request(call: Call, kind: type[Message]) -> Message:
 def _reshape(method: str, fields: Json) -> None:
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]]
-    if bias := fields.get("logit_bias"):
-        fields["logit_bias"] = {int(token): value for token, value in bias.items()}
-    if metadata := fields.get("metadata"):
-        fields["metadata"] = _metadata(metadata)
-    if wanted := fields.get("response_format"):
+    if fields.get("logit_bias"):
+        fields["logit_bias"] = {int(token): value for token, value in fields["logit_bias"].items()}
+    if fields.get("metadata"):
+        fields["metadata"] = _metadata(fields["metadata"])
+    wanted = fields.get("response_format")
+    if wanted:
         kind = wanted.pop("type", "text")
         if (kind == "json_schema") != bool(wanted.get("json_schema")):
             raise _invalid('the type "json_schema" needs a schema, and no other takes one', "response_format")
@@ -61,13 +68,14 @@ def _reshape(method: str, fields: Json) -> None:
         return
     if not isinstance(fields["prompt"], str):
         fields["prompt_tokens"] = {"ids": fields.pop("prompt")}
-    if (alternatives := fields.pop("logprobs")) is not None:
+    alternatives = fields.pop("logprobs")
+    if alternatives is not None:
         fields.update(logprobs=True, top_logprobs=alternatives)
 
 
 def _reshape_media(fields: Json) -> None:
-    if isinstance(metadata := fields.get("metadata"), dict):
-        fields["metadata"] = _metadata(metadata)
+    if isinstance(fields.get("metadata"), dict):
+        fields["metadata"] = _metadata(fields["metadata"])
     if fields.get("input_reference") is not None:
         fields["input_reference"] = base64.b64decode(fields["input_reference"])
 
@@ -78,14 +86,16 @@ def _reshape_chat(fields: Json) -> None:
             message["content_parts"] = message.pop("content")
         _drop_type(message.get("content_parts"), "text")
         _drop_type(message.get("tool_calls"), "function")
-        if reasoning := message.pop("reasoning_content", None):
+        reasoning = message.pop("reasoning_content", None)
+        if reasoning:
             message["reasoning"] = message.get("reasoning") or reasoning
         for call in message.get("tool_calls") or []:
             call.pop("index", None)
         for name in _OF_ANSWERS:
             message.pop(name, None)
     _drop_type(fields.get("tools"), "function")
-    if choice := fields.get("tool_choice"):
+    choice = fields.get("tool_choice")
+    if choice:
         is_mode = isinstance(choice, str)
         fields["tool_choice"] = {"mode": choice} if is_mode else {"function": choice["function"]["name"]}
 
@@ -109,13 +119,17 @@ def _metadata(given: Json) -> Json:
 
 
 def _fill(message: Message, fields: Json, place: str) -> None:
+    """Field by field, so that a refusal has REST's `param`.
+
+    `ParseDict` would give no path, and it takes what REST refuses, such as "0.5" for a number.
+    """
     message.SetInParent()
     known = message.DESCRIPTOR.fields_by_name
     for name, value in fields.items():
         if value is None:
             continue
-        if name + _AS_TEXT in known:
-            setattr(message, name + _AS_TEXT, json.dumps(value))
+        if name + JSON_SUFFIX in known:
+            setattr(message, name + JSON_SUFFIX, json.dumps(value))
         elif name not in known:
             raise _invalid(f"{place}{name} is not supported", place + name, "unsupported_parameter")
         else:
@@ -134,7 +148,7 @@ def _set(message: Message, field: Any, value: Any, param: str) -> None:
         setattr(message, field.name, value)
     elif isinstance(held, Message):
         _fill(held, value, f"{param}.")
-    elif _is_map(field):
+    elif is_map(field):
         held.update(value)
     elif field.message_type:
         for at, item in enumerate(value):
@@ -151,13 +165,14 @@ def _invalid(message: str, param: str | None, code: str = "invalid_request") -> 
 def read_reply(call: Call, message: Message) -> Any:
     if isinstance(message, ActResponse):
         return read_actions(message)
-    reply = _read(message)
+    reply = _READER.read(message)
     if call.method == "GetInference":
         return _of_its_family(reply)
     if call.method in ("Chat", "Complete"):
         for choice in reply["choices"]:
             choice["logprobs"] = {"content": choice["logprobs"]}
-            if said := choice.get("message") or choice.get("delta"):
+            said = choice.get("message") or choice.get("delta")
+            if said:
                 said["tool_calls"] = list(map(_tool_call, said["tool_calls"]))
     return reply["receipts"] if call.method == "SendRewards" else reply
 
@@ -179,28 +194,3 @@ def _tool_call(call: Json) -> Json:
     if call["id"]:
         return call | {"type": "function"}
     return {"index": call["index"], "function": {"arguments": call["function"]["arguments"]}}
-
-
-def _read(message: Any) -> Json:
-    fields = {}
-    for field in message.DESCRIPTOR.fields:
-        value = getattr(message, field.name)
-        if field.has_presence and not message.HasField(field.name):
-            value = None
-        elif field.name.endswith(_AS_TEXT):
-            value = json.loads(value or "null")
-        elif field.enum_type:
-            known = field.enum_type.values_by_number.get(value)
-            value = known.name.lower() if known else value
-        elif isinstance(value, Message):
-            value = _read(value)
-        elif _is_map(field):
-            value = {key: _read(v) if isinstance(v, Message) else v for key, v in sorted(value.items())}
-        elif not isinstance(value, str | bytes | int | float):
-            value = list(map(_read, value) if field.message_type else value)
-        fields[field.name.removesuffix(_AS_TEXT)] = value
-    return fields
-
-
-def _is_map(field: Any) -> bool:
-    return bool(field.message_type and field.message_type.GetOptions().map_entry)

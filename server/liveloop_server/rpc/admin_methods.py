@@ -11,6 +11,7 @@ from google.protobuf.message import Message
 
 from liveloop_core.errors import InvalidRequest
 from liveloop_core.log.queries import EventKind
+from liveloop_proto.rest_json import Json
 from liveloop_proto.v1 import admin_pb2 as pb
 from liveloop_server import admin, inferences, recent, transfer
 from liveloop_server.admin import MAX_VERSIONS_LISTED
@@ -21,7 +22,7 @@ from liveloop_server.privacy.lineage import lineage
 from liveloop_server.release import moving
 from liveloop_server.rpc.calls import Call, Method
 from liveloop_server.rpc.errors import TooLarge
-from liveloop_server.rpc.messages import CHUNK_BYTES, Json, read, write
+from liveloop_server.rpc.messages import CHUNK_BYTES, read, write
 from liveloop_server.service import Service
 
 T = TypeVar("T")
@@ -36,7 +37,8 @@ def admin_methods(service: Service) -> dict[str, Method]:
 
     def versions(request: pb.ListVersionsRequest) -> Json:
         fields = read(request)
-        if not 1 <= (limit := fields.get("limit", MAX_VERSIONS_LISTED)) <= MAX_VERSIONS_LISTED:
+        limit = fields.get("limit", MAX_VERSIONS_LISTED)
+        if not 1 <= limit <= MAX_VERSIONS_LISTED:
             raise InvalidRequest(f"limit must be from 1 to {MAX_VERSIONS_LISTED}", param="limit")
         return admin.versions(service.find(request.policy), limit, fields.get("before"))
 
@@ -73,7 +75,8 @@ def admin_methods(service: Service) -> dict[str, Method]:
 
     async def import_version(first: pb.ImportVersionRequest, call: Call) -> Message:
         policy = service.find(first.policy)
-        if first.size > (limit := transfer.max_import_bytes(policy)):
+        limit = transfer.max_import_bytes(policy)
+        if first.size > limit:
             raise TooLarge(f"the archive is larger than {limit} bytes, and so than the model")
         with transfer.scratch_file(policy) as archive:
             await _receive(first, call, archive)
@@ -88,7 +91,8 @@ def admin_methods(service: Service) -> dict[str, Method]:
                     await call.send(pb.ExportVersionChunk(data=data))
 
     async def log(request: pb.ExportLogRequest, call: Call) -> None:
-        policy, asked = service.find(request.policy), ExportLog.check(_options(request))
+        policy = service.find(request.policy)
+        asked = ExportLog.check(_options(request))
         with transfer.scratch_file(policy) as path:
             media_type = await _finish(partial(export_log, service, policy, path, **asked.model_dump()))
             with path.open("rb") as file:
@@ -146,9 +150,13 @@ def _version(request: pb.ReloadRequest | pb.ExportVersionRequest | pb.GetLineage
 
 async def _receive(first: pb.ImportVersionRequest, call: Call, archive: Path) -> None:
     """A cancelled stream can look as if it had ended, so only the size tells that all of it came."""
-    message, received = first, 0
+    message = first
+    received = 0
     with archive.open("wb") as file:
-        while message is not None and (received := received + len(message.data)) <= first.size:
+        while message is not None:
+            received += len(message.data)
+            if received > first.size:
+                break
             await _finish(file.write, message.data)
             message = await call.receive()
     if received != first.size:

@@ -1,9 +1,10 @@
 """Text requests and replies, between their messages and OpenAI's shapes."""
 
 from liveloop_core.errors import InvalidRequest
+from liveloop_proto.rest_json import Json
 from liveloop_proto.v1 import inference_pb2 as pb
 from liveloop_server.language.requests import ChatRequest, CompletionRequest
-from liveloop_server.rpc.messages import Json, read_with_metadata
+from liveloop_server.rpc.messages import read_with_metadata
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
@@ -11,13 +12,13 @@ _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 def chat_request(message: pb.ChatRequest, stream: bool) -> ChatRequest:
     fields = _text_request(message, stream)
     fields["messages"] = [_message(item, at) for at, item in enumerate(fields.get("messages", []))]
-    if tools := fields.get("tools"):
-        fields["tools"] = [{"type": "function"} | tool for tool in tools]
-    choice = fields.get("tool_choice", {})
+    if message.tools:
+        fields["tools"] = [{"type": "function"} | tool for tool in fields["tools"]]
+    choice = fields.pop("tool_choice", {})
     if "function" in choice:
         fields["tool_choice"] = {"type": "function", "function": {"name": choice["function"]}}
-    else:
-        fields["tool_choice"] = choice.get("mode")
+    elif message.tool_choice.mode != pb.ToolChoice.MODE_UNSPECIFIED:
+        fields["tool_choice"] = choice["mode"]
     return ChatRequest.check(fields)
 
 
@@ -40,7 +41,8 @@ def _text_request(message: pb.ChatRequest | pb.CompletionRequest, stream: bool) 
 
 
 def _message(fields: Json, at: int) -> Json:
-    if parts := fields.pop("content_parts", None):
+    parts = fields.pop("content_parts", None)
+    if parts:
         if "content" in fields:
             param = f"messages.{at}.content_parts"
             raise InvalidRequest(f"{param} does not go with content", param=param)
@@ -51,7 +53,10 @@ def _message(fields: Json, at: int) -> Json:
 
 
 def reply_fields(reply: Json, created_ms: int) -> Json:
-    """For any of the four replies' constructors."""
+    """For any of the four replies' constructors, which are several times as fast as `ParseDict`.
+
+    That counts here, since this runs on the event loop for every token.
+    """
     return _only(reply, "id", "model", "policy_version") | {
         "created_ms": created_ms,
         "choices": list(map(_choice, reply["choices"])),
