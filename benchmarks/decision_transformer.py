@@ -14,11 +14,11 @@ import torch
 
 from liveloop_core.config import ControlConfig
 from liveloop_core.log.step_rows import segment_record
+from liveloop_policies.control.hindsight.replay import relabel
 from liveloop_policies.control.sampler import ControlSampler
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.samples import Sample
 from liveloop_trainer.hindsight import HindsightLearner
-from liveloop_trainer.replay import relabel
-from liveloop_trainer.samples import Sample
 
 ENV, LONGEST = "CartPole-v1", 500
 

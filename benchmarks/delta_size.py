@@ -16,11 +16,11 @@ from liveloop_policies.families import make_sampler, make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.checkpoint import COMPONENT
 from liveloop_policies.language.rollout import LanguageRequest
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights, base_as_parent, read_weights, write_component
 from liveloop_proto.v1.record_pb2 import TokenSampling
 from liveloop_proto.v1.version_pb2 import Manifest
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.samples import Sample
+from liveloop_trainer.learner.update import Learner
 
 BATCH_SIZE = 16
 

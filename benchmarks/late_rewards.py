@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from liveloop_policies.interfaces import Answer, Scores
-from liveloop_trainer.rows import Rows
+from liveloop_trainer.learner.rows import Rows
 from tests.learning.world import World, alone, letter_of, topic_of, with_letter
 from tests.tiny_models import build_tiny_model
 
@@ -36,7 +36,7 @@ class NoisyWorld(World):
 def forget_behaviour(world: World, answers: list[Answer]) -> None:
     """Pass old answers off as the present policy's, so that every importance weight is 1."""
     rows = Rows(world.learner.scorer, answers)
-    for answer, logprob in zip(answers, rows.read(rows.all).scores.logprobs.tolist(), strict=True):
+    for answer, logprob in zip(answers, rows.forward(rows.all).scores.logprobs.tolist(), strict=True):
         answer.output.logprobs[0] = logprob
 
 

@@ -47,9 +47,10 @@ def ours(model: Path, sequences: Sequences) -> None:
     from liveloop_core.config import LanguageConfig, TrainConfig
     from liveloop_policies.families import make_scorer
     from liveloop_policies.interfaces import Answer
+    from liveloop_policies.training.samples import Sample
     from liveloop_proto.v1.record_pb2 import Record
-    from liveloop_trainer.learner import Learner
-    from liveloop_trainer.samples import PUBLISHED, Sample
+    from liveloop_trainer.learner.result import PUBLISHED
+    from liveloop_trainer.learner.update import Learner
 
     train = TrainConfig(lora_rank=chat.LORA_RANK, batch_size=BATCH_SIZE, gradient_checkpointing=True)
     scorer = make_scorer(LanguageConfig(kind="language", model=str(model), dtype=DTYPE, train=train))

@@ -10,7 +10,8 @@ import pytest
 from liveloop_core.config import TrainConfig
 from liveloop_policies.language import grammar
 from liveloop_policies.language.chat.answer_grammar import MAX_SCHEMA_BYTES
-from liveloop_trainer.learner import Learner, Sample
+from liveloop_policies.training.samples import Sample
+from liveloop_trainer.learner.update import Learner
 from tests.api.helpers import (
     ARGUMENTS,
     CALL,

@@ -14,7 +14,7 @@ from liveloop_policies.families import make_sampler, make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_trainer.rows import Rows
+from liveloop_trainer.learner.rows import Rows
 from tests.control.arena import BOX, Arena, Memory, control_config
 
 TWO = {"type": "discrete", "n": 2}
@@ -138,7 +138,7 @@ def test_segments_of_unlike_lengths_are_scored_and_valued_as_each_is_alone(netwo
 
     def figures(some):
         rows = Rows(scorer, some)
-        scores = rows.read(rows.all).scores
+        scores = rows.forward(rows.all).scores
         return scores.logprobs, scorer.appraiser(some, scores.features, with_next=True)(critic)
 
     assert len(scorer.split(answers)) == (1 if network == "mlp" else 2)

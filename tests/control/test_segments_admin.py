@@ -12,7 +12,7 @@ from liveloop_core.redis.transaction import Change
 from liveloop_policies.families import make_scorer
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.monitoring.diagnosis import Evidence, diagnose
-from liveloop_trainer.learner import Learner
+from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.loop import Training
 from liveloop_trainer.steps.batches import StepBatches
 from liveloop_trainer.steps.joiner import StepJoiner

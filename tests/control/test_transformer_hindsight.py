@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from liveloop_policies.control.hindsight.replay import Replay, relabel
 from liveloop_policies.control.steps import lone_record
 from liveloop_policies.interfaces import Answer
-from liveloop_trainer.replay import Replay, relabel
-from liveloop_trainer.samples import Sample
+from liveloop_policies.training.samples import Sample
 from tests.control.transformer_rig import CONTEXT, DISCRETE, TIGHT, Rig, answers, same, tiny
 
 

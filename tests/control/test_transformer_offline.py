@@ -18,10 +18,10 @@ from liveloop_core.config import load_config, parse_config
 from liveloop_core.errors import ConfigError
 from liveloop_core.formats import encode
 from liveloop_core.redis.keys import Keys
+from liveloop_policies.control.hindsight.minari_episodes import minari_episodes
 from liveloop_policies.control.scorer import ControlScorer
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_trainer.daemon import run_trainer
-from liveloop_trainer.minari_episodes import minari_episodes
 from liveloop_trainer.offline import Offline, logged_episodes
 from tests.control.arena import BOX
 from tests.control.stepping import SPACES, again, episode, singly

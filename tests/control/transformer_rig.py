@@ -6,9 +6,9 @@ import torch
 from liveloop_core.log.step_rows import segment_record
 from liveloop_policies.control.sampler import ControlSampler
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
 from liveloop_trainer.hindsight import HindsightLearner
-from liveloop_trainer.samples import Sample
 from tests.control.arena import BOX, control_config
 
 DISCRETE, TIGHT = {"type": "discrete", "n": 3}, {"type": "box", "shape": [2], "low": -0.1, "high": 0.1}

@@ -10,9 +10,9 @@ from liveloop_core.log.returns import enter_returns
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.samples import Sample
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.reporting.history import enter_point, mean_with_interval
-from liveloop_trainer.samples import Sample
 from tests.core.helpers import POLICY, record
 
 STUDENT = {1: 12.706, 2: 4.303, 4: 2.776, 9: 2.262, 30: 2.042}  # from a printed table

@@ -18,11 +18,11 @@ from liveloop_policies.diffusion.abilities import Wish
 from liveloop_policies.diffusion.sampler import DiffusionSampler, Run
 from liveloop_policies.diffusion.tensors import spill
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.daemon import run_trainer
 from liveloop_trainer.denoising import DenoisingLearner
-from liveloop_trainer.samples import Sample
 
 PROMPT = "a red wall"
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8))

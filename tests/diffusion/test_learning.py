@@ -9,9 +9,9 @@ import torch
 
 from liveloop_cli.demos.warm_up import pass_channels_through
 from liveloop_core.errors import ConfigError
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
-from liveloop_trainer.rows import Rows
-from liveloop_trainer.samples import Sample
+from liveloop_trainer.learner.rows import Rows
 
 
 def tensors(learner):
@@ -103,7 +103,7 @@ def test_an_adapter_of_another_rank_still_learns_after_an_audit_of_an_older_vers
     imported, rig = rig(train={"lora_rank": 4}).shaken(), rig(train={"lora_rank": 2})
     rig.learner.restore(imported, {})
     rows = Rows(rig.scorer, [rig.answer()[0]])
-    rig.learner.read_under(Weights(), rows, rows.all)
+    rig.learner.forward_under(Weights(), rows, rows.all)
     assert rig.learner.update(rig.samples([0, 1], imported)).report["grad_norms"][0] > 0
     assert rig.learner.weights.components["transformer"] is not imported.components["transformer"]
 

@@ -3,7 +3,7 @@
 import torch
 
 from liveloop_policies.weights import Weights
-from liveloop_trainer.keeper import ALONE
+from liveloop_trainer.learner.checkpoint import ONE_PROCESS
 from tests.policies.helpers import generate, mixed_requests, prompt, request
 from tests.trainer.serving import Serving
 from tests.trainer.test_learner import rewarded
@@ -33,7 +33,7 @@ def weights_of(learner):
 
 def stored_state(learner, store):
     """The optimiser's, as one process reads it."""
-    return ALONE.read(store, *learner.keeper.write(store, "states", learner.optimizer_state()))
+    return ONE_PROCESS.read(store, *learner.checkpointer.write(store, "states", learner.optimizer_state()))
 
 
 def largest_gap(first, second):

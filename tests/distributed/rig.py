@@ -15,7 +15,7 @@ import torch
 from liveloop_core.config import parse_config
 from liveloop_core.versions.store import Store
 from liveloop_policies.placement import blocks_of
-from liveloop_trainer.distributed.keeper import sharded_learner
+from liveloop_trainer.distributed.checkpoint import sharded_learner
 from liveloop_trainer.distributed.part import Part
 from liveloop_trainer.distributed.ranks import joined
 from liveloop_trainer.distributed.sharding import local_part

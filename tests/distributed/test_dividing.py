@@ -19,7 +19,7 @@ from liveloop_proto.v1.tensor_pb2 import Blob
 from liveloop_trainer.distributed import messages
 from liveloop_trainer.distributed.balance import deal
 from liveloop_trainer.distributed.launch import is_distributed, is_follower
-from liveloop_trainer.shards import read_shards, write_shard
+from liveloop_trainer.learner.shards import read_shards, write_shard
 from tests.trainer.serving import assert_identical
 
 

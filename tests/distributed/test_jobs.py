@@ -13,10 +13,10 @@ import pytest
 
 from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import read_weights
 from liveloop_trainer.journal import unfinished_update
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.samples import Sample
+from liveloop_trainer.learner.update import Learner
 from tests.core.helpers import KEYS, POLICY
 from tests.distributed.comparing import LIMIT, largest_gap
 from tests.distributed.rig import LOOPBACK, environments

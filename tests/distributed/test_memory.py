@@ -5,8 +5,8 @@ import torch
 
 from liveloop_core.config import TrainConfig
 from liveloop_policies.placement import blocks_of
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.optimizer import Optimizer
+from liveloop_trainer.learner.optimizer import Optimizer
+from liveloop_trainer.learner.update import Learner
 from tests.distributed.comparing import assert_alike, uneven_samples, weights_of
 from tests.policies.helpers import generate, prompt, request, start_scorer
 from tests.tiny_models import build_tiny_model

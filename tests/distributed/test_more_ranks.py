@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from liveloop_policies.families import make_scorer
-from liveloop_trainer.learner import Learner
+from liveloop_trainer.learner.update import Learner
 from tests.distributed.comparing import assert_alike, uneven_samples
 from tests.distributed.rig import start_job
 from tests.trainer.test_learner import step

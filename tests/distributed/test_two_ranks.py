@@ -13,9 +13,9 @@ from liveloop_core.versions.store import Store
 from liveloop_policies.families import make_scorer
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_trainer.denoising import DenoisingLearner
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.progress import Journal
-from liveloop_trainer.rows import Rows
+from liveloop_trainer.learner.progress import Journal
+from liveloop_trainer.learner.rows import Rows
+from liveloop_trainer.learner.update import Learner
 from tests.diffusion.pipelines import Rig, build, table
 from tests.distributed.comparing import (
     LIMIT,
@@ -156,7 +156,7 @@ def test_so_they_do_for_diffusion_with_two_denoisers(job, name):
     assert len(update.probes) == len(expected.probes) == len(learner.weights.components) == 2
     assert_alike(learner, twin, job.store, name)
     whole = [Rows(each.scorer, [sample.answer for sample in samples]) for each in (learner, twin)]
-    found, wanted = (rows.read(rows.all).scores.logprobs.tolist() for rows in whole)
+    found, wanted = (rows.forward(rows.all).scores.logprobs.tolist() for rows in whole)
     assert found == pytest.approx(wanted, abs=1e-4)
 
 
@@ -194,7 +194,7 @@ def test_each_rank_has_half_of_the_model_and_about_half_of_the_tokens(start):
     learner.scorer.micro_batch_limit = 2048
     rows = Rows(learner.scorer, [sample.answer for sample in samples])
     with watched(learner) as passes:
-        rows.read(rows.all)
+        rows.forward(rows.all)
     (first,), (second,) = passes
     assert 0.8 * first < second <= first
     assert first + second < sum(cost.alone for cost in rows.scorer.costs(rows.answers)) - 2 * 70
@@ -218,9 +218,9 @@ def test_older_versions_are_read_and_one_that_does_not_fit_is_refused(job, start
         found = []
         for each in (learner, twin):
             rows = Rows(each.scorer, [sample.answer for sample in samples])
-            found.append(each.read_under(other, rows, rows.all).scores.logprobs.tolist())
+            found.append(each.forward_under(other, rows, rows.all).scores.logprobs.tolist())
             with pytest.raises(BadVersion):
-                each.read_under(Weights(1, {"transformer": ComponentWeights({})}), rows, rows.all)
+                each.forward_under(Weights(1, {"transformer": ComponentWeights({})}), rows, rows.all)
         assert found[0] == pytest.approx(found[1], abs=1e-4) and found[0] != pytest.approx(
             rows.behaviour, abs=0.01
         )
@@ -268,16 +268,16 @@ def test_policies_train_at_once_on_their_threads(job, start):
 class Interrupted(Journal):
     """Ends an update at the checkpoint after its fourth step, and hands that to the next learner."""
 
-    def __init__(self, store, keeper):
-        self.store, self.keeper, self.saved = store, keeper, None
+    def __init__(self, store, checkpointer):
+        self.store, self.checkpointer, self.saved = store, checkpointer, None
 
     def save(self, progress, tensors):
         if len(progress.grad_norms) == 4:
-            self.saved = progress, self.keeper.write(self.store, "checkpoints", tensors)
+            self.saved = progress, self.checkpointer.write(self.store, "checkpoints", tensors)
             raise InterruptedError
 
     def recall(self):
-        return self.saved and (self.saved[0], self.keeper.read(self.store, *self.saved[1]))
+        return self.saved and (self.saved[0], self.checkpointer.read(self.store, *self.saved[1]))
 
 
 @pytest.mark.parametrize("name", [long("lora"), "full"])
@@ -286,13 +286,13 @@ def test_an_update_goes_on_at_another_world_size(job, start, name, sizes):
     sharded, alone, samples = start(name, algorithm="cispo", **SEVERAL_STEPS)
     first, second = ({1: alone, 2: sharded}[size] for size in sizes)
     step(second, samples)
-    expected, journal = weights_of(second), Interrupted(job.store, first.keeper)
+    expected, journal = weights_of(second), Interrupted(job.store, first.checkpointer)
     second.restore(Weights(), {})
     with pytest.raises(InterruptedError):
         first.update(samples, journal)
     assert len(journal.saved[1][1]) == (2 if first is sharded else 0)
     second.restore(Weights(), {})
-    journal.keeper, journal.note_step = second.keeper, (events := []).append
+    journal.checkpointer, journal.note_step = second.checkpointer, (events := []).append
     assert second.update(samples, journal).outcome == "published"
     assert [event["step"] for event in events] == [5, 6]
     assert largest_gap(weights_of(second), expected) <= (0 if first is second else LIMIT)
@@ -303,4 +303,4 @@ def test_a_fault_in_the_setting_up_is_named(job, start, tmp_path):
         job.learner("absent")
     learner, *_ = start("lora")
     with pytest.raises(ConfigError, match="give all ranks one --store"):
-        learner.keeper.write(Store(str(tmp_path)), "states", learner.optimizer_state())
+        learner.checkpointer.write(Store(str(tmp_path)), "states", learner.optimizer_state())

@@ -27,7 +27,7 @@ from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.language.transcripts import order_extras
 from liveloop_server.privacy.deleting import _answers_in
 from liveloop_server.spool import Spool
-from liveloop_trainer.shards import read_shards
+from liveloop_trainer.learner.shards import read_shards
 from tests.formats.snapshots import MESSAGES, messages_in, names
 from tests.serving import POLICY
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from liveloop_core.redis.keys import Keys
+from liveloop_policies.control.hindsight.replay import from_tensor
 from liveloop_policies.diffusion.scorer import DiffusionScorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import read_tensors, read_weights
-from liveloop_trainer.keeper import ALONE
-from liveloop_trainer.replay import from_tensor
+from liveloop_trainer.learner.checkpoint import ONE_PROCESS
 from tests.diffusion.pipelines import played
 from tests.formats.snapshots import names
 from tests.formats.traffic import ask, play, status, teach, training, wait_until, webhook
@@ -69,7 +69,7 @@ def books_then(snapshot, policy=POLICY):
 def optimizer_state(server, version, policy=POLICY):
     registry = server.service.policies[policy].registry
     manifest = registry.manifest(version)
-    return ALONE.read(registry.store, manifest.optimizer, manifest.optimizer_shards)
+    return ONE_PROCESS.read(registry.store, manifest.optimizer, manifest.optimizer_shards)
 
 
 def check_optimizer_went_on(server, version, policy=POLICY):

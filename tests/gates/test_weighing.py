@@ -10,10 +10,10 @@ import torch
 from liveloop_core.gates.importance import estimate
 from liveloop_core.log.step_rows import unpack
 from liveloop_policies.diffusion.tensors import TensorReader
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_trainer.checks.off_policy import weigh_samples
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.samples import Sample
+from liveloop_trainer.learner.update import Learner
 from tests.control.arena import BOX, Arena, Memory
 from tests.diffusion.pipelines import Rig, build
 from tests.gates.known_task import covers

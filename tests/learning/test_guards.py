@@ -7,9 +7,9 @@ from statistics import fmean
 import pytest
 import torch
 
-from liveloop_trainer import descent
-from liveloop_trainer.progress import Journal
-from liveloop_trainer.rows import Rows
+from liveloop_trainer.learner import steps as descent
+from liveloop_trainer.learner.progress import Journal
+from liveloop_trainer.learner.rows import Rows
 from tests.learning.world import World, alone, letter_of, with_letter
 from tests.trainer.serving import assert_identical, state_of
 
@@ -64,7 +64,7 @@ class Steps(Journal):
 
 def distributions(world, samples):
     rows = Rows(world.learner.scorer, [with_letter(s.answer, letter) for s in samples for letter in range(4)])
-    return torch.distributions.Categorical(logits=rows.read(rows.all).scores.logprobs.view(-1, 4))
+    return torch.distributions.Categorical(logits=rows.forward(rows.all).scores.logprobs.view(-1, 4))
 
 
 def test_the_report_of_a_whole_update_holds_the_exact_kl_and_entropy_of_each_task(start_world):

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from liveloop_trainer.samples import Sample
+from liveloop_policies.training.samples import Sample
 from tests.learning.world import LETTERS, World, alone, letter_of, topic_of
 
 WANTED = {10: 0, 11: 3}

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from liveloop_core.config import TrainConfig
+from liveloop_policies.training.samples import Sample
 from liveloop_trainer.algorithms.returns import gae, vtrace
-from liveloop_trainer.credit import assign_credit
-from liveloop_trainer.samples import Sample
+from liveloop_trainer.learner.advantages import assign_credit
 
 
 def random_case(steps, episodes, discount, seed):

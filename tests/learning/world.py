@@ -9,10 +9,10 @@ from liveloop_policies.families import make_sampler
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.option_encoder import Option
 from liveloop_policies.language.rollout import LanguageRequest
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Record, TokenSampling
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.samples import Sample
+from liveloop_trainer.learner.update import Learner
 from tests.policies.helpers import END_OF_TURN_ID, generate, language_config, start_scorer
 
 LETTERS = "ABCD"

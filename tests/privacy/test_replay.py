@@ -1,8 +1,8 @@
 """A deleted episode and a Decision Transformer's replay buffer."""
 
 from liveloop import Client
+from liveloop_policies.control.hindsight.replay import from_tensor
 from liveloop_policies.weights import read_tensors
-from liveloop_trainer.replay import from_tensor
 from tests.control.stepping import HINDSIGHT, SPACES
 from tests.diffusion.pipelines import training
 from tests.serving import POLICY

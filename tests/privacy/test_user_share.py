@@ -8,9 +8,9 @@ import torch
 
 from liveloop_core.config import TrainConfig
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.samples import Sample
 from liveloop_trainer.algorithms.users import limit_rewards, limit_shares
 from liveloop_trainer.lesson import Material, plan
-from liveloop_trainer.samples import Sample
 from tests.core.helpers import record
 from tests.learning.world import World, letter_of
 

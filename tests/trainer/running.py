@@ -14,7 +14,7 @@ from liveloop_core.versions.registry import Registry
 from liveloop_policies.weights import read_weights
 from liveloop_server.monitoring.diagnosis import Evidence, diagnose
 from liveloop_trainer.daemon import run_trainer
-from liveloop_trainer.learner import Learner
+from liveloop_trainer.learner.update import Learner
 from tests.core.helpers import POLICY, reward
 from tests.waiting import wait_for
 

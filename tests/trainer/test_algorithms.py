@@ -10,7 +10,7 @@ from liveloop_policies import categorical
 from liveloop_trainer.algorithms.advantages import MAX_ADVANTAGE, group_relative, standardise
 from liveloop_trainer.algorithms.divergence import binary_kl, effective_share, estimated_kl, sampled_kl
 from liveloop_trainer.algorithms.ragged import actions_of, answer_sums
-from liveloop_trainer.algorithms.tasks import equal_mass, task_means, worst
+from liveloop_trainer.algorithms.tasks import equal_task_weights, task_means, worst
 
 
 def tensor(*values):
@@ -128,7 +128,7 @@ def test_an_outline_gives_the_exact_kl_when_it_is_whole_and_a_lower_bound_otherw
 
 def test_every_task_gets_the_same_mass():
     tasks, sizes = torch.tensor([0, 0, 0, 2, 1]), torch.tensor([1, 3, 0, 5, 0])
-    assert equal_mass(tasks, sizes).tolist() == pytest.approx([1 / 8, 1 / 8, 0, 1 / 10, 0])
+    assert equal_task_weights(tasks, sizes).tolist() == pytest.approx([1 / 8, 1 / 8, 0, 1 / 10, 0])
 
 
 def test_task_means_pass_over_forced_actions_and_nan_is_the_worst():
@@ -150,7 +150,7 @@ def test_ragged_rows():
         (lambda: group_relative(tensor(1, 2), tensor(1, 2), [0], [0, 1]), "one group and one episode"),
         (lambda: binary_kl(torch.zeros(2), torch.zeros(2, 1)), "differ"),
         (lambda: standardise(torch.zeros(2), torch.ones(1)), "a weight each"),
-        (lambda: equal_mass(torch.tensor([0, 1]), torch.ones(1)), "differ"),
+        (lambda: equal_task_weights(torch.tensor([0, 1]), torch.ones(1)), "differ"),
     ],
 )
 def test_shapes_that_would_broadcast_are_refused(call, message):

@@ -9,8 +9,8 @@ from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.checkpoint import COMPONENT
 from liveloop_policies.weights import ComponentWeights, Weights, read_weights
 from liveloop_trainer.checks.audit import Auditor
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.optimizer import Optimizer
+from liveloop_trainer.learner.optimizer import Optimizer
+from liveloop_trainer.learner.update import Learner
 from tests.core.helpers import POLICY
 from tests.policies.helpers import generate, request, scored, start_scorer
 from tests.serving import nudged

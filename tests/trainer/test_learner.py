@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from liveloop_core.config import TrainConfig
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights, read_tensors, read_weights, write_component, write_tensors
 from liveloop_proto.v1.version_pb2 import Manifest
 from liveloop_trainer.checks.parity import measure_parity
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.rows import Rows
-from liveloop_trainer.samples import Sample
+from liveloop_trainer.learner.rows import Rows
+from liveloop_trainer.learner.update import Learner
 from tests.policies.helpers import (
     END_OF_TEXT_ID,
     END_OF_TURN_ID,
@@ -271,7 +271,7 @@ def test_an_audit_under_older_weights_leaves_training_as_it_was(start_learner, s
     rows = Rows(learner.scorer, answers_of(records))
 
     def parity(weights):
-        return measure_parity({0: learner.read_under(weights, rows, rows.all)}, learner.config)
+        return measure_parity({0: learner.forward_under(weights, rows, rows.all)}, learner.config)
 
     assert not parity(learner.weights).passed
     assert not parity(random_weights(start_learner(lora_rank=2).scorer, 9)).passed

@@ -13,11 +13,11 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.versions.registry import Registry
 from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import read_tensors, read_weights
 from liveloop_trainer import journal
 from liveloop_trainer.batching.batches import Batch
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.samples import Sample
+from liveloop_trainer.learner.update import Learner
 from tests.core.helpers import KEYS, POLICY
 from tests.trainer.serving import assert_identical
 

@@ -10,10 +10,10 @@ from liveloop_core.errors import ConfigError
 from liveloop_core.redis.connection import connect
 from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.version_pb2 import Base
 from liveloop_trainer.daemon import run_trainer
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.samples import Sample
+from liveloop_trainer.learner.update import Learner
 from tests.core.helpers import KEYS, POLICY
 from tests.redis_server import RedisServer
 from tests.trainer.running import Loop, held_update

@@ -35,7 +35,7 @@ from liveloop_trainer.checks.audit import Arrivals
 from liveloop_trainer.distributed.launch import is_distributed
 from liveloop_trainer.graders.consumer import grading
 from liveloop_trainer.hindsight import HindsightLearner
-from liveloop_trainer.learner import Learner
+from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.loop import Training
 from liveloop_trainer.relay import Relay
 
@@ -113,7 +113,7 @@ def _duty(
         relay = partial(Relay, instance=name, config=config, arrivals=arrivals, store=registry.store)
         return _Duty(registry, config, workflow_base(config), [], relay)
     if ranks and name in ranks.parts:
-        from liveloop_trainer.distributed.keeper import sharded_learner
+        from liveloop_trainer.distributed.checkpoint import sharded_learner
 
         learner = sharded_learner(ranks, name, registry.store)
     else:

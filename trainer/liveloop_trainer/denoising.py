@@ -10,11 +10,12 @@ from liveloop_core.config import DiffusionConfig
 from liveloop_core.versions.store import Store
 from liveloop_policies.diffusion.scorer import DiffusionScorer
 from liveloop_policies.interfaces import Answer, Scorer
+from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.record_pb2 import Output, Record
-from liveloop_trainer.keeper import ALONE, Keeper
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.progress import Journal
-from liveloop_trainer.samples import Sample, Update
+from liveloop_trainer.learner.checkpoint import ONE_PROCESS, Checkpointer
+from liveloop_trainer.learner.progress import Journal
+from liveloop_trainer.learner.result import UpdateResult
+from liveloop_trainer.learner.update import Learner
 
 
 class DenoisingScorer(Scorer, Protocol):
@@ -29,17 +30,17 @@ class DenoisingLearner(Learner):
         config: DiffusionConfig,
         store: Store,
         scorer: DenoisingScorer | None = None,
-        keeper: Keeper = ALONE,
+        checkpointer: Checkpointer = ONE_PROCESS,
     ) -> None:
         self._train = config.train
-        super().__init__(scorer or DiffusionScorer(config, store), config.train, keeper)
+        super().__init__(scorer or DiffusionScorer(config, store), config.train, checkpointer)
 
-    def update(self, samples: Sequence[Sample], journal: Journal | None = None) -> Update:
+    def update(self, samples: Sequence[Sample], journal: Journal | None = None) -> UpdateResult:
         """A sample is `trained` if any of its steps is."""
         kept = [at for at, sample in enumerate(samples) if not self.scorer.is_evicted(sample.answer)]
         fates = ["evicted"] * len(samples)
         if not kept:
-            return Update("evicted", fates)
+            return UpdateResult("evicted", fates)
         owners, steps = zip(*((at, step) for at in kept for step in _steps_of(samples[at])), strict=True)
         # A batch counts answers. The KL to the base is the scorer's, which knows it exactly.
         batch_size = self._train.batch_size * len(steps) / len(kept)

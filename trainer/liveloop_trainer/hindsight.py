@@ -13,13 +13,14 @@ from liveloop_core.errors import ConfigError
 from liveloop_core.privacy.tombstones import EPISODE, Subject, deleted_until
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
+from liveloop_policies.control.hindsight.replay import Episode, Replay, as_tensor, from_tensor, relabel
 from liveloop_policies.control.scorer import ControlScorer
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Tensors, Weights
 from liveloop_trainer.algorithms.advantages import standardise
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.progress import Journal
-from liveloop_trainer.replay import Episode, Replay, as_tensor, from_tensor, relabel
-from liveloop_trainer.samples import PUBLISHED, Sample, Update
+from liveloop_trainer.learner.progress import Journal
+from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
+from liveloop_trainer.learner.update import Learner
 
 _STATE = "hindsight/"
 
@@ -74,7 +75,7 @@ class HindsightLearner(Learner):
         self.replay = self.replay.without(deleted_until(client, keys, [e.digest for e in before if e.digest]))
         return len(self.replay.episodes) < len(before)
 
-    def rehearse(self, journal: Journal | None = None) -> Update:
+    def rehearse(self, journal: Journal | None = None) -> UpdateResult:
         """An offline update: from the replay buffer alone, whatever its returns, at a falling rate."""
         assert self.train.offline
         updates = self.train.offline.updates
@@ -84,7 +85,7 @@ class HindsightLearner(Learner):
         update.report["offline"] = asdict(self.study) | {"updates": updates}
         return replace(update, fates=[])
 
-    def update(self, samples: Sequence[Sample], journal: Journal | None = None) -> Update:
+    def update(self, samples: Sequence[Sample], journal: Journal | None = None) -> UpdateResult:
         """Each sample is a whole episode. One is `trained` once it has entered the replay buffer."""
         found = [self._episode(sample) for sample in samples]
         fresh = [episode for episode in found if isinstance(episode, Episode)]
@@ -92,7 +93,7 @@ class HindsightLearner(Learner):
             steps = sum(len(episode.rows) - 1 for episode in fresh)
             update = self._imitate(fresh, min(1.0, steps / self.train.batch_size), journal)
         else:
-            update = Update("no_signal" if fresh else "invalid", ["no_signal"])
+            update = UpdateResult("no_signal" if fresh else "invalid", ["no_signal"])
         if totals := [episode.total for episode in fresh]:
             update.report["returns"] = {
                 "mean": sum(totals) / len(totals),
@@ -125,7 +126,7 @@ class HindsightLearner(Learner):
                 return True
         return False
 
-    def _imitate(self, fresh: list[Episode], share: float, journal: Journal | None) -> Update:
+    def _imitate(self, fresh: list[Episode], share: float, journal: Journal | None) -> UpdateResult:
         train, replay = self.train, self.replay.adding(fresh)
         # With no new episodes, the same windows would be refused again.
         seed = [train.seed, self.weights.version, 0 if fresh else self._refusals]

@@ -21,8 +21,8 @@ from liveloop_core.versions.registry import Registry
 from liveloop_policies.weights import Tensors
 from liveloop_proto.v1.ledger_pb2 import UpdateCheckpoint
 from liveloop_trainer.batching.batches import Batch
-from liveloop_trainer.keeper import ALONE, Keeper
-from liveloop_trainer.progress import Journal, Progress
+from liveloop_trainer.learner.checkpoint import ONE_PROCESS, Checkpointer
+from liveloop_trainer.learner.progress import Journal, Progress
 from liveloop_trainer.reporting.reports import as_json
 
 logger = logging.getLogger(__name__)
@@ -43,10 +43,10 @@ class StoredJournal(Journal):
         batch: Batch,
         parent: int,
         config: UpdateConfig,
-        keeper: Keeper = ALONE,
+        checkpointer: Checkpointer = ONE_PROCESS,
     ) -> None:
         self._store, self._instance, self._lease = registry.store, registry.instance, lease
-        self._batch, self._parent, self._keeper = batch, parent, keeper
+        self._batch, self._parent, self._checkpointer = batch, parent, checkpointer
         self._answers = [[sample.answer.record.id, sample.answer.index] for sample in batch.samples]
         settings = config.model_dump_json(exclude=_left_out(config))
         self._fingerprint = hashlib.sha256(json.dumps([parent, self._answers, settings]).encode()).hexdigest()
@@ -57,7 +57,7 @@ class StoredJournal(Journal):
         if checkpoint.fingerprint != self._fingerprint:
             return None
         try:
-            tensors = self._keeper.read(self._store, checkpoint.tensors, checkpoint.shards)
+            tensors = self._checkpointer.read(self._store, checkpoint.tensors, checkpoint.shards)
         except BadVersion as error:
             logger.warning("the update of %s begins again: %s", self._instance, error)
             return None
@@ -67,7 +67,7 @@ class StoredJournal(Journal):
 
     def save(self, progress: Progress, tensors: Tensors) -> None:
         earlier = self._store.names(self._checkpoints)
-        whole, shards = self._keeper.write(self._store, self._checkpoints, tensors)
+        whole, shards = self._checkpointer.write(self._store, self._checkpoints, tensors)
         checkpoint = UpdateCheckpoint(
             fingerprint=self._fingerprint,
             last_entry=next(reversed(self._batch.groups), ""),

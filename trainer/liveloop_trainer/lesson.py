@@ -10,17 +10,17 @@ import torch
 
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Scorer, Scores
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Tensors
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.advantages import standardise
 from liveloop_trainer.algorithms.divergence import binary_kl, effective_share
 from liveloop_trainer.algorithms.losses import importance_weights
 from liveloop_trainer.algorithms.ragged import actions_of, answer_sums
-from liveloop_trainer.algorithms.tasks import equal_mass, scale_tasks
+from liveloop_trainer.algorithms.tasks import equal_task_weights, scale_tasks
 from liveloop_trainer.algorithms.users import limit_rewards, limit_shares
-from liveloop_trainer.credit import Credit, assign_credit
-from liveloop_trainer.rows import Rows
-from liveloop_trainer.samples import Sample
+from liveloop_trainer.learner.advantages import Credit, assign_credit
+from liveloop_trainer.learner.rows import Rows
 from liveloop_trainer.segment_credit import credit_segments, rewards_of
 
 
@@ -140,7 +140,7 @@ def plan(material: Material, start: Scores | None, values: torch.Tensor, config:
     if len(rewarded):
         shares, credit = _plan_rewarded(material, start, values, config)
         mass[rewarded] = shares * credit.advantages.any()
-    mass[edits] = equal_mass(material.tasks[edits], material.lengths[edits])
+    mass[edits] = equal_task_weights(material.tasks[edits], material.lengths[edits])
     lesson = Lesson(material, _blend(material, mass, config), *credit)
     return replace(
         lesson, mass=lesson.mass * limit_shares(lesson.row_mass(), material.parties, config.max_user_share)
@@ -162,7 +162,7 @@ def _blend(material: Material, mass: torch.Tensor, config: UpdateConfig) -> torc
     """Divide each task's share between its rewarded answers and its edits, whose masses each sum to 1."""
     tasks, votes = material.tasks[: len(mass)], mass.sign()
     votes[material.edits] *= config.correction_weight
-    shares = equal_mass(tasks, votes) * votes
+    shares = equal_task_weights(tasks, votes) * votes
     return torch.cat([scale_tasks(mass[r], tasks[r], shares[r]) for r in (material.rewarded, material.edits)])
 
 
@@ -178,7 +178,7 @@ def _plan_rewarded(
         sizes = sizes * is_kept(material.staleness(start), config)
         log_ratios = (start.logprobs - material.behaviour)[actions] * credited
     counted = sizes.sign() if ALGORITHMS[config.algorithm].weighs_answers_alike else sizes
-    weights = equal_mass(material.tasks[material.rewarded], counted) * counted
+    weights = equal_task_weights(material.tasks[material.rewarded], counted) * counted
     shares = weights / sizes.clamp(min=1)
     if material.scorer.is_stepwise:
         return shares, credit_segments(

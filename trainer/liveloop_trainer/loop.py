@@ -11,6 +11,7 @@ from liveloop_core.config import PolicyConfig
 from liveloop_core.redis.lease import RENEW_SECONDS, Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry
+from liveloop_policies.training.samples import Sample
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.checks.audit import Arrivals, Auditor
 from liveloop_trainer.checks.off_policy import Estimator
@@ -18,14 +19,14 @@ from liveloop_trainer.checks.parity import Parity
 from liveloop_trainer.hindsight import HindsightLearner
 from liveloop_trainer.intake import open_intake
 from liveloop_trainer.journal import StoredJournal, unfinished_update
-from liveloop_trainer.learner import Learner
+from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
+from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.offline import Offline
 from liveloop_trainer.publisher import Overtaken, Publisher
 from liveloop_trainer.reporting.history import enter_point
 from liveloop_trainer.reporting.lineage import save_lineage
 from liveloop_trainer.reporting.metrics import count_update
 from liveloop_trainer.reporting.reports import describe_audit, describe_update
-from liveloop_trainer.samples import PUBLISHED, Sample, Update
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ class Training:
         evidence = self._estimator.weigh(batch, release)
         started, parent = time.monotonic(), self._learner.weights.version
         journal = StoredJournal(
-            self._registry, self._lease, batch, parent, self._config.train, self._learner.keeper
+            self._registry, self._lease, batch, parent, self._config.train, self._learner.checkpointer
         )
         if offline:
             update = offline.update(journal)
@@ -106,14 +107,14 @@ class Training:
         if isinstance(learner, HindsightLearner) and learner.forget_deleted(lease.client, lease.keys):
             lease.apply(Change(commands=[("DEL", lease.keys.checkpoint)]))  # its windows were drawn from them
 
-    def _audit_batch(self, samples: list[Sample]) -> Update | None:
+    def _audit_batch(self, samples: list[Sample]) -> UpdateResult | None:
         """Refuse a batch that must not be trained on. It is audited in full unless the last audit passed."""
         if not samples:
-            return Update("invalid", [])
+            return UpdateResult("invalid", [])
         audit_only, latest = self._config.train.learning_rate == 0, self._auditor.latest
         in_doubt, audited = (
             audit_only or not latest or not latest.passed,
-            Update("audited", ["audit_only"] * len(samples)),
+            UpdateResult("audited", ["audit_only"] * len(samples)),
         )
         if in_doubt and (parity := self._auditor.audit([sample.answer for sample in samples])):
             self._report_audit(parity)
@@ -121,7 +122,7 @@ class Training:
                 return parity.refusal().enter(audited)
         return audited if audit_only else None
 
-    def _commit(self, batch: Batch, update: Update, journal: StoredJournal, evidence: Change) -> None:
+    def _commit(self, batch: Batch, update: UpdateResult, journal: StoredJournal, evidence: Change) -> None:
         instance = self._registry.instance
 
         def enter(change: Change, version: int | None) -> None:

@@ -10,14 +10,14 @@ from liveloop_core.config import OfflineConfig
 from liveloop_core.errors import ConfigError
 from liveloop_core.log.step_rows import Steps, segment_record, segment_rows
 from liveloop_core.redis.connection import Redis
+from liveloop_policies.control.hindsight import replay
+from liveloop_policies.control.hindsight.minari_episodes import minari_episodes
 from liveloop_policies.control.scorer import ControlScorer
 from liveloop_policies.interfaces import Answer
-from liveloop_trainer import replay
 from liveloop_trainer.hindsight import HindsightLearner
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.minari_episodes import minari_episodes
-from liveloop_trainer.progress import Journal
-from liveloop_trainer.samples import PUBLISHED, Update
+from liveloop_trainer.learner.progress import Journal
+from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
+from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.steps.logged_episodes import whole_episodes
 
 _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.5, 30.0
@@ -47,12 +47,14 @@ class Offline:
     def is_resting(self) -> bool:
         return time.monotonic() < self._rested_at
 
-    def update(self, journal: Journal) -> Update:
+    def update(self, journal: Journal) -> UpdateResult:
         try:
             if self._learner.study.source != self._source:
                 self._read()
         except ConfigError as error:
-            update = Update("failed", [], {"reason": f"train.offline cannot use {self._source}: {error}"})
+            update = UpdateResult(
+                "failed", [], {"reason": f"train.offline cannot use {self._source}: {error}"}
+            )
         else:
             update = self._learner.rehearse(journal)
         if update.outcome != PUBLISHED:

@@ -22,8 +22,8 @@ from liveloop_policies.weights import (
     write_component,
 )
 from liveloop_proto.v1.version_pb2 import Manifest, Release
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.samples import Update
+from liveloop_trainer.learner.result import UpdateResult
+from liveloop_trainer.learner.update import Learner
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class Publisher:
         self._parents, self._position = weights.components, (release.head, release.rewinds)
         logger.info("training %s from version %d", self._registry.instance, release.head)
 
-    def publish(self, update: Update, also: Callable[[Change, int], None]) -> int:
+    def publish(self, update: UpdateResult, also: Callable[[Change, int], None]) -> int:
         """Store the learner's state, then name it and all that `also` adds in one atomic commit."""
         registry, position, self._position = self._registry, self._position, None
         manifest = self._store(registry.next_number(registry.release()), update)
@@ -75,7 +75,7 @@ class Publisher:
         }
         return manifest.version
 
-    def _store(self, version: int, update: Update) -> Manifest:
+    def _store(self, version: int, update: UpdateResult) -> Manifest:
         store, instance, learner = self._registry.store, self._registry.instance, self._learner
         with ThreadPoolExecutor(1, f"{instance}-weights") as pool:  # both mostly wait for the store
             written = {
@@ -86,7 +86,7 @@ class Publisher:
             }
             if self._config.has_large_versions:
                 wait(written.values())  # or both would be in memory as bytes at once
-            optimizer, shards = learner.keeper.write(
+            optimizer, shards = learner.checkpointer.write(
                 store, f"{instance}/optimizer", learner.optimizer_state()
             )
         components = dict(self._head.components) | {name: each.result() for name, each in written.items()}
@@ -120,7 +120,7 @@ class Publisher:
         if not manifest.optimizer.path:
             return {}
         try:
-            return self._learner.keeper.read(
+            return self._learner.checkpointer.read(
                 self._registry.store, manifest.optimizer, manifest.optimizer_shards
             )
         except BadVersion as error:

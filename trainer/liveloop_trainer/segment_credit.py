@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from liveloop_core.config import UpdateConfig
+from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.record_pb2 import EpisodeEnd
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.advantages import standardise
 from liveloop_trainer.algorithms.returns import gae, vtrace
-from liveloop_trainer.credit import Credit
-from liveloop_trainer.samples import Sample
+from liveloop_trainer.learner.advantages import Credit
 
 
 def rewards_of(sample: Sample) -> Sequence[float]:

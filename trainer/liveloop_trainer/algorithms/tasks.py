@@ -10,7 +10,7 @@ import torch
 Task = TypeVar("Task")
 
 
-def equal_mass(tasks: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
+def equal_task_weights(tasks: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
     """A weight for each row, such that weight times size sums to 1, and to the same for every task.
 
     A task whose rows all have size 0 is not there.

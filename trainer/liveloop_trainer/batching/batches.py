@@ -16,11 +16,11 @@ from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer, Scorer
+from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.batching.ready import ReadyStream, consume_group
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of, find_culprits
-from liveloop_trainer.samples import Sample
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from liveloop_policies.weights import Weights, read_weights
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.checks.parity import Parity, measure_parity
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.rows import Rows
+from liveloop_trainer.learner.rows import Rows
+from liveloop_trainer.learner.update import Learner
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Auditor:
             made = torch.tensor([at for at, answer in enumerate(answers) if version in answer.versions])
             try:
                 weights = self._weights(version, weights)
-                readings[version] = self._learner.read_under(weights, rows, made)
+                readings[version] = self._learner.forward_under(weights, rows, made)
             except (BadVersion, NotFound, *SCORING_ERRORS) as error:
                 logger.warning(
                     "answers of %s@%d are not audited: %s", self._registry.instance, version, error

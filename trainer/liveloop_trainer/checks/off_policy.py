@@ -14,13 +14,13 @@ from liveloop_core.gates.off_policy import add_samples, samples_weighed
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Alternatives, Record
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_trainer.batching.batches import Batch
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.rows import Rows
-from liveloop_trainer.samples import Sample
+from liveloop_trainer.learner.rows import Rows
+from liveloop_trainer.learner.update import Learner
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +88,9 @@ def _read(learner: Learner, answers: list[Answer], weights: Weights) -> tuple[to
     """For each answer, the logarithms of its weight and of the probability inside its logged support."""
     uncut = {at: whole for at, answer in enumerate(answers) if (whole := _without_support(answer))}
     rows = Rows(learner.scorer, [*answers, *uncut.values()])
-    scored = learner.read_under(weights, rows, rows.all).scores.logprobs.double().split(rows.lengths.tolist())
+    scored = (
+        learner.forward_under(weights, rows, rows.all).scores.logprobs.double().split(rows.lengths.tolist())
+    )
     inside = torch.zeros(len(answers), dtype=torch.float64)
     for at, logprobs in zip(uncut, scored[len(answers) :], strict=True):
         inside[at] = (logprobs - scored[at]).sum()

@@ -9,8 +9,8 @@ from liveloop_core.config import UpdateConfig
 from liveloop_policies.precision import parity_kl_limit
 from liveloop_trainer.algorithms.divergence import estimated_kl
 from liveloop_trainer.algorithms.tasks import task_means, worst
-from liveloop_trainer.rows import Reading
-from liveloop_trainer.samples import Refusal
+from liveloop_trainer.learner.result import Refusal
+from liveloop_trainer.learner.rows import ForwardPass
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Parity:
         return Refusal(reason, "parity_failed")
 
 
-def measure_parity(readings: Mapping[int, Reading], config: UpdateConfig) -> Parity | None:
+def measure_parity(readings: Mapping[int, ForwardPass], config: UpdateConfig) -> Parity | None:
     """From readings of the same answers under some versions. Each counts for the actions that it made."""
     gaps, distances, counted, tasks = [], [], [], []
     for version, reading in readings.items():
@@ -56,7 +56,7 @@ def measure_parity(readings: Mapping[int, Reading], config: UpdateConfig) -> Par
     return Parity(gap.abs().mean().item(), kl, rows.task_names[task], limit, len(gap))
 
 
-def _made_by(version: int, reading: Reading) -> torch.Tensor:
+def _made_by(version: int, reading: ForwardPass) -> torch.Tensor:
     made = []
     for at in reading.rows.tolist():
         answer = reading.of.answers[at]

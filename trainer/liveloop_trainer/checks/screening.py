@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from liveloop_policies.interfaces import Answer, Scorer
-from liveloop_trainer.rows import Rows
-from liveloop_trainer.samples import Sample
+from liveloop_policies.training.samples import Sample
+from liveloop_trainer.learner.rows import Rows
 
 # Not OSError or RedisError, which are no fault of a record, and pass.
 SCORING_ERRORS = (RuntimeError, ValueError, LookupError, TypeError, ArithmeticError, AssertionError)
@@ -26,7 +26,7 @@ def find_culprits(scorer: Scorer, samples: Sequence[Sample]) -> dict[tuple[str, 
 def _failure(scorer: Scorer, sample: Sample) -> str | None:
     try:
         rows = Rows(scorer, [sample.answer, *(sample.correction or ())])
-        rows.read(rows.all)
+        rows.forward(rows.all)
     except SCORING_ERRORS as error:
         return f"scoring it fails: {error!r}"
     return None

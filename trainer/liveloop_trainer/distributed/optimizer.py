@@ -6,8 +6,8 @@ from torch.distributed.tensor import DTensor
 from liveloop_policies.weights import Tensors
 from liveloop_trainer.distributed.link import Link
 from liveloop_trainer.distributed.sharding import local_part
-from liveloop_trainer.optimizer import Optimizer
-from liveloop_trainer.shards import share_of
+from liveloop_trainer.learner.optimizer import Optimizer
+from liveloop_trainer.learner.shards import share_of
 
 
 class RowsOptimizer(Optimizer):

@@ -15,7 +15,7 @@ from liveloop_proto.v1.tensor_pb2 import Blob
 from liveloop_trainer.distributed.link import Link
 from liveloop_trainer.distributed.optimizer import RowsOptimizer
 from liveloop_trainer.distributed.sharding import Sharded
-from liveloop_trainer.shards import read_shards, write_shard
+from liveloop_trainer.learner.shards import read_shards, write_shard
 
 MicroBatch = tuple[list[Answer], torch.Tensor | None]  # with the outline that movement is measured from
 State = int | Tensors  # the number of one that is kept here, or this rank's rows
@@ -103,8 +103,8 @@ class Part:
     def resume(self, checkpoint: State) -> None:
         self._optimizer.resume(self._rows(checkpoint))
 
-    def come_to_rest(self) -> None:
-        self._optimizer.come_to_rest()
+    def reset_momentum(self) -> None:
+        self._optimizer.reset_momentum()
 
     def discard(self) -> None:
         self._optimizer.discard()

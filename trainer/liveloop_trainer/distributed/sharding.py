@@ -16,7 +16,7 @@ from liveloop_policies.placement import Placement, blocks_of
 from liveloop_policies.weights import Tensors, copy_into
 from liveloop_trainer.distributed.launch import local_rank
 from liveloop_trainer.distributed.link import Link
-from liveloop_trainer.shards import share_of
+from liveloop_trainer.learner.shards import share_of
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

@@ -9,10 +9,10 @@ from liveloop_core.formats import FORMAT, decode
 from liveloop_core.log.events import add_event, read_events
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
+from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.ledger_pb2 import EpisodeReturns
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.reporting.reports import as_json
-from liveloop_trainer.samples import Sample
 
 Json = dict[str, Any]
 

@@ -8,13 +8,13 @@ from typing import Any
 from liveloop_core.units import now_ms
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.checks.parity import Parity
-from liveloop_trainer.samples import Update
+from liveloop_trainer.learner.result import UpdateResult
 
 MAX_ENTRIES = 64  # in a table, such as a figure by task: a report stays long after its weights
 
 
 def describe_update(
-    batch: Batch, update: Update, parent: int, seconds: float, parity: Parity | None
+    batch: Batch, update: UpdateResult, parent: int, seconds: float, parity: Parity | None
 ) -> dict[str, Any]:
     rewards = [sample.reward for sample in batch.samples if sample.reward is not None]
     report = {

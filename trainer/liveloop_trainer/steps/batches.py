@@ -15,10 +15,10 @@ from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer, Scorer
+from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup, ReadySegment
 from liveloop_trainer.batching.batches import Batch, Batches
 from liveloop_trainer.journal import unfinished_update
-from liveloop_trainer.samples import Sample
 from liveloop_trainer.steps.backlog import Backlog
 
 _ENTRIES_PER_READ = 64

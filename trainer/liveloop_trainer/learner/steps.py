@@ -11,12 +11,12 @@ import torch
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Scores
 from liveloop_trainer.algorithms.tasks import worst
-from liveloop_trainer.gradient import Gradient, Objective
+from liveloop_trainer.learner.loss import Gradient, Objective
+from liveloop_trainer.learner.optimizer import AnyOptimizer
+from liveloop_trainer.learner.progress import Journal, Progress
+from liveloop_trainer.learner.result import Refusal
+from liveloop_trainer.learner.rows import ForwardPass
 from liveloop_trainer.lesson import Lesson
-from liveloop_trainer.optimizer import Stepper
-from liveloop_trainer.progress import Journal, Progress
-from liveloop_trainer.rows import Reading
-from liveloop_trainer.samples import Refusal
 
 _TARGET_MARGIN = 1.5
 _SHORTEST_SHARE = 0.25
@@ -27,10 +27,10 @@ class Descent:
     """Every method may raise a Refusal, and then leaves the weights for its caller to restore."""
 
     def __init__(
-        self, lesson: Lesson, optimizer: Stepper, config: UpdateConfig, journal: Journal, began: float
+        self, lesson: Lesson, optimizer: AnyOptimizer, config: UpdateConfig, journal: Journal, began: float
     ) -> None:
         self.progress, self.stop_reason = Progress(), "completed"
-        self.latest: Reading | None = None  # the audit of the present weights
+        self.latest: ForwardPass | None = None  # the audit of the present weights
         self.moved_far = False  # a lone step, by more than a screen lets pass
         self._lesson, self._optimizer, self._config, self._journal = lesson, optimizer, config, journal
         self._objective = Objective(lesson, optimizer, config)
@@ -53,7 +53,7 @@ class Descent:
         self.progress.passes_completed = 1
         taught, safe_kl = self._lesson.taught, self._config.reject_kl / 3
         if may_screen:
-            screen = self._lesson.material.read(taught[:: min(8, max(1, len(taught) // 4))], start)
+            screen = self._lesson.material.forward(taught[:: min(8, max(1, len(taught) // 4))], start)
             if _largest_kl(screen) <= safe_kl:
                 self.progress.passes.append(_figures(screen))
                 return
@@ -66,7 +66,7 @@ class Descent:
 
     def run(self, start: Scores, decisions: int, seed: str) -> None:
         self._set_rate(decisions)
-        self._optimizer.come_to_rest()
+        self._optimizer.reset_momentum()
         if recalled := self._journal.recall():
             self._resume(*recalled)
         progress = self.progress
@@ -137,14 +137,14 @@ class Descent:
         if progress.passes_completed < self._config.passes and self.stop_reason == "completed":
             self.stop_reason = self._limit_passed(reading) or self.stop_reason
 
-    def _read(self, start: Scores) -> Reading:
+    def _read(self, start: Scores) -> ForwardPass:
         """The whole batch, under the present weights."""
         if not self.latest:
-            self.latest = self._lesson.material.read(self._lesson.taught, start)
+            self.latest = self._lesson.material.forward(self._lesson.taught, start)
             self.progress.audits += 1
         return self.latest
 
-    def _audit(self, start: Scores) -> Reading:
+    def _audit(self, start: Scores) -> ForwardPass:
         reading = self._read(start)
         task, kl = worst(reading.by_task(reading.scores.moved))
         if not kl <= self._config.reject_kl or not reading.scores.logprobs.isfinite().all():
@@ -153,7 +153,7 @@ class Descent:
             raise Refusal(moved if kl > self._config.reject_kl else NON_FINITE)
         return reading
 
-    def _limit_passed(self, reading: Reading) -> str | None:
+    def _limit_passed(self, reading: ForwardPass) -> str | None:
         kl = reading.by_task(reading.scores.moved)
         if not fmean(kl.values()) <= _TARGET_MARGIN * self._config.target_kl:
             return "target_kl"
@@ -189,9 +189,9 @@ class Descent:
         self.progress, self._began = progress, time.monotonic() - progress.seconds
 
 
-def _largest_kl(reading: Reading) -> float:
+def _largest_kl(reading: ForwardPass) -> float:
     return worst(reading.by_task(reading.scores.moved))[1]
 
 
-def _figures(reading: Reading) -> dict[str, dict[str, float]]:
+def _figures(reading: ForwardPass) -> dict[str, dict[str, float]]:
     return {"kl": reading.by_task(reading.scores.moved), "entropy": reading.by_task(reading.scores.entropy)}

@@ -10,29 +10,32 @@ import torch
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.critic import CRITIC
 from liveloop_policies.interfaces import Answer, Scorer
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.advantages import standardise
-from liveloop_trainer.appraisal import refit, starting_values
 from liveloop_trainer.checks.parity import measure_parity
 from liveloop_trainer.checks.screening import SCORING_ERRORS
-from liveloop_trainer.critic import Critic
-from liveloop_trainer.descent import NON_FINITE, Descent
-from liveloop_trainer.gradient import Gradient
-from liveloop_trainer.keeper import ALONE, Keeper
+from liveloop_trainer.learner.checkpoint import ONE_PROCESS, Checkpointer
+from liveloop_trainer.learner.critic import Critic
+from liveloop_trainer.learner.loss import Gradient
+from liveloop_trainer.learner.progress import Journal
+from liveloop_trainer.learner.result import PUBLISHED, Refusal, UpdateResult
+from liveloop_trainer.learner.rows import ForwardPass, Rows
+from liveloop_trainer.learner.steps import NON_FINITE, Descent
+from liveloop_trainer.learner.values import refit, starting_values
 from liveloop_trainer.lesson import Lesson, Material, is_kept, plan
-from liveloop_trainer.progress import Journal
-from liveloop_trainer.rows import Reading, Rows
-from liveloop_trainer.samples import PUBLISHED, Refusal, Sample, Update
 from liveloop_trainer.segment_credit import is_terminal, rewards_of
 
 _CRITIC_STATE = f"{CRITIC}/"
 
 
 class Learner:
-    def __init__(self, scorer: Scorer, config: UpdateConfig, keeper: Keeper = ALONE) -> None:
-        self.scorer, self.config, self.keeper = scorer, config, keeper
+    def __init__(
+        self, scorer: Scorer, config: UpdateConfig, checkpointer: Checkpointer = ONE_PROCESS
+    ) -> None:
+        self.scorer, self.config, self.checkpointer = scorer, config, checkpointer
         self.history: Callable[[int], Weights | None] = lambda version: None  # earlier versions' weights
         self._moved_far = False  # then the next step is likely to as well, and to screen it is a waste
         self.restore(Weights(), {})
@@ -41,7 +44,7 @@ class Learner:
         self.weights = weights
         self.scorer.load(weights)
         momentum = 0.0 if self.config.is_one_step else self.config.momentum
-        self._optimizer = self.keeper.optimizer(self.scorer, optimizer_state, momentum)
+        self._optimizer = self.checkpointer.optimizer(self.scorer, optimizer_state, momentum)
         critic_state = {
             name.removeprefix(_CRITIC_STATE): tensor
             for name, tensor in optimizer_state.items()
@@ -57,20 +60,23 @@ class Learner:
         """Give the weights that the last update made their number."""
         self.weights = Weights(version, self.weights.components)
 
-    def read_under(self, weights: Weights, of: Rows, rows: torch.Tensor) -> Reading:
+    def forward_under(self, weights: Weights, of: Rows, rows: torch.Tensor) -> ForwardPass:
         if weights is self.weights:
-            return of.read(rows)
+            return of.forward(rows)
         try:
             self.scorer.load(weights)
-            return of.read(rows)
+            return of.forward(rows)
         finally:
             self.scorer.load(self.weights)
 
-    def update(self, samples: Sequence[Sample], journal: Journal | None = None) -> Update:
+    def update(self, samples: Sequence[Sample], journal: Journal | None = None) -> UpdateResult:
         """Unless its outcome is `published`, the weights and the optimiser's state are as they were."""
         if not _may_teach(samples):
-            return Update("no_signal", ["no_signal"] * len(samples))
-        optimizer_state, update = self.optimizer_state(), Update("no_signal", ["no_signal"] * len(samples))
+            return UpdateResult("no_signal", ["no_signal"] * len(samples))
+        optimizer_state, update = (
+            self.optimizer_state(),
+            UpdateResult("no_signal", ["no_signal"] * len(samples)),
+        )
         try:
             self._learn(Material(self.scorer, samples, self.config), update, journal or Journal())
         except Refusal as refusal:
@@ -86,7 +92,7 @@ class Learner:
             self.restore(self.weights, optimizer_state)
         return update
 
-    def _learn(self, material: Material, update: Update, journal: Journal) -> None:
+    def _learn(self, material: Material, update: UpdateResult, journal: Journal) -> None:
         """Fills in `update` as it goes, so that a refusal's report holds all that was known by then."""
         began, config = time.monotonic(), self.config
         self._require_on_policy(material)
@@ -94,7 +100,7 @@ class Learner:
         has_critic = ALGORITHMS[config.algorithm].has_critic
         # The plainest lesson is planned with no reading, which saves a pass through the model.
         is_mixed = len(material.task_names) > 1 or len(material.edits)
-        start = material.read(material.all) if has_critic or is_mixed or not config.is_one_step else None
+        start = material.forward(material.all) if has_critic or is_mixed or not config.is_one_step else None
         look_back = partial(self._look_back, start)
         values = starting_values(material, start, self._critic.tensors, look_back, config)
         lesson = plan(material, start.scores if start else None, values, config)
@@ -118,7 +124,12 @@ class Learner:
             update.outcome, update.probes = PUBLISHED, self._probes()
 
     def _descend(
-        self, descent: Descent, lesson: Lesson, start: Reading, gradient: Gradient | None, update: Update
+        self,
+        descent: Descent,
+        lesson: Lesson,
+        start: ForwardPass,
+        gradient: Gradient | None,
+        update: UpdateResult,
     ) -> None:
         try:
             if self.config.is_one_step:
@@ -138,7 +149,7 @@ class Learner:
             raise Refusal(f"{reason} where {self.weights.version} is being trained", "off_policy")
 
     def _check_start(
-        self, lesson: Lesson, start: Reading, update: Update, is_as_served: bool
+        self, lesson: Lesson, start: ForwardPass, update: UpdateResult, is_as_served: bool
     ) -> tuple[Lesson, torch.Tensor]:
         """Audit the batch before the first step. Returns the lesson less what is stale, and what is not."""
         material, rows = lesson.material, lesson.material.rewarded
@@ -156,19 +167,19 @@ class Learner:
         return lesson, rows[kept]
 
     def _look_back(
-        self, start: Reading | None, version: int, rows: torch.Tensor
+        self, start: ForwardPass | None, version: int, rows: torch.Tensor
     ) -> tuple[Tensors, torch.Tensor]:
         """A version with no critic borrows the present one: a 0 beside real values drowns the rewards."""
         assert start
         earlier = self.history(version) if version != self.weights.version else None
         if earlier and (critic := _critic_of(earlier)):
-            return critic, self.read_under(earlier, start.of, rows).scores.features
+            return critic, self.forward_under(earlier, start.of, rows).scores.features
         return self._critic.tensors, start.scores.features[rows]
 
     def _probes(self) -> list[Record]:
         probes = self.scorer.probes()
         rows = Rows(self.scorer, list(map(Answer, probes)))
-        scored = rows.read(rows.all).scores.logprobs.split(rows.lengths.tolist())
+        scored = rows.forward(rows.all).scores.logprobs.split(rows.lengths.tolist())
         for probe, logprobs in zip(probes, scored, strict=True):
             probe.outputs[0].logprobs[:] = logprobs.tolist()
         return probes

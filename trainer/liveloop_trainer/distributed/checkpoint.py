@@ -20,10 +20,10 @@ from liveloop_proto.v1.tensor_pb2 import Blob
 from liveloop_trainer.distributed.part import Part, State
 from liveloop_trainer.distributed.ranks import Ranks
 from liveloop_trainer.distributed.scorer import ShardedScorer
-from liveloop_trainer.keeper import Keeper
-from liveloop_trainer.learner import Learner
-from liveloop_trainer.optimizer import Stepper
-from liveloop_trainer.shards import share_of
+from liveloop_trainer.learner.checkpoint import Checkpointer
+from liveloop_trainer.learner.optimizer import AnyOptimizer
+from liveloop_trainer.learner.shards import share_of
+from liveloop_trainer.learner.update import Learner
 
 _TICKET = "kept by the ranks"
 
@@ -34,16 +34,16 @@ def sharded_learner(ranks: Ranks, policy: str, store: Store) -> Learner:
     if isinstance(config, DiffusionConfig):
         from liveloop_trainer.denoising import DenoisingLearner  # diffusers takes seconds to import
 
-        return DenoisingLearner(config, store, scorer, ShardedKeeper(scorer))
-    return Learner(scorer, config.train, ShardedKeeper(scorer))
+        return DenoisingLearner(config, store, scorer, ShardedCheckpointer(scorer))
+    return Learner(scorer, config.train, ShardedCheckpointer(scorer))
 
 
-class ShardedKeeper(Keeper):
+class ShardedCheckpointer(Checkpointer):
     def __init__(self, scorer: ShardedScorer) -> None:
         self._scorer, self._numbers = scorer, count()
         self._tickets: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
-    def optimizer(self, scorer: Scorer, state: Tensors, momentum: float) -> Stepper:
+    def optimizer(self, scorer: Scorer, state: Tensors, momentum: float) -> AnyOptimizer:
         self.hand_over(Part.start_optimizer, state, momentum)
         return _Optimizers(self._scorer, self)
 
@@ -77,23 +77,23 @@ class ShardedKeeper(Keeper):
 
 
 class _Optimizers:
-    def __init__(self, scorer: ShardedScorer, keeper: ShardedKeeper) -> None:
-        self._scorer, self._keeper = scorer, keeper
+    def __init__(self, scorer: ShardedScorer, checkpointer: ShardedCheckpointer) -> None:
+        self._scorer, self._checkpointer = scorer, checkpointer
 
     def state(self) -> Tensors:
-        return self._keeper.keep(Part.keep_state)
+        return self._checkpointer.keep(Part.keep_state)
 
     def checkpoint(self) -> Tensors:
-        return self._keeper.keep(Part.keep_checkpoint)
+        return self._checkpointer.keep(Part.keep_checkpoint)
 
     def resume(self, checkpoint: Tensors) -> None:
-        self._keeper.hand_over(Part.resume, checkpoint)
+        self._checkpointer.hand_over(Part.resume, checkpoint)
 
     def accumulate(self, loss: torch.Tensor) -> None:
         self._scorer.backward(loss)
 
-    def come_to_rest(self) -> None:
-        self._scorer.call(Part.come_to_rest)
+    def reset_momentum(self) -> None:
+        self._scorer.call(Part.reset_momentum)
 
     def discard(self) -> None:
         self._scorer.call(Part.discard)

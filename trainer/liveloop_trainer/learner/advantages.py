@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 
 from liveloop_core.config import UpdateConfig
+from liveloop_policies.training.samples import Sample
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.advantages import group_relative, standardise
 from liveloop_trainer.algorithms.returns import gae, vtrace
-from liveloop_trainer.samples import Sample
 
 
 class Credit(NamedTuple):

@@ -10,24 +10,24 @@ from liveloop_policies.interfaces import Scores
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.losses import LossInput, preference, regularisers
 from liveloop_trainer.algorithms.ragged import answer_sums
+from liveloop_trainer.learner.memory import within_memory
+from liveloop_trainer.learner.optimizer import AnyOptimizer
+from liveloop_trainer.learner.rows import ForwardPass
 from liveloop_trainer.lesson import Lesson, is_kept
-from liveloop_trainer.memory import within_memory
-from liveloop_trainer.optimizer import Stepper
-from liveloop_trainer.rows import Reading
 
 
 @dataclass(frozen=True)
 class Gradient:
     """What was seen on the way. The gradient itself is in the optimiser."""
 
-    reading: Reading
+    reading: ForwardPass
     loss: float
     clipped: int
     actions: int  # of rewarded answers
 
 
 class Objective:
-    def __init__(self, lesson: Lesson, optimizer: Stepper, config: UpdateConfig) -> None:
+    def __init__(self, lesson: Lesson, optimizer: AnyOptimizer, config: UpdateConfig) -> None:
         self._lesson, self._material = lesson, lesson.material
         self._optimizer, self._config = optimizer, config
 

@@ -12,8 +12,8 @@ from torch.nn.functional import huber_loss
 
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.weights import Tensors
-from liveloop_trainer.algorithms.tasks import equal_mass
-from liveloop_trainer.optimizer import Optimizer
+from liveloop_trainer.algorithms.tasks import equal_task_weights
+from liveloop_trainer.learner.optimizer import Optimizer
 
 _PATIENCE = 2  # checks without a gain
 _UNITS = ("scale", "shift")
@@ -33,7 +33,7 @@ class Examples:
 
     @cached_property
     def mass(self) -> torch.Tensor:
-        return equal_mass(self.tasks, torch.ones_like(self.tasks))
+        return equal_task_weights(self.tasks, torch.ones_like(self.tasks))
 
     def errors(self, critic: Tensors) -> torch.Tensor:
         return self.appraise(critic) - self.targets

@@ -9,9 +9,9 @@ from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Tensors
 from liveloop_trainer.algorithms import ALGORITHMS
-from liveloop_trainer.critic import Critic, Examples, fit_critic, held_out
+from liveloop_trainer.learner.critic import Critic, Examples, fit_critic, held_out
+from liveloop_trainer.learner.rows import ForwardPass
 from liveloop_trainer.lesson import Lesson, Material
-from liveloop_trainer.rows import Reading
 
 # From a version and some rows to a critic for them, if there is any, and the features that it reads.
 LookBack = Callable[[int, torch.Tensor], tuple[Tensors, torch.Tensor]]
@@ -19,7 +19,7 @@ LookBack = Callable[[int, torch.Tensor], tuple[Tensors, torch.Tensor]]
 
 @torch.no_grad()
 def starting_values(
-    material: Material, start: Reading | None, critic: Tensors, look_back: LookBack, config: UpdateConfig
+    material: Material, start: ForwardPass | None, critic: Tensors, look_back: LookBack, config: UpdateConfig
 ) -> torch.Tensor:
     """PPO's are frozen at request time. V-trace corrects the present critic's."""
     estimator, rows, scorer = ALGORITHMS[config.algorithm].estimator, material.rewarded, material.scorer
@@ -47,7 +47,7 @@ def starting_values(
 
 
 def refit(
-    critic: Critic, lesson: Lesson, rows: torch.Tensor, after: Reading, config: UpdateConfig
+    critic: Critic, lesson: Lesson, rows: torch.Tensor, after: ForwardPass, config: UpdateConfig
 ) -> tuple[Critic, dict[str, Any]]:
     """To these rewarded rows. `after` has the features of the new actor, beside which it will be served."""
     material, scorer = lesson.material, lesson.material.scorer

@@ -10,7 +10,7 @@ _SQUARES_DECAY = 0.99
 WEIGHT = "weight/"  # in a checkpoint, beside the optimiser's state
 
 
-class Stepper(Protocol):
+class AnyOptimizer(Protocol):
     """What an update needs of an Optimizer, in whichever processes that runs."""
 
     def state(self) -> Tensors: ...
@@ -21,7 +21,7 @@ class Stepper(Protocol):
 
     def accumulate(self, loss: torch.Tensor) -> None: ...
 
-    def come_to_rest(self) -> None: ...
+    def reset_momentum(self) -> None: ...
 
     def discard(self) -> None: ...
 
@@ -93,7 +93,7 @@ class Optimizer:
         loss.backward()
         self._pass_to_masters()
 
-    def come_to_rest(self) -> None:
+    def reset_momentum(self) -> None:
         for moments in self._adam.state.values():
             moments["exp_avg"].zero_()
 

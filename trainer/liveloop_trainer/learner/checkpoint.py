@@ -6,14 +6,14 @@ from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import Scorer
 from liveloop_policies.weights import Tensors, read_tensors, write_tensors
 from liveloop_proto.v1.tensor_pb2 import Blob
-from liveloop_trainer.optimizer import Optimizer, Stepper
-from liveloop_trainer.shards import read_shards
+from liveloop_trainer.learner.optimizer import AnyOptimizer, Optimizer
+from liveloop_trainer.learner.shards import read_shards
 
 
-class Keeper:
+class Checkpointer:
     """This one has everything in its own process."""
 
-    def optimizer(self, scorer: Scorer, state: Tensors, momentum: float) -> Stepper:
+    def optimizer(self, scorer: Scorer, state: Tensors, momentum: float) -> AnyOptimizer:
         return Optimizer(scorer.parameters(), state, momentum)
 
     def write(self, store: Store, folder: str, state: Tensors) -> tuple[Blob, list[Blob]]:
@@ -25,4 +25,4 @@ class Keeper:
         return read_tensors(store, blob) | (read_shards(store, shards) if shards else {})
 
 
-ALONE = Keeper()
+ONE_PROCESS = Checkpointer()

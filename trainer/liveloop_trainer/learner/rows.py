@@ -9,7 +9,7 @@ import torch
 from liveloop_policies.interfaces import Answer, Scorer, Scores
 from liveloop_trainer.algorithms.ragged import actions_of
 from liveloop_trainer.algorithms.tasks import task_means
-from liveloop_trainer.memory import within_memory
+from liveloop_trainer.learner.memory import within_memory
 
 
 class Rows:
@@ -38,14 +38,14 @@ class Rows:
         return self.scorer.score(self.answers_at(rows), base=base, since=since)
 
     @torch.no_grad()
-    def read(self, rows: torch.Tensor, start: Scores | None = None) -> "Reading":
-        def attempt() -> Reading:
+    def forward(self, rows: torch.Tensor, start: Scores | None = None) -> "ForwardPass":
+        def attempt() -> ForwardPass:
             return self.collect([(part, self.score(part, start)) for part in self.micro_batches(rows)])
 
         return within_memory(self.scorer, self.answers_at(rows), attempt)
 
     @torch.no_grad()
-    def collect(self, parts: Sequence[tuple[torch.Tensor, Scores]]) -> "Reading":
+    def collect(self, parts: Sequence[tuple[torch.Tensor, Scores]]) -> "ForwardPass":
         """Micro-batches as one reading on the CPU, with its rows in rising order."""
         scored, scores = torch.cat([rows for rows, _ in parts]), Scores.join([scores for _, scores in parts])
         rows, order = scored.sort()
@@ -53,11 +53,11 @@ class Rows:
         per_action = (scores.logprobs, scores.entropy, scores.outline, scores.moved, scores.behaviour_kl)
         logprobs, entropy, outline, moved, behaviour_kl = (values.cpu()[actions] for values in per_action)
         features = scores.features.float().cpu()[order]
-        return Reading(self, rows, Scores(logprobs, entropy, outline, moved, behaviour_kl, features))
+        return ForwardPass(self, rows, Scores(logprobs, entropy, outline, moved, behaviour_kl, features))
 
 
 @dataclass(frozen=True)
-class Reading:
+class ForwardPass:
     of: Rows
     rows: torch.Tensor
     scores: Scores

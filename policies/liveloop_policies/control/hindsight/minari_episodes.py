@@ -11,8 +11,8 @@ import numpy.typing as npt
 
 from liveloop_core.errors import ConfigError
 from liveloop_policies.control.blueprint import Blueprint
+from liveloop_policies.control.hindsight.replay import MAX_MAGNITUDE, Episode, relabel
 from liveloop_policies.control.spaces import Flat
-from liveloop_trainer.replay import MAX_MAGNITUDE, Episode, relabel
 
 
 def minari_episodes(folder: Path, blueprint: Blueprint) -> Iterator[Episode]:

@@ -1,0 +1,1 @@
+"""Training a Decision Transformer: it imitates episodes, given the returns that they turned out to have."""

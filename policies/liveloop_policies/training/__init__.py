@@ -1,0 +1,1 @@
+"""What a family hands the trainer: its `Recipe` turns closed `Sample`s into one `TrainBatch`."""
