@@ -129,6 +129,31 @@ def test_a_context_cut_inside_a_character_does_not_garble_the_answer(sentencepie
     assert "".join(stream(sentencepiece, [*"語".encode(), 256], context=context)) == "語 a"
 
 
+def test_text_goes_on_after_a_broken_byte(sentencepiece):
+    tokens = [*b"\n\x80", 256, *"語".encode(), 257]
+    assert stream(sentencepiece, tokens) == ["\n", "", "\ufffd a", "", "", "語", " b"]
+
+
+def test_a_prompt_that_ends_inside_a_character_is_not_repeated(tokenizer):
+    *context, rest = tokenizer.encode("hello é")
+    assert stream(tokenizer, [rest, *tokenizer.encode("!?")], context=context) == ["", "!", "?"]
+
+
+def test_the_end_releases_a_character_that_was_cut_short(tokenizer):
+    assert stream(tokenizer, tokenizer.encode("a😀")[:-1]) == ["a", "", "", "\ufffd"]
+
+
+def test_a_hidden_token_may_stand_inside_a_character(tokenizer):
+    first, second = tokenizer.encode("é")
+    assert stream(tokenizer, [first, END_OF_TEXT_ID, second]) == ["", "", "é"]
+
+
+def test_a_tokenizer_that_is_written_in_python_streams_too():
+    tokenizer = transformers.ByT5Tokenizer()
+    assert not tokenizer.is_fast
+    assert stream(tokenizer, tokenizer.encode("é !")) == ["", "é", " ", "!", ""]
+
+
 def test_token_bytes_add_up_to_the_text(tokenizer, sentencepiece):
     text = "hello é 😀\n"
     assert b"".join(token_bytes(tokenizer, token) for token in tokenizer.encode(text)) == text.encode()
