@@ -18,6 +18,9 @@ class Detokenizer:
     def __init__(self, tokenizer: Any, context: list[int]) -> None:
         """`context` is the end of the prompt, since how a token reads depends on those before it."""
         self._tokenizer = tokenizer.backend_tokenizer if tokenizer.is_fast else _wrapped(tokenizer)
+        self._previous: list[int]  # the tokens of the last text that was released
+        self._pending: list[int]  # and those since
+        self._repeated: int  # how many of the characters that the stream gives next are out already
         # With byte fallback, half a character would spoil the whole run of bytes that follows it.
         while self._decode(context).startswith(INCOMPLETE):
             context = context[1:]
@@ -63,9 +66,9 @@ class Detokenizer:
 
     def _restart(self, previous: list[int]) -> None:
         self._stream = DecodeStream(previous)
-        self._previous = previous  # the tokens of the last text that was released
-        self._pending: list[int] = []  # and those since
-        # A stream whose first tokens end inside a character gives their text again: so many characters.
+        self._previous = previous
+        self._pending = []
+        # A stream whose first tokens end inside a character gives their text again.
         text = self._decode(previous)
         self._repeated = len(text) if text.endswith(INCOMPLETE) else 0
 
