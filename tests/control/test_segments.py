@@ -5,8 +5,8 @@ import pytest
 from liveloop_core.log.outcomes import Outcome
 from liveloop_core.log.returns import describe_returns
 from liveloop_proto.v1.record_pb2 import EPISODE_END_NONE, EPISODE_END_TERMINATED, EPISODE_END_TRUNCATED
-from liveloop_trainer.steps import cutting, linking
 from liveloop_trainer.steps import filing as steps
+from liveloop_trainer.steps import linking, segmenting
 from tests.control.stepping import HINDSIGHT, StepJoin, again, column, episode, logged, lone, singly, step
 from tests.core.helpers import KEYS, reward
 from tests.trainer.joining import PAST_WINDOW
@@ -161,7 +161,7 @@ def test_hindsight_takes_whole_episodes_across_versions(redis):
     join, rows = StepJoin(redis, **HINDSIGHT), episode("a", 300, versions=[0, 1, 2])
     for start in range(0, 300, 60):
         join.run(logged(*rows[start : start + 60]))
-        assert not join.spans() and len(redis.hget(KEYS.open, "a")) < cutting.SHELF_BYTES + 1000
+        assert not join.spans() and len(redis.hget(KEYS.open, "a")) < segmenting.SPILL_BYTES + 1000
     join.run(logged(rows[-1]))
     (whole,) = join.segments()
     assert column(whole, "attempt") == [row["attempt"] for row in rows]
@@ -170,7 +170,7 @@ def test_hindsight_takes_whole_episodes_across_versions(redis):
 
 
 def test_hindsight_takes_nothing_past_its_limit_or_a_gap(redis, monkeypatch):
-    monkeypatch.setattr(cutting, "MAX_EPISODE_STEPS", 3)
+    monkeypatch.setattr(segmenting, "MAX_EPISODE_STEPS", 3)
     join = StepJoin(redis, **HINDSIGHT)
     join.run(logged(*episode("long", 7)), logged(*episode("headless", 3)[1:]), after=PAST_WINDOW)
     assert (join.spans(), join.books()) == ([[0, 1, 2, 3]], {"waiting": 3, "cut_off": 6})

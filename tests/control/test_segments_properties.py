@@ -10,7 +10,7 @@ import pytest
 from liveloop_core.formats import decode
 from liveloop_core.log.returns import describe_returns
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
-from liveloop_trainer.steps import cutting
+from liveloop_trainer.steps import segmenting
 from tests.control.stepping import HINDSIGHT, ROW, StepJoin, again, column, logged, step
 from tests.core.helpers import KEYS
 from tests.trainer.joining import PAST_WINDOW, clock_ahead
@@ -104,7 +104,7 @@ class Crashing(StepJoin):
 @pytest.mark.parametrize("seed", range(24))
 def test_every_step_meets_the_references_fate_once(redis, monkeypatch, seed):
     chance, is_hindsight, may_outrun = random.Random(seed), seed % 3 == 1, seed % 3 == 2
-    monkeypatch.setattr(cutting, "SHELF_BYTES", 2 * ROW.itemsize)
+    monkeypatch.setattr(segmenting, "SPILL_BYTES", 2 * ROW.itemsize)
     monkeypatch.setattr("liveloop_trainer.join.joiner._BLOCK_MS", None)
     train = {"segment_length": LENGTH, "batch_size": 6 if may_outrun or is_hindsight else 500, "max_wait": 0}
     join = Crashing(redis, train=train, capture={"retention": "1d"}, **HINDSIGHT if is_hindsight else {})

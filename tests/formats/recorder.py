@@ -64,11 +64,11 @@ class Recorder:
         """It never acknowledges what the block sends, and reads nothing after that."""
         file, has_read = Joiner._file, threading.Event()
 
-        def hang(joiner, records, rewards):
-            if records:
+        def hang(joiner, page):
+            if page.record_entries:
                 has_read.set()
                 self._released.wait()
-            return file(joiner, records, rewards)
+            return file(joiner, page)
 
         self.stack.enter_context(patch.object(Joiner, "_file", hang))
         yield

@@ -94,7 +94,7 @@ def language(recorder):
     Path("grader.py").write_text('def length(answer):\n    return len(answer["text"])\n')
     rewards = {"window": FOR_GOOD, "group_size": 2, "functions": {"length": {"call": "grader.py:length"}}}
     graded = PATIENT | {"rewards": rewards, "train": TEXT}
-    recorder.patch("liveloop_trainer.join.retention._RECENT_INFERENCES", 2)
+    recorder.patch("liveloop_trainer.join.joiner._RECENT_INFERENCES", 2)
     server = recorder.start({POLICY: PATIENT | {"train": TEXT}, "full": FULL, "graded": graded})
     recorder.train()
     ids = [teach(server, top_k=8, user="ann", metadata={"task": "greeting"})]

@@ -12,7 +12,7 @@ from liveloop_core.log.events import read_events
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import Header, OpenEpisode, ReadyGroup, ReadySegment
 from liveloop_proto.v1.record_pb2 import RecordBatch
-from liveloop_trainer.batching import ready
+from liveloop_trainer.batching import backlog
 from tests.control.stepping import StepJoin, episode, logged
 from tests.core.helpers import KEYS, correction, record, reward
 from tests.privacy.helpers import Admin, books
@@ -36,10 +36,10 @@ def send_rewarded(join, sizes, value):
 
 
 def test_a_paused_trainer_keeps_an_even_sample_of_whole_groups(redis, monkeypatch):
-    monkeypatch.setattr(ready, "MAX_READY_GROUPS", 200)
+    monkeypatch.setattr(backlog, "MAX_READY_GROUPS", 200)
     lots = count()  # entries are named by the clock, which no seed fixes
-    drawn, lot = {}, ready._lot
-    monkeypatch.setattr(ready, "_lot", lambda entry: lot(drawn.setdefault(entry, str(next(lots)))))
+    drawn, lot = {}, backlog._lot
+    monkeypatch.setattr(backlog, "_lot", lambda entry: lot(drawn.setdefault(entry, str(next(lots)))))
     join = Join(redis)
     send_rewarded(join, [1, 3] * 100, 0)
     join.batches.bound()
@@ -57,7 +57,7 @@ def test_a_paused_trainer_keeps_an_even_sample_of_whole_groups(redis, monkeypatc
 
 
 def test_the_batch_in_hand_is_never_skipped(redis, monkeypatch):
-    monkeypatch.setattr(ready, "MAX_READY_GROUPS", 8)
+    monkeypatch.setattr(backlog, "MAX_READY_GROUPS", 8)
     join = Join(redis, train={"batch_size": 4})
     send_rewarded(join, [1] * 100, 1)
     batch = join.batches.next()

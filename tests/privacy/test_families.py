@@ -16,7 +16,7 @@ from liveloop_core.redis.lease import Lease
 from liveloop_policies.language.scorer import LanguageScorer
 from liveloop_server.privacy.log_rows import COLUMNS
 from liveloop_trainer import relay
-from liveloop_trainer.batching import ready
+from liveloop_trainer.batching import backlog
 from tests.control.stepping import SPACES
 from tests.diffusion.pipelines import PROMPT, build, table, training
 from tests.privacy.helpers import places_of
@@ -263,7 +263,7 @@ def test_a_workflow(start_workflow, redis, store, tmp_path):
 
 def test_a_paused_workflow_skips_a_group_for_all_its_stages(start_workflow, monkeypatch):
     monkeypatch.setattr(relay, "MAX_HANDED_GROUPS", 1)
-    monkeypatch.setattr(ready, "MAX_READY_GROUPS", 1)
+    monkeypatch.setattr(backlog, "MAX_READY_GROUPS", 1)
     monkeypatch.setitem(TRAIN, "batch_size", 2)  # so 8 are handed over, and 4 more wait
     server = start_workflow()
     ok(server.act("pause"))

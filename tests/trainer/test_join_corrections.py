@@ -128,7 +128,7 @@ def test_an_accepted_correction_keeps_its_record_however_far_behind_the_trainer_
 
 def test_a_correction_accepted_while_its_answer_is_being_closed_still_counts(join, redis):
     join.run(made := record(greedy=True, episode_id="e"))
-    changes = Closing(redis, KEYS, join.config).changes(server_time_ms(redis) + PAST_WINDOW * 1000)
+    changes = Closing(join.lease, join.config).changes(server_time_ms(redis) + PAST_WINDOW * 1000)
     assert join.send(correction(made, "a")) == ["accepted"]
     assert join.lease.apply(*changes) == [False]
     join.run(after=PAST_WINDOW)

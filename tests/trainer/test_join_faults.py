@@ -39,7 +39,7 @@ def test_a_joiner_that_lost_its_lease_files_nothing_and_loses_nothing(join, redi
 
 def test_a_reward_accepted_while_its_answer_is_being_closed_still_counts(join, redis):
     join.run(made := record())
-    changes = Closing(redis, KEYS, join.config).changes(server_time_ms(redis) + PAST_WINDOW * 1000)
+    changes = Closing(join.lease, join.config).changes(server_time_ms(redis) + PAST_WINDOW * 1000)
     assert join.send(reward(made, 1)) == ["accepted"]
     assert join.lease.apply(*changes) == [False]
     join.run()

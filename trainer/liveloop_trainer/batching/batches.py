@@ -1,4 +1,4 @@
-"""The `ready` stream: taking a batch from it, and entering that batch in the books."""
+"""Taking a batch from the queue of closed groups, and giving its samples their fates."""
 
 import logging
 import threading
@@ -7,19 +7,20 @@ from dataclasses import dataclass, field
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.dead_letters import set_aside
-from liveloop_core.log.ledger import TRAINED, Ledger, enter_fate, lifetime_ms
+from liveloop_core.log.ledger import TRAINED, Ledger, lifetime_ms
+from liveloop_core.log.outcomes import INVALID
+from liveloop_core.log.ready import ChoiceFate, ReadyQueue
 from liveloop_core.privacy.fence import WITHDRAWALS, Guards, wait_at_fence
 from liveloop_core.privacy.lineage import Source
 from liveloop_core.privacy.tombstones import EPISODE, USER, Subject
 from liveloop_core.redis.connection import entry_time_ms, server_time_ms
-from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_trainer.batching.ready import ReadyStream, consume_group
+from liveloop_trainer.batching.backlog import GroupBacklog
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of, find_culprits
 
 logger = logging.getLogger(__name__)
@@ -47,16 +48,14 @@ class Batch:
         pairs = zip(self.samples, fates, strict=True)
         return [self._source(sample) for sample, fate in pairs if fate == TRAINED]
 
-    def enter_fates(
-        self, change: Change, keys: Keys, config: PolicyConfig, fates: list[str], version: int | None
-    ) -> None:
-        """And take its groups out of the queue."""
-        for sample, fate in zip(self.samples, fates, strict=True):
-            enter_fate(change, keys, sample.answer.record.id, sample.answer.index, fate)
-        for choice in self.invalid:
-            enter_fate(change, keys, choice.inference_id, choice.index, "invalid")
-        for entry, group in self.groups.items():
-            consume_group(change, keys, config, entry, group, version)
+    def dequeue(self, change: Change, queue: ReadyQueue, fates: list[str], version: int | None) -> None:
+        """Give each sample its fate, and take the groups out of the queue."""
+        settled = [
+            ChoiceFate(sample.answer.record.id, sample.answer.index, fate)
+            for sample, fate in zip(self.samples, fates, strict=True)
+        ]
+        settled += [ChoiceFate(choice.inference_id, choice.index, INVALID) for choice in self.invalid]
+        queue.remove_groups(change, self.groups, settled, version)
 
     def _source(self, sample: Sample) -> Source:
         record = sample.answer.record
@@ -68,32 +67,34 @@ class Batch:
 
 class Batches:
     def __init__(self, lease: Lease, instance: str, config: PolicyConfig, scorer: Scorer) -> None:
-        self._client = lease.client
-        self._keys = lease.keys
+        self._lease = lease
         self._config = config
         self._scorer = scorer
         self._ledger = Ledger(lease.client, instance)
-        self._ready = ReadyStream(lease.client, lease.keys, config, lease.token)
-        self._lock, self._taken = threading.Lock(), ""  # the end of the batch in hand
-        self._culprits: dict[tuple[str, int], str] = {}  # of that batch
+        self._queue = ReadyQueue(lease, config)
+        self._backlog = GroupBacklog(self._queue, config.train.batch_size)
+        self._lock = threading.Lock()  # the join's thread must not skip a group while a batch takes it
+        self._taken = ""  # the last entry of the batch in hand
+        self._culprits: dict[tuple[str, int], str] = {}  # its samples that cannot be scored, and why
 
     def next(self, begun: str = "") -> Batch | None:
-        """The oldest ready groups, whole. They stay in the stream until `consume` is committed.
+        """The oldest ready groups, whole. They stay in the queue until `consume` is committed.
 
         `begun` is the last entry of a batch whose update was interrupted, which is then formed again.
         """
-        guards = wait_at_fence(self._client, self._keys, WITHDRAWALS)
+        guards = wait_at_fence(self._lease.client, self._lease.keys, WITHDRAWALS)
         with self._lock:
             self._taken = begun
-            if not (groups := self._choose(begun)):
+            groups = self._choose(begun)
+            if not groups:
                 return None
             self._taken = next(reversed(groups))
         return self._fill(groups, guards)
 
     def bound(self) -> None:
-        """Called on the join's thread when the stream has grown."""
+        """Called on the join's thread when the queue has grown."""
         with self._lock:
-            self._ready.thin(self._taken)
+            self._backlog.thin(self._taken)
 
     def screen(self, batch: Batch) -> bool:
         """After a failed update. Says whether some answers are to blame, which `next` then leaves out."""
@@ -101,41 +102,44 @@ class Batches:
         self._culprits |= culprits
         return bool(culprits)
 
+    def consume(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None:
+        self._culprits = {}
+        # A deletion under way would void the change, and so the update, even if it took nothing of the batch.
+        wait_at_fence(self._lease.client, self._lease.keys)
+        change.guards += batch.guards
+        for name, reason in batch.faults.items():
+            set_aside(change, self._lease.keys, "record", name, reason)
+        batch.dequeue(change, self._queue, fates, version)
+
     def _choose(self, begun: str) -> dict[str, ReadyGroup]:
-        train = self._config.train
+        """Empty unless they fill a batch, or the oldest has waited long enough."""
+        batch_size = self._config.train.batch_size
         groups: dict[str, ReadyGroup] = {}
-        answers, episodes, is_corrected = 0, 0, False
-        for entry, group in self._ready.groups(train.batch_size):
+        answers = 0
+        episodes = 0
+        is_corrected = False
+        for entry, group in self._queue.groups(batch_size):
             groups[entry] = group
             answers += len(group.choices)
             episodes += len({choice.episode for choice in group.choices})
             is_corrected |= any(choice.HasField("correction") for choice in group.choices)
-            if (answers >= train.batch_size and episodes > 1) or entry == begun:
+            if (answers >= batch_size and episodes > 1) or entry == begun:
                 return groups
         is_alone = episodes < 2 and not is_corrected
         return groups if groups and self._has_waited(next(iter(groups)), is_alone) else {}
 
-    def consume(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None:
-        keys, self._culprits = self._keys, {}
-        wait_at_fence(self._client, keys)
-        change.guards += batch.guards
-        for name, reason in batch.faults.items():
-            set_aside(change, keys, "record", name, reason)
-        batch.enter_fates(change, keys, self._config, fates, version)
-
     def _has_waited(self, entry: str, is_alone: bool) -> bool:
         # One episode has nothing to be compared with, but while it waits no later record can be trimmed.
         patience_ms = max(self._config.train.max_wait * 1000, lifetime_ms(self._config) if is_alone else 0)
-        return server_time_ms(self._client, self._keys) - entry_time_ms(entry) >= patience_ms
+        return server_time_ms(self._lease.client, self._lease.keys) - entry_time_ms(entry) >= patience_ms
 
-    def _fill(self, chosen: dict[str, ReadyGroup], guards: Guards) -> Batch:
-        batch = Batch(chosen, guards=guards)
-        groups = chosen.values()
-        records = self._ledger.records(
-            c.entry for group in groups if not group.records for c in group.choices
-        )
-        records |= {record.id: record for group in groups for record in group.records}
-        for number, group in enumerate(groups):
+    def _fill(self, groups: dict[str, ReadyGroup], guards: Guards) -> Batch:
+        batch = Batch(groups, guards=guards)
+        # A group that a workflow has handed over brings its records along.
+        logged = [choice.entry for group in groups.values() if not group.records for choice in group.choices]
+        records = self._ledger.records(logged)
+        records |= {record.id: record for group in groups.values() for record in group.records}
+        for number, group in enumerate(groups.values()):
             for choice in group.choices:
                 sample = self._sample(choice, records.get(choice.inference_id), number)
                 if isinstance(sample, Sample):
@@ -149,7 +153,9 @@ class Batches:
         """Or why there is none."""
         if not record:
             return "its record is gone"
-        if fault := self._fault(answer := Answer(record, choice.index)):
+        answer = Answer(record, choice.index)
+        fault = self._fault(answer)
+        if fault:
             return fault
         reward = choice.reward if choice.HasField("reward") else None
         try:

@@ -1,4 +1,4 @@
-"""The graders' own reader of the `records` stream. An entry is acknowledged once its rewards are written."""
+"""Grading each record as it is logged. It is acknowledged once its rewards are written."""
 
 import asyncio
 import logging
@@ -10,24 +10,20 @@ from typing import Protocol
 
 from liveloop_core.config import FunctionConfig, JudgeConfig, RewardsConfig
 from liveloop_core.errors import BadVersion
-from liveloop_core.formats import decode
 from liveloop_core.graders.functions import Function
 from liveloop_core.graders.grades import Failure, Grade
 from liveloop_core.graders.grading import Json, enter_grades, read_transcript, with_media
-from liveloop_core.log.dead_letters import UNREADABLE
 from liveloop_core.log.extras import JOB_MS, ask_for_extras
-from liveloop_core.log.slots import slot_field
+from liveloop_core.log.grading_consumer import GradingConsumer
+from liveloop_core.log.unfilled import wait_for_extras
 from liveloop_core.log.writer import Log
-from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.connection import entry_time_ms, server_time_ms
-from liveloop_core.redis.errors import LeaseLost, OutOfMemoryError, RedisError, ResponseError
-from liveloop_core.redis.keys import GRADERS_GROUP
+from liveloop_core.redis.errors import LeaseLost, OutOfMemoryError, RedisError
 from liveloop_core.redis.lease import Lease
-from liveloop_core.redis.streams import create_group
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
-from liveloop_proto.v1.record_pb2 import Output, Record, RecordBatch
+from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_trainer.graders.judges import Judge
 
 logger = logging.getLogger(__name__)
@@ -50,14 +46,13 @@ class Grader(Protocol):
 @contextmanager
 def grading(lease: Lease, instance: str, config: RewardsConfig, store: Store | None = None) -> Iterator[None]:
     """Grade on a thread while the block runs. What is under way at its end is graded again next time."""
+    log = GradingConsumer(lease)
     if not config.graders:
-        with suppress(ResponseError):  # a group that nobody reads would keep the stream from being trimmed
-            lease.client.xgroup_destroy(lease.keys.records, GRADERS_GROUP)
-        lease.client.delete(lease.keys.unfilled)
+        log.unsubscribe()
         yield
         return
-    consumer = _Consumer(lease, instance, config, store)
-    consumer.join_stream()  # before the join can trim what is still to be graded
+    log.subscribe()  # before the join can trim what is still to be graded
+    consumer = _Consumer(lease, log, instance, config, store)
     thread = threading.Thread(target=consumer.run, name=f"{instance}-graders")
     thread.start()
     try:
@@ -68,11 +63,16 @@ def grading(lease: Lease, instance: str, config: RewardsConfig, store: Store | N
 
 
 class _Consumer:
-    def __init__(self, lease: Lease, instance: str, config: RewardsConfig, store: Store | None) -> None:
-        self.ended, self._store = threading.Event(), store  # which holds pictures
-        self._lease, self._client, self._keys = lease, lease.client, lease.keys
-        self._instance, self._config = instance, config
-        self._log = Log(lease.client, replicated=False)  # grades that a fail-over loses are given again
+    def __init__(
+        self, lease: Lease, log: GradingConsumer, instance: str, config: RewardsConfig, store: Store | None
+    ) -> None:
+        self.ended = threading.Event()
+        self._lease = lease
+        self._log = log
+        self._instance = instance
+        self._config = config
+        self._store = store  # which holds pictures
+        self._writer = Log(lease.client, replicated=False)  # grades that a fail-over loses are given again
         self._graders: dict[str, Grader] = {}
         self._quiet_until: dict[str, float] = {}
         self._tables: list[FunctionConfig | JudgeConfig] = [
@@ -81,13 +81,10 @@ class _Consumer:
         ]
         self._most_entries = 2 * max(table.concurrency for table in self._tables)
 
-    def join_stream(self) -> None:
-        create_group(self._lease.client, self._keys, self._keys.records, GRADERS_GROUP)
-
     def run(self) -> None:
         while not self.ended.is_set():
             try:
-                self.join_stream()
+                self._log.subscribe()
                 asyncio.run(self._consume())
             except* (RedisError, LeaseLost):
                 pass  # the join meets the same fault, and the daemon reports it
@@ -105,72 +102,57 @@ class _Consumer:
 
     async def _keep_reading(self, tasks: asyncio.TaskGroup) -> None:
         running: set[asyncio.Task[None]] = set()
-        start = "0"  # entries that an earlier trainer read and never acknowledged come first
         while not self.ended.is_set():
             running = {task for task in running if not task.done()}
             if len(running) >= self._most_entries:
                 await asyncio.wait(running, timeout=_BLOCK_MS / 1000, return_when=asyncio.FIRST_COMPLETED)
                 continue
-            entries = await asyncio.to_thread(self._read, start, self._most_entries - len(running))
-            running |= {tasks.create_task(self._handle(entry, batch)) for entry, batch in entries}
-            start = entries[-1][0] if entries and start != ">" else ">"
+            entries = await asyncio.to_thread(self._log.read, self._most_entries - len(running), _BLOCK_MS)
+            running |= {tasks.create_task(self._handle(entry, records)) for entry, records in entries}
         for task in running:
             task.cancel()
 
-    def _read(self, start: str, count: int) -> list[tuple[str, bytes]]:
-        reply = self._client.xreadgroup(
-            GRADERS_GROUP, "holder", {self._keys.records: start}, count, _BLOCK_MS
-        )
-        entries = reply[0][1] if reply else []
-        return [(entry.decode(), (fields or {}).get(b"batch", b"")) for entry, fields in entries]
-
-    async def _handle(self, entry: str, batch: bytes) -> None:
-        change, records = Change(), []
-        with suppress(*UNREADABLE):  # the join sets it aside
-            records = list(decode(RecordBatch, batch).records)
+    async def _handle(self, entry: str, records: list[Record]) -> None:
+        change = Change()
         for record in records:
-            await self._grade_record(entry, record, change)
-        change.add("XACK", self._keys.records, GRADERS_GROUP, entry)
-        await asyncio.to_thread(self._lease.apply, change)
+            has_value = await self._grade_record(entry, record, change)
+            if record.recipe:
+                await self._decide_on_extras(entry, record, has_value, change)
+        await asyncio.to_thread(self._log.acknowledge, entry, change)
 
-    async def _grade_record(self, entry: str, record: Record, change: Change) -> None:
-        has_value = False
-        if choices := [index for index, output in enumerate(record.outputs) if _counts(record, output)]:
-            is_open, is_graded, now_ms = await asyncio.to_thread(self._state, record, choices[0])
-            has_value = is_open and is_graded  # by a trainer that died before it could acknowledge
-            if is_open and not is_graded:
-                seconds = self._config.window - (now_ms - entry_time_ms(entry)) / 1000
-                grades = await self._grade_choices(record, choices, seconds)
-                await self._write(_reward(record, grades))
-                for name, own in grades.items():
-                    enter_grades(change, self._keys, name, list(own.values()))
-                has_value = any(isinstance(grade, float) for own in grades.values() for grade in own.values())
-        if record.recipe:
-            now_ms = await asyncio.to_thread(server_time_ms, self._client, self._keys)
-            if has_value:
-                ask_for_extras(change, self._keys, entry, record, now_ms)
-            change.add("ZADD", self._keys.unfilled, now_ms + EXTRAS_MS if has_value else now_ms, record.id)
+    async def _grade_record(self, entry: str, record: Record, change: Change) -> bool:
+        """Says whether some grader gave it a value."""
+        choices = [index for index, output in enumerate(record.outputs) if _counts(record, output)]
+        if not choices:
+            return False
+        # All grades are written together, so those of one choice tell.
+        slots = [_slot(record, choices[0], name, None) for name in self._graders]
+        state = await asyncio.to_thread(self._log.state, record, slots)
+        if not state.is_open:
+            return False
+        if state.is_graded:
+            return True  # by a trainer that died before it could acknowledge
+        seconds_left = self._config.window - (state.now_ms - entry_time_ms(entry)) / 1000
+        grades = await self._grade_choices(record, choices, seconds_left)
+        await self._write(_reward(record, grades))
+        for name, own in grades.items():
+            enter_grades(change, self._lease.keys, name, list(own.values()))
+        return any(isinstance(grade, float) for own in grades.values() for grade in own.values())
+
+    async def _decide_on_extras(self, entry: str, record: Record, has_value: bool, change: Change) -> None:
+        """More samples of a prompt are only worth their cost if the graders can score it."""
+        now_ms = await asyncio.to_thread(server_time_ms, self._lease.client, self._lease.keys)
+        if has_value:
+            ask_for_extras(change, self._lease.keys, entry, record, now_ms)
+        wait_for_extras(change, self._lease, record.id, now_ms + EXTRAS_MS if has_value else now_ms)
 
     async def _write(self, reward: Reward) -> None:
         """A full Redis can still be read, so giving up would have the same answers graded over and over."""
         while True:
             with suppress(OutOfMemoryError):
-                await asyncio.to_thread(self._log.append, [(self._instance, reward)])
+                await asyncio.to_thread(self._writer.append, [(self._instance, reward)])
                 return
             await asyncio.sleep(_RETRY_SECONDS)
-
-    def _state(self, record: Record, index: int) -> tuple[bool, bool, int]:
-        """Whether the record is open, whether it has every grader's word, and the time."""
-        slots = [slot_field(_slot(record, index, name, None)) for name in self._graders]
-        entry, closed, *written = self._client.hmget(
-            self._keys.inference(record.id), "entry", "closed", *slots
-        )
-        is_deleted = Tombstones.of(self._client, self._keys, [record]).cover(record)  # and came late
-        return (
-            bool(entry and not closed and not is_deleted),
-            all(written),
-            server_time_ms(self._client, self._keys),
-        )
 
     async def _grade_choices(self, record: Record, choices: Sequence[int], seconds: float) -> Grades:
         # Graders that are behind skip what they could not finish, or they would finish nothing in time.

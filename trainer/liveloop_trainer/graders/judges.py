@@ -30,14 +30,16 @@ The rubric:
 You may reason first. End with a line of its own, `Score: N`, where N is from 0 (worst) to 10 (best)."""
 
 
-class _Passing(Exception):
+class _TransientError(Exception):
     """A fault that may be gone at the next try."""
 
 
 class Judge:
     def __init__(self, config: JudgeConfig) -> None:
-        self._config, self._turns = config, asyncio.Semaphore(config.concurrency)
-        url, self._key = httpx.URL(config.url), _key(config)
+        self._config = config
+        self._turns = asyncio.Semaphore(config.concurrency)
+        self._key = _key(config)
+        url = httpx.URL(config.url)
         self._url = url.copy_with(path=url.path.rstrip("/") + "/chat/completions")
         self._http = httpx.AsyncClient(
             headers={"authorization": f"Bearer {self._key}"} if self._key else {},
@@ -59,7 +61,7 @@ class Judge:
                 )
         except TimeoutError:
             return Failure(f"it took longer than {format_duration(config.timeout)}")
-        except _Passing as error:
+        except _TransientError as error:
             return Failure(str(error))
 
     async def aclose(self) -> None:
@@ -69,7 +71,7 @@ class Judge:
         for pause in _RETRY_PAUSES:
             try:
                 return await self._ask(body)
-            except _Passing:
+            except _TransientError:
                 await asyncio.sleep(pause)
         return await self._ask(body)
 
@@ -82,7 +84,9 @@ class Judge:
                     if len(content) > _MAX_REPLY_BYTES:
                         return Failure(f"its reply is larger than {_MAX_REPLY_BYTES} bytes")
         except httpx.HTTPError as error:
-            raise _Passing(f"no answer from {self._url.host}: {error or type(error).__name__}") from None
+            raise _TransientError(
+                f"no answer from {self._url.host}: {error or type(error).__name__}"
+            ) from None
         text = content.decode(errors="replace")
         if response.is_success:
             return read_verdict(text)
@@ -90,7 +94,7 @@ class Judge:
             f"it answered {response.status_code}: {text.replace(self._key, '***') if self._key else text}"
         )
         if response.status_code in (408, 429) or response.is_server_error:
-            raise _Passing(reason)
+            raise _TransientError(reason)
         return Failure(reason)
 
 

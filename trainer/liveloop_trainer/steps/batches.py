@@ -8,10 +8,10 @@ from statistics import fmean
 from liveloop_core.config import PolicyConfig, Segmentation
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.outcomes import INVALID, Outcomes
+from liveloop_core.log.ready import ReadyQueue
 from liveloop_core.log.step_rows import as_record, credited, segment_rows
 from liveloop_core.privacy.fence import Guards
 from liveloop_core.privacy.lineage import Source
-from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer, Scorer
@@ -19,7 +19,7 @@ from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup, ReadySegment
 from liveloop_trainer.batching.batches import Batch, Batches
 from liveloop_trainer.journal import unfinished_update
-from liveloop_trainer.steps.backlog import Backlog
+from liveloop_trainer.steps.backlog import SegmentBacklog
 
 _ENTRIES_PER_READ = 64
 
@@ -44,22 +44,17 @@ class StepBatch(Batch):
             counts[fate] += len(attempts)
         return +counts  # without the zeros
 
-    def enter_fates(
-        self, change: Change, keys: Keys, config: PolicyConfig, fates: list[str], version: int | None
-    ) -> None:
+    def dequeue(self, change: Change, queue: ReadyQueue, fates: list[str], version: int | None) -> None:
         lone = self._lone_count
-        groups = {entry: group for entry, group in self.groups.items() if group.choices}
-        Batch(groups, self.samples[:lone], self.invalid).enter_fates(
-            change, keys, config, fates[:lone], version
-        )
+        answers = {entry: group for entry, group in self.groups.items() if group.choices}
+        Batch(answers, self.samples[:lone], self.invalid).dequeue(change, queue, fates[:lone], version)
         outcomes = Outcomes()
         outcomes.settle(self.invalid_steps, INVALID)
         for attempts, fate in zip(self.credited, fates[lone:], strict=True):
             outcomes.settle(attempts, fate)
-        outcomes.enter(change, keys, version)
-        change.add_many("XDEL", keys.ready, [entry for entry in self.groups if entry not in groups])
-        steps = sum(group.segment.steps for group in self.groups.values())
-        change.add("HINCRBY", keys.counts, "ready", -steps)
+        entries = [entry for entry in self.groups if entry not in answers]
+        steps = sum(segment.steps for segment in self._segments)
+        queue.remove_segments(change, entries, steps, outcomes, version)
 
     @property
     def _lone_count(self) -> int:
@@ -91,9 +86,10 @@ class StepBatches(Batches):
     ) -> None:
         super().__init__(lease, instance, config, scorer)
         self._instance = instance
-        self._backlog = Backlog(lease)
+        self._segment_backlog = SegmentBacklog(lease, self._queue)
         self._prefers_fresh = not segmentation.whole_episodes
-        self._size = max(config.train.batch_size, segmentation.length)
+        self._size = max(config.train.batch_size, segmentation.length)  # a batch holds whole segments
+        # The join's thread may call `bound` first, and must spare the batch of an interrupted update.
         self._taken = unfinished_update(lease.client, lease.keys).last_entry
 
     def bound(self) -> None:
@@ -101,34 +97,42 @@ class StepBatches(Batches):
         super().bound()
         if self._prefers_fresh:
             with self._lock:
-                self._backlog.shed(self._taken, 3 * self._size, 2 * self._size + 1)
+                self._segment_backlog.shed(self._taken, limit=3 * self._size, kept=2 * self._size + 1)
 
     def _choose(self, begun: str) -> dict[str, ReadyGroup]:
         """Of more than two batches of segments, only the newest batch is kept."""
         if self._prefers_fresh and not begun:
-            self._backlog.shed("", 2 * self._size, self._size)
-        size, count = self._config.train.batch_size, self._backlog.count()
-        if count < size and not begun:
-            if not (oldest := next(self._ready.groups(1), None)):
-                return {}
-            if not self._has_waited(oldest[0], is_alone=count == len(oldest[1].choices) == 1):
-                return {}
-        groups, steps = {}, 0
-        for entry, group in self._ready.groups(_ENTRIES_PER_READ):
+            self._segment_backlog.shed("", limit=2 * self._size, kept=self._size)
+        waiting = self._queue.inference_count()
+        if not begun and not self._is_due(waiting):
+            return {}
+        groups = {}
+        steps = 0
+        for entry, group in self._queue.groups(_ENTRIES_PER_READ):
             groups[entry] = group
             steps += len(group.choices) + group.segment.steps
-            if steps >= size or entry == begun:
+            if steps >= self._config.train.batch_size or entry == begun:
                 break
         return groups
 
-    def _fill(self, chosen: dict[str, ReadyGroup], guards: Guards) -> Batch:
-        lone = super()._fill(chosen, guards)
-        batch = StepBatch(chosen, lone.samples, lone.invalid, lone.faults, guards, policy=self._instance)
-        for number, group in enumerate(batch.groups.values()):
+    def _is_due(self, waiting: int) -> bool:
+        if waiting >= self._config.train.batch_size:
+            return True
+        oldest = next(self._queue.groups(1), None)
+        if oldest is None:
+            return False
+        entry, group = oldest
+        return self._has_waited(entry, is_alone=waiting == len(group.choices) == 1)
+
+    def _fill(self, groups: dict[str, ReadyGroup], guards: Guards) -> Batch:
+        lone = super()._fill(groups, guards)
+        batch = StepBatch(groups, lone.samples, lone.invalid, lone.faults, guards, policy=self._instance)
+        for number, group in enumerate(groups.values()):
             if not group.segment.steps:
                 continue
             answer = Answer(as_record(group.segment))
-            if fault := self._fault(answer):
+            fault = self._fault(answer)
+            if fault:
                 batch.faults[answer.record.id] = fault
                 batch.invalid_steps += credited(group.segment)
             else:

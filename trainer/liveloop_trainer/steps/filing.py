@@ -1,24 +1,18 @@
-"""The steps of a control policy's episodes: from records to segments in the `ready` stream."""
+"""From records of steps to the episodes that they advance, and to the segments that those yield."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 from liveloop_core.config import PolicyConfig, Segmentation
-from liveloop_core.formats import decode, encode
-from liveloop_core.log.dead_letters import UNREADABLE, set_aside
-from liveloop_core.log.ledger import fate_count
+from liveloop_core.log.finality import window_ms
+from liveloop_core.log.open_episodes import EpisodeState, OpenEpisodes
 from liveloop_core.log.outcomes import INVALID
-from liveloop_core.log.returns import enter_returns
 from liveloop_core.log.step_rows import Layout, Row, layout_of, read_steps
-from liveloop_core.log.steps import count_inferences
-from liveloop_core.redis.commands import Argument
-from liveloop_core.redis.connection import Redis, entry_time_ms
-from liveloop_core.redis.keys import Keys
-from liveloop_core.redis.transaction import Change
-from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup
+from liveloop_core.redis.connection import entry_time_ms
+from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadySegment
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_trainer.steps.cutting import Cutter, Harvest
-from liveloop_trainer.steps.linking import Episode
+from liveloop_trainer.steps.linking import EpisodeLinker
+from liveloop_trainer.steps.segmenting import Segmenter, StepResults
 
 MAX_OPEN_EPISODES = 1 << 18  # beyond it, those that would expire next do so at once
 
@@ -26,60 +20,55 @@ _EPISODES_PER_LOOK = 512
 _ENDED_MS = 60_000  # an episode that has ended is remembered so long, to know its late tries by
 _REPEAT_MS = 600_000  # and a record at least so long, to know it when a spool sends it again
 
-Arrival = tuple[Row, str, Layout]  # with its task
+Arrival = tuple[Row, str, Layout]  # with its task; a plain tuple, as there is one for every step
 
 
 class StepFiling:
-    """Adds to one change: call `add` or `expire`, once."""
+    """Call `add` or `expire`, once. Each returns the segments that became whole."""
 
-    def __init__(
-        self, client: Redis, keys: Keys, config: PolicyConfig, segmentation: Segmentation, change: Change
-    ) -> None:
-        self.harvest = Harvest()
+    def __init__(self, episodes: OpenEpisodes, config: PolicyConfig, segmentation: Segmentation) -> None:
+        self._episodes = episodes
+        self._config = config
         self._segmentation = segmentation
-        self._client, self._keys, self._config, self._change = client, keys, config, change
+        self._results = StepResults()
 
-    def add(self, records: Sequence[tuple[str, Record]]) -> None:
+    def add(self, records: Sequence[tuple[str, Record]]) -> list[ReadySegment]:
         """Each comes with its stream entry."""
-        arrivals, heard_ms = self._sort(records)
-        states: list[Argument] = []
-        deadlines: list[Argument] = []
-        window_ms = int(self._config.rewards.window * 1000)
-        for name, stored in self._read(list(arrivals)).items():
-            layout = layout_of(stored.columns) if stored.columns else arrivals[name][0][2]
-            state = self._advance(name, self._open(name, stored, layout), arrivals[name])
-            states += [name, encode(state)]
-            deadlines += [heard_ms[name] + (window_ms if state.loose_ms else min(window_ms, _ENDED_MS)), name]
-        self._change.add_many("HSET", self._keys.open, states)
-        self._change.add_many("ZADD", self._keys.silent, deadlines)
-        self._enter_harvest()
+        arrivals, heard_ms = self._by_episode(records)
+        open_ms = window_ms(self._config.rewards)
+        states = []
+        for name, stored in self._episodes.read(list(arrivals)).items():
+            advanced = self._advance(name, stored, arrivals[name])
+            has_ended = not advanced.loose_ms
+            patience_ms = min(open_ms, _ENDED_MS) if has_ended else open_ms
+            states.append(EpisodeState(name, advanced, heard_ms[name] + patience_ms))
+        self._episodes.save(states)
+        return self._enter_results()
 
-    def expire(self, now_ms: int) -> None:
+    def expire(self, now_ms: int) -> list[ReadySegment]:
         """Close the next few episodes that have been silent for too long."""
-        keys, pipeline = self._keys, self._client.pipeline(transaction=False)
-        due, count = pipeline.zcount(keys.silent, "-inf", now_ms).zcard(keys.silent).execute()
-        if not (wanted := min(_EPISODES_PER_LOOK, max(due, count - MAX_OPEN_EPISODES))):
-            return
-        names = [name.decode() for name in self._client.zrange(keys.silent, 0, wanted - 1)]
-        for name, stored in self._read(names).items():
+        names = self._episodes.expiring(now_ms, MAX_OPEN_EPISODES, _EPISODES_PER_LOOK)
+        if not names:
+            return []
+        for name, stored in self._episodes.read(names).items():
             if stored.columns:
-                self._open(name, stored, layout_of(stored.columns)).abandon()
-        self._change.add_many("HDEL", keys.open, names)
-        self._change.add_many("ZREM", keys.silent, names)
-        self._enter_harvest()
+                self._resume(name, stored, layout_of(stored.columns)).abandon()
+        self._episodes.forget(names)
+        return self._enter_results()
 
-    def _sort(self, records: Sequence[tuple[str, Record]]) -> tuple[dict[str, list[Arrival]], dict[str, int]]:
-        """By episode: its rows, and when the last was logged."""
+    def _by_episode(
+        self, records: Sequence[tuple[str, Record]]
+    ) -> tuple[dict[str, list[Arrival]], dict[str, int]]:
+        """Each one's rows, and when the last was logged."""
         arrivals: dict[str, list[Arrival]] = defaultdict(list)
         heard_ms: dict[str, int] = {}
         lifetime_ms = max(_REPEAT_MS, int(self._config.capture.retention * 1000))
         for entry, record in records:
-            self._change.add("PEXPIRE", self._keys.inference(record.id), lifetime_ms)
+            self._episodes.remember_record(record, lifetime_ms)
             try:
                 layout, names, tasks, rows = read_steps(record)
             except ValueError as error:
-                set_aside(self._change, self._keys, "record", record.id, error)
-                self._change.add("HINCRBY", self._keys.counts, fate_count(INVALID), count_inferences(record))
+                self._episodes.drop_record(record, error)
                 continue
             for name, task, row in zip(names, tasks, rows, strict=True):
                 arrivals[name].append((row, task, layout))
@@ -87,49 +76,30 @@ class StepFiling:
         arrivals.pop("", None)  # rows that were deleted
         return arrivals, heard_ms
 
-    def _read(self, names: list[str]) -> dict[str, OpenEpisode]:
-        found = self._client.hmget(self._keys.open, names) if names else []
-        return {name: self._decode(name, data or b"") for name, data in zip(names, found, strict=True)}
-
-    def _decode(self, name: str, data: bytes) -> OpenEpisode:
-        """An episode that cannot be read goes on as if its steps so far had never come."""
-        try:
-            stored = decode(OpenEpisode, data)
-            if stored.columns:
-                size = layout_of(stored.columns).size
-                if len(stored.loose_rows) != size * len(stored.loose_ms) or len(stored.segment_rows) % size:
-                    raise ValueError("its rows do not fit their columns")
-        except (*UNREADABLE, ValueError) as error:
-            set_aside(self._change, self._keys, "episode", name, error, data)
-            self._change.add("DEL", self._keys.shelf(name))
-            return OpenEpisode()
-        return stored
-
-    def _open(self, name: str, stored: OpenEpisode, layout: Layout) -> Episode:
-        return Episode(stored, Cutter(name, stored, layout, self._segmentation, self.harvest, self._unshelve))
-
-    def _advance(self, name: str, episode: Episode, arrivals: list[Arrival]) -> OpenEpisode:
-        cutter = episode.cutter
+    def _advance(self, name: str, stored: OpenEpisode, arrivals: list[Arrival]) -> OpenEpisode:
+        _, _, first_layout = arrivals[0]
+        linker = self._resume(name, stored, layout_of(stored.columns) if stored.columns else first_layout)
+        segmenter = linker.segmenter
         for row, task, layout in arrivals:
-            if layout.columns != cutter.layout.columns:
-                self.harvest.outcomes.settle([] if row.ends else [row.attempt], INVALID)
+            if layout.columns != segmenter.layout.columns:  # a segment's rows must all be alike
+                if not row.ends:
+                    self._results.outcomes.settle([row.attempt], INVALID)
                 continue
             if task or not row.step:
-                cutter.task = task
-            episode.add(row)
-        if overflow := cutter.store(state := episode.store()):
-            self._change.add("APPEND", self._keys.shelf(name), overflow)
-        return state
+                segmenter.task = task
+            linker.add(row)
+        advanced = linker.store()
+        overflow = segmenter.store(advanced)
+        if overflow:
+            self._episodes.spill(name, overflow)
+        return advanced
 
-    def _unshelve(self, name: str) -> bytes:
-        self._change.add("DEL", self._keys.shelf(name))
-        return bytes(self._client.get(self._keys.shelf(name)) or b"")
+    def _resume(self, name: str, stored: OpenEpisode, layout: Layout) -> EpisodeLinker:
+        take_spilled = self._episodes.take_spilled
+        segmenter = Segmenter(name, stored, layout, self._segmentation, self._results, take_spilled)
+        return EpisodeLinker(stored, segmenter)
 
-    def _enter_harvest(self) -> None:
-        harvest, keys, change = self.harvest, self._keys, self._change
-        for segment in harvest.segments:
-            change.add("XADD", keys.ready, "*", "group", encode(ReadyGroup(segment=segment)))
-        if harvest.segments:
-            change.add("HINCRBY", keys.counts, "ready", sum(segment.steps for segment in harvest.segments))
-        harvest.outcomes.enter(change, keys)
-        enter_returns(self._client, change, keys, harvest.returns)
+    def _enter_results(self) -> list[ReadySegment]:
+        results = self._results
+        self._episodes.enter(results.segments, results.outcomes, results.returns)
+        return results.segments

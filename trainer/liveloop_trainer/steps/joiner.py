@@ -3,14 +3,14 @@
 from collections.abc import Callable
 
 from liveloop_core.config import PolicyConfig, Segmentation
+from liveloop_core.log.consumer import Page
+from liveloop_core.log.open_episodes import OpenEpisodes
 from liveloop_core.log.step_rows import as_record
 from liveloop_core.redis.lease import Lease
-from liveloop_core.redis.streams import Entry
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.join.joiner import ENTRIES_PER_READ, Joiner
-from liveloop_trainer.join.retention import Retention
 from liveloop_trainer.steps.filing import StepFiling
 
 _FIRST_READ = 8  # entries, before their size is known
@@ -31,26 +31,28 @@ class StepJoiner(Joiner):
         super().__init__(lease, config, on_record, store)
         self._segmentation = segmentation
         self._per_read = _FIRST_READ
-        self._retention = Retention(lease, config, min_recent=_RECENT_BATCHES * config.train.batch_size)
+        self._recent_inferences = max(self._recent_inferences, _RECENT_BATCHES * config.train.batch_size)
 
     def _file_steps(self, records: list[tuple[str, Record]], change: Change) -> bool:
         if not records:
             return False
-        filing = StepFiling(self._client, self._keys, self._config, self._segmentation, change)
-        filing.add(records)
-        for segment in filing.harvest.segments[-_AUDITED_SEGMENTS:]:
+        segments = self._filing(change).add(records)
+        for segment in segments[-_AUDITED_SEGMENTS:]:
             self._on_record(as_record(segment))
-        return bool(filing.harvest.segments)
-
-    def _fit_reads_to(self, records: list[Entry]) -> None:
-        size = sum(len(fields.get(b"batch", b"")) for _, fields in records)
-        if size:
-            self._per_read = max(1, min(ENTRIES_PER_READ, _BYTES_PER_READ * len(records) // size))
+        return bool(segments)
 
     def _expire_episodes(self, now_ms: int) -> bool:
         change = Change()
-        filing = StepFiling(self._client, self._keys, self._config, self._segmentation, change)
-        filing.expire(now_ms)
+        segments = self._filing(change).expire(now_ms)
         if change.commands:
             self._apply(change)
-        return bool(filing.harvest.segments)
+        return bool(segments)
+
+    def _fit_reads_to(self, page: Page) -> None:
+        size = page.record_bytes
+        if size:
+            fitting = _BYTES_PER_READ * len(page.record_entries) // size
+            self._per_read = max(1, min(ENTRIES_PER_READ, fitting))
+
+    def _filing(self, change: Change) -> StepFiling:
+        return StepFiling(OpenEpisodes(self._lease, change), self._config, self._segmentation)

@@ -9,18 +9,28 @@ from collections.abc import Iterable
 from liveloop_core.log.outcomes import NO_REWARD, RETRIED
 from liveloop_core.log.step_rows import Row
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode
-from liveloop_trainer.steps.cutting import Cutter
+from liveloop_trainer.steps.segmenting import Segmenter
 
 MAX_TRIES = 16  # of one step
-MAX_EARLY_ROWS, MAX_EARLY_BYTES = 512, 8 << 20  # that wait for a gap before them to be filled
+MAX_EARLY_ROWS = 512  # that wait for a gap before them to be filled
+MAX_EARLY_BYTES = 8 << 20
 
 
-class Episode:
-    def __init__(self, stored: OpenEpisode, cutter: Cutter) -> None:
-        self.cutter, self._harvest, layout = cutter, cutter.harvest, cutter.layout
-        self._first, self._step, self._last = stored.first_step, stored.step, stored.last_attempt
-        self._last_ms, self._since_ms, self._is_over = stored.last_ms, stored.since_ms, stored.is_over
-        self._return, self._was_sampled = stored.return_so_far, stored.was_sampled
+class EpisodeLinker:
+    """Hands each confirmed step to the segmenter. `OpenEpisode` in `ledger.proto` explains its state."""
+
+    def __init__(self, stored: OpenEpisode, segmenter: Segmenter) -> None:
+        self.segmenter = segmenter
+        self._results = segmenter.results
+        self._first = stored.first_step
+        self._step = stored.step
+        self._last = stored.last_attempt
+        self._last_ms = stored.last_ms
+        self._since_ms = stored.since_ms
+        self._is_over = stored.is_over
+        self._return = stored.return_so_far
+        self._was_sampled = stored.was_sampled
+        layout = segmenter.layout
         self._max_early = max(1, min(MAX_EARLY_ROWS, MAX_EARLY_BYTES // layout.size))
         rows = layout.rows(stored.loose_rows, list(stored.loose_ms)) if stored.loose_ms else []
         self._tries = rows[: stored.tries]  # of `_step`
@@ -31,7 +41,7 @@ class Episode:
 
     def add(self, row: Row) -> None:
         if row.deterministic and not row.ends:
-            self._harvest.outcomes.greedy += 1
+            self._results.outcomes.greedy += 1
         if not self._place(row):
             self._hold(row)
             if row.step <= 1:
@@ -70,7 +80,9 @@ class Episode:
 
     def _place(self, row: Row) -> bool:
         """Says whether the row could be dealt with."""
-        if row.step == self._step + 1 and row.created_ms >= self._since_ms and (taken := self._received(row)):
+        is_next = row.step == self._step + 1 and row.created_ms >= self._since_ms
+        taken = self._received(row) if is_next else None
+        if taken:
             self._confirm(taken, row)
         elif self._is_late(row):
             self._drop_late(row)
@@ -79,12 +91,12 @@ class Episode:
             self._begin(0)
         elif not self._is_try(row):
             return False
-        if row.terminated or row.truncated:
+        if row.terminated or row.truncated:  # not `ends`, which would cost a call for every step
             self._end(row)
             return True
         self._tries.append(row)
         if len(self._tries) > MAX_TRIES:
-            self._harvest.drop(self._tries.pop(0), RETRIED)
+            self._results.drop(self._tries.pop(0), RETRIED)
         return True
 
     def _received(self, following: Row) -> Row | None:
@@ -106,42 +118,49 @@ class Episode:
         return self._is_over and row.step > 0 and self._is_try(row)
 
     def _drop_late(self, row: Row) -> None:
-        self._harvest.drop(row, NO_REWARD if row.step < self._first else RETRIED)
+        self._results.drop(row, NO_REWARD if row.step < self._first else RETRIED)
 
     def _confirm(self, taken: Row, following: Row) -> None:
         self._close_tries(taken)
         if not taken.step and self._since_ms:
             self._since_ms = max(self._since_ms, taken.created_ms)
-        self._step, self._last, self._last_ms = following.step, taken.attempt, taken.created_ms
+        self._step = following.step
+        self._last = taken.attempt
+        self._last_ms = taken.created_ms
         self._return += following.reward
         self._was_sampled |= not taken.deterministic
-        self._harvest.outcomes.rewards[taken.attempt] = following.reward
-        self.cutter.add(taken, following)
+        self._results.outcomes.rewards[taken.attempt] = following.reward
+        self.segmenter.add(taken, following)
 
     def _close_tries(self, kept: Row | None) -> None:
         for row in self._tries:
             if row is not kept:
-                self._harvest.drop(row, RETRIED)
+                self._results.drop(row, RETRIED)
         self._tries = []
 
     def _end(self, row: Row) -> None:
-        self.cutter.cut(row)
+        self.segmenter.cut(row)
         self._close_tries(None)
         if self._was_sampled and not self._first:
-            self._harvest.returns.append(self._return)
-        self._is_over, self._since_ms = True, row.created_ms
+            self._results.returns.append(self._return)
+        self._is_over = True
+        self._since_ms = row.created_ms
 
     def _break_off(self) -> None:
         """The run goes no further. Its last step is only something to bootstrap from."""
-        if last := _latest(self._tries):
-            self.cutter.cut(last)
-            self._harvest.drop(last, NO_REWARD)
+        last = _latest(self._tries)
+        if last:
+            self.segmenter.cut(last)
+            self._results.drop(last, NO_REWARD)
         self._close_tries(last)
 
     def _begin(self, step: int) -> None:
         self._break_off()
         self._first = self._step = step
-        self._last, self._is_over, self._return, self._was_sampled = 0, False, 0.0, False
+        self._last = 0
+        self._is_over = False
+        self._return = 0.0
+        self._was_sampled = False
 
     def _notice_restart(self) -> None:
         """The id is used again though it never ended. A step 0 alone could be a slow try, so it takes two."""
@@ -151,6 +170,7 @@ class Episode:
             self._begin(0)
 
     def _skip_gap(self) -> None:
+        """Stop waiting for what is missing, and begin a new run at the lowest step that has come."""
         for step in [step for step in self._early if step < self._step]:
             for row in self._release(step):
                 self._drop_late(row)
@@ -159,6 +179,7 @@ class Episode:
             self._catch_up()
 
     def _catch_up(self) -> None:
+        """Place the rows that came early, for as long as one makes way for another."""
         before = None
         while before != self._early_count:
             before = self._early_count

@@ -1,68 +1,61 @@
-"""Another policy's episodes, read from its `records` stream. Nothing is acknowledged or changed."""
+"""Another policy's episodes, read from its log. Nothing is acknowledged or changed."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from liveloop_core.config import Segmentation
-from liveloop_core.formats import decode
-from liveloop_core.log.dead_letters import UNREADABLE
-from liveloop_core.log.step_rows import read_steps
-from liveloop_core.log.steps import holds_steps
+from liveloop_core.log.open_episodes import step_records
+from liveloop_core.log.step_rows import Layout, Row, read_steps
 from liveloop_core.redis.connection import Redis
-from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadySegment
-from liveloop_proto.v1.record_pb2 import Record, RecordBatch
-from liveloop_trainer.steps.cutting import MAX_EPISODE_STEPS, Cutter, Harvest
-from liveloop_trainer.steps.linking import Episode
+from liveloop_trainer.steps.linking import EpisodeLinker
+from liveloop_trainer.steps.segmenting import MAX_EPISODE_STEPS, Segmenter, StepResults
 
 MAX_OPEN_BYTES = 256 << 20  # beyond it, the episodes that have been silent longest are given up
 
-_EPISODE_BYTES, _ENTRIES_PER_READ = 2048, 64
+_EPISODE_BYTES = 2048  # about what one costs beside its rows
+_WHOLE = Segmentation(MAX_EPISODE_STEPS, whole_episodes=True)
 
 
 def whole_episodes(client: Redis, policy: str) -> Iterator[ReadySegment]:
-    """Each from its step 0, as one segment."""
-    return _link(_records(client, Keys(policy).records))
-
-
-def _records(client: Redis, stream: str) -> Iterator[Record]:
-    """Up to the present end, as the policy may log faster than this reads."""
-    for end, _ in client.xrevrange(stream, count=1):
-        start = b"-"
-        while entries := client.xrange(stream, start, end, _ENTRIES_PER_READ):
-            start = b"(" + entries[-1][0]
-            for _, fields in entries:
-                with suppress(*UNREADABLE):  # its own trainer reports what is damaged
-                    yield from filter(holds_steps, decode(RecordBatch, fields[b"batch"]).records)
-
-
-def _link(records: Iterator[Record]) -> Iterator[ReadySegment]:
-    """Linked as the join links them, so a retried step counts once."""
-    harvest, config, held = Harvest(), Segmentation(MAX_EPISODE_STEPS, whole_episodes=True), 0
-    under_way: dict[tuple[str, bytes], tuple[Episode, int]] = {}  # with its bytes, the longest silent first
-    for record in records:
+    """Each from its step 0, as one segment. They are linked as in the join, so a retried step counts once."""
+    results = StepResults()
+    episodes = _EpisodesInMemory(results)
+    for record in step_records(client, policy):
         try:
             layout, names, tasks, rows = read_steps(record)
         except ValueError:
-            continue
+            continue  # its own trainer reports what is damaged
         for name, task, row in zip(names, tasks, rows, strict=True):
-            if not name:
-                continue
-            episode, before = under_way.pop((name, layout.columns), (None, 0))
-            if not episode:
-                episode = Episode(
-                    OpenEpisode(), Cutter(name, OpenEpisode(), layout, config, harvest, _no_shelf)
-                )
-            if task or not row.step:
-                episode.cutter.task = task or "default"
-            episode.add(row)
-            size = _EPISODE_BYTES if row.ends else max(before, _EPISODE_BYTES) + layout.size
-            under_way[name, layout.columns], held = (episode, size), held + size - before
-        while held > MAX_OPEN_BYTES:
-            held -= under_way.pop(next(iter(under_way)))[1]
-        yield from harvest.segments
-        harvest.segments, harvest.returns, harvest.outcomes = [], [], Harvest().outcomes
+            if name:  # else it was deleted
+                episodes.add(name, task, layout, row)
+        episodes.evict()
+        yield from results.segments
+        results.clear()
 
 
-def _no_shelf(name: str) -> bytes:
-    return b""
+class _EpisodesInMemory:
+    def __init__(self, results: StepResults) -> None:
+        self._results = results
+        # By id and columns, each with its bytes. The longest silent is first.
+        self._open: dict[tuple[str, bytes], tuple[EpisodeLinker, int]] = {}
+        self._bytes = 0
+
+    def add(self, name: str, task: str, layout: Layout, row: Row) -> None:
+        key = name, layout.columns
+        linker, old_size = self._open.pop(key) if key in self._open else (self._begin(name, layout), 0)
+        if task or not row.step:
+            linker.segmenter.task = task or "default"
+        linker.add(row)
+        size = _EPISODE_BYTES if row.ends else max(old_size, _EPISODE_BYTES) + layout.size
+        self._open[key] = linker, size
+        self._bytes += size - old_size
+
+    def evict(self) -> None:
+        while self._bytes > MAX_OPEN_BYTES:
+            _, size = self._open.pop(next(iter(self._open)))
+            self._bytes -= size
+
+    def _begin(self, name: str, layout: Layout) -> EpisodeLinker:
+        # It is never stored, so no rows are ever spilled.
+        segmenter = Segmenter(name, OpenEpisode(), layout, _WHOLE, self._results, take_spilled=lambda _: b"")
+        return EpisodeLinker(OpenEpisode(), segmenter)

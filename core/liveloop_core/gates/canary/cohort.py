@@ -11,10 +11,12 @@ from statistics import fmean
 
 from liveloop_core.config import CanaryConfig, RewardsConfig
 from liveloop_core.gates.canary.arms import unit_of
-from liveloop_core.gates.canary.outcomes import Dialogue, Metrics, Run, Slots, Turn
+from liveloop_core.gates.canary.outcomes import Dialogue, MeasuredTurn, Metrics, Run
+from liveloop_core.log.finality import turn_order, window_ms
+from liveloop_core.log.slots import Slots
 from liveloop_core.redis.connection import entry_time_ms
 from liveloop_core.redis.keys import Keys
-from liveloop_proto.v1.record_pb2 import Record
+from liveloop_proto.v1.record_pb2 import Output, Record
 
 MAX_WAITING = 50_000  # requests, or control episodes; units that come beyond them are left out
 _MAX_UNIT_TURNS = 1024
@@ -35,8 +37,10 @@ class Unit:
 class Cohort:
     def __init__(self, keys: Keys, rewards: RewardsConfig, config: CanaryConfig) -> None:
         self.waiting: deque[Unit] = deque()
-        self._keys, self._rewards, self._config = keys, rewards, config
-        self._span_ms, self._window_ms = config.span * 1000, rewards.window * 1000
+        self._keys = keys
+        self._rewards = rewards
+        self._config = config
+        self._span_ms = config.span * 1000
         self._open: dict[str, Unit] = {}
         self._slots: dict[str, list[Slots]] = {}  # by Redis key; users may share an episode
         self._size = 0
@@ -52,26 +56,24 @@ class Cohort:
 
     def add_record(self, entry: str, record: Record, is_treated: bool) -> list[str]:
         """Of a unit that has not been counted yet. Returns the Redis keys whose slots are now watched."""
-        unit, context = self._unit(self.key_of(record), is_treated, entry), record.context
-        own, logged_ms, outputs = self._keys.inference(record.id), entry_time_ms(entry), record.outputs
-        name = self._keys.episode(context.episode_id) if context.episode_id else own
-        if not unit or not self._takes(unit, name, logged_ms):
+        unit = self._unit(self.key_of(record), is_treated, entry)
+        episode_id = record.context.episode_id
+        own = self._keys.inference(record.id)
+        name = self._keys.episode(episode_id) if episode_id else own
+        if not unit or not self._takes(unit, name, entry_time_ms(entry)):
             return []
-        length = fmean(len(output.language.token_ids) or len(output.logprobs) for output in outputs)
-        errors = fmean(output.finish_reason == "cancelled" for output in outputs)
-        turn = Turn.unrewarded(
-            logged_ms, length, errors, len(outputs) if self._may_be_rewarded(record) else 0
-        )
-        watched = {own: turn.slots}
-        if not (dialogue := unit.dialogues.get(name)):
-            dialogue = unit.dialogues[name] = Dialogue()
-            watched = {name: dialogue.slots} | watched
-        dialogue.turns.append(turn)
-        dialogue.has_last_turn |= bool(context.episode_end or not context.episode_id)
+        watched = {}
+        if name not in unit.dialogues:
+            if episode_id:
+                watched[name] = Slots.silent()
+            unit.dialogues[name] = Dialogue(watched.get(name))
+        turn = self._measure(entry, record)
+        unit.dialogues[name].add(turn)
+        watched[own] = turn.slots
         for target, slots in watched.items():
             self._slots.setdefault(target, []).append(slots)
         unit.watched |= watched
-        unit.size, self._size = unit.size + 1, self._size + 1
+        self._grow(unit)
         return list(watched)
 
     def run_of(self, key: str, is_treated: bool, entry: str) -> Run | None:
@@ -80,7 +82,8 @@ class Cohort:
         if not unit or entry_time_ms(entry) >= unit.began_ms + self._span_ms:
             return None
         if not unit.run:
-            unit.run, unit.size, self._size = Run(), unit.size + 1, self._size + 1
+            unit.run = Run()
+            self._grow(unit)
         return unit.run
 
     def hear(self, target: str, fields: Mapping[bytes, bytes]) -> None:
@@ -89,31 +92,55 @@ class Cohort:
 
     def close(self, now_ms: int) -> Iterator[tuple[Unit, Metrics]]:
         """All records and rewards up to this time must have been given."""
-        while self.waiting and self._is_final(unit := self.waiting[0], now_ms):
-            self._forget(self.waiting.popleft())
+        while self.waiting and self._is_final(self.waiting[0], now_ms):
+            unit = self.waiting.popleft()
+            self._forget(unit)
             parts = [each.metrics(self._rewards, self._config.guards) for each in unit.dialogues.values()]
-            parts += [unit.run.metrics()] if unit.run else []
+            if unit.run:
+                parts.append(unit.run.metrics())
             names = {name for part in parts for name in part}
             yield unit, {name: fmean(part[name] for part in parts if name in part) for name in names}
 
     def _unit(self, key: str, is_treated: bool, entry: str) -> Unit | None:
         if key in self._open or self._size >= MAX_WAITING:
             return self._open.get(key)
-        self.waiting.append(unit := Unit(key, is_treated, entry, entry_time_ms(entry)))
+        unit = Unit(key, is_treated, entry, entry_time_ms(entry))
+        self.waiting.append(unit)
         if key:
             self._open[key] = unit
         return unit
 
-    def _may_be_rewarded(self, record: Record) -> bool:
-        """Or else waiting for it would hold up the others in vain. Graders pass over a lone greedy answer."""
-        needs_chance = bool(self._rewards.graders) and not record.context.episode_id
-        return any(
-            output.delivered and not (needs_chance and output.deterministic) for output in record.outputs
+    def _grow(self, unit: Unit) -> None:
+        unit.size += 1
+        self._size += 1
+
+    def _measure(self, entry: str, record: Record) -> MeasuredTurn:
+        context = record.context
+        outputs = record.outputs
+        return MeasuredTurn(
+            order=turn_order(context.step, record.created_ms, entry),
+            logged_ms=entry_time_ms(entry),
+            ends_episode=bool(context.episode_end),
+            passed_over=[not self._may_be_rewarded(record, output) for output in outputs],
+            slots=Slots.silent(len(outputs)),
+            length=fmean(_length(output) for output in outputs),
+            errors=fmean(output.finish_reason == "cancelled" for output in outputs),
         )
+
+    def _may_be_rewarded(self, record: Record, output: Output) -> bool:
+        """Or else waiting for it would hold up the others in vain.
+
+        Unlike the join, a canary waits for greedy answers: they are most traffic, and users rate them. Only
+        graders pass over one that stands alone.
+        """
+        is_never_graded = self._rewards.graders and output.deterministic and not record.context.episode_id
+        return bool(output.delivered) and not is_never_graded
 
     def _takes(self, unit: Unit, name: str, logged_ms: int) -> bool:
         """An episode that has begun may go on past the span, since its reward tends to come last."""
-        patience_ms = self._span_ms + self._window_ms * (name in unit.dialogues)
+        patience_ms = self._span_ms
+        if name in unit.dialogues:
+            patience_ms += window_ms(self._rewards)
         has_room = unit.size < _MAX_UNIT_TURNS and self._size < 2 * MAX_WAITING
         return has_room and logged_ms < unit.began_ms + patience_ms
 
@@ -133,3 +160,10 @@ class Cohort:
             self._slots[target] = [slots for slots in self._slots[target] if slots is not own]
             if not self._slots[target]:
                 del self._slots[target]
+
+
+def _length(output: Output) -> int:
+    """In tokens where it has any, since a long option is only one action. Otherwise in actions."""
+    kind = output.WhichOneof("actions")
+    tokens = getattr(getattr(output, kind), "token_ids", ()) if kind else ()
+    return len(tokens) or len(output.logprobs)

@@ -1,0 +1,54 @@
+"""The logs of a workflow's stages, as the workflow writes and reads them."""
+
+from liveloop_core.config import WorkflowConfig
+from liveloop_core.log.ledger import HANDED, lifetime_ms
+from liveloop_core.log.ready import enqueue
+from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change, apply
+from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
+
+
+class StageLogs:
+    def __init__(self, client: Redis, config: WorkflowConfig) -> None:
+        self._client = client
+        self._config = config
+        self._trained = {name: Keys(name) for name in config.trained_stages}
+
+    def wait_at_fences(self) -> dict[str, Guards]:
+        """By stage that is trained."""
+        return {name: wait_at_fence(self._client, keys) for name, keys in self._trained.items()}
+
+    def hand_over(self, stage: str, group: ReadyGroup, fence: Guards) -> bool:
+        """Queue it, unless that was done before. False if a deletion has come since `fence`."""
+        keys = self._trained[stage]
+        change = Change()
+        for choice in group.choices:
+            key = keys.inference(choice.inference_id)
+            change.expect(key, f"{HANDED}:{choice.index}", None)
+            change.add("HSET", key, f"{HANDED}:{choice.index}", 1)
+        change.add("HINCRBY", keys.counts, "logged", len(group.choices))
+        enqueue(change, keys, [group])
+        # The empty change has only the fence's guards, which tells a deletion from a repeat.
+        is_fence_intact, _ = apply(self._client, keys, fenced(fence, Change(), change))
+        return is_fence_intact
+
+    def are_drained(self) -> bool:
+        return not any(self._client.xlen(keys.ready) for keys in self._trained.values())
+
+    def fates_of(self, choice: ReadyChoice) -> list[str | None]:
+        """In each stage that it was handed to. None where it still waits."""
+        pipeline = self._client.pipeline(transaction=False)
+        for keys in self._trained.values():
+            key = keys.inference(choice.inference_id)
+            pipeline.hmget(key, f"{HANDED}:{choice.index}", f"fate:{choice.index}")
+        return [fate.decode() if fate else None for is_handed, fate in pipeline.execute() if is_handed]
+
+    def release(self, group: ReadyGroup) -> None:
+        """The workflow has read the group's fates, so the stages may forget them in due course."""
+        pipeline = self._client.pipeline(transaction=False)
+        for name in self._config.stages:
+            for choice in group.choices:
+                pipeline.pexpire(Keys(name).inference(choice.inference_id), lifetime_ms(self._config))
+        pipeline.execute()

@@ -1,0 +1,53 @@
+"""What was served before its user or episode was deleted, and reaches the log after that, as from a spool."""
+
+from liveloop_core.config import PolicyConfig
+from liveloop_core.log.consumer import Page
+from liveloop_core.log.steps import holds_steps
+from liveloop_core.privacy.erasing import (
+    Erasure,
+    drop_rewards,
+    erase_files,
+    erase_rewards,
+    files_of,
+    reward_targets,
+)
+from liveloop_core.privacy.fence import Guards, fenced
+from liveloop_core.privacy.tombstones import Tombstones
+from liveloop_core.redis.lease import Lease
+from liveloop_core.redis.streams import Cursor, served_since
+from liveloop_core.redis.transaction import Change
+from liveloop_core.versions.store import Store
+
+
+def erase_late_arrivals(
+    lease: Lease, config: PolicyConfig, store: Store | None, page: Page, fence: Guards
+) -> bool:
+    """Says whether the page had any, in which case it must be read again."""
+    client = lease.client
+    keys = lease.keys
+    tombstones = Tombstones.of(client, keys, [*(r for _, r in page.records), *(r for _, r in page.rewards)])
+    records = [(entry, record) for entry, record in page.records if tombstones.cover(record)]
+    rewards = {entry: reward for entry, reward in page.rewards if tombstones.cover(reward)}
+    if not records and not rewards:
+        return False
+
+    change = Change()
+    erasure = Erasure(client, keys, config, change)
+    fields = dict(page.record_entries)
+    for entry in dict(records):
+        erasure.add(entry, fields[entry], tombstones, is_joined=False)
+    for reward in rewards.values():
+        erasure.add_episode(reward.episode_id)
+    erasure.finish()
+    drop_rewards(change, keys, list(rewards))
+
+    answers = [record for _, record in records if not holds_steps(record)]
+    if store:  # first, since only the records say where their files are
+        paths = {path for record in answers for path in files_of(record)}
+        erase_files(client, keys, store, paths, tombstones)
+    (is_applied,) = lease.apply(*fenced(fence, change))
+    if is_applied and answers:
+        start = served_since(min(record.created_ms for record in answers))
+        targets = {key for record in answers for key in reward_targets(keys, record)}
+        erase_rewards(client, keys, Cursor(client, keys.rewards, start), targets)
+    return True

@@ -1,0 +1,105 @@
+"""What each choice of a closed unit has earned, or why it is dropped. Pure functions."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+from liveloop_core.config import RewardsConfig
+from liveloop_core.log.due import JoinedEpisode, JoinedTurn, Settlement
+from liveloop_core.log.finality import is_graded
+from liveloop_core.log.ledger import GREEDY
+from liveloop_core.log.outcomes import NO_REWARD
+from liveloop_core.log.slots import SILENCE, Feedback, weighted_sum
+from liveloop_proto.v1.ledger_pb2 import ReadyChoice
+from liveloop_proto.v1.record_pb2 import EPISODE_END_TRUNCATED
+
+
+class _Earned(NamedTuple):
+    own: float | None = None  # the choice's own reward
+    total: float | None = None  # its return: that, and all that followed
+    correction: str | None = None
+    drop_reason: str = ""
+
+
+def settle(episodes: list[JoinedEpisode], config: RewardsConfig) -> Settlement:
+    settlement = Settlement()
+    number = 0  # of the episode within its group. Each choice of a lone inference is an episode to itself.
+    for episode in episodes:
+        places = {turn.id: place for place, turn in enumerate(episode.turns)}
+        unfinished = _is_unfinished(episode)
+        for turn, index, earned in _returns(episode, config):
+            if earned.drop_reason:
+                settlement.dropped.append((turn.id, index, earned.drop_reason))
+                continue
+            choice = ReadyChoice(
+                inference_id=turn.id,
+                index=index,
+                entry=turn.header.entry,
+                episode=number if episode.id else number + index,
+                reward=earned.total,
+                step_reward=earned.own,
+                turn=places[turn.id],
+                unfinished=unfinished,
+                correction=earned.correction,
+            )
+            settlement.ready.append(choice)
+        number += 1 if episode.id else len(episode.turns[0].passed_over)
+    return settlement
+
+
+def _returns(episode: JoinedEpisode, config: RewardsConfig) -> Iterator[tuple[JoinedTurn, int, _Earned]]:
+    """For each choice that awaits a fate, from the last turn back to the first."""
+    overall = _overall(episode)
+    following = weighted_sum(overall.values, config) if overall.values else None
+    has_gap = False  # a later turn lacks a grade, which a sum would count as 0
+    for turn in reversed(episode.turns):
+        told = turn.slots.feedback
+        rewards = [_own_reward(feedback, config) for feedback in told]
+        for index, feedback in enumerate(told):
+            correction = None if overall.discarded else feedback.correction
+            if turn.passed_over[index]:  # it had its fate on arrival
+                if turn.header.drop_reasons[index] == GREEDY and correction:
+                    yield turn, index, _Earned(correction=correction)
+            elif feedback.discarded or overall.discarded:
+                yield turn, index, _Earned(drop_reason="discarded")
+            elif has_gap or not is_graded(feedback, config):
+                yield turn, index, _without_reward(correction, "ungraded")
+            else:
+                yield turn, index, _earned(rewards[index], following, correction, config)
+        # Nobody says which choice the episode went on from, so earlier turns get the mean.
+        given = [reward for reward in rewards if reward is not None]
+        if given:
+            following = fmean(given) + (following or 0.0)
+        elif not all(feedback.discarded or is_graded(feedback, config) for feedback in told):
+            has_gap = True
+
+
+def _own_reward(feedback: Feedback, config: RewardsConfig) -> float | None:
+    if not feedback.values or feedback.discarded or not is_graded(feedback, config):
+        return None
+    return weighted_sum(feedback.values, config)
+
+
+def _earned(
+    own: float | None, following: float | None, correction: str | None, config: RewardsConfig
+) -> _Earned:
+    if own is not None or following is not None:
+        return _Earned(own, (own or 0.0) + (following or 0.0), correction)
+    if config.missing != "drop":
+        return _Earned(None, config.missing, correction)
+    return _without_reward(correction, NO_REWARD)
+
+
+def _without_reward(correction: str | None, drop_reason: str) -> _Earned:
+    """A correction is trained on all the same."""
+    return _Earned(correction=correction) if correction else _Earned(drop_reason=drop_reason)
+
+
+def _is_unfinished(episode: JoinedEpisode) -> bool:
+    """Whether it was cut short, so that more reward would have followed."""
+    endings = [turn.header.context.episode_end for turn in episode.turns if turn.ends_episode]
+    return endings[-1:] == [EPISODE_END_TRUNCATED] and not _overall(episode).values
+
+
+def _overall(episode: JoinedEpisode) -> Feedback:
+    return episode.slots.feedback[0] if episode.slots else SILENCE
