@@ -5,6 +5,7 @@ cores. A run that has not got there by --limit counts as having got there then, 
 """
 
 import asyncio
+import random
 import time
 from argparse import Namespace
 from functools import partial
@@ -12,6 +13,7 @@ from functools import partial
 from benchmarks.peers.grpo import Job, grpo
 from benchmarks.peers.pairs import Figures, Report, cores, parser_for
 from benchmarks.peers.servers import liveloop_up
+from liveloop import AsyncClient
 from liveloop_cli.demos import chat, routing
 
 GOAL = 0.85
@@ -23,19 +25,49 @@ def outcome(name: str, began: float, samples: int, accuracy: float) -> Figures:
     return {"seconds": seconds, "samples": samples, "accuracy": accuracy, "reached": float(accuracy >= GOAL)}
 
 
+async def serve_batch(client: AsyncClient, chance: random.Random, deadline: float) -> int:
+    """Returns the version that its users got. They stay a batch ahead, so that both cores work."""
+
+    async def visit(ticket: routing.Ticket, seed: int, delay: float) -> int:
+        answer = await client.chat(chat.POLICY, ticket.messages, max_tokens=routing.MAX_TOKENS, seed=seed)
+        await asyncio.sleep(delay)
+        await client.reward(answer.id, ticket.reward(answer.text))
+        return answer.policy_version
+
+    while time.monotonic() < deadline:
+        status = await client.status(chat.POLICY)
+        is_current = status["version"] == status["latest_version"]
+        if is_current and status["inferences"]["waiting"] < 2 * chat.BATCH_SIZE:
+            break
+        await asyncio.sleep(0.1)
+    tickets = [routing.random_ticket(chance) for _ in range(chat.BATCH_SIZE)]
+    visits = (visit(ticket, chance.getrandbits(48), chance.uniform(0.1, 1)) for ticket in tickets)
+    return max(await asyncio.gather(*visits))
+
+
+async def held_out_accuracy(client: AsyncClient, version: int) -> float:
+    tickets = routing.held_out_tickets()
+    options = {"max_tokens": routing.MAX_TOKENS, "temperature": 0, "metadata": {"capture": False}}
+    asked = (client.chat(f"{chat.POLICY}@{version}", ticket.messages, **options) for ticket in tickets)
+    return routing.accuracy(tickets, [answer.text for answer in await asyncio.gather(*asked)])
+
+
 def ours(arguments: Namespace, seed: int) -> Figures:
-    async def learn(demo: chat.ChatDemo) -> Figures:
-        async with demo.client:
+    async def learn(url: str) -> Figures:
+        chance = random.Random(seed)
+        samples = 0
+        async with AsyncClient(url) as client:
             while True:
-                version = await demo.serve_batches(arguments.check_every, began + arguments.limit)
-                accuracy = await demo.accuracy(routing.held_out_tickets(), version)
-                figures = outcome("liveloop", began, demo.samples, accuracy)
+                for _ in range(arguments.check_every):
+                    version = await serve_batch(client, chance, began + arguments.limit)
+                    samples += chat.BATCH_SIZE
+                figures = outcome("liveloop", began, samples, await held_out_accuracy(client, version))
                 if figures["reached"] or figures["seconds"] > arguments.limit:
                     return figures
 
     began = time.monotonic()
     with liveloop_up(chat.config(arguments.model, "transformers", seed)) as server:
-        return asyncio.run(learn(chat.ChatDemo(server.url, "unused", seed, shuffle_rewards=False)))
+        return asyncio.run(learn(server.url))
 
 
 def theirs(arguments: Namespace, seed: int) -> Figures:

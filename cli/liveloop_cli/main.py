@@ -15,6 +15,7 @@ from liveloop_cli.admin_arguments import add_admin_commands
 from liveloop_cli.logs import daemon_log
 from liveloop_core.errors import LiveloopError
 from liveloop_core.redaction import redact
+from liveloop_core.units import parse_duration
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +100,9 @@ def _parser() -> argparse.ArgumentParser:
     _listens(_is_daemon(add("serve", "daemons", "run one server replica")))
     _trains(_is_daemon(add("train", "daemons", "run the trainer")))
     _takes_config(add("check", "check", "validate a config, and print it resolved as JSON"))
+    _is_rehearsal(
+        add("rehearse", "rehearse.command", "play a labelled file as users, to see what is learned")
+    )
     _is_demo(add("demo", "demos.command", "watch a model learn from simulated users"))
     _is_drive(add("drive", "drive.command", "send a file of prompts through a server, to be learned from"))
     add_admin_commands(lambda name, summary: add(name, "admin", summary))
@@ -147,6 +151,39 @@ def _trains(command: argparse.ArgumentParser) -> None:
     command.add_argument("--metrics-host", default="127.0.0.1", metavar="HOST", help="default: %(default)s")
 
 
+def _is_rehearsal(command: argparse.ArgumentParser) -> None:
+    def add(flag: str, meaning: str, **settings: Any) -> None:
+        meaning += " (default: %(default)s)" if "default" in settings else ""
+        command.add_argument(flag, help=meaning, **settings)
+
+    count = {"type": _within(int, 1, 10_000_000), "metavar": "N"}
+    share = {"type": _within(float, 0, 1), "metavar": "SHARE"}
+    _takes_config(command)
+    add("train", "the rows that users send: CSV, JSONL or Parquet", type=Path, metavar="TRAIN")
+    add("--test", "the held-out rows (default: a seeded fifth of TRAIN)", type=Path)
+    add("--input", "what a user writes", required=True, metavar="COLUMN")
+    add("--label", "the right answer", required=True, metavar="COLUMN")
+    add("--policy", "needed where the config has several language policies")
+    add("--system", "the system prompt (default: one that lists the labels)", metavar="TEXT")
+    add("--score", "function(answer, row) gives 0 to 1 (default: equal to the label)", metavar="FILE.py:NAME")
+    add("--max-tokens", "of an answer in free text (default: from the longest label)", **count)
+    add("--feedback", "what users send", choices=["thumb", "up", "edit", "text"], default="thumb")
+    add("--feedback-rate", "of the answers, that get feedback", default=1.0, **share)
+    add("--noise", "of the feedback, that is wrong", default=0.0, **share)
+    add("--delay", "the longest wait before feedback, in simulated time", type=_duration, default="0s")
+    add("--traffic", "requests in a simulated minute", type=_within(float, 0.001, 1e6), default=60.0)
+    add("--users", "how many people send them", default=100, **count)
+    add("--answers", "how many they ask for in all (default: one pass over TRAIN)", **count)
+    add("--temperature", "of the users' requests", type=_within(float, 0, 100), default=1.0)
+    add("--test-rows", "the most held-out rows that are scored", default=500, **count)
+    add("--score-every", "answers between two points of the curve (default: six points in all)", **count)
+    add("--seed", "varies the held-out rows, the order and the users", type=int, default=0)
+    add("--shuffle-rewards", "a control: each answer gets another's feedback", action="store_true")
+    add("--dry-run", "read the files, show a request, and load no model", action="store_true")
+    add("--dir", "keep the state here (default: a temporary folder)", type=Path)
+    add("--json", "end with the result as one line of JSON", action="store_true")
+
+
 def _is_demo(command: argparse.ArgumentParser) -> None:
     command.add_argument("name", nargs="?", choices=["chat", "cartpole", "video"], default="chat")
     command.add_argument("--seed", type=int, default=0, help="default: %(default)s")
@@ -188,13 +225,21 @@ def _is_drive(command: argparse.ArgumentParser) -> None:
     command.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
 
 
-def _within(kind: Callable[[str], float], low: int, high: int) -> Callable[[str], float]:
+def _within(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not low <= (value := kind(text)) <= high:
+        value = kind(text)
+        if not low <= value <= high:
             raise argparse.ArgumentTypeError(f"{text!r} is not from {low} to {high}")
         return value
 
     return number
+
+
+def _duration(text: str) -> object:
+    try:
+        return parse_duration("0s" if text == "0" else text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _port(text: str) -> int:

@@ -38,6 +38,9 @@ class Options(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any]
     parallel_tool_calls: bool
     response_format: Mapping[str, Any]
+    structured_outputs: Mapping[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool
     reasoning_effort: str
     chat_template_kwargs: Mapping[str, Any]
     suffix: str

@@ -11,12 +11,10 @@ from tests.processes import run
 def test_held_out_messages_are_never_sent_as_traffic():
     chance = random.Random(0)
     traffic = {routing.random_ticket(chance).text for _ in range(20_000)}
-    held_out, validation = (
-        {t.text for t in tickets()} for tickets in (routing.held_out_tickets, routing.validation_tickets)
-    )
+    held_out = {ticket.text for ticket in routing.held_out_tickets()}
     shown = {message["content"] for message in routing.Ticket("", "").messages}
     assert len(held_out) == 75
-    assert not held_out & (traffic | validation | shown)
+    assert not held_out & (traffic | shown)
 
 
 @pytest.mark.parametrize(
@@ -40,10 +38,12 @@ def test_the_demo_runs_to_its_end(folder, tmp_path):
 
 
 def test_the_cartpole_demo_learns(tmp_path):
-    done = run("demo", "cartpole", "--json", "--seconds", 200, cwd=tmp_path, TMPDIR=str(tmp_path))
+    """With no limit of time, it ends once it balances the pole or has used its steps."""
+    done = run("demo", "cartpole", "--json", "--seconds", "inf", cwd=tmp_path, TMPDIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout.splitlines()[-1])
     assert result["before"] < 50 and result["after"] > 300 and result["samples"] <= 100_000
+    assert f"version {result['versions']} is being served" in done.stderr
 
 
 @pytest.mark.long

@@ -1,10 +1,10 @@
 """`liveloop drive` against a real server."""
 
 import json
+import re
 import runpy
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 from liveloop_cli.main import main
@@ -35,6 +35,11 @@ def numbered(count, **fields):
 
 def drive(server, path, *flags):
     return main(["drive", str(path), "--url", server.url, "--json", *map(str, flags)])
+
+
+def status_reads(server):
+    counter = r'requests_total{.*route="GET /admin/policies/{policy.*} (\S+)'
+    return sum(map(float, re.findall(counter, server.http.get("/metrics").text)))
 
 
 def test_each_epoch_sends_every_prompt_in_a_seeded_order(start_server, redis, tmp_path, capsys):
@@ -90,7 +95,9 @@ def test_it_stays_two_batches_ahead_and_ctrl_c_ends_it_cleanly(start_server, red
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             wait_for(lambda: server.books()["logged"] >= 16, "two batches")
-            time.sleep(0.5)
+            # It reads the status for as long as it holds back, and would have sent more in between.
+            reads = status_reads(server)
+            wait_for(lambda: status_reads(server) >= reads + 5, "it to look at the backlog again and again")
             assert server.books()["logged"] == 16
             redis.xgroup_create(KEYS.records, GRADERS_GROUP, id="0")
             redis.xreadgroup(GRADERS_GROUP, "test", {KEYS.records: ">"}, count=1, noack=True)

@@ -44,6 +44,12 @@ def test_check_imports_neither_a_client_nor_a_daemon(config):
     assert slow_imports(COMMAND, "check", EXAMPLES / config) == {"asyncio", "pydantic"}
 
 
+def test_a_rehearsal_reads_its_files_with_no_model_and_no_daemon(tmp_path):
+    (tmp_path / "rows.csv").write_text("text,label\none,a\ntwo,b\n")
+    line = ["rehearse", "--model=any", tmp_path / "rows.csv", "--input=text", "--label=label", "--dry-run"]
+    assert slow_imports(COMMAND, *line) == {"asyncio", "pydantic"}
+
+
 @pytest.mark.parametrize("line", [["status"], ["export", "p", 1, "out"], ["drive", "prompts.jsonl"]], ids=str)
 def test_a_command_that_calls_a_server_imports_only_the_client(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -9,9 +9,8 @@ from pathlib import Path
 import gymnasium
 from PIL import Image
 
-from liveloop import Client
 from liveloop.gym import drive
-from liveloop_cli.demos.command import _running
+from liveloop_cli.sandbox import running
 from tests.dashboard.browsing import chromium, press
 
 CONFIG = """
@@ -57,8 +56,8 @@ def photograph(url, key, path):
 def main(path):
     with (
         tempfile.TemporaryDirectory() as folder,
-        _running(Path(folder), CONFIG) as (url, key),
-        Client(url, api_key=key, admin_key=key) as client,
+        running(Path(folder) / "liveloop.toml", CONFIG) as sandbox,
+        sandbox.client() as client,
         closing(gymnasium.make_vec("CartPole-v1", 16)) as envs,
         closing(drive(client, "pole", envs, steps=1_000_000, seed=0)) as episodes,
     ):
@@ -66,7 +65,7 @@ def main(path):
         for _ in episodes:
             if time.monotonic() > look_at:
                 look_at = time.monotonic() + 0.5
-                if is_telling(client.status("pole")) and photograph(url, key, path):
+                if is_telling(client.status("pole")) and photograph(sandbox.url, sandbox.key, path):
                     return
     sys.exit("the run ended with no canary worth showing")
 

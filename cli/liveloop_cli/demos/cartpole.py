@@ -12,14 +12,17 @@ from gymnasium.vector import VectorWrapper
 
 from liveloop import Client
 from liveloop.gym import drive
+from liveloop_cli.demos.ending import last_served
 
-POLICY, ENV = "pole", "CartPole-v1"
+POLICY = "pole"
+ENV = "CartPole-v1"
 MAX_STEPS = 100_000
 GOOD_ENOUGH = 495  # on the validation episodes, of 500
 _WORTH_VALIDATING = 250  # on recent episodes, which lag behind the newest version
 _SIMULATORS = 32
 _CHECK_EVERY = 6000  # steps
-_VALIDATION_EPISODES, _HELD_OUT_EPISODES = 32, 100
+_VALIDATION_EPISODES = 32
+_HELD_OUT_EPISODES = 100
 
 _CONFIG = """\
 [policies.{policy}]
@@ -40,7 +43,8 @@ class _Simulators(VectorWrapper):
 
     def __init__(self, noise: np.random.Generator | None) -> None:
         super().__init__(gymnasium.make_vec(ENV, _SIMULATORS))
-        self._noise, self.actions = noise, 0
+        self._noise = noise
+        self.actions = 0
 
     def step(self, actions: Any) -> Any:
         observations, rewards, *rest = self.env.step(actions)
@@ -49,11 +53,10 @@ class _Simulators(VectorWrapper):
 
 
 class CartPoleDemo:
-    def __init__(self, url: str, key: str, seed: int, shuffle_rewards: bool) -> None:
-        self._client = Client(url, api_key=key, admin_key=key, timeout=30)
+    def __init__(self, client: Client, seed: int, shuffle_rewards: bool) -> None:
+        self._client = client
         self._chance = np.random.default_rng(seed)
         self._simulators = _Simulators(self._chance if shuffle_rewards else None)
-        self._validated: dict[int, float] = {}
 
     def run(self, seconds: float) -> dict[str, Any]:
         with self._client as client, closing(self._simulators):
@@ -61,11 +64,8 @@ class CartPoleDemo:
             before = self._evaluate(first, _HELD_OUT_EPISODES)
             print(f"Version {first} keeps the pole up for {before:.0f} steps, of 500.\n")
             self._learn(seconds)
-            best = max(self._validated, key=lambda version: (self._validated[version], version))
-            print(f"\nVersion {best} did best on validation, so the server is pinned to it.\n", flush=True)
+            after = self._evaluate(last_served(client, POLICY), _HELD_OUT_EPISODES)
             versions = client.status(POLICY)["latest_version"]
-            client.reload(POLICY, best)
-            after = self._evaluate(best, _HELD_OUT_EPISODES)
         return {
             "before": round(before, 2),
             "after": round(after, 2),
@@ -74,17 +74,21 @@ class CartPoleDemo:
         }
 
     def _learn(self, seconds: float) -> None:
-        started, next_check, recent = time.monotonic(), _CHECK_EVERY, deque[int](maxlen=20)
+        started = time.monotonic()
+        next_check = _CHECK_EVERY
+        recent = deque[int](maxlen=20)
         print("seconds   steps  version  recent episodes  validation", flush=True)
 
-        def check(validate: bool) -> float:
-            version, shown = self._client.status(POLICY)["version"], ""
-            if validate:
-                self._validated[version] = self._evaluate(version, _VALIDATION_EPISODES)
-                shown = f"{self._validated[version]:12.0f}"
-            elapsed, steps = time.monotonic() - started, self._simulators.actions
-            print(f"{elapsed:7.0f} {steps:7}  {version:7}  {fmean(recent):15.0f}{shown}", flush=True)
-            return self._validated.get(version, 0)
+        def is_good_enough() -> bool:
+            version = self._client.status(POLICY)["version"]
+            is_promising = fmean(recent) >= _WORTH_VALIDATING
+            score = self._evaluate(version, _VALIDATION_EPISODES) if is_promising else 0
+            print(
+                f"{time.monotonic() - started:7.0f} {self._simulators.actions:7}  {version:7}  "
+                f"{fmean(recent):15.0f}{f'{score:12.0f}' if is_promising else ''}",
+                flush=True,
+            )
+            return score >= GOOD_ENOUGH
 
         episodes = drive(self._client, POLICY, self._simulators, steps=MAX_STEPS, seed=self._fresh_seed())
         with closing(episodes):
@@ -94,9 +98,8 @@ class CartPoleDemo:
                     break
                 if self._simulators.actions >= next_check:
                     next_check = self._simulators.actions + _CHECK_EVERY
-                    if check(fmean(recent) >= _WORTH_VALIDATING) >= GOOD_ENOUGH:
+                    if is_good_enough():
                         return
-        check(validate=True)
 
     def _evaluate(self, version: int, count: int) -> float:
         """On new episodes, with capture off. Actions are sampled, as a random network's likeliest ones often
@@ -104,7 +107,8 @@ class CartPoleDemo:
         prevail."""
         returns: dict[int, float] = {}
         with closing(gymnasium.make_vec(ENV, count)) as envs:
-            fixed, seed = f"{POLICY}@{version}", self._fresh_seed()
+            fixed = f"{POLICY}@{version}"
+            seed = self._fresh_seed()
             for episode in drive(self._client, fixed, envs, seed=seed, capture=False):
                 returns.setdefault(episode.env, episode.total_reward)
                 if len(returns) == count:

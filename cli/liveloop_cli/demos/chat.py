@@ -1,23 +1,24 @@
-"""The chat demo. Everything here goes through the public API, as an application's own code would."""
+"""The chat demo: a rehearsal on the bundled support messages."""
 
-import asyncio
 import json
 import random
-import time
-from collections import deque
+import tomllib
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
-from liveloop import AsyncClient
 from liveloop_cli.demos import routing
 from liveloop_cli.demos.routing import Ticket
+from liveloop_cli.rehearse.rehearsal import Plan
+from liveloop_cli.rehearse.settings import choose_policy
+from liveloop_cli.rehearse.task import Example, Task
+from liveloop_cli.rehearse.users import Users
+from liveloop_core.config import parse_config
 
 POLICY = "router"
-BATCH_SIZE, LEARNING_RATE, LORA_RANK, ENTROPY_BONUS = 16, 2e-4, 8, 0.1
-GOOD_ENOUGH = 0.93  # on the validation messages
-_CHECK_EVERY = 4 * BATCH_SIZE
-_REWARD_DELAY = (0.1, 1.0)
+ANSWERS = 1024
+BATCH_SIZE = 16
+LEARNING_RATE = 2e-4
+LORA_RANK = 8
+ENTROPY_BONUS = 0.1
 
 _CONFIG = """\
 [policies.{policy}]
@@ -35,9 +36,6 @@ learning_rate = {learning_rate}
 lora_rank = {lora_rank}
 entropy_bonus = {entropy_bonus}
 seed = {seed}
-
-[policies.{policy}.release]
-keep = 256 # the version that did best may be an early one
 """
 
 
@@ -55,107 +53,24 @@ def config(model: str | None, engine: str, seed: int, batch_size: int = BATCH_SI
     )
 
 
-class ChatDemo:
-    def __init__(self, url: str, key: str, seed: int, shuffle_rewards: bool) -> None:
-        self.client = AsyncClient(url, api_key=key, admin_key=key)
-        self._chance, self._shuffle_rewards = random.Random(seed), shuffle_rewards
-        self.samples = 0
-        self._recent: deque[bool] = deque(maxlen=_CHECK_EVERY)
-        self._validated: dict[int, float] = {}
+def plan(model: str | None, engine: str, seed: int, shuffle_rewards: bool) -> Plan:
+    name, policy = choose_policy(parse_config(tomllib.loads(config(model, engine, seed))), POLICY)
+    chance = random.Random(seed)
+    task = Task(
+        train=[_example(routing.random_ticket(chance)) for _ in range(ANSWERS)],
+        test=[_example(ticket) for ticket in routing.held_out_tickets()],
+        introduction=routing.INTRODUCTION,
+        options={"max_tokens": routing.MAX_TOKENS},
+        score=lambda answer, example: float(_ticket(example).is_routed_by(answer)),
+        reward=lambda answer, example: _ticket(example).reward(answer),
+    )
+    users = Users(answers=ANSWERS, shuffled=shuffle_rewards, seed=seed)
+    return Plan(name, policy, task, users, score_every=ANSWERS // 8)
 
-    async def run(self, seconds: float) -> dict[str, Any]:
-        tickets = routing.held_out_tickets()
-        async with self.client as client:
-            first = (await client.resume(POLICY))["version"]
-            before = await self._answers(tickets, first)
-            at_first = routing.accuracy(tickets, before)
-            print(f"Version {first} routes {at_first:.0%} of held-out messages correctly.\n")
-            await self._learn(seconds)
-            best = max(self._validated, key=lambda version: (self._validated[version], version))
-            print(f"\nVersion {best} did best on validation, so the server is pinned to it.\n", flush=True)
-            status = await client.status(POLICY)
-            await client.reload(POLICY, best)
-            after = await self._answers(tickets, best)
-        for ticket, old, new in list(zip(tickets, before, after, strict=True))[3::9]:
-            print(f"  {ticket.text:<45} ({ticket.queue + ')':<11} before {old!r:<14} after {new!r}")
-        print()
-        return {
-            "before": round(at_first, 4),
-            "after": round(routing.accuracy(tickets, after), 4),
-            "samples": self.samples,
-            "versions": status["latest_version"],
-        }
 
-    async def serve_batches(self, count: int, deadline: float) -> int:
-        """Returns the version that the last users got."""
-        for _ in range(count):
-            await self._let_trainer_catch_up(deadline)
-            version = await self._serve_users()
-        return version
+def _example(ticket: Ticket) -> Example:
+    return Example(ticket.text, ticket.queue, repr(ticket.text))
 
-    async def accuracy(self, tickets: list[Ticket], version: int) -> float:
-        return routing.accuracy(tickets, await self._answers(tickets, version))
 
-    async def _learn(self, seconds: float) -> None:
-        started = time.monotonic()
-        print("seconds  answers  version  users served well  validation", flush=True)
-        while True:
-            version = await self.serve_batches(_CHECK_EVERY // BATCH_SIZE, started + seconds)
-            score = self._validated[version] = await self.accuracy(routing.validation_tickets(), version)
-            elapsed = time.monotonic() - started
-            print(
-                f"{elapsed:7.0f}  {self.samples:7}  {version:7}  {fmean(self._recent):17.0%}  {score:10.0%}",
-                flush=True,
-            )
-            if score >= GOOD_ENOUGH or not elapsed < seconds:
-                return
-
-    async def _let_trainer_catch_up(self, deadline: float) -> None:
-        """Simulated users could outrun the trainer. These stay one batch ahead of it."""
-        while time.monotonic() < deadline:
-            status = await self.client.status(POLICY)
-            if (
-                status["inferences"]["waiting"] < 2 * BATCH_SIZE
-                and status["version"] == status["latest_version"]
-            ):
-                return
-            await asyncio.sleep(0.1)
-
-    async def _serve_users(self) -> int:
-        """A batch of users each ask once, and say how it went a little later. Returns their version."""
-        tickets = [routing.random_ticket(self._chance) for _ in range(BATCH_SIZE)]
-        answers = await asyncio.gather(
-            *(
-                self.client.chat(
-                    POLICY, ticket.messages, max_tokens=routing.MAX_TOKENS, seed=self._chance.getrandbits(48)
-                )
-                for ticket in tickets
-            )
-        )
-        self.samples += len(answers)
-        self._recent.extend(map(Ticket.is_routed_by, tickets, (answer.text for answer in answers)))
-        rewards = [ticket.reward(answer.text) for ticket, answer in zip(tickets, answers, strict=True)]
-        if self._shuffle_rewards:
-            self._chance.shuffle(rewards)
-        await asyncio.gather(*map(self._reward_later, (answer.id for answer in answers), rewards))
-        return answers[-1].policy_version
-
-    async def _reward_later(self, answer_id: str, value: float) -> None:
-        await asyncio.sleep(self._chance.uniform(*_REWARD_DELAY))
-        await self.client.reward(answer_id, value)
-
-    async def _answers(self, tickets: list[Ticket], version: int) -> list[str]:
-        """Greedy, and with capture off, so that these messages are never trained on."""
-        answers = await asyncio.gather(
-            *(
-                self.client.chat(
-                    f"{POLICY}@{version}",
-                    ticket.messages,
-                    max_tokens=routing.MAX_TOKENS,
-                    temperature=0,
-                    metadata={"capture": "false"},
-                )
-                for ticket in tickets
-            )
-        )
-        return [answer.text for answer in answers]
+def _ticket(example: Example) -> Ticket:
+    return Ticket(example.input, example.label)

@@ -1,23 +1,17 @@
 """`demo`: `up`, plus simulated users."""
 
-import asyncio
 import json
-import os
-import secrets
-import signal
-import subprocess
 import sys
-import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from liveloop import Client, LiveloopError
 from liveloop_cli.demos import chat
-from liveloop_cli.embedded_redis import free_port
+from liveloop_cli.rehearse.rehearsal import run_rehearsal
+from liveloop_cli.rehearse.settings import rehearsal_config
+from liveloop_cli.sandbox import config_place, running
 from liveloop_core.errors import ConfigError
 
 
@@ -29,86 +23,53 @@ def demo(arguments: Namespace) -> None:
         raise ConfigError("--out is for the video demo")
     if not 0 <= arguments.seed < 2**63:
         raise ConfigError("--seed must be from 0 to 2**63 - 1")
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-    with ExitStack() as stack:
-        folder = arguments.dir or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="liveloop-")))
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        run = {"chat": _chat, "cartpole": _cartpole, "video": _video}[arguments.name]
-        result, summary = run(arguments, folder)
-    result["seconds"] = round(time.monotonic() - started, 1)
-    print(f"{summary.format_map(result)} and {result['versions']} versions, in {result['seconds']:.0f} s.")
+    run = {"chat": _chat, "cartpole": _cartpole, "video": _video}[arguments.name]
+    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        with config_place(arguments.dir, "demo.toml") as place:
+            result = run(arguments, place)
+        result["seconds"] = round(time.monotonic() - started, 1)
+        print(f"That took {result['versions']} versions and {result['seconds']:.0f} s.")
     if arguments.json:
         print(json.dumps(result))
 
 
-def _chat(arguments: Namespace, folder: Path) -> tuple[dict[str, Any], str]:
+def _chat(arguments: Namespace, place: Path) -> dict[str, Any]:
+    plan = chat.plan(arguments.model, arguments.engine, arguments.seed, arguments.shuffle_rewards)
     print("Starting Redis, a server and the trainer. The first run downloads the model.", flush=True)
-    with _running(folder, chat.config(arguments.model, arguments.engine, arguments.seed)) as (url, key):
-        session = chat.ChatDemo(url, key, arguments.seed, arguments.shuffle_rewards)
-        result = asyncio.run(session.run(420 if arguments.seconds is None else arguments.seconds))
-    return result, "Held-out accuracy went from {before:.0%} to {after:.0%}, with {samples} answers"
+    with running(place, rehearsal_config(plan.name, plan.policy)) as sandbox:
+        result = run_rehearsal(sandbox, plan, 420 if arguments.seconds is None else arguments.seconds)
+    print(f"\n{result.describe()}")
+    figures = result.as_json() | {"samples": result.curve[-1].answers}
+    return {key: figures[key] for key in ("before", "after", "samples", "versions")}
 
 
-def _cartpole(arguments: Namespace, folder: Path) -> tuple[dict[str, Any], str]:
+def _cartpole(arguments: Namespace, place: Path) -> dict[str, Any]:
     from liveloop_cli.demos import cartpole
 
     print("Starting Redis, a server and the trainer.", flush=True)
-    with _running(folder, cartpole.config(arguments.seed), grpc_port := free_port()) as (_, key):
-        url = f"grpc://127.0.0.1:{grpc_port}"
-        session = cartpole.CartPoleDemo(url, key, arguments.seed, arguments.shuffle_rewards)
+    with running(place, cartpole.config(arguments.seed)) as sandbox:
+        client = sandbox.client(grpc=True, timeout=30)
+        session = cartpole.CartPoleDemo(client, arguments.seed, arguments.shuffle_rewards)
         result = session.run(100 if arguments.seconds is None else arguments.seconds)
-    return (
-        result,
-        "The mean return of new episodes went from {before:.0f} to {after:.0f}, with {samples} steps",
-    )
+    summary = "The mean return of new episodes went from {before:.0f} to {after:.0f}, with {samples} steps."
+    print(summary.format_map(result))
+    return result
 
 
-def _video(arguments: Namespace, folder: Path) -> tuple[dict[str, Any], str]:
+def _video(arguments: Namespace, place: Path) -> dict[str, Any]:
     from liveloop_cli.demos import video
 
-    (out := arguments.out or Path("demo-clips")).mkdir(parents=True, exist_ok=True)
+    out = arguments.out or Path("demo-clips")
+    out.mkdir(parents=True, exist_ok=True)
     print(
         "Building a Flux and a Wan from the real classes. They are toys: 16 by 16 pixels of one flat colour."
     )
     print("Their warm-up takes about a minute.", flush=True)
-    config = video.build_toys(folder, arguments.seed)
+    config = video.build_toys(place.parent, arguments.seed)
     print("Starting Redis, a server and the trainer.", flush=True)
-    with _running(folder, config) as (url, key):
-        session = video.VideoDemo(url, key, arguments.seed, arguments.shuffle_rewards, out)
+    with running(place, config) as sandbox:
+        session = video.VideoDemo(sandbox.client(timeout=60), arguments.seed, arguments.shuffle_rewards, out)
         result = session.run(300 if arguments.seconds is None else arguments.seconds)
-    return result, "The redness of held-out clips went from {before:.2f} to {after:.2f}, with {samples} clips"
-
-
-@contextmanager
-def _running(folder: Path, config: str, grpc_port: int = 0) -> Iterator[tuple[str, str]]:
-    """Yields the server's URL and key. It has a Redis of its own, whatever the environment names."""
-    (folder / "demo.toml").write_text(config, "utf-8")
-    while (port := free_port()) == grpc_port:
-        pass
-    key, log = secrets.token_hex(16), folder / "up.log"
-    url = f"http://127.0.0.1:{port}"
-    environment = os.environ | {"LIVELOOP_API_KEY": key, "LIVELOOP_ADMIN_KEY": key, "LIVELOOP_REDIS_URL": ""}
-    command = [sys.executable, "-P", "-m", "liveloop_cli", "up", str(folder.absolute() / "demo.toml")]
-    command += [f"--dir={folder}", f"--port={port}", f"--grpc-port={grpc_port}"]
-    with (
-        log.open("wb") as output,
-        subprocess.Popen(command, stdout=output, stderr=output, env=environment) as up,
-    ):
-        try:
-            with Client(url, admin_key=key) as client:
-                while not _is_ready(client):
-                    if up.poll() is not None:
-                        raise ConfigError(
-                            f"the demo could not start:\n{log.read_text(errors='replace')[-2000:]}"
-                        )
-                    time.sleep(0.2)
-            yield url, key
-        finally:
-            up.terminate()
-
-
-def _is_ready(client: Client) -> bool:
-    with suppress(LiveloopError):
-        return all(policy["replicas"] and policy["trainer_running"] for policy in client.policies())
-    return False
+    summary = "The redness of held-out clips went from {before:.2f} to {after:.2f}, with {samples} clips."
+    print(summary.format_map(result))
+    return result

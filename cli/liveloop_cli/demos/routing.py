@@ -11,14 +11,14 @@ QUEUES = ("billing", "shipping", "technical")
 MAX_TOKENS = 3
 
 # Without example turns the model almost never names a queue, so there would be no reward to learn from.
-_INTRODUCTION = [
-    ("system", "Route each message to a queue: billing, shipping or technical."),
-    ("user", "I was charged too much."),
-    ("assistant", "billing"),
-    ("user", "My package was not delivered."),
-    ("assistant", "shipping"),
-    ("user", "The app gives an error."),
-    ("assistant", "technical"),
+INTRODUCTION = [
+    {"role": "system", "content": "Route each message to a queue: billing, shipping or technical."},
+    {"role": "user", "content": "I was charged too much."},
+    {"role": "assistant", "content": "billing"},
+    {"role": "user", "content": "My package was not delivered."},
+    {"role": "assistant", "content": "shipping"},
+    {"role": "user", "content": "The app gives an error."},
+    {"role": "assistant", "content": "technical"},
 ]
 _MESSAGES = tomllib.loads((resources.files(__package__) / "support_messages.toml").read_text("utf-8"))
 
@@ -30,7 +30,7 @@ class Ticket:
 
     @property
     def messages(self) -> list[dict[str, str]]:
-        return [{"role": role, "content": text} for role, text in [*_INTRODUCTION, ("user", self.text)]]
+        return [*INTRODUCTION, {"role": "user", "content": self.text}]
 
     def is_routed_by(self, answer: str) -> bool:
         return answer.strip().lower() == self.queue
@@ -54,12 +54,4 @@ def random_ticket(chance: random.Random) -> Ticket:
 
 
 def held_out_tickets() -> list[Ticket]:
-    return _tickets("held_out")
-
-
-def validation_tickets() -> list[Ticket]:
-    return _tickets("validation")
-
-
-def _tickets(part: str) -> list[Ticket]:
-    return [Ticket(text, queue) for queue in QUEUES for text in _MESSAGES[part][queue]]
+    return [Ticket(text, queue) for queue in QUEUES for text in _MESSAGES["held_out"][queue]]

@@ -17,13 +17,15 @@ from PIL import Image
 
 from liveloop import Client
 from liveloop.image_rewards import frames, redness
+from liveloop_cli.demos.ending import last_served
 from liveloop_core.errors import ConfigError
 
 STILL, MOTION, CLIP = "still", "motion", "clip"
 GOOD_ENOUGH = 0.45  # more redness than at the start, on the validation clips
 _GROUP = 8
 _CHECK_EVERY = 16  # groups
-_SHOWN, _ZOOM = 8, 4
+_SHOWN = 8
+_ZOOM = 4
 
 _PROMPTS = [
     f"a {look} {thing}" for look, thing in product(("plain", "flat", "bare"), ("wall", "sheet", "tile"))
@@ -89,9 +91,11 @@ def build_toys(folder: Path, seed: int) -> str:
 
 
 class VideoDemo:
-    def __init__(self, url: str, key: str, seed: int, shuffle_rewards: bool, out: Path) -> None:
-        self._client = Client(url, api_key=key, admin_key=key, timeout=60)
-        self._chance, self._shuffles, self._out = random.Random(seed), shuffle_rewards, out
+    def __init__(self, client: Client, seed: int, shuffle_rewards: bool, out: Path) -> None:
+        self._client = client
+        self._chance = random.Random(seed)
+        self._shuffles = shuffle_rewards
+        self._out = out
         self._samples = 0
 
     def run(self, seconds: float) -> dict[str, Any]:
@@ -100,10 +104,10 @@ class VideoDemo:
             originals = self._stage_versions(first)
             before = self._clips(first, _HELD_OUT_REQUESTS)
             print(f"Held-out clips of version {first} have a redness of {_score(before):.2f}.\n")
-            best = self._learn(first, seconds)
-            print(f"\nVersion {best} did best on validation, so the server is pinned to it.\n", flush=True)
-            client.reload(CLIP, best)
-            after, trained = self._clips(best, _HELD_OUT_REQUESTS), self._stage_versions(best)
+            self._learn(first, seconds)
+            last = last_served(client, CLIP)
+            after = self._clips(last, _HELD_OUT_REQUESTS)
+            trained = self._stage_versions(last)
             alone = {name: _score(self._by_hand(originals | {name: trained[name]})) for name in trained}
             print(f"The trained image stage with the original video stage gives {alone[STILL]:.2f}.")
             print(f"The original image stage with the trained video stage gives {alone[MOTION]:.2f}.")
@@ -116,30 +120,32 @@ class VideoDemo:
                 "stages": {name: self._figures(name) | {"alone": round(alone[name], 3)} for name in trained},
             }
 
-    def _learn(self, first: int, seconds: float) -> int:
-        started, recent = time.monotonic(), deque[float](maxlen=_GROUP * _CHECK_EVERY)
+    def _learn(self, first: int, seconds: float) -> None:
+        started = time.monotonic()
+        recent = deque[float](maxlen=_GROUP * _CHECK_EVERY)
         start = _score(self._clips(first, _VALIDATION_REQUESTS))
-        validated: dict[int, float] = {}
         print("seconds  clips  version  still  motion  users' reward  validation", flush=True)
         for groups in count(1):
             recent += self._visit()
-            status, is_late = self._keep_pace(), not time.monotonic() - started < seconds
+            status = self._keep_pace()
+            is_late = not time.monotonic() - started < seconds
             if is_late or not groups % _CHECK_EVERY:
-                version, stages = status["version"], status["stages"]
-                validated[version] = _score(self._clips(version, _VALIDATION_REQUESTS))
+                version = status["version"]
+                stages = status["stages"]
+                score = _score(self._clips(version, _VALIDATION_REQUESTS))
                 print(
                     f"{time.monotonic() - started:7.0f} {self._samples:6} {version:8} "
                     f"{stages[STILL]['version']:6} {stages[MOTION]['version']:7} "
-                    f"{fmean(recent):14.2f} {validated[version]:11.2f}",
+                    f"{fmean(recent):14.2f} {score:11.2f}",
                     flush=True,
                 )
-                if is_late or validated[version] >= start + GOOD_ENOUGH:
-                    break
-        return max(validated, key=lambda version: (validated[version], version))
+                if is_late or score >= start + GOOD_ENOUGH:
+                    return
 
     def _visit(self) -> list[float]:
         """A user asks for some clips, watches each, and says how red it was."""
-        prompt, seed = self._chance.choice(_TRAFFIC), self._chance.randrange(2**20, 2**31)
+        prompt = self._chance.choice(_TRAFFIC)
+        seed = self._chance.randrange(2**20, 2**31)
         video_id, clips = self._make(CLIP, prompt, n=_GROUP, seed=seed)
         rewards = [_score([clip]) for clip in clips]
         told = self._chance.sample(rewards, len(rewards)) if self._shuffles else rewards
@@ -164,7 +170,8 @@ class VideoDemo:
 
     def _by_hand(self, versions: dict[str, int]) -> list[bytes]:
         """The held-out clips again, from each stage used alone and at any version."""
-        clips, (still, motion) = [], (f"{name}@{versions[name]}" for name in (STILL, MOTION))
+        clips = []
+        still, motion = (f"{name}@{versions[name]}" for name in (STILL, MOTION))
         for prompt, seed in _HELD_OUT_REQUESTS:
             pictures = self._client.generate_images(still, prompt, n=_GROUP, **_unseen(seed)).images
             for at, picture in enumerate(pictures):

@@ -1,0 +1,1 @@
+"""`rehearse`: a labelled file, played as users. Start at `rehearsal.py`."""
