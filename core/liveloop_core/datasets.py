@@ -93,10 +93,13 @@ class Dataset:
     """Every line is checked at once, and then kept as text, which takes the least memory."""
 
     _kinds: Mapping[str, Kind] = REQUEST_FIELDS
-    _field_setting = "--field"
 
-    def __init__(self, path: Path, field: str | None = None, raw: bool = False) -> None:
-        self._field, self._raw = field, raw
+    def __init__(
+        self, path: Path, field: str | None = None, raw: bool = False, field_setting: str = "--field"
+    ) -> None:
+        self._field = field
+        self._raw = raw
+        self._field_setting = field_setting  # how the user names the field, for a message
         self._lines: list[tuple[int, str]] = []
         problems = []
         for number, line in _lines(path):
@@ -155,6 +158,26 @@ class Dataset:
             last = messages.pop()
             row["reference"] = last if last.get("tool_calls") else last.get("content")
         return messages
+
+
+class Captions(Dataset):
+    _kinds = MEDIA_FIELDS
+
+    def _content(self, row: Json) -> Any:
+        """Empty without one, as some pipelines take no prompt."""
+        if "messages" in row and not self._field:
+            raise ValueError("a picture is asked for with prompt, and not with messages")
+        field, given = self._take(row, "prompt") if self._field or "prompt" in row else ("prompt", "")
+        if not isinstance(given, str):
+            raise ValueError(f"{field} must be text")
+        return given
+
+
+class Observations(Dataset):
+    _kinds = STEP_FIELDS
+
+    def _content(self, row: Json) -> Any:
+        return self._take(row, "observation")[1]
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -17,6 +17,7 @@ from liveloop_core.graders.grading import read_transcript
 from liveloop_core.log.extras import take_job
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ledger import Ledger
+from liveloop_core.privacy.deletion import _answers_in
 from liveloop_core.privacy.lineage import read_lineage
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.keys import Keys
@@ -25,7 +26,6 @@ from liveloop_core.versions.replicas import Replicas
 from liveloop_policies.weights import read_tensors
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.language.transcripts import order_extras
-from liveloop_server.privacy.deleting import _answers_in
 from liveloop_server.spool import Spool
 from liveloop_trainer.learner.shards import read_shards
 from tests.formats.snapshots import MESSAGES, messages_in, names

@@ -9,6 +9,7 @@ from liveloop_core.config.section import Duration
 from liveloop_core.config.spaces import CandidatesConfig, SpaceConfig
 from liveloop_core.config.train import ControlTrainConfig
 from liveloop_core.config.transformer import HindsightConfig, TransformerConfig
+from liveloop_core.datasets import Dataset, Observations
 
 
 class ControlCaptureConfig(CaptureConfig):
@@ -40,6 +41,10 @@ class ControlConfig(PolicyConfig):
     transformer: TransformerConfig = TransformerConfig()
     capture: ControlCaptureConfig = ControlCaptureConfig()
     train: HindsightConfig | ControlTrainConfig = ControlTrainConfig()
+
+    @property
+    def dataset_type(self) -> type[Dataset]:
+        return Observations
 
     @property
     def segmentation(self) -> Segmentation:

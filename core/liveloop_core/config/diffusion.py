@@ -9,6 +9,7 @@ from liveloop_core.config.policies import CaptureConfig, PolicyConfig
 from liveloop_core.config.release import ReleaseConfig
 from liveloop_core.config.section import Section
 from liveloop_core.config.train import UpdateConfig
+from liveloop_core.datasets import Captions, Dataset
 
 SIZE = r"^[1-9][0-9]{0,4}x[1-9][0-9]{0,4}$"
 MAX_STAGES = 8
@@ -99,6 +100,15 @@ class MediaConfig(PolicyConfig):
     capture: MediaCaptureConfig = MediaCaptureConfig()
     train: DiffusionTrainConfig = DiffusionTrainConfig()
     explore: ShareConfig = ShareConfig()
+
+    @property
+    def forgets_versions(self) -> bool:
+        """A workflow's lineage walks through all of its stages' versions, which come slowly."""
+        return False
+
+    @property
+    def dataset_type(self) -> type[Dataset]:
+        return Captions
 
     @model_validator(mode="after")
     def _refuse_judges(self) -> Self:

@@ -8,6 +8,7 @@ from liveloop_core.config.release import OWN_GUARDS, ReleaseConfig
 from liveloop_core.config.rewards import RewardsConfig
 from liveloop_core.config.section import Duration, Section
 from liveloop_core.config.train import TrainConfig, UpdateConfig
+from liveloop_core.datasets import Dataset
 
 POLICY_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 
@@ -50,6 +51,16 @@ class PolicyConfig(Section):
     def segmentation(self) -> Segmentation | None:
         """None for a policy that logs only answers, whose rewards come by id."""
         return None
+
+    @property
+    def forgets_versions(self) -> bool:
+        """Whether `release.remember` applies."""
+        return True
+
+    @property
+    def dataset_type(self) -> type[Dataset]:
+        """What reads a file of its requests."""
+        return Dataset
 
     @property
     def own_release(self) -> ReleaseConfig:

@@ -3,15 +3,15 @@
 import base64
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 from liveloop_core.config import RewardsConfig
 from liveloop_core.formats import FORMAT, require_known
 from liveloop_core.graders.grades import Failure, Grade
+from liveloop_core.log.files import media_of
 from liveloop_core.redis.connection import Redis
-from liveloop_core.redis.errors import ResponseError
 from liveloop_core.redis.keys import GRADERS_GROUP, Keys
+from liveloop_core.redis.streams import group_info
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.record_pb2 import Record
@@ -28,7 +28,8 @@ def read_transcript(record: Record) -> list[Json]:
     """A grader's argument for each choice. Raises ValueError."""
     if not record.transcript:
         raise ValueError("the record has no transcript: give the servers the same config as the trainer")
-    transcript, context = json.loads(record.transcript), record.context
+    transcript = json.loads(record.transcript)
+    context = record.context
     require_known("a transcript", transcript["format"])
     common = transcript["request"] | {
         "id": record.id,
@@ -43,12 +44,15 @@ def read_transcript(record: Record) -> list[Json]:
 
 
 def with_media(answers: Sequence[Json], record: Record, store: Store) -> list[Json]:
-    """Each with its picture or video. Raises BadVersion if that is gone."""
-    files = (output.diffusion for output in record.outputs)
-    return [
-        answer | {"media": base64.b64encode(store.get(file.media)).decode(), "media_type": file.media_type}
-        for answer, file in zip(answers, files, strict=True)
-    ]
+    """Each with its picture or video, if it has one. Raises BadVersion if that is gone."""
+    completed = []
+    for answer, output in zip(answers, record.outputs, strict=True):
+        media = media_of(output)
+        if media:
+            blob, media_type = media
+            answer = answer | {"media": base64.b64encode(store.get(blob)).decode(), "media_type": media_type}
+        completed.append(answer)
+    return completed
 
 
 def graded_count(name: str) -> str:
@@ -65,20 +69,18 @@ def failure_report(name: str) -> str:
 
 def enter_grades(change: Change, keys: Keys, name: str, grades: Sequence[Grade]) -> None:
     change.add("HINCRBY", keys.counts, graded_count(name), len(grades))
-    if failures := [grade for grade in grades if isinstance(grade, Failure)]:
+    failures = [grade for grade in grades if isinstance(grade, Failure)]
+    if failures:
         change.add("HINCRBY", keys.counts, failed_count(name), len(failures))
         change.add("HSET", keys.reports, failure_report(name), json.dumps(failures[-1].reason))
 
 
 def last_failures(config: RewardsConfig, reports: Json) -> dict[str, str]:
-    return {name: reports[key] for name in config.graders if (key := failure_report(name)) in reports}
+    return {name: reports[failure_report(name)] for name in config.graders if failure_report(name) in reports}
 
 
 def ungraded_requests(client: Redis, instance: str) -> int:
     """Records that the graders have not finished with."""
     records = Keys(instance).records
-    with suppress(ResponseError):  # nothing is logged yet
-        for group in client.xinfo_groups(records):
-            if group["name"].decode() == GRADERS_GROUP:
-                return int(group["pending"] + (group["lag"] or 0))
-    return int(client.xlen(records))
+    group = group_info(client, records, GRADERS_GROUP)
+    return group["pending"] + (group["lag"] or 0) if group else client.xlen(records)

@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from liveloop_core.config import PolicyConfig
+from liveloop_core.log.files import files_of
 from liveloop_core.log.ledger import DELETED, FIRST, JOINED, MOVED, ORPHAN, UNIT, fate_count, lifetime_ms
-from liveloop_core.log.steps import count_inferences, holds_steps
+from liveloop_core.log.steps import blank_rows, count_inferences, holds_steps, row_episodes
 from liveloop_core.log.writer import CORRECTION_HOLD, target_key
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.commands import Argument
@@ -14,7 +15,7 @@ from liveloop_core.redis.streams import Cursor, Entry, Fields, salvage, served_s
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Header, Reward
-from liveloop_proto.v1.record_pb2 import ControlInput, Record, RecordBatch
+from liveloop_proto.v1.record_pb2 import Record, RecordBatch
 
 
 def records_in(fields: Fields | None) -> list[Record]:
@@ -26,7 +27,10 @@ class Erasure:
     """Adds to one change, which must be fenced: `add` each entry, and then `finish`."""
 
     def __init__(self, client: Redis, keys: Keys, config: PolicyConfig, change: Change) -> None:
-        self._client, self._keys, self._config, self._change = client, keys, config, change
+        self._client = client
+        self._keys = keys
+        self._config = config
+        self._change = change
         self._now_ms = server_time_ms(client, keys)
         self._ids: set[str] = set()
         self._episodes: set[str] = set()
@@ -34,12 +38,13 @@ class Erasure:
 
     def add(self, entry: str, fields: Fields, tombstones: Tombstones, is_joined: bool) -> None:
         """A stream's entry cannot be edited, so what is left of one moves to the end."""
-        batch, left = salvage(RecordBatch, fields.get(b"batch")), []
+        batch = salvage(RecordBatch, fields.get(b"batch"))
+        left = []
         for record in batch.records:
             if holds_steps(record):
-                erased = _blank_rows(record, tombstones.rows(record))
+                erased = blank_rows(record, tombstones.rows(record))
                 self._count(0 if is_joined else count_inferences(erased))
-                if any(record.control.episode_ids):
+                if any(row_episodes(record)):
                     left.append(record)
                 else:
                     self._expire(self._keys.inference(record.id))
@@ -58,7 +63,8 @@ class Erasure:
 
     def forget(self, inference_id: str, choices: int, fields: Fields, waiting: Iterable[int]) -> None:
         """Leave of its hash only what refuses a reward, and a repeat from a spool. Count what waited."""
-        key, kept = self._keys.inference(inference_id), list[Argument]()
+        key = self._keys.inference(inference_id)
+        kept: list[Argument] = []
         for index in range(choices):
             kept += [f"fate:{index}", fields.get(b"fate:%d" % index, DELETED)]
         self._count(sum(b"fate:%d" % index not in fields for index in waiting))
@@ -81,11 +87,14 @@ class Erasure:
                 self._change.add("DEL", keys.group(name))
 
     def _add_record(self, record: Record) -> None:
-        keys, change, choices = self._keys, self._change, len(record.outputs)
+        keys = self._keys
+        change = self._change
+        choices = len(record.outputs)
         fields = self._client.hgetall(keys.inference(record.id))
         if fields:  # else it was settled so long ago that it has expired
             self.forget(record.id, choices, fields, range(choices))
-        if unit := fields.get(b"unit", b"").decode():
+        unit = fields.get(b"unit", b"").decode()
+        if unit:
             change.add("HDEL", keys.unit(unit), record.id)
             change.add("ZADD", keys.due, "XX", "LT", self._now_ms, UNIT + unit)
         change.add("ZREM", keys.unfilled, record.id)
@@ -115,8 +124,10 @@ def reward_targets(keys: Keys, record: Record) -> set[str]:
 def erase_rewards(client: Redis, keys: Keys, rewards: Cursor, targets: Collection[str]) -> None:
     """From the stream, as far as the cursor has yet to read. The slots go with their hashes."""
     for page in rewards.pages():
-        if found := [entry for entry, fields in page if target_key(keys, reward_in(fields)) in targets]:
-            drop_rewards(change := Change(), keys, found)
+        found = [entry for entry, fields in page if target_key(keys, reward_in(fields)) in targets]
+        if found:
+            change = Change()
+            drop_rewards(change, keys, found)
             apply(client, keys, [change])
 
 
@@ -129,21 +140,12 @@ def reward_in(fields: Fields | None) -> Reward:
     return salvage(Reward, (fields or {}).get(b"reward"))
 
 
-def files_of(record: Record) -> Iterator[str]:
-    """Its pictures, videos and tensors, as paths in the store."""
-    for own in (record, *record.workflow.stages):
-        for output in own.outputs:
-            blobs = [output.diffusion.media]
-            for step in output.diffusion.steps:
-                arguments = [tensor for call in step.calls for tensor in call.tensors.values()]
-                blobs += [tensor.blob for tensor in (step.before, step.after, *arguments)]
-            yield from (blob.path for blob in blobs if blob.sha256)
-
-
 def erase_files(client: Redis, keys: Keys, store: Store, paths: set[str], tombstones: Tombstones) -> None:
     """Equal contents share a file, such as the embedding of an empty prompt: it stays if others name it."""
-    if not (own := set(paths)):
+    if not paths:
         return
+    own = set(paths)
+    # A file's folder is named after the time when it was begun, so no earlier record can name the file.
     generations = (path.rpartition("/")[0].rpartition("/")[2].partition("-")[0] for path in own)
     start = served_since(min(int(began) if began.isdecimal() else 0 for began in generations))
     for _, fields in Cursor(client, keys.records, start):
@@ -157,18 +159,3 @@ def erase_files(client: Redis, keys: Keys, store: Store, paths: set[str], tombst
 def covered(entries: Iterable[Entry], tombstones: Tombstones) -> Iterator[tuple[str, Record]]:
     for entry, fields in entries:
         yield from ((entry, record) for record in records_in(fields) if tombstones.cover(record))
-
-
-def _blank_rows(record: Record, rows: list[int]) -> Record:
-    """Returns what they held. They keep their places, since a step's id names its row."""
-    packed, erased = record.control, ControlInput(columns=record.control.columns)
-    data, taken = bytearray(packed.rows), []
-    size = len(data) // max(1, len(packed.episode_ids))
-    for at in rows:
-        erased.episode_ids.append(packed.episode_ids[at])
-        taken.append(data[at * size : (at + 1) * size])
-        data[at * size : (at + 1) * size], packed.episode_ids[at] = bytes(size), ""
-        if at < len(packed.tasks):
-            packed.tasks[at] = ""
-    packed.rows, erased.rows = bytes(data), b"".join(taken)
-    return Record(control=erased)

@@ -2,13 +2,13 @@
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.consumer import Page
+from liveloop_core.log.files import files_of
 from liveloop_core.log.steps import holds_steps
 from liveloop_core.privacy.erasing import (
     Erasure,
     drop_rewards,
     erase_files,
     erase_rewards,
-    files_of,
     reward_targets,
 )
 from liveloop_core.privacy.fence import Guards, fenced

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self
 
 from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.steps import row_episodes
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.transaction import Change, apply
@@ -24,7 +25,7 @@ class Subject(NamedTuple):
         return hashlib.blake2b(f"{self.kind}:{self.name}".encode(), digest_size=8).hexdigest()
 
 
-def bury(client: Redis, keys: Keys, subject: Subject, now_ms: int) -> None:
+def add_tombstone(client: Redis, keys: Keys, subject: Subject, now_ms: int) -> None:
     """It works in a full Redis too."""
     change = Change()
     change.add("ZADD", keys.erased, "GT", now_ms, subject.digest)
@@ -48,7 +49,9 @@ class Tombstones:
     def of(cls, client: Redis, keys: Keys, items: Iterable[Record | Reward]) -> Self:
         """Those that may concern these. For what is newer than the last deletion it takes one read."""
         for _, last_ms in client.zrange(keys.erased, -1, -1, withscores=True):
-            if subjects := list({s for item in items if _asked_ms(item) <= last_ms for s in _subjects(item)}):
+            older = (item for item in items if _asked_ms(item) <= last_ms)
+            subjects = list({subject for item in older for subject in _subjects(item)})
+            if subjects:
                 times = client.zmscore(keys.erased, [subject.digest for subject in subjects])
                 return cls({subject: ms for subject, ms in zip(subjects, times, strict=True) if ms})
         return cls({})
@@ -58,7 +61,7 @@ class Tombstones:
         return bool(self._until_ms) and any(self._covers(subject, item) for subject in _subjects(item))
 
     def rows(self, record: Record) -> list[int]:
-        names = record.control.episode_ids if self._until_ms else []
+        names = row_episodes(record) if self._until_ms else []
         return [at for at, name in enumerate(names) if self._covers(Subject(EPISODE, name), record)]
 
     def _covers(self, subject: Subject, item: Record | Reward) -> bool:
@@ -68,7 +71,7 @@ class Tombstones:
 def _subjects(item: Record | Reward) -> list[Subject]:
     if isinstance(item, Reward):
         return [Subject(EPISODE, item.episode_id)] if item.episode_id else []
-    episodes = (Subject(EPISODE, name) for name in {item.context.episode_id, *item.control.episode_ids})
+    episodes = (Subject(EPISODE, name) for name in {item.context.episode_id, *row_episodes(item)})
     return [subject for subject in (Subject(USER, item.context.user), *episodes) if subject.name]
 
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from liveloop_core.redis.commands import GroupInfo
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import ResponseError
 from liveloop_core.redis.keys import Keys
@@ -15,14 +16,18 @@ Entry = tuple[str, Fields]
 Stored = TypeVar("Stored", bound=Message)
 
 SKEW_MS = 60_000  # by which a replica's clock may be ahead of Redis's
-_FIRST_PAGE, _LARGEST_PAGE, _PAGE_BYTES = 4, 256, 4 << 20
+_FIRST_PAGE = 4  # entries
+_LARGEST_PAGE = 256
+_PAGE_BYTES = 4 << 20
 
 
 class Cursor:
     """Each pass over it begins where the last one stopped, and ends where the stream did at its start."""
 
     def __init__(self, client: Redis, stream: str, start: str = "-") -> None:
-        self._client, self._stream, self._start = client, stream, start
+        self._client = client
+        self._stream = stream
+        self._start = start
 
     def __iter__(self) -> Iterator[Entry]:
         for page in self.pages():
@@ -46,6 +51,15 @@ def create_group(client: Redis, keys: Keys, stream: str, group: str) -> None:
     except ResponseError as error:
         if "BUSYGROUP" not in str(error):
             raise
+
+
+def group_info(client: Redis, stream: str, group: str) -> GroupInfo | None:
+    """How far a consumer group has read. None until it is there."""
+    try:
+        groups = client.xinfo_groups(stream)
+    except ResponseError:  # there is no stream yet
+        return None
+    return next((info for info in groups if info["name"].decode() == group), None)
 
 
 def served_since(served_ms: int) -> str:

@@ -5,9 +5,10 @@ from typing import Any, Literal
 
 from liveloop_core.formats import FORMAT
 from liveloop_core.log.events import add_event, read_events
+from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
-from liveloop_core.redis.transaction import Change
+from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.units import now_ms
 
 MAX_DECISIONS = 100_000
@@ -37,6 +38,12 @@ class Decision:
         entry = {"format": FORMAT, "time_ms": now_ms(), "policy": instance, "serving": serving, **vars(self)}
         entry["text"] = self.describe(instance)
         add_event(change, Keys(instance).decisions, entry, MAX_DECISIONS)
+
+    def write(self, client: Redis, instance: str, serving: int) -> None:
+        """By itself, for one that leaves the release as it is."""
+        change = Change()
+        self.enter(change, instance, serving)
+        apply(client, Keys(instance), [change])
 
     def describe(self, instance: str) -> str:
         subject = instance if self.version is None else f"{instance}@{self.version}"

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from liveloop_core.config import MediaConfig, PolicyConfig
+from liveloop_core.config import PolicyConfig
 from liveloop_core.versions.registry import Registry
 from liveloop_proto.v1.version_pb2 import Release
 
@@ -15,14 +15,15 @@ def forget_old_versions(
 ) -> None:
     """After a commit. A version that keeps its weights is passed over, and goes when they do."""
     horizon = release.latest - config.release.remember
-    # A workflow's lineage walks through all of its stages' versions, which come slowly.
-    if horizon < 1 or isinstance(config, MediaConfig):
+    if horizon < 1 or not config.forgets_versions:
         return
-    reached = min(horizon, (begun := registry.forgotten_through()) + _AT_ONCE)
+    begun = registry.forgotten_through()
+    reached = min(horizon, begun + _AT_ONCE)
     passed_over = (version for version in were_stored if version <= begun)
     numbers = sorted({*passed_over, *range(begun + 1, reached + 1)} - {0, *release.stored})
     manifests = registry.manifests_of(numbers)
     for manifest in manifests:
-        if lineage := json.loads(manifest.report or "{}").get("lineage"):
+        lineage = json.loads(manifest.report or "{}").get("lineage")
+        if lineage:
             registry.store.delete(lineage)
     registry.forget(numbers, max(begun, reached), max((each.created_ms for each in manifests), default=0))

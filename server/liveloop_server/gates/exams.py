@@ -51,7 +51,9 @@ def exam_for(service: Service, policy: Policy, config: EvaluationConfig) -> Exam
 class _File:
     def __init__(self, policy: Policy, config: EvaluationConfig, answer: Answering) -> None:
         rewards = policy.config.rewards
-        self._kind, self._config, self._answer = policy.config.kind, config, answer
+        self._dataset_type = policy.config.dataset_type
+        self._config = config
+        self._answer = answer
         self._tables = config.functions or rewards.functions
         self._weights = dict.fromkeys(config.functions, 1.0) or rewards.weights
         self._rows: Dataset | None = None  # read once, or cached scores would be those of other rows
@@ -59,7 +61,7 @@ class _File:
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[int]:
-        self._rows = self._rows or await asyncio.to_thread(read_set, self._kind, self._config)
+        self._rows = self._rows or await asyncio.to_thread(read_set, self._dataset_type, self._config)
         self._functions = {name: Function(own) for name, own in self._tables.items() if self._weights[name]}
         async with AsyncExitStack() as stack:
             for function in self._functions.values():

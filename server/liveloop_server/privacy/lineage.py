@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from liveloop_core.privacy.deletion import Trained
 from liveloop_core.privacy.lineage import Source, read_lineage, taught_by
 from liveloop_core.privacy.tombstones import Subject
 from liveloop_core.versions.registry import Registry
@@ -9,8 +10,6 @@ from liveloop_core.versions.workflows import stage_versions
 from liveloop_proto.v1.version_pb2 import Manifest
 from liveloop_server.admin import Json
 from liveloop_server.policy import Policy
-
-Trained = set[tuple[str, int]]  # instances and their versions
 
 _VERSIONS_PER_READ = 256
 

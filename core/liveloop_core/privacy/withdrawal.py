@@ -8,33 +8,46 @@ from liveloop_core.log import step_rows
 from liveloop_core.log.ledger import DELETED
 from liveloop_core.log.outcomes import Outcomes
 from liveloop_core.privacy.fence import WITHDRAWALS, DeletionLock
+from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Cursor, entries_at, salvage
 from liveloop_core.redis.transaction import Change
+from liveloop_core.versions.registry import Registry
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup
-from liveloop_proto.v1.record_pb2 import ControlInput
 from liveloop_proto.v1.version_pb2 import Release
-from liveloop_server.policy import Policy
 
 
-class Withdrawing:
+class Withdrawal:
     """It follows the stream from outside the lock, so that the lock is held only for what is new."""
 
-    def __init__(self, policy: Policy, ids: Collection[str], episode: str | None = None) -> None:
-        self.keys, self._policy, self._client = Keys(policy.name), policy, policy.client
-        self._ids, self._episode, self._ready = ids, episode, Cursor(policy.client, self.keys.ready)
+    def __init__(
+        self,
+        client: Redis,
+        registry: Registry,
+        ids: Collection[str],
+        episode: str | None = None,
+        *,
+        has_updates: bool = True,  # a workflow has none: its stages do
+    ) -> None:
+        self.keys = Keys(registry.instance)
+        self._client = client
+        self._registry = registry
+        self._ids = ids
+        self._episode = episode
+        self._has_updates = has_updates
+        self._ready = Cursor(client, self.keys.ready)
         self._entries: dict[str, set[str]] = defaultdict(set)  # by inference, or by the episode of segments
         self._has_withdrawn = False
 
     def commit(self, build: Callable[[Change], None]) -> None:
         """One atomic write. It voids any update under way if it withdraws what that may have taken."""
-        lock = DeletionLock(self._client, self._policy.name)
+        lock = DeletionLock(self._client, self._registry.instance)
 
         def transition(release: Release, change: Change) -> Release:
             self._has_withdrawn = False
             self._catch_up()
             build(change)
-            if self._has_withdrawn and not self._policy.stages:
+            if self._has_withdrawn and self._has_updates:
                 change.add("HINCRBY", self.keys.counts, WITHDRAWALS, 1)
                 release.rewinds += 1
             lock.spend_on(change)
@@ -42,7 +55,7 @@ class Withdrawing:
 
         self._catch_up()
         with lock.held():
-            self._policy.registry.decide(transition)
+            self._registry.decide(transition)
 
     def choices(self, change: Change, ids: set[str]) -> None:
         """What is left of a group goes to the end of the stream."""
@@ -58,23 +71,23 @@ class Withdrawing:
 
     def steps(self, change: Change, episode: str) -> list[int]:
         """Returns the attempts of those that waited."""
-        keys, waiting = self.keys, []
+        keys = self.keys
+        waiting = []
         for group in self._take(change, [episode]):
             change.add("HINCRBY", keys.counts, "ready", -group.segment.steps)
-            with suppress(ValueError, TypeError):  # damaged rows go all the same
-                rows = _rows(group.segment.columns, group.segment.rows)
-                is_credited = ~rows["deterministic"][:-1] & ~rows["overridden"][1:]
-                waiting += rows["attempt"][:-1][is_credited].tolist()
+            with suppress(ValueError):  # damaged rows go all the same
+                waiting += step_rows.credited(group.segment)
+
         state = salvage(OpenEpisode, self._client.hget(keys.open, episode))
-        with suppress(ValueError, TypeError):
-            shelved = self._client.get(keys.shelf(episode)) or b""
-            rows = _rows(state.columns, shelved + state.segment_rows + state.loose_rows)
-            is_settled = rows["deterministic"] | rows["terminated"] | rows["truncated"]
-            waiting += rows["attempt"][~is_settled].tolist()
+        shelved = self._client.get(keys.shelf(episode)) or b""
+        with suppress(ValueError):
+            waiting += step_rows.awaiting_fate(state.columns, shelved + state.segment_rows + state.loose_rows)
         change.add("HDEL", keys.open, episode)
         change.add("ZREM", keys.silent, episode)
         change.add("DEL", keys.shelf(episode))
-        (outcomes := Outcomes()).settle(waiting, DELETED)
+
+        outcomes = Outcomes()
+        outcomes.settle(waiting, DELETED)
         outcomes.enter(change, keys)
         return waiting
 
@@ -93,7 +106,3 @@ class Withdrawing:
             for choice in group.choices:
                 if choice.inference_id in self._ids:
                     self._entries[choice.inference_id].add(entry)
-
-
-def _rows(columns: bytes, data: bytes) -> step_rows.Steps:
-    return step_rows.unpack(ControlInput(columns=salvage(ControlInput, columns).columns, rows=data))

@@ -1,0 +1,53 @@
+"""The files in the store that a record names. They are found by their type, so any family may have some."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+from google.protobuf.message import Message
+
+from liveloop_proto.v1.record_pb2 import Output, Record
+from liveloop_proto.v1.tensor_pb2 import Blob
+
+Descriptor = Any  # protobuf has a class of its own for each of its implementations
+
+
+def files_of(record: Record) -> Iterator[str]:
+    """Such as its pictures, videos and large tensors, as paths in the store."""
+    return (blob.path for blob in _blobs_in(record) if blob.sha256)
+
+
+def media_of(output: Output) -> tuple[Blob, str] | None:
+    """The file that was given as the answer, and its media type. None if the answer is no file."""
+    name = output.WhichOneof("actions")
+    actions = getattr(output, name) if name else None
+    media_type = getattr(actions, "media_type", "")
+    return (actions.media, media_type) if actions and media_type else None
+
+
+def _blobs_in(message: Message) -> Iterator[Blob]:
+    if isinstance(message, Blob):
+        yield message
+    for name in _fields_with_blobs(message.DESCRIPTOR):
+        value = getattr(message, name)
+        parts: Iterable[Message]
+        if isinstance(value, Message):
+            parts = [value] if message.HasField(name) else []
+        else:
+            parts = value.values() if isinstance(value, Mapping) else value
+        for part in parts:
+            yield from _blobs_in(part)
+
+
+@cache
+def _fields_with_blobs(kind: Descriptor) -> list[str]:
+    """Only these are looked into, so that a long answer's tokens cost nothing."""
+    return [field.name for field in kind.fields if _may_hold_blobs(field.message_type, ())]
+
+
+def _may_hold_blobs(kind: Descriptor | None, around: tuple[Descriptor, ...]) -> bool:
+    if kind is None or kind in around:  # a workflow's record holds records
+        return False
+    if kind is Blob.DESCRIPTOR:
+        return True
+    return any(_may_hold_blobs(field.message_type, (*around, kind)) for field in kind.fields)

@@ -1,0 +1,200 @@
+"""Removing the records of a user or an episode.
+
+A record leaves the log after its files and rewards, so a deletion that was cut short can be sent again.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from liveloop_core.config import PolicyConfig
+from liveloop_core.graders.grading import failure_report
+from liveloop_core.log.files import files_of
+from liveloop_core.log.ledger import HANDED, JOINED, TRAINED
+from liveloop_core.log.step_rows import attempts_at
+from liveloop_core.log.steps import holds_steps
+from liveloop_core.privacy.erasing import (
+    Erasure,
+    covered,
+    erase_files,
+    erase_rewards,
+    reward_targets,
+)
+from liveloop_core.privacy.tombstones import EPISODE, Subject, Tombstones, add_tombstone
+from liveloop_core.privacy.withdrawal import Withdrawal
+from liveloop_core.redis.connection import Redis, entry_position
+from liveloop_core.redis.keys import RECORDS_GROUP, Keys
+from liveloop_core.redis.streams import Cursor, Fields, entries_at, group_info
+from liveloop_core.redis.transaction import Change
+from liveloop_core.units import now_ms
+from liveloop_core.versions.registry import Registry
+
+Trained = set[tuple[str, int]]  # instances and their versions
+
+_ENTRIES_PER_WRITE = 64
+
+
+class Deletion:
+    """Of one policy. `stages` are a workflow's, which hold copies of its records."""
+
+    def __init__(
+        self,
+        client: Redis,
+        registry: Registry,
+        config: PolicyConfig,
+        stages: Sequence[Registry],
+        subject: Subject,
+    ) -> None:
+        self.trained: Trained = set()  # the versions that the books name for what was deleted
+        self._client = client
+        self._registry = registry
+        self._config = config
+        self._stages = stages
+        self._subject = subject
+        self._keys = Keys(registry.instance)
+        self._instances = [own.instance for own in (registry, *stages)]
+        self._episode = subject.name if subject.kind == EPISODE else None
+        self._everything = Tombstones({subject: math.inf})
+        self._records = Cursor(client, self._keys.records)
+
+        # What has been found so far.
+        self._choices: dict[str, int] = {}  # by inference
+        self._attempts: set[int] = set()  # of steps
+        self._targets = {self._keys.episode(self._episode)} if self._episode else set[str]()  # of rewards
+        self._files: set[str] = set()
+
+    @property
+    def count(self) -> int:
+        """Of the choices and steps that were deleted."""
+        return sum(self._choices.values()) + len(self._attempts)
+
+    def run(self) -> None:
+        """Raises OSError if the store fails."""
+        # Before the tombstone, or the join could drop some of them uncounted.
+        entries = self._find(self._everything)
+        until_ms = now_ms()
+        add_tombstone(self._client, self._keys, self._subject, until_ms)
+        late = Tombstones({self._subject: until_ms})
+        self._erase(entries + self._find(late))
+        while entries := self._find(late):  # another deletion has moved them meanwhile
+            self._erase(entries)
+        if self._episode:
+            self._erase_episode(self._episode)
+        self._erase_quotations()
+        self._erase_details()
+
+    def _find(self, tombstones: Tombstones) -> list[str]:
+        """Reads on in the log, and notes what the subject has there. Returns the entries that hold it."""
+        entries = {}
+        for entry, record in covered(self._records, tombstones):
+            entries[entry] = True
+            if holds_steps(record):
+                self._attempts.update(attempts_at(record, tombstones.rows(record)))
+            else:
+                self._choices[record.id] = len(record.outputs)
+                self._targets |= reward_targets(self._keys, record)
+                self._files.update(files_of(record))
+        return list(entries)
+
+    def _erase(self, entries: list[str]) -> None:
+        client = self._client
+        keys = self._keys
+        rewards = Cursor(client, keys.rewards)
+        if self._targets:
+            erase_rewards(client, keys, rewards, self._targets)
+        erase_files(client, keys, self._registry.store, self._files, self._everything)
+
+        own = Withdrawal(client, self._registry, self._choices, has_updates=not self._stages)
+        stages = {stage.instance: Withdrawal(client, stage, self._choices) for stage in self._stages}
+        for start in range(0, len(entries), _ENTRIES_PER_WRITE):
+            own.commit(partial(self._erase_entries, own, stages, entries[start : start + _ENTRIES_PER_WRITE]))
+        if self._targets:
+            erase_rewards(client, keys, rewards, self._targets)  # those accepted meanwhile
+
+    def _erase_entries(
+        self, own: Withdrawal, stages: dict[str, Withdrawal], entries: list[str], change: Change
+    ) -> None:
+        erasure = Erasure(self._client, self._keys, self._config, change)
+        found = entries_at(self._client, self._keys.records, entries)
+        ids = {record.id for _, record in covered(found, self._everything) if not holds_steps(record)}
+        for name, stage in stages.items():  # under the workflow's lock too, so that it settles none of them
+            stage.commit(partial(self._erase_copies, name, stage, ids))
+        for inference_id in ids:
+            fields = self._client.hgetall(self._keys.inference(inference_id))
+            self._note_version(self._registry.instance, fields)
+        joined = self._joined([entry for entry, _ in found])
+        for entry, stored in found:
+            erasure.add(entry, stored, self._everything, JOINED in stored or entry in joined)
+        erasure.finish()
+        own.choices(change, ids)
+
+    def _erase_copies(self, name: str, stage: Withdrawal, ids: set[str], change: Change) -> None:
+        """Each is left marked as handed over, which turns away a hand-over that is under way."""
+        erasure = Erasure(self._client, stage.keys, self._config, change)
+        for inference_id in ids:
+            key = stage.keys.inference(inference_id)
+            choices = self._choices[inference_id]
+            fields = self._client.hgetall(key)
+            self._note_version(name, fields)
+            marks = [f"{HANDED}:{index}" for index in range(choices)]
+            handed = [index for index, mark in enumerate(marks) if mark.encode() in fields]
+            erasure.forget(inference_id, choices, fields, handed)
+            for mark in marks:
+                change.add("HSET", key, mark, 1)
+        stage.choices(change, ids)
+
+    def _erase_episode(self, name: str) -> None:
+        own = Withdrawal(self._client, self._registry, (), name, has_updates=not self._stages)
+
+        def build(change: Change) -> None:
+            if self._config.segmentation:
+                self._attempts.update(own.steps(change, name))
+            erasure = Erasure(self._client, self._keys, self._config, change)
+            erasure.add_episode(name)
+            erasure.finish()
+
+        own.commit(build)
+
+    def _erase_quotations(self) -> None:
+        """A grader's last failure may quote an answer, and a dead letter may hold anything."""
+        if self._choices:
+            for name in self._config.rewards.graders:
+                self._client.hdel(self._keys.reports, failure_report(name))
+        names = [name.encode() for name in (self._subject.name, *self._choices)]
+        for keys in map(Keys, self._instances):
+            for entry, fields in Cursor(self._client, keys.set_aside):
+                if any(name in value for value in fields.values() for name in names):
+                    self._client.xdel(keys.set_aside, entry)
+
+    def _erase_details(self) -> None:
+        """The files of the last updates hold their answers' rewards, and name a segment by its episode."""
+        store = self._registry.store
+        for folder in (f"{name}/updates" for name in self._instances):
+            for path in (f"{folder}/{name}" for name in store.names(folder)):
+                with suppress(FileNotFoundError, ValueError, KeyError):
+                    ids = _answers_in(store.read(path))
+                    if any(own in self._choices or own.rsplit("/", 2)[0] == self._episode for own in ids):
+                        store.delete(path)
+
+    def _note_version(self, instance: str, fields: Fields) -> None:
+        if b"into" in fields and TRAINED.encode() in fields.values():
+            self.trained.add((instance, int(fields[b"into"])))
+
+    def _joined(self, entries: Iterable[str]) -> set[str]:
+        """Those that the join has read and acknowledged."""
+        stream = self._keys.records
+        group = group_info(self._client, stream, RECORDS_GROUP)
+        if group is None:
+            return set()
+        last = entry_position(group["last-delivered-id"].decode())
+        read = (entry for entry in entries if entry_position(entry) <= last)
+        return {
+            entry for entry in read if not self._client.xpending_range(stream, RECORDS_GROUP, entry, entry, 1)
+        }
+
+
+def _answers_in(details: bytes) -> list[str]:
+    header = json.loads(details[8 : 8 + int.from_bytes(details[:8], "little")])  # safetensors'
+    return [answer_id for answer_id, _ in json.loads(header["__metadata__"]["answers"])]
