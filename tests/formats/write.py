@@ -80,7 +80,7 @@ def canary(recorder):
     wait_for(lambda: sum(server.status()["holdback"]["units"].values()) == 4 + 3 * 16 + 4, "the tallies")
     ok(server.act("delete", episode_id="first-1"))
     client.xadd(KEYS.rewards, {"reward": DAMAGED})
-    wait_for(lambda: client.exists(KEYS.set_aside), "the damaged entry")
+    wait_for(lambda: client.exists(KEYS.dead_letters), "the damaged entry")
     _leave_steps(recorder, ids)
     recorder.patch("liveloop_server.release.turns.DEAD_AFTER_MS", 30_000)
     with suppress(RedisError), Turns(client, POLICY, "host").taken(), DeletionLock(client, POLICY).held():

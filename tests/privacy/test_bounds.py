@@ -7,7 +7,7 @@ import pytest
 
 from liveloop_core import formats
 from liveloop_core.formats import FORMAT, encode
-from liveloop_core.log import dead_letters as set_aside
+from liveloop_core.log import dead_letters
 from liveloop_core.log.events import read_events
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import Header, OpenEpisode, ReadyGroup, ReadySegment
@@ -22,7 +22,7 @@ GARBAGE = b"\xff\xff"
 
 
 def aside(redis):
-    return [(event["kind"], event["reason"]) for event in read_events(redis, KEYS.set_aside, 100)]
+    return [(event["kind"], event["reason"]) for event in read_events(redis, KEYS.dead_letters, 100)]
 
 
 def newer(kind, data):
@@ -88,7 +88,9 @@ def test_a_record_of_a_newer_format_stalls_no_other_and_is_trained_on_after_an_u
     step(join, after=60), step(join, after=60)
     assert join.outcomes(made, good) == ["waiting", "waiting", 1]
     ((kind, reason),) = aside(redis)
-    assert kind == "record" and "upgrade" in reason and redis.xrange(KEYS.set_aside)[0][1][b"content"] == data
+    assert (
+        kind == "record" and "upgrade" in reason and redis.xrange(KEYS.dead_letters)[0][1][b"content"] == data
+    )
     monkeypatch.setattr(formats, "FORMAT", FORMAT + 1)
     join.run(after=60)
     assert join.outcomes(made) == [2, 2] and books(join) == {"waiting": 3, "ready": 3}
@@ -160,13 +162,13 @@ def test_a_record_that_makes_the_check_raise_is_invalid(redis, monkeypatch):
 
 
 def test_what_is_set_aside_is_bounded_and_goes_with_its_user_or_its_retention(redis, store, monkeypatch):
-    monkeypatch.setattr(set_aside, "MAX_SET_ASIDE", 3)
+    monkeypatch.setattr(dead_letters, "MAX_DEAD_LETTERS", 3)
     admin = Admin(join := Join(redis), store)
     for name in (b"eve", b"bob", b"bob", b"lovelace", b"bob"):
         redis.xadd(KEYS.records, {"batch": GARBAGE + name + b"\xff" * 100_000})
     join.run()
-    assert [len(fields[b"content"]) for _, fields in redis.xrange(KEYS.set_aside)] == [64 << 10] * 3
+    assert [len(fields[b"content"]) for _, fields in redis.xrange(KEYS.dead_letters)] == [64 << 10] * 3
     admin.delete("lovelace")
-    assert redis.xlen(KEYS.set_aside) == 2 and join.ledger.books().counts["set_aside"] == 5
+    assert redis.xlen(KEYS.dead_letters) == 2 and join.ledger.books().counts["set_aside"] == 5
     join.run(after=PAST_RETENTION + 60)
-    assert not redis.xlen(KEYS.set_aside)
+    assert not redis.xlen(KEYS.dead_letters)

@@ -162,7 +162,7 @@ def test_a_record_that_makes_the_scorer_raise_costs_no_other_its_update(
     with training(server):
         settle(server)
     assert server.books() == {"logged": 4, "waiting": 0, "trained": 3, "dropped": {"invalid": 1}}
-    (event,) = read_events(redis, KEYS.set_aside, 10)
+    (event,) = read_events(redis, KEYS.dead_letters, 10)
     assert server.status()["set_aside"] == {"count": 1, "latest": [event]}
     assert event["name"] == ids[0] and "out of its depth" in event["reason"]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from liveloop_core import formats
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode
-from liveloop_core.log.dead_letters import UNREADABLE, set_aside
+from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
 from liveloop_core.log.ledger import JOINED, enter_fate, fate_count, lifetime_ms
 from liveloop_core.log.outcomes import INVALID
 from liveloop_core.log.steps import count_inferences, holds_steps
@@ -99,7 +99,7 @@ class JoinConsumer:
     def drop_reward(self, change: Change, unreadable: UnreadableEntry) -> None:
         """Its slots count all the same, since the server wrote them."""
         entry, fields, error = unreadable
-        set_aside(change, self._keys, "reward", entry, error, fields.get(b"reward"))
+        add_dead_letter(change, self._keys, "reward", entry, error, fields.get(b"reward"))
         change.add("ZREM", self._keys.holds, CORRECTION_HOLD + entry)
 
     def drop_postponed(self, before_ms: int, fence: Guards) -> None:
@@ -131,7 +131,7 @@ class JoinConsumer:
 
     def _set_records_aside(self, change: Change, unreadable: UnreadableEntry) -> None:
         entry, fields, error = unreadable
-        set_aside(change, self._keys, "record", entry, error, fields.get(b"batch"))
+        add_dead_letter(change, self._keys, "record", entry, error, fields.get(b"batch"))
 
     def _count_invalid(self, change: Change, fields: Fields) -> None:
         keys = self._keys

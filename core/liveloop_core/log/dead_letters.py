@@ -1,4 +1,7 @@
-"""What the trainer cannot read or score. It is kept here with the reason, so that the rest can go on."""
+"""Dead letters: what the trainer cannot read or score. The status and the docs call them `set_aside`.
+
+Each is kept with its reason, so that the rest can go on.
+"""
 
 import json
 import logging
@@ -14,11 +17,12 @@ from liveloop_core.units import now_ms
 
 logger = logging.getLogger(__name__)
 
-MAX_SET_ASIDE, MAX_CONTENT_BYTES = 1000, 64 << 10
+MAX_DEAD_LETTERS = 1000
+MAX_CONTENT_BYTES = 64 << 10
 UNREADABLE = (DecodeError, UnknownFormat, KeyError)  # the last: an entry lacks its field
 
 
-def set_aside(
+def add_dead_letter(
     change: Change, keys: Keys, kind: str, name: str, why: Exception | str, content: bytes | None = None
 ) -> None:
     """`name` is an inference's id, or a stream's entry. What is still in the log needs no `content`."""
@@ -26,5 +30,5 @@ def set_aside(
     logger.warning("the %s %r of %s is set aside: %s", kind, name, keys.prefix.rstrip(":"), reason)
     event = {"format": FORMAT, "time_ms": now_ms(), "kind": kind, "name": name, "reason": reason}
     fields = ("event", json.dumps(event, ensure_ascii=False), "content", (content or b"")[:MAX_CONTENT_BYTES])
-    change.add("XADD", keys.set_aside, "MAXLEN", MAX_SET_ASIDE, "*", *fields)
+    change.add("XADD", keys.dead_letters, "MAXLEN", MAX_DEAD_LETTERS, "*", *fields)
     change.add("HINCRBY", keys.counts, "set_aside", 1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode
-from liveloop_core.log.dead_letters import UNREADABLE, set_aside
+from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
 from liveloop_core.log.finality import Turn, turn_order
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ledger import HOLD, ORPHAN, UNIT, enter_fate, lifetime_ms, withdraw_greedy
@@ -105,7 +105,7 @@ class DueUnits:
                     entry_position(header.entry)  # raises unless it names an entry
                     headers[unit][name.decode()] = header
                 except (*UNREADABLE, ValueError) as error:
-                    repairs.append(self._set_aside(unit, name.decode(), data, error, now_ms))
+                    repairs.append(self._dead_letter(unit, name.decode(), data, error, now_ms))
         return headers, repairs
 
     def _with_rewards(self, units: dict[str, dict[str, Header]]) -> dict[str, list[JoinedEpisode]]:
@@ -155,10 +155,12 @@ class DueUnits:
     def _hashes(self, keys: dict[str, str]) -> dict[str, Fields]:
         return dict(zip(keys, read_hashes(self._client, self._keys, list(keys.values())), strict=True))
 
-    def _set_aside(self, unit: str, inference_id: str, data: bytes, error: Exception, now_ms: int) -> Change:
+    def _dead_letter(
+        self, unit: str, inference_id: str, data: bytes, error: Exception, now_ms: int
+    ) -> Change:
         key = self._keys.inference(inference_id)
         change = Change()
-        set_aside(change, self._keys, "header", inference_id, error, data)
+        add_dead_letter(change, self._keys, "header", inference_id, error, data)
         change.add("HDEL", self._keys.unit(unit), inference_id)
         parsed = InferenceId.parse(inference_id)  # the id, too, tells the number of choices
         fields = self._client.hgetall(key)

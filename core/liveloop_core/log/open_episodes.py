@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from liveloop_core.formats import decode, encode
-from liveloop_core.log.dead_letters import UNREADABLE, set_aside
+from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
 from liveloop_core.log.ledger import fate_count
 from liveloop_core.log.outcomes import INVALID, Outcomes
 from liveloop_core.log.ready import enqueue
@@ -83,7 +83,7 @@ class OpenEpisodes:
         self._change.add("PEXPIRE", self._keys.inference(record.id), lifetime_ms)
 
     def drop_record(self, record: Record, error: Exception) -> None:
-        set_aside(self._change, self._keys, "record", record.id, error)
+        add_dead_letter(self._change, self._keys, "record", record.id, error)
         self._change.add("HINCRBY", self._keys.counts, fate_count(INVALID), count_inferences(record))
 
     def enter(self, segments: Sequence[ReadySegment], outcomes: Outcomes, returns: Sequence[float]) -> None:
@@ -100,7 +100,7 @@ class OpenEpisodes:
                 if len(stored.loose_rows) != size * len(stored.loose_ms) or len(stored.segment_rows) % size:
                     raise ValueError("its rows do not fit their columns")
         except (*UNREADABLE, ValueError) as error:
-            set_aside(self._change, self._keys, "episode", name, error, data)
+            add_dead_letter(self._change, self._keys, "episode", name, error, data)
             self._change.add("DEL", self._keys.shelf(name))
             return OpenEpisode()
         return stored

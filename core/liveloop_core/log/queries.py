@@ -44,7 +44,7 @@ class LogQueries:
 
     def dead_letters(self, limit: int) -> list[dict[str, Any]]:
         """The newest, without their contents."""
-        return read_events(self._client, self._keys.set_aside, limit)
+        return read_events(self._client, self._keys.dead_letters, limit)
 
     def newest_records(self, max_entries: int) -> Iterator[Record]:
         """Newest first, and read only as far as they are asked for."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode, encode
-from liveloop_core.log.dead_letters import UNREADABLE, set_aside
+from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
 from liveloop_core.log.ledger import enter_fate, fate_count, lifetime_ms
 from liveloop_core.log.outcomes import INVALID, OUTRUN, Outcomes
 from liveloop_core.log.step_rows import credited
@@ -58,7 +58,7 @@ class ReadyQueue:
             try:
                 group = _read_group(fields)
             except (*UNREADABLE, ValueError) as error:
-                self._set_aside(entry, error)
+                self._dead_letter(entry, error)
             else:
                 yield entry, group
 
@@ -148,13 +148,13 @@ class ReadyQueue:
             for entry, fields in entries:
                 yield entry.decode(), fields
 
-    def _set_aside(self, entry: str, error: Exception) -> None:
+    def _dead_letter(self, entry: str, error: Exception) -> None:
         is_applied = False
         while not is_applied:  # else a deletion came between
             fence = wait_at_fence(self._client, self._keys)
             change = Change()
             for _, fields in entries_at(self._client, self._keys.ready, [entry]):
-                set_aside(change, self._keys, "group", entry, error, fields.get(b"group"))
+                add_dead_letter(change, self._keys, "group", entry, error, fields.get(b"group"))
                 self._drop(change, entry, fields, INVALID)
             is_applied = self._apply(fence, change)
 

@@ -38,7 +38,7 @@ class Retention:
         change.add("XTRIM", keys.outcomes, "MINID", _entry(expired))
         if held and held[0] < wanted:  # one record that waits must not keep all that came after it
             change.add_many("XDEL", keys.records, self._sweep(wanted, now_ms))
-        change.add("XTRIM", keys.set_aside, "MINID", max(0, now_ms - lifetime_ms(self._config)))
+        change.add("XTRIM", keys.dead_letters, "MINID", max(0, now_ms - lifetime_ms(self._config)))
 
     def move_marks(self, change: Change, span: int) -> None:
         """Copy the counts every `span` inferences. What came after the last copy but one is recent."""

@@ -164,9 +164,9 @@ class Deletion:
                 self._client.hdel(self._keys.reports, failure_report(name))
         names = [name.encode() for name in (self._subject.name, *self._choices)]
         for keys in map(Keys, self._instances):
-            for entry, fields in Cursor(self._client, keys.set_aside):
+            for entry, fields in Cursor(self._client, keys.dead_letters):
                 if any(name in value for value in fields.values() for name in names):
-                    self._client.xdel(keys.set_aside, entry)
+                    self._client.xdel(keys.dead_letters, entry)
 
     def _erase_details(self) -> None:
         """The files of the last updates hold their answers' rewards, and name a segment by its episode."""

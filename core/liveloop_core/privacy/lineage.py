@@ -55,7 +55,7 @@ def read_lineage(registry: Registry, manifest: Manifest) -> list[Source]:
         raise NotFound(message, code="lineage_unknown") from None
 
 
-def taught_by(registry: Registry, subject: Subject, policy: str | None = None) -> Iterator[int]:
+def versions_trained_on(registry: Registry, subject: Subject, policy: str | None = None) -> Iterator[int]:
     """The versions that were trained on a user or an episode. With `policy`, only on its inferences."""
     root, digest = f"{registry.instance}/lineage", subject.digest
 

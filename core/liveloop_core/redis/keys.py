@@ -25,7 +25,7 @@ class Keys:
         self.events = prefix + "events"  # stream of the latest optimiser steps, as JSON
         self.history = prefix + "history"  # stream of the latest batches' figures, as JSON
         self.decisions = prefix + "decisions"  # stream of the audit log, as JSON
-        self.set_aside = prefix + "set_aside"  # stream of what could not be read or scored, and why
+        self.dead_letters = prefix + "set_aside"  # stream of what could not be read or scored, and why
         self.erasing = prefix + "erasing"  # held by a deletion while it changes the state of the join
         self.erased = prefix + "erased"  # digests of deleted users and episodes, by the time of that
         self.release_controller = prefix + "steward"  # the lease of the replica that takes release decisions

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from liveloop_core.privacy.deletion import Trained
-from liveloop_core.privacy.lineage import Source, read_lineage, taught_by
+from liveloop_core.privacy.lineage import Source, read_lineage, versions_trained_on
 from liveloop_core.privacy.tombstones import Subject
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.workflows import stage_versions
@@ -30,9 +30,9 @@ def lineage(policy: Policy, version: int) -> Json:
 
 def learners(policy: Policy, subject: Subject, known: Trained) -> list[str]:
     """`known` is what the books say, which covers recent versions that have no lineage."""
-    found = known | {(policy.name, version) for version in taught_by(policy.registry, subject)}
+    found = known | {(policy.name, version) for version in versions_trained_on(policy.registry, subject)}
     for name, stage in policy.stages.items():
-        found |= {(name, version) for version in taught_by(stage.registry, subject, policy.name)}
+        found |= {(name, version) for version in versions_trained_on(stage.registry, subject, policy.name)}
     if policy.stages and found:
         found |= {(policy.name, version) for version in _first_to_hold(policy, found)}
     return [f"{name}@{version}" for name, version in sorted(found)]

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from liveloop_core.config import PolicyConfig
-from liveloop_core.log.dead_letters import set_aside
+from liveloop_core.log.dead_letters import add_dead_letter
 from liveloop_core.log.ledger import TRAINED, Ledger, lifetime_ms
 from liveloop_core.log.outcomes import INVALID
 from liveloop_core.log.ready import ChoiceFate, ReadyQueue
@@ -108,7 +108,7 @@ class Batches:
         wait_at_fence(self._lease.client, self._lease.keys)
         change.guards += batch.guards
         for name, reason in batch.faults.items():
-            set_aside(change, self._lease.keys, "record", name, reason)
+            add_dead_letter(change, self._lease.keys, "record", name, reason)
         batch.dequeue(change, self._queue, fates, version)
 
     def _choose(self, begun: str) -> dict[str, ReadyGroup]:
