@@ -17,7 +17,8 @@ logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
-_PATIENCE_SECONDS, _STUCK_SECONDS = 1.0, 10.0
+_PATIENCE_SECONDS = 1.0
+_STUCK_SECONDS = 10.0
 
 
 class Figure(NamedTuple):
@@ -76,7 +77,8 @@ FIGURES = (
 def make_registry(*collectors: Collector) -> CollectorRegistry:
     """With this process's memory and CPU time."""
     disable_created_metrics()
-    ProcessCollector(registry=(registry := CollectorRegistry()))
+    registry = CollectorRegistry()
+    ProcessCollector(registry=registry)
     for collector in collectors:
         registry.register(collector)
     return registry
@@ -86,7 +88,8 @@ class Statuses(Collector):
     """Reads in a thread, one at a time, so that a Redis that hangs holds up no scrape for long."""
 
     def __init__(self, read: Callable[[], Sequence[Json]]) -> None:
-        self._read, self._lock = read, threading.Lock()
+        self._read = read
+        self._lock = threading.Lock()
         self._reader: threading.Thread | None = None
         self._began = 0.0
         self._latest: Sequence[Json] = ()
@@ -97,7 +100,8 @@ class Statuses(Collector):
                 self._reader = threading.Thread(target=self._refresh, name="metrics", daemon=True)
                 self._began = time.monotonic()
                 self._reader.start()
-            reader, began = self._reader, self._began
+            reader = self._reader
+            began = self._began
         reader.join(max(0.0, began + _PATIENCE_SECONDS - time.monotonic()))
         statuses = self._latest if time.monotonic() - began < _STUCK_SECONDS else ()
         yield GaugeMetricFamily("liveloop_redis_up", "1 if the policies' status was read.", bool(statuses))

@@ -43,7 +43,8 @@ def conceal(*secrets: str) -> None:
 def conceal_credentials(url: str) -> None:
     """Not by `urlsplit`: a password with a stray `/` is in a bad URL, which an error is about to quote."""
     conceal(*(value for _, value in _PARAMETER.findall(url)))
-    if found := re.search(r"(?:://|^(?!.*://))(.+)@", url):
+    found = re.search(r"(?:://|^(?!.*://))(.+)@", url)
+    if found:
         password = found[1].split(":", 1)[-1]
         conceal(found[1], password, *re.split(r"[/?#@]", password))
 

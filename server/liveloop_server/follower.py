@@ -37,15 +37,22 @@ class Follower:
         versions: Versions,
         config: ReleaseConfig,
     ) -> None:
-        self._id, self._client, self._registry = replica_id, client, registry
-        self._sampler, self._versions = sampler, versions
-        self._replicas, self._config = Replicas(client, registry.instance), config
+        self._id = replica_id
+        self._client = client
+        self._registry = registry
+        self._sampler = sampler
+        self._versions = versions
+        self._replicas = Replicas(client, registry.instance)
+        self._config = config
         self._turns = Turns(client, registry.instance, replica_id)
         versions.turn = self._turns.taken
         self._failure: tuple[int | None, str | None] = (None, None)
         self._retry_at = 0.0
-        self._watched, self._look_at_watched = list[str](), lambda: None
-        self._syncing, self._beating, self._stop = threading.Lock(), threading.Lock(), threading.Event()
+        self._watched = list[str]()
+        self._look_at_watched = lambda: None
+        self._syncing = threading.Lock()
+        self._beating = threading.Lock()
+        self._stop = threading.Event()
         # Heartbeats have a thread of their own, so that a replica that loads for long is not taken for dead.
         self._threads = [
             threading.Thread(target=run, daemon=True) for run in (self._follow, self._keep_beating)
@@ -53,7 +60,8 @@ class Follower:
 
     def watch(self, instances: list[str], action: Callable[[], None]) -> None:
         """Take `action` before each look at the release, and look when those instances' releases change."""
-        self._watched, self._look_at_watched = instances, action
+        self._watched = instances
+        self._look_at_watched = action
 
     def start(self) -> None:
         """Load the release now. Raises if the model is not the one that was trained."""
@@ -121,12 +129,14 @@ class Follower:
 
     def _end_stale_canary(self, release: Release) -> None:
         """At once, as a swap may take long."""
-        if (split := self._versions.split).trial not in (0, release.trial.number):
+        split = self._versions.split
+        if split.trial not in (0, release.trial.number):
             self._versions.divide(Split(split.policy, split.holdback))
 
     def _divide(self, release: Release) -> None:
         """A replica takes part in a trial only with both its versions, so that the arms stay comparable."""
-        trial, wanted = release.trial, Split(self._registry.instance, self._config.holdback.share)
+        trial = release.trial
+        wanted = Split(self._registry.instance, self._config.holdback.share)
         if self._versions.split.holdback != wanted.holdback:
             self._versions.divide(wanted)
         if trial.share and self._config.mode == "canary":
@@ -146,7 +156,8 @@ class Follower:
     def _note_failure(self, version: int, error: LiveloopError) -> None:
         if self._failure != (version, str(error)):
             logger.error("%s", error)
-        self._failure, self._retry_at = (version, str(error)), time.monotonic() + _RETRY_SECONDS
+        self._failure = (version, str(error))
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
 
     def _require_servable_kind(self) -> None:
         """Falling back to the base model would hide a mistake in the config."""

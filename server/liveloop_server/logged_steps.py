@@ -18,10 +18,12 @@ Json = dict[str, Any]
 
 def look_up_step(policy: ControlPolicy, step_id: InferenceId) -> Json | None:
     record_id, at = step_id.place() if step_id.is_step else (str(step_id), 0)
-    if not step_id.choices or not (found := policy.ledger.look_up(record_id, policy.config.rewards)):
+    found = policy.ledger.look_up(record_id, policy.config.rewards) if step_id.choices else None
+    if not found:
         return None
     record, states = found
-    if at >= len(rows := step_rows.unpack(record.control)) or record.control.episode_ids[at : at + 1] == [""]:
+    rows = step_rows.unpack(record.control)
+    if at >= len(rows) or record.control.episode_ids[at : at + 1] == [""]:
         return None  # a row with no episode has been deleted
     row = rows[at]
     ending = next((name for name in ("terminated", "truncated") if row[name]), None)
@@ -32,7 +34,8 @@ def look_up_step(policy: ControlPolicy, step_id: InferenceId) -> Json | None:
         return shown | action | asdict(Outcome(states[0].fate, states[0].reward, states[0].trained_into))
     if ending:  # it was given no action, so it is no inference
         return shown | dict.fromkeys([*action, *asdict(Outcome())])
-    logged_ms, is_greedy = policy.ledger.logged_ms(record_id) or 0, bool(row["deterministic"])
+    logged_ms = policy.ledger.logged_ms(record_id) or 0
+    is_greedy = bool(row["deterministic"])
     outcome = policy.queries.step_outcome(int(row["attempt"]), logged_ms, is_greedy)
     return shown | action | asdict(outcome)
 
@@ -72,7 +75,8 @@ def _unflatten(numbers: npt.NDArray[np.float32], flat: Flat) -> Any:
     tree: Json = {}
     for leaf in flat.leaves:
         part = numbers[leaf.columns].astype(np.int64) + leaf.starts if leaf.sizes else numbers[leaf.columns]
-        branch, (*path, last) = tree, ("", *leaf.path)
+        branch = tree
+        *path, last = ("", *leaf.path)
         for key in path:
             branch = branch.setdefault(key, {})
         branch[last] = part.reshape(leaf.shape).tolist()

@@ -17,7 +17,9 @@ from liveloop_server.logged_steps import look_up_step
 from liveloop_server.policy import Policy
 from liveloop_server.service import Service
 
-MAX_CHARACTERS, MAX_TOKENS, MAX_CHOICES = 2000, 1000, 4
+MAX_CHARACTERS = 2000
+MAX_TOKENS = 1000
+MAX_CHOICES = 4
 MAX_BYTES_READ = 16 << 20  # of records, after which a list ends early
 _MAX_ENTRIES_READ = 400
 _CUT = "\u2026"
@@ -25,14 +27,16 @@ _CUT = "\u2026"
 
 def recent(service: Service, policy: Policy, limit: int) -> Json:
     service.outbox.send([]).result()  # so that a caller sees its own requests
-    listed, room = list[Json](), MAX_BYTES_READ
+    listed = list[Json]()
+    bytes_left = MAX_BYTES_READ
     for record, inference_id in _newest(policy):
         if isinstance(policy, ControlPolicy):
             shown = _step(policy, inference_id)
         else:
             shown = _generation(policy, record)
         listed += [shown] if shown else []
-        if len(listed) == limit or (room := room - record.ByteSize()) < 0:
+        bytes_left -= record.ByteSize()
+        if len(listed) == limit or bytes_left < 0:
             break
     return {"output": _output(policy), "inferences": listed}
 
@@ -59,7 +63,8 @@ def _newest(policy: Policy) -> Iterator[tuple[Record, InferenceId]]:
 
 
 def _generation(policy: Policy, record: Record) -> Json | None:
-    if not (outputs := record.outputs[:MAX_CHOICES]):
+    outputs = record.outputs[:MAX_CHOICES]
+    if not outputs:
         return None
     states = policy.ledger.states(record.id, len(outputs), policy.config.rewards)
     if isinstance(policy, LanguagePolicy):
@@ -85,7 +90,8 @@ def _choice(policy: Policy, output: Output, state: ChoiceState) -> Json:
 
 def _step(policy: ControlPolicy, step_id: InferenceId) -> Json | None:
     """None for the last row of an episode, which was given no action."""
-    if not (step := look_up_step(policy, step_id)) or step["action"] is None:
+    step = look_up_step(policy, step_id)
+    if not step or step["action"] is None:
         return None
     action = {"text": _shorten(_compact(step["action"])), "media_type": None, "correction": None}
     return _listed_part(step) | {
@@ -108,7 +114,8 @@ def _compact(tree: Any) -> str:
         return f"{tree:.4g}" if isinstance(tree, float) else json.dumps(tree)
     text = ""
     for part in tree:
-        if len(text := text + ", " + _compact(part)) > 2 * MAX_CHARACTERS:
+        text = text + ", " + _compact(part)
+        if len(text) > 2 * MAX_CHARACTERS:
             break
     return f"[{text[2:]}]"
 

@@ -60,7 +60,8 @@ class _Version:
         return np.asarray(self._errors / (self.by_unit - self.by_unit.sum()))
 
     def mean_weight(self, freedom: float) -> Interval:
-        totals, sizes = self.by_unit * math.exp(min(self._scale, _LARGEST_LOG)), self._sizes
+        totals = self.by_unit * math.exp(min(self._scale, _LARGEST_LOG))
+        sizes = self._sizes
         mean = float(totals.sum() / sizes.sum())
         return _jackknife(mean, (totals - mean * sizes) / (sizes - sizes.sum()), freedom)
 
@@ -73,7 +74,9 @@ def estimate(samples: Sequence[Weighed]) -> Estimate:
     count = min(_effective(candidate.by_unit), _effective(live.by_unit))
     value = live_value = difference = mean_weight = None
     if count >= 2:
-        shifts, live_shifts, freedom = candidate.shifts(), live.shifts(), count - 1
+        shifts = candidate.shifts()
+        live_shifts = live.shifts()
+        freedom = count - 1
         value = _jackknife(candidate.value, shifts, freedom)
         live_value = _jackknife(live.value, live_shifts, freedom)
         difference = _jackknife(candidate.value - live.value, shifts - live_shifts, freedom)

@@ -42,7 +42,8 @@ def add_samples(
 
 def judge_off_policy(client: Redis, instance: str, trial: Trial, config: OffPolicyConfig) -> Finding | None:
     """None while it waits for evidence."""
-    keys, has_time = Keys(instance), now_ms() < trial.began_ms + config.timeout * 1000
+    keys = Keys(instance)
+    has_time = now_ms() < trial.began_ms + config.timeout * 1000
     if samples_weighed(client, keys, trial) < config.samples and has_time:
         return None
     stored = client.hgetall(keys.estimate)
@@ -73,7 +74,8 @@ def _lack(found: Estimate | None, config: OffPolicyConfig) -> str | None:
     if found.moved_outside > config.max_outside:
         return f"it has moved {found.moved_outside:.2g} of its probability out of the logged support, {limit}"
     # Even weights hide a version that has gone where the log never went, but then they do not average 1.
-    if (unseen := 1 - found.mean_weight.high) > config.max_outside:
+    unseen = 1 - found.mean_weight.high
+    if unseen > config.max_outside:
         return f"at least {unseen:.2g} of its probability is on answers unlike any that was rewarded, {limit}"
     return None
 

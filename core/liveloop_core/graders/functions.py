@@ -25,7 +25,8 @@ class _Broken(Exception):
 
 class Function:
     def __init__(self, config: FunctionConfig) -> None:
-        self._config, self._turns = config, asyncio.Semaphore(config.concurrency)
+        self._config = config
+        self._turns = asyncio.Semaphore(config.concurrency)
         self._workers: set[Process] = set()
         self._idle: list[Process] = []
 
@@ -39,7 +40,8 @@ class Function:
             return Failure(reply["error"])
         if reply["value"] is None:
             return None
-        if not abs(value := float(reply["value"])) <= _LARGEST_REWARD:
+        value = float(reply["value"])
+        if not abs(value) <= _LARGEST_REWARD:
             return Failure(f"it returned {value}, which is not a finite number within ±1e12")
         return value
 
@@ -74,7 +76,8 @@ class Function:
         except OSError as error:
             raise _Broken(f"its process cannot start: {error}") from None
         self._workers.add(worker)
-        if error_text := (await self._exchange(worker, b"", _IMPORT_SECONDS)).get("error"):
+        error_text = (await self._exchange(worker, b"", _IMPORT_SECONDS)).get("error")
+        if error_text:
             await self._kill(worker)
             raise _Broken(error_text)
         return worker
@@ -128,5 +131,6 @@ def require_loadable(functions: Mapping[str, FunctionConfig], table: str) -> Non
             return await grader.fault()
 
     for name, function in functions.items():
-        if reason := asyncio.run(fault(function)):
+        reason = asyncio.run(fault(function))
+        if reason:
             raise ConfigError(f"{table}.functions.{name}: cannot load {function.call}: {reason}")

@@ -21,9 +21,12 @@ def ask_for_extras(change: Change, keys: Keys, entry: str, record: Record, now_m
 
 def take_job(client: Redis, instance: str) -> Record | None:
     """The record to sample again. The newest goes first, as its group is the least stale."""
-    while data := client.lpop(Keys(instance).extras):
+    keys = Keys(instance)
+    while data := client.lpop(keys.extras):
         job = decode(ExtrasJob, data)
-        is_current = job.expires_ms > server_time_ms(client, Keys(instance))
-        if is_current and (record := Ledger(client, instance).records([job.entry]).get(job.inference_id)):
+        if job.expires_ms <= server_time_ms(client, keys):
+            continue
+        record = Ledger(client, instance).records([job.entry]).get(job.inference_id)
+        if record:
             return record
     return None

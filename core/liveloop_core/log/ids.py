@@ -12,7 +12,9 @@ from liveloop_core.units import now_ms
 # "ll1" is the format's version. The body is time, choices, flags and randomness; a CRC-32 follows.
 _ID = re.compile(rf"ll1-({POLICY_NAME})-([0-9a-f]{{32}})([0-9a-f]{{8}})")
 _BODY = struct.Struct(">6sBB8s")
-_CAPTURED, _GREEDY, _STEP = 1, 2, 4
+_CAPTURED = 1
+_GREEDY = 2
+_STEP = 4
 
 MAX_ROWS = 1 << 16  # the last two bytes of a step's nonce are its row
 

@@ -18,11 +18,20 @@ from liveloop_core.redis.streams import SKEW_MS, Cursor, Fields, entries_at
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
 
-WAITING, TRAINED, GREEDY, DELETED = "waiting", "trained", "greedy", "deleted"
-UNIT, ORPHAN, HOLD = "unit:", "orphan:", "hold:"  # what a member of the `due` set begins with
+WAITING = "waiting"
+TRAINED = "trained"
+GREEDY = "greedy"
+DELETED = "deleted"
+
+# What a member of the `due` set begins with.
+UNIT = "unit:"
+ORPHAN = "orphan:"
+HOLD = "hold:"
+
 HANDED = "handed"  # in a stage's hash of a workflow's inference, with a choice's index
 # What a deletion leaves of an entry is a new entry. It names the `first`, and says if that was `joined`.
-FIRST, JOINED = b"first", b"joined"
+FIRST = b"first"
+JOINED = b"joined"
 MOVED = b"moved"  # in the hash of a record in such an entry: when it was added
 
 
@@ -49,7 +58,8 @@ class Books:
     @property
     def inferences(self) -> dict[str, int | dict[str, int]]:
         """As a status gives them."""
-        logged, trained = self.counts["logged"], self.counts[TRAINED]
+        logged = self.counts["logged"]
+        trained = self.counts[TRAINED]
         return {"logged": logged, "waiting": self.waiting, "trained": trained, "dropped": self.dropped}
 
 
@@ -159,7 +169,8 @@ class Ledger:
 
 
 def _choice_state(fields: Mapping[bytes, bytes], index: int, config: RewardsConfig) -> ChoiceState:
-    told, counted = Feedback.read(fields, index), Feedback.read(fields, index, config)
+    told = Feedback.read(fields, index)
+    counted = Feedback.read(fields, index, config)
     final = fields.get(b"reward:%d" % index)
     fate = fields.get(b"fate:%d" % index, WAITING.encode()).decode()
     is_rewarded = counted.values and counted.heard.issuperset(config.graders)

@@ -10,8 +10,12 @@ from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
 
-NO_REWARD, INVALID = "no_reward", "invalid"
-RETRIED, OVERRIDDEN, CUT_OFF, OUTRUN = "retried", "overridden", "cut_off", "outrun"
+NO_REWARD = "no_reward"
+INVALID = "invalid"
+RETRIED = "retried"
+OVERRIDDEN = "overridden"
+CUT_OFF = "cut_off"
+OUTRUN = "outrun"
 
 _ENTRIES_PER_READ = 256
 
@@ -48,7 +52,8 @@ class Outcome:
 
 def find_outcome(client: Redis, keys: Keys, attempt: int, logged_ms: int, is_greedy: bool) -> Outcome:
     """Reads on from the time when the step was logged, until there is nothing more to learn of it."""
-    outcome, start = Outcome(GREEDY if is_greedy else WAITING), b"%d" % logged_ms
+    outcome = Outcome(GREEDY if is_greedy else WAITING)
+    start = b"%d" % logged_ms
     while entries := client.xrange(keys.outcomes, start, count=_ENTRIES_PER_READ):
         start = b"(" + entries[-1][0]
         for _, fields in entries:

@@ -14,7 +14,8 @@ RECENT_EPISODES = 100
 
 
 def enter_returns(client: Redis, change: Change, keys: Keys, returns: Sequence[float]) -> None:
-    if returns := list(filter(math.isfinite, returns)):
+    returns = list(filter(math.isfinite, returns))
+    if returns:
         kept = decode(EpisodeReturns, client.get(keys.returns) or b"")
         kept.finished += len(returns)
         kept.total += sum(returns)

@@ -168,6 +168,12 @@ def credited(segment: ReadySegment) -> list[int]:
     return executed
 
 
+def step_rewards(record: Record) -> list[tuple[int, float, bool]]:
+    """Each row's step, reward, and whether it ends its episode. Raises ValueError, TypeError or KeyError."""
+    rows = unpack(record.control)[["step", "reward", "terminated", "truncated"]].tolist()
+    return [(step, reward, terminated or truncated) for step, reward, terminated, truncated in rows]
+
+
 def attempts_at(record: Record, places: list[int]) -> list[int]:
     """Of those rows that were given an action. A damaged record has none."""
     try:

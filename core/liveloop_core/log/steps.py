@@ -49,7 +49,9 @@ def blank_rows(record: Record, rows: list[int]) -> Record:
 
 def _flags(packed: ControlInput, *names: str) -> list[bytes]:
     """Each of these columns, which are one byte wide."""
-    offsets, size, rows = {}, 0, packed.rows
+    offsets = {}
+    size = 0
+    rows = packed.rows
     for column in packed.columns:
         offsets[column.name] = size
         size += int(column.dtype[2:]) * prod(column.shape)

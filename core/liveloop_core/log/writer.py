@@ -143,7 +143,8 @@ class Log:
         if self._replicas:
             *_, replies, copies = pipeline.wait(self._replicas, WAIT_MS).execute()
         else:
-            replies, copies = pipeline.execute()[-1], 0
+            replies = pipeline.execute()[-1]
+            copies = 0
         for reply in replies:
             if isinstance(reply, RedisError):
                 raise reply

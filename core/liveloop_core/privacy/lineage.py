@@ -14,7 +14,8 @@ from liveloop_core.privacy.tombstones import Subject
 from liveloop_core.versions.registry import Registry
 from liveloop_proto.v1.version_pb2 import Manifest
 
-VERSIONS_PER_FOLDER, KEPT_FOLDERS = 1000, 100  # beside the one that is being filled
+VERSIONS_PER_FOLDER = 1000
+KEPT_FOLDERS = 100  # beside the one that is being filled
 _READERS = 16
 
 
@@ -31,7 +32,9 @@ class Source(NamedTuple):
 
 def write_lineage(registry: Registry, version: int, sources: list[Source]) -> str:
     """Returns its path. Only the version whose report names that path was trained so."""
-    store, root, number = registry.store, f"{registry.instance}/lineage", version // VERSIONS_PER_FOLDER
+    store = registry.store
+    root = f"{registry.instance}/lineage"
+    number = version // VERSIONS_PER_FOLDER
     # Forgetting a version removes its file, but not those of void updates, and media policies forget nothing.
     for name in store.names(root):
         if name.isdecimal() and int(name) < number - KEPT_FOLDERS:
@@ -42,10 +45,12 @@ def write_lineage(registry: Registry, version: int, sources: list[Source]) -> st
 
 def read_lineage(registry: Registry, manifest: Manifest) -> list[Source]:
     """Nothing for the base model and for an import. Raises NotFound where it is not known."""
-    report, name = json.loads(manifest.report or "{}"), f"{registry.instance}@{manifest.version}"
+    report = json.loads(manifest.report or "{}")
+    name = f"{registry.instance}@{manifest.version}"
     if not manifest.version or report.get("outcome") == "imported":
         return []
-    if not (path := report.get("lineage")):
+    path = report.get("lineage")
+    if not path:
         raise NotFound(f"{name} was made by a release that kept no lineage", code="lineage_unknown")
     try:
         return _sources(_parse(path, _read(registry, path)))
@@ -57,11 +62,13 @@ def read_lineage(registry: Registry, manifest: Manifest) -> list[Source]:
 
 def versions_trained_on(registry: Registry, subject: Subject, policy: str | None = None) -> Iterator[int]:
     """The versions that were trained on a user or an episode. With `policy`, only on its inferences."""
-    root, digest = f"{registry.instance}/lineage", subject.digest
+    root = f"{registry.instance}/lineage"
+    digest = subject.digest
 
     def version_in(path: str) -> int | None:
         try:
-            if digest.encode() not in (text := _read(registry, path)):
+            text = _read(registry, path)
+            if digest.encode() not in text:
                 return None
             stored = _parse(path, text)
         except (FileNotFoundError, BadVersion):

@@ -12,7 +12,8 @@ from liveloop_core.redis.transaction import Change, apply
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record
 
-USER, EPISODE = "user", "episode"
+USER = "user"
+EPISODE = "episode"
 TOMBSTONE_MS = 30 * 86_400_000
 
 

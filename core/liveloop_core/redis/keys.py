@@ -1,6 +1,7 @@
 """Every Redis key of a model instance. One hash tag keeps them in one Cluster slot."""
 
-RECORDS_GROUP, GRADERS_GROUP = "trainer", "graders"
+RECORDS_GROUP = "trainer"
+GRADERS_GROUP = "graders"
 
 
 class Keys:

@@ -28,7 +28,9 @@ class Primaries(ABC):
         self._asking: dict[Address, Any] = {}
         self._serving: list[tuple[Shard, Any]] = []
         self._looking = threading.Lock()
-        self._looked_at, self._is_in_doubt, self._trouble = 0.0, True, ""
+        self._looked_at = 0.0
+        self._is_in_doubt = True
+        self._trouble = ""
 
     @abstractmethod
     def slot_of(self, key: str) -> int: ...
@@ -86,7 +88,8 @@ class Primaries(ABC):
                 self._adopt(shards, others)
                 break
         self._trouble = "; ".join(failures)
-        self._looked_at, self._is_in_doubt = time.monotonic(), not self._serving
+        self._looked_at = time.monotonic()
+        self._is_in_doubt = not self._serving
 
     def _informant(self, address: Address) -> Any:
         if address not in self._asking:
@@ -126,7 +129,8 @@ class ClusterPrimaries(Primaries):
         return key_slot(key.encode())
 
     def _ask(self, informant: Any, host: str) -> tuple[list[Shard], list[Address]]:
-        shards, nodes = [], []
+        shards = []
+        nodes = []
         for first, last, *members in informant.execute_command("CLUSTER", "SLOTS"):
             # A node without a name is at the host that was asked.
             addresses = [(name.decode() if name else host, port) for name, port, *_ in members]

@@ -36,7 +36,8 @@ class RoutedRedis(redis.Redis):
     wait_replicas = 0
 
     def __init__(self, primaries: Primaries) -> None:
-        self.primaries, self._turn = primaries, _Turn()
+        self.primaries = primaries
+        self._turn = _Turn()
         super().__init__(connection_pool=primaries.url.pool())  # only its encoder is used
 
     def execute_command(self, *args: Any, **options: Any) -> Any:
@@ -90,7 +91,8 @@ class _RoutedPipeline(Pipeline):
             for slot, places in self._places_by_slot().items():
                 with self._client.primary(slot) as primary:
                     part = primary.pipeline(self.transaction)
-                    part.command_stack, part.scripts = [self.command_stack[at] for at in places], self.scripts
+                    part.command_stack = [self.command_stack[at] for at in places]
+                    part.scripts = self.scripts
                     for at, reply in zip(places, part.execute(raise_on_error), strict=True):
                         if isinstance(reply, _WRONG_SERVER):  # never to be taken for a missing key's error
                             raise reply

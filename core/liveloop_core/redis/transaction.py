@@ -1,6 +1,6 @@
 """Guarded, fenced, atomic writes: the decisions stay in Python, and Redis only checks and applies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,8 +57,15 @@ class Change:
     guards: list[Guard] = field(default_factory=list)
     commands: list[tuple[Argument, ...]] = field(default_factory=list)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.commands
+
     def expect(self, key: str, name: str, value: bytes | None) -> None:
         self.guards.append((key, name, value or b""))
+
+    def expect_all(self, guards: Iterable[Guard]) -> None:
+        self.guards += guards
 
     def add(self, *command: Argument) -> None:
         self.commands.append(command)

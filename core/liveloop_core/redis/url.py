@@ -81,13 +81,16 @@ def without_password(url: str) -> str:
 
 def _parse(url: str) -> RedisUrl:
     parts = urlsplit(url)
-    if not (scheme := _SCHEME.fullmatch(parts.scheme)):
+    scheme = _SCHEME.fullmatch(parts.scheme)
+    if not scheme:
         raise _Mistake(
             "it must begin with redis:// or rediss://, with +sentinel or +cluster if so, or unix://"
         )
     if scheme[1] and "@" in parts.path + parts.fragment:
         raise _Mistake("a password's / ? # and % must be percent-encoded")
-    topology, seeds, service = scheme[2] or "standalone", [], ""
+    topology = scheme[2] or "standalone"
+    seeds = []
+    service = ""
     if scheme[2]:
         login, at, hosts = parts.netloc.rpartition("@")
         seeds = [_address(host, 26379 if topology == "sentinel" else 6379) for host in hosts.split(",")]
@@ -102,7 +105,8 @@ def _parse(url: str) -> RedisUrl:
     elif "," in parts.netloc.rpartition("@")[2]:
         raise _Mistake(f"several hosts need {scheme[1]}+sentinel:// or {scheme[1]}+cluster://")
     options = dict(parse_url(url))
-    if not (wait_replicas := options.pop("wait_replicas", "0")).isdecimal():
+    wait_replicas = options.pop("wait_replicas", "0")
+    if not wait_replicas.isdecimal():
         raise _Mistake("wait_replicas must be a whole number")
     sentinel_login = {
         name: options.pop(f"sentinel_{name}", None) for name in ("username", "password") if service
@@ -128,9 +132,11 @@ def _require_usable(url: RedisUrl) -> None:
         raise _Mistake(f"it cannot have the option {name[1]}{hint}" if name else str(error)) from None
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        if path := options.get("ssl_ca_certs"):
+        path = options.get("ssl_ca_certs")
+        if path:
             context.load_verify_locations(path)
-        if path := options.get("ssl_certfile"):
+        path = options.get("ssl_certfile")
+        if path:
             context.load_cert_chain(path, options.get("ssl_keyfile"), options.get("ssl_password", ""))
     except OSError as error:
         raise _Mistake(f"cannot load the certificate {path} or its key: {error.strerror}") from None

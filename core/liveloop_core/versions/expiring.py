@@ -19,10 +19,13 @@ _SMALLEST_FILE = 4096  # what one takes on a disk
 
 class ExpiringFiles:
     def __init__(self, store: Store, folder: str, seconds: float, quota: int) -> None:
-        self._store, self._folder, self._quota = store, folder, quota
+        self._store = store
+        self._folder = folder
+        self._quota = quota
         self._lifetime_ms = int(seconds * 1000)
         self._span_ms = self._lifetime_ms // _GENERATIONS
-        self._lock, self._sweeping = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()
+        self._sweeping = threading.Lock()
         self._begin()
 
     def put(self, data: bytes) -> Blob:
@@ -33,7 +36,8 @@ class ExpiringFiles:
             if is_full or now_ms() - self._began_ms > self._span_ms:
                 self._begin()
             blob = Blob(path=f"{self._folder}/{self._current}/{digest}", sha256=digest, size=len(data))
-            written, is_new = self._written, digest not in self._written
+            written = self._written
+            is_new = digest not in self._written
             self._size += is_new * max(len(data), _SMALLEST_FILE)
         if is_full:
             self.sweep()
@@ -46,19 +50,22 @@ class ExpiringFiles:
         """Remove every writer's generations that have expired, and then the oldest past the quota."""
         with self._sweeping:
             names = [name for name in self._store.names(self._folder) if name.partition("-")[0].isdecimal()]
-            room = self._quota - 2 * (self._quota // _GENERATIONS)  # for the current one, and for that below
+            capacity = self._quota - 2 * (
+                self._quota // _GENERATIONS
+            )  # for the current one, and for that below
             for name in sorted(names, key=_began_ms, reverse=True):
                 if name == self._current and now_ms() - _began_ms(name) <= self._span_ms:
                     continue
                 has_expired = now_ms() - _began_ms(name) > self._lifetime_ms + self._span_ms
                 # The first that does not fit stays, so that one larger than the quota is not lost at once.
-                if has_expired or room < 0:
+                if has_expired or capacity < 0:
                     self._store.delete_folder(f"{self._folder}/{name}")
                 else:
-                    room -= self._store.size_of_folder(f"{self._folder}/{name}")
+                    capacity -= self._store.size_of_folder(f"{self._folder}/{name}")
 
     def _begin(self) -> None:
-        self._began_ms, self._size = now_ms(), 0
+        self._began_ms = now_ms()
+        self._size = 0
         self._current = f"{self._began_ms}-{secrets.token_hex(4)}"
         self._written: set[str] = set()
 

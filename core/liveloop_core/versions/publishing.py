@@ -38,7 +38,8 @@ def publish(
     known: list[int] = []
 
     def commit(before: Release, change: Change) -> Release:
-        registry.add(change, manifest := describe(before, change))
+        manifest = describe(before, change)
+        registry.add(change, manifest)
         # An import does not descend from the candidate, so the candidate's rollback must not undo it.
         settled = releases.skip(before) if is_import else before
         after = releases.publish(settled, manifest.version, config.own_release)
@@ -78,7 +79,8 @@ def _delete_files(registry: Registry, known: list[Manifest], release: Release, c
     committed = _weight_paths(known) | _optimizer_paths(known)
     for folder in (f"{registry.instance}/weights", f"{registry.instance}/optimizer"):
         for name in registry.store.names(folder):
-            written, path = name.lstrip(".").partition("-")[0], f"{folder}/{name}"
+            written = name.lstrip(".").partition("-")[0]
+            path = f"{folder}/{name}"
             is_orphan = written.isdecimal() and now_ms() - int(written) > _ORPHAN_MS
             if path not in needed and (path in committed or is_orphan):
                 registry.store.delete(path)

@@ -42,7 +42,8 @@ class Registry:
 
     def last_known(self, base: Base) -> Manifest:
         """What to serve while Redis is down: the store's copy of the released version."""
-        if not (release := self._mirrored_release()):
+        release = self._mirrored_release()
+        if not release:
             return Manifest(instance=self.instance, base=base)
         manifest = self._read_archived(self._archive_path(release.version), Manifest())
         self._require_same_base(manifest, base)
@@ -63,7 +64,8 @@ class Registry:
     def decide(self, decision: Transition, *, lease: str = "") -> Release:
         """Replace the release state atomically, together with whatever the decision adds to the change."""
         while True:
-            before, change = self._state(), Change()
+            before = self._state()
+            change = Change()
             change.expect(self._keys.release, "state", before)
             after = decision(decode(Release, before), change)
             change.add("HSET", self._keys.release, "state", encode(after))
@@ -76,12 +78,15 @@ class Registry:
         """Copy the release to the store, so that no rollback is undone if Redis loses its data."""
         try:
             copied = None
-            while copied != (state := self._state()):  # another writer's older copy may have landed last
-                release = decode(Release, copied := state)
+            state = self._state()
+            while copied != state:
+                release = decode(Release, state)
                 for version in {0, release.version, release.head, release.latest, release.trial.candidate}:
                     if not self.store.exists(self._archive_path(version)):
                         self.archive(self.manifest(version))
                 self.store.write(self._release_path, _as_json(release))
+                copied = state
+                state = self._state()  # if it has changed, our older copy may have landed last
         except (OSError, RedisError, NotFound) as error:  # a rollback must work on a full disk too
             logger.warning("the store's copy of the release of %s is behind: %s", self.instance, error)
 

@@ -36,14 +36,16 @@ def advance(release: Release, config: ReleaseConfig) -> Release:
 
 
 def pass_gate(release: Release, gate: str, finding: Finding) -> Release:
-    after, found = _copy(release), {"reason": finding.reason, "evidence": finding.evidence}
+    after = _copy(release)
+    found = {"reason": finding.reason, "evidence": finding.evidence}
     after.trial.gates = json.dumps(json.loads(release.trial.gates or "{}") | {gate: found})
     return after
 
 
 def begin_canary(release: Release, share: float, began_ms: int) -> Release:
     after = _copy(release)
-    after.trial.share, after.trial.canary_ms = share, began_ms
+    after.trial.share = share
+    after.trial.canary_ms = began_ms
     return after
 
 
@@ -67,7 +69,8 @@ def skip(release: Release) -> Release:
 def begin_period(release: Release, ended_well: bool) -> Release:
     """Of the comparison with the holdback."""
     after = _copy(release)
-    after.vouched, after.nominee = release.nominee if ended_well else release.vouched, release.version
+    after.vouched = release.nominee if ended_well else release.vouched
+    after.nominee = release.version
     return after
 
 

@@ -24,14 +24,16 @@ _S3_CLIENT = {
 }
 _S3_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 # botocore has no time-out for a peer that stops taking a body, so a write as a whole gets one.
-_WRITE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 60.0, 1 << 20
+_WRITE_SECONDS = 60.0
+_SLOWEST_BYTES_PER_SECOND = 1 << 20
 
 
 class Store:
     """Whatever fails in it raises OSError, with no credentials in the message."""
 
     def __init__(self, location: str) -> None:
-        self._is_s3, self._name = location.startswith(_S3_SCHEMES), redact(location)
+        self._is_s3 = location.startswith(_S3_SCHEMES)
+        self._name = redact(location)
         options = _s3_options(location) if self._is_s3 else {}
         try:
             self._files, root = fsspec.core.url_to_fs(location, use_listings_cache=False, **options)

@@ -9,7 +9,8 @@ from liveloop_core.errors import ConfigError
 
 def webhook_url(config: ReleaseConfig) -> str:
     """Empty where there is none."""
-    if not (name := config.webhook_env):
+    name = config.webhook_env
+    if not name:
         return ""
     url = os.environ.get(name, "").strip()
     try:

@@ -77,7 +77,8 @@ class _File:
         answer = await patiently(partial(self._answer, prompt, seed, version)) | labels | {"metadata": own}
         values = []
         for name, function in self._functions.items():
-            if isinstance(grade := await function.grade(answer), Failure):
+            grade = await function.grade(answer)
+            if isinstance(grade, Failure):
                 return Failure(f"{name} failed: {grade.reason}")
             values += [] if grade is None else [self._weights[name] * grade]
         return sum(values) if values else None

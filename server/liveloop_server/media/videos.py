@@ -34,7 +34,9 @@ _PRIVATE = ("format", "files", "seen_at")
 
 class _Job:
     def __init__(self, policy: MediaPolicy, work: Making) -> None:
-        self.policy, self.work, self.id = policy, work, str(work.order.id)
+        self.policy = policy
+        self.work = work
+        self.id = str(work.order.id)
         self.ending: Json = {}
         self.has_ended = asyncio.Event()
 
@@ -45,7 +47,8 @@ class _Job:
             self.has_ended.set()
 
     def state(self) -> Json:
-        order, plan = self.work.order, self.work.order.stages[-1].plan
+        order = self.work.order
+        plan = self.work.order.stages[-1].plan
         return {
             "id": self.id,
             "object": "video",
@@ -120,7 +123,8 @@ class VideoJobs:
 
     async def drain(self, seconds: float) -> None:
         """Wait for the jobs under way, and fail those that take longer."""
-        if tasks := [task for _, task in self._running.values()]:
+        tasks = [task for _, task in self._running.values()]
+        if tasks:
             await asyncio.wait(tasks, timeout=seconds)
         while self._running:
             job, task = next(iter(self._running.values()))
@@ -191,7 +195,8 @@ class VideoJobs:
 
     def _policy_of(self, video_id: str) -> MediaPolicy:
         parsed = InferenceId.parse(video_id)
-        if not isinstance(policy := self._service.policies.get(parsed.policy if parsed else ""), MediaPolicy):
+        policy = self._service.policies.get(parsed.policy if parsed else "")
+        if not isinstance(policy, MediaPolicy):
             raise _unknown()
         return policy
 
@@ -200,7 +205,8 @@ def _conclude(job: _Job, made: asyncio.Future[list[bytes]]) -> None:
     if made.cancelled():
         job.end("cancelled")
     elif not isinstance(error := made.exception(), Exception):
-        now, files = int(time.time()), list(map(MessageToDict, job.work.blobs))
+        now = int(time.time())
+        files = list(map(MessageToDict, job.work.blobs))
         expires_at = now + int(job.policy.lifetime)
         job.end("completed", progress=100, completed_at=now, expires_at=expires_at, files=files)
     elif not job.ending:

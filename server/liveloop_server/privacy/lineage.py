@@ -57,7 +57,8 @@ def _ancestors_beyond(registry: Registry, version: int, other: int) -> list[Mani
     found = []
     while version != other:
         if version > other:
-            found.append(manifest := registry.manifest(version))
+            manifest = registry.manifest(version)
+            found.append(manifest)
             version = manifest.parent
         else:
             other = registry.manifest(other).parent

@@ -74,7 +74,8 @@ def log_rows(policy: Policy, scratch: Path, since_ms: int | None, until_ms: int 
 
 
 def _heading(record: Record) -> Json:
-    context, assignment = record.context, record.assignment
+    context = record.context
+    assignment = record.assignment
     return {
         **{name: getattr(record, name) for name in ("id", "policy", "version", "created_ms")},
         **{name: getattr(assignment, name) for name in ("arm", "arm_probability", "explore_probability")},
@@ -99,7 +100,8 @@ def _content(policy: Policy, record: Record) -> tuple[Json, Callable[[Output], J
     if not record.HasField("language"):
         prompt = (record, *record.workflow.stages)[-1].diffusion.prompt
         return {"prompt": prompt}, lambda output: {"media": output.diffusion.media.path or None}
-    tokenizer, tokens = cast(Any, policy.sampler).tokenizer, list(record.language.prompt_token_ids)
+    tokenizer = cast(Any, policy.sampler).tokenizer
+    tokens = list(record.language.prompt_token_ids)
 
     def answer(output: Output) -> Json:
         own = list(output.language.token_ids)
@@ -112,7 +114,8 @@ def _content(policy: Policy, record: Record) -> tuple[Json, Callable[[Output], J
 
 def _steps(policy: str, record: Record, deleted: set[int], outcomes: "_Outcomes") -> Iterator[Json]:
     """An episode's last row was given no action, so it is no inference: it only marks the end."""
-    names, tasks = record.control.episode_ids, record.control.tasks
+    names = record.control.episode_ids
+    tasks = record.control.tasks
     rows = [(at, row) for at, row in enumerate(_unpack(record)) if names[at] and at not in deleted]
     known = outcomes.of([int(row["attempt"]) for _, row in rows])
     for at, row in rows:
@@ -120,7 +123,8 @@ def _steps(policy: str, record: Record, deleted: set[int], outcomes: "_Outcomes"
         step_id = InferenceId(policy, created_ms=record.created_ms, nonce=attempt.to_bytes(8), is_step=True)
         own = _step(row) | {"id": str(step_id), "index": 0, "episode_id": names[at], "step": int(row["step"])}
         own |= {"version": int(row["version"]), "task": tasks[at] or None if at < len(tasks) else None}
-        if ending := next((name for name in ("terminated", "truncated") if row[name]), None):
+        ending = next((name for name in ("terminated", "truncated") if row[name]), None)
+        if ending:
             yield own | {"episode_end": ending, "action": None}
             continue
         reward, fate, version = known.get(attempt, (None, None, None))
@@ -135,7 +139,8 @@ def _steps(policy: str, record: Record, deleted: set[int], outcomes: "_Outcomes"
 
 def _unpack(record: Record) -> Iterable[np.void]:
     with suppress(ValueError, TypeError):  # the join sets a damaged one aside
-        if len(rows := step_rows.unpack(record.control)) == max(1, len(record.control.episode_ids)):
+        rows = step_rows.unpack(record.control)
+        if len(rows) == max(1, len(record.control.episode_ids)):
             return rows
     return []
 

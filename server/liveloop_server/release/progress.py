@@ -12,7 +12,8 @@ from liveloop_server.policy import Policy
 
 
 def describe_trial(policy: Policy, release: Release) -> Json | None:
-    trial, config = release.trial, policy.config.release.canary
+    trial = release.trial
+    config = policy.config.release.canary
     if not (trial.number and policy.config.own_release.has_trials):
         return None
     stored = read_trial_tally(policy.client, policy.name, trial)

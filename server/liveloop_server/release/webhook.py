@@ -13,7 +13,8 @@ from liveloop_server.policy import Policy
 logger = logging.getLogger(__name__)
 
 _TIMEOUT_SECONDS = 10.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+_FIRST_PAUSE = 1.0
+_LONGEST_PAUSE = 60.0
 
 
 class Webhook:

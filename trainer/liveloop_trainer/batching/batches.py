@@ -106,7 +106,7 @@ class Batches:
         self._culprits = {}
         # A deletion under way would void the change, and so the update, even if it took nothing of the batch.
         wait_at_fence(self._lease.client, self._lease.keys)
-        change.guards += batch.guards
+        change.expect_all(batch.guards)
         for name, reason in batch.faults.items():
             add_dead_letter(change, self._lease.keys, "record", name, reason)
         batch.dequeue(change, self._queue, fates, version)

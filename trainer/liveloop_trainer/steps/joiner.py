@@ -44,7 +44,7 @@ class StepJoiner(Joiner):
     def _expire_episodes(self, now_ms: int) -> bool:
         change = Change()
         segments = self._filing(change).expire(now_ms)
-        if change.commands:
+        if not change.is_empty:
             self._apply(change)
         return bool(segments)
 

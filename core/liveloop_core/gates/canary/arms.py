@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 from liveloop_proto.v1.record_pb2 import Assignment
 
-LIVE, CANARY, HOLDBACK, FIXED = "live", "canary", "holdback", "fixed"
+LIVE = "live"
+CANARY = "canary"
+HOLDBACK = "holdback"
+FIXED = "fixed"
 
 
 def draw(salt: str, key: str | None) -> float:

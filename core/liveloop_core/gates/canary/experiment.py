@@ -11,8 +11,8 @@ from liveloop_core.gates.canary.cohort import Cohort
 from liveloop_core.gates.canary.tally import Tally
 from liveloop_core.log.dead_letters import UNREADABLE
 from liveloop_core.log.ledger import FIRST
-from liveloop_core.log.step_rows import unpack
-from liveloop_core.log.steps import holds_steps
+from liveloop_core.log.step_rows import step_rewards
+from liveloop_core.log.steps import holds_steps, row_episodes
 from liveloop_core.log.writer import target_key
 from liveloop_core.redis.connection import Redis, entry_time_ms, server_time_ms
 from liveloop_core.redis.keys import Keys
@@ -22,8 +22,8 @@ from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Assignment, Record, RecordBatch
 from liveloop_proto.v1.version_pb2 import Trial
 
-_ENTRIES_PER_READ, _BYTES_PER_READ = 256, 16 << 20  # one entry of steps can hold 8 MiB
-_STEP_COLUMNS = ["step", "reward", "terminated", "truncated"]
+_ENTRIES_PER_READ = 256
+_BYTES_PER_READ = 16 << 20  # one entry of steps can hold 8 MiB
 
 # Whether a request is in the treated arm or the other. None: in neither.
 Sorting = Callable[[Assignment], bool | None]
@@ -80,25 +80,28 @@ class Experiment:
 
     def look(self) -> Change:
         """Read on. The change stores the tally, and unless it is applied this object must not be used."""
-        self._horizon_ms, self.is_behind = server_time_ms(self._client, self._keys), False
-        rewards, batches = self._read(self._keys.rewards, b"reward"), self._read(self._keys.records, b"batch")
+        self._horizon_ms = server_time_ms(self._client, self._keys)
+        self.is_behind = False
+        rewards = self._read(self._keys.rewards, b"reward")
+        batches = self._read(self._keys.records, b"batch")
         self._hear({*self._rewarded(rewards), *self._add_records(batches)})
-        change, tally, counted = Change(), self.tally, []
+        change = Change()
+        tally = self.tally
+        counted = []
         for unit, metrics in self._cohort.close(self._horizon_ms):
             tally.add(unit.is_treated, unit.began_ms, metrics)
             counted += [_digest(unit.key)] if unit.key else []
         waiting = self._cohort.waiting
-        tally.cursor, tally.waiting = (
-            waiting[0].entry if waiting else self._cursors[self._keys.records],
-            len(waiting),
-        )
+        tally.cursor = waiting[0].entry if waiting else self._cursors[self._keys.records]
+        tally.waiting = len(waiting)
         change.add_many("SADD", self._keys.counted(self._name), counted)
         change.add("SET", self._keys.experiment(self._name), tally.encode())
         return change
 
     def _read(self, stream: str, field: bytes) -> list[tuple[str, bytes]]:
         """Behind on a stream, time stands where the stream does."""
-        found = self._client.xrange(stream, self._cursors[stream], count=(count := self._counts[stream]))
+        count = self._counts[stream]
+        found = self._client.xrange(stream, self._cursors[stream], count=count)
         # What a deletion leaves of an entry comes again, and its steps must not count twice.
         entries = [(entry.decode(), b"" if FIRST in own else own.get(field, b"")) for entry, own in found]
         if entries:
@@ -106,13 +109,15 @@ class Experiment:
             fitting = _BYTES_PER_READ // max(1, *(len(data) for _, data in entries))
             self._counts[stream] = max(1, min(fitting, 4 * count, _ENTRIES_PER_READ))
         if len(entries) == count:
-            self._horizon_ms, self.is_behind = min(self._horizon_ms, entry_time_ms(entries[-1][0])), True
+            self._horizon_ms = min(self._horizon_ms, entry_time_ms(entries[-1][0]))
+            self.is_behind = True
         return entries
 
     def _rewarded(self, rewards: list[tuple[str, bytes]]) -> Iterator[str]:
         for _, data in rewards:
             with suppress(*UNREADABLE):
-                if self._cohort.is_watching(target := target_key(self._keys, decode(Reward, data))):
+                target = target_key(self._keys, decode(Reward, data))
+                if self._cohort.is_watching(target):
                     yield target
 
     def _add_records(self, batches: list[tuple[str, bytes]]) -> Iterator[str]:
@@ -129,19 +134,20 @@ class Experiment:
     def _arrivals(self, entry: str, data: bytes) -> Iterator[tuple[str, Record, bool]]:
         with suppress(*UNREADABLE):
             for record in decode(RecordBatch, data).records:
-                if (is_treated := self._sorting(record.assignment)) is not None:
+                is_treated = self._sorting(record.assignment)
+                if is_treated is not None:
                     yield entry, record, is_treated
 
     def _units_in(self, record: Record) -> list[str]:
         if holds_steps(record):
-            return [unit_of("", name, "episode") for name in record.control.episode_ids]
+            return [unit_of("", name, "episode") for name in row_episodes(record)]
         return [self._cohort.key_of(record)]
 
     def _add_steps(self, entry: str, record: Record, is_treated: bool, counted: set[str]) -> None:
-        rows = unpack(record.control)[_STEP_COLUMNS].tolist()
-        for key, (step, reward, terminated, truncated) in zip(self._units_in(record), rows, strict=True):
-            if key not in counted and (run := self._cohort.run_of(key, is_treated, entry)):
-                run.add(step, reward, terminated or truncated)
+        for key, (step, reward, ends) in zip(self._units_in(record), step_rewards(record), strict=True):
+            run = None if key in counted else self._cohort.run_of(key, is_treated, entry)
+            if run:
+                run.add(step, reward, ends)
 
     def _counted(self, units: set[str]) -> set[str]:
         strangers = [key for key in units if key and not self._cohort.is_open(key)]

@@ -40,7 +40,8 @@ def compare(first: Moments, second: Moments, alpha: float) -> Interval | None:
     """The first mean less the second. The chance that it ever misses the truth is `alpha`."""
     if min(first.count, second.count) < 2:
         return None
-    difference, radius = first.mean - second.mean, _radius(first, second, alpha)
+    difference = first.mean - second.mean
+    radius = _radius(first, second, alpha)
     return Interval(difference, difference - radius, difference + radius)
 
 
@@ -48,7 +49,8 @@ def growth_needed(first: Moments, second: Moments, alpha: float, radius: float) 
     """By what factor the counts must grow for the interval to be so narrow, if the spread stays."""
     factor = 1.0
     while _radius(_grown(first, factor), _grown(second, factor), alpha) >= radius:
-        if (factor := factor * 1.05) > _MOST_GROWTH:
+        factor = factor * 1.05
+        if factor > _MOST_GROWTH:
             return None
     return factor
 

@@ -35,7 +35,8 @@ class Tally:
         return cls(number, began_ms, str(began_ms))
 
     def add(self, is_treated: bool, began_ms: int, metrics: Metrics) -> None:
-        side, self.through_ms = self.treated if is_treated else self.control, began_ms
+        side = self.treated if is_treated else self.control
+        self.through_ms = began_ms
         side.units += 1
         for name, value in metrics.items():
             side.metrics.setdefault(name, Moments()).add(value)

@@ -19,7 +19,8 @@ _ON_TIMEOUT: dict[str, Literal["pass", "skip", "rollback"]] = {
     "skip": "skip",
     "rollback": "rollback",
 }
-_CANARY_SIDES, _HOLDBACK_SIDES = ("candidate", "live"), ("served", "base")
+_CANARY_SIDES = ("candidate", "live")
+_HOLDBACK_SIDES = ("served", "base")
 
 
 class Verdict(NamedTuple):
@@ -45,7 +46,8 @@ def judge_canary(tally: Tally, config: CanaryConfig, seconds: float) -> Verdict 
         )
     if seconds >= config.timeout or tally.treated.units + tally.control.units >= MAX_UNITS:
         spent = format_duration(config.timeout) if seconds >= config.timeout else f"{MAX_UNITS} units"
-        action, reason = _ON_TIMEOUT[config.on_timeout], f"it is undecided after {spent}"
+        action = _ON_TIMEOUT[config.on_timeout]
+        reason = f"it is undecided after {spent}"
         if doubt:
             action = "skip" if action == "pass" else action
             reason += f", with the mean of the guard {doubt!r} past its limit"
@@ -59,7 +61,8 @@ def as_finding(verdict: Verdict, tally: Tally, config: CanaryConfig) -> Finding:
 
 def judge_holdback(tally: Tally, config: ReleaseConfig, seconds: float) -> Verdict | None:
     """Any verdict ends the period. The tally covers `seconds` of traffic."""
-    lift, margin = _interval(tally, REWARD, config.canary), config.holdback.margin
+    lift = _interval(tally, REWARD, config.canary)
+    margin = config.holdback.margin
     is_full = tally.control.units >= MAX_HELD_BACK or tally.treated.units >= MAX_UNITS
     if lift and lift.high < -margin:
         return Verdict("worse", "rollback", f"what is served earns less than the base model: {_spell(lift)}")
@@ -85,31 +88,36 @@ def describe_lift(tally: Tally, config: CanaryConfig) -> Json:
 def seconds_to_verdict(tally: Tally, config: CanaryConfig) -> float | None:
     """If traffic, spread and difference stay as they are. None while there is too little to go by."""
     sides = tally.treated[REWARD], tally.control[REWARD]
-    if not (found := compare(*sides, config.alpha)):
+    found = compare(*sides, config.alpha)
+    if not found:
         return None
     distance = max(found.difference + config.margin, -found.difference)  # to the nearer verdict
-    if (growth := growth_needed(*sides, config.alpha, distance)) is None:
+    growth = growth_needed(*sides, config.alpha, distance)
+    if growth is None:
         return None
     growth = max(growth, config.min_units / min(side.count for side in sides))
     return (growth - 1) * max(0, tally.through_ms - tally.began_ms) / 1000
 
 
 def _interval(tally: Tally, metric: str, config: CanaryConfig, tests: int = 1) -> Interval | None:
-    treated, control = tally.treated[metric], tally.control[metric]
+    treated = tally.treated[metric]
+    control = tally.control[metric]
     has_enough = min(treated.count, control.count) >= config.min_units
     return compare(treated, control, config.alpha / tests) if has_enough else None
 
 
 def _guards(tally: Tally, config: CanaryConfig) -> Iterator[tuple[str, GuardConfig, Interval]]:
     for name, guard in config.guards.items():
-        if found := _interval(tally, guard_metric(name), config, len(config.guards)):
+        found = _interval(tally, guard_metric(name), config, len(config.guards))
+        if found:
             yield name, guard, found
 
 
 def _guards_in_doubt(tally: Tally, config: CanaryConfig) -> Iterator[str]:
     """However few units have their metric: a rare reward may lag far behind the main one."""
     for name, guard in config.guards.items():
-        treated, control = tally.treated[guard_metric(name)], tally.control[guard_metric(name)]
+        treated = tally.treated[guard_metric(name)]
+        control = tally.control[guard_metric(name)]
         difference = treated.mean - control.mean
         if treated.count and control.count and _is_past(guard, difference, difference):
             yield name
