@@ -16,9 +16,10 @@ from liveloop_core.config import ControlConfig
 from liveloop_core.log.step_rows import segment_record
 from liveloop_policies.control.hindsight.replay import relabel
 from liveloop_policies.control.sampler import ControlSampler
+from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
-from liveloop_trainer.hindsight import HindsightLearner
+from liveloop_trainer.learner.update import Learner
 
 ENV, LONGEST = "CartPole-v1", 500
 
@@ -62,16 +63,16 @@ class Loop:
         config = ControlConfig(
             kind="control", env=ENV, network="decision_transformer", train=train, **settings
         )
-        self.sampler, self.learner = ControlSampler(config), HindsightLearner(config)
+        self.sampler, self.learner = ControlSampler(config), Learner(make_scorer(config), config.train)
         self.sampler.noise.manual_seed(seed)
         self.noise = np.random.default_rng(seed)
 
     def study(self, slips):
         """Returns the logs' returns."""
         logs = scripted_logs(self.sampler.row_type, slips, self.noise)
-        self.learner.take_in("logs", (relabel(rows, "default") for rows in logs))
-        for _ in range(self.learner.train.offline.updates):
-            self.publish(self.learner.rehearse())
+        self.learner.scorer.recipe.take_in("logs", (relabel(rows, "default") for rows in logs))
+        for _ in range(self.learner.scorer.recipe.train.offline.updates):
+            self.publish(self.learner.update([]))
         return returns(logs)
 
     def publish(self, update):
@@ -91,7 +92,7 @@ class Loop:
     def improve(self, target):
         """One batch of its own traffic. Returns its steps."""
         episodes = []
-        while (steps := sum(returns(episodes))) < self.learner.train.batch_size:
+        while (steps := sum(returns(episodes))) < self.learner.scorer.recipe.train.batch_size:
             episodes += self.serve(8, target)
         self.publish(self.learner.update([Sample(Answer(segment_record(rows)), 1.0) for rows in episodes]))
         return int(steps)

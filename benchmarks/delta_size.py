@@ -12,7 +12,7 @@ import torch
 from liveloop_cli.demos import routing
 from liveloop_core.config import LanguageConfig, TrainConfig
 from liveloop_core.versions.store import Store
-from liveloop_policies.families import make_sampler, make_scorer
+from liveloop_policies.families import make_samplers, make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.checkpoint import COMPONENT
 from liveloop_policies.language.rollout import LanguageRequest
@@ -34,7 +34,8 @@ async def serve(sampler: Any, ticket: routing.Ticket, seed: int) -> Sample:
 
 
 async def collect(config: LanguageConfig, steps: int) -> list[list[Sample]]:
-    sampler, chance = make_sampler(config), random.Random(0)
+    sampler = make_samplers({"policy": config})["policy"]
+    chance = random.Random(0)
     sampler.load(Weights(), [])
     tickets = [routing.random_ticket(chance) for _ in range(steps * BATCH_SIZE)]
     samples = await asyncio.gather(*(serve(sampler, ticket, seed) for seed, ticket in enumerate(tickets)))

@@ -17,7 +17,7 @@ from benchmarks.peers.models import add_model_flags, language_table, model_folde
 from benchmarks.peers.pairs import Figures, Report, parser_for
 from benchmarks.peers.servers import temporary_folder
 from liveloop_core.config import LanguageConfig
-from liveloop_policies.families import make_sampler
+from liveloop_policies.families import make_samplers
 from liveloop_policies.language.checkpoint import COMPONENT
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 
@@ -57,7 +57,7 @@ def main() -> None:
     with temporary_folder() as scratch:
         table = language_table(model_folder(arguments.model, scratch), arguments.engine)
         config = LanguageConfig(**table, cache_tokens=4096, train={"lora_rank": 0})
-        with closing(make_sampler(config)) as sampler:
+        with closing(make_samplers({"policy": config})["policy"]) as sampler:
             tensors = sampler.base_tensors(COMPONENT, sampler.dtype)
             targets = {name: tensor.to(DEVICE, copy=True) for name, tensor in tensors.items()}
             sides = partial(load, sampler, tensors, count(1)), partial(copy, targets, tensors)

@@ -1,9 +1,12 @@
 """From a policy's config to its family's sampler or scorer."""
 
 from collections.abc import Mapping
+from functools import singledispatch
 
-from liveloop_core.config import AnyPolicy, ControlConfig, DiffusionConfig, LanguageConfig
+from liveloop_core.config import AnyPolicy, ControlConfig, DiffusionConfig, LanguageConfig, PolicyConfig
+from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import Scorer, VersionHost
+from liveloop_policies.placement import WHOLE, Placement
 
 # Imports are local, since a server has no need of the training libraries, which take seconds to load.
 
@@ -27,15 +30,28 @@ def make_samplers(configs: Mapping[str, AnyPolicy]) -> dict[str, VersionHost]:
     return {name: samplers[name] for name in configs if name in samplers}
 
 
-def make_sampler(config: AnyPolicy) -> VersionHost:
-    return make_samplers({"": config})[""]
+@singledispatch
+def make_scorer(config: PolicyConfig, store: Store | None = None, placement: Placement = WHOLE) -> Scorer:
+    """All that the trainer knows of a family is the scorer that is registered here for its config's class."""
+    raise TypeError(f"no family trains a {type(config).__name__}")
 
 
-def make_scorer(config: LanguageConfig | ControlConfig) -> Scorer:
-    if isinstance(config, ControlConfig):
-        from liveloop_policies.control.scorer import ControlScorer
-
-        return ControlScorer(config)
+@make_scorer.register
+def _(config: LanguageConfig, store: Store | None = None, placement: Placement = WHOLE) -> Scorer:
     from liveloop_policies.language.scorer import LanguageScorer
 
-    return LanguageScorer(config)
+    return LanguageScorer(config, placement)
+
+
+@make_scorer.register
+def _(config: ControlConfig, store: Store | None = None, placement: Placement = WHOLE) -> Scorer:
+    from liveloop_policies.control.scorer import ControlScorer
+
+    return ControlScorer(config)
+
+
+@make_scorer.register
+def _(config: DiffusionConfig, store: Store, placement: Placement = WHOLE) -> Scorer:
+    from liveloop_policies.diffusion.scorer import DiffusionScorer
+
+    return DiffusionScorer(config, store, placement)

@@ -7,7 +7,7 @@ are tokens, denoising steps or controls.
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import torch
 from torch.nn.functional import pad
@@ -15,6 +15,9 @@ from torch.nn.functional import pad
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_proto.v1.version_pb2 import Base
+
+if TYPE_CHECKING:
+    from liveloop_policies.training.recipe import Recipe
 
 Request_contra = TypeVar("Request_contra", contravariant=True)
 Event_co = TypeVar("Event_co", covariant=True)
@@ -141,7 +144,7 @@ class Sampler(VersionHost, Protocol[Request_contra, Event_co]):
 
 
 class Scorer(Model, Protocol):
-    is_stepwise: bool  # each action is a decision with a reward and a value; otherwise each answer is one
+    recipe: "Recipe"  # makes the batches that it scores
     knows_staleness: bool  # `behaviour_kl` is never NaN; otherwise it is bounded from the log-probabilities
 
     def load(self, weights: Weights) -> None:
@@ -177,10 +180,10 @@ class Scorer(Model, Protocol):
     ) -> tuple[Tensors, list[str]]:
         """The critic to fit to these answers, a new one if `critic` is empty, and its untrained tensors."""
 
-    def appraiser(
+    def value_function(
         self, answers: Sequence[Answer], features: torch.Tensor, with_next: bool = False
     ) -> Callable[[Tensors], torch.Tensor]:
         """From a critic to the value of each decision. `with_next` adds the state after each segment."""
 
     def probes(self) -> list[Record]:
-        """Fixed inputs and actions, free of users' data, whose log-probabilities identify a version."""
+        """Fixed inputs and actions, free of users' data, with log-probabilities that identify the weights."""

@@ -9,11 +9,12 @@ import numpy as np
 
 from liveloop_core.config import parse_config
 from liveloop_core.log.step_rows import segment_record
-from liveloop_policies.families import make_sampler, make_scorer
+from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
 from liveloop_trainer.learner.update import Learner
+from tests.samplers import make_sampler
 
 BOX = {"type": "box", "shape": [3]}
 

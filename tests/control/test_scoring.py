@@ -10,12 +10,13 @@ from liveloop_core.log.step_rows import segment_record
 from liveloop_policies.control.distributions import actions_for
 from liveloop_policies.control.intake import Intake
 from liveloop_policies.control.spaces import Spaces
-from liveloop_policies.families import make_sampler, make_scorer
+from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.learner.rows import Rows
 from tests.control.arena import BOX, Arena, Memory, control_config
+from tests.samplers import make_sampler
 
 TWO = {"type": "discrete", "n": 2}
 
@@ -100,7 +101,7 @@ def test_the_ratio_is_one_and_the_values_are_those_served_across_the_ends_of_epi
     answers = [sample.answer for sample in arena.play() if sample.answer.record.version == 1]
     scorer, critic = arena.learner.scorer, arena.learner.weights.components["critic"].tensors
     with torch.no_grad():
-        scores, values = scorer.score(answers), scorer.appraiser(answers, None, with_next=True)(critic)
+        scores, values = scorer.score(answers), scorer.value_function(answers, None, with_next=True)(critic)
     assert {answer.record.context.step for answer in answers} > {0, 3, 6}
     assert scores.logprobs.tolist() == pytest.approx([p for a in answers for p in a.behaviour], abs=1e-5)
     assert scores.logprobs.std() > 0.01 and scores.behaviour_kl.max() < 1e-6
@@ -139,7 +140,7 @@ def test_segments_of_unlike_lengths_are_scored_and_valued_as_each_is_alone(netwo
     def figures(some):
         rows = Rows(scorer, some)
         scores = rows.forward(rows.all).scores
-        return scores.logprobs, scorer.appraiser(some, scores.features, with_next=True)(critic)
+        return scores.logprobs, scorer.value_function(some, scores.features, with_next=True)(critic)
 
     assert len(scorer.split(answers)) == (1 if network == "mlp" else 2)
     for together, *alone in zip(figures(answers), *(figures([answer]) for answer in answers), strict=True):

@@ -13,7 +13,7 @@ from liveloop_policies.families import make_scorer
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.monitoring.diagnosis import Evidence, diagnose
 from liveloop_trainer.learner.update import Learner
-from liveloop_trainer.loop import Training
+from liveloop_trainer.loop import TrainingLoop
 from liveloop_trainer.steps.batches import StepBatches
 from liveloop_trainer.steps.joiner import StepJoiner
 from tests.control.stepping import control_config
@@ -96,7 +96,7 @@ def test_the_trainer_audits_segments_and_reports_in_steps(server, redis):
     server.status()
     lease, config = Lease(redis, POLICY), server.policy.config
     redis.set(lease.keys.lease, lease.token)
-    training = Training(Learner(make_scorer(config), config.train), server.policy.registry, lease, config)
+    training = TrainingLoop(Learner(make_scorer(config), config.train), server.policy.registry, lease, config)
     training._intake.join_once()
     assert training.step()
     status = server.status()

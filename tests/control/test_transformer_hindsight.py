@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from liveloop_policies.control.hindsight.replay import Replay, relabel
+from liveloop_policies.control.hindsight.replay import ReplayBuffer, relabel
 from liveloop_policies.control.steps import lone_record
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
@@ -21,7 +21,7 @@ def test_windows_hold_the_returns_that_followed_and_the_actions_that_were_execut
     rows = rig.blank(1, 4, target=99)[0]
     rows["reward"], rows["overridden"][2], rows["executed_action"][2] = [0, 1, 2, 3, 4], True, 2
     rows["action_mask"][:, 2] = False
-    replay = Replay(rig.scorer.row_type, 100).adding([relabel(rows, "hard")])
+    replay = ReplayBuffer(rig.scorer.row_type, 100).adding([relabel(rows, "hard")])
     drawn, spans = replay.draw([], 200, CONTEXT, [0]), set()
     for window in drawn:
         found = rig.scorer.rows_of(window)
@@ -36,7 +36,7 @@ def test_windows_hold_the_returns_that_followed_and_the_actions_that_were_execut
 def test_a_full_buffer_keeps_the_best_the_newest_some_poor_ones_and_every_task():
     rig = Rig(tiny())
     episodes = [earning(rig, -50, "rare"), *(earning(rig, total) for total in [*range(200), *[100.5] * 200])]
-    replay = Replay(rig.scorer.row_type, 400).adding(episodes)
+    replay = ReplayBuffer(rig.scorer.row_type, 400).adding(episodes)
     totals = [episode.total for episode in replay.episodes]
     assert replay.steps == 400 and replay.episodes[-1] is episodes[-1]
     assert {-50, *range(190, 200)} <= set(totals) and totals.count(100.5) >= 5
@@ -63,9 +63,11 @@ def test_it_learns_to_return_what_is_asked_for(action):
         )
 
     before, logs = gap(), rig.samples(300, 2, reward)
-    rig.learner.take_in("x", (relabel(rig.scorer.rows_of(sample.answer), "default") for sample in logs))
+    rig.learner.scorer.recipe.take_in(
+        "x", (relabel(rig.scorer.rows_of(sample.answer), "default") for sample in logs)
+    )
     for _ in range(12):
-        rig.publish(rig.learner.rehearse())
+        rig.publish(rig.learner.update([]))
     print(gap())
     # A Gaussian that is fitted to half of one keeps 9% on the other side, so its gap is at most 1.63.
     assert abs(before) < 0.4 and gap() > (1.5 if action is DISCRETE else 1.1)
@@ -91,7 +93,7 @@ def test_a_restored_learner_goes_on_bit_for_bit():
 def test_a_refused_update_leaves_the_weights_and_the_buffer_as_they_were():
     rig = Rig(tiny(train={"reject_kl": 1e-9}))
     update = rig.learner.update(rig.samples())
-    assert update.fates == ["rejected"] * 4 and not rig.learner.replay.episodes
+    assert update.fates == ["rejected"] * 4 and not rig.learner.scorer.recipe.replay.episodes
     assert same(rig.scorer.weights()["actor"].tensors, rig.scorer.base_tensors("actor"))
 
 
@@ -101,7 +103,7 @@ def test_equal_returns_move_nothing_unless_they_are_new():
     def outcome(reward):
         return rig.learner.update(rig.samples(reward=reward)).outcome
 
-    assert outcome(lambda rows: 0) == "no_signal" and not rig.learner.replay.episodes
+    assert outcome(lambda rows: 0) == "no_signal" and not rig.learner.scorer.recipe.replay.episodes
     assert outcome(lambda rows: np.arange(4)) == "published"
     assert [outcome(lambda rows: 1), outcome(lambda rows: 7)] == ["no_signal", "published"]
 
@@ -115,5 +117,7 @@ def test_each_sample_gets_a_fate_of_its_own():
     ]
     update = rig.learner.update(samples)
     assert update.fates == ["invalid", "greedy", "trained", "trained"]
-    assert rig.learner.replay.episodes[-1].total == 7
-    assert update.report["learning_rate"] == pytest.approx(rig.learner.train.learning_rate * 5 / 8)
+    assert rig.learner.scorer.recipe.replay.episodes[-1].total == 7
+    assert update.report["learning_rate"] == pytest.approx(
+        rig.learner.scorer.recipe.train.learning_rate * 5 / 8
+    )

@@ -18,11 +18,14 @@ from liveloop_core.config import load_config, parse_config
 from liveloop_core.errors import ConfigError
 from liveloop_core.formats import encode
 from liveloop_core.redis.keys import Keys
+from liveloop_policies.control.hindsight.logged_episodes import relabelled_episodes
 from liveloop_policies.control.hindsight.minari_episodes import minari_episodes
 from liveloop_policies.control.scorer import ControlScorer
 from liveloop_proto.v1.record_pb2 import RecordBatch
+from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.daemon import run_trainer
-from liveloop_trainer.offline import Offline, logged_episodes
+from liveloop_trainer.sources import OfflineSource
+from liveloop_trainer.steps.logged_episodes import whole_episodes
 from tests.control.arena import BOX
 from tests.control.stepping import SPACES, again, episode, singly
 from tests.control.transformer_rig import Rig, tiny
@@ -98,14 +101,14 @@ def test_offline_training_goes_on_after_a_restart_without_its_source(tmp_path):
         observation=MIXED, train={"offline": {"minari": str(write_dataset(tmp_path)), "updates": 2}}
     )
     rig, restarted = Rig(config), Rig(config)
-    rig.publish(Offline.of(rig.learner, None).update(None))
+    rig.publish(OfflineSource(rig.learner, None).learn(Batch({}), None))
     (tmp_path / "data" / "metadata.json").unlink()
-    offline = Offline.of(restarted.learner, None)
-    assert "no such dataset" in offline.update(None).report["reason"]
+    offline = OfflineSource(restarted.learner, None)
+    assert "no such dataset" in offline.learn(Batch({}), None).report["reason"]
     restarted.learner.restore(rig.learner.weights, rig.learner.optimizer_state())
-    assert offline.is_due
-    assert restarted.publish(offline.update(None)).report["offline"]["updates_done"] == 2
-    assert not offline.is_due
+    assert restarted.scorer.recipe.has_offline_work
+    assert restarted.publish(offline.learn(Batch({}), None)).report["offline"]["updates_done"] == 2
+    assert not restarted.scorer.recipe.has_offline_work
 
 
 def test_logged_episodes_are_whole_and_count_a_retried_step_once(redis):
@@ -120,11 +123,11 @@ def test_logged_episodes_are_whole_and_count_a_retried_step_once(redis):
     for record in singly([*rows, *episode("greedy", 2, deterministic=True)]):
         redis.xadd(Keys("other").records, {"batch": encode(RecordBatch(records=[record]))})
     scorer = ControlScorer(tiny(SPACES["action_space"], SPACES["observation_space"]))
-    found = list(logged_episodes(redis, "other", scorer))
+    found = list(relabelled_episodes(whole_episodes(redis, "other"), scorer))
     assert [(each.task, each.total) for each in found] == [("hard", 6), ("default", 3)]
     assert not found[1].rows["action"].any()
     with pytest.raises(ConfigError, match="its spaces differ: observation"):
-        list(logged_episodes(redis, "other", ControlScorer(tiny())))
+        list(relabelled_episodes(whole_episodes(redis, "other"), ControlScorer(tiny())))
 
 
 def test_from_another_policys_logs_to_its_own_traffic(start_server, redis, store):

@@ -5,10 +5,11 @@ import torch
 
 from liveloop_core.log.step_rows import segment_record
 from liveloop_policies.control.sampler import ControlSampler
+from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
-from liveloop_trainer.hindsight import HindsightLearner
+from liveloop_trainer.learner.update import Learner
 from tests.control.arena import BOX, control_config
 
 DISCRETE, TIGHT = {"type": "discrete", "n": 3}, {"type": "box", "shape": [2], "low": -0.1, "high": 0.1}
@@ -28,7 +29,7 @@ def tiny(action=DISCRETE, observation=BOX, train=None, **table):
 
 class Rig:
     def __init__(self, config):
-        self.sampler, self.learner = ControlSampler(config), HindsightLearner(config)
+        self.sampler, self.learner = ControlSampler(config), Learner(make_scorer(config), config.train)
         self.scorer, self.noise = self.learner.scorer, np.random.default_rng(0)
         self.sampler.noise.manual_seed(0)
         self.sampler.load(Weights(), [])

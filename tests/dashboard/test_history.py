@@ -7,12 +7,13 @@ import pytest
 
 from liveloop_core.log.events import read_events
 from liveloop_core.log.returns import enter_returns
+from liveloop_core.log.updates import UpdateLog
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_trainer.batching.batches import Batch
-from liveloop_trainer.reporting.history import enter_point, mean_with_interval
+from liveloop_trainer.reporting.history import history_point, mean_with_interval
 from tests.core.helpers import POLICY, record
 
 STUDENT = {1: 12.706, 2: 4.303, 4: 2.776, 9: 2.262, 30: 2.042}  # from a printed table
@@ -26,7 +27,8 @@ def lease(redis):
 
 
 def point(lease, samples=(), **report):
-    enter_point(change := Change(), lease, Batch({}, list(samples)), report)
+    log, change = UpdateLog(lease), Change()
+    log.end_update(change, report, history_point(log, Batch({}, list(samples)), report))
     lease.apply(change)
     return read_events(lease.client, lease.keys.history, 1)[0]
 

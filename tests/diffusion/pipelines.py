@@ -17,12 +17,13 @@ from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_policies.diffusion.abilities import Wish
 from liveloop_policies.diffusion.sampler import DiffusionSampler, Run
 from liveloop_policies.diffusion.tensors import spill
+from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.daemon import run_trainer
-from liveloop_trainer.denoising import DenoisingLearner
+from liveloop_trainer.learner.update import Learner
 
 PROMPT = "a red wall"
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8))
@@ -131,7 +132,10 @@ class Rig:
 
     def __init__(self, folder, store, **settings):
         self.config = parse_config({"policies": {"p": table(folder, **settings)}}).policies["p"]
-        self.sampler, self.learner = DiffusionSampler(self.config), DenoisingLearner(self.config, store)
+        self.sampler, self.learner = (
+            DiffusionSampler(self.config),
+            Learner(make_scorer(self.config, store), self.config.train),
+        )
         self.scorer, self.files = self.learner.scorer, ExpiringFiles(store, "p/samples", 3600, 2**30)
 
     def run(self, seed=0, weights=None, explores=True, **wish):

@@ -83,7 +83,7 @@ def _joined(policies, folder):
 class Job:
     def __init__(self, ranks, policies, store):
         self.ranks, self.store, self.config = ranks, store, parse_config({"policies": policies})
-        self.learner = cache(lambda name: sharded_learner(ranks, name, store))
+        self.learner = cache(lambda name: sharded_learner(ranks, name))
 
 
 @contextmanager

@@ -11,13 +11,14 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import pytest
 
+from liveloop_core.log.updates import UpdateLog
+from liveloop_core.redis.lease import Lease
 from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import read_weights
-from liveloop_trainer.journal import unfinished_update
 from liveloop_trainer.learner.update import Learner
-from tests.core.helpers import KEYS, POLICY
+from tests.core.helpers import POLICY
 from tests.distributed.comparing import LIMIT, largest_gap
 from tests.distributed.rig import LOOPBACK, environments
 from tests.ports import reserved_port
@@ -146,7 +147,7 @@ def test_a_rank_killed_in_an_update_ends_the_job_and_three_go_on_from_its_checkp
     train |= {"learning_rate": 1e-5}
     records = loop.send(loop.serving.records(4))
     with started_ranks(command(train), tmp_path) as ranks:
-        wait_on(ranks, lambda: unfinished_update(loop.client, KEYS).shards, "a checkpoint")
+        wait_on(ranks, lambda: UpdateLog(Lease(loop.client, POLICY)).checkpoint().shards, "a checkpoint")
         ranks[1].kill()
         assert ranks[0].wait(60) == 1 and "ranks cannot reach each other" in ranks[0].log()
     assert (loop.registry.release().latest, loop.ledger.books().waiting) == (0, 4)

@@ -12,7 +12,6 @@ from liveloop_core.errors import BadVersion, ConfigError
 from liveloop_core.versions.store import Store
 from liveloop_policies.families import make_scorer
 from liveloop_policies.weights import ComponentWeights, Weights
-from liveloop_trainer.denoising import DenoisingLearner
 from liveloop_trainer.learner.progress import Journal
 from liveloop_trainer.learner.rows import Rows
 from liveloop_trainer.learner.update import Learner
@@ -149,7 +148,7 @@ def test_so_they_do_for_diffusion_with_two_denoisers(job, name):
     if not (folder := Path(policy.model)).exists():
         build("wan2.2", folder)
     samples = Rig(folder, job.store, device="cpu").samples([0, 1, 3])
-    learner, twin = job.learner(name), DenoisingLearner(policy, job.store)
+    learner, twin = job.learner(name), Learner(make_scorer(policy, job.store), policy.train)
     for _ in range(2):
         update, expected = step(learner, samples), step(twin, samples)
     assert update.report["grad_norms"] == pytest.approx(expected.report["grad_norms"], rel=1e-3)

@@ -7,10 +7,10 @@ from contextlib import closing, contextmanager
 import psutil
 import pytest
 
-from liveloop_policies.families import make_sampler
 from liveloop_policies.weights import Weights
 from tests.policies.helpers import finish, language_config
 from tests.processes import is_running
+from tests.samplers import make_sampler
 
 NEEDS_VLLM = [
     pytest.mark.vllm,

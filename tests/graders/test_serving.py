@@ -17,7 +17,7 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_policies.language.chat.call_formats import CallFormat
 from liveloop_policies.language.chat.parser import Layout
-from liveloop_policies.language.rollout import ForwardPass, LanguageRequest
+from liveloop_policies.language.rollout import LanguageRequest, Reading
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_proto.v1.record_pb2 import Context, Record, RecordBatch, TokenSampling
 from liveloop_server.language.generation import generate
@@ -127,7 +127,7 @@ def test_extras_that_made_way_start_again(start_server, redis):
 
 def test_extras_are_read_as_their_original_was(start_server):
     layout = Layout("begun", CallFormat("<call>", "</call>"), frozenset(["look_up"]))
-    reading = ForwardPass(layout, frozenset([1]), frozenset([2]), keeps_stop=True)
+    reading = Reading(layout, frozenset([1]), frozenset([2]), keeps_stop=True)
     work = LanguageRequest([5], TokenSampling(temperature=1), continues_prompt=True, reading=reading)
     request, policy = (
         ChatRequest.check({"model": POLICY, "messages": HELLO}),

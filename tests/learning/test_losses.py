@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from statistics import fmean
 
 import pytest
@@ -30,13 +31,8 @@ def random_answers(seed):
 def inputs_of(answers):
     now, start, behaviour = tensor([action for _, actions in answers for action in actions]).log().T
     lengths = torch.tensor([len(actions) for _, actions in answers])
-    return LossInput(
-        now.clone().requires_grad_(),
-        start,
-        behaviour,
-        lengths,
-        tensor([a for a, actions in answers for _ in actions]),
-    )
+    advantages = tensor([a for a, actions in answers for _ in actions])
+    return LossInput(now.clone().requires_grad_(), start, behaviour, advantages, 0 * now, lengths, CONFIG)
 
 
 def ppo_by_hand(advantage, now, start, behaviour):
@@ -75,11 +71,11 @@ def test_a_loss_equals_its_reference(function, seed):
         *(row for answer in answers for row in BY_HAND[function](*answer)), strict=True
     )
     inputs = inputs_of(answers)
-    loss = function(inputs, CONFIG)
-    loss.terms.sum().backward()
-    assert loss.terms.tolist() == pytest.approx(terms)
+    loss, metrics = function(inputs)
+    loss.sum().backward()
+    assert loss.tolist() == pytest.approx(terms)
     assert inputs.logprobs.grad.tolist() == pytest.approx(slopes)
-    assert loss.clipped.tolist() == list(clipped) and 0 < fmean(clipped) < 1
+    assert metrics["clipped"].tolist() == list(clipped) and 0 < fmean(clipped) < 1
 
 
 @pytest.mark.parametrize("function", [losses.cispo, losses.clipped_surrogate, losses.gspo])
@@ -90,8 +86,10 @@ def test_samples_of_another_policy_give_the_gradient_of_the_expected_reward(func
         tensor([1, -2, 3]),
     )
     logprobs = logits.log_softmax(0)
-    inputs = LossInput(logprobs, logprobs.detach(), behaviour.log(), torch.tensor([1, 1, 1]), rewards)
-    (gradient,) = torch.autograd.grad(behaviour @ function(inputs, CONFIG).terms, logits)
+    inputs = LossInput(
+        logprobs, logprobs.detach(), behaviour.log(), rewards, 0 * rewards, torch.tensor([1, 1, 1]), CONFIG
+    )
+    (gradient,) = torch.autograd.grad(behaviour @ function(inputs).loss, logits)
     (exact,) = torch.autograd.grad(-logits.softmax(0) @ rewards, logits)
     assert gradient.tolist() == pytest.approx(exact.tolist())
 
@@ -100,7 +98,9 @@ def test_the_kl_penalty_pulls_towards_the_base_and_only_low_entropy_earns_the_bo
     inputs = inputs_of([(0, [[0.4, 0.4, 0.4], [0.1, 0.1, 0.2], [0.2, 0.2, 0.2]])])
     entropy = tensor([0.2, 0.9, 0.4]).requires_grad_()
     config = TrainConfig(kl_penalty=0.1, entropy_bonus=0.1, entropy_cap=0.5)
-    losses.regularisers(inputs, entropy, tensor([0.2] * 3).log(), config).sum().backward()
+    losses.regularisers(
+        replace(inputs, entropy=entropy, config=config), tensor([0.2] * 3).log()
+    ).sum().backward()
     assert inputs.logprobs.grad.tolist() == pytest.approx([0.1 * math.log(2), -0.05 * math.log(2), 0])
     assert entropy.grad.tolist() == pytest.approx([-0.1, 0, -0.1])
 
@@ -116,8 +116,8 @@ def test_a_preference_is_a_logistic_loss_that_starts_with_a_supervised_push():
 def test_shapes_that_would_broadcast_are_refused():
     two, one = torch.zeros(2), torch.zeros(1)
     with pytest.raises(ValueError, match="each of 2 actions"):
-        LossInput(two, two, one, torch.tensor([2]), two)
+        LossInput(two, two, one, two, two, torch.tensor([2]), CONFIG)
     with pytest.raises(ValueError, match="each of 2 actions"):
-        LossInput(two, two, two, torch.tensor([2]), one)
+        LossInput(two, two, two, one, two, torch.tensor([2]), CONFIG)
     with pytest.raises(ValueError, match="differ"):
         losses.preference(two, one)

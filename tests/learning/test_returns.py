@@ -8,8 +8,9 @@ import torch
 
 from liveloop_core.config import TrainConfig
 from liveloop_policies.training.samples import Sample
+from liveloop_policies.training.trajectories import Turns
 from liveloop_trainer.algorithms.returns import gae, vtrace
-from liveloop_trainer.learner.advantages import assign_credit
+from liveloop_trainer.learner.advantages import estimate_advantages
 
 
 def random_case(steps, episodes, discount, seed):
@@ -89,6 +90,11 @@ def test_shapes_that_would_broadcast_are_refused():
         vtrace(case[0][:, :1], *case[1:])
     with pytest.raises(ValueError, match="bootstrap"):
         gae(case[3], case[2], case[4], case[5][:1], 1)
+
+
+def assign_credit(samples, *rest):
+    turns = Turns(samples)
+    return estimate_advantages(turns, turns.rewards, *rest)
 
 
 def credit(rows, values=None, ratios=None, **settings):

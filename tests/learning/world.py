@@ -5,7 +5,6 @@ import random
 from statistics import fmean
 
 from liveloop_core.config import TrainConfig
-from liveloop_policies.families import make_sampler
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.option_encoder import Option
 from liveloop_policies.language.rollout import LanguageRequest
@@ -14,6 +13,7 @@ from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Record, TokenSampling
 from liveloop_trainer.learner.update import Learner
 from tests.policies.helpers import END_OF_TURN_ID, generate, language_config, start_scorer
+from tests.samplers import make_sampler
 
 LETTERS = "ABCD"
 

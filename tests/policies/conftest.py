@@ -1,8 +1,8 @@
 import pytest
 
-from liveloop_policies.families import make_sampler
 from liveloop_policies.weights import Weights
 from tests.policies.helpers import language_config
+from tests.samplers import make_sampler
 
 
 @pytest.fixture

@@ -176,10 +176,7 @@ def merged(folder, weights):
 
 def probes_of(scorer, weights):
     scorer.load(weights)
-    probes = scorer.probes()
-    for probe in probes:
-        probe.outputs[0].logprobs.extend(scored(scorer, [probe]))
-    return probes
+    return scorer.probes()
 
 
 def mean_gap(first, second):

@@ -2,30 +2,40 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from liveloop_core.config import TrainConfig
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.language.recipe import LanguageRecipe
 from liveloop_policies.training.samples import Sample
 from liveloop_trainer.algorithms.users import limit_rewards, limit_shares
-from liveloop_trainer.lesson import Material, plan
+from liveloop_trainer.learner.advantages import compute_advantages
+from liveloop_trainer.learner.loss_weights import answer_shares, weigh_loss
+from liveloop_trainer.learner.rows import Rows
 from tests.core.helpers import record
 from tests.learning.world import World, letter_of
 
 
-class Blind:
-    is_stepwise = False
+def planned(samples, config):
+    """The advantages and the loss weights, which need no model."""
+    batch = LanguageRecipe().make_batch(samples, config, 0)
+    rows = Rows(None, batch.answers)
+    shares = answer_shares(batch, rows, None, config)
+    found = compute_advantages(batch, rows, None, shares, torch.zeros_like(shares), config)
+    return SimpleNamespace(
+        advantages=found.advantages, weights=weigh_loss(batch, rows, shares, found, config)
+    )
 
 
-def lesson_of(users, rewards, tasks=None, edited=(), **train):
+def plan_for(users, rewards, tasks=None, edited=(), **train):
     config, samples = TrainConfig(**train), []
     for at, (user, reward, task) in enumerate(zip(users, rewards, tasks or [""] * len(users), strict=True)):
         answer = Answer(record(user=user, task=task))
         samples.append(Sample(answer, reward, at, correction=(answer, answer) if at in edited else None))
-    material = Material(Blind(), samples, config)
-    return plan(material, None, torch.zeros(len(material.rewarded), dtype=torch.float64), config)
+    return planned(samples, config)
 
 
 def slow_shares(weights, parties, share):
@@ -74,8 +84,10 @@ def test_the_rewards_are_those_of_a_slow_reference_and_keep_their_order():
 @pytest.mark.parametrize("user", ["", "developer"])
 def test_a_batch_with_no_user_or_only_one_is_learned_as_without_the_limit(user):
     given = [user] * 8, [0, 1, 0, 1e6, 2, 0, -7, None], ["a"] * 7 + ["b"], {2, 7}
-    limited, free = lesson_of(*given), lesson_of(*given, max_user_share=1)
-    assert torch.equal(limited.mass, free.mass) and torch.equal(limited.advantages, free.advantages)
+    limited, free = plan_for(*given), plan_for(*given, max_user_share=1)
+    assert torch.equal(limited.weights.by_row, free.weights.by_row) and torch.equal(
+        limited.advantages, free.advantages
+    )
 
 
 @pytest.mark.parametrize("others", [1, 2, 8])
@@ -86,16 +98,16 @@ def test_no_trick_gives_a_user_more_than_the_limit(trick, others):
         [at % 2 for at in range(24 + others)],
     )
     tasks = [f"t{at}" if trick == "tasks" and at < 24 else "" for at in range(len(users))]
-    lesson = lesson_of(users, rewards, tasks, range(24) if trick == "edits" else ())
-    mass = lesson.row_mass()
-    assert mass.sum() == pytest.approx(1)
-    assert mass[lesson.material.positions < 24].sum() == pytest.approx(max(0.25, 1 / (others + 1)))
+    weights = plan_for(users, rewards, tasks, range(24) if trick == "edits" else ()).weights
+    is_hostile = torch.tensor([row.position < 24 for row in weights.batch.rows])
+    assert weights.row_totals.sum() == pytest.approx(1)
+    assert weights.row_totals[is_hostile].sum() == pytest.approx(max(0.25, 1 / (others + 1)))
 
 
 @pytest.mark.parametrize("honest", [["a", "b", "c", "d"], ["a"] * 4, [""] * 4], ids=str)
 def test_an_extreme_reward_does_not_drown_the_others(honest):
     given = [*honest, "mallory"], [0, 1, 0, 1, 1e12]
-    limited, free = lesson_of(*given).advantages, lesson_of(*given, max_user_share=1).advantages
+    limited, free = plan_for(*given).advantages, plan_for(*given, max_user_share=1).advantages
     assert free[1] - free[0] < 1e-9 and limited[1] - limited[0] > 1
 
 
@@ -113,8 +125,7 @@ def test_the_limit_leaves_the_order_within_a_users_own_group():
     ]
 
     def advantages(samples, share):
-        material = Material(Blind(), samples, config := TrainConfig(algorithm="grpo", max_user_share=share))
-        return plan(material, None, torch.zeros(len(samples), dtype=torch.float64), config).advantages
+        return planned(samples, TrainConfig(algorithm="grpo", max_user_share=share)).advantages
 
     assert torch.equal(advantages(samples[:7], 0.25), advantages(samples[:7], 1))
     shared = advantages(samples, 0.25)[7:]  # where others are compared with the extreme, it is limited

@@ -6,10 +6,10 @@ import torch
 
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.units import now_ms
-from liveloop_policies.families import make_sampler
 from liveloop_policies.weights import Weights
 from tests.core.helpers import POLICY
 from tests.policies.helpers import generate, language_config, prompt, request
+from tests.samplers import make_sampler
 
 GOOD, BAD = 40, 41
 TWO_WAY = {GOOD: 20.0, BAD: 20.0}  # a bias that leaves a choice of two tokens, so that learning is quick

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from liveloop_core.config import TrainConfig
+from liveloop_core.log.updates import UpdateLog
+from liveloop_core.redis.lease import Lease
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.replicas import Replica, Replicas
 from liveloop_policies import deltas
@@ -90,9 +92,12 @@ def test_an_answer_that_a_swap_cut_through_is_audited_span_by_span(folder, redis
     moved = nudged(learner.scorer.base_tensors(COMPONENT, "float32"), 0)
     learner.restore(Weights(1, {COMPONENT: ComponentWeights(moved)}), {})
     record.outputs[0].logprobs[5:] = scored(learner.scorer, [record])[5:]
-    assert not Auditor(learner, registry).audit([Answer(record)]).passed
+    lease = Lease(redis, POLICY)
+    assert lease.acquire()
+    auditor = Auditor(learner, registry, UpdateLog(lease))
+    assert not auditor.audit([Answer(record)]).passed
     record.outputs[0].spans.add(start=5, version=1)
-    assert Auditor(learner, registry).audit([Answer(record)]).error < 1e-5
+    assert auditor.audit([Answer(record)]).error < 1e-5
 
 
 def test_a_bfloat16_step_at_a_usual_rate_is_a_small_delta():

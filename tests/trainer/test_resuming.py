@@ -4,17 +4,19 @@ import json
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import safetensors
 
 from liveloop_core.config import TrainConfig
+from liveloop_core.log.updates import UpdateLog
 from liveloop_core.redis.lease import Lease
 from liveloop_core.versions.registry import Registry
 from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
-from liveloop_policies.weights import read_tensors, read_weights
+from liveloop_policies.weights import Weights, read_tensors, read_weights
 from liveloop_trainer import journal
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.learner.update import Learner
@@ -76,7 +78,7 @@ def test_a_killed_update_goes_on_where_it_stopped(loop, shared_redis, tmp_path):
     killed = subprocess.run([sys.executable, "-c", KILLED_TRAINER, *arguments], timeout=240)
     assert (killed.returncode, loop.registry.release().latest) == (-signal.SIGKILL, 0)
     loop.client.delete(KEYS.lease)  # it would lapse in ten seconds
-    progress = json.loads(journal.unfinished_update(loop.client, KEYS).progress)
+    progress = json.loads(UpdateLog(Lease(loop.client, POLICY)).checkpoint().progress)
     assert progress["passes_completed"] == 1 and len(progress["remaining"]) == 2
     assert sorted(sum(progress["remaining"], progress["completed"])) == list(range(10))
     loop.send(loop.serving.records(2), [1, 1])  # which would fill the batch, were it formed afresh
@@ -104,7 +106,7 @@ def test_an_update_that_a_fault_interrupts_ends_the_same(
         note_step(stored, event)
         if event["step"] == last_step and faults:
             if damage:
-                loop.store.write(journal.unfinished_update(loop.client, KEYS).tensors.path, b"")
+                loop.store.write(UpdateLog(Lease(loop.client, POLICY)).checkpoint().tensors.path, b"")
             raise faults.pop()
 
     monkeypatch.setattr(journal.StoredJournal, "note_step", note_and_fail)
@@ -118,9 +120,9 @@ def test_an_update_that_a_fault_interrupts_ends_the_same(
 def test_the_fingerprint_is_that_of_checkpoints_which_earlier_releases_stored(redis, store):
     registry, lease = Registry(redis, store, POLICY), Lease(redis, POLICY)
     for settings in ({}, {"gradient_checkpointing": True}):
-        stored = journal.StoredJournal(
-            registry, lease, Batch({}), 0, TrainConfig(algorithm="ppo", **settings)
-        )
+        config = TrainConfig(algorithm="ppo", **settings)
+        learner = SimpleNamespace(weights=Weights(), config=config, checkpointer=None)
+        stored = journal.StoredJournal(registry, UpdateLog(lease), Batch({}), learner)
         assert stored._fingerprint == "937ffdaedaa65837e983afc809f6fc2690911ba0503b0642a08c75927c84591e"
 
 

@@ -1,6 +1,5 @@
 """The trainer process: a thread per policy, which starts again from what is committed after any fault."""
 
-import json
 import logging
 import threading
 from collections.abc import Callable, Mapping
@@ -11,33 +10,27 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from liveloop_core.config import (
-    AnyPolicy,
     Config,
-    ControlConfig,
-    DiffusionConfig,
-    LanguageConfig,
     PolicyConfig,
-    WorkflowConfig,
 )
 from liveloop_core.errors import BadVersion, NotFound
-from liveloop_core.redaction import redact
+from liveloop_core.log.updates import UpdateLog
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import LeaseLost, RedisError
 from liveloop_core.redis.lease import Lease
-from liveloop_core.redis.transaction import Change
-from liveloop_core.units import now_ms
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.store import Store
 from liveloop_core.versions.workflows import workflow_base
 from liveloop_policies.families import make_scorer
 from liveloop_proto.v1.version_pb2 import Base
+from liveloop_trainer.algorithms.user_loss import LossFailure
 from liveloop_trainer.checks.audit import Arrivals
 from liveloop_trainer.distributed.launch import is_distributed
 from liveloop_trainer.graders.consumer import grading
-from liveloop_trainer.hindsight import HindsightLearner
 from liveloop_trainer.learner.update import Learner
-from liveloop_trainer.loop import Training
+from liveloop_trainer.loop import TrainingLoop
 from liveloop_trainer.relay import Relay
+from liveloop_trainer.reporting.reports import describe_obstacle
 
 if TYPE_CHECKING:
     from liveloop_trainer.distributed.ranks import Ranks
@@ -45,17 +38,18 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.5
+_LOSS_RETRY_SECONDS = 30.0  # each try costs a pass through the model
 
 
 @dataclass(frozen=True)
-class _Duty:
+class _Job:
     """What the trainer does for one policy, for as long as it holds the lease."""
 
     registry: Registry
     config: PolicyConfig
     base: Base
     components: list[str]
-    begin: Callable[[Lease], Training | Relay]
+    begin: Callable[[Lease], TrainingLoop | Relay]
 
 
 def run_trainer(
@@ -88,15 +82,15 @@ def _train_all(
     ranks: "Ranks | None",
 ) -> None:
     arrivals = {name: Arrivals() for name in config.policies}
-    duties = {
-        name: _duty(Registry(client, store, name), policy, arrivals, ranks)
+    jobs = {
+        name: _make_job(Registry(client, store, name), policy, arrivals, ranks)
         for name, policy in config.policies.items()
     }
     if ranks:
         ranks.announce_loaded()
     on_loaded()
-    with ThreadPoolExecutor(len(duties), "trainer") as pool:
-        runs = [pool.submit(_keep_training, duty, client, stop) for duty in duties.values()]
+    with ThreadPoolExecutor(len(jobs), "trainer") as pool:
+        runs = [pool.submit(_keep_training, job, client, stop) for job in jobs.values()]
         try:
             wait(runs, return_when=FIRST_EXCEPTION)
         finally:
@@ -105,45 +99,37 @@ def _train_all(
         run.result()
 
 
-def _duty(
-    registry: Registry, config: AnyPolicy, arrivals: Mapping[str, Arrivals], ranks: "Ranks | None"
-) -> _Duty:
+def _make_job(
+    registry: Registry, config: PolicyConfig, arrivals: Mapping[str, Arrivals], ranks: "Ranks | None"
+) -> _Job:
     name = registry.instance
-    if isinstance(config, WorkflowConfig):
+    if config.stage_names:
         relay = partial(Relay, instance=name, config=config, arrivals=arrivals, store=registry.store)
-        return _Duty(registry, config, workflow_base(config), [], relay)
+        return _Job(registry, config, workflow_base(config), [], relay)
     if ranks and name in ranks.parts:
         from liveloop_trainer.distributed.checkpoint import sharded_learner
 
-        learner = sharded_learner(ranks, name, registry.store)
+        learner = sharded_learner(ranks, name)
     else:
-        learner = _make_learner(config, registry.store)
-    training = partial(Training, learner, registry, config=config, arrivals=arrivals[name])
-    return _Duty(registry, config, learner.scorer.base, learner.scorer.components, training)
+        learner = Learner(make_scorer(config, registry.store), config.train)
+    loop = partial(TrainingLoop, learner, registry, config=config, arrivals=arrivals[name])
+    return _Job(registry, config, learner.scorer.base, learner.scorer.components, loop)
 
 
-def _make_learner(config: LanguageConfig | ControlConfig | DiffusionConfig, store: Store) -> Learner:
-    if isinstance(config, DiffusionConfig):
-        from liveloop_trainer.denoising import DenoisingLearner  # diffusers takes seconds to import
-
-        return DenoisingLearner(config, store)
-    if isinstance(config, ControlConfig) and config.train.algorithm == "hindsight":
-        return HindsightLearner(config)
-    return Learner(make_scorer(config), config.train)
-
-
-def _keep_training(duty: _Duty, client: Redis, stop: threading.Event) -> None:
-    registry = duty.registry
-    lease, reported = Lease(client, registry.instance), ""
+def _keep_training(job: _Job, client: Redis, stop: threading.Event) -> None:
+    registry = job.registry
+    lease = Lease(client, registry.instance)
+    reported = ""
     while not stop.is_set():
         obstacle = ""
+        pause = _RETRY_SECONDS
         try:
-            registry.open(duty.base, duty.components)
+            registry.open(job.base, job.components)
             lease.give_up()  # a Redis that was down comes back with the last lease still in it
             lease = Lease(client, registry.instance)
             if lease.acquire():
-                with grading(lease, registry.instance, duty.config.rewards, registry.store):
-                    duty.begin(lease).run(stop)
+                with grading(lease, registry.instance, job.config.rewards, registry.store):
+                    job.begin(lease).run(stop)
             else:
                 obstacle = "another trainer holds its lease"
         except LeaseLost:
@@ -152,27 +138,24 @@ def _keep_training(duty: _Duty, client: Redis, stop: threading.Event) -> None:
             obstacle = f"Redis fails: {error}"
         except OSError as error:
             obstacle = f"the store fails: {error}"
-            _report_failure(lease, obstacle)
+            _report_obstacle(lease, obstacle)
         except NotFound as error:  # Redis lost its data, and the next round restores it from the store
             obstacle = str(error)
         except BadVersion as error:
             obstacle = f"{error}; `liveloop rollback` goes back to an earlier version"
-            _report_failure(lease, obstacle)
+            _report_obstacle(lease, obstacle)
+        except LossFailure as error:
+            obstacle = f"{error}; the batch waits until the trainer is started with a loss that works"
+            pause = _LOSS_RETRY_SECONDS
+            _report_obstacle(lease, obstacle)
         finally:
             lease.give_up()
         if obstacle and obstacle != reported:
             logger.warning("training of %s waits: %s", registry.instance, obstacle)
         reported = obstacle
-        stop.wait(_RETRY_SECONDS)
+        stop.wait(pause)
 
 
-def _report_failure(lease: Lease, reason: str) -> None:
-    report = {
-        "outcome": "failed",
-        "reason": redact(reason),
-        "time_ms": now_ms(),
-        "version": None,
-        "parity_error": None,
-    }
+def _report_obstacle(lease: Lease, reason: str) -> None:
     with suppress(RedisError, LeaseLost):
-        lease.apply(Change(commands=[("HSET", lease.keys.reports, "last_update", json.dumps(report))]))
+        UpdateLog(lease).report_failure(describe_obstacle(reason))

@@ -1,10 +1,11 @@
-"""Between the learner and the registry: loading the head version, and committing the next."""
+"""Between the learner and the registry: loading the head version, and storing and naming the next."""
 
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
+from typing import Any
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.errors import BadVersion
@@ -21,8 +22,8 @@ from liveloop_policies.weights import (
     read_weights,
     write_component,
 )
+from liveloop_proto.v1.record_pb2 import Record
 from liveloop_proto.v1.version_pb2 import Manifest, Release
-from liveloop_trainer.learner.result import UpdateResult
 from liveloop_trainer.learner.update import Learner
 
 logger = logging.getLogger(__name__)
@@ -34,49 +35,34 @@ class Overtaken(Exception):
 
 class Publisher:
     def __init__(self, learner: Learner, registry: Registry, lease: Lease, config: PolicyConfig) -> None:
-        self._learner, self._registry, self._lease, self._config = learner, registry, lease, config
+        self._learner = learner
+        self._registry = registry
+        self._lease = lease
+        self._config = config
         self._replicas = Replicas(lease.client, registry.instance)
-        self._position: tuple[int, int] | None = None  # the head that the learner holds, and the rewinds
+        self._position: tuple[int, int] | None = None  # of the release, when the learner took up its head
+        self._holds_head = False  # not from an update's storing until it is named
 
     def follow_head(self) -> None:
         """Bring the learner to the version that training continues from, unless it is there."""
         release = self._registry.release()
-        if (release.head, release.rewinds) == self._position:
+        if self._holds_head and _position_of(release) == self._position:
             return
         self._head = self._registry.manifest(release.head)
         weights = read_weights(self._registry.store, self._head, self._learner.scorer.base_tensors)
         self._learner.restore(weights, self._optimizer_state(self._head))
-        self._parents, self._position = weights.components, (release.head, release.rewinds)
+        self._parents = weights.components
+        self._position = _position_of(release)
+        self._holds_head = True
         logger.info("training %s from version %d", self._registry.instance, release.head)
 
-    def publish(self, update: UpdateResult, also: Callable[[Change, int], None]) -> int:
-        """Store the learner's state, then name it and all that `also` adds in one atomic commit."""
-        registry, position, self._position = self._registry, self._position, None
-        manifest = self._store(registry.next_number(registry.release()), update)
-
-        def describe(release: Release, change: Change) -> Manifest:
-            if (
-                (release.head, release.rewinds) != position
-                or release.latest >= manifest.version
-                or release.paused
-            ):
-                raise Overtaken
-            also(change, manifest.version)
-            return manifest
-
-        release = publishing.publish(
-            registry, self._replicas, self._config, describe, lease=self._lease.token
-        )
-        self._learner.name_version(manifest.version)
-        self._head, self._position = manifest, (release.head, release.rewinds)
-        trained = self._learner.weights.components
-        self._parents = {
-            name: replace(part, stored=manifest.components[name]) for name, part in trained.items()
-        }
-        return manifest.version
-
-    def _store(self, version: int, update: UpdateResult) -> Manifest:
-        store, instance, learner = self._registry.store, self._registry.instance, self._learner
+    def store(self, report: dict[str, Any], probes: Sequence[Record]) -> Manifest:
+        """Write the learner's weights and optimiser's state, for the version that the report names."""
+        self._holds_head = False
+        store = self._registry.store
+        instance = self._registry.instance
+        learner = self._learner
+        version = report["version"]
         with ThreadPoolExecutor(1, f"{instance}-weights") as pool:  # both mostly wait for the store
             written = {
                 name: pool.submit(write_component, store, instance, version, weights, self._parent(name))
@@ -97,11 +83,31 @@ class Publisher:
             created_ms=now_ms(),
             base=self._head.base,
             components=components,
-            probes=update.probes,
-            report=json.dumps(update.report | {"version": version}),
+            probes=probes,
+            report=json.dumps(report),
             optimizer=optimizer,
             optimizer_shards=shards,
         )
+
+    def try_publish(self, manifest: Manifest, change: Change) -> bool:
+        """Name the stored version, in one write with `change`. Says whether that held. Raises Overtaken."""
+        before = self._registry.read_for(change)
+        if _position_of(before) != self._position or before.latest >= manifest.version or before.paused:
+            raise Overtaken
+        release = publishing.try_publish(
+            self._registry, self._replicas, self._config, manifest, before, change, lease=self._lease.token
+        )
+        if release is None:
+            return False
+        self._learner.name_version(manifest.version)
+        trained = self._learner.weights.components
+        self._parents = {
+            name: replace(part, stored=manifest.components[name]) for name, part in trained.items()
+        }
+        self._head = manifest
+        self._position = _position_of(release)
+        self._holds_head = True
+        return True
 
     def _chain_is_refused(self) -> bool:
         """One damaged delta spoils all that follow it, so the way out is a snapshot."""
@@ -126,3 +132,8 @@ class Publisher:
         except BadVersion as error:
             logger.warning("the optimiser starts afresh from version %d: %s", manifest.version, error)
             return {}
+
+
+def _position_of(release: Release) -> tuple[int, int]:
+    """A rollback to the head itself changes only the count of rewinds."""
+    return release.head, release.rewinds

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Mapping
 from itertools import islice
 
-from liveloop_core.config import WorkflowConfig
+from liveloop_core.config import PolicyConfig
 from liveloop_core.log.handover import StageLogs
 from liveloop_core.log.ledger import TRAINED, Ledger
 from liveloop_core.log.outcomes import INVALID
@@ -36,7 +36,7 @@ class Relay:
         self,
         lease: Lease,
         instance: str,
-        config: WorkflowConfig,
+        config: PolicyConfig,
         arrivals: Mapping[str, Arrivals],
         store: Store | None = None,
     ) -> None:

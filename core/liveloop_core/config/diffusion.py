@@ -152,6 +152,10 @@ class DiffusionConfig(MediaConfig):
     def has_large_versions(self) -> bool:
         return not self.train.lora_rank
 
+    @property
+    def is_shardable(self) -> bool:
+        return True
+
 
 class WorkflowConfig(MediaConfig):
     kind: Literal["workflow"]
@@ -160,6 +164,10 @@ class WorkflowConfig(MediaConfig):
     """Their names. Each after the first starts from the picture that the one before made."""
     frozen: list[str] = Field([], max_length=MAX_STAGES)
     """Stages that take no stochastic steps here, and that this workflow's rewards do not train."""
+
+    @property
+    def stage_names(self) -> list[str]:
+        return self.stages
 
     @property
     def trained_stages(self) -> list[str]:

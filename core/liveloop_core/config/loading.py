@@ -13,7 +13,6 @@ from liveloop_core.config.control import ControlConfig
 from liveloop_core.config.diffusion import DiffusionConfig, WorkflowConfig, hand_down
 from liveloop_core.config.policies import POLICY_NAME, LanguageConfig
 from liveloop_core.config.section import Section
-from liveloop_core.config.transformer import HindsightConfig
 from liveloop_core.errors import ConfigError
 
 MAX_CONFIG_BYTES = 1 << 20
@@ -106,8 +105,9 @@ def _find_paths(config: Config, beside: Path) -> Config:
         if evaluation := policy.release.evaluation:
             release = policy.release.model_copy(update={"evaluation": evaluation.beside(beside)})
             policy = policy.model_copy(update={"release": release})
+        policy = policy.model_copy(update={"train": policy.train.beside(beside)})
         if isinstance(policy, ControlConfig):
-            return _find_dataset(policy, beside)
+            return policy
         functions = {name: function.beside(beside) for name, function in policy.rewards.functions.items()}
         rewards = policy.rewards.model_copy(update={"functions": functions})
         model = {} if isinstance(policy, WorkflowConfig) else {"model": _find_model(policy.model, beside)}
@@ -120,11 +120,3 @@ def _find_model(model: str, beside: Path) -> str:
     # Unlike pathlib, os.path does not raise on an unknown user or an overlong name.
     folder = beside / os.path.expanduser(model)
     return str(folder.resolve()) if os.path.isdir(folder) else model
-
-
-def _find_dataset(policy: ControlConfig, beside: Path) -> ControlConfig:
-    if not (isinstance(train := policy.train, HindsightConfig) and train.offline and train.offline.minari):
-        return policy
-    folder = os.path.abspath(beside / os.path.expanduser(train.offline.minari))
-    offline = train.offline.model_copy(update={"minari": folder})
-    return policy.model_copy(update={"train": train.model_copy(update={"offline": offline})})

@@ -48,6 +48,21 @@ class PolicyConfig(Section):
         return False
 
     @property
+    def is_shardable(self) -> bool:
+        """Whether its model is divided among the ranks of a distributed trainer, or stays on the first."""
+        return False
+
+    @property
+    def stage_names(self) -> list[str]:
+        """The policies that are trained in its place, if it has no weights of its own."""
+        return []
+
+    @property
+    def trained_stages(self) -> list[str]:
+        """Those of them that its rewards train."""
+        return []
+
+    @property
     def segmentation(self) -> Segmentation | None:
         """None for a policy that logs only answers, whose rewards come by id."""
         return None
@@ -129,6 +144,10 @@ class LanguageConfig(PolicyConfig):
     @property
     def has_large_versions(self) -> bool:
         return not self.train.lora_rank
+
+    @property
+    def is_shardable(self) -> bool:
+        return True
 
     @model_validator(mode="after")
     def _check_room_for_extras(self) -> Self:

@@ -1,10 +1,12 @@
 """The `train` table."""
 
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from liveloop_core.config.section import Duration, Section
+from liveloop_core.user_code import require_function_name, resolve_beside
 
 _SEVERAL_STEPS = {"passes": 2, "minibatches": 4}
 _DEFAULTS_BY_ALGORITHM: dict[str, dict[str, Any]] = {
@@ -18,6 +20,9 @@ class UpdateConfig(Section):
     """What every family has, with the defaults for language."""
 
     algorithm: str
+    loss: str | None = Field(None, max_length=4096)
+    """[A loss of your own](losses.md), in place of the algorithm's: `file.py:function`, with a relative file
+    looked for beside the config, or `module:function`."""
     batch_size: int = Field(32, ge=2, le=65536)
     """Rewarded answers per update."""
     max_wait: Duration = 60.0
@@ -88,6 +93,25 @@ class UpdateConfig(Section):
     def is_one_step(self) -> bool:
         return self.passes == self.minibatches == 1
 
+    @field_validator("loss")
+    @classmethod
+    def _names_a_function(cls, loss: str | None) -> str | None:
+        return None if loss is None else require_function_name(loss)
+
+    def beside(self, folder: Path) -> Self:
+        """With relative files looked for in this folder."""
+        return self.model_copy(update={"loss": resolve_beside(self.loss, folder)}) if self.loss else self
+
+    def fingerprint(self) -> str:
+        """The settings that an interrupted update must find unchanged, if it is to go on."""
+        return self.model_dump_json(exclude=self._not_in_fingerprint())
+
+    def _not_in_fingerprint(self) -> set[str]:
+        # A key that a release adds must not change it at its default, or an upgrade would cost an update.
+        later = {"max_user_share", "loss"}
+        at_default = {key for key in later if getattr(self, key) == UpdateConfig.model_fields[key].default}
+        return {"deadline", "checkpoint_interval"} | at_default
+
 
 class TrainConfig(UpdateConfig):
     algorithm: Literal["reinforce", "grpo", "ppo", "vtrace", "cispo", "gspo"] = "reinforce"
@@ -99,6 +123,9 @@ class TrainConfig(UpdateConfig):
     when a GPU's memory runs out."""
     gradient_checkpointing: bool = False
     """Compute a block's activations again for the backward pass, in place of keeping them."""
+
+    def _not_in_fingerprint(self) -> set[str]:
+        return super()._not_in_fingerprint() | {"gradient_checkpointing"}
 
     @model_validator(mode="before")
     @classmethod

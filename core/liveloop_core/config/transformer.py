@@ -1,5 +1,7 @@
 """The tables of a Decision Transformer: its network, and how it is trained."""
 
+import os
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -49,6 +51,11 @@ class OfflineConfig(Section):
     min_episodes: int = Field(1, ge=1)
     """The trainer waits until the source has so many."""
 
+    @property
+    def source(self) -> str:
+        """As messages name it, and a version's stored progress."""
+        return f"the policy {self.policy}" if self.policy else f"the dataset {self.minari}"
+
     @model_validator(mode="after")
     def _check_source(self) -> Self:
         if bool(self.policy) == bool(self.minari):
@@ -80,10 +87,16 @@ class HindsightConfig(ControlTrainConfig):
     offline: OfflineConfig | None = None
     """Episodes to learn from before the policy's own."""
 
+    def beside(self, folder: Path) -> Self:
+        if not (self.offline and self.offline.minari):
+            return self
+        dataset = os.path.abspath(folder / os.path.expanduser(self.offline.minari))
+        return self.model_copy(update={"offline": self.offline.model_copy(update={"minari": dataset})})
+
     @model_validator(mode="after")
     def _check_windows(self) -> Self:
         if self.windows * self.minibatches > MAX_WINDOWS:
             raise ValueError(f"windows times minibatches must be at most {MAX_WINDOWS}")
-        if self.strict_on_policy or self.kl_penalty or self.entropy_bonus:
-            raise ValueError("hindsight takes no strict_on_policy, kl_penalty or entropy_bonus")
+        if self.strict_on_policy or self.kl_penalty or self.entropy_bonus or self.loss:
+            raise ValueError("hindsight takes no strict_on_policy, kl_penalty, entropy_bonus or loss")
         return self

@@ -1,6 +1,6 @@
 """The logs of a workflow's stages, as the workflow writes and reads them."""
 
-from liveloop_core.config import WorkflowConfig
+from liveloop_core.config import PolicyConfig
 from liveloop_core.log.ledger import HANDED, lifetime_ms
 from liveloop_core.log.ready import enqueue
 from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
@@ -11,7 +11,7 @@ from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
 
 
 class StageLogs:
-    def __init__(self, client: Redis, config: WorkflowConfig) -> None:
+    def __init__(self, client: Redis, config: PolicyConfig) -> None:
         self._client = client
         self._config = config
         self._trained = {name: Keys(name) for name in config.trained_stages}
@@ -48,7 +48,7 @@ class StageLogs:
     def release(self, group: ReadyGroup) -> None:
         """The workflow has read the group's fates, so the stages may forget them in due course."""
         pipeline = self._client.pipeline(transaction=False)
-        for name in self._config.stages:
+        for name in self._config.stage_names:
             for choice in group.choices:
                 pipeline.pexpire(Keys(name).inference(choice.inference_id), lifetime_ms(self._config))
         pipeline.execute()

@@ -22,7 +22,8 @@ from liveloop_core.privacy.erasing import (
     erase_rewards,
     reward_targets,
 )
-from liveloop_core.privacy.tombstones import EPISODE, Subject, Tombstones, add_tombstone
+from liveloop_core.privacy.subjects import EPISODE, Subject
+from liveloop_core.privacy.tombstones import Tombstones, add_tombstone
 from liveloop_core.privacy.withdrawal import Withdrawal
 from liveloop_core.redis.connection import Redis, entry_position
 from liveloop_core.redis.keys import RECORDS_GROUP, Keys

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from liveloop_core.errors import BadVersion, NotFound
 from liveloop_core.formats import FORMAT, require_known
 from liveloop_core.log.ids import InferenceId
-from liveloop_core.privacy.tombstones import Subject
+from liveloop_core.privacy.subjects import Subject
 from liveloop_core.versions.registry import Registry
 from liveloop_proto.v1.version_pb2 import Manifest
 

@@ -1,29 +1,18 @@
 """Who has been deleted, and when: what was served to them before that is dropped wherever it turns up."""
 
-import hashlib
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, Self
+from typing import Self
 
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.steps import row_episodes
+from liveloop_core.privacy.subjects import EPISODE, USER, Subject
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record
 
-USER = "user"
-EPISODE = "episode"
 TOMBSTONE_MS = 30 * 86_400_000
-
-
-class Subject(NamedTuple):
-    kind: str
-    name: str
-
-    @property
-    def digest(self) -> str:
-        return hashlib.blake2b(f"{self.kind}:{self.name}".encode(), digest_size=8).hexdigest()
 
 
 def add_tombstone(client: Redis, keys: Keys, subject: Subject, now_ms: int) -> None:

@@ -70,6 +70,11 @@ class Change:
     def add(self, *command: Argument) -> None:
         self.commands.append(command)
 
+    def include(self, other: "Change") -> None:
+        """Its commands are then applied with these, and its expectations bind both."""
+        self.guards += other.guards
+        self.commands += other.commands
+
     def add_many(self, command: str, key: str, arguments: Sequence[Argument]) -> None:
         """For any number of members, or of pairs."""
         for start in range(0, len(arguments), _ARGUMENTS_PER_COMMAND):

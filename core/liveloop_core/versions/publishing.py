@@ -29,32 +29,50 @@ def publish(
     config: PolicyConfig,
     describe: Callable[[Release, Change], Manifest],
     *,
-    lease: str = "",
     is_import: bool = False,
 ) -> Release:
-    """`describe` names the version, whose files are stored already, and may add to the same atomic write."""
-    live = replicas.live()
-    served = [version for replica in live for version in replica.held]
-    known: list[int] = []
-
-    def commit(before: Release, change: Change) -> Release:
+    """Tries until it is done. `describe` names the version each time, given the release before it."""
+    while True:
+        change = Change()
+        before = registry.read_for(change)
         manifest = describe(before, change)
-        registry.add(change, manifest)
-        # An import does not descend from the candidate, so the candidate's rollback must not undo it.
-        settled = releases.skip(before) if is_import else before
-        after = releases.publish(settled, manifest.version, config.own_release)
-        if is_import:
-            ended = f"it ends the trial of version {before.trial.candidate}" if before.trial.number else ""
-            Decision("imported", "admin", manifest.version, ended).enter(
-                change, registry.instance, after.version
-            )
-        if live and all(replica.failed_version == before.version for replica in live):
-            # Never served, so no rollback should land on it, nor should it push out one that was.
-            after.history[:] = [version for version in after.history if version != before.version]
-        known[:] = after.stored
-        return releases.collect(after, config.kept_versions, served)
+        release = try_publish(registry, replicas, config, manifest, before, change, is_import=is_import)
+        if release is not None:
+            return release
 
-    release = registry.decide(commit, lease=lease)
+
+def try_publish(
+    registry: Registry,
+    replicas: Replicas,
+    config: PolicyConfig,
+    manifest: Manifest,
+    before: Release,
+    change: Change,
+    *,
+    lease: str = "",
+    is_import: bool = False,
+) -> Release | None:
+    """Name a version whose files are stored, in one write with `change`. None if an expectation failed.
+
+    `before` is what `Registry.read_for` gave for that change.
+    """
+    live = replicas.live()
+    registry.add(change, manifest)
+    # An import does not descend from the candidate, so the candidate's rollback must not undo it.
+    settled = releases.skip(before) if is_import else before
+    after = releases.publish(settled, manifest.version, config.own_release)
+    if is_import:
+        ended = f"it ends the trial of version {before.trial.candidate}" if before.trial.number else ""
+        Decision("imported", "admin", manifest.version, ended).enter(change, registry.instance, after.version)
+    if live and all(replica.failed_version == before.version for replica in live):
+        # Never served, so no rollback should land on it, nor should it push out one that was.
+        after.history[:] = [version for version in after.history if version != before.version]
+    known = list(after.stored)
+    served = [version for replica in live for version in replica.held]
+    release = releases.collect(after, config.kept_versions, served)
+    if not registry.try_replace(release, change, lease=lease):
+        return None
+
     try:
         _delete_files(registry, registry.manifests_of(known), release, config)
         forget_old_versions(registry, config, release, known)

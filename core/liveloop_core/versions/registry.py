@@ -64,15 +64,25 @@ class Registry:
     def decide(self, decision: Transition, *, lease: str = "") -> Release:
         """Replace the release state atomically, together with whatever the decision adds to the change."""
         while True:
-            before = self._state()
             change = Change()
-            change.expect(self._keys.release, "state", before)
-            after = decision(decode(Release, before), change)
-            change.add("HSET", self._keys.release, "state", encode(after))
-            change.add("PUBLISH", self._keys.release, after.version)
-            if apply(self._client, self._keys, [change], lease=lease)[0]:
-                self.mirror()
+            after = decision(self.read_for(change), change)
+            if self.try_replace(after, change, lease=lease):
                 return after
+
+    def read_for(self, change: Change) -> Release:
+        """The release state, which must still be the same when the change is applied."""
+        state = self._state()
+        change.expect(self._keys.release, "state", state)
+        return decode(Release, state)
+
+    def try_replace(self, release: Release, change: Change, *, lease: str = "") -> bool:
+        """With a change that `read_for` has seen. Says whether its expectations held."""
+        change.add("HSET", self._keys.release, "state", encode(release))
+        change.add("PUBLISH", self._keys.release, release.version)
+        if not apply(self._client, self._keys, [change], lease=lease)[0]:
+            return False
+        self.mirror()
+        return True
 
     def mirror(self) -> None:
         """Copy the release to the store, so that no rollback is undone if Redis loses its data."""

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from liveloop_core.config import WorkflowConfig
+from liveloop_core.config import PolicyConfig
 from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_core.versions import publishing
@@ -17,8 +17,8 @@ class _IsNeedless(Exception):
     pass
 
 
-def workflow_base(config: WorkflowConfig) -> Base:
-    chain = " + ".join(config.stages)
+def workflow_base(config: PolicyConfig) -> Base:
+    chain = " + ".join(config.stage_names)
     return Base(kind="workflow", model=chain, hashes={"stages": hashlib.sha256(chain.encode()).hexdigest()})
 
 
@@ -29,7 +29,7 @@ def stage_versions(manifest: Manifest, stages: Iterable[str]) -> dict[str, int]:
 def compose(
     registry: Registry,
     replicas: Replicas,
-    config: WorkflowConfig,
+    config: PolicyConfig,
     stages: Mapping[str, Registry],
     *,
     unless_pinned: bool = False,

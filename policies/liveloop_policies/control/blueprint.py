@@ -67,6 +67,26 @@ class Blueprint:
     def rows_of(self, answer: Answer) -> Steps:
         return np.frombuffer(answer.record.control.rows, self.row_type)
 
+    def fault(self, answer: Answer) -> str | None:
+        """Why these networks cannot score it, if they cannot."""
+        packed = answer.record.control
+        output = answer.output
+        if list(packed.columns) != self.columns or len(packed.rows) % self.row_type.itemsize:
+            return "its steps were logged for other spaces, or another network"
+        rows = self.rows_of(answer)
+        is_whole = len(rows) == len(output.values) == len(output.rewards) + 1
+        if not is_whole or not 0 < output.delivered == len(output.logprobs) == max(1, len(output.rewards)):
+            return "its steps, rewards and log-probabilities do not match up"
+        floats = (column.name for column in self.columns if "f" in column.dtype)
+        if not all(np.isfinite(rows[name]).all() for name in floats):
+            return "it holds a number that is not finite"
+        for name in ("observation", "critic_observation", "action"):
+            for leaf in getattr(self.spaces, name).leaves:
+                held = rows[name][:, leaf.columns]
+                if leaf.sizes and not ((held >= 0) & (held < leaf.sizes)).all():
+                    return f"its {name} is outside its space"
+        return None
+
     def pad(self, answers: Sequence[Answer]) -> tuple[Columns, torch.Tensor]:
         """Columns shaped (answers, steps + 1, ...), zero where an answer has ended, and each one's length."""
         data = [answer.record.control.rows for answer in answers]

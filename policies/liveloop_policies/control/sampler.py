@@ -16,7 +16,7 @@ from liveloop_core.log.step_rows import Steps
 from liveloop_policies.control.actor import ACTOR, Actor
 from liveloop_policies.control.blueprint import Blueprint
 from liveloop_policies.control.networks import Critic
-from liveloop_policies.control.scorer import find_fault, replay
+from liveloop_policies.control.scorer import replay
 from liveloop_policies.control.steps import as_columns
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.precision import agreement_limit
@@ -76,7 +76,7 @@ class ControlSampler(Blueprint):
     def load(self, weights: Weights, probes: Sequence[Record]) -> None:
         actor, critic = self.networks(weights)
         for answer in map(Answer, probes):
-            if fault := find_fault(answer, self) if answer.record.outputs else "it has no output":
+            if fault := self.fault(answer) if answer.record.outputs else "it has no output":
                 raise BadVersion(f"a probe is malformed: {fault}")
             error = (
                 (replay(actor, *self.pad([answer])).logprobs - torch.tensor(answer.behaviour)).abs().mean()

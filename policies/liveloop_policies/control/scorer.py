@@ -12,10 +12,14 @@ from liveloop_core.log import step_rows
 from liveloop_policies.control import steps
 from liveloop_policies.control.actor import ACTOR, Actor, first_steps, pick
 from liveloop_policies.control.blueprint import Blueprint, tensors_of
+from liveloop_policies.control.hindsight.recipe import HindsightRecipe
 from liveloop_policies.control.intake import STATISTICS
+from liveloop_policies.control.recipe import ControlRecipe
 from liveloop_policies.control.steps import Columns
 from liveloop_policies.critic import CRITIC
 from liveloop_policies.interfaces import Answer, Scores
+from liveloop_policies.training.probes import scored_probes
+from liveloop_policies.training.recipe import Recipe
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Record
 
@@ -41,30 +45,14 @@ def replay(actor: Actor, columns: Columns, lengths: torch.Tensor) -> Replay:
     return Replay(parameters, logprobs, pick(columns["distribution"], places), own_loss)
 
 
-def find_fault(answer: Answer, blueprint: Blueprint) -> str | None:
-    packed, output, spaces = answer.record.control, answer.output, blueprint.spaces
-    if list(packed.columns) != blueprint.columns or len(packed.rows) % blueprint.row_type.itemsize:
-        return "its steps were logged for other spaces, or another network"
-    rows = blueprint.rows_of(answer)
-    is_whole = len(rows) == len(output.values) == len(output.rewards) + 1
-    if not is_whole or not 0 < output.delivered == len(output.logprobs) == max(1, len(output.rewards)):
-        return "its steps, rewards and log-probabilities do not match up"
-    floats = (column.name for column in blueprint.columns if "f" in column.dtype)
-    if not all(np.isfinite(rows[name]).all() for name in floats):
-        return "it holds a number that is not finite"
-    for name in ("observation", "critic_observation", "action"):
-        for leaf in getattr(spaces, name).leaves:
-            if leaf.sizes and not (((held := rows[name][:, leaf.columns]) >= 0) & (held < leaf.sizes)).all():
-                return f"its {name} is outside its space"
-    return None
-
-
 class ControlScorer(Blueprint):
-    is_stepwise = knows_staleness = True
+    knows_staleness = True
 
     def __init__(self, config: ControlConfig) -> None:
         super().__init__(config)
-        self.actor, self._appraiser = self.networks(Weights())
+        self.actor, self._critic_network = self.networks(Weights())
+        is_hindsight = config.train.algorithm == "hindsight"
+        self.recipe: Recipe = HindsightRecipe(config, self) if is_hindsight else ControlRecipe()
 
     def load(self, weights: Weights) -> None:
         self.fill(self.actor, ACTOR, weights)
@@ -74,9 +62,6 @@ class ControlScorer(Blueprint):
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         return dict(self.actor.named_parameters())
-
-    def fault(self, answer: Answer) -> str | None:
-        return find_fault(answer, self)
 
     def split(self, answers: Sequence[Answer]) -> list[list[int]]:
         """Longest first, since a micro-batch is padded to its longest."""
@@ -115,16 +100,16 @@ class ControlScorer(Blueprint):
     def starting_critic(
         self, critic: Tensors, answers: Sequence[Answer], features: torch.Tensor
     ) -> tuple[Tensors, list[str]]:
-        assert self._appraiser
+        assert self._critic_network
         given = Weights(0, {CRITIC: ComponentWeights(critic)} if critic else {})
-        network = self.fill(self._appraiser, CRITIC, given)
+        network = self.fill(self._critic_network, CRITIC, given)
         network.body.intake.observe(self._taken(answers)[network.reads])
         return tensors_of(network), [f"body.intake.{name}" for name in STATISTICS]
 
-    def appraiser(
+    def value_function(
         self, answers: Sequence[Answer], features: torch.Tensor, with_next: bool = False
     ) -> Callable[[Tensors], torch.Tensor]:
-        network = self._appraiser
+        network = self._critic_network
         assert network
         columns, lengths = self.pad(answers)
         counts, observations = lengths + with_next, columns[network.reads]
@@ -135,11 +120,11 @@ class ControlScorer(Blueprint):
             places.append(some.repeat_interleave(counts[some]))
         order = torch.cat(places).argsort(stable=True)
 
-        def appraise(critic: Tensors) -> torch.Tensor:
+        def values_of(critic: Tensors) -> torch.Tensor:
             values = [functional_call(network, critic, part, tie_weights=False) for part in parts]
             return torch.cat(values).index_select(0, order)
 
-        return appraise
+        return values_of
 
     def probes(self) -> list[Record]:
         rows, noise = np.zeros(_PROBE_STEPS + 1, self.row_type), np.random.default_rng(0)
@@ -156,7 +141,7 @@ class ControlScorer(Blueprint):
         rows["action"][:-1] = likeliest.numpy()
         if not self.spaces.choices:
             rows["action"][:-1] += 0.01 * np.minimum(self.spaces.high / 2 - self.spaces.low / 2, 1)
-        return [step_rows.segment_record(rows)]
+        return scored_probes(self, [step_rows.segment_record(rows)])
 
     def _taken(self, answers: Sequence[Answer]) -> Columns:
         rows = b"".join(a.record.control.rows[: a.output.delivered * self.row_type.itemsize] for a in answers)

@@ -12,13 +12,15 @@ from liveloop_core.versions.store import Store
 from liveloop_policies.diffusion.checkpoint import Checkpoint
 from liveloop_policies.diffusion.denoiser import require_denoisers
 from liveloop_policies.diffusion.probes import make_probe, spaced
+from liveloop_policies.diffusion.recipe import DiffusionRecipe
 from liveloop_policies.diffusion.replay import layout, outputs_of
-from liveloop_policies.diffusion.tensors import Evicted, TensorReader, is_whole, tensors_in
+from liveloop_policies.diffusion.tensors import TensorReader, is_whole, tensors_in
 from liveloop_policies.diffusion.trainable import Trainable
 from liveloop_policies.diffusion.transitions import entropy, log_density, mean_after
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.micro_batches import Cost, cut, positions
 from liveloop_policies.placement import WHOLE, Placement
+from liveloop_policies.training.recipe import Recipe
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import DenoisingStep, Record
 
@@ -26,12 +28,14 @@ _OUTLINE = 1024  # elements of a step's mean, from which its movement is estimat
 
 
 class DiffusionScorer:
-    is_stepwise, knows_staleness = False, True
+    knows_staleness = True
 
     def __init__(self, config: DiffusionConfig, store: Store, placement: Placement = WHOLE) -> None:
         self._checkpoint = checkpoint = Checkpoint(config)
         self.base, self.components, self.dtype = checkpoint.base, checkpoint.components, checkpoint.dtype
-        self._config, self._read = config.train, TensorReader(store)
+        self._config = config.train
+        self._read = TensorReader(store)
+        self.recipe: Recipe = DiffusionRecipe(self._read)
         self._trained = {
             name: Trainable(checkpoint, name, config.train, placement) for name in checkpoint.denoisers
         }
@@ -64,17 +68,6 @@ class DiffusionScorer:
         if not math.isfinite(sum(answer.behaviour)):
             return "its log-probabilities are not finite"
         return next(filter(None, map(self._fault_of, steps)), None)
-
-    def is_evicted(self, answer: Answer) -> bool:
-        """Reads its tensors, which are then at hand."""
-        tensors = (tensor for step in answer.output.diffusion.steps for tensor in tensors_in(step))
-        try:
-            for tensor in tensors:
-                if tensor.HasField("blob"):
-                    self._read.fetch(tensor.blob)
-        except Evicted:
-            return True
-        return False
 
     def split(self, answers: Sequence[Answer]) -> list[list[int]]:
         return list(map(positions, cut(self.costs(answers), self.micro_batch_limit)))
@@ -143,7 +136,7 @@ class DiffusionScorer:
     ) -> tuple[Tensors, list[str]]:
         raise TypeError("a diffusion policy has no critic")
 
-    def appraiser(
+    def value_function(
         self, answers: Sequence[Answer], features: torch.Tensor, with_next: bool = False
     ) -> Callable[[Tensors], torch.Tensor]:
         raise TypeError("a diffusion policy has no critic")

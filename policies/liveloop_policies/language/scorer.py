@@ -13,6 +13,7 @@ from liveloop_policies.language import full
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
 from liveloop_policies.language.corrections import Corrections
 from liveloop_policies.language.network import Network, shared_length
+from liveloop_policies.language.recipe import LanguageRecipe
 from liveloop_policies.language.teacher_forcing import (
     continuations,
     find_fault,
@@ -24,14 +25,17 @@ from liveloop_policies.language.teacher_forcing import (
 from liveloop_policies.language.trainable import AllWeights, OneAdapter, recompute_activations
 from liveloop_policies.micro_batches import Cost, cut, positions
 from liveloop_policies.placement import WHOLE, Placement
+from liveloop_policies.training.probes import scored_probes
+from liveloop_policies.training.recipe import Recipe
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Record
 
 
 class LanguageScorer:
-    is_stepwise = knows_staleness = False
+    knows_staleness = False
 
     def __init__(self, config: LanguageConfig, placement: Placement = WHOLE) -> None:
+        self.recipe: Recipe = LanguageRecipe()
         self._checkpoint = checkpoint = Checkpoint(config)
         self.base, self.dtype, self.components = checkpoint.base, checkpoint.dtype, [COMPONENT]
         self._config, self.micro_batch_limit = config.train, config.train.micro_batch_tokens
@@ -96,13 +100,13 @@ class LanguageScorer:
     ) -> tuple[Tensors, list[str]]:
         return critic or new_critic(features.shape[1], self._config.seed), []
 
-    def appraiser(
+    def value_function(
         self, answers: Sequence[Answer], features: torch.Tensor, with_next: bool = False
     ) -> Callable[[Tensors], torch.Tensor]:
         return lambda critic: values(critic, features)
 
     def probes(self) -> list[Record]:
-        return make_probes(self._checkpoint)
+        return scored_probes(self, make_probes(self._checkpoint))
 
     def _new_tokens(self, previous: list[int], inputs: list[list[int]]) -> int:
         shared = sum(starmap(shared_length, pairwise([previous, *inputs]))) if self._network.packed else 0

@@ -2,7 +2,7 @@
 
 from liveloop_core.errors import Unavailable
 from liveloop_core.privacy.deletion import Deletion
-from liveloop_core.privacy.tombstones import EPISODE, USER, Subject
+from liveloop_core.privacy.subjects import EPISODE, USER, Subject
 from liveloop_core.versions.decisions import Decision
 from liveloop_server.admin import Json
 from liveloop_server.policy import Policy

@@ -17,13 +17,16 @@ class Algorithm:
         return self.estimator in ("gae", "vtrace")
 
 
+# `grpo` and `cispo` differ only in the config's defaults: one step on a batch, or several.
+_GROUP_CISPO = Algorithm("group", losses.cispo)
+
 ALGORITHMS = {
     "reinforce": Algorithm("batch", losses.cispo),
-    "grpo": Algorithm("group", losses.cispo),
+    "grpo": _GROUP_CISPO,
+    "cispo": _GROUP_CISPO,
+    "gspo": Algorithm("group", losses.gspo, weighs_answers_alike=True),
     "ppo": Algorithm("gae", losses.clipped_surrogate),
     "vtrace": Algorithm("vtrace", losses.corrected_gradient),
-    "cispo": Algorithm("group", losses.cispo),
-    "gspo": Algorithm("group", losses.gspo, weighs_answers_alike=True),
     "flow_grpo": Algorithm("group", losses.clipped_surrogate),
-    "hindsight": Algorithm("batch", losses.cispo),  # it has only supervised rows, which use neither
+    "hindsight": Algorithm("batch", losses.cispo),  # it has only imitated rows, which use neither
 }

@@ -21,16 +21,17 @@ def equal_task_weights(tasks: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor
     return torch.where(sizes > 0, 1 / (totals[tasks] * totals.count_nonzero()), 0)
 
 
-def scale_tasks(mass: torch.Tensor, tasks: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
-    """From a mass that is equal for every task to one that gives each task the sum of its rows' `shares`."""
+def scale_tasks(weights: torch.Tensor, tasks: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    """From weights that sum alike in every task to ones that give each task the sum of its rows' `shares`."""
     totals = tasks.bincount(shares)
-    return mass * totals.count_nonzero() * totals[tasks]
+    return weights * totals.count_nonzero() * totals[tasks]
 
 
 def task_means(values: torch.Tensor, tasks: torch.Tensor, counted: torch.Tensor) -> dict[int, float]:
     """Each task's sum, over the number of its rows that are counted."""
-    of, weights, flags = (each.numpy(force=True) for each in (tasks, values.double(), counted))
-    means = np.bincount(of, weights) / np.bincount(of, flags).clip(min=1)
+    of = tasks.numpy(force=True)
+    sums = np.bincount(of, values.double().numpy(force=True))
+    means = sums / np.bincount(of, counted.numpy(force=True)).clip(min=1)
     return {task: float(means[task]) for task in np.bincount(of).nonzero()[0].tolist()}
 
 

@@ -14,13 +14,17 @@ def limit_shares(weights: torch.Tensor, parties: torch.Tensor, share: float) -> 
     What those above the limit lose goes to all others in proportion, so the sum stays as it is.
     """
     held = dict(zip(*_totals(weights, parties), strict=True))
-    whole, limit = sum(held.values()), max(share, 1 / max(1, len(held)))
-    factors, room, rest = {}, whole, whole
+    whole = sum(held.values())
+    limit = max(share, 1 / max(1, len(held)))
+    factors = {}
+    room = whole  # the weight that is left for those not yet cut
+    rest = whole  # what they hold
     for party in sorted((party for party in held if party >= 0), key=lambda party: -held[party]):
         if held[party] * room / rest <= limit * whole * (1 + _ROUNDING):
             break
         factors[party] = limit * whole / held[party]
-        room, rest = room - limit * whole, rest - held[party]
+        room -= limit * whole
+        rest -= held[party]
     others = room / rest if factors else 1.0
     return torch.tensor([factors.get(party, others) for party in parties.tolist()], dtype=torch.float64)
 
@@ -32,7 +36,8 @@ def limit_rewards(rewards: torch.Tensor, parties: torch.Tensor) -> torch.Tensor:
     """
     if (parties < 0).all() or (parties == parties[0]).all():
         return rewards
-    low, high = -_ceiling(-rewards, parties), _ceiling(rewards, parties)
+    low = -_ceiling(-rewards, parties)
+    high = _ceiling(rewards, parties)
     if low < high:
         return rewards.clamp(low, high)
     levels, ranks = rewards.unique(return_inverse=True)

@@ -12,7 +12,7 @@ from liveloop_core.log.outcomes import INVALID
 from liveloop_core.log.ready import ChoiceFate, ReadyQueue
 from liveloop_core.privacy.fence import WITHDRAWALS, Guards, wait_at_fence
 from liveloop_core.privacy.lineage import Source
-from liveloop_core.privacy.tombstones import EPISODE, USER, Subject
+from liveloop_core.privacy.subjects import EPISODE, USER, Subject
 from liveloop_core.redis.connection import entry_time_ms, server_time_ms
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
@@ -170,7 +170,7 @@ class Batches:
                 return f"its correction cannot be scored: {fault}"
             logger.warning("the correction of %s is left out: %s", choice.inference_id, fault)
             pair = None
-        is_unchanged = pair and pair[0].output.language == pair[1].output.language
+        is_unchanged = pair and pair[0].output == pair[1].output
         if is_unchanged and self._config.train.correction_loss == "preference":
             pair = None  # its gradient is rounding error, which Adam would scale up to a step
         return Sample(answer, reward, group, choice.episode, choice.turn, choice.unfinished, pair)

@@ -9,6 +9,7 @@ from contextlib import suppress
 import torch
 
 from liveloop_core.errors import BadVersion, NotFound
+from liveloop_core.log.updates import UpdateLog
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.release import require_stored
 from liveloop_policies.interfaces import Answer
@@ -18,6 +19,7 @@ from liveloop_trainer.checks.parity import Parity, measure_parity
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of
 from liveloop_trainer.learner.rows import Rows
 from liveloop_trainer.learner.update import Learner
+from liveloop_trainer.reporting.reports import describe_audit
 
 logger = logging.getLogger(__name__)
 
@@ -37,37 +39,47 @@ class Arrivals(deque[Answer]):
 
 
 class Auditor:
-    def __init__(self, learner: Learner, registry: Registry, arrivals: Arrivals | None = None) -> None:
+    def __init__(
+        self, learner: Learner, registry: Registry, log: UpdateLog, arrivals: Arrivals | None = None
+    ) -> None:
         self.latest: Parity | None = None
-        self._learner, self._registry = learner, registry
         self.arrivals = Arrivals() if arrivals is None else arrivals
-        self._rested_at = 0.0
+        self._learner = learner
+        self._registry = registry
+        self._log = log
+        self._due_at = 0.0
 
-    def audit_arrivals(self) -> Parity | None:
+    @property
+    def has_passed(self) -> bool:
+        return self.latest is not None and self.latest.passed
+
+    def audit_arrivals(self) -> None:
         """Check the newest arrivals, as often as a fixed share of the trainer's time allows."""
         started = time.monotonic()
-        if not self.arrivals or started < self._rested_at:
-            return None
+        if not self.arrivals or started < self._due_at:
+            return
         answers = [self.arrivals.popleft() for _ in range(len(self.arrivals))]
-        parity = self.audit([answer for answer in answers if not fault_of(self._learner.scorer, answer)])
-        self._rested_at = started + (time.monotonic() - started) / _TIME_SHARE
-        return parity
+        self.audit([answer for answer in answers if not fault_of(self._learner.scorer, answer)])
+        self._due_at = started + (time.monotonic() - started) / _TIME_SHARE
 
     def audit(self, answers: Sequence[Answer]) -> Parity | None:
-        """An answer that a swap cut through is scored under each version, for that version's span."""
-        rows, readings = Rows(self._learner.scorer, answers), {}
-        weights = None
+        """And report it. An answer that a swap cut through is scored under each version, for its span."""
+        rows = Rows(self._learner.scorer, answers)
+        passes = {}
+        weights = None  # the version before, from which the next may be a delta
         for version in sorted({version for answer in answers for version in answer.versions}):
             made = torch.tensor([at for at, answer in enumerate(answers) if version in answer.versions])
             try:
                 weights = self._weights(version, weights)
-                readings[version] = self._learner.forward_under(weights, rows, made)
+                passes[version] = self._learner.forward_under(weights, rows, made)
             except (BadVersion, NotFound, *SCORING_ERRORS) as error:
                 logger.warning(
                     "answers of %s@%d are not audited: %s", self._registry.instance, version, error
                 )
-        parity = measure_parity(readings, self._learner.config)
-        self.latest = parity or self.latest
+        parity = measure_parity(passes, self._learner.config)
+        if parity:
+            self.latest = parity
+            self._log.report_audit(describe_audit(parity))
         return parity
 
     def weights_of(self, version: int) -> Weights | None:

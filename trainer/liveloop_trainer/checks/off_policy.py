@@ -14,9 +14,10 @@ from liveloop_core.gates.off_policy import add_samples, samples_weighed
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.recipe import Recipe
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
-from liveloop_proto.v1.record_pb2 import Alternatives, Record
+from liveloop_proto.v1.record_pb2 import Record
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.learner.rows import Rows
@@ -27,18 +28,23 @@ logger = logging.getLogger(__name__)
 _IMPOSSIBLE = -1e30  # the logarithm of what a version scores as NaN
 
 
-class Estimator:
+class OffPolicyEstimator:
     def __init__(self, learner: Learner, lease: Lease, config: PolicyConfig) -> None:
-        self._learner, self._lease, self._config = learner, lease, config.own_release.off_policy
-        self._held: dict[int, Weights | None] = {}
+        self._learner = learner
+        self._lease = lease
+        self._config = config.own_release.off_policy
+        self._held: dict[int, Weights | None] = {}  # for as long as the trial needs them
 
     def weigh(self, batch: Batch, release: Release) -> Change:
-        """Before the batch is trained on. The commands are applied with its commit."""
-        trial, config, keys = release.trial, self._config, self._lease.keys
-        held, self._held = self._held, {}
+        """Before the batch is trained on. The change is applied with its commit."""
+        trial = release.trial
+        config = self._config
+        held = self._held
+        self._held = {}
         if not config or not trial.number or trial.share:
             return Change()
-        if (earlier := samples_weighed(self._lease.client, keys, trial)) >= config.samples:
+        earlier = samples_weighed(self._lease.client, self._lease.keys, trial)
+        if earlier >= config.samples:
             return Change()
         versions = (trial.candidate, release.version)
         self._held = {version: held.get(version) or self._learner.history(version) for version in versions}
@@ -46,13 +52,13 @@ class Estimator:
         if not (candidate and live):
             logger.warning("version %d cannot be weighed against %d: the weights of one are gone", *versions)
             return Change()
-        names, salt = list(batch.groups), str(trial.began_ms)
         try:
-            weighed = weigh_samples(self._learner, batch.samples, candidate, live, names, salt)
-        except RuntimeError as error:  # out of memory, or latents that have left the store
+            salt = str(trial.began_ms)
+            weighed = weigh_samples(self._learner, batch.samples, candidate, live, list(batch.groups), salt)
+        except RuntimeError as error:  # out of memory, or files that have left the store
             logger.warning("a batch is left out of the estimate for version %d: %s", trial.candidate, error)
             return Change()
-        return add_samples(keys, trial, config, earlier, weighed) if weighed else Change()
+        return add_samples(self._lease.keys, trial, config, earlier, weighed) if weighed else Change()
 
 
 def weigh_samples(
@@ -64,10 +70,12 @@ def weigh_samples(
     salt: str = "",
 ) -> list[Weighed]:
     """One for each episode, which is a lone answer or a segment where there are no turns."""
-    if not (samples := [sample for sample in samples if sample.reward is not None]):
+    samples = [sample for sample in samples if sample.reward is not None]
+    if not samples:
         return []
     answers = [sample.answer for sample in samples]
-    (weights, inside), (live_weights, live_inside) = (_read(learner, answers, w) for w in (candidate, live))
+    weights, inside = _log_weights(learner, answers, candidate)
+    live_weights, live_inside = _log_weights(learner, answers, live)
     logs = torch.stack([weights, live_weights, inside, live_inside], 1)
     episodes: dict[tuple[int, int], list[int]] = {}
     owners: dict[int, str] = {}  # by group: all of it goes with the first user or episode that it names
@@ -84,42 +92,34 @@ def weigh_samples(
     ]
 
 
-def _read(learner: Learner, answers: list[Answer], weights: Weights) -> tuple[torch.Tensor, torch.Tensor]:
+def _log_weights(
+    learner: Learner, answers: list[Answer], weights: Weights
+) -> tuple[torch.Tensor, torch.Tensor]:
     """For each answer, the logarithms of its weight and of the probability inside its logged support."""
-    uncut = {at: whole for at, answer in enumerate(answers) if (whole := _without_support(answer))}
-    rows = Rows(learner.scorer, [*answers, *uncut.values()])
-    scored = (
-        learner.forward_under(weights, rows, rows.all).scores.logprobs.double().split(rows.lengths.tolist())
-    )
+    recipe = learner.scorer.recipe
+    untruncated = {at: whole for at, whole in enumerate(map(recipe.untruncated, answers)) if whole}
+    rows = Rows(learner.scorer, [*answers, *untruncated.values()])
+    forward = learner.forward_under(weights, rows, rows.all)
+    scored = forward.scores.logprobs.double().split(rows.lengths.tolist())
     inside = torch.zeros(len(answers), dtype=torch.float64)
-    for at, logprobs in zip(uncut, scored[len(answers) :], strict=True):
+    for at, logprobs in zip(untruncated, scored[len(answers) :], strict=True):
         inside[at] = (logprobs - scored[at]).sum()
-    return torch.stack([_log_weight(answer, scored[at]) for at, answer in enumerate(answers)]), inside
+    return torch.stack([_log_weight(recipe, answer, scored[at]) for at, answer in enumerate(answers)]), inside
 
 
-def _log_weight(answer: Answer, logprobs: torch.Tensor) -> torch.Tensor:
+def _log_weight(recipe: Recipe, answer: Answer, logprobs: torch.Tensor) -> torch.Tensor:
     ratios = logprobs - logprobs.new_tensor(answer.behaviour)
     ratios[list(answer.output.uncredited)] = 0
-    if steps := answer.output.diffusion.steps:  # their log-probabilities are means over the latent
-        ratios *= ratios.new_tensor([math.prod(step.after.shape) for step in steps])
+    dimensions = recipe.action_dimensions(answer)
+    if dimensions:
+        ratios *= ratios.new_tensor(dimensions)
     return ratios.sum()
-
-
-def _without_support(answer: Answer) -> Answer | None:
-    """The same, as if top-k and top-p had cut nothing off. None where they did not."""
-    options, output = len(answer.record.language.options), answer.output
-    if not (output.language.supports or (options and len(output.alternatives[0].ids) < options)):
-        return None
-    whole = Answer(Record(language=answer.record.language, outputs=[output]))
-    whole.output.language.ClearField("supports")
-    if options:
-        whole.output.alternatives[0].CopyFrom(Alternatives(ids=range(options), logprobs=[0] * options))
-    return whole
 
 
 def _return(turns: list[Sample]) -> float:
     """A segment's rewards, or the first turn's, which holds all that followed."""
-    if rewards := turns[0].answer.output.rewards:
+    rewards = turns[0].answer.output.rewards
+    if rewards:
         return math.fsum(rewards)
     first = min(sample.turn for sample in turns)
     return fmean(sample.reward or 0.0 for sample in turns if sample.turn == first)

@@ -37,29 +37,32 @@ class Parity:
         return Refusal(reason, "parity_failed")
 
 
-def measure_parity(readings: Mapping[int, ForwardPass], config: UpdateConfig) -> Parity | None:
-    """From readings of the same answers under some versions. Each counts for the actions that it made."""
+def measure_parity(passes: Mapping[int, ForwardPass], config: UpdateConfig) -> Parity | None:
+    """From passes over the same answers under some versions. Each counts for the actions that it made."""
     gaps, distances, counted, tasks = [], [], [], []
-    for version, reading in readings.items():
-        rows, scores, made = reading.of, reading.scores, _made_by(version, reading)
-        logged = rows.behaviour[rows.actions(reading.rows)]
-        estimate = estimated_kl(logged, scores.logprobs)
+    for version, forward in passes.items():
+        rows = forward.of
+        scores = forward.scores
+        made = _made_by(version, forward)
+        logged = rows.behaviour[rows.actions(forward.rows)]
         gaps.append((scores.logprobs - logged)[made])
+        # The exact KL where the whole distribution was logged, and else an estimate from the sampled action.
+        estimate = estimated_kl(logged, scores.logprobs)
         distances.append(torch.where(scores.behaviour_kl.isnan(), estimate, scores.behaviour_kl)[made])
         counted.append(scores.entropy[made] != 0)
-        tasks.append(reading.tasks[made])
+        tasks.append(forward.tasks[made])
     if not sum(map(len, gaps)):
         return None
     task, kl = worst(task_means(torch.cat(distances), torch.cat(tasks), torch.cat(counted)))
     dtypes = {rows.scorer.dtype, *(answer.record.dtype for answer in rows.answers if answer.was_sampled)}
-    gap, limit = torch.cat(gaps), config.parity_kl or parity_kl_limit(*dtypes)
+    limit = config.parity_kl or parity_kl_limit(*dtypes)
+    gap = torch.cat(gaps)
     return Parity(gap.abs().mean().item(), kl, rows.task_names[task], limit, len(gap))
 
 
-def _made_by(version: int, reading: ForwardPass) -> torch.Tensor:
+def _made_by(version: int, forward: ForwardPass) -> torch.Tensor:
     made = []
-    for at in reading.rows.tolist():
-        answer = reading.of.answers[at]
+    for answer in forward.of.answers_at(forward.rows):
         for maker, span in answer.spans:
             made += [maker == version and answer.was_sampled] * (span.stop - span.start)
     return torch.tensor(made)

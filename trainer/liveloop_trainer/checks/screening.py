@@ -19,8 +19,14 @@ def fault_of(scorer: Scorer, answer: Answer) -> str | None:
 
 def find_culprits(scorer: Scorer, samples: Sequence[Sample]) -> dict[tuple[str, int], str]:
     """Why each fails on its own, by id and index. If all of them fail, the fault is not theirs."""
-    found = [(sample.answer, why) for sample in samples if (why := _failure(scorer, sample))]
-    return {} if len(found) == len(samples) else {(own.record.id, own.index): why for own, why in found}
+    culprits = {}
+    failures = 0
+    for sample in samples:
+        reason = _failure(scorer, sample)
+        if reason:
+            culprits[sample.answer.record.id, sample.answer.index] = reason
+            failures += 1
+    return {} if failures == len(samples) else culprits
 
 
 def _failure(scorer: Scorer, sample: Sample) -> str | None:

@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from liveloop_core.config import DiffusionConfig
 from liveloop_core.errors import ConfigError
 from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import Scorer
@@ -28,19 +27,16 @@ from liveloop_trainer.learner.update import Learner
 _TICKET = "kept by the ranks"
 
 
-def sharded_learner(ranks: Ranks, policy: str, store: Store) -> Learner:
+def sharded_learner(ranks: Ranks, policy: str) -> Learner:
     """Has every rank load its share of the model."""
-    config, scorer = ranks.parts[policy].config, ShardedScorer(ranks, policy)
-    if isinstance(config, DiffusionConfig):
-        from liveloop_trainer.denoising import DenoisingLearner  # diffusers takes seconds to import
-
-        return DenoisingLearner(config, store, scorer, ShardedCheckpointer(scorer))
-    return Learner(scorer, config.train, ShardedCheckpointer(scorer))
+    scorer = ShardedScorer(ranks, policy)
+    return Learner(scorer, ranks.parts[policy].config.train, ShardedCheckpointer(scorer))
 
 
 class ShardedCheckpointer(Checkpointer):
     def __init__(self, scorer: ShardedScorer) -> None:
-        self._scorer, self._numbers = scorer, count()
+        self._scorer = scorer
+        self._numbers = count()
         self._tickets: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
     def optimizer(self, scorer: Scorer, state: Tensors, momentum: float) -> AnyOptimizer:
@@ -61,8 +57,10 @@ class ShardedCheckpointer(Checkpointer):
     def keep(self, method: Callable[..., None], *arguments: Any) -> Tensors:
         """A ticket for the state that `method` makes."""
         self._scorer.call(Part.keep_only, list(self._tickets))
-        self._scorer.call(method, number := next(self._numbers), *arguments)
-        self._tickets[number] = ticket = torch.tensor(number)
+        number = next(self._numbers)
+        self._scorer.call(method, number, *arguments)
+        ticket = torch.tensor(number)
+        self._tickets[number] = ticket
         return {_TICKET: ticket}
 
     def hand_over(self, method: Callable[..., None], state: Tensors, *arguments: Any) -> None:
@@ -78,7 +76,8 @@ class ShardedCheckpointer(Checkpointer):
 
 class _Optimizers:
     def __init__(self, scorer: ShardedScorer, checkpointer: ShardedCheckpointer) -> None:
-        self._scorer, self._checkpointer = scorer, checkpointer
+        self._scorer = scorer
+        self._checkpointer = checkpointer
 
     def state(self) -> Tensors:
         return self._checkpointer.keep(Part.keep_state)

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import cast
 
 import torch
 
-from liveloop_core.config import DiffusionConfig, LanguageConfig
+from liveloop_core.config import PolicyConfig
 from liveloop_core.versions.store import Store
+from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.micro_batches import DivisibleScorer
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
@@ -30,23 +32,17 @@ class Part:
     scorer: DivisibleScorer
     _optimizer: RowsOptimizer
 
-    def __init__(self, config: LanguageConfig | DiffusionConfig, store: Store, link: Link) -> None:
-        self.config, self._store, self._link = config, store, link
+    def __init__(self, config: PolicyConfig, store: Store, link: Link) -> None:
+        self.config = config
+        self._store = store
+        self._link = link
         self._placement = Sharded(link)
         self._outputs: list[torch.Tensor] = []  # of the passes whose backward pass is to come
         self._kept: dict[int, Tensors] = {}
 
     def open(self) -> dict[str, str]:
         """Loads the model, and returns what must be the same on every rank."""
-        # Imports are local, since each family's libraries take seconds to load.
-        if isinstance(self.config, DiffusionConfig):
-            from liveloop_policies.diffusion.scorer import DiffusionScorer
-
-            self.scorer = DiffusionScorer(self.config, self._store, self._placement)
-        else:
-            from liveloop_policies.language.scorer import LanguageScorer
-
-            self.scorer = LanguageScorer(self.config, self._placement)
+        self.scorer = cast(DivisibleScorer, make_scorer(self.config, self._store, self._placement))
         self.settle()
         model = str(sorted(self.scorer.base.hashes.items()))
         return {

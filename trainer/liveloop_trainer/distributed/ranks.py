@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from liveloop_core.config import Config, DiffusionConfig, LanguageConfig
+from liveloop_core.config import Config
 from liveloop_core.errors import BadVersion, ConfigError, UnknownFormat
 from liveloop_core.versions.store import Store
 from liveloop_trainer.distributed.link import Abandoned, Link, RankLost
@@ -35,11 +35,12 @@ class _Reply(NamedTuple):
 
 class Ranks:
     def __init__(self, config: Config, store: Store, stop: threading.Event) -> None:
-        self.link, self._stop = Link(), stop
+        self.link = Link()
+        self._stop = stop
         self.parts = {
             name: Part(policy, store, self.link)
             for name, policy in config.policies.items()
-            if isinstance(policy, LanguageConfig | DiffusionConfig)
+            if policy.is_shardable
         }
         self._turn = threading.Lock()
 

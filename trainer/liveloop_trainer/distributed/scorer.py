@@ -24,15 +24,22 @@ Result = TypeVar("Result")
 
 class ShardedScorer:
     def __init__(self, ranks: Ranks, policy: str) -> None:
-        self._ranks, self._policy, self.rank_count = ranks, policy, ranks.link.ranks
+        self._ranks = ranks
+        self._policy = policy
+        self.rank_count = ranks.link.ranks
         first, *others = self.call(Part.open)
         for rank, facts in enumerate(others, 1):
-            if differing := [name for name in first if facts[name] != first[name]]:
+            differing = [name for name in first if facts[name] != first[name]]
+            if differing:
                 raise ConfigError(f"for {policy}, rank {rank} has another {differing[0]} than rank 0")
-        self._own = own = ranks.parts[policy].scorer
-        self._is_full = not ranks.parts[policy].config.train.lora_rank
-        self.base, self.components, self.dtype = own.base, own.components, own.dtype
-        self.is_stepwise, self.knows_staleness = own.is_stepwise, own.knows_staleness
+        own = ranks.parts[policy].scorer
+        self._own = own
+        self._is_full = ranks.parts[policy].config.has_large_versions
+        self.base = own.base
+        self.components = own.components
+        self.dtype = own.dtype
+        self.recipe = own.recipe
+        self.knows_staleness = own.knows_staleness
         self.micro_batch_limit = own.micro_batch_limit
         self._leaves: list[list[torch.Tensor]] = []  # by rank: what the last loss was formed from
 
@@ -99,13 +106,8 @@ class ShardedScorer:
     def fault(self, answer: Answer) -> str | None:
         return self._own.fault(answer)
 
-    def is_evicted(self, answer: Answer) -> bool:
-        """For a diffusion policy."""
-        own: Any = self._own
-        return bool(own.is_evicted(answer))
-
     def observe(self, answers: Sequence[Answer]) -> bool:
-        return False  # only control policies normalise their inputs
+        return False  # no shardable model normalises its inputs
 
     def corrected(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
         return self._own.corrected(answer, correction)
@@ -115,10 +117,10 @@ class ShardedScorer:
     ) -> tuple[Tensors, list[str]]:
         return self._own.starting_critic(critic, answers, features)
 
-    def appraiser(
+    def value_function(
         self, answers: Sequence[Answer], features: torch.Tensor, with_next: bool = False
     ) -> Callable[[Tensors], torch.Tensor]:
-        return self._own.appraiser(answers, features, with_next)
+        return self._own.value_function(answers, features, with_next)
 
 
 def _hand(batches: Round, rank: int) -> list[int]:

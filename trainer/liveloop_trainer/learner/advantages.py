@@ -1,94 +1,155 @@
-"""From a batch's rewards to each answer's advantage, and the critic's target for it."""
+"""From a batch's rewards to each decision's advantage, and the critic's target for it."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import torch
 
 from liveloop_core.config import UpdateConfig
-from liveloop_policies.training.samples import Sample
+from liveloop_policies.training.batch import TrainBatch
+from liveloop_policies.training.trajectories import Trajectories
 from liveloop_trainer.algorithms import ALGORITHMS
-from liveloop_trainer.algorithms.advantages import group_relative, standardise
+from liveloop_trainer.algorithms.baselines import group_relative, standardise
+from liveloop_trainer.algorithms.ragged import answer_sums
 from liveloop_trainer.algorithms.returns import gae, vtrace
+from liveloop_trainer.algorithms.users import limit_rewards, limit_shares
+from liveloop_trainer.learner.rows import ForwardPass, Rows
 
 
-class Credit(NamedTuple):
+@dataclass(frozen=True)
+class Estimates:
     """Per decision."""
 
     advantages: torch.Tensor
-    targets: torch.Tensor
+    targets: torch.Tensor  # for the critic
     values: torch.Tensor
 
 
-class Turns:
-    """A batch as time-major tensors. The choices of one turn share a cell, which holds their mean."""
+@dataclass(frozen=True)
+class Advantages(Estimates):
+    per_action: torch.Tensor  # each action has its decision's advantage
 
-    def __init__(self, samples: Sequence[Sample]) -> None:
-        turns: dict[tuple[int, int], set[int]] = {}
-        for sample in samples:
-            turns.setdefault((sample.group, sample.episode), set()).add(sample.turn)
-        cells = {
-            (*episode, turn): (step, column)
-            for column, (episode, its_turns) in enumerate(turns.items())
-            for step, turn in enumerate(sorted(its_turns))
-        }
-        self.steps, self.episodes = torch.tensor([cells[s.group, s.episode, s.turn] for s in samples]).T
-        blank = torch.zeros(max(map(len, turns.values())), len(turns), dtype=torch.float64)
-        self._choices = blank.index_put((self.steps, self.episodes), blank.new_ones(()), accumulate=True)
-        self.goes_on = _following(self._choices) > 0
-
-    def lay_out(self, per_sample: torch.Tensor) -> torch.Tensor:
-        place = (self.steps, self.episodes)
-        sums = torch.zeros_like(self._choices).index_put(place, per_sample.double(), accumulate=True)
-        return sums / self._choices.clamp(min=1)
-
-    def pick(self, table: torch.Tensor) -> torch.Tensor:
-        return table[self.steps, self.episodes]
+    @property
+    def has_value_errors(self) -> bool:
+        return bool((self.targets != self.values).any())
 
 
-def assign_credit(
-    samples: Sequence[Sample],
+def compute_advantages(
+    batch: TrainBatch,
+    rows: Rows,
+    old: ForwardPass | None,
+    shares: torch.Tensor,
+    values: torch.Tensor,
+    config: UpdateConfig,
+) -> Advantages:
+    """`shares` are the rewarded rows' parts of the baseline, and `values` are the critic's."""
+    trajectories = batch.trajectories
+    if not trajectories:
+        return Advantages(*torch.zeros(4, 0, dtype=torch.float64))
+    action_counts = trajectories.action_counts(rows.lengths[batch.rewarded_rows])
+    actions = slice(int(action_counts.sum()))
+    credited = rows.credited[actions]
+
+    # A row's share is divided among its decisions, less those that the policy did not take by chance.
+    is_credited = answer_sums(credited.double(), action_counts).sign()
+    each = shares / answer_sums(is_credited, trajectories.decisions).clamp(min=1)
+    weights = each.repeat_interleave(trajectories.decisions) * is_credited
+
+    # V-trace needs the log of each decision's probability now over that in the log.
+    gaps = (old.scores.logprobs - rows.behaviour)[actions] if old else torch.zeros(len(credited))
+    log_ratios = answer_sums(gaps * credited, action_counts)
+
+    found = _with_users_limited(
+        trajectories, batch.parties[batch.rewarded_rows], weights, values, log_ratios, config
+    )
+    return Advantages(
+        found.advantages, found.targets, found.values, found.advantages.repeat_interleave(action_counts)
+    )
+
+
+def _with_users_limited(
+    trajectories: Trajectories,
+    parties: torch.Tensor,
     weights: torch.Tensor,
     values: torch.Tensor,
     log_ratios: torch.Tensor,
     config: UpdateConfig,
-) -> Credit:
-    """Per sample: its weight in the loss, its value, and the log of its probability over its behaviour's."""
+) -> Estimates:
+    """No user may pull the baseline further than train.max_user_share, by many rewards or by a huge one."""
+    raters = trajectories.raters(parties)
+
+    def estimate_from(rewards: torch.Tensor, weights: torch.Tensor) -> Estimates:
+        return estimate_advantages(trajectories, rewards, weights, values, log_ratios, config)
+
+    if config.max_user_share == 1 or (raters < 0).all():
+        return estimate_from(trajectories.rewards, weights)
+    limited_weights = weights * limit_shares(weights, raters, config.max_user_share)
+    limited = estimate_from(limit_rewards(trajectories.rewards, raters), limited_weights)
+    if ALGORITHMS[config.algorithm].estimator != "group":
+        return limited
+    # A group is standardised by itself, so within one user's a limit could only wipe out their preferences.
+    as_sent = estimate_from(trajectories.rewards, limited_weights).advantages
+    return replace(limited, advantages=as_sent.where(_in_own_group(trajectories, raters), limited.advantages))
+
+
+def estimate_advantages(
+    trajectories: Trajectories,
+    rewards: torch.Tensor,
+    weights: torch.Tensor,
+    values: torch.Tensor,
+    log_ratios: torch.Tensor,
+    config: UpdateConfig,
+) -> Estimates:
+    """By the algorithm's estimator, and standardised under `weights`. All but `values` is per decision."""
     estimator = ALGORITHMS[config.algorithm].estimator
-    returns = torch.tensor([sample.reward for sample in samples], dtype=torch.float64)
-    turns = Turns(samples)
-    means, states = turns.lay_out(returns), turns.lay_out(values)
-    beyond_turn = returns - turns.pick(means)
-    discounts, nothing = config.discount * turns.goes_on.double(), torch.zeros_like(means[0])
-    # Differences of returns, so that the reward of a turn that cannot be trained on goes to the one before.
-    rewards = means - _following(means)
-    if config.discount < 1:  # without one, a value that feeds on itself would grow for ever
-        # Nobody sees the state after the last turn, so that turn's own value stands in for it.
-        is_cut = turns.lay_out(torch.tensor([sample.unfinished for sample in samples])) * ~turns.goes_on
-        rewards = rewards + config.discount * is_cut * states
+    pick = trajectories.pick
+    own_values = trajectories.decision_values(values)
+    value_table = trajectories.lay_out(own_values)
+    reward_table, residuals = trajectories.step_rewards(rewards, values, config.discount)
+    discounts = config.discount * trajectories.goes_on.double()
+    no_bootstrap = torch.zeros_like(value_table[0])  # the rewards hold it already
+
     if estimator == "vtrace":
-        caps = {
-            "max_value_weight": config.max_value_weight,
-            "max_policy_weight": config.max_importance_weight,
-        }
-        ratios = turns.lay_out(log_ratios)
-        trace = vtrace(torch.zeros_like(ratios), ratios, discounts, rewards, states, nothing, **caps)
-        own_weights = log_ratios.double().exp().clamp(max=config.max_importance_weight)
-        errors = standardise(turns.pick(trace.errors) + beyond_turn, weights * own_weights)
-        advantages, targets = own_weights * errors, turns.pick(trace.targets) + beyond_turn
+        ratio_table = trajectories.lay_out(log_ratios)
+        trace = vtrace(
+            torch.zeros_like(ratio_table),
+            ratio_table,
+            discounts,
+            reward_table,
+            value_table,
+            no_bootstrap,
+            max_value_weight=config.max_value_weight,
+            max_policy_weight=config.max_importance_weight,
+        )
+        # Each decision's own, where the table has the mean of a turn's choices.
+        importance = log_ratios.double().exp().clamp(max=config.max_importance_weight)
+        advantages = importance * standardise(pick(trace.errors) + residuals, weights * importance)
+        targets = pick(trace.targets) + residuals
     elif estimator == "gae":
-        estimate = gae(rewards, discounts, states, nothing, config.gae_lambda)
-        advantages = standardise(turns.pick(estimate.advantages) + beyond_turn, weights)
-        targets = turns.pick(estimate.targets) + beyond_turn
+        estimate = gae(reward_table, discounts, value_table, no_bootstrap, config.gae_lambda)
+        advantages = standardise(pick(estimate.advantages) + residuals, weights)
+        targets = pick(estimate.targets) + residuals
     else:
-        discounted = gae(rewards, discounts, states, nothing, 1).targets
-        advantages = standardise(targets := turns.pick(discounted) + beyond_turn, weights)
+        returns = gae(reward_table, discounts, value_table, no_bootstrap, 1).targets  # plain discounted sums
+        targets = pick(returns) + residuals
+        advantages = standardise(targets, weights)
         if estimator == "group":
-            groups, episodes = [sample.group for sample in samples], [sample.episode for sample in samples]
-            advantages = group_relative(advantages, discounted[0, turns.episodes], groups, episodes)
+            whole_returns = returns[0, trajectories.columns]
+            advantages = group_relative(advantages, whole_returns, trajectories.groups, trajectories.episodes)
+
     # Equal rewards are no signal, though a critic's errors or a discount would make them look like one.
-    return Credit(advantages * (weights > 0) * standardise(returns).any(), targets, values)
+    return Estimates(advantages * (weights > 0) * trajectories.has_signal(rewards), targets, own_values)
 
 
-def _following(table: torch.Tensor) -> torch.Tensor:
-    return torch.cat([table[1:], torch.zeros_like(table[:1])])
+def _in_own_group(trajectories: Trajectories, raters: torch.Tensor) -> torch.Tensor:
+    """Whether each decision is compared with other episodes, and only with those of its own user."""
+    users = defaultdict[int, set[int]](set)
+    episodes = defaultdict[int, set[int]](set)
+    for group, episode, rater in zip(
+        trajectories.groups, trajectories.episodes, raters.tolist(), strict=True
+    ):
+        users[group].add(rater)
+        episodes[group].add(episode)
+    return torch.tensor(
+        [len(users[group]) == 1 and len(episodes[group]) > 1 for group in trajectories.groups]
+    )

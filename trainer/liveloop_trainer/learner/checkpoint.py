@@ -11,7 +11,7 @@ from liveloop_trainer.learner.shards import read_shards
 
 
 class Checkpointer:
-    """This one has everything in its own process."""
+    """This one has everything in its own process. `distributed` has one whose state stays on the ranks."""
 
     def optimizer(self, scorer: Scorer, state: Tensors, momentum: float) -> AnyOptimizer:
         return Optimizer(scorer.parameters(), state, momentum)

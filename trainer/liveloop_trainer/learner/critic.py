@@ -27,21 +27,21 @@ class Critic:
 
 @dataclass(frozen=True)
 class Examples:
-    appraise: Callable[[Tensors], torch.Tensor]  # from a critic to their values
+    values: Callable[[Tensors], torch.Tensor]  # from a critic to their values
     targets: torch.Tensor
     tasks: torch.Tensor
 
     @cached_property
-    def mass(self) -> torch.Tensor:
+    def loss_weights(self) -> torch.Tensor:
         return equal_task_weights(self.tasks, torch.ones_like(self.tasks))
 
     def errors(self, critic: Tensors) -> torch.Tensor:
-        return self.appraise(critic) - self.targets
+        return self.values(critic) - self.targets
 
     def loss(self, critic: Tensors) -> torch.Tensor:
         """Huber's, in units of the targets' spread, with every task counting alike."""
         errors = self.errors(critic) / critic["scale"]
-        return self.mass @ huber_loss(errors, torch.zeros_like(errors), reduction="none")
+        return self.loss_weights @ huber_loss(errors, torch.zeros_like(errors), reduction="none")
 
 
 def held_out(episodes: Sequence[Hashable], tasks: Sequence[int], every: int) -> torch.Tensor:
@@ -59,7 +59,8 @@ def fit_critic(
     critic: Critic, seen: Examples, unseen: Examples, config: UpdateConfig, untrained: Sequence[str] = ()
 ) -> tuple[Critic, dict[str, Any]]:
     """Raises FloatingPointError if it meets a number that is not finite."""
-    tensors, fixed = _in_units_of(seen, critic.tensors), {*_UNITS, *untrained}
+    tensors = _in_units_of(seen, critic.tensors)
+    fixed = {*_UNITS, *untrained}
     trained = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items() if name not in fixed}
     optimizer = Optimizer(trained, critic.optimizer_state, config.momentum)
     tensors |= trained
@@ -82,7 +83,8 @@ def fit_critic(
         if epoch < config.critic_epochs:
             optimizer.accumulate(loss)
             optimizer.step(config.critic_learning_rate, config.max_grad_norm)
-    errors, spread = unseen.errors(critic.tensors), unseen.targets.var(correction=0)
+    errors = unseen.errors(critic.tensors)
+    spread = unseen.targets.var(correction=0)
     return critic, {
         "outcome": "fitted",
         "history": history,

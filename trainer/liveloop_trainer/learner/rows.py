@@ -1,4 +1,4 @@
-"""The answers that an update scores, and readings of them under some weights."""
+"""The answers that an update scores, and forward passes over them. `which` always indexes those rows."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,8 @@ from liveloop_trainer.learner.memory import within_memory
 
 class Rows:
     def __init__(self, scorer: Scorer, answers: Sequence[Answer]) -> None:
-        self.scorer, self.answers = scorer, answers
+        self.scorer = scorer
+        self.answers = answers
         self.lengths = torch.tensor([answer.output.delivered for answer in answers])
         self.behaviour = torch.tensor([logprob for answer in answers for logprob in answer.behaviour])
         numbers: dict[str, int] = {}
@@ -22,42 +23,61 @@ class Rows:
         self.task_names = list(numbers)
         self.all = torch.arange(len(answers))
 
-    def actions(self, rows: torch.Tensor) -> torch.Tensor:
-        return actions_of(rows, self.lengths)
+    @cached_property
+    def credited(self) -> torch.Tensor:
+        """Per action: whether it was sampled and carried out, and so answers for the reward."""
+        credited = torch.ones(len(self.behaviour), dtype=torch.bool)
+        start = 0
+        for answer in self.answers:
+            if answer.output.uncredited:
+                credited[[start + at for at in answer.output.uncredited]] = False
+            start += answer.output.delivered
+        return credited
 
-    def answers_at(self, rows: torch.Tensor) -> list[Answer]:
-        return [self.answers[at] for at in rows.tolist()]
+    def actions(self, which: torch.Tensor) -> torch.Tensor:
+        return actions_of(which, self.lengths)
 
-    def micro_batches(self, rows: torch.Tensor) -> Iterator[torch.Tensor]:
-        for positions in self.scorer.split(self.answers_at(rows)):
-            yield rows[positions]
+    def answers_at(self, which: torch.Tensor) -> list[Answer]:
+        return [self.answers[at] for at in which.tolist()]
 
-    def score(self, rows: torch.Tensor, start: Scores | None = None, base: bool = False) -> Scores:
-        """One micro-batch. `start` holds all rows, and is what movement is measured from."""
-        since = None if start is None else start.outline[self.actions(rows)]
-        return self.scorer.score(self.answers_at(rows), base=base, since=since)
+    def micro_batches(self, which: torch.Tensor) -> Iterator[torch.Tensor]:
+        for positions in self.scorer.split(self.answers_at(which)):
+            yield which[positions]
+
+    def score(self, which: torch.Tensor, old: Scores | None = None, base: bool = False) -> Scores:
+        """One micro-batch. `old` holds all rows, and is what movement is measured from."""
+        since = None if old is None else old.outline[self.actions(which)]
+        return self.scorer.score(self.answers_at(which), base=base, since=since)
 
     @torch.no_grad()
-    def forward(self, rows: torch.Tensor, start: Scores | None = None) -> "ForwardPass":
+    def forward(self, which: torch.Tensor, old: Scores | None = None) -> "ForwardPass":
         def attempt() -> ForwardPass:
-            return self.collect([(part, self.score(part, start)) for part in self.micro_batches(rows)])
+            return self.collect([(some, self.score(some, old)) for some in self.micro_batches(which)])
 
-        return within_memory(self.scorer, self.answers_at(rows), attempt)
+        return within_memory(self.scorer, self.answers_at(which), attempt)
 
     @torch.no_grad()
     def collect(self, parts: Sequence[tuple[torch.Tensor, Scores]]) -> "ForwardPass":
-        """Micro-batches as one reading on the CPU, with its rows in rising order."""
-        scored, scores = torch.cat([rows for rows, _ in parts]), Scores.join([scores for _, scores in parts])
+        """Micro-batches as one pass on the CPU, with its rows in rising order."""
+        scored = torch.cat([which for which, _ in parts])
+        scores = Scores.join([scores for _, scores in parts])
         rows, order = scored.sort()
         actions = actions_of(order, self.lengths[scored])
-        per_action = (scores.logprobs, scores.entropy, scores.outline, scores.moved, scores.behaviour_kl)
-        logprobs, entropy, outline, moved, behaviour_kl = (values.cpu()[actions] for values in per_action)
-        features = scores.features.float().cpu()[order]
-        return ForwardPass(self, rows, Scores(logprobs, entropy, outline, moved, behaviour_kl, features))
+        in_order = Scores(
+            logprobs=scores.logprobs.cpu()[actions],
+            entropy=scores.entropy.cpu()[actions],
+            outline=scores.outline.cpu()[actions],
+            moved=scores.moved.cpu()[actions],
+            behaviour_kl=scores.behaviour_kl.cpu()[actions],
+            features=scores.features.float().cpu()[order],
+        )
+        return ForwardPass(self, rows, in_order)
 
 
 @dataclass(frozen=True)
 class ForwardPass:
+    """The scores of some rows under some weights, with no gradient."""
+
     of: Rows
     rows: torch.Tensor
     scores: Scores

@@ -1,195 +1,234 @@
-"""Rewarded answers in, weights out. Nothing here knows of Redis, the store or a model family."""
+"""The learner, and one update from top to bottom: screen, advantages, loss, steps, audit, result."""
 
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
-from statistics import fmean
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.critic import CRITIC
-from liveloop_policies.interfaces import Answer, Scorer
+from liveloop_policies.interfaces import Scorer
+from liveloop_policies.training.batch import TrainBatch
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
-from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.algorithms import ALGORITHMS
-from liveloop_trainer.algorithms.advantages import standardise
+from liveloop_trainer.algorithms.user_loss import load_loss
+from liveloop_trainer.checks.kl import is_stale, require_within_reject_kl
 from liveloop_trainer.checks.parity import measure_parity
 from liveloop_trainer.checks.screening import SCORING_ERRORS
+from liveloop_trainer.learner.advantages import compute_advantages
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS, Checkpointer
 from liveloop_trainer.learner.critic import Critic
-from liveloop_trainer.learner.loss import Gradient
+from liveloop_trainer.learner.figures import batch_details, batch_figures
+from liveloop_trainer.learner.loss import Objective
+from liveloop_trainer.learner.loss_weights import answer_shares, weigh_loss
+from liveloop_trainer.learner.optimizer import AnyOptimizer
 from liveloop_trainer.learner.progress import Journal
-from liveloop_trainer.learner.result import PUBLISHED, Refusal, UpdateResult
+from liveloop_trainer.learner.result import NON_FINITE, PUBLISHED, Refusal, UpdateResult
 from liveloop_trainer.learner.rows import ForwardPass, Rows
-from liveloop_trainer.learner.steps import NON_FINITE, Descent
-from liveloop_trainer.learner.values import refit, starting_values
-from liveloop_trainer.lesson import Lesson, Material, is_kept, plan
-from liveloop_trainer.segment_credit import is_terminal, rewards_of
+from liveloop_trainer.learner.steps import Steps
+from liveloop_trainer.learner.values import refit_critic, starting_values
 
-_CRITIC_STATE = f"{CRITIC}/"
+_CRITIC_STATE = f"{CRITIC}/"  # its optimiser's tensors, among the actor's
 
 
 class Learner:
+    """The weights in training, with all else that a version stores so that training can go on from it."""
+
+    weights: Weights
+    _optimizer: AnyOptimizer
+    _critic: Critic
+
     def __init__(
         self, scorer: Scorer, config: UpdateConfig, checkpointer: Checkpointer = ONE_PROCESS
     ) -> None:
-        self.scorer, self.config, self.checkpointer = scorer, config, checkpointer
+        self.scorer = scorer
+        self.config = config
+        self.checkpointer = checkpointer
         self.history: Callable[[int], Weights | None] = lambda version: None  # earlier versions' weights
-        self._moved_far = False  # then the next step is likely to as well, and to screen it is a waste
+        self._user_loss = load_loss(config) if config.loss else None
+        self._moved_far = False  # then the next step is likely to as well, and a spot check of it is a waste
         self.restore(Weights(), {})
 
+    def update(self, samples: Sequence[Sample], journal: Journal | None = None) -> UpdateResult:
+        """Unless the outcome is `published`, the weights and the optimiser's state are as they were."""
+        began = time.monotonic()
+        config = self.config
+        version = self.weights.version
+        algorithm = ALGORITHMS[config.algorithm]
+
+        # 1. Screen. The family makes the batch, and leaves it empty if the feedback holds no signal.
+        batch = self.scorer.recipe.make_batch(samples, config, version)
+        result = UpdateResult.untrained(batch, len(samples))
+        if not batch.rows:
+            return result
+
+        with self._undone_unless_published(batch, result):
+            _require_on_policy(batch, version, config)
+            # A new normalisation of the inputs changes the policy, which the log then cannot vouch for.
+            is_as_served = not self.scorer.observe(batch.answers)
+            rows = Rows(self.scorer, batch.answers)
+            first_pass = rows.forward(rows.all) if _needs_first_pass(batch, rows, config) else None
+
+            # 2. Advantages, from the rewards and the critic's values.
+            values = starting_values(batch, first_pass, self._critic.tensors, self._critic_at, config)
+            shares = answer_shares(batch, rows, first_pass, config)
+            advantages = compute_advantages(batch, rows, first_pass, shares, values, config)
+
+            # 3. Loss. Its weights give each task an equal say, and no user more than their share.
+            weights = weigh_loss(batch, rows, shares, advantages, config)
+            loss = self._user_loss or algorithm.loss
+            objective = Objective(batch, rows, advantages, weights, loss, self._optimizer, config)
+            steps = Steps(objective, self._optimizer, config, journal or Journal(), began)
+            if first_pass:
+                gradient = None
+                old = first_pass
+            elif len(weights.nonzero_rows):
+                # A single-step update takes its old log-probabilities from the gradient's own forward pass.
+                gradient = steps.whole_gradient(None)
+                old = gradient.forward
+            else:
+                return result
+
+            # Before any step: leave out what is stale, and hold the server's probabilities against ours.
+            stale = is_stale(rows, batch.rewarded_rows, old.scores, config)
+            fresh = weights.without(batch.rewarded_rows[stale], advantages)
+            result.details = batch_details(batch, fresh, advantages)
+            result.report |= batch_figures(batch, fresh, advantages, old, config)
+            parity = measure_parity({version: old}, config) if is_as_served else None
+            if parity:
+                result.report |= parity.figures
+                if not parity.passed:
+                    raise parity.refusal()
+            result.mark("stale", batch.positions(batch.rewarded_rows[stale]))
+
+            # 4. Steps. They stop early at a KL limit or at the deadline.
+            trained = fresh.nonzero_rows
+            new = old
+            if len(trained):
+                rate = _learning_rate(batch, trained, config)
+                try:
+                    if config.is_one_step:
+                        may_spot_check = gradient is not None and not self._moved_far
+                        new = steps.take_one(rate, old, gradient, may_spot_check)
+                    else:
+                        new = steps.take_all(rate, old, seed=f"{config.seed}:{version}")
+                finally:
+                    result.report |= steps.report()
+
+                # 5. Audit. An update that has moved any task too far is refused, and so undone.
+                require_within_reject_kl(new, config)
+                self._moved_far = steps.moved_far
+
+            # The critic is fitted last, to the features of the actor that it will be served beside.
+            valued = trained[trained < len(batch.rewarded)]
+            if not len(trained) and batch.trajectories and batch.trajectories.is_dense:
+                valued = batch.rewarded_rows[~stale & advantages.has_value_errors]
+            if algorithm.has_critic and (len(trained) or len(valued)):
+                self._critic, figures = refit_critic(self._critic, batch, advantages, valued, new, config)
+                result.report["critic"] = figures
+                if not len(trained) and figures["outcome"] == "fitted":
+                    trained = valued
+
+            # 6. Result. The loop commits it as a version.
+            if len(trained):
+                result.mark("trained", [*batch.positions(trained), *batch.pooled])
+                result.probes = self.scorer.probes()
+                result.outcome = PUBLISHED
+        return result
+
+    @contextmanager
+    def _undone_unless_published(self, batch: TrainBatch, result: UpdateResult) -> Iterator[None]:
+        """Turns a Refusal into the result's outcome. Its report keeps all that was known by then."""
+        optimizer_state = self._optimizer.state()
+        critic = self._critic
+        try:
+            yield
+        except Refusal as refusal:
+            result.refuse(refusal, spared=batch.dropped)
+        except FloatingPointError:
+            result.refuse(Refusal(NON_FINITE), spared=batch.dropped)
+        except SCORING_ERRORS as error:  # out of memory, most often
+            result.refuse(Refusal(" ".join(str(error).split())[:300]), spared=batch.dropped)
+
+        if result.outcome == PUBLISHED:
+            components = self.scorer.weights()
+            if self._critic.tensors:
+                components[CRITIC] = ComponentWeights(self._critic.tensors)
+            self.weights = Weights(self.weights.version, components)
+        else:
+            self._load(self.weights, optimizer_state)
+            self._critic = critic
+        result.report |= self.scorer.recipe.conclude(batch, result.outcome == PUBLISHED)
+
+    def name_version(self, version: int) -> None:
+        """Give the weights that the last update made their number."""
+        self.weights = Weights(version, self.weights.components)
+
+    def optimizer_state(self) -> Tensors:
+        """All that a version stores beside its weights: the actor's, the critic's and the recipe's."""
+        critic_state = {_CRITIC_STATE + name: tensor for name, tensor in self._critic.optimizer_state.items()}
+        return self._optimizer.state() | critic_state | self.scorer.recipe.state()
+
     def restore(self, weights: Weights, optimizer_state: Tensors) -> None:
-        self.weights = weights
-        self.scorer.load(weights)
-        momentum = 0.0 if self.config.is_one_step else self.config.momentum
-        self._optimizer = self.checkpointer.optimizer(self.scorer, optimizer_state, momentum)
+        self._load(weights, optimizer_state)
         critic_state = {
             name.removeprefix(_CRITIC_STATE): tensor
             for name, tensor in optimizer_state.items()
             if name.startswith(_CRITIC_STATE)
         }
         self._critic = Critic(_critic_of(weights), critic_state)
+        self.scorer.recipe.restore(optimizer_state)
 
-    def optimizer_state(self) -> Tensors:
-        critic_state = {_CRITIC_STATE + name: tensor for name, tensor in self._critic.optimizer_state.items()}
-        return self._optimizer.state() | critic_state
-
-    def name_version(self, version: int) -> None:
-        """Give the weights that the last update made their number."""
-        self.weights = Weights(version, self.weights.components)
-
-    def forward_under(self, weights: Weights, of: Rows, rows: torch.Tensor) -> ForwardPass:
+    def forward_under(self, weights: Weights, rows: Rows, which: torch.Tensor) -> ForwardPass:
+        """A pass under other weights, after which the learner's own are back."""
         if weights is self.weights:
-            return of.forward(rows)
+            return rows.forward(which)
         try:
             self.scorer.load(weights)
-            return of.forward(rows)
+            return rows.forward(which)
         finally:
             self.scorer.load(self.weights)
 
-    def update(self, samples: Sequence[Sample], journal: Journal | None = None) -> UpdateResult:
-        """Unless its outcome is `published`, the weights and the optimiser's state are as they were."""
-        if not _may_teach(samples):
-            return UpdateResult("no_signal", ["no_signal"] * len(samples))
-        optimizer_state, update = (
-            self.optimizer_state(),
-            UpdateResult("no_signal", ["no_signal"] * len(samples)),
-        )
-        try:
-            self._learn(Material(self.scorer, samples, self.config), update, journal or Journal())
-        except Refusal as refusal:
-            refusal.enter(update)
-        except FloatingPointError:
-            Refusal(NON_FINITE).enter(update)
-        except SCORING_ERRORS as error:  # out of memory, most often
-            Refusal(" ".join(str(error).split())[:300]).enter(update)
-        if update.outcome == PUBLISHED:
-            critic = {CRITIC: ComponentWeights(self._critic.tensors)} if self._critic.tensors else {}
-            self.weights = Weights(self.weights.version, self.scorer.weights() | critic)
-        else:
-            self.restore(self.weights, optimizer_state)
-        return update
+    def _load(self, weights: Weights, optimizer_state: Tensors) -> None:
+        self.weights = weights
+        self.scorer.load(weights)
+        momentum = 0.0 if self.config.is_one_step else self.config.momentum
+        self._optimizer = self.checkpointer.optimizer(self.scorer, optimizer_state, momentum)
 
-    def _learn(self, material: Material, update: UpdateResult, journal: Journal) -> None:
-        """Fills in `update` as it goes, so that a refusal's report holds all that was known by then."""
-        began, config = time.monotonic(), self.config
-        self._require_on_policy(material)
-        is_as_served = not self.scorer.observe(material.answers)
-        has_critic = ALGORITHMS[config.algorithm].has_critic
-        # The plainest lesson is planned with no reading, which saves a pass through the model.
-        is_mixed = len(material.task_names) > 1 or len(material.edits)
-        start = material.forward(material.all) if has_critic or is_mixed or not config.is_one_step else None
-        look_back = partial(self._look_back, start)
-        values = starting_values(material, start, self._critic.tensors, look_back, config)
-        lesson = plan(material, start.scores if start else None, values, config)
-        descent, gradient = Descent(lesson, self._optimizer, config, journal, began), None
-        if not start:
-            if not len(lesson.taught):
-                return
-            start = (gradient := descent.whole_gradient(None)).reading
-        lesson, fresh = self._check_start(lesson, start, update, is_as_served)
-        used = lesson.taught
-        if len(used):
-            self._descend(descent, lesson, start, gradient, update)
-        elif self.scorer.is_stepwise and (lesson.targets != lesson.values).any():
-            used = fresh  # the actor has nothing to learn, but the critic has
-        if has_critic and len(used):
-            rows, after = used[used < len(material.rewarded)], descent.latest or start
-            self._critic, update.report["critic"] = refit(self._critic, lesson, rows, after, config)
-        if len(lesson.taught) or update.report.get("critic", {}).get("outcome") == "fitted":
-            for position in material.positions[used].tolist():
-                update.fates[position] = "trained"
-            update.outcome, update.probes = PUBLISHED, self._probes()
-
-    def _descend(
-        self,
-        descent: Descent,
-        lesson: Lesson,
-        start: ForwardPass,
-        gradient: Gradient | None,
-        update: UpdateResult,
-    ) -> None:
-        try:
-            if self.config.is_one_step:
-                may_screen = bool(gradient) and not self._moved_far
-                gradient = gradient or descent.whole_gradient(start.scores)
-                descent.step_once(gradient, start.scores, lesson.size, may_screen)
-                self._moved_far = descent.moved_far
-            else:
-                descent.run(start.scores, lesson.size, f"{self.config.seed}:{self.weights.version}")
-        finally:
-            update.report |= descent.report()
-
-    def _require_on_policy(self, material: Material) -> None:
-        versions = {version for sample in material.rewarded_samples for version in sample.answer.versions}
-        if self.config.strict_on_policy and (others := versions - {self.weights.version}):
-            reason = f"train.strict_on_policy is set, and it has answers of version {min(others)}"
-            raise Refusal(f"{reason} where {self.weights.version} is being trained", "off_policy")
-
-    def _check_start(
-        self, lesson: Lesson, start: ForwardPass, update: UpdateResult, is_as_served: bool
-    ) -> tuple[Lesson, torch.Tensor]:
-        """Audit the batch before the first step. Returns the lesson less what is stale, and what is not."""
-        material, rows = lesson.material, lesson.material.rewarded
-        kept = is_kept(material.staleness(start.scores), self.config)
-        lesson = lesson.without(rows[~kept])
-        update.details = lesson.details()
-        update.report |= lesson.report(start.scores, self.config)
-        update.report["entropy"] = fmean(start.by_task(start.scores.entropy).values())
-        if is_as_served and (parity := measure_parity({self.weights.version: start}, self.config)):
-            update.report |= parity.figures
-            if not parity.passed:
-                raise parity.refusal()
-        for position in material.positions[rows[~kept]].tolist():
-            update.outcome, update.fates[position] = "stale", "stale"
-        return lesson, rows[kept]
-
-    def _look_back(
-        self, start: ForwardPass | None, version: int, rows: torch.Tensor
+    def _critic_at(
+        self, version: int, present: ForwardPass, which: torch.Tensor
     ) -> tuple[Tensors, torch.Tensor]:
-        """A version with no critic borrows the present one: a 0 beside real values drowns the rewards."""
-        assert start
+        """That version's critic, and the features that it would have read of these rows.
+
+        A version with no critic borrows the present one: a 0 beside real values drowns the rewards.
+        """
         earlier = self.history(version) if version != self.weights.version else None
-        if earlier and (critic := _critic_of(earlier)):
-            return critic, self.forward_under(earlier, start.of, rows).scores.features
-        return self._critic.tensors, start.scores.features[rows]
-
-    def _probes(self) -> list[Record]:
-        probes = self.scorer.probes()
-        rows = Rows(self.scorer, list(map(Answer, probes)))
-        scored = rows.forward(rows.all).scores.logprobs.split(rows.lengths.tolist())
-        for probe, logprobs in zip(probes, scored, strict=True):
-            probe.outputs[0].logprobs[:] = logprobs.tolist()
-        return probes
+        if earlier and _critic_of(earlier):
+            return _critic_of(earlier), self.forward_under(earlier, present.of, which).scores.features
+        return self._critic.tensors, present.scores.features[which]
 
 
-def _may_teach(samples: Sequence[Sample]) -> bool:
-    """Equal rewards teach nothing, unless they are steps of episodes that may yet differ in length."""
-    rewards = torch.tensor([s.reward for s in samples if s.reward is not None], dtype=torch.float64)
-    has_more = any(s.correction or len(rewards_of(s)) > 1 or not is_terminal(s) for s in samples)
-    return has_more or bool(standardise(rewards).any())
+def _require_on_policy(batch: TrainBatch, version: int, config: UpdateConfig) -> None:
+    if not config.strict_on_policy:
+        return
+    others = {made for row in batch.rewarded for made in row.answer.versions} - {version}
+    if others:
+        reason = f"train.strict_on_policy is set, and it has answers of version {min(others)}"
+        raise Refusal(f"{reason} where {version} is being trained", "off_policy")
+
+
+def _needs_first_pass(batch: TrainBatch, rows: Rows, config: UpdateConfig) -> bool:
+    """One step on the rewards of one task can be weighed without it, which saves a pass through the model."""
+    is_mixed = len(rows.task_names) > 1 or bool(batch.imitated)
+    return is_mixed or ALGORITHMS[config.algorithm].has_critic or not config.is_one_step
+
+
+def _learning_rate(batch: TrainBatch, trained: torch.Tensor, config: UpdateConfig) -> float:
+    # Adam's steps are as long for two answers as for a full batch, which is far less noisy.
+    fullness = min(1.0, batch.size(trained) / (batch.full_size or config.batch_size))
+    return config.learning_rate * batch.rate_scale * fullness
 
 
 def _critic_of(weights: Weights) -> Tensors:

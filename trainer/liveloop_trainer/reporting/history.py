@@ -5,12 +5,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from liveloop_core.formats import FORMAT, decode
-from liveloop_core.log.events import add_event, read_events
-from liveloop_core.redis.lease import Lease
-from liveloop_core.redis.transaction import Change
+from liveloop_core.formats import FORMAT
+from liveloop_core.log.updates import UpdateLog
 from liveloop_policies.training.samples import Sample
-from liveloop_proto.v1.ledger_pb2 import EpisodeReturns
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.reporting.reports import as_json
 
@@ -19,11 +16,11 @@ Json = dict[str, Any]
 _COPIED = ("time_ms", "outcome", "version", "parent", "samples", "kl", "entropy", "parity_error", "parity_kl")
 
 
-def enter_point(change: Change, lease: Lease, batch: Batch, report: Json) -> None:
-    """With the batch's commit. The report has its `version`, which is None unless one was published."""
+def history_point(log: UpdateLog, batch: Batch, report: Json) -> Json:
+    """The report has its `version`, which is None unless one was published."""
     point: Json = {"format": FORMAT, **{name: report.get(name) for name in _COPIED}}
     point["reward"] = mean_with_interval(_clusters(batch.samples))
-    add_event(change, lease.keys.history, as_json(point | _returns(lease)))
+    return as_json(point | _returns(log))
 
 
 def mean_with_interval(clusters: Sequence[Sequence[float]]) -> Json | None:
@@ -31,9 +28,11 @@ def mean_with_interval(clusters: Sequence[Sequence[float]]) -> Json | None:
 
     Its variance is the jackknife's, leaving out a cluster at a time, which stays honest where one is large.
     """
-    if not (count := sum(map(len, clusters))):
+    count = sum(map(len, clusters))
+    if not count:
         return None
-    mean, units = sum(map(sum, clusters)) / count, len(clusters)
+    mean = sum(map(sum, clusters)) / count
+    units = len(clusters)
     figures: Json = {"mean": mean, "low": None, "high": None, "count": count, "units": units}
     if units < 2:
         return figures
@@ -64,7 +63,8 @@ def _clusters(samples: Iterable[Sample]) -> list[list[float]]:
         return label
 
     for sample, _ in rewarded:
-        context, episode = sample.answer.record.context, (sample.group, sample.episode)
+        context = sample.answer.record.context
+        episode = (sample.group, sample.episode)
         first_turns[episode] = min(sample.turn, first_turns.get(episode, sample.turn))
         for label in (("user", context.user), ("episode", context.episode_id)):
             if label[1]:
@@ -72,16 +72,14 @@ def _clusters(samples: Iterable[Sample]) -> list[list[float]]:
     clusters: defaultdict[Hashable, list[float]] = defaultdict(list)
     for sample, reward in rewarded:
         if sample.turn == first_turns[sample.group, sample.episode]:
-            clusters[root(sample.group)] += sample.answer.output.rewards or [
-                reward
-            ]  # a segment's are by step
+            # A segment's are by step.
+            clusters[root(sample.group)] += sample.answer.output.rewards or [reward]
     return list(clusters.values())
 
 
-def _returns(lease: Lease) -> Json:
-    """Of a control policy's episodes that have ended since the last point, as far as the join keeps them."""
-    kept = decode(EpisodeReturns, lease.client.get(lease.keys.returns) or b"")
-    before = read_events(lease.client, lease.keys.history, 1) if kept.finished else []
-    new = kept.finished - (before[0].get("episodes", 0) if before else 0)
+def _returns(log: UpdateLog) -> Json:
+    """Of the streamed episodes that have ended since the last point, as far as the join keeps them."""
+    kept = log.episode_returns()
+    new = kept.finished - log.last_point().get("episodes", 0) if kept.finished else 0
     returns = kept.recent[-new:] if new > 0 else []
     return {"episodes": kept.finished, "return": mean_with_interval([[own] for own in returns])}

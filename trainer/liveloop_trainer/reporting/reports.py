@@ -5,6 +5,7 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
+from liveloop_core.redaction import redact
 from liveloop_core.units import now_ms
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.checks.parity import Parity
@@ -14,29 +15,40 @@ MAX_ENTRIES = 64  # in a table, such as a figure by task: a report stays long af
 
 
 def describe_update(
-    batch: Batch, update: UpdateResult, parent: int, seconds: float, parity: Parity | None
+    batch: Batch, result: UpdateResult, parent: int, seconds: float, parity: Parity | None
 ) -> dict[str, Any]:
     rewards = [sample.reward for sample in batch.samples if sample.reward is not None]
     report = {
-        "outcome": update.outcome,
+        "outcome": result.outcome,
         "time_ms": now_ms(),
         "seconds": seconds,
         "parent": parent,
         "samples": batch.size,
         "corrections": sum(bool(sample.correction) for sample in batch.samples),
-        "fates": batch.count(update.fates),
+        "fates": batch.count(result.fates),
         "reward_mean": fmean(rewards) if rewards else None,
         "reward_min": min(rewards, default=None),
         "reward_max": max(rewards, default=None),
         "parity_error": None,
         "parity_kl": None,
     }
-    return as_json(report | (parity.figures if parity else {}) | update.report)
+    return as_json(report | (parity.figures if parity else {}) | result.report)
 
 
 def describe_audit(parity: Parity) -> dict[str, Any]:
     report = {"outcome": "audited", "time_ms": now_ms(), "passed": parity.passed, "actions": parity.actions}
     return as_json(report | parity.figures | {"parity_kl_limit": parity.limit, "task": parity.task})
+
+
+def describe_obstacle(reason: str) -> dict[str, Any]:
+    """Of a trainer that can make no update."""
+    return {
+        "outcome": "failed",
+        "reason": redact(reason),
+        "time_ms": now_ms(),
+        "version": None,
+        "parity_error": None,
+    }
 
 
 def as_json(report: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.outcomes import INVALID, Outcomes
 from liveloop_core.log.ready import ReadyQueue
 from liveloop_core.log.step_rows import as_record, credited, segment_rows
+from liveloop_core.log.updates import UpdateLog
 from liveloop_core.privacy.fence import Guards
 from liveloop_core.privacy.lineage import Source
 from liveloop_core.redis.lease import Lease
@@ -18,7 +19,6 @@ from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup, ReadySegment
 from liveloop_trainer.batching.batches import Batch, Batches
-from liveloop_trainer.journal import unfinished_update
 from liveloop_trainer.steps.backlog import SegmentBacklog
 
 _ENTRIES_PER_READ = 64
@@ -90,7 +90,7 @@ class StepBatches(Batches):
         self._prefers_fresh = not segmentation.whole_episodes
         self._size = max(config.train.batch_size, segmentation.length)  # a batch holds whole segments
         # The join's thread may call `bound` first, and must spare the batch of an interrupted update.
-        self._taken = unfinished_update(lease.client, lease.keys).last_entry
+        self._taken = UpdateLog(lease).checkpoint().last_entry
 
     def bound(self) -> None:
         """Just over two batches are left, so that `next` still sees that it is behind."""

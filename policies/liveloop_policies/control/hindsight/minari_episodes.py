@@ -11,11 +11,11 @@ import numpy.typing as npt
 
 from liveloop_core.errors import ConfigError
 from liveloop_policies.control.blueprint import Blueprint
-from liveloop_policies.control.hindsight.replay import MAX_MAGNITUDE, Episode, relabel
+from liveloop_policies.control.hindsight.replay import MAX_MAGNITUDE, RelabelledEpisode, relabel
 from liveloop_policies.control.spaces import Flat
 
 
-def minari_episodes(folder: Path, blueprint: Blueprint) -> Iterator[Episode]:
+def minari_episodes(folder: Path, blueprint: Blueprint) -> Iterator[RelabelledEpisode]:
     """Raises ConfigError unless all of it is sound, and of the policy's spaces."""
     try:
         dataset, spaces = _open(folder), blueprint.spaces
@@ -46,7 +46,7 @@ def _open(folder: Path) -> Any:
     return MinariDataset(data)
 
 
-def _episode(episode: Any, blueprint: Blueprint) -> Episode:
+def _episode(episode: Any, blueprint: Blueprint) -> RelabelledEpisode:
     count, spaces, name = len(episode.rewards), blueprint.spaces, f"episode {episode.id}"
     rows = np.zeros(count + 1, blueprint.row_type)
     rows["step"], rows["action_mask"], rows["reward"][1:] = np.arange(count + 1), True, episode.rewards

@@ -24,15 +24,18 @@ _RETURN_BANDS = 16
 
 
 @dataclass(frozen=True)
-class Episode:
+class RelabelledEpisode:
     """T + 1 rows. `target_return` is what the steps from there on really earned."""
 
     rows: Steps
     task: str
-    digest: str = (
-        ""  # of its id, by which a deletion finds it; blank unless it is of the policy's own traffic
-    )
+    # Of its id, by which a deletion finds it. Blank unless it is of the policy's own traffic.
+    digest: str = ""
     began_ms: int = 0
+
+    @property
+    def steps(self) -> int:
+        return len(self.rows) - 1
 
     @cached_property
     def total(self) -> float:
@@ -43,7 +46,7 @@ def kept_type(row_type: np.dtype[np.void]) -> np.dtype[np.void]:
     return np.dtype([(name, row_type[name]) for name in _KEPT])
 
 
-def relabel(logged: Steps, task: str) -> Episode | None:
+def relabel(logged: Steps, task: str) -> RelabelledEpisode | None:
     """An overridden action becomes the one that earned the return. None if a number is out of range."""
     rewards = logged["reward"][1:]
     numbers = (rewards, logged["observation"], logged["action"], logged["executed_action"])
@@ -56,20 +59,20 @@ def relabel(logged: Steps, task: str) -> Episode | None:
     overridden = np.flatnonzero(logged["overridden"][1:])
     rows["action"][overridden] = logged["executed_action"][overridden + 1]
     rows["action_mask"][overridden] = True  # the caller was not bound by it
-    return Episode(rows, task) if (np.abs(rows["target_return"]) <= MAX_MAGNITUDE).all() else None
+    return RelabelledEpisode(rows, task) if (np.abs(rows["target_return"]) <= MAX_MAGNITUDE).all() else None
 
 
 @dataclass(frozen=True)
-class Replay:
+class ReplayBuffer:
     row_type: np.dtype[np.void]  # of the policy's logged steps
     max_steps: int
-    episodes: tuple[Episode, ...] = ()  # oldest first
+    episodes: tuple[RelabelledEpisode, ...] = ()  # oldest first
 
     @property
     def steps(self) -> int:
-        return sum(len(episode.rows) - 1 for episode in self.episodes)
+        return sum(episode.steps for episode in self.episodes)
 
-    def adding(self, episodes: Iterable[Episode]) -> Self:
+    def adding(self, episodes: Iterable[RelabelledEpisode]) -> Self:
         """Memory stays bounded however many they are."""
         room = min(self.max_steps, MAX_BYTES // (2 * kept_type(self.row_type).itemsize))
         held, added = list(self.episodes), 0
@@ -84,7 +87,9 @@ class Replay:
         kept = (episode for episode in self.episodes if episode.began_ms > deleted_ms.get(episode.digest, -1))
         return type(self)(self.row_type, self.max_steps, tuple(kept))
 
-    def draw(self, fresh: Sequence[Episode], count: int, context: int, seed: Sequence[int]) -> list[Answer]:
+    def draw(
+        self, fresh: Sequence[RelabelledEpisode], count: int, context: int, seed: Sequence[int]
+    ) -> list[Answer]:
         """A quarter from `fresh`, if any, a quarter from the best tenth of each task, the rest from all."""
         noise, best = np.random.default_rng(seed), []
         for episodes in _by_task(self.episodes):
@@ -121,7 +126,7 @@ class Replay:
             index = from_tensor(tensors["index"])
             origins = from_tensor(tensors["origins"]) if "origins" in tensors else [()] * len(index)
             for (length, task), origin in zip(index, origins, strict=True):
-                episodes.append(Episode(rows[start : start + length].copy(), task, *origin))
+                episodes.append(RelabelledEpisode(rows[start : start + length].copy(), task, *origin))
                 start += length
         return type(self)(self.row_type, self.max_steps, tuple(episodes))
 
@@ -135,16 +140,16 @@ def from_tensor(tensor: torch.Tensor) -> Any:
     return json.loads(tensor.numpy().tobytes())
 
 
-def _by_task(episodes: Iterable[Episode]) -> list[list[Episode]]:
-    tasks: dict[str, list[Episode]] = {}
+def _by_task(episodes: Iterable[RelabelledEpisode]) -> list[list[RelabelledEpisode]]:
+    tasks: dict[str, list[RelabelledEpisode]] = {}
     for episode in episodes:
         tasks.setdefault(episode.task, []).append(episode)
     return list(tasks.values())
 
 
-def _worth_keeping(episodes: list[Episode], room: int) -> list[Episode]:
+def _worth_keeping(episodes: list[RelabelledEpisode], room: int) -> list[RelabelledEpisode]:
     """Tasks get equal room. The first in line is kept even if it is longer than all the room."""
-    lengths = np.array([len(episode.rows) - 1 for episode in episodes], np.int64)
+    lengths = np.array([episode.steps for episode in episodes], np.int64)
     if lengths.sum() <= room:
         return episodes
     totals, tasks = np.array([e.total for e in episodes]), np.array([e.task for e in episodes])
@@ -177,12 +182,12 @@ def _steps_ahead(totals: npt.NDArray[np.float64], lengths: Indices) -> npt.NDArr
 
 
 def _places(
-    episodes: Sequence[Episode], count: int, context: int, noise: np.random.Generator
-) -> list[tuple[Episode, slice]]:
+    episodes: Sequence[RelabelledEpisode], count: int, context: int, noise: np.random.Generator
+) -> list[tuple[RelabelledEpisode, slice]]:
     """Windows may hang over either end and are cut there, so that every step is as likely to be in one."""
     if not episodes:
         return []
-    lengths = np.array([len(episode.rows) - 1 for episode in episodes])
+    lengths = np.array([episode.steps for episode in episodes])
     choices = lengths + context - 1
     drawn = noise.choice(len(episodes), count, p=choices / choices.sum())
     ends = noise.integers(choices[drawn]) + 1

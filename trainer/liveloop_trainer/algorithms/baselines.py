@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 
+from liveloop_policies.training.trajectories import has_spread
+
 MAX_ADVANTAGE = 5.0
-_RELATIVE_NOISE, _ABSOLUTE_NOISE = 1e-6, 1e-12
 
 
 def standardise(rewards: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
@@ -17,15 +18,11 @@ def standardise(rewards: torch.Tensor, weights: torch.Tensor | None = None) -> t
     weights = torch.ones_like(rewards) if weights is None else weights
     if rewards.ndim != 1 or weights.shape != rewards.shape:
         raise ValueError(f"rewards must be a vector with a weight each, not {tuple(rewards.shape)}")
-    rewards, counted = rewards.double(), weights > 0
-    if not counted.any():
+    rewards = rewards.double()
+    if not has_spread(rewards, weights):
         return torch.zeros_like(rewards)
     shares = weights.double() / weights.double().sum()
     centred = rewards - shares @ rewards
-    if centred[counted].abs().max() <= max(
-        _RELATIVE_NOISE * rewards[counted].abs().max().item(), _ABSOLUTE_NOISE
-    ):
-        return torch.zeros_like(rewards)
     return (centred / (shares @ centred.square()).sqrt()).clamp(-MAX_ADVANTAGE, MAX_ADVANTAGE)
 
 

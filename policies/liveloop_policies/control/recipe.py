@@ -1,0 +1,86 @@
+"""A control policy's batch. A row is a segment of an episode, or a lone step, and each step is a decision."""
+
+from collections.abc import Sequence
+
+import torch
+
+from liveloop_core.config import UpdateConfig
+from liveloop_policies.training.batch import LoggedValues, TrainBatch, rows_of
+from liveloop_policies.training.recipe import Recipe
+from liveloop_policies.training.samples import Sample
+from liveloop_policies.training.trajectories import StepRewards, Trajectories, has_spread
+from liveloop_proto.v1.record_pb2 import EpisodeEnd
+
+
+class ControlRecipe(Recipe):
+    def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
+        if not _may_teach(samples):
+            return TrainBatch()
+        return TrainBatch(
+            rewarded=rows_of(samples), trajectories=Segments(samples), logged_values=_logged_values(samples)
+        )
+
+
+class Segments(Trajectories):
+    """Each has a column. The critic's values are those of its steps, and then that of the state after it."""
+
+    is_dense = True
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        lengths = torch.tensor([sample.answer.output.delivered for sample in samples])
+        ends = lengths.cumsum(0)
+        columns = torch.repeat_interleave(lengths)
+        steps = torch.arange(len(columns)) - (ends - lengths)[columns]
+        rewards = [reward for sample in samples for reward in _rewards_of(sample)]
+        super().__init__(samples, lengths, torch.tensor(rewards, dtype=torch.float64), (steps, columns))
+        self._is_open = torch.tensor([not _is_terminal(sample) for sample in samples])
+        self._is_last = torch.arange(len(self.goes_on))[:, None] == lengths - 1
+        self._next_states = ends + torch.arange(len(samples))  # their places among the values
+
+    def action_counts(self, lengths: torch.Tensor) -> torch.Tensor:
+        return torch.ones_like(self.steps)
+
+    def raters(self, parties: torch.Tensor) -> torch.Tensor:
+        """A step's reward is the environment's, so its size is not held against a user."""
+        return torch.full_like(self.steps, -1)
+
+    def decision_values(self, values: torch.Tensor) -> torch.Tensor:
+        # Each earlier segment has one value more than it has steps.
+        return values[torch.arange(len(self.columns)) + self.columns]
+
+    def step_rewards(self, rewards: torch.Tensor, values: torch.Tensor, discount: float) -> StepRewards:
+        bootstrap = torch.where(self._is_open, values[self._next_states], 0)
+        table = self.lay_out(rewards) + discount * self._is_last * bootstrap
+        return StepRewards(table, torch.zeros_like(rewards))
+
+    def has_signal(self, rewards: torch.Tensor) -> bool:
+        """While the same reward comes at every step and no episode ends, no action is better than another."""
+        return not (self._is_open.all() and rewards.any()) or has_spread(rewards)
+
+
+def _may_teach(samples: Sequence[Sample]) -> bool:
+    """Equal rewards teach nothing, unless they are steps of episodes that may yet differ in length."""
+    if any(len(_rewards_of(sample)) > 1 or not _is_terminal(sample) for sample in samples):
+        return True
+    return has_spread(torch.tensor([sample.reward for sample in samples], dtype=torch.float64))
+
+
+def _rewards_of(sample: Sample) -> Sequence[float]:
+    """Per step. A lone step is rewarded by its id, and has none in its record."""
+    return sample.answer.output.rewards or [sample.reward or 0.0]
+
+
+def _is_terminal(sample: Sample) -> bool:
+    """A lone step is. An episode that ran out of time is not: more would have followed."""
+    ending = sample.answer.record.context.episode_end
+    return ending == EpisodeEnd.EPISODE_END_TERMINATED or not sample.answer.output.rewards
+
+
+def _logged_values(samples: Sequence[Sample]) -> LoggedValues:
+    values = []
+    for sample in samples:
+        output = sample.answer.output
+        values += [*output.values, 0.0][: output.delivered + 1]  # no state follows a lone step
+    # Version 0 has no critic and logs 0, which beside other versions' real values would drown the rewards.
+    are_comparable = all(sample.answer.record.version != 0 for sample in samples)
+    return LoggedValues(torch.tensor(values, dtype=torch.float64), are_comparable=are_comparable)

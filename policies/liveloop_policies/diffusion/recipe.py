@@ -1,0 +1,66 @@
+"""A diffusion policy's batch. Each denoising step is a row, so that only one's activations are in memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from liveloop_core.config import UpdateConfig
+from liveloop_policies.diffusion.tensors import Evicted, TensorReader, tensors_in
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.batch import TrainBatch, rows_of
+from liveloop_policies.training.recipe import Recipe
+from liveloop_policies.training.samples import Sample
+from liveloop_policies.training.trajectories import Turns, has_spread
+from liveloop_proto.v1.record_pb2 import Output, Record
+
+_EVICTED = "evicted"
+
+
+class DiffusionRecipe(Recipe):
+    def __init__(self, reader: TensorReader) -> None:
+        self._reader = reader
+
+    def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
+        dropped = {at: _EVICTED for at, sample in enumerate(samples) if self._is_evicted(sample.answer)}
+        kept = [at for at in range(len(samples)) if at not in dropped]
+        if not kept:
+            return TrainBatch(dropped=dropped, empty_outcome=_EVICTED)
+
+        steps, positions = [], []
+        for at in kept:
+            for step in _steps_of(samples[at]):
+                steps.append(step)
+                positions.append(at)
+        turns = Turns(steps)  # the steps of one picture share its cell, and so its advantage
+        if not has_spread(turns.rewards):
+            return TrainBatch(dropped=dropped)
+        return TrainBatch(
+            rewarded=[replace(row, position=at) for row, at in zip(rows_of(steps), positions, strict=True)],
+            trajectories=turns,
+            full_size=config.batch_size * len(steps) / len(kept),  # train.batch_size counts pictures
+            has_own_kl_penalty=True,  # between two Gaussians it is known exactly
+            dropped=dropped,
+        )
+
+    def action_dimensions(self, answer: Answer) -> list[int]:
+        return [math.prod(step.after.shape) for step in answer.output.diffusion.steps]
+
+    def _is_evicted(self, answer: Answer) -> bool:
+        """Reads its tensors, which the scorer then has at hand."""
+        tensors = (tensor for step in answer.output.diffusion.steps for tensor in tensors_in(step))
+        try:
+            for tensor in tensors:
+                if tensor.HasField("blob"):
+                    self._reader.fetch(tensor.blob)
+        except Evicted:
+            return True
+        return False
+
+
+def _steps_of(sample: Sample) -> Iterator[Sample]:
+    record = sample.answer.record
+    output = sample.answer.output
+    for step, logprob in zip(output.diffusion.steps, output.logprobs, strict=True):
+        alone = Output(logprobs=[logprob], delivered=1, diffusion={"steps": [step]})
+        own = Record(version=record.version, dtype=record.dtype, context=record.context, outputs=[alone])
+        yield replace(sample, answer=Answer(own))

@@ -1,0 +1,56 @@
+"""A language policy's batch: each rewarded answer is a turn, and each edit is imitated."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from liveloop_core.config import UpdateConfig
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.batch import LoggedValues, Row, TrainBatch, rows_of
+from liveloop_policies.training.recipe import Recipe
+from liveloop_policies.training.samples import Sample
+from liveloop_policies.training.trajectories import Turns, has_spread
+from liveloop_proto.v1.record_pb2 import Alternatives, Record
+
+
+class LanguageRecipe(Recipe):
+    def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
+        rewarded, edits, replaced = [], [], []
+        for sample, row in zip(samples, rows_of(samples), strict=True):
+            if sample.reward is not None:
+                rewarded.append(row)
+            if sample.correction:
+                edits.append(replace(row, answer=sample.correction[0]))
+                replaced.append(sample.correction[1])
+
+        turns = Turns([sample for sample in samples if sample.reward is not None]) if rewarded else None
+        if not edits and not (turns and has_spread(turns.rewards)):
+            return TrainBatch()
+        return TrainBatch(
+            rewarded=rewarded,
+            trajectories=turns,
+            # V-trace starts from the present critic's values, and the other algorithms use none.
+            logged_values=_logged_values(rewarded) if config.algorithm == "ppo" else None,
+            imitated=edits,
+            dispreferred=replaced if config.correction_loss == "preference" else (),
+        )
+
+    def untruncated(self, answer: Answer) -> Answer | None:
+        """Top-k and top-p cut tokens off, or options."""
+        options = len(answer.record.language.options)
+        lacks_options = options and len(answer.output.alternatives[0].ids) < options
+        if not (answer.output.language.supports or lacks_options):
+            return None
+        whole = Answer(Record(language=answer.record.language, outputs=[answer.output]))
+        whole.output.language.ClearField("supports")
+        if options:
+            whole.output.alternatives[0].CopyFrom(Alternatives(ids=range(options), logprobs=[0] * options))
+        return whole
+
+
+def _logged_values(rows: Sequence[Row]) -> LoggedValues:
+    """vLLM logs none, nor does a version that has no critic."""
+    logged = [row.answer.output.values for row in rows]
+    values = torch.tensor([own[0] if own else 0.0 for own in logged], dtype=torch.float64)
+    return LoggedValues(values, missing=[at for at, own in enumerate(logged) if not own])

@@ -1,0 +1,99 @@
+"""All that one update needs to know of its samples, in a form that is the same for every family.
+
+A *row* is an answer that is scored. It holds *actions*, each with a log-probability: tokens, denoising steps
+or controls. A *decision* is what earns one reward and one advantage: a whole answer, or a step of a segment.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.samples import Sample
+from liveloop_policies.training.trajectories import Trajectories
+
+
+@dataclass(frozen=True)
+class Row:
+    answer: Answer
+    position: int | None = None  # of the sample that it came from; None if it was drawn from kept data
+    party: int = -1  # whose feedback it is: a user's number, or below 0 if no user is named
+    episode: Hashable = None  # equal for rows that share an outcome
+
+
+@dataclass(frozen=True)
+class LoggedValues:
+    """What the critic said at request time, laid out as by `Scorer.value_function` with `with_next`."""
+
+    values: torch.Tensor
+    missing: Sequence[int] = ()  # rows whose server ran no critic; each has one value, which is 0 here
+    are_comparable: bool = True  # else the present critic, if there is one, values every row again
+
+
+@dataclass(frozen=True)
+class TrainBatch:
+    """With no rows it teaches nothing, and the weights are left alone."""
+
+    rewarded: Sequence[Row] = ()  # trained on by the policy gradient
+    trajectories: Trajectories | None = None  # their rewards; None only if there are no such rows
+    logged_values: LoggedValues | None = None  # None: all are 0
+    imitated: Sequence[Row] = ()  # trained on by their likelihood, as a user's edit is
+    dispreferred: Sequence[Answer] = ()  # if given, one for each imitated row, which is preferred to it
+
+    full_size: float | None = None  # the decisions that earn the whole learning rate; None: train.batch_size
+    rate_scale: float = 1.0
+    has_own_kl_penalty: bool = False  # the scorer puts train.kl_penalty into `Scores.own_loss`
+
+    dropped: Mapping[int, str] = field(default_factory=dict)  # the fates of samples that were left out
+    pooled: Sequence[int] = ()  # samples with no row of their own, which any published update has trained on
+    empty_outcome: str = "no_signal"  # of the update, if there are no rows
+    report: Mapping[str, Any] = field(default_factory=dict)  # added to the update's
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """Those that have a weight in the loss."""
+        return [*self.rewarded, *self.imitated]
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        """All that is scored. The two properties below index this."""
+        return [*(row.answer for row in self.rows), *self.dispreferred]
+
+    @cached_property
+    def rewarded_rows(self) -> torch.Tensor:
+        return torch.arange(len(self.rewarded))
+
+    @cached_property
+    def imitated_rows(self) -> torch.Tensor:
+        return torch.arange(len(self.rewarded), len(self.rows))
+
+    @cached_property
+    def parties(self) -> torch.Tensor:
+        return torch.tensor([row.party for row in self.rows])
+
+    def positions(self, rows: torch.Tensor) -> list[int]:
+        """Of the samples that these rows came from."""
+        found = (self.rows[at].position for at in rows.tolist())
+        return [position for position in found if position is not None]
+
+    def size(self, rows: torch.Tensor) -> int:
+        """The decisions in these rows. An answer that is both rewarded and edited counts once."""
+        is_rewarded = rows < len(self.rewarded)
+        decisions = int(self.trajectories.decisions[rows[is_rewarded]].sum()) if self.trajectories else 0
+        counted = set(self.positions(rows[is_rewarded]))
+        return decisions + sum(self.rows[at].position not in counted for at in rows[~is_rewarded].tolist())
+
+
+def rows_of(samples: Sequence[Sample]) -> list[Row]:
+    """One for each sample. Each group of answers that names no user is a party by itself."""
+    users: dict[str, int] = {}
+    rows = []
+    for position, sample in enumerate(samples):
+        context = sample.answer.record.context
+        party = users.setdefault(context.user, len(users)) if context.user else -1 - sample.group
+        episode = context.episode_id or (sample.group, sample.episode)
+        rows.append(Row(sample.answer, position, party, episode))
+    return rows

@@ -1,0 +1,84 @@
+"""Committing an update. One atomic write uses up its batch and names its version, so a reward counts once."""
+
+import logging
+import time
+from typing import Any
+
+from liveloop_core.log.updates import UpdateLog
+from liveloop_core.privacy.lineage import write_lineage
+from liveloop_core.redis.lease import Lease
+from liveloop_core.redis.transaction import Change
+from liveloop_core.versions.registry import Registry
+from liveloop_trainer.batching.batches import Batch
+from liveloop_trainer.checks.audit import Auditor
+from liveloop_trainer.intake import Intake
+from liveloop_trainer.journal import StoredJournal
+from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
+from liveloop_trainer.publisher import Overtaken, Publisher
+from liveloop_trainer.reporting.history import history_point
+from liveloop_trainer.reporting.metrics import count_update
+from liveloop_trainer.reporting.reports import describe_update
+
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+
+class Committer:
+    def __init__(
+        self, registry: Registry, lease: Lease, intake: Intake, publisher: Publisher, auditor: Auditor
+    ) -> None:
+        self._registry = registry
+        self._lease = lease
+        self._log = UpdateLog(lease)
+        self._intake = intake
+        self._publisher = publisher
+        self._auditor = auditor
+
+    def commit(
+        self, batch: Batch, result: UpdateResult, journal: StoredJournal, evidence: Change, began: float
+    ) -> None:
+        """`evidence` is the off-policy gate's, and goes into the same write."""
+        # Files go first. Until the write names them they are nobody's, so a crash leaves nothing half done.
+        version = None
+        files = {"details": journal.save_details(result.details) if result.details else None}
+        if result.outcome == PUBLISHED:
+            version = self._registry.next_number(self._registry.release())
+            sources = self._intake.lineage_sources(batch, result.fates)
+            files["lineage"] = write_lineage(self._registry, version, sources)
+        seconds = time.monotonic() - began
+        report = describe_update(batch, result, journal.parent, seconds, self._auditor.latest)
+        report |= files | {"version": version}
+
+        if version is None:
+            self._lease.apply(self._closing(batch, result, report, evidence))
+            logger.info(
+                "%s: no new version: %s", self._registry.instance, report.get("reason", result.outcome)
+            )
+        else:
+            self._commit_version(batch, result, report, evidence)
+        count_update(self._registry.instance, report)
+        journal.delete_checkpoints()
+
+    def _commit_version(self, batch: Batch, result: UpdateResult, report: Json, evidence: Change) -> None:
+        instance = self._registry.instance
+        manifest = self._publisher.store(report, result.probes)
+        try:
+            # The write is void if anyone else changed the release meanwhile, as a canary's stages do.
+            while not self._publisher.try_publish(manifest, self._closing(batch, result, report, evidence)):
+                pass
+        except Overtaken:
+            logger.info("the release of %s changed during an update, which is made again", instance)
+            return
+        reward = report["reward_mean"]
+        feedback = "all corrected" if reward is None else f"mean reward {reward:.3g}"
+        taught = f"{batch.size} {self._intake.noun}, {feedback}" if batch.samples else "trained offline"
+        logger.info("%s@%d: %s", instance, manifest.version, taught)
+
+    def _closing(self, batch: Batch, result: UpdateResult, report: Json, evidence: Change) -> Change:
+        """What ends any update: each sample's fate, the report, and the point on the dashboard's charts."""
+        change = Change()
+        self._intake.consume(change, batch, result.fates, report["version"])
+        self._log.end_update(change, report, history_point(self._log, batch, report))
+        change.include(evidence)
+        return change
