@@ -16,7 +16,9 @@ from liveloop import Client, LiveloopError
 from liveloop_cli.embedded_redis import free_port
 from liveloop_core.errors import ConfigError
 
+MOST_FAILURES = 3  # of the trainer, before it is given up on
 _STATE = ("up.lock", "redis", "store", "spool.sqlite")  # what the daemons leave in a state folder
+_LOG = "up.log"
 _LOG_TAIL = 2000  # characters
 
 
@@ -48,9 +50,10 @@ def config_place(folder: Path | None, name: str) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="liveloop-") as temporary:
             yield Path(temporary) / name
         return
-    if not (folder / name).exists() and any((folder / part).exists() for part in _STATE):
+    is_ours = (folder / name).exists() and (folder / _LOG).exists()
+    if not is_ours and any((folder / part).exists() for part in (name, _LOG, *_STATE)):
         raise ConfigError(
-            f"{folder} holds the state of another liveloop, which simulated users must not teach: "
+            f"{folder} holds the state or the config of another liveloop, which must stay as it is: "
             "give --dir a new folder"
         )
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -68,7 +71,7 @@ def running(place: Path, config: str) -> Iterator[Sandbox]:
         url=f"http://127.0.0.1:{port}",
         grpc_url=f"grpc://127.0.0.1:{grpc_port}",
         key=secrets.token_hex(16),
-        log=place.with_name("up.log"),
+        log=place.with_name(_LOG),
     )
     command = [sys.executable, "-P", "-m", "liveloop_cli", "up", str(place)]
     command += [f"--dir={place.parent}", f"--port={port}", f"--grpc-port={grpc_port}"]
@@ -94,7 +97,7 @@ def _environment(key: str) -> dict[str, str]:
 
 def _wait_until_ready(sandbox: Sandbox, up: subprocess.Popen[bytes]) -> None:
     with sandbox.client() as client:
-        while up.poll() is None and sandbox.trainer_restarts() < 3:
+        while up.poll() is None and sandbox.trainer_restarts() < MOST_FAILURES:
             with suppress(LiveloopError):
                 if all(policy["replicas"] and policy["trainer_running"] for policy in client.policies()):
                     return

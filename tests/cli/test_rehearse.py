@@ -55,6 +55,7 @@ def test_thumbs_teach_and_shuffled_ones_do_not(folder, tmp_path, redis, shared_r
     assert result["after"] == result["curve"][-1]["score"] > max(result["before"], control["after"]) + 0.2
     assert result["served_well"] > control["served_well"] + 0.05
     assert result["drift"] > 0
+    assert result["dropped"].keys() <= {"no_signal"} and not result["unbatched"]
     # Each batch was learned from before the next users came, however slow this machine is.
     points = [(point["feedback"], point["version"]) for point in control["curve"]]
     assert points == [(0, 0), (48, 3), (80, 5), (160, 10), (240, 15), (320, 20)]
@@ -87,11 +88,13 @@ def test_ctrl_c_leaves_nothing_behind_and_no_signal_does_not_stall(folder, tmp_p
     assert not any(map(is_running, children)) and not list(tmp_path.glob("liveloop-*"))
 
 
-def test_a_real_state_folder_is_left_alone(folder, tmp_path):
-    (tmp_path / ".liveloop" / "store").mkdir(parents=True)
+@pytest.mark.parametrize("name", ["store", "rehearsal.toml"])
+def test_a_real_state_folder_is_left_alone(name, folder, tmp_path):
+    (tmp_path / ".liveloop").mkdir()
+    (tmp_path / ".liveloop" / name).touch()
     done = run(*command(tmp_path, folder, "--dir=.liveloop"), cwd=tmp_path)
-    assert done.returncode == 2 and "holds the state of another liveloop" in done.stderr
-    assert os.listdir(tmp_path / ".liveloop") == ["store"]
+    assert done.returncode == 2 and "of another liveloop" in done.stderr
+    assert os.listdir(tmp_path / ".liveloop") == [name]
 
 
 @pytest.mark.long

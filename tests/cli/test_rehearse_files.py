@@ -115,12 +115,14 @@ def test_sizes_are_limited(tmp_path, capsys, monkeypatch):
 
 
 def test_labels_that_are_numbers_or_spelled_two_ways_make_one_choice(tmp_path, capsys):
-    labels = [1, 1.0, "1.0", 1.5, True, "cash", "cash", "Cash", "cash.", None]
+    labels = [1, 1.0, "1.0", 1.5, True, "cash", "cash", "Cash", "cash.", "a-b", "a\N{EN DASH}b", None]
     rows = "\n".join(json.dumps({"text": at, "desk": label}) for at, label in enumerate(labels))
     task = plan_of(write(tmp_path, "rows.jsonl", rows)).task
-    assert task.options["structured_outputs"] == {"choice": ["1", "1.5", "cash", "true"]}
-    assert {example.label for example in [*task.train, *task.test]} == {"1", "1.5", "cash", "true"}
-    assert task.introduction == [{"role": "system", "content": "Answer with one of: 1, 1.5, cash, true."}]
+    assert task.options["structured_outputs"] == {"choice": ["1", "1.5", "a-b", "cash", "true"]}
+    assert {example.label for example in [*task.train, *task.test]} == {"1", "1.5", "a-b", "cash", "true"}
+    assert task.introduction == [
+        {"role": "system", "content": "Answer with one of: 1, 1.5, a-b, cash, true."}
+    ]
     assert "the label 'Cash' is read as 'cash'" in capsys.readouterr().out
 
 

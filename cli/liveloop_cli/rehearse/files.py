@@ -20,6 +20,7 @@ from liveloop_core.errors import InvalidRequest
 MAX_CHOICES = 256  # these two are the server's limits on a choice
 MAX_CHOICE_LENGTH = 1024
 _HELD_OUT_SHARE = 0.2
+_AS_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014", "''\"\"--")  # undoes a word processor
 
 
 def read_task(arguments: Namespace, notes: list[str]) -> Task:
@@ -102,7 +103,7 @@ def _split(examples: list[Example], chance: random.Random, path: Path) -> tuple[
 
 
 def _spellings(examples: list[Example]) -> dict[str, str]:
-    """Each label's commonest spelling, among those that differ only in case, width or a final point."""
+    """Each label's commonest spelling, among those that differ only in how they were typed."""
     commonest: dict[str, str] = {}
     spellings = {}
     counts = Counter(example.label for example in examples)
@@ -112,7 +113,8 @@ def _spellings(examples: list[Example]) -> dict[str, str]:
 
 
 def _plain(label: str) -> str:
-    return re.sub(r"(?<=\d)\.0+$|\.$", "", unicodedata.normalize("NFKC", label).casefold())
+    text = unicodedata.normalize("NFKC", label).casefold().translate(_AS_TYPED)
+    return re.sub(r"(?<=\d)\.0+$|\.$", "", text)
 
 
 def _respelled(example: Example, spellings: dict[str, str], column: str) -> Example:

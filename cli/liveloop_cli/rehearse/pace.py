@@ -4,14 +4,13 @@ import time
 from typing import Any
 
 from liveloop import Client, LiveloopError, RewardItem
-from liveloop_cli.sandbox import Sandbox
+from liveloop_cli.sandbox import MOST_FAILURES, Sandbox
 from liveloop_core.config import LanguageConfig
 
 Status = dict[str, Any]
 
 _POLL_SECONDS = 0.05
 _SLOWEST_POLL_SECONDS = 0.5
-_MOST_FAILURES = 3  # over one batch
 _SPARE_SECONDS = 300.0  # beyond the config's own limits, for a restart and a swap
 _NEVER_IN_A_BATCH = ("greedy", "undelivered", "no_reward")
 
@@ -53,7 +52,7 @@ class Pace:
                 failures.add(update["time_ms"])
             crashes = self._sandbox.trainer_restarts() - restarts
             waited = time.monotonic() - started
-            if len(failures) + crashes >= _MOST_FAILURES or waited > patience:
+            if len(failures) + crashes >= MOST_FAILURES or waited > patience:
                 raise LiveloopError(
                     f"the trainer does not get through a batch. {self.status['diagnosis']} "
                     f"The log ends:\n{self._sandbox.log_tail()}",
@@ -87,8 +86,12 @@ class Pace:
         return self.status["latest_version"] not in refused and not self.status["pinned"]
 
 
+def dropped(status: Status) -> dict[str, int]:
+    """By fate, the answers that had a reward and still taught nothing."""
+    fates = status["inferences"]["dropped"]
+    return {fate: count for fate, count in fates.items() if fate not in _NEVER_IN_A_BATCH}
+
+
 def _joined(status: Status) -> int:
     """The answers that the trainer has put together with their feedback, whatever it then did with them."""
-    inferences = status["inferences"]
-    dropped = sum(count for fate, count in inferences["dropped"].items() if fate not in _NEVER_IN_A_BATCH)
-    return int(status["backlog"]["ready"] + inferences["trained"] + dropped)
+    return int(status["backlog"]["ready"] + status["inferences"]["trained"] + sum(dropped(status).values()))

@@ -12,7 +12,7 @@ from statistics import fmean
 
 from liveloop import Answer, Client, LiveloopError, Options
 from liveloop_cli.rehearse.drift import Drift
-from liveloop_cli.rehearse.pace import Pace
+from liveloop_cli.rehearse.pace import Pace, dropped
 from liveloop_cli.rehearse.pending import Pending
 from liveloop_cli.rehearse.report import Point, Report, Result
 from liveloop_cli.rehearse.task import Example, Task
@@ -60,6 +60,7 @@ def run_rehearsal(sandbox: Sandbox, plan: Plan, seconds: float = math.inf) -> Re
             skipped=len(rehearsal.skipped),
             too_late=rehearsal.pending.too_late,
             unbatched=status["backlog"]["ready"],
+            dropped=dropped(status),
             diagnosis=status["diagnosis"],
         )
 

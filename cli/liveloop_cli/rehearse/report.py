@@ -30,6 +30,7 @@ class Result:
     skipped: int  # rows that were too long
     too_late: int  # feedback that came after the window
     unbatched: int  # rewarded answers at the end, too few for a batch
+    dropped: dict[str, int]  # rewarded answers that taught nothing, by fate
     diagnosis: str
 
     def as_json(self) -> dict[str, Any]:
@@ -58,6 +59,9 @@ class Result:
             lines.append(f"Feedback that came after rewards.window, and so did not count: {self.too_late:,}.")
         if self.unbatched:
             lines.append(f"Rewarded answers that did not fill a last batch: {self.unbatched:,}.")
+        if self.dropped:
+            fates = ", ".join(f"{count:,} {fate}" for fate, count in self.dropped.items())
+            lines.append(f"Rewarded answers that taught nothing: {fates}.")
         lines.append(f"The server's diagnosis: {self.diagnosis}")
         return "\n".join(lines)
 
