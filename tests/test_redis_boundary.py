@@ -14,7 +14,7 @@ from liveloop_core.redis import commands
 from liveloop_core.redis.keys import Keys
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = ["cli", "policies", "server"]
+PACKAGES = ["cli", "policies", "server", "trainer"]
 
 PROTOCOLS = (commands.Redis, commands.Pipeline)
 COMMANDS = {name for protocol in PROTOCOLS for name in vars(protocol) if not name.startswith("_")}

@@ -50,9 +50,11 @@ def serve(arguments: Namespace) -> None:
 
 
 def train(arguments: Namespace) -> None:
-    stop, config = startup.Stop(), startup.read_config(arguments)
+    stop = startup.Stop()
+    config = startup.read_config(arguments)
     require_keys(config)
     require_functions(config)
+    startup.require_losses(config)
     # Of several ranks only the first uses Redis, and a client connects only once it is used.
     client = connect(startup.redis_url(arguments)) if is_follower() else _connect(arguments)
     store = Store(startup.store_location(arguments))

@@ -22,6 +22,19 @@ def read_config(arguments: Namespace) -> Config:
     return config
 
 
+def require_losses(config: Config) -> None:
+    """Load and try each `train.loss` as the trainer will, without waiting for its model."""
+    for name, policy in config.policies.items():
+        if not policy.train.loss:
+            continue
+        from liveloop_trainer.algorithms.user_loss import load_loss  # it imports torch
+
+        try:
+            load_loss(policy.train)
+        except ConfigError as error:
+            raise ConfigError(f"policies.{name}.{error}") from None
+
+
 def state_folder(arguments: Namespace) -> Path:
     folder: Path = arguments.dir
     try:

@@ -61,12 +61,12 @@ class Registry:
     def release(self) -> Release:
         return decode(Release, self._state())
 
-    def decide(self, decision: Transition, *, lease: str = "") -> Release:
+    def decide(self, decision: Transition) -> Release:
         """Replace the release state atomically, together with whatever the decision adds to the change."""
         while True:
             change = Change()
             after = decision(self.read_for(change), change)
-            if self.try_replace(after, change, lease=lease):
+            if self.try_replace(after, change):
                 return after
 
     def read_for(self, change: Change) -> Release:
