@@ -123,7 +123,7 @@ def test_check_tries_it_as_the_trainer_will(tmp_path):
     loss = write_loss(tmp_path, f"return ({PLAIN}).mean(), {{}}")
     refused = run("check", write_config(tmp_path / "a.toml", "model", train={"loss": loss}))
     assert refused.returncode == 2 and "leave the mean to the trainer" in refused.stderr
-    assert "policies.assistant.train.loss" in refused.stderr and "Traceback" not in refused.stderr
+    assert "policies.tiny.train.loss" in refused.stderr and "Traceback" not in refused.stderr
 
 
 def test_a_loss_that_breaks_on_a_real_batch_loses_no_feedback(loop, tmp_path):
