@@ -5,13 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
 
 from liveloop_core.log.updates import UpdateLog
+from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
@@ -95,6 +95,12 @@ def wait_on(processes, condition, what):
     return wait_for(is_met, what, 240)
 
 
+def wait_for_a_renewal(ranks, client):
+    """Of the trainer's lease, which shows that rank 0 has gone on."""
+    expiry = client.pexpiretime(Keys(POLICY).lease)
+    wait_on(ranks, lambda: client.pexpiretime(Keys(POLICY).lease) > expiry, "the lease to be renewed")
+
+
 def order_of_batch(loop, version):
     """The minibatches depend on it."""
     data = loop.store.read(json.loads(loop.registry.manifest(version).report)["details"])
@@ -167,7 +173,8 @@ def test_idle_ranks_rest_and_end_when_one_dies(loop, command, tmp_path, victim):
         wait_on(ranks, lambda: "from version 0" in ranks[0].log(), "the trainer")
         follower = psutil.Process(ranks[1].pid)
         before = sum(follower.cpu_times()[:2])
-        time.sleep(5)
+        for _ in range(4):  # which are 2 s apart
+            wait_for_a_renewal(ranks, loop.client)
         assert sum(follower.cpu_times()[:2]) - before < 0.5
         assert ranks[0].poll() is None and is_running(follower)
         ranks[victim].send_signal(signal.SIGKILL)
