@@ -11,7 +11,7 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from torch.nn.functional import mse_loss
+from torch.nn.functional import mse_loss, pixel_unshuffle
 
 from liveloop_cli.demos import toy_pipelines
 from liveloop_cli.demos.toy_pipelines import CHANNELS, FRAMES, SIDE, TOKENS
@@ -40,10 +40,11 @@ def _teach_flux(pipeline: Any, prompts: list[str]) -> None:
     with torch.no_grad():
         latents = vae.encode(_flat(_colours(_EXAMPLES), SIDE, SIDE)).latent_dist.mode()
         vae.register_to_config(shift_factor=latents.mean().item(), scaling_factor=1 / latents.std().item())
-        clean = pipeline._pack_latents((latents - latents.mean()) / latents.std(), *latents.shape)
+        # Flux's denoiser takes a row for each patch of 2 by 2.
+        patches = pixel_unshuffle((latents - latents.mean()) / latents.std(), 2)
+        clean = patches.flatten(2).transpose(1, 2).contiguous()
         text, pooled, text_ids = pipeline.encode_prompt(prompts, max_sequence_length=TOKENS)
-    side = latents.shape[-1] // 2
-    image_ids = pipeline._prepare_latent_image_ids(1, side, side, "cpu", torch.float32)
+    _, image_ids = pipeline.prepare_latents(1, CHANNELS, SIDE, SIDE, torch.float32, "cpu", None, clean)
 
     def velocity(noisy: torch.Tensor, sigmas: torch.Tensor, _: torch.Tensor) -> Any:
         said = torch.randint(len(prompts), (len(noisy),))

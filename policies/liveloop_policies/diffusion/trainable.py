@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -25,8 +25,9 @@ class Trainable:
         self._placement = placement
         self.model = self._read_model(config.layers if self._is_full else None)
         self._denoiser = Denoiser(self.model)
-        if config.gradient_checkpointing and self.model._supports_gradient_checkpointing:
-            self.model.enable_gradient_checkpointing()
+        if config.gradient_checkpointing:
+            with suppress(ValueError):  # the model has none
+                self.model.enable_gradient_checkpointing()
         self.parameters: dict[str, torch.nn.Parameter] = {}
         if self._is_full:
             self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}

@@ -102,7 +102,7 @@ class Network:
         kinds = set(getattr(config, "layer_types", None) or ())
         if not self.model.is_backend_compatible() or kinds - {"full_attention", "sliding_attention"}:
             return False
-        original = self.model.config._attn_implementation
+        original = self.model.config._attn_implementation  # transformers has a public setter, but no getter
         if getattr(config, "attn_logit_softcapping", None):
             self.model.set_attn_implementation(original := "eager")  # the fused kernel has no soft cap
         expected = self._plain(_SAMPLE).logits.float().log_softmax(-1)
