@@ -1,4 +1,4 @@
-"""What the books need to know of a record of control steps, read without numpy."""
+"""What the books need to know of a record of steps, read without numpy."""
 
 from collections.abc import Sequence
 from math import prod

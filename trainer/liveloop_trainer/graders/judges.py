@@ -90,9 +90,9 @@ class Judge:
         text = content.decode(errors="replace")
         if response.is_success:
             return read_verdict(text)
-        reason = (
-            f"it answered {response.status_code}: {text.replace(self._key, '***') if self._key else text}"
-        )
+        if self._key:
+            text = text.replace(self._key, "***")  # the reason is shown in the status
+        reason = f"it answered {response.status_code}: {text}"
         if response.status_code in (408, 429) or response.is_server_error:
             raise _TransientError(reason)
         return Failure(reason)
