@@ -7,6 +7,8 @@ from liveloop_core.config import ReleaseConfig
 from liveloop_core.errors import BadVersion, ConfigError, NotFound, UnknownFormat
 from liveloop_core.formats import FORMAT
 from liveloop_core.redis.errors import LeaseLost
+from liveloop_core.redis.lease import Lease
+from liveloop_core.redis.transaction import Change
 from liveloop_core.versions import release as releases
 from liveloop_core.versions.registry import Registry
 from liveloop_proto.v1.version_pb2 import Base, Manifest, Release
@@ -23,12 +25,12 @@ def registry(redis, store):
     return registry
 
 
-def publish(registry, **options):
+def publish(registry):
     def decision(release, change):
         registry.add(change, Manifest(instance=POLICY, version=(number := registry.next_number(release))))
         return releases.publish(release, number, ReleaseConfig())
 
-    version = registry.decide(decision, **options).latest
+    version = registry.decide(decision).latest
     registry.archive(registry.manifest(version))
     return version
 
@@ -128,8 +130,11 @@ def test_simultaneous_decisions_all_take_effect(registry):
 
 def test_a_decision_without_the_lease_writes_nothing(registry, redis):
     redis.set(KEYS.lease, "theirs")
+    change = Change()
+    release = releases.publish(registry.read_for(change), 1, ReleaseConfig())
+    registry.add(change, Manifest(instance=POLICY, version=1))
     with pytest.raises(LeaseLost):
-        publish(registry, lease="mine")
+        registry.try_replace(release, change, lease=Lease(redis, POLICY))
     assert (registry.release().latest, redis.hkeys(KEYS.versions)) == (0, [b"0"])
 
 

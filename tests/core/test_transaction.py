@@ -4,6 +4,7 @@ from redis import DataError, ResponseError
 from liveloop_core.log.writer import Log
 from liveloop_core.redis.connection import connect
 from liveloop_core.redis.errors import LeaseLost
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change, apply, read_each, read_hashes
 from tests.core.helpers import KEYS, POLICY, record
 from tests.redis_server import RedisServer
@@ -38,14 +39,15 @@ def test_a_lease_that_lapsed_or_was_taken_fences_every_change(redis, holder):
     if holder:
         redis.set(KEYS.lease, holder)
     with pytest.raises(LeaseLost):
-        apply(redis, KEYS, [write("a"), write("b")], lease="mine")
+        Lease(redis, POLICY, token="mine").apply(write("a"), write("b"))
     assert not redis.exists(KEYS.marks, KEYS.counts)
 
 
 def test_the_holder_of_the_lease_writes(redis):
     redis.set(KEYS.lease, "mine")
-    assert apply(redis, KEYS, [write("a")], lease="mine") == [True]
-    assert apply(redis, KEYS, [], lease="mine") == []
+    lease = Lease(redis, POLICY, token="mine")
+    assert lease.apply(write("a")) == [True]
+    assert lease.apply() == []
 
 
 def test_a_change_may_hold_more_arguments_than_lua_unpacks_at_once(redis):

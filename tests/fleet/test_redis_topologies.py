@@ -9,6 +9,7 @@ from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.writer import Log, Verdict
 from liveloop_core.redis.connection import connect, server_time_ms, unsafe_settings
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_server.outbox import Outbox
 from liveloop_server.spool import Spool
@@ -175,13 +176,14 @@ def test_while_a_slot_moves_nothing_is_half_written_and_then_it_is_followed(clus
         )
 
     with connect(cluster.url()) as client:
-        client.set(keys.lease, "mine")
-        apply(client, keys, [change], lease="mine")
+        lease = Lease(client, "moved")
+        client.set(keys.lease, lease.token)
+        lease.apply(change)
         assert target.ask("CLUSTER", "SETSLOT", slot, "IMPORTING", source.ask("CLUSTER", "MYID"))
         assert source.ask("CLUSTER", "SETSLOT", slot, "MIGRATING", target.ask("CLUSTER", "MYID"))
         migrate(keys.marks)
         with pytest.raises(RedisError):
-            apply(client, keys, [change], lease="mine")
+            lease.apply(change)
         with pytest.raises(RedisError):
             client.pipeline(transaction=False).get(keys.marks).execute(raise_on_error=False)
         migrate(keys.counts, keys.lease)

@@ -95,7 +95,7 @@ class Publisher:
         if _position_of(before) != self._position or before.latest >= manifest.version or before.paused:
             raise Overtaken
         release = publishing.try_publish(
-            self._registry, self._replicas, self._config, manifest, before, change, lease=self._lease.token
+            self._registry, self._replicas, self._config, manifest, before, change, lease=self._lease
         )
         if release is None:
             return False

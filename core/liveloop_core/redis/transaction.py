@@ -11,6 +11,7 @@ from liveloop_core.redis.keys import Keys
 
 Guard = tuple[str, str, bytes]  # a hash, a field, and the value that it must have; empty for none
 
+_NO_FENCE: Guard = ("", "", b"")
 _ARGUMENTS_PER_COMMAND = 1024  # Lua unpacks no more than 8,000
 _KEYS_PER_READ = 256  # Redis serves no one else while a script runs
 
@@ -81,10 +82,9 @@ class Change:
             self.add(command, key, *arguments[start : start + _ARGUMENTS_PER_COMMAND])
 
 
-def apply(client: Redis, keys: Keys, changes: list[Change], *, lease: str = "") -> list[bool]:
-    """Apply the changes in one atomic step, and say which of them held. A lease token fences them all."""
-    fence = (keys.lease, "", lease.encode()) if lease else ("", "", b"")
-    return apply_fenced(client, keys, changes, fence)
+def apply(client: Redis, keys: Keys, changes: list[Change]) -> list[bool]:
+    """Apply the changes in one atomic step, and say which of them held. `Lease.apply` fences them too."""
+    return apply_fenced(client, keys, changes, _NO_FENCE)
 
 
 def apply_fenced(client: Redis, keys: Keys, changes: list[Change], fence: Guard) -> list[bool]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.redis.errors import RedisError
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_core.versions import release as releases
@@ -49,7 +50,7 @@ def try_publish(
     before: Release,
     change: Change,
     *,
-    lease: str = "",
+    lease: Lease | None = None,
     is_import: bool = False,
 ) -> Release | None:
     """Name a version whose files are stored, in one write with `change`. None if an expectation failed.

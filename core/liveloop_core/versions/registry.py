@@ -11,6 +11,7 @@ from liveloop_core.formats import FORMAT, decode, encode, require_known
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import RedisError
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.units import now_ms
 from liveloop_core.versions.store import Store
@@ -75,11 +76,12 @@ class Registry:
         change.expect(self._keys.release, "state", state)
         return decode(Release, state)
 
-    def try_replace(self, release: Release, change: Change, *, lease: str = "") -> bool:
+    def try_replace(self, release: Release, change: Change, *, lease: Lease | None = None) -> bool:
         """With a change that `read_for` has seen. Says whether its expectations held."""
         change.add("HSET", self._keys.release, "state", encode(release))
         change.add("PUBLISH", self._keys.release, release.version)
-        if not apply(self._client, self._keys, [change], lease=lease)[0]:
+        (is_applied,) = lease.apply(change) if lease else apply(self._client, self._keys, [change])
+        if not is_applied:
             return False
         self.mirror()
         return True
