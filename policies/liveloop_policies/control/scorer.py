@@ -66,7 +66,8 @@ class ControlScorer(Blueprint):
     def split(self, answers: Sequence[Answer]) -> list[list[int]]:
         """Longest first, since a micro-batch is padded to its longest."""
         lengths = [answer.output.delivered for answer in answers]
-        order, batches = sorted(range(len(answers)), key=lambda at: -lengths[at]), []
+        order = sorted(range(len(answers)), key=lambda at: -lengths[at])
+        batches = []
         while order:
             count = max(1, _MICRO_BATCH_STEPS // (lengths[order[0]] + 1))
             if self.state_size:  # with none, nothing reads the padding
@@ -112,8 +113,11 @@ class ControlScorer(Blueprint):
         network = self._critic_network
         assert network
         columns, lengths = self.pad(answers)
-        counts, observations = lengths + with_next, columns[network.reads]
-        states, parts, places = columns["state"][:, 0, self.actor.state_size :], [], []
+        counts = lengths + with_next
+        observations = columns[network.reads]
+        states = columns["state"][:, 0, self.actor.state_size :]
+        parts = []
+        places = []
         for some in map(torch.tensor, self.split(answers)):
             width = int(counts[some].max())
             parts.append((observations[some, :width], states[some], first_steps(counts[some], width)))
@@ -127,8 +131,10 @@ class ControlScorer(Blueprint):
         return values_of
 
     def probes(self) -> list[Record]:
-        rows, noise = np.zeros(_PROBE_STEPS + 1, self.row_type), np.random.default_rng(0)
-        rows["step"], rows["action_mask"] = range(len(rows)), True
+        rows = np.zeros(_PROBE_STEPS + 1, self.row_type)
+        noise = np.random.default_rng(0)
+        rows["step"] = range(len(rows))
+        rows["action_mask"] = True
         rows["candidates"] = noise.normal(size=rows["candidates"].shape)
         for leaf in self.spaces.observation.leaves:
             shape = rows["observation"][:, leaf.columns].shape

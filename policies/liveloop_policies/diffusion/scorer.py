@@ -32,7 +32,9 @@ class DiffusionScorer:
 
     def __init__(self, config: DiffusionConfig, store: Store, placement: Placement = WHOLE) -> None:
         self._checkpoint = checkpoint = Checkpoint(config)
-        self.base, self.components, self.dtype = checkpoint.base, checkpoint.components, checkpoint.dtype
+        self.base = checkpoint.base
+        self.components = checkpoint.components
+        self.dtype = checkpoint.dtype
         self._config = config.train
         self._read = TensorReader(store)
         self.recipe: Recipe = DiffusionRecipe(self._read)

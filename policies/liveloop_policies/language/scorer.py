@@ -37,8 +37,11 @@ class LanguageScorer:
     def __init__(self, config: LanguageConfig, placement: Placement = WHOLE) -> None:
         self.recipe: Recipe = LanguageRecipe()
         self._checkpoint = checkpoint = Checkpoint(config)
-        self.base, self.dtype, self.components = checkpoint.base, checkpoint.dtype, [COMPONENT]
-        self._config, self.micro_batch_limit = config.train, config.train.micro_batch_tokens
+        self.base = checkpoint.base
+        self.dtype = checkpoint.dtype
+        self.components = [COMPONENT]
+        self._config = config.train
+        self.micro_batch_limit = config.train.micro_batch_tokens
         self._vocabulary = checkpoint.config.vocab_size
         self._context = checkpoint.context_limit()
         self._corrections = Corrections(checkpoint)
@@ -73,7 +76,8 @@ class LanguageScorer:
 
     def costs(self, answers: Sequence[Answer]) -> list[Cost]:
         """Sorted, so that equal prefixes meet. An answer costs its new tokens, and at least its logits."""
-        costs, is_packed = [], self._network.packed
+        costs = []
+        is_packed = self._network.packed
         previous: list[int] = []
         for inputs, index in sorted((sorted(model_inputs(answer)), at) for at, answer in enumerate(answers)):
             logits = sum(map(len, continuations(answers[index])))

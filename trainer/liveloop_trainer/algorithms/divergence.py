@@ -12,8 +12,10 @@ def binary_kl(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     """
     if first.shape != second.shape:
         raise ValueError(f"the shapes {tuple(first.shape)} and {tuple(second.shape)} differ")
-    first, second = first.clamp(max=_ALMOST_CERTAIN), second.clamp(max=_ALMOST_CERTAIN)
-    first_rest, second_rest = -first.expm1(), -second.expm1()
+    first = first.clamp(max=_ALMOST_CERTAIN)
+    second = second.clamp(max=_ALMOST_CERTAIN)
+    first_rest = -first.expm1()
+    second_rest = -second.expm1()
     return (first.exp() * (first - second) + first_rest * (first_rest / second_rest).log()).clamp(min=0)
 
 

@@ -11,6 +11,7 @@ def answer_sums(per_action: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor
 
 def actions_of(rows: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     """Where the actions of some answers lie, among those of all. On so few numbers NumPy is far quicker."""
-    at, sizes = rows.numpy(), lengths.numpy()
+    at = rows.numpy()
+    sizes = lengths.numpy()
     shifts = (sizes.cumsum()[at] - sizes[at].cumsum()).repeat(sizes[at])
     return torch.from_numpy(np.arange(len(shifts)) + shifts)

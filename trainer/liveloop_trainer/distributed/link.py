@@ -41,7 +41,8 @@ class Link:
             dist.init_process_group("cpu:gloo,cuda:nccl" if has_card else "gloo", timeout=PATIENCE)
             # Apart from the model's collectives, which may still be under way.
             self._control = dist.new_group(backend="gloo", timeout=PATIENCE)
-        self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.ranks = dist.get_world_size()
 
     def close(self) -> None:
         if not self.loss:  # NCCL would wait for the missing rank

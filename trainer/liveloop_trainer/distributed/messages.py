@@ -13,7 +13,8 @@ from liveloop_proto.v1.record_pb2 import Record
 from liveloop_proto.v1.tensor_pb2 import Blob
 from liveloop_proto.v1.version_pb2 import Component, Lora
 
-_KIND, _OUTLINE = "$", "outline"
+_KIND = "$"
+_OUTLINE = "outline"
 _PROTOS: dict[str, Any] = {kind.__name__: kind for kind in (Blob, Component, Lora, Record)}
 _CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (Answer, ComponentWeights, Scores, Weights)}
 
@@ -23,7 +24,8 @@ def encode(value: Any) -> bytes:
     tensors: Tensors = {}
 
     def outline(item: Any) -> dict[str, Any]:
-        kind, key = type(item).__name__, str(id(item))
+        kind = type(item).__name__
+        key = str(id(item))
         if isinstance(item, torch.Tensor):
             tensors[key] = item.detach().to("cpu", copy=True).contiguous()
             return {_KIND: "Tensor", "key": key}
@@ -44,11 +46,13 @@ def decode(data: bytes) -> Any:
     found: dict[str, Any] = {}
 
     def fill_in(item: dict[str, Any]) -> Any:
-        if (kind := item.pop(_KIND, None)) is None:
+        kind = item.pop(_KIND, None)
+        if kind is None:
             return item
         if kind in _CLASSES:
             return _CLASSES[kind](**item)
-        if (key := item["key"]) not in found:
+        key = item["key"]
+        if key not in found:
             found[key] = (
                 tensors[key] if kind == "Tensor" else _PROTOS[kind].FromString(as_bytes(tensors[key]))
             )

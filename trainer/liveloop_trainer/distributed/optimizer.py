@@ -30,7 +30,9 @@ class RowsOptimizer(Optimizer):
         """After each backward pass, in which FSDP has summed the ranks' gradients."""
         for name, parameter in self._sharded.items():
             if parameter.grad is not None:
-                rows, gradient, parameter.grad = self._parameters[name], local_part(parameter.grad), None
+                rows = self._parameters[name]
+                gradient = local_part(parameter.grad)
+                parameter.grad = None
                 rows.grad = gradient if rows.grad is None else rows.grad.add_(gradient)
         self._pass_to_masters()
 
@@ -68,7 +70,8 @@ class RowsOptimizer(Optimizer):
             if ranks
         }
         for name, gradient in self._sums(gradients).items():
-            self._masters[name].grad, self._whole[name].grad = self._own_rows(gradient), None
+            self._masters[name].grad = self._own_rows(gradient)
+            self._whole[name].grad = None
 
     @torch.no_grad()
     def _exchange_rows(self) -> None:

@@ -70,7 +70,8 @@ class Ranks:
                     self._command(lambda _: (_BEAT, "", ()))
             self._stop.set()
 
-        (beating := threading.Thread(target=beat, name="ranks-beat")).start()
+        beating = threading.Thread(target=beat, name="ranks-beat")
+        beating.start()
         try:
             yield
         finally:

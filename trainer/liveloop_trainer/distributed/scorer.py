@@ -68,7 +68,8 @@ class ShardedScorer:
         self, answers: Sequence[Answer], *, base: bool = False, since: torch.Tensor | None = None
     ) -> Scores:
         lengths = torch.tensor([answer.output.delivered for answer in answers])
-        rounds, with_gradient = self._deal(answers), torch.is_grad_enabled()
+        rounds = self._deal(answers)
+        with_gradient = torch.is_grad_enabled()
         dealt = [[_hand(each, rank) for each in rounds] for rank in range(self.rank_count)]
 
         def micro_batch(own: list[int]) -> MicroBatch:
@@ -85,7 +86,8 @@ class ShardedScorer:
     def backward(self, loss: torch.Tensor) -> None:
         """Of a loss on the last scores that had a gradient."""
         loss.backward()
-        leaves, self._leaves = self._leaves, []
+        leaves = self._leaves
+        self._leaves = []
         self.call_each(Part.backward, lambda rank: [[leaf.grad for leaf in leaves[rank]]])
 
     def _deal(self, answers: Sequence[Answer]) -> list[Round]:
@@ -134,7 +136,8 @@ def _in_order(parts: Sequence[Scores], order: list[int], lengths: torch.Tensor) 
     """`order` names the answer of each row. A repeat is left out, and so has a gradient of zero."""
     row_of = {at: row for row, at in reversed(list(enumerate(order)))}
     rows = torch.tensor([row_of[at] for at in range(len(lengths))])
-    actions, scores = actions_of(rows, lengths[order]), Scores.join(parts)
+    actions = actions_of(rows, lengths[order])
+    scores = Scores.join(parts)
     losses = [part.own_loss for part in parts if part.own_loss is not None]
     return Scores(
         scores.logprobs[actions],

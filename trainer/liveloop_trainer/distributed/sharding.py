@@ -64,7 +64,8 @@ class Sharded(Placement):
             copy_into({name: local_part(target)}, {name: link.scatter(partial(rows, name))})
 
     def read(self, live: Tensors) -> Tensors:
-        link, tensors = self._link, {}
+        link = self._link
+        tensors = {}
         for name, tensor in live.items():
             parts: Sequence[torch.Tensor] = [local_part(tensor).cpu()]
             if isinstance(tensor, DTensor):
@@ -105,7 +106,8 @@ class _Voted:
     """A collective as FSDP calls it."""
 
     def __init__(self, link: Link, collective: Callable[..., Any]) -> None:
-        self._link, self._collective = link, collective
+        self._link = link
+        self._collective = collective
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         return torch.empty(*size, dtype=dtype, device=device)

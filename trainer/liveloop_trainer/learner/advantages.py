@@ -29,10 +29,6 @@ class Estimates:
 class Advantages(Estimates):
     per_action: torch.Tensor  # each action has its decision's advantage
 
-    @property
-    def has_value_errors(self) -> bool:
-        return bool((self.targets != self.values).any())
-
 
 def compute_advantages(
     batch: TrainBatch,
@@ -45,7 +41,7 @@ def compute_advantages(
     """`shares` are the rewarded rows' parts of the baseline, and `values` are the critic's."""
     trajectories = batch.trajectories
     if not trajectories:
-        return Advantages(*torch.zeros(4, 0, dtype=torch.float64))
+        return Advantages(*torch.zeros(4, 0, dtype=torch.float64))  # it has only imitated rows
     action_counts = trajectories.action_counts(rows.lengths[batch.rewarded_rows])
     actions = slice(int(action_counts.sum()))
     credited = rows.credited[actions]

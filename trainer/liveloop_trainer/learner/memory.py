@@ -26,11 +26,13 @@ def within_memory(scorer: Scorer, answers: Sequence[Answer], attempt: Callable[[
             break
         except torch.OutOfMemoryError:
             batches = cut(scorer.costs(answers), scorer.micro_batch_limit)
-            if not (divisible := [total(batch) for batch in batches if len(batch) > 1]):
+            divisible = [total(batch) for batch in batches if len(batch) > 1]
+            if not divisible:
                 scorer.micro_batch_limit = first_limit
                 raise
             scorer.micro_batch_limit = max(divisible) // 2
         gc.collect()  # only here has the traceback let go of the activations
-    if (limit := scorer.micro_batch_limit) < first_limit:
+    limit = scorer.micro_batch_limit
+    if limit < first_limit:
         logger.warning("memory ran out, so the size of a micro-batch is now %d, not %d", limit, first_limit)
     return result

@@ -38,7 +38,8 @@ class Optimizer:
     def __init__(
         self, parameters: dict[str, torch.nn.Parameter], state: Tensors, momentum: float = 0.0
     ) -> None:
-        self._parameters, self._momentum = parameters, momentum
+        self._parameters = parameters
+        self._momentum = momentum
         self.load(state)
 
     def load(self, state: Tensors) -> None:
@@ -46,7 +47,8 @@ class Optimizer:
         self._masters: Tensors = {}
         self._followers: Tensors = {}
         for name, parameter in self._parameters.items():
-            parameter.grad, self._masters[name] = None, parameter
+            parameter.grad = None
+            self._masters[name] = parameter
             if parameter.dtype != torch.float32:
                 start = state.get(f"{name}:master", parameter.detach())
                 self._masters[name] = start.to(parameter.device, torch.float32, copy=True)
@@ -66,10 +68,13 @@ class Optimizer:
 
     def state(self, with_momentum: bool = False) -> Tensors:
         """A copy. Momentum ends with its update: traffic lags the weights, and more lag overshoots."""
-        parts = ("step", "exp_avg_sq", *["exp_avg"] * (with_momentum and self._momentum > 0))
+        parts = ["step", "exp_avg_sq"]
+        if with_momentum and self._momentum > 0:
+            parts.append("exp_avg")
         held = {f"{name}:master": self._masters[name] for name in self._followers}
         for name, master in self._masters.items():
-            if moments := self._adam.state.get(master):
+            moments = self._adam.state.get(master)
+            if moments:
                 held |= {f"{name}:{part}": moments[part] for part in parts}
         return {name: tensor.to("cpu", copy=True) for name, tensor in held.items()}
 

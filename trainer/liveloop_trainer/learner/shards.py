@@ -43,7 +43,8 @@ def read_shards(store: Store, shards: Sequence[Blob], rank: int = 0, ranks: int 
     for writer in sorted(range(len(shards)), key=lambda writer: writer != first):
         for name, own in wanted.items():
             held = span(rows[name], writer, len(shards))
-            start, stop = max(own.start, held.start), min(own.stop, held.stop)
+            start = max(own.start, held.start)
+            stop = min(own.stop, held.stop)
             if start < stop:
                 tensors = tensors or _read(store, shards[writer])[0]
                 if name not in tensors or len(tensors[name]) != held.stop - held.start:
@@ -60,7 +61,8 @@ def _read(store: Store, blob: Blob) -> tuple[Tensors, dict[str, int]]:
         # The library reads metadata only from a local file.
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
         require_known(blob.path, int(metadata["format"]))
-        tensors, rows = safetensors.torch.load(data), json.loads(metadata["rows"])
+        tensors = safetensors.torch.load(data)
+        rows = json.loads(metadata["rows"])
     except (ValueError, KeyError, safetensors.SafetensorError) as error:
         raise BadVersion(f"{blob.path} is not a shard: {error!r:.200}") from None
     require_finite(tensors)

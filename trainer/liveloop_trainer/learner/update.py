@@ -17,7 +17,7 @@ from liveloop_trainer.algorithms.user_loss import load_loss
 from liveloop_trainer.checks.kl import is_stale, require_within_reject_kl
 from liveloop_trainer.checks.parity import measure_parity
 from liveloop_trainer.checks.screening import SCORING_ERRORS
-from liveloop_trainer.learner.advantages import compute_advantages
+from liveloop_trainer.learner.advantages import Advantages, compute_advantages
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS, Checkpointer
 from liveloop_trainer.learner.critic import Critic
 from liveloop_trainer.learner.figures import batch_details, batch_figures
@@ -122,18 +122,16 @@ class Learner:
                 self._moved_far = steps.moved_far
 
             # The critic is fitted last, to the features of the actor that it will be served beside.
-            valued = trained[trained < len(batch.rewarded)]
-            if not len(trained) and batch.trajectories and batch.trajectories.is_dense:
-                valued = batch.rewarded_rows[~stale & advantages.has_value_errors]
-            if algorithm.has_critic and (len(trained) or len(valued)):
-                self._critic, figures = refit_critic(self._critic, batch, advantages, valued, new, config)
+            used = trained if len(trained) else _rows_for_critic_alone(batch, stale, advantages)
+            is_fitted = False
+            if algorithm.has_critic and len(used):
+                self._critic, figures = refit_critic(self._critic, batch, advantages, used, new, config)
                 result.report["critic"] = figures
-                if not len(trained) and figures["outcome"] == "fitted":
-                    trained = valued
+                is_fitted = figures["outcome"] == "fitted"
 
-            # 6. Result. The loop commits it as a version.
-            if len(trained):
-                result.mark("trained", [*batch.positions(trained), *batch.pooled])
+            # 6. Result. `commit.py` makes a version of it.
+            if len(trained) or is_fitted:
+                result.mark("trained", [*batch.positions(used), *batch.pooled])
                 result.probes = self.scorer.probes()
                 result.outcome = PUBLISHED
         return result
@@ -229,6 +227,13 @@ def _learning_rate(batch: TrainBatch, trained: torch.Tensor, config: UpdateConfi
     # Adam's steps are as long for two answers as for a full batch, which is far less noisy.
     fullness = min(1.0, batch.size(trained) / (batch.full_size or config.batch_size))
     return config.learning_rate * batch.rate_scale * fullness
+
+
+def _rows_for_critic_alone(batch: TrainBatch, stale: torch.Tensor, advantages: Advantages) -> torch.Tensor:
+    """Where rewards come at every step, the critic may have something to learn though the actor has not."""
+    is_dense = batch.trajectories is not None and batch.trajectories.is_dense
+    has_errors = bool((advantages.targets != advantages.values).any())
+    return batch.rewarded_rows[~stale & (is_dense and has_errors)]
 
 
 def _critic_of(weights: Weights) -> Tensors:

@@ -52,12 +52,13 @@ def refit_critic(
     critic: Critic,
     batch: TrainBatch,
     advantages: Advantages,
-    which: torch.Tensor,
+    used: torch.Tensor,
     new: ForwardPass,
     config: UpdateConfig,
 ) -> tuple[Critic, dict[str, Any]]:
-    """To these rewarded rows. `new` has the features of the new actor, beside which it will be served."""
+    """To the rewarded ones of these rows, with the features of the new actor that it will be served beside."""
     rows = new.of
+    which = used[used < len(batch.rewarded)]
     tasks = rows.tasks[which].tolist()
     episodes = [batch.rewarded[at].episode for at in which.tolist()]
     report: dict[str, Any] = {"episodes": len(set(episodes))}

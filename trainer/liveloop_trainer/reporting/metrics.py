@@ -33,7 +33,8 @@ def trainer_registry(client: Redis, policies: Iterable[str]) -> CollectorRegistr
 
 def _status(policy: str, ledger: Ledger) -> Json:
     """The trainer's part of what a server reports."""
-    books, reports = ledger.books(), ledger.reports()
+    books = ledger.books()
+    reports = ledger.reports()
     return {
         "policy": policy,
         "trainer_running": ledger.trainer_is_running(),

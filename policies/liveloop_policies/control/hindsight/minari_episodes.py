@@ -18,9 +18,11 @@ from liveloop_policies.control.spaces import Flat
 def minari_episodes(folder: Path, blueprint: Blueprint) -> Iterator[RelabelledEpisode]:
     """Raises ConfigError unless all of it is sound, and of the policy's spaces."""
     try:
-        dataset, spaces = _open(folder), blueprint.spaces
+        dataset = _open(folder)
+        spaces = blueprint.spaces
         for name, ours in (("observation_space", spaces.observation), ("action_space", spaces.action)):
-            if Flat(theirs := getattr(dataset, name), name).describe() != ours.describe():
+            theirs = getattr(dataset, name)
+            if Flat(theirs, name).describe() != ours.describe():
                 raise ConfigError(f"its {name} is {theirs!s:.200}, and the policy's is {ours.space!s:.200}")
         for episode in dataset.iterate_episodes():
             if len(episode.rewards):
@@ -47,14 +49,19 @@ def _open(folder: Path) -> Any:
 
 
 def _episode(episode: Any, blueprint: Blueprint) -> RelabelledEpisode:
-    count, spaces, name = len(episode.rewards), blueprint.spaces, f"episode {episode.id}"
+    count = len(episode.rewards)
+    spaces = blueprint.spaces
+    name = f"episode {episode.id}"
     rows = np.zeros(count + 1, blueprint.row_type)
-    rows["step"], rows["action_mask"], rows["reward"][1:] = np.arange(count + 1), True, episode.rewards
+    rows["step"] = np.arange(count + 1)
+    rows["action_mask"] = True
+    rows["reward"][1:] = episode.rewards
     rows["observation"] = _flat(
         episode.observations, spaces.observation, count + 1, f"observations of {name}"
     )
     rows["action"][:-1] = _flat(episode.actions, spaces.action, count, f"actions of {name}")
-    if not (relabelled := relabel(rows, "default")):
+    relabelled = relabel(rows, "default")
+    if not relabelled:
         raise ConfigError(f"{name} holds a number that is not finite, or is beyond {MAX_MAGNITUDE:g}")
     return relabelled
 

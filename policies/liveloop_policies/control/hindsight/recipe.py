@@ -55,7 +55,8 @@ class HindsightRecipe(Recipe):
         """Each sample is a whole episode. It is `trained` once it has entered the replay buffer."""
         if not samples:
             return self._offline_batch(version)
-        fresh, dropped = {}, {}
+        fresh = {}
+        dropped = {}
         for position, sample in enumerate(samples):
             found = self._episode(sample)
             if isinstance(found, str):

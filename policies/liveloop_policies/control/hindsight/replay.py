@@ -55,7 +55,8 @@ def relabel(logged: Steps, task: str) -> RelabelledEpisode | None:
     rows = np.zeros(len(logged), kept_type(logged.dtype))
     for name in ("step", "observation", "action", "action_mask"):
         rows[name] = logged[name]
-    rows["reward"][1:], rows["target_return"][:-1] = rewards, rewards[::-1].cumsum()[::-1]
+    rows["reward"][1:] = rewards
+    rows["target_return"][:-1] = rewards[::-1].cumsum()[::-1]
     overridden = np.flatnonzero(logged["overridden"][1:])
     rows["action"][overridden] = logged["executed_action"][overridden + 1]
     rows["action_mask"][overridden] = True  # the caller was not bound by it
@@ -75,11 +76,14 @@ class ReplayBuffer:
     def adding(self, episodes: Iterable[RelabelledEpisode]) -> Self:
         """Memory stays bounded however many they are."""
         room = min(self.max_steps, MAX_BYTES // (2 * kept_type(self.row_type).itemsize))
-        held, added = list(self.episodes), 0
+        held = list(self.episodes)
+        added = 0
         for episode in episodes:
             held.append(episode)
-            if (added := added + len(episode.rows)) > room:
-                held, added = _worth_keeping(held, room), 0
+            added += len(episode.rows)
+            if added > room:
+                held = _worth_keeping(held, room)
+                added = 0
         return type(self)(self.row_type, self.max_steps, tuple(_worth_keeping(held, room)))
 
     def without(self, deleted_ms: Mapping[str, float]) -> Self:
@@ -91,7 +95,8 @@ class ReplayBuffer:
         self, fresh: Sequence[RelabelledEpisode], count: int, context: int, seed: Sequence[int]
     ) -> list[Answer]:
         """A quarter from `fresh`, if any, a quarter from the best tenth of each task, the rest from all."""
-        noise, best = np.random.default_rng(seed), []
+        noise = np.random.default_rng(seed)
+        best = []
         for episodes in _by_task(self.episodes):
             bar = sorted(episode.total for episode in episodes)[len(episodes) * 9 // 10]
             best += [episode for episode in episodes if episode.total >= bar]
@@ -103,7 +108,8 @@ class ReplayBuffer:
         for name in _KEPT:
             rows[name] = compact[name]
         blank = Record(dtype="float32", control=ControlInput(columns=describe(self.row_type)))
-        windows, start = [], 0
+        windows = []
+        start = 0
         for episode, part in places:
             length = part.stop - part.start
             windows.append(_window(blank, rows[start : start + length], episode.task))
@@ -120,7 +126,8 @@ class ReplayBuffer:
         }
 
     def restored(self, tensors: Tensors) -> Self:
-        episodes, start = [], 0
+        episodes = []
+        start = 0
         if "rows" in tensors:
             rows = np.frombuffer(tensors["rows"].numpy(), kept_type(self.row_type))
             index = from_tensor(tensors["index"])
@@ -152,7 +159,8 @@ def _worth_keeping(episodes: list[RelabelledEpisode], room: int) -> list[Relabel
     lengths = np.array([episode.steps for episode in episodes], np.int64)
     if lengths.sum() <= room:
         return episodes
-    totals, tasks = np.array([e.total for e in episodes]), np.array([e.task for e in episodes])
+    totals = np.array([e.total for e in episodes])
+    tasks = np.array([e.task for e in episodes])
     queue = np.zeros(len(episodes))
     for task in np.unique(tasks):
         newest_first = np.flatnonzero(tasks == task)[::-1]
@@ -191,12 +199,15 @@ def _places(
     choices = lengths + context - 1
     drawn = noise.choice(len(episodes), count, p=choices / choices.sum())
     ends = noise.integers(choices[drawn]) + 1
-    starts, stops = np.maximum(ends - context, 0).tolist(), (np.minimum(ends, lengths[drawn]) + 1).tolist()
+    starts = np.maximum(ends - context, 0).tolist()
+    stops = (np.minimum(ends, lengths[drawn]) + 1).tolist()
     return [(episodes[at], slice(a, b)) for at, a, b in zip(drawn.tolist(), starts, stops, strict=True)]
 
 
 def _window(blank: Record, rows: Steps, task: str) -> Answer:
-    (record := Record()).CopyFrom(blank)
-    record.control.rows, record.context.task = rows.tobytes(), task
+    record = Record()
+    record.CopyFrom(blank)
+    record.control.rows = rows.tobytes()
+    record.context.task = task
     record.outputs.append(Output(logprobs=[0.0] * (len(rows) - 1), delivered=len(rows) - 1))
     return Answer(record, was_sampled=False)
