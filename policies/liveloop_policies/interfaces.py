@@ -17,7 +17,7 @@ from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_proto.v1.version_pb2 import Base
 
 if TYPE_CHECKING:
-    from liveloop_policies.training.recipe import Recipe
+    from liveloop_policies.training.batch import Recipe
 
 Request_contra = TypeVar("Request_contra", contravariant=True)
 Event_co = TypeVar("Event_co", covariant=True)

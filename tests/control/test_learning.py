@@ -11,7 +11,7 @@ from liveloop_core.log.step_rows import segment_record
 from liveloop_policies.control.steps import lone_record
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
-from liveloop_trainer.learner.progress import Journal
+from liveloop_trainer.learner.steps import Journal
 from tests.control.arena import BOX, Arena, Memory, Steady
 from tests.trainer.serving import assert_identical, state_of
 

@@ -12,8 +12,8 @@ from liveloop_core.errors import BadVersion, ConfigError
 from liveloop_core.versions.store import Store
 from liveloop_policies.families import make_scorer
 from liveloop_policies.weights import ComponentWeights, Weights
-from liveloop_trainer.learner.progress import Journal
 from liveloop_trainer.learner.rows import Rows
+from liveloop_trainer.learner.steps import Journal
 from liveloop_trainer.learner.update import Learner
 from tests.diffusion.pipelines import Rig, build, table
 from tests.distributed.comparing import (

@@ -6,7 +6,7 @@ import torch
 
 from liveloop_core.config import TrainConfig
 from liveloop_policies.critic import CRITIC, new_critic, values
-from liveloop_trainer.learner.critic import Critic, Examples, fit_critic, held_out
+from liveloop_trainer.learner.values import Critic, Examples, fit_critic, held_out
 from tests.learning.world import World, alone, topic_of
 from tests.trainer.serving import assert_identical
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from liveloop_trainer.learner import steps as descent
-from liveloop_trainer.learner.progress import Journal
 from liveloop_trainer.learner.rows import Rows
+from liveloop_trainer.learner.steps import Journal
 from tests.learning.world import World, alone, letter_of, with_letter
 from tests.trainer.serving import assert_identical, state_of
 

@@ -13,7 +13,7 @@ from liveloop_policies.language.recipe import LanguageRecipe
 from liveloop_policies.training.samples import Sample
 from liveloop_trainer.algorithms.users import limit_rewards, limit_shares
 from liveloop_trainer.learner.advantages import compute_advantages
-from liveloop_trainer.learner.loss_weights import answer_shares, weigh_loss
+from liveloop_trainer.learner.loss import answer_shares, weigh_loss
 from liveloop_trainer.learner.rows import Rows
 from tests.core.helpers import record
 from tests.learning.world import World, letter_of

@@ -9,7 +9,7 @@ from liveloop_core.config import TrainConfig
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights, read_tensors, read_weights, write_component, write_tensors
 from liveloop_proto.v1.version_pb2 import Manifest
-from liveloop_trainer.checks.parity import measure_parity
+from liveloop_trainer.checks.guards import measure_parity
 from liveloop_trainer.learner.rows import Rows
 from liveloop_trainer.learner.update import Learner
 from tests.policies.helpers import (

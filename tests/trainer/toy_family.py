@@ -7,8 +7,7 @@ from liveloop_core.log.ids import InferenceId
 from liveloop_core.units import now_ms
 from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Scores
-from liveloop_policies.training.batch import TrainBatch, rows_of
-from liveloop_policies.training.recipe import Recipe
+from liveloop_policies.training.batch import Recipe, TrainBatch, rows_of
 from liveloop_policies.training.trajectories import Turns
 from liveloop_policies.weights import ComponentWeights
 from liveloop_proto.v1.record_pb2 import Alternatives, Output, Record

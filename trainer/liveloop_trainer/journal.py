@@ -16,7 +16,7 @@ from liveloop_core.versions.registry import Registry
 from liveloop_policies.weights import Tensors
 from liveloop_proto.v1.ledger_pb2 import UpdateCheckpoint
 from liveloop_trainer.batching.batches import Batch
-from liveloop_trainer.learner.progress import Journal, Progress
+from liveloop_trainer.learner.steps import Journal, Progress
 from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.reporting.reports import as_json
 

@@ -9,8 +9,8 @@ from liveloop_core.redis.connection import Redis
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.checks.audit import Auditor
 from liveloop_trainer.intake import Intake
-from liveloop_trainer.learner.progress import Journal
 from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
+from liveloop_trainer.learner.steps import Journal
 from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.steps.logged_episodes import whole_episodes
 

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from liveloop_core.config import UpdateConfig
-from liveloop_policies.training.batch import LoggedValues, TrainBatch, rows_of
-from liveloop_policies.training.recipe import Recipe
+from liveloop_policies.training.batch import LoggedValues, Recipe, TrainBatch, rows_of
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.training.trajectories import StepRewards, Trajectories, has_spread
 from liveloop_proto.v1.record_pb2 import EpisodeEnd

@@ -18,8 +18,8 @@ from liveloop_policies.control.recipe import ControlRecipe
 from liveloop_policies.control.steps import Columns
 from liveloop_policies.critic import CRITIC
 from liveloop_policies.interfaces import Answer, Scores
+from liveloop_policies.training.batch import Recipe
 from liveloop_policies.training.probes import scored_probes
-from liveloop_policies.training.recipe import Recipe
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Record
 

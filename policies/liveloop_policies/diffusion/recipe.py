@@ -7,8 +7,7 @@ from dataclasses import replace
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.diffusion.tensors import Evicted, TensorReader, tensors_in
 from liveloop_policies.interfaces import Answer
-from liveloop_policies.training.batch import TrainBatch, rows_of
-from liveloop_policies.training.recipe import Recipe
+from liveloop_policies.training.batch import Recipe, TrainBatch, rows_of
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.training.trajectories import Turns, has_spread
 from liveloop_proto.v1.record_pb2 import Output, Record

@@ -20,7 +20,7 @@ from liveloop_policies.diffusion.transitions import entropy, log_density, mean_a
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.micro_batches import Cost, cut, positions
 from liveloop_policies.placement import WHOLE, Placement
-from liveloop_policies.training.recipe import Recipe
+from liveloop_policies.training.batch import Recipe
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import DenoisingStep, Record
 

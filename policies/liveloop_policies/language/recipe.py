@@ -7,8 +7,7 @@ import torch
 
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Answer
-from liveloop_policies.training.batch import LoggedValues, Row, TrainBatch, rows_of
-from liveloop_policies.training.recipe import Recipe
+from liveloop_policies.training.batch import LoggedValues, Recipe, Row, TrainBatch, rows_of
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.training.trajectories import Turns, has_spread
 from liveloop_proto.v1.record_pb2 import Alternatives, Record

@@ -25,8 +25,8 @@ from liveloop_policies.language.teacher_forcing import (
 from liveloop_policies.language.trainable import AllWeights, OneAdapter, recompute_activations
 from liveloop_policies.micro_batches import Cost, cut, positions
 from liveloop_policies.placement import WHOLE, Placement
+from liveloop_policies.training.batch import Recipe
 from liveloop_policies.training.probes import scored_probes
-from liveloop_policies.training.recipe import Recipe
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Record
 

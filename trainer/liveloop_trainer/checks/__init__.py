@@ -1,1 +1,1 @@
-"""Checks on a batch that move no weights: screening, the parity audit and off-policy estimates."""
+"""Checks that move no weights: an update's guards, screening, the parity audit and off-policy estimates."""

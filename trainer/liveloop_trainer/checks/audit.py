@@ -15,7 +15,7 @@ from liveloop_core.versions.release import require_stored
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Weights, read_weights
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_trainer.checks.parity import Parity, measure_parity
+from liveloop_trainer.checks.guards import Parity, measure_parity
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of
 from liveloop_trainer.learner.rows import Rows
 from liveloop_trainer.learner.update import Learner

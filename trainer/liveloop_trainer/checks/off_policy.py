@@ -14,7 +14,7 @@ from liveloop_core.gates.off_policy import add_samples, samples_weighed
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer
-from liveloop_policies.training.recipe import Recipe
+from liveloop_policies.training.batch import Recipe
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Record

@@ -1,23 +1,24 @@
-"""What comes out of an update."""
+"""What comes out of an update: its outcome, each sample's fate, and figures on its batch."""
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Self
 
+import torch
+
+from liveloop_core.config import UpdateConfig
 from liveloop_policies.training.batch import TrainBatch
 from liveloop_policies.weights import Tensors
 from liveloop_proto.v1.record_pb2 import Record
+from liveloop_trainer.algorithms.divergence import effective_share
+from liveloop_trainer.algorithms.losses import importance_weights
+from liveloop_trainer.checks.guards import Refusal, staleness
+from liveloop_trainer.learner.advantages import Advantages
+from liveloop_trainer.learner.loss import LossWeights
+from liveloop_trainer.learner.rows import ForwardPass
 
 PUBLISHED = "published"
-NON_FINITE = "it met non-finite numbers"
-
-
-class Refusal(Exception):
-    """A guard has tripped. The message says which, and the batch gets this fate."""
-
-    def __init__(self, reason: str, fate: str = "rejected") -> None:
-        super().__init__(reason)
-        self.fate = fate
 
 
 @dataclass
@@ -47,3 +48,45 @@ class UpdateResult:
         self.outcome = "rejected"
         self.fates = [fate if at in spared else refusal.fate for at, fate in enumerate(self.fates)]
         self.report |= {"reason": str(refusal), "stop_reason": "rejected"}
+
+
+def batch_figures(
+    batch: TrainBatch, weights: LossWeights, advantages: Advantages, old: ForwardPass, config: UpdateConfig
+) -> dict[str, Any]:
+    """For the report."""
+    rows = old.of
+    by_task = rows.tasks[: len(batch.rows)].bincount(weights.row_totals).tolist()
+    figures = {
+        "actions": len(weights.by_action),
+        "loss_mass": dict(zip(rows.task_names, by_task, strict=False)),
+        "entropy": fmean(old.by_task(old.scores.entropy).values()),
+    }
+    if not batch.rewarded:
+        return figures
+    logprobs = old.scores.logprobs[: len(advantages.per_action)]
+    behaviour = rows.behaviour[: len(logprobs)]
+    return figures | {
+        "behaviour_kl": staleness(rows, batch.rewarded_rows, old.scores).mean().item(),
+        "ratio_mean": (logprobs - behaviour).exp().mean().item(),
+        "effective_sample_share": effective_share(importance_weights(logprobs, behaviour, config)),
+        "advantage_min": advantages.advantages.min().item(),
+        "advantage_max": advantages.advantages.max().item(),
+    }
+
+
+def batch_details(batch: TrainBatch, weights: LossWeights, advantages: Advantages) -> Tensors:
+    """The rewarded rows' numbers, which are stored for inspection."""
+    if not batch.trajectories:
+        return {}
+    rewarded = batch.rewarded_rows
+    rows = weights.rows
+    return {
+        "positions": torch.tensor(batch.positions(rewarded)),
+        "lengths": rows.lengths[rewarded],
+        "weights": weights.row_totals[rewarded],
+        "behaviour_logprobs": rows.behaviour[rows.actions(rewarded)],
+        "rewards": batch.trajectories.rewards,
+        "values": advantages.values,
+        "advantages": advantages.advantages,
+        "targets": advantages.targets,
+    }

@@ -1,15 +1,22 @@
 """The answers that an update scores, and forward passes over them. `which` always indexes those rows."""
 
-from collections.abc import Iterator, Sequence
+import gc
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 
 from liveloop_policies.interfaces import Answer, Scorer, Scores
+from liveloop_policies.micro_batches import Divisible, cut, total
 from liveloop_trainer.algorithms.ragged import actions_of
 from liveloop_trainer.algorithms.tasks import task_means
-from liveloop_trainer.learner.memory import within_memory
+
+logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 
 class Rows:
@@ -91,3 +98,26 @@ class ForwardPass:
     def tasks(self) -> torch.Tensor:
         """Per action."""
         return self.of.tasks[self.rows].repeat_interleave(self.of.lengths[self.rows])
+
+
+def within_memory(scorer: Scorer, answers: Sequence[Answer], attempt: Callable[[], Result]) -> Result:
+    """Halves the micro-batch until `attempt` has scored these answers. A limit that helps is kept."""
+    if not isinstance(scorer, Divisible):
+        return attempt()
+    first_limit = scorer.micro_batch_limit
+    while True:
+        try:
+            result = attempt()
+            break
+        except torch.OutOfMemoryError:
+            batches = cut(scorer.costs(answers), scorer.micro_batch_limit)
+            divisible = [total(batch) for batch in batches if len(batch) > 1]
+            if not divisible:
+                scorer.micro_batch_limit = first_limit
+                raise
+            scorer.micro_batch_limit = max(divisible) // 2
+        gc.collect()  # only here has the traceback let go of the activations
+    limit = scorer.micro_batch_limit
+    if limit < first_limit:
+        logger.warning("memory ran out, so the size of a micro-batch is now %d, not %d", limit, first_limit)
+    return result

@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections import defaultdict
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -11,18 +12,44 @@ import torch
 
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Scores
+from liveloop_policies.weights import Tensors
 from liveloop_trainer.algorithms.losses import CLIPPED
-from liveloop_trainer.checks.kl import largest_kl, limit_passed
+from liveloop_trainer.checks.guards import NON_FINITE, Refusal, largest_kl, limit_passed
 from liveloop_trainer.learner.loss import Gradient, Objective
 from liveloop_trainer.learner.optimizer import AnyOptimizer
-from liveloop_trainer.learner.progress import Journal, Progress
-from liveloop_trainer.learner.result import NON_FINITE, Refusal
 from liveloop_trainer.learner.rows import ForwardPass
 
 _SHORTEST_SHARE = 0.25  # of a lone step that went too far
 _SPOT_CHECK_STRIDE = 8
 _SPOT_CHECK_ROWS = 4  # at least
 _COMPLETED = "completed"
+
+
+@dataclass
+class Progress:
+    """Plain JSON values. With the weights and the optimiser's state, it is all that a restart needs."""
+
+    passes_completed: int = 0
+    completed: list[int] = field(default_factory=list)  # rows of the pass that is under way
+    remaining: list[list[int]] = field(default_factory=list)  # its minibatches
+    passes: list[dict[str, Any]] = field(default_factory=list)  # the audit that ended each
+    grad_norms: list[float] = field(default_factory=list)
+    clipped: int = 0
+    actions: int = 0
+    audits: int = 0
+    seconds: float = 0.0
+
+
+class Journal:
+    """Who is told of each step, and keeps checkpoints. This one keeps nothing."""
+
+    def recall(self) -> tuple[Progress, Tensors] | None:
+        """Where this very update stopped, if it has been begun before."""
+        return None
+
+    def save(self, progress: Progress, tensors: Tensors) -> None: ...
+
+    def note_step(self, event: dict[str, Any]) -> None: ...
 
 
 class Steps:

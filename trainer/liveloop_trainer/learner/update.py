@@ -14,21 +14,23 @@ from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.user_loss import load_loss
-from liveloop_trainer.checks.kl import is_stale, require_within_reject_kl
-from liveloop_trainer.checks.parity import measure_parity
+from liveloop_trainer.checks.guards import (
+    NON_FINITE,
+    Refusal,
+    is_stale,
+    measure_parity,
+    require_on_policy,
+    require_within_reject_kl,
+)
 from liveloop_trainer.checks.screening import SCORING_ERRORS
 from liveloop_trainer.learner.advantages import Advantages, compute_advantages
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS, Checkpointer
-from liveloop_trainer.learner.critic import Critic
-from liveloop_trainer.learner.figures import batch_details, batch_figures
-from liveloop_trainer.learner.loss import Objective
-from liveloop_trainer.learner.loss_weights import answer_shares, weigh_loss
+from liveloop_trainer.learner.loss import Objective, answer_shares, weigh_loss
 from liveloop_trainer.learner.optimizer import AnyOptimizer
-from liveloop_trainer.learner.progress import Journal
-from liveloop_trainer.learner.result import NON_FINITE, PUBLISHED, Refusal, UpdateResult
+from liveloop_trainer.learner.result import PUBLISHED, UpdateResult, batch_details, batch_figures
 from liveloop_trainer.learner.rows import ForwardPass, Rows
-from liveloop_trainer.learner.steps import Steps
-from liveloop_trainer.learner.values import refit_critic, starting_values
+from liveloop_trainer.learner.steps import Journal, Steps
+from liveloop_trainer.learner.values import Critic, refit_critic, starting_values
 
 _CRITIC_STATE = f"{CRITIC}/"  # its optimiser's tensors, among the actor's
 
@@ -65,14 +67,16 @@ class Learner:
             return result
 
         with self._undone_unless_published(batch, result):
-            _require_on_policy(batch, version, config)
+            require_on_policy(batch, version, config)
             # A new normalisation of the inputs changes the policy, which the log then cannot vouch for.
             is_as_served = not self.scorer.observe(batch.answers)
             rows = Rows(self.scorer, batch.answers)
             first_pass = rows.forward(rows.all) if _needs_first_pass(batch, rows, config) else None
 
             # 2. Advantages, from the rewards and the critic's values.
-            values = starting_values(batch, first_pass, self._critic.tensors, self._critic_at, config)
+            values = torch.zeros(len(batch.rewarded), dtype=torch.float64)
+            if algorithm.has_critic and first_pass and batch.rewarded:
+                values = starting_values(batch, first_pass, self._critic.tensors, self._critic_at, config)
             shares = answer_shares(batch, rows, first_pass, config)
             advantages = compute_advantages(batch, rows, first_pass, shares, values, config)
 
@@ -206,15 +210,6 @@ class Learner:
         if earlier and _critic_of(earlier):
             return _critic_of(earlier), self.forward_under(earlier, present.of, which).scores.features
         return self._critic.tensors, present.scores.features[which]
-
-
-def _require_on_policy(batch: TrainBatch, version: int, config: UpdateConfig) -> None:
-    if not config.strict_on_policy:
-        return
-    others = {made for row in batch.rewarded for made in row.answer.versions} - {version}
-    if others:
-        reason = f"train.strict_on_policy is set, and it has answers of version {min(others)}"
-        raise Refusal(f"{reason} where {version} is being trained", "off_policy")
 
 
 def _needs_first_pass(batch: TrainBatch, rows: Rows, config: UpdateConfig) -> bool:

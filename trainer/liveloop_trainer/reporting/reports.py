@@ -8,7 +8,7 @@ from typing import Any
 from liveloop_core.redaction import redact
 from liveloop_core.units import now_ms
 from liveloop_trainer.batching.batches import Batch
-from liveloop_trainer.checks.parity import Parity
+from liveloop_trainer.checks.guards import Parity
 from liveloop_trainer.learner.result import UpdateResult
 
 MAX_ENTRIES = 64  # in a table, such as a figure by task: a report stays long after its weights

@@ -20,8 +20,7 @@ from liveloop_policies.control.hindsight.replay import (
     from_tensor,
     relabel,
 )
-from liveloop_policies.training.batch import Row, TrainBatch
-from liveloop_policies.training.recipe import DeletedUntil, LoggedEpisodes, Recipe
+from liveloop_policies.training.batch import DeletedUntil, LoggedEpisodes, Recipe, Row, TrainBatch
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.training.trajectories import has_spread
 from liveloop_policies.weights import Tensors
