@@ -12,7 +12,7 @@ _HIDDEN = 64
 
 def new_critic(width: int, seed: int) -> Tensors:
     """It values everything at 0."""
-    tensors = {name: torch.zeros(shape) for name, shape in _shapes(width).items()}
+    tensors = {name: torch.zeros(shape, dtype=torch.float32) for name, shape in _shapes(width).items()}
     tensors["hidden.weight"].normal_(0, width**-0.5, generator=torch.Generator().manual_seed(seed))
     tensors["scale"] += 1
     return tensors

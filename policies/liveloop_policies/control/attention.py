@@ -61,4 +61,4 @@ class _Layer(nn.Module):
 def _drop(values: torch.Tensor, share: float, noise: Noise) -> torch.Tensor:
     if noise is None or not share:
         return values
-    return values * (torch.rand(values.shape, generator=noise).ge_(share) / (1 - share))
+    return values * (torch.rand(values.shape, generator=noise, dtype=values.dtype).ge_(share) / (1 - share))

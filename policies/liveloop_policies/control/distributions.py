@@ -90,7 +90,7 @@ class Gaussian(nn.Module):
 
     def draw(self, parameters: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
         mean, log_spread = parameters.chunk(2, -1)
-        return mean + log_spread.exp() * torch.randn(mean.shape, generator=noise)
+        return mean + log_spread.exp() * torch.randn(mean.shape, generator=noise, dtype=mean.dtype)
 
     def likeliest(self, parameters: torch.Tensor) -> torch.Tensor:
         return parameters.chunk(2, -1)[0]

@@ -49,7 +49,7 @@ class Segments(Trajectories):
 
     def step_rewards(self, rewards: torch.Tensor, values: torch.Tensor, discount: float) -> StepRewards:
         bootstrap = torch.where(self._is_open, values[self._next_states], 0)
-        table = self.lay_out(rewards) + discount * self._is_last * bootstrap
+        table = self.lay_out(rewards) + discount * self._is_last.float() * bootstrap
         return StepRewards(table, torch.zeros_like(rewards))
 
     def has_signal(self, rewards: torch.Tensor) -> bool:

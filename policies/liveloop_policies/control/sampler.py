@@ -78,9 +78,8 @@ class ControlSampler(Blueprint):
         for answer in map(Answer, probes):
             if fault := self.fault(answer) if answer.record.outputs else "it has no output":
                 raise BadVersion(f"a probe is malformed: {fault}")
-            error = (
-                (replay(actor, *self.pad([answer])).logprobs - torch.tensor(answer.behaviour)).abs().mean()
-            )
+            logprobs = replay(actor, *self.pad([answer])).logprobs
+            error = (logprobs - logprobs.new_tensor(answer.behaviour)).abs().mean()
             if not error <= agreement_limit(self.dtype):
                 raise BadVersion(f"its probes are {error:.2g} away from the trainer's log-probabilities")
         self._held[weights.version] = actor, critic

@@ -24,7 +24,8 @@ class Rows:
         self.scorer = scorer
         self.answers = answers
         self.lengths = torch.tensor([answer.output.delivered for answer in answers])
-        self.behaviour = torch.tensor([logprob for answer in answers for logprob in answer.behaviour])
+        logged = [logprob for answer in answers for logprob in answer.behaviour]
+        self.behaviour = torch.tensor(logged, dtype=torch.float32)
         numbers: dict[str, int] = {}
         self.tasks = torch.tensor([numbers.setdefault(answer.task, len(numbers)) for answer in answers])
         self.task_names = list(numbers)
