@@ -8,6 +8,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from liveloop_core.errors import InvalidRequest
+from liveloop_policies.language.chat.control_tokens import SEAM
 
 # The markers before the prefix, the suffix and the middle.
 _FILL_IN_MARKERS = [
@@ -45,9 +46,15 @@ class Prompts:
             raise InvalidRequest(
                 f"chat_template_kwargs may not set {reserved[0]}", param="chat_template_kwargs"
             )
-        text = self.render(messages, **options, **(variables or {}))
-        self.require_might_fit(len(text))
-        return self._encode(text, "messages", add_special_tokens=False)
+        first, *rest = self.render(messages, **options, **(variables or {})).split(SEAM)
+        self.require_might_fit(len(first) + sum(map(len, rest)))
+        tokens = self._encode(first, "messages", add_special_tokens=False)
+        for piece in rest:
+            if len(tokens) > self._context:
+                message = f"the context holds {self._context} tokens, but the prompt has more"
+                raise InvalidRequest(message, param="prompt", code="context_length_exceeded")
+            tokens += self.answer(piece, "messages", is_joined=True)
+        return tokens
 
     def render(self, messages: list[dict[str, Any]], /, **options: Any) -> str:
         if not self._tokenizer.chat_template:
@@ -57,7 +64,8 @@ class Prompts:
             text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template is a program, and can fail in any way
             raise InvalidRequest(
-                f"the chat template refuses these messages: {str(error)[:300]}", param="messages"
+                f"the chat template refuses these messages: {str(error).replace(SEAM, '')[:300]}",
+                param="messages",
             ) from None
         return text
 

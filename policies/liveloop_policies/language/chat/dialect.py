@@ -1,11 +1,12 @@
 """From a conversation to one model's prompt, and to the grammar and layout of its answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from liveloop_core.config import LanguageConfig
 from liveloop_core.errors import InvalidRequest
 from liveloop_policies.language.chat.answer_grammar import answer_grammar
 from liveloop_policies.language.chat.call_formats import FORMATS, CallFormat
+from liveloop_policies.language.chat.control_tokens import ControlTokens
 from liveloop_policies.language.chat.conversation import Conversation, Json
 from liveloop_policies.language.chat.parser import END_THINK, THINK, Layout, Thinking
 from liveloop_policies.language.chat.template import ToolTemplate
@@ -26,7 +27,10 @@ class Dialect:
     """Both methods block while a grammar compiles, and raise InvalidRequest."""
 
     def __init__(self, checkpoint: Checkpoint, prompts: Prompts, config: LanguageConfig) -> None:
-        self._tokenizer, self._prompts, self._grammars = checkpoint.tokenizer, prompts, checkpoint.grammars
+        self._tokenizer = checkpoint.tokenizer
+        self._prompts = prompts
+        self._grammars = checkpoint.grammars
+        self._control_tokens = ControlTokens(self._tokenizer)
         self._template = ToolTemplate(prompts, config.tool_call_parser)
         self._other_ends = checkpoint.end_token_ids() - {self._tokenizer.eos_token_id}
         mentioned = any(marker in str(self._tokenizer.chat_template) for marker in (THINK, END_THINK))
@@ -34,10 +38,18 @@ class Dialect:
 
     def chat(self, conversation: Conversation) -> Framing:
         calls = self._call_format(conversation)
-        messages, tools = self._template.adapt(conversation.messages, conversation.tools)
+        # Before they are adapted, which writes markers of its own into them.
+        escape = self._control_tokens.escape
+        messages, tools = self._template.adapt(
+            [self._control_tokens.escape_message(message) for message in conversation.messages],
+            [
+                replace(t, description=escape(t.description), parameters=escape(t.parameters))
+                for t in conversation.tools
+            ],
+        )
         prompt = self._prompts.chat(
             messages,
-            conversation.variables,
+            escape(conversation.variables),
             tools=tools,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,

@@ -1,0 +1,64 @@
+"""Keeping a message's text from spelling a control token, with which it could begin a turn of its own.
+
+A template renders to one string, in which its own markers and a message's look alike. So each marker in a
+message gets a seam after its first character. The prompt is tokenised piece by piece between the seams, which
+are left out, and no piece then holds the whole marker. A chat with no marker has no seam, and is one piece.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from liveloop_policies.language.chat.conversation import Json
+from liveloop_policies.language.chat.parser import END_THINK, THINK
+
+# Digits, since they pass unchanged through whatever a template does to text: trimming, JSON, another case.
+SEAM = str(10**38 + secrets.randbits(120))
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: Any) -> None:
+        added = tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special}
+        # Some turn and tool markers are not flagged as special, and neither are added runs of spaces.
+        template = str(tokenizer.chat_template)
+        in_template = {
+            token.content for token in added if token.content.strip() and token.content in template
+        }
+        self._special = _pattern(special)
+        self._by_role = {
+            "user": _pattern(special | in_template),
+            "tool": _pattern(special | in_template),
+            # Templates look for an earlier answer's reasoning in its text.
+            "assistant": _pattern(special - {THINK, END_THINK}),
+        }
+
+    def escape_message(self, message: Json) -> Json:
+        """A system prompt may show the model its own unflagged markers, such as <tool_call>."""
+        escaped: Json = _escape(message, self._by_role.get(message["role"], self._special))
+        return escaped
+
+    def escape(self, value: Any) -> Any:
+        """Any JSON that the application gives the template."""
+        return _escape(value, self._special)
+
+
+def _pattern(markers: Iterable[str]) -> re.Pattern[str]:
+    """Matches the first character of each. One with no second cannot be cut."""
+    endings: dict[str, list[str]] = {}
+    for marker in sorted(markers):
+        if len(marker) > 1:
+            endings.setdefault(marker[0], []).append(re.escape(marker[1:]))
+    starts = [f"{re.escape(first)}(?={'|'.join(rest)})" for first, rest in endings.items()]
+    return re.compile("|".join(starts) or "(?!)")
+
+
+def _escape(value: Any, pattern: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        return pattern.sub(rf"\g<0>{SEAM}", value)
+    if isinstance(value, list):
+        return [_escape(item, pattern) for item in value]
+    if isinstance(value, dict):
+        return {_escape(key, pattern): _escape(item, pattern) for key, item in value.items()}
+    return value
