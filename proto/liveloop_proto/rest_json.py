@@ -33,10 +33,15 @@ class Reader:
     with_unset: bool  # whether a field that is not set appears too: as None, or else as its type's zero
 
     def read(self, message: Message) -> Json:
+        # An upload is kept out of base64, which for 8 MiB would stall a server's every stream by 50 ms.
+        given = {field.name: value for field, value in message.ListFields()}
+        uploads = {name: value for name, value in given.items() if isinstance(value, bytes)}
+        if uploads:
+            message = type(message)(**{name: value for name, value in given.items() if name not in uploads})
         printed = MessageToDict(
             message, preserving_proto_field_name=True, always_print_fields_with_no_presence=self.with_unset
         )
-        return self._fields(message.DESCRIPTOR, printed, "")
+        return self._fields(message.DESCRIPTOR, printed | uploads, "")
 
     def _fields(self, descriptor: Any, printed: Json, place: str) -> Json:
         return {
