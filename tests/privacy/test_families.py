@@ -8,9 +8,9 @@ from pyarrow import parquet
 
 from liveloop import Client, LiveloopError
 from liveloop_core.log.events import read_events
+from liveloop_core.log.records import records_in
 from liveloop_core.log.writer import Log
 from liveloop_core.privacy import lineage as files
-from liveloop_core.privacy.erasing import records_in
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_policies.language.scorer import LanguageScorer

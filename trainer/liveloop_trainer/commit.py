@@ -65,7 +65,7 @@ class Committer:
         manifest = self._publisher.store(report, result.probes)
         try:
             # The write is void if anyone else changed the release meanwhile, as a canary's stages do.
-            while not self._publisher.try_publish(manifest, self._closing(batch, result, report, evidence)):
+            while not self._publisher.try_name(manifest, self._closing(batch, result, report, evidence)):
                 pass
         except Overtaken:
             logger.info("the release of %s changed during an update, which is made again", instance)

@@ -1,4 +1,7 @@
-"""Between the learner and the registry: loading the head version, and storing and naming the next."""
+"""Between the learner and the registry: loading the head version, and storing and naming the next.
+
+`commit.py` says when, and what else goes into the same write.
+"""
 
 import json
 import logging
@@ -89,7 +92,7 @@ class Publisher:
             optimizer_shards=shards,
         )
 
-    def try_publish(self, manifest: Manifest, change: Change) -> bool:
+    def try_name(self, manifest: Manifest, change: Change) -> bool:
         """Name the stored version, in one write with `change`. Says whether that held. Raises Overtaken."""
         before = self._registry.read_for(change)
         if _position_of(before) != self._position or before.latest >= manifest.version or before.paused:

@@ -13,9 +13,9 @@ from liveloop_core.formats import decode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
 from liveloop_core.log.ledger import JOINED, enter_fate, fate_count, lifetime_ms
 from liveloop_core.log.outcomes import INVALID
+from liveloop_core.log.records import records_in
 from liveloop_core.log.steps import count_inferences, holds_steps
 from liveloop_core.log.writer import CORRECTION_HOLD
-from liveloop_core.privacy.erasing import records_in
 from liveloop_core.privacy.fence import Guards, fenced
 from liveloop_core.redis.keys import RECORDS_GROUP
 from liveloop_core.redis.lease import Lease

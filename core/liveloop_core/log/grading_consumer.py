@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from liveloop_core.formats import decode
 from liveloop_core.log.consumer import READER
-from liveloop_core.log.dead_letters import UNREADABLE
+from liveloop_core.log.records import readable_records
 from liveloop_core.log.slots import slot_field
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.connection import server_time_ms
@@ -16,7 +15,7 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.streams import create_group
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import Slot
-from liveloop_proto.v1.record_pb2 import Record, RecordBatch
+from liveloop_proto.v1.record_pb2 import Record
 
 
 class GradingState(NamedTuple):
@@ -50,7 +49,9 @@ class GradingConsumer:
         entries = reply[0][1] if reply else []
         is_catching_up = bool(entries) and self._start != ">"
         self._start = entries[-1][0].decode() if is_catching_up else ">"
-        return [(entry.decode(), _records((fields or {}).get(b"batch", b""))) for entry, fields in entries]
+        return [
+            (entry.decode(), readable_records((fields or {}).get(b"batch", b""))) for entry, fields in entries
+        ]
 
     def state(self, record: Record, slots: Sequence[Slot]) -> GradingState:
         """It is graded once all these slots are written."""
@@ -67,10 +68,3 @@ class GradingConsumer:
         """Together with a change. Raises LeaseLost."""
         change.add("XACK", self._keys.records, GRADERS_GROUP, entry)
         self._lease.apply(change)
-
-
-def _records(batch: bytes) -> list[Record]:
-    try:
-        return list(decode(RecordBatch, batch).records)
-    except UNREADABLE:
-        return []

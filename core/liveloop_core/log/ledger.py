@@ -3,13 +3,12 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from liveloop_core.config import PolicyConfig, RewardsConfig
 from liveloop_core.formats import decode
-from liveloop_core.log.dead_letters import UNREADABLE
+from liveloop_core.log.records import readable_records
 from liveloop_core.log.slots import Feedback, weighted_sum
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.connection import Redis, entry_time_ms
@@ -124,8 +123,7 @@ class Ledger:
         """The records in these stream entries, by id. Those that cannot be read are left out."""
         records: dict[str, Record] = {}
         for _, fields in entries_at(self._client, self._keys.records, list(set(entries))):
-            with suppress(*UNREADABLE):
-                records |= {record.id: record for record in decode(RecordBatch, fields[b"batch"]).records}
+            records |= {record.id: record for record in readable_records(fields.get(b"batch"))}
         return records
 
     def states(self, inference_id: str, choices: int, config: RewardsConfig) -> list[ChoiceState]:

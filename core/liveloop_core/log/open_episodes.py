@@ -1,7 +1,6 @@
 """Episodes of steps that are under way, as the join keeps them from one read of the log to the next."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from liveloop_core.formats import decode, encode
@@ -9,6 +8,7 @@ from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
 from liveloop_core.log.ledger import fate_count
 from liveloop_core.log.outcomes import INVALID, Outcomes
 from liveloop_core.log.ready import enqueue
+from liveloop_core.log.records import readable_records
 from liveloop_core.log.returns import enter_returns
 from liveloop_core.log.step_rows import layout_of
 from liveloop_core.log.steps import count_inferences, holds_steps
@@ -19,7 +19,7 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.streams import Cursor
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup, ReadySegment
-from liveloop_proto.v1.record_pb2 import Record, RecordBatch
+from liveloop_proto.v1.record_pb2 import Record
 
 
 class EpisodeState(NamedTuple):
@@ -31,8 +31,7 @@ class EpisodeState(NamedTuple):
 def step_records(client: Redis, policy: str) -> Iterator[Record]:
     """Those that can be read, up to the log's present end: the policy may log faster than this reads."""
     for _, fields in Cursor(client, Keys(policy).records):
-        with suppress(*UNREADABLE):
-            yield from filter(holds_steps, decode(RecordBatch, fields[b"batch"]).records)
+        yield from filter(holds_steps, readable_records(fields.get(b"batch")))
 
 
 class OpenEpisodes:

@@ -1,21 +1,18 @@
 """What a server reads of an instance's log to show it to people. Nothing here writes."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-from liveloop_core.formats import decode
-from liveloop_core.log.dead_letters import UNREADABLE
 from liveloop_core.log.events import read_events
 from liveloop_core.log.outcomes import Outcome, find_outcome
+from liveloop_core.log.records import readable_records, records_in
 from liveloop_core.log.returns import describe_returns
-from liveloop_core.privacy.erasing import records_in
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.connection import Redis, server_time_ms
 from liveloop_core.redis.keys import RECORDS_GROUP, Keys
 from liveloop_core.redis.streams import Cursor, salvage, served_since
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
-from liveloop_proto.v1.record_pb2 import Record, RecordBatch
+from liveloop_proto.v1.record_pb2 import Record
 
 EventKind = Literal["events", "history", "decisions"]
 
@@ -55,8 +52,7 @@ class LogQueries:
                 return
             end = b"(" + entries[-1][0]
             for _, fields in entries:
-                with suppress(*UNREADABLE):  # the trainer reports an entry that is damaged
-                    yield from reversed(decode(RecordBatch, fields[b"batch"]).records)
+                yield from reversed(readable_records(fields.get(b"batch")))
 
     def record_pages(self, since_ms: int, until_ms: float) -> Iterator[list[Record]]:
         """What was served from `since_ms` on and before `until_ms`, in the order of the log."""

@@ -4,8 +4,8 @@ import json
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.ledger import lifetime_ms
+from liveloop_core.log.records import records_in
 from liveloop_core.log.steps import holds_steps
-from liveloop_core.privacy.erasing import records_in
 from liveloop_core.redis.commands import RawEntry
 from liveloop_core.redis.connection import entry_position
 from liveloop_core.redis.lease import Lease

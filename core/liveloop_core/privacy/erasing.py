@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.files import files_of
 from liveloop_core.log.ledger import DELETED, FIRST, JOINED, MOVED, ORPHAN, UNIT, fate_count, lifetime_ms
+from liveloop_core.log.records import records_in
 from liveloop_core.log.steps import blank_rows, count_inferences, holds_steps, row_episodes
 from liveloop_core.log.writer import CORRECTION_HOLD, target_key
 from liveloop_core.privacy.tombstones import Tombstones
@@ -16,11 +17,6 @@ from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Header, Reward
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
-
-
-def records_in(fields: Fields | None) -> list[Record]:
-    """As far as they can be made out."""
-    return list(salvage(RecordBatch, (fields or {}).get(b"batch")).records)
 
 
 class Erasure:

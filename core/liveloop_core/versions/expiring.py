@@ -50,9 +50,8 @@ class ExpiringFiles:
         """Remove every writer's generations that have expired, and then the oldest past the quota."""
         with self._sweeping:
             names = [name for name in self._store.names(self._folder) if name.partition("-")[0].isdecimal()]
-            capacity = self._quota - 2 * (
-                self._quota // _GENERATIONS
-            )  # for the current one, and for that below
+            # Room is left for the current generation, and for the one below.
+            capacity = self._quota - 2 * (self._quota // _GENERATIONS)
             for name in sorted(names, key=_began_ms, reverse=True):
                 if name == self._current and now_ms() - _began_ms(name) <= self._span_ms:
                     continue

@@ -1,4 +1,7 @@
-"""What stops or refuses an update: strict on-policy, staleness, the KL limits, and parity with the server."""
+"""What stops or refuses an update: strict on-policy, staleness, the KL limits, and parity with the server.
+
+`learner/steps.py` raises a Refusal too: at the deadline, or when a step meets a number that is not finite.
+"""
 
 import math
 from collections.abc import Mapping

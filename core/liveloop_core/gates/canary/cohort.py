@@ -128,7 +128,7 @@ class Cohort:
         )
 
     def _may_be_rewarded(self, record: Record, output: Output) -> bool:
-        """Or else waiting for it would hold up the others in vain.
+        """If not, a request that names no episode is not waited for. An episode's last turn always is.
 
         Unlike the join, a canary waits for greedy answers: they are most traffic, and users rate them. Only
         graders pass over one that stands alone.

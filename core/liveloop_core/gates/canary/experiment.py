@@ -11,6 +11,7 @@ from liveloop_core.gates.canary.cohort import Cohort
 from liveloop_core.gates.canary.tally import Tally
 from liveloop_core.log.dead_letters import UNREADABLE
 from liveloop_core.log.ledger import FIRST
+from liveloop_core.log.records import readable_records
 from liveloop_core.log.step_rows import step_rewards
 from liveloop_core.log.steps import holds_steps, row_episodes
 from liveloop_core.log.writer import target_key
@@ -19,7 +20,7 @@ from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import Reward
-from liveloop_proto.v1.record_pb2 import Assignment, Record, RecordBatch
+from liveloop_proto.v1.record_pb2 import Assignment, Record
 from liveloop_proto.v1.version_pb2 import Trial
 
 _ENTRIES_PER_READ = 256
@@ -132,11 +133,10 @@ class Experiment:
                 yield from self._cohort.add_record(entry, record, is_treated)
 
     def _arrivals(self, entry: str, data: bytes) -> Iterator[tuple[str, Record, bool]]:
-        with suppress(*UNREADABLE):
-            for record in decode(RecordBatch, data).records:
-                is_treated = self._sorting(record.assignment)
-                if is_treated is not None:
-                    yield entry, record, is_treated
+        for record in readable_records(data):
+            is_treated = self._sorting(record.assignment)
+            if is_treated is not None:
+                yield entry, record, is_treated
 
     def _units_in(self, record: Record) -> list[str]:
         if holds_steps(record):

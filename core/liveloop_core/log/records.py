@@ -1,0 +1,19 @@
+"""The records in an entry of the `records` stream, for readers that leave damage for the join to report."""
+
+from liveloop_core.formats import decode
+from liveloop_core.log.dead_letters import UNREADABLE
+from liveloop_core.redis.streams import Fields, salvage
+from liveloop_proto.v1.record_pb2 import Record, RecordBatch
+
+
+def readable_records(batch: bytes | None) -> list[Record]:
+    """None at all if it is damaged, or of a later format."""
+    try:
+        return list(decode(RecordBatch, batch or b"").records)
+    except UNREADABLE:
+        return []
+
+
+def records_in(fields: Fields | None) -> list[Record]:
+    """As far as they can be made out, whatever their format: a deletion must find even those."""
+    return list(salvage(RecordBatch, (fields or {}).get(b"batch")).records)
