@@ -15,7 +15,6 @@ from benchmarks.peers.device import DEVICE, DTYPE
 from benchmarks.peers.pairs import Figures, Report, cores, parser_for
 from benchmarks.peers.servers import POLICY, liveloop_serve
 from liveloop import Client
-from liveloop_cli import heap
 
 
 def rate(make: Any, pictures: int, _: int) -> Figures:
@@ -49,7 +48,6 @@ def main() -> None:
         theirs = partial(bare_pipeline(arguments.model), num_inference_steps=arguments.steps, **prompt)
         if not client.inference(ours().id)["choices"][0]["logprobs"]:
             sys.exit("no stochastic step was captured")
-        heap.settle()  # as the server's is, or that could hide what capture costs
         theirs()
         report.compare(
             f"{arguments.steps} steps", *(partial(rate, side, arguments.pictures) for side in (ours, theirs))

@@ -43,7 +43,6 @@ def build_model(folder: Path, arguments: Namespace) -> Path:
 
 def ours(model: Path, sequences: Sequences) -> None:
     import liveloop_trainer.daemon  # noqa: F401  (all that a real trainer has loaded)
-    from liveloop_cli import heap
     from liveloop_core.config import LanguageConfig, TrainConfig
     from liveloop_policies.families import make_scorer
     from liveloop_policies.interfaces import Answer
@@ -54,7 +53,6 @@ def ours(model: Path, sequences: Sequences) -> None:
 
     train = TrainConfig(lora_rank=chat.LORA_RANK, batch_size=BATCH_SIZE, gradient_checkpointing=True)
     scorer = make_scorer(LanguageConfig(kind="language", model=str(model), dtype=DTYPE, train=train))
-    heap.settle()
     samples = []
     for at, tokens in enumerate(sequences):
         prompt, ending = tokens[:PROMPT_TOKENS], tokens[PROMPT_TOKENS:]

@@ -1,11 +1,12 @@
 """`serve` and `train`."""
 
+import gc
 import logging
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from liveloop_cli import heap, startup
+from liveloop_cli import startup
 from liveloop_core.config import Config
 from liveloop_core.gates.evaluation_sets import require_evaluation_sets
 from liveloop_core.graders.functions import require_functions
@@ -65,7 +66,9 @@ def train(arguments: Namespace) -> None:
 
 
 def _loaded(stop: startup.Stop) -> None:
-    heap.settle()
+    # Or each full collection would walk the libraries and the models, and stall every request meanwhile.
+    gc.collect()
+    gc.freeze()
     stop.defer()
 
 
