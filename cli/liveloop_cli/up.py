@@ -27,14 +27,18 @@ _FIRST_TRIES = 3
 def up(arguments: Namespace) -> None:
     stop = startup.Stop()
     startup.read_config(arguments)
-    (access := Access.from_environment()).require_safe(arguments.host)
+    access = Access.from_environment()
+    access.require_safe(arguments.host)
     Tls.checked(arguments.tls_cert, arguments.tls_key)
-    with startup.claim_ports(arguments) as claims:
-        # Chosen here, so that a restarted server comes back on the same ports.
-        port, grpc_port = (claim.getsockname()[1] for claim in claims)
-        metrics = _metrics_flags(arguments, access)
-    folder = startup.state_folder(arguments)
     with ExitStack() as stack:
+        # The daemons' ports stay claimed until Redis has its own, or it might be given one of them.
+        claims = stack.enter_context(ExitStack())
+        # Chosen here, so that a restarted server comes back on the same ports.
+        port, grpc_port = (
+            claim.getsockname()[1] for claim in claims.enter_context(startup.claim_ports(arguments))
+        )
+        metrics = _metrics_flags(arguments, access, claims)
+        folder = startup.state_folder(arguments)
         inherited = _lock(folder, stack)
         url = startup.given_redis_url(arguments)
         embedded = None if url else EmbeddedRedis(folder / "redis")
@@ -46,6 +50,7 @@ def up(arguments: Namespace) -> None:
             )
             _wait_for_redis(redis, embedded, stop)
             stack.callback(_publish_url(folder, url := embedded.url).unlink, missing_ok=True)
+        claims.close()
         listening = ["--host", arguments.host, "--port", str(port), "--grpc-port", str(grpc_port)]
         daemons = [
             supervisor.start(Child("server", _command("serve", arguments) + listening, _environment(url))),
@@ -61,12 +66,13 @@ def up(arguments: Namespace) -> None:
                     raise ConfigError(f"the {daemon.name} could not start, for the reason above")
 
 
-def _metrics_flags(arguments: Namespace, access: Access) -> list[str]:
+def _metrics_flags(arguments: Namespace, access: Access, claims: ExitStack) -> list[str]:
     if arguments.metrics_port is None:
         return []
-    access.require_safe(host := arguments.metrics_host)
-    with startup.claim_port(host, arguments.metrics_port, "--metrics-port") as claim:
-        return [f"--metrics-host={host}", f"--metrics-port={claim.getsockname()[1]}"]
+    host = arguments.metrics_host
+    access.require_safe(host)
+    claim = claims.enter_context(startup.claim_port(host, arguments.metrics_port, "--metrics-port"))
+    return [f"--metrics-host={host}", f"--metrics-port={claim.getsockname()[1]}"]
 
 
 def _is_listening(host: str, port: int) -> bool:
