@@ -16,6 +16,7 @@ from liveloop_core.gates.canary.arms import FIXED, LIVE, Arm, Split, unit_of
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.release import require_stored
 from liveloop_policies.interfaces import Rollout, VersionHost
+from liveloop_policies.openmp import dismiss_helpers
 from liveloop_policies.weights import Weights, read_weights
 from liveloop_proto.v1.record_pb2 import Context
 from liveloop_proto.v1.version_pb2 import Manifest
@@ -153,6 +154,7 @@ class Versions:
     def _load(self, weights: Weights, manifest: Manifest) -> None:
         self._sampler.load(weights, manifest.probes)
         self._installed = weights if self._has_deltas else None
+        dismiss_helpers()  # requests are computed on other threads
 
     def _arrive(self, fixed: int | None, unit: str | None) -> Use:
         with self._lock:
