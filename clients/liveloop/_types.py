@@ -45,6 +45,7 @@ class Options(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any]
     suffix: str
     user: str
+    safety_identifier: str
     metadata: Mapping[str, str | int | bool]
 
 
@@ -61,6 +62,7 @@ class MediaOptions(TypedDict, total=False):
     frames: int
     seconds: float
     user: str
+    safety_identifier: str
     metadata: Mapping[str, str | int | bool]
 
 

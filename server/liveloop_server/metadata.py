@@ -1,4 +1,4 @@
-"""A request's `metadata`: where it stands among the others, for training."""
+"""A request's user and `metadata`: where it stands among the others, for training."""
 
 import json
 import re
@@ -55,6 +55,22 @@ class Metadata(Checked):
         """Drawn afresh for a request that stands alone, so it is asked once."""
         return self.capture == "true" and is_logged(policy, config, self.episode_id or self.group_id)
 
-    def context(self, user: str) -> Context:
-        labels = self.model_dump(include={"episode_id", "group_id", "group_size", "task"})
-        return Context(**labels, episode_end=_ENDINGS[self.episode_end], user=user)
+
+class LabelledRequest(Checked):
+    """What every request for text, pictures or videos says of itself."""
+
+    user: str = Field("", max_length=256)
+    safety_identifier: str = Field("", max_length=256)
+    metadata: Metadata = Metadata()
+
+    @model_validator(mode="after")
+    def _name_user(self) -> Self:
+        """OpenAI's newer clients send `safety_identifier` in place of `user`."""
+        self.user = self.user or self.safety_identifier
+        return self
+
+    def context(self) -> Context:
+        labels = self.metadata.model_dump(include={"episode_id", "group_id", "group_size", "task"})
+        alias = "" if self.safety_identifier == self.user else self.safety_identifier
+        ending = _ENDINGS[self.metadata.episode_end]
+        return Context(**labels, episode_end=ending, user=self.user, user_alias=alias)

@@ -20,7 +20,7 @@ from liveloop_trainer.batching import backlog
 from tests.control.stepping import SPACES
 from tests.diffusion.pipelines import PROMPT, build, table, training
 from tests.privacy.helpers import places_of
-from tests.serving import POLICY, ok, publish, refusal
+from tests.serving import HELLO, POLICY, ok, publish, refusal
 from tests.trainer.running import held_update
 from tests.waiting import wait_for
 
@@ -131,6 +131,33 @@ def test_a_language_policy(start_server, redis, store, tmp_path, probing_scorer)
                 client.lineage(POLICY, version)
 
 
+def test_a_safety_identifier_is_a_user(start_server, redis, tmp_path):
+    server = start_server(grpc=True, train=TRAIN)
+    with Client(server.url) as client, Client(f"grpc://{server.grpc_address}") as rpc:
+        named = {"max_tokens": 2, "safety_identifier": ADA}
+        ids = [
+            server.chat(**named)["id"],
+            server.openai.responses.create(
+                model=POLICY, input="a", max_output_tokens=2, safety_identifier=ADA
+            ).id,
+            rpc.chat(POLICY, HELLO, **named).id,
+            rpc.complete(POLICY, "hello", **named).id,
+        ]
+        assert [server.inference(each)["user"] for each in ids] == [ADA] * 4
+        assert client.delete(POLICY, user=ADA)["deleted"] == 4
+
+        with training(server):
+            for at, name in enumerate(["ada", "bob", "eve", "joe"]):
+                both = server.chat(user=name, safety_identifier=f"{name}@example.com", temperature=1)
+                ok(server.reward(id=both["id"], value=at % 2))
+            settle(server)
+        assert server.inference(both["id"])["user"] == "joe"
+        assert client.delete(POLICY, user="joe")["deleted"] == client.delete(POLICY, user=ADA)["deleted"] == 1
+        assert places_of(redis, tmp_path / "store", ADA, "joe@") == []
+        redis.delete(KEYS.records, *redis.keys(KEYS.inference("*")))  # as they expire
+        assert client.delete(POLICY, user="bob@example.com")["versions"] == [f"{POLICY}@1"]
+
+
 def test_an_update_that_holds_a_deleted_user_is_made_again_without_them(start_server):
     server = start_server(train=TRAIN)
     with training(server), Client(server.url) as client:
@@ -226,7 +253,10 @@ def test_a_workflow(start_workflow, redis, store, tmp_path):
             settle(server)
             wait_for(lambda: server.versions()[-1]["stage_versions"] == {"still": 1, "motion": 1}, "both")
             ok(server.act("pause"))
-            own, other = film(client, ADA, "her house", n=2, seed=1), film(client, "bob", n=4, seed=1)
+            own, other = (
+                film(client, ADA, "her house", n=2, seed=1),
+                film(client, "robert", n=4, seed=1, safety_identifier="bob"),
+            )
             client.pick(own.id, 0), client.pick(other.id, 0)
             wait_for(lambda: redis.xlen(Keys("motion").ready) == 2, "the hand-over")
         numbers = [version["version"] for version in server.versions()[1:]]

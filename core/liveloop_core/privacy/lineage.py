@@ -28,6 +28,7 @@ class Source(NamedTuple):
     episode: str | None
     first_step: int | None = None
     steps: int | None = None  # that the segment spans
+    user_alias: str | None = None
 
 
 def write_lineage(registry: Registry, version: int, sources: list[Source]) -> str:
@@ -73,7 +74,11 @@ def versions_trained_on(registry: Registry, subject: Subject, policy: str | None
             stored = _parse(path, text)
         except (FileNotFoundError, BadVersion):
             return None  # one bad file must not keep anybody from being deleted
-        own = (source for source in _sources(stored) if digest in (source.user, source.episode))
+        own = (
+            source
+            for source in _sources(stored)
+            if digest in (source.user, source.user_alias, source.episode)
+        )
         return stored["version"] if any(policy in (None, _policy_of(source)) for source in own) else None
 
     with ThreadPoolExecutor(_READERS) as pool:

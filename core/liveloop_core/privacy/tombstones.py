@@ -62,7 +62,8 @@ def _subjects(item: Record | Reward) -> list[Subject]:
     if isinstance(item, Reward):
         return [Subject(EPISODE, item.episode_id)] if item.episode_id else []
     episodes = (Subject(EPISODE, name) for name in {item.context.episode_id, *row_episodes(item)})
-    return [subject for subject in (Subject(USER, item.context.user), *episodes) if subject.name]
+    users = (Subject(USER, name) for name in (item.context.user, item.context.user_alias))
+    return [subject for subject in (*users, *episodes) if subject.name]
 
 
 def _asked_ms(item: Record | Reward) -> int:

@@ -75,7 +75,7 @@ class ExtrasJob(_message.Message):
     def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., inference_id: _Optional[str] = ..., expires_ms: _Optional[int] = ...) -> None: ...
 
 class Context(_message.Message):
-    __slots__ = ("episode_id", "step", "episode_end", "group_id", "group_size", "task", "user")
+    __slots__ = ("episode_id", "step", "episode_end", "group_id", "group_size", "task", "user", "user_alias")
     EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     EPISODE_END_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,7 @@ class Context(_message.Message):
     GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     USER_FIELD_NUMBER: _ClassVar[int]
+    USER_ALIAS_FIELD_NUMBER: _ClassVar[int]
     episode_id: str
     step: int
     episode_end: EpisodeEnd
@@ -90,7 +91,8 @@ class Context(_message.Message):
     group_size: int
     task: str
     user: str
-    def __init__(self, episode_id: _Optional[str] = ..., step: _Optional[int] = ..., episode_end: _Optional[_Union[EpisodeEnd, str]] = ..., group_id: _Optional[str] = ..., group_size: _Optional[int] = ..., task: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
+    user_alias: str
+    def __init__(self, episode_id: _Optional[str] = ..., step: _Optional[int] = ..., episode_end: _Optional[_Union[EpisodeEnd, str]] = ..., group_id: _Optional[str] = ..., group_size: _Optional[int] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., user_alias: _Optional[str] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("arm", "arm_probability", "explore_probability", "trial")

@@ -49,7 +49,7 @@ async def generate(service: Service, request: SamplingRequest) -> AsyncIterator[
         if work.n > (room := policy.config.max_running + policy.config.max_queue):
             raise InvalidRequest(f"n is {work.n}, but max_running and max_queue allow {room}", param="n")
         inference_id = InferenceId(policy.name, work.n, is_captured, not is_sampled)
-        order = Order(work, inference_id, request.metadata.context(request.user), fixed_version, chance)
+        order = Order(work, inference_id, request.context(), fixed_version, chance)
         async with policy.infer(for_graders(order, request, policy)) as inference:
             rollout = cast(LanguageRollout, inference.rollout)
             yield Generation(inference_id, inference.version, request, len(work.prompt), rollout, sampler)

@@ -21,7 +21,7 @@ from liveloop_server.language.tools import (
     require_distinct,
     word_or,
 )
-from liveloop_server.metadata import Metadata
+from liveloop_server.metadata import LabelledRequest
 from liveloop_server.validation import Checked
 
 TokenCount = Annotated[int, Field(ge=1, le=2**31)]
@@ -44,13 +44,12 @@ class StreamOptions(Checked):
     continuous_usage_stats: bool = False
 
 
-class SamplingRequest(Checked):
+class SamplingRequest(LabelledRequest):
     """What every request for text has."""
 
     HARMLESS: ClassVar = {
         "store": None,
         "service_tier": None,
-        "safety_identifier": None,
         "prompt_cache_key": None,
         "prompt_cache_retention": None,
         "min_p": [0],
@@ -72,8 +71,6 @@ class SamplingRequest(Checked):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     stream: bool = False
-    user: str = Field("", max_length=256)
-    metadata: Metadata = Metadata()
     structured_outputs: StructuredOutputs | None = None
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])

@@ -65,7 +65,13 @@ def order_extras(record: Record) -> Order:
 
 
 def _in_group(context: Context, group_id: str, size: int) -> Context:
-    return Context(group_id=group_id, group_size=size, task=context.task, user=context.user)
+    return Context(
+        group_id=group_id,
+        group_size=size,
+        task=context.task,
+        user=context.user,
+        user_alias=context.user_alias,
+    )
 
 
 def describe_request(request: SamplingRequest, sampler: LanguageSampler) -> Json:

@@ -80,7 +80,7 @@ class MediaPolicy(Policy):
         is_sampled = is_captured and explores(self.name, metadata.episode_id, self.config.explore.share)
         with self._place():
             image = await self._read_upload(request.input_reference, next(iter(plans.values())))
-            async with self.versions.use(fixed_version, metadata.context(request.user)) as use:
+            async with self.versions.use(fixed_version, request.context()) as use:
                 stages = [
                     Stage(name, self.samplers[name], weights, plans[name], is_sampled and name not in frozen)
                     for name, weights in self.weights_of(use.version).items()
@@ -155,7 +155,7 @@ class MediaPolicy(Policy):
     def _conclude(self, work: Making, request: MediaRequest, arm: Arm) -> None:
         order, context, size = (
             work.order,
-            request.metadata.context(request.user),
+            request.context(),
             self.config.rewards.group_size,
         )
         is_lone = request.n < size and not (context.episode_id or context.group_id) and arm.name != FIXED

@@ -9,13 +9,12 @@ from pydantic import Field, field_validator, model_validator
 
 from liveloop_core.config import SIZE
 from liveloop_policies.diffusion.abilities import Wish, parse_size
-from liveloop_server.metadata import Metadata
-from liveloop_server.validation import Checked
+from liveloop_server.metadata import LabelledRequest
 
 MAX_PROMPT = 32_000  # characters, as at OpenAI
 
 
-class MediaRequest(Checked):
+class MediaRequest(LabelledRequest):
     model: str = Field(max_length=1024)
     prompt: str = Field("", max_length=MAX_PROMPT)
     negative_prompt: str | None = Field(None, max_length=MAX_PROMPT)
@@ -25,8 +24,6 @@ class MediaRequest(Checked):
     guidance_scale: float | None = Field(None, ge=0, le=100)
     seed: int | None = Field(None, ge=-(2**63), le=2**63 - 1)
     input_reference: bytes | None = Field(None, description="A PNG, JPEG or WebP file, in base64.")
-    user: str = Field("", max_length=256)
-    metadata: Metadata = Metadata()
 
     @field_validator("input_reference", mode="before")
     @classmethod

@@ -62,7 +62,8 @@ class Batch:
         context = record.context
         user = Subject(USER, context.user).digest if context.user else None
         episode = Subject(EPISODE, context.episode_id).digest if context.episode_id else None
-        return Source(record.id, sample.answer.index, user, episode)
+        alias = Subject(USER, context.user_alias).digest if context.user_alias else None
+        return Source(record.id, sample.answer.index, user, episode, user_alias=alias)
 
 
 class Batches:
