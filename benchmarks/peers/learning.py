@@ -17,6 +17,7 @@ from liveloop import AsyncClient
 from liveloop_cli.demos import chat, routing
 
 GOAL = 0.85
+_OPTIONS = {"max_tokens": routing.MAX_TOKENS, "shared_messages": len(routing.INTRODUCTION)}
 
 
 def outcome(name: str, began: float, samples: int, accuracy: float) -> Figures:
@@ -29,7 +30,7 @@ async def serve_batch(client: AsyncClient, chance: random.Random, deadline: floa
     """Returns the version that its users got. They stay a batch ahead, so that both cores work."""
 
     async def visit(ticket: routing.Ticket, seed: int, delay: float) -> int:
-        answer = await client.chat(chat.POLICY, ticket.messages, max_tokens=routing.MAX_TOKENS, seed=seed)
+        answer = await client.chat(chat.POLICY, ticket.messages, seed=seed, **_OPTIONS)
         await asyncio.sleep(delay)
         await client.reward(answer.id, ticket.reward(answer.text))
         return answer.policy_version
@@ -47,7 +48,7 @@ async def serve_batch(client: AsyncClient, chance: random.Random, deadline: floa
 
 async def held_out_accuracy(client: AsyncClient, version: int) -> float:
     tickets = routing.held_out_tickets()
-    options = {"max_tokens": routing.MAX_TOKENS, "temperature": 0, "metadata": {"capture": False}}
+    options = _OPTIONS | {"temperature": 0, "metadata": {"capture": False}}
     asked = (client.chat(f"{chat.POLICY}@{version}", ticket.messages, **options) for ticket in tickets)
     return routing.accuracy(tickets, [answer.text for answer in await asyncio.gather(*asked)])
 

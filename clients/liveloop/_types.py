@@ -46,6 +46,8 @@ class Options(TypedDict, total=False):
     suffix: str
     user: str
     safety_identifier: str
+    cache_salt: str
+    shared_messages: int
     metadata: Mapping[str, str | int | bool]
 
 

@@ -7,6 +7,8 @@ import pytest
 from llguidance import LLMatcher
 
 from liveloop_core.errors import Overloaded
+from liveloop_policies.language.cache_scope import scope_of
+from liveloop_policies.language.option_encoder import Option
 from liveloop_policies.weights import Weights
 from tests.engines.driving import generate, generate_one, generate_together
 from tests.policies.helpers import (
@@ -122,6 +124,27 @@ def test_a_repeated_prompt_comes_from_the_cache(sampler, base):
     (_, cold), (record, warm) = (generate_one(sampler, request(prompt(100, seed=71))) for _ in range(2))
     assert cold < 5 and 64 <= warm <= 100
     assert_match_reference([record], base)
+
+
+@pytest.mark.parametrize(
+    "options", [(), (Option("a", [5, END_OF_TURN_ID]), Option("b", [6, END_OF_TURN_ID]))]
+)
+def test_only_the_applications_part_of_a_prompt_is_a_hit_for_another_user(sampler, base, options):
+    asked = replace(request(prompt(140, seed=72 + len(options))), options=options)
+
+    def hits(user, salt=""):
+        record, cached = generate_one(sampler, replace(asked, scope=scope_of(70, salt, user, None)))
+        if not options:
+            assert_match_reference([record], base)
+        return cached
+
+    assert hits("ann") < 5
+    assert hits("ann") >= 128
+    assert 64 <= hits("bob") <= 70  # vLLM holds blocks of 32
+    assert 64 <= hits("") <= 70
+    assert 64 <= hits("") <= 70
+    assert hits("ann", "salt") == 0
+    assert 64 <= hits("bob", "salt") <= 70
 
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}

@@ -2,11 +2,13 @@
 
 import asyncio
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from liveloop_core.errors import ConfigError, Overloaded, Unavailable
+from liveloop_policies.language.cache_scope import scope_of
 from liveloop_policies.language.prefix_cache import PrefixCache
 from tests.policies.helpers import (
     assert_match_reference,
@@ -55,6 +57,15 @@ def test_a_later_turn_reuses_the_answer_before_it(sampler, reference):
     passes = watch_passes(sampler._engine._network)
     assert_match_reference(generate(sampler, [request([*prompt(10), *answer, 1, 2])]), reference)
     assert passes[0] == 3  # the answer's last token was never fed
+
+
+def test_two_users_in_one_pass_share_only_the_applications_part(sampler, reference):
+    passes = watch_passes(sampler._engine._network)
+    requests = [
+        replace(request(prompt(30), n=2), scope=scope_of(10, "", user, None)) for user in ("ann", "bob")
+    ]
+    assert_match_reference(generate(sampler, requests), reference)
+    assert passes[0] == 10 + 20 + 20
 
 
 def test_requests_that_arrive_together_share_their_prefix(sampler, reference):

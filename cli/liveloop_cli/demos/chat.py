@@ -60,7 +60,7 @@ def plan(model: str | None, engine: str, seed: int, shuffle_rewards: bool) -> Pl
         train=[_example(routing.random_ticket(chance)) for _ in range(ANSWERS)],
         test=[_example(ticket) for ticket in routing.held_out_tickets()],
         introduction=routing.INTRODUCTION,
-        options={"max_tokens": routing.MAX_TOKENS},
+        options={"max_tokens": routing.MAX_TOKENS, "shared_messages": len(routing.INTRODUCTION)},
         score=lambda answer, example: float(_ticket(example).is_routed_by(answer)),
         reward=lambda answer, example: _ticket(example).reward(answer),
     )

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.language.cache_scope import CacheScope
 from liveloop_policies.weights import Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Alternatives, Support, TokenSampling
 
@@ -49,6 +50,7 @@ class Job:
     seed: int | None
     top_logprobs: int
     emit: Callable[[Event], None]  # called on the event loop that submitted the job
+    scope: CacheScope
     options: Sequence[list[int]] = ()  # with these, the one event is Totals
     appraise: Appraise | None = None  # called, by an engine that has features, before the first event
     value: float | None = None  # what that gave

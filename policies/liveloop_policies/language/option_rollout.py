@@ -28,6 +28,7 @@ class OptionRollout:
             seed=None,
             top_logprobs=0,
             emit=self._receive,
+            scope=request.scope,
             options=[option.tokens for option in request.options],
             appraise=appraise,
         )

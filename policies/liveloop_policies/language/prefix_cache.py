@@ -1,16 +1,29 @@
-"""Which cache slot holds which token. Sequences that begin alike, under one version, share their slots."""
+"""Which cache slot holds which token. Sequences that begin alike, in one version and scope, share slots."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+
+from liveloop_policies.language.cache_scope import CacheScope
+
+Key = int | tuple[str, int]  # a token, alone or with who may find it
+
+
+def key_of(scope: CacheScope, position: int, token: int) -> Key:
+    """A name on one token is enough, since all that follows is reached only through it."""
+    if position == scope.shared:
+        return scope.owner, token
+    if position == 0:
+        return scope.salt, token
+    return token
 
 
 @dataclass(eq=False, slots=True)
 class Node:
     slot: int = -1
-    token: int = -1
+    key: Key = -1
     parent: "Node | None" = None
     users: int = 0
-    children: dict[int, "Node"] = field(default_factory=dict)
+    children: dict[Key, "Node"] = field(default_factory=dict)
 
 
 class PrefixCache:
@@ -30,15 +43,15 @@ class PrefixCache:
     def root(self, version: int) -> Node:
         return self._roots.setdefault(version, Node())
 
-    def follow(self, parent: Node, token: int) -> Node | None:
+    def follow(self, parent: Node, key: Key) -> Node | None:
         """Take a share of the token's slot, if it is cached."""
-        if node := parent.children.get(token):
+        if node := parent.children.get(key):
             node.users += 1
             self._idle.pop(node, None)
         return node
 
-    def add(self, parent: Node, token: int) -> Node:
-        parent.children[token] = node = Node(self._take_slot(), token, parent, users=1)
+    def add(self, parent: Node, key: Key) -> Node:
+        parent.children[key] = node = Node(self._take_slot(), key, parent, users=1)
         return node
 
     def release(self, tip: Node) -> None:
@@ -69,5 +82,5 @@ class PrefixCache:
             return self._ever_used - 1
         leaf, _ = self._idle.popitem(last=False)
         if leaf.parent:
-            del leaf.parent.children[leaf.token]
+            del leaf.parent.children[leaf.key]
         return leaf.slot

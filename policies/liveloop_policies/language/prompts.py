@@ -46,7 +46,11 @@ class Prompts:
             raise InvalidRequest(
                 f"chat_template_kwargs may not set {reserved[0]}", param="chat_template_kwargs"
             )
-        first, *rest = self.render(messages, **options, **(variables or {})).split(SEAM)
+        return self.rendered(self.render(messages, **options, **(variables or {})))
+
+    def rendered(self, text: str) -> list[int]:
+        """The tokens of what a template wrote."""
+        first, *rest = text.split(SEAM)
         self.require_might_fit(len(first) + sum(map(len, rest)))
         tokens = self._encode(first, "messages", add_special_tokens=False)
         for piece in rest:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from liveloop_policies.language.cache_scope import CacheScope
 from liveloop_policies.language.chat.conversation import Call
 from liveloop_policies.language.chat.parser import AnswerParser, Layout
 from liveloop_policies.language.distribution import is_greedy
@@ -36,6 +37,7 @@ class LanguageRequest:
     continues_prompt: bool = False  # so a leading space in the answer is real
     reading: Reading = field(default_factory=Reading)
     options: Sequence[Option] = ()  # the answer is one of these
+    scope: CacheScope = field(default_factory=CacheScope)
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class LanguageRollout:
                 seed=noise_id + index if noise_id else None,
                 top_logprobs=request.top_logprobs,
                 emit=partial(self._receive, index),
+                scope=request.scope,
                 appraise=appraise,
             )
             for index in range(request.n)

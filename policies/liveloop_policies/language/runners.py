@@ -16,7 +16,7 @@ from liveloop_policies.language.grammar import Constraint
 from liveloop_policies.language.head import Rows
 from liveloop_policies.language.lora import Adapter, LoraHost
 from liveloop_policies.language.network import Network, pack
-from liveloop_policies.language.prefix_cache import Node, PrefixCache
+from liveloop_policies.language.prefix_cache import Key, Node, PrefixCache, key_of
 
 _CACHE_BYTES = 2 << 30
 _CUDA_CACHE_SHARE = 0.4  # the trainer may share the card
@@ -166,8 +166,8 @@ class PackedRunner:
                 self.release(sequence)
                 break
             rows = min(missing, max(budget, 1))
-            for token in sequence.tokens[len(sequence.slots) :][:rows]:
-                self._append(sequence, self._prefixes.add(sequence.state, token))
+            for _ in range(rows):
+                self._append(sequence, self._prefixes.add(sequence.state, _next_key(sequence)))
             if not rows and sequence.slots[-1] not in computing:
                 rows = 1  # all is cached, but logits are not
             computing.update(sequence.slots[len(sequence.slots) - rows :])
@@ -179,8 +179,9 @@ class PackedRunner:
         starting = sequence.state is None
         if starting:
             sequence.state = self._prefixes.root(sequence.job.version)
-        for token in sequence.tokens[len(sequence.slots) :]:
-            if not (node := self._prefixes.follow(sequence.state, token)):
+        while not _is_computed(sequence):
+            node = self._prefixes.follow(sequence.state, _next_key(sequence))
+            if node is None:
                 break
             self._append(sequence, node)
         if starting and len(sequence.tokens) == len(sequence.job.prompt):
@@ -212,6 +213,11 @@ class PackedRunner:
 
 def _is_computed(sequence: Running) -> bool:
     return len(sequence.slots) == len(sequence.tokens)
+
+
+def _next_key(sequence: Running) -> Key:
+    position = len(sequence.slots)
+    return key_of(sequence.job.scope, position, sequence.tokens[position])
 
 
 def _share_options(sequences: list[Running]) -> dict[Running, list[list[int]]]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, field_validator
 
 from liveloop_core.errors import InvalidRequest
+from liveloop_policies.language.cache_scope import CacheScope, scope_of
 from liveloop_policies.language.chat.conversation import Conversation, Json
 from liveloop_policies.language.chat.dialect import Framing
 from liveloop_policies.language.rollout import LanguageRequest, Reading
@@ -71,6 +72,7 @@ class SamplingRequest(LabelledRequest):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     stream: bool = False
+    cache_salt: str = Field("", max_length=1024)
     structured_outputs: StructuredOutputs | None = None
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
@@ -134,7 +136,10 @@ class SamplingRequest(LabelledRequest):
             framing.layout, hidden, frozenset(self.stop_token_ids), self.include_stop_str_in_output
         )
         settings = self._settings(framing.grammar)
-        return LanguageRequest(framing.prompt, settings, continues_prompt=continues, reading=reading)
+        scope = self._scope(framing)
+        return LanguageRequest(
+            framing.prompt, settings, continues_prompt=continues, reading=reading, scope=scope
+        )
 
     def _among(
         self, texts: list[str], sampler: LanguageSampler, framing: Framing, continues: bool
@@ -150,7 +155,10 @@ class SamplingRequest(LabelledRequest):
         if len(texts) == 1:
             settings.temperature = 0  # so that it is counted as greedy from the start
         options = sampler.options.encode(texts, framing.prompt, continues)
-        return LanguageRequest(framing.prompt, settings, options=options)
+        return LanguageRequest(framing.prompt, settings, options=options, scope=self._scope(framing))
+
+    def _scope(self, framing: Framing) -> CacheScope:
+        return scope_of(framing.shared, self.cache_salt, self.user, self.metadata.episode_id)
 
     def _settings(self, grammar: str) -> TokenSampling:
         return TokenSampling(
@@ -219,6 +227,7 @@ class ChatRequest(TextRequest):
     chat_template_kwargs: TemplateVariables = Field({})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    shared_messages: int | None = Field(None, ge=0, le=MAX_MESSAGES)
 
     @field_validator("tools")
     @classmethod
@@ -257,6 +266,7 @@ class ChatRequest(TextRequest):
             template_variables(self.chat_template_kwargs, self.reasoning_effort),
             self.add_generation_prompt,
             self.continue_final_message,
+            self.shared_messages,
         )
         return self._choices(sampler, sampler.dialect.chat(conversation), self.continue_final_message)
 

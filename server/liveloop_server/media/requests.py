@@ -24,6 +24,7 @@ class MediaRequest(LabelledRequest):
     guidance_scale: float | None = Field(None, ge=0, le=100)
     seed: int | None = Field(None, ge=-(2**63), le=2**63 - 1)
     input_reference: bytes | None = Field(None, description="A PNG, JPEG or WebP file, in base64.")
+    cache_salt: str = Field("", max_length=1024, description="It changes nothing: no prompt is cached.")
 
     @field_validator("input_reference", mode="before")
     @classmethod

@@ -36,6 +36,7 @@ class Conversation:
     variables: Json = field(default_factory=dict)  # for the template
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    shared_messages: int | None = None  # the first so many are the application's; None: the system's
 
     @property
     def callable_tools(self) -> list[Tool]:

@@ -1,19 +1,23 @@
 """From a conversation to one model's prompt, and to the grammar and layout of its answer."""
 
+import secrets
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from liveloop_core.config import LanguageConfig
 from liveloop_core.errors import InvalidRequest
 from liveloop_policies.language.chat.answer_grammar import answer_grammar
 from liveloop_policies.language.chat.call_formats import FORMATS, CallFormat
 from liveloop_policies.language.chat.control_tokens import ControlTokens
-from liveloop_policies.language.chat.conversation import Conversation, Json
+from liveloop_policies.language.chat.conversation import Conversation, Json, Tool
 from liveloop_policies.language.chat.parser import END_THINK, THINK, Layout, Thinking
 from liveloop_policies.language.chat.template import ToolTemplate
 from liveloop_policies.language.checkpoint import Checkpoint
+from liveloop_policies.language.network import shared_length
 from liveloop_policies.language.prompts import Prompts
 
 _TAIL_TOKENS = 16  # enough for a marker that is spelled byte by byte, and the white space after it
+_USERS_TEXT = str(10**38 + secrets.randbits(120))  # digits, which a template leaves as they are
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Framing:
     prompt: list[int]
     grammar: str
     layout: Layout
+    shared: int = 0  # how many of the prompt's first tokens no user wrote
 
 
 class Dialect:
@@ -40,25 +45,36 @@ class Dialect:
         calls = self._call_format(conversation)
         # Before they are adapted, which writes markers of its own into them.
         escape = self._control_tokens.escape
-        messages, tools = self._template.adapt(
-            [self._control_tokens.escape_message(message) for message in conversation.messages],
-            [
-                replace(t, description=escape(t.description), parameters=escape(t.parameters))
-                for t in conversation.tools
-            ],
-        )
+        messages = [self._control_tokens.escape_message(message) for message in conversation.messages]
+        tools = [
+            replace(tool, description=escape(tool.description), parameters=escape(tool.parameters))
+            for tool in conversation.tools
+        ]
+        variables = escape(conversation.variables)
+        adapted, listed = self._template.adapt(messages, tools)
         prompt = self._prompts.chat(
-            messages,
-            escape(conversation.variables),
-            tools=tools,
+            adapted,
+            variables,
+            tools=listed,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
         )
         names = frozenset(tool.name for tool in conversation.callable_tools)
-        return self._frame(prompt, conversation, Layout(self._thinking(prompt, conversation), calls, names))
+        layout = Layout(self._thinking(prompt, conversation), calls, names)
+        opening = self._opening(_applications_own(messages, conversation.shared_messages), tools, variables)
+        return replace(self._frame(prompt, conversation, layout), shared=shared_length(opening, prompt))
 
     def completion(self, prompt: list[int], schema: Json | None) -> Framing:
         return self._frame(prompt, Conversation([], schema=schema), Layout())
+
+    def _opening(self, messages: list[Json], tools: list[Tool], variables: Json) -> list[int]:
+        """The tokens that the template writes before the text of a user who follows these messages."""
+        adapted, listed = self._template.adapt([*messages, {"role": "user", "content": _USERS_TEXT}], tools)
+        try:
+            text = self._prompts.render(adapted, tools=listed, **variables)
+            return self._prompts.rendered(text.partition(_USERS_TEXT)[0])
+        except InvalidRequest:  # no user may speak there, so nothing is known to be shared
+            return []
 
     def _frame(self, prompt: list[int], conversation: Conversation, layout: Layout) -> Framing:
         return Framing(prompt, answer_grammar(conversation, layout, self._grammars, self._other_ends), layout)
@@ -91,3 +107,9 @@ class Dialect:
                 code="unsupported_parameter",
             )
         return style
+
+
+def _applications_own(messages: list[Json], count: int | None) -> list[Json]:
+    if count is not None:
+        return messages[:count]
+    return list(takewhile(lambda message: message["role"] == "system", messages))

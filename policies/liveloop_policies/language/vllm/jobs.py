@@ -80,7 +80,7 @@ class Jobs:
     async def _generate(self, run: _Run) -> None:
         job, outputs, is_finished, is_first = run.job, None, False, True
         try:
-            outputs = await run.process.begin(job.prompt, run.parameters, run.adapter)
+            outputs = await run.process.begin(job.prompt, job.scope, run.parameters, run.adapter)
             run.has_begun = True
             while run.is_wanted and not is_finished:
                 output = await outputs.get()
@@ -119,7 +119,7 @@ class Jobs:
         queues, outputs = [], []
         try:
             for prompt in prompts:
-                queues.append(await run.process.begin(prompt, parameters, run.adapter))
+                queues.append(await run.process.begin(prompt, run.job.scope, parameters, run.adapter))
                 if not run.is_wanted:
                     raise asyncio.CancelledError
             run.has_begun = True

@@ -6,7 +6,8 @@ from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 from liveloop_core.errors import Unavailable
-from liveloop_policies.language.vllm import PROBE
+from liveloop_policies.language.cache_scope import CacheScope
+from liveloop_policies.language.vllm import PROBE, SCOPE
 from liveloop_policies.language.vllm.arguments import build_config
 
 T = TypeVar("T")
@@ -42,12 +43,18 @@ class EngineProcess:
     async def on_workers(self, method: str, *arguments: object) -> list[Any]:
         return list(await self.call(self.llm.collective_rpc(method, args=arguments)))
 
-    async def begin(self, prompt: list[int], parameters: Any, adapter: Any, kind: str = "job-") -> Any:
+    async def begin(
+        self, prompt: list[int], scope: CacheScope, parameters: Any, adapter: Any, kind: str = "job-"
+    ) -> Any:
         """Returns the queue of the request's outputs."""
         from vllm.inputs import tokens_input
 
         name = f"{kind}{next(self._numbers)}"
-        return await self.llm.add_request(name, tokens_input(prompt), parameters, lora_request=adapter)
+        # The salt makes all of it the owner's, and our scheduler then shares the opening. So a vLLM
+        # that hashes its blocks in another way would share less, and never more.
+        tokens = tokens_input(prompt, cache_salt=scope.owner or None)
+        parameters.extra_args = (parameters.extra_args or {}) | {SCOPE: [scope.salt, scope.shared]}
+        return await self.llm.add_request(name, tokens, parameters, lora_request=adapter)
 
     async def score(self, tokens: list[int], adapter: Any) -> list[float]:
         """The unadjusted log-probability of each token but the first, computed without the prefix cache."""
@@ -60,7 +67,7 @@ class EngineProcess:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        outputs = await self.call(self.begin(tokens, parameters, adapter, PROBE))
+        outputs = await self.call(self.begin(tokens, CacheScope(owner=PROBE), parameters, adapter, PROBE))
         output = await self.call(outputs.get())
         listed = output.prompt_logprobs[1:]
         return [entries[token].logprob for token, entries in zip(tokens[1:], listed, strict=True)]
