@@ -27,6 +27,7 @@ class RedisServer:
     def start(self):
         # A busy disk can stall a sync past the clients' time-out, and a killed process loses nothing without.
         command = [*self._embedded.command, "--appendfsync", "no"]
+        command += ["--hz", "100"]  # how often it looks whether a rewrite, which a deletion awaits, has ended
         self.process = subprocess.Popen(command, cwd=self._embedded.folder)
         wait_for(self._answers, "Redis to answer")
 

@@ -42,6 +42,11 @@ class EmbeddedRedis:
         settings.write_text(_SETTINGS.format(port=port, password=password, memory=memory))
         self.command = [str(find_server()), str(settings)]
 
+    def remove_leftovers(self) -> None:
+        """While it is down. A rewrite that was cut short leaves a copy that no deletion would reach."""
+        for path in self.folder.glob("temp-*"):
+            path.unlink(missing_ok=True)
+
 
 def _address(settings: Path) -> tuple[int, str]:
     """The last run's, if its port is free, so that other processes that use this Redis find it again."""

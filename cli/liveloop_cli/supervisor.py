@@ -3,7 +3,7 @@
 import logging
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Self
@@ -23,6 +23,7 @@ class Child:
     environment: dict[str, str] | None = None
     folder: Path | None = None
     stops_last: bool = False
+    prepare: Callable[[], None] | None = None  # before each start
     process: subprocess.Popen[bytes] | None = field(default=None, init=False)
     exits: list[int] = field(default_factory=list, init=False)  # the last few statuses
     started_at: float = field(default=0.0, init=False)
@@ -74,6 +75,8 @@ class Supervisor:
         self._watchdog.communicate()
 
     def _spawn(self, child: Child) -> None:
+        if child.prepare:
+            child.prepare()
         child.process = subprocess.Popen(
             child.command,
             env=child.environment,

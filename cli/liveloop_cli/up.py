@@ -46,7 +46,13 @@ def up(arguments: Namespace) -> None:
         supervisor = stack.enter_context(Supervisor(inherited))
         if embedded:
             redis = supervisor.start(
-                Child("Redis", embedded.command, folder=embedded.folder, stops_last=True)
+                Child(
+                    "Redis",
+                    embedded.command,
+                    folder=embedded.folder,
+                    stops_last=True,
+                    prepare=embedded.remove_leftovers,
+                )
             )
             _wait_for_redis(redis, embedded, stop)
             stack.callback(_publish_url(folder, url := embedded.url).unlink, missing_ok=True)

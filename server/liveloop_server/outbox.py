@@ -16,6 +16,7 @@ from typing import Any
 from liveloop_core.errors import Overloaded, Unavailable
 from liveloop_core.log.steps import count_inferences, holds_steps
 from liveloop_core.log.writer import Log, Verdict
+from liveloop_core.privacy.deletion import Edit
 from liveloop_core.redis.connection import Redis, require_reachable
 from liveloop_core.redis.errors import RedisError
 from liveloop_proto.v1.record_pb2 import Record
@@ -48,6 +49,7 @@ class Outbox:
         self._queue: SimpleQueue[_Parcel | None] = SimpleQueue()
         self._answers: dict[_Parcel, None] = {}  # unwritten records that a reward can name, in order
         self._answers_lock, self._spooling = threading.Lock(), threading.Lock()
+        self._replaying = threading.Lock()
         self._early_spooler = ThreadPoolExecutor(1, "early-spool")
         self._lost: Counter[str] = Counter()  # inferences, by instance
         self._lost_lock = threading.Lock()
@@ -83,6 +85,11 @@ class Outbox:
             last = next(reversed(self._answers), None)
         if last and not await _ends_within(_REDIS_SECONDS, last.written):
             await _ends_within(_DISK_SECONDS, self._early_spooler.submit(self._spool_answers))
+
+    def edit_spool(self, instance: str, edit: Edit) -> None:
+        """Between two replays, so that each item is either edited here or in Redis already."""
+        with self._replaying:
+            self._spool.edit(instance, edit)
 
     def trouble(self) -> str | None:
         """Why what this replica sends is not reaching Redis, if it is not."""
@@ -177,7 +184,8 @@ class Outbox:
 
     def _try_to_replay(self) -> bool:
         try:
-            return self._replay_some()
+            with self._replaying:
+                return self._replay_some()
         except RedisError:
             pass  # the writer reports the outage
         except Exception:

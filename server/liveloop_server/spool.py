@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from liveloop_core.errors import ConfigError
 from liveloop_core.formats import FORMAT, require_known
+from liveloop_core.privacy.deletion import Edit
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record
 
@@ -88,8 +89,33 @@ class Spool:
                 finally:
                     database.execute("PRAGMA journal_mode = DELETE").fetchall()
 
+    def edit(self, instance: str, edit: Edit) -> None:
+        """Keep of each of its items what `edit` returns. The file then holds no trace of anything else."""
+        database = self._database
+        with self._lock:
+            with database:
+                numbers = database.execute("SELECT number FROM items WHERE instance = ?", [instance])
+                for (number,) in numbers.fetchall():
+                    self._edit_item(number, edit)
+            database.execute("VACUUM")  # SQLite leaves deleted rows in the free parts of its pages
+
     def close(self) -> None:
         self._database.close()
+
+    def _edit_item(self, number: int, edit: Edit) -> None:
+        database = self._database
+        rows = database.execute("SELECT kind, content FROM items WHERE number = ?", [number])
+        for kind, data in rows.fetchall():  # none if a replica that shares the file has replayed it
+            try:
+                item = _KINDS[kind].FromString(data)
+            except (DecodeError, KeyError):
+                item = None  # it would never be replayed, and may be anyone's
+            kept = None if item is None else edit(item)
+            if kept is None:
+                database.execute("DELETE FROM items WHERE number = ?", [number])
+            elif kept.SerializeToString() != data:
+                content = kept.SerializeToString()
+                database.execute("UPDATE items SET content = ? WHERE number = ?", [content, number])
 
     def _delete_replayed(self) -> None:
         with self._database:

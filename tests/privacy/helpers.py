@@ -2,6 +2,7 @@
 
 import gzip
 from concurrent.futures import Future
+from contextlib import suppress
 from types import SimpleNamespace
 
 from liveloop_core.log.ledger import Ledger
@@ -33,6 +34,18 @@ def places_of(client, folder, *secrets):
     )
 
 
+def files_with(folder, *secrets):
+    """The files whose bytes hold any of these."""
+    wanted = [secret.encode() if isinstance(secret, str) else secret for secret in secrets]
+    found = []
+    for path in filter(lambda path: path.is_file(), folder.rglob("*")):
+        with suppress(FileNotFoundError):  # a running daemon's
+            data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+            if any(secret in data for secret in wanted):
+                found.append(path)
+    return found
+
+
 def _parts(value):
     if isinstance(value, bytes):
         yield value
@@ -49,7 +62,9 @@ class Admin:
         self.registry, self.ledger = Registry(join.client, store, POLICY), Ledger(join.client, POLICY)
         self.registry.open(Base(), [])
         (flushed := Future()).set_result([])
-        self.service = SimpleNamespace(outbox=SimpleNamespace(send=lambda _: flushed))
+        self.service = SimpleNamespace(
+            outbox=SimpleNamespace(send=lambda _: flushed, edit_spool=lambda *_: None)
+        )
 
     def delete(self, user=None, episode_id=None):
         return delete(self.service, self, user, episode_id)

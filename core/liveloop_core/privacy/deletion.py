@@ -5,7 +5,7 @@ A record leaves the log after its files and rewards, so a deletion that was cut 
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -14,7 +14,8 @@ from liveloop_core.graders.grading import failure_report
 from liveloop_core.log.files import files_of
 from liveloop_core.log.ledger import HANDED, JOINED, TRAINED
 from liveloop_core.log.step_rows import attempts_at
-from liveloop_core.log.steps import holds_steps
+from liveloop_core.log.steps import blank_rows, holds_steps, row_episodes
+from liveloop_core.log.writer import target_key
 from liveloop_core.privacy.erasing import (
     Erasure,
     covered,
@@ -22,6 +23,7 @@ from liveloop_core.privacy.erasing import (
     erase_rewards,
     reward_targets,
 )
+from liveloop_core.privacy.scrubbing import scrub_streams
 from liveloop_core.privacy.subjects import EPISODE, Subject
 from liveloop_core.privacy.tombstones import Tombstones, add_tombstone
 from liveloop_core.privacy.withdrawal import Withdrawal
@@ -31,8 +33,11 @@ from liveloop_core.redis.streams import Cursor, Fields, entries_at, group_info
 from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_core.versions.registry import Registry
+from liveloop_proto.v1.ledger_pb2 import Reward
+from liveloop_proto.v1.record_pb2 import Record
 
 Trained = set[tuple[str, int]]  # instances and their versions
+Edit = Callable[[Record | Reward], Record | Reward | None]  # gives what is to be kept of an item
 
 _ENTRIES_PER_WRITE = 64
 
@@ -65,39 +70,62 @@ class Deletion:
         self._attempts: set[int] = set()  # of steps
         self._targets = {self._keys.episode(self._episode)} if self._episode else set[str]()  # of rewards
         self._files: set[str] = set()
+        self._spooled: list[Record] = []
 
     @property
     def count(self) -> int:
         """Of the choices and steps that were deleted."""
         return sum(self._choices.values()) + len(self._attempts)
 
-    def run(self) -> None:
-        """Raises OSError if the store fails."""
+    def run(self, edit_spool: Callable[[Edit], None]) -> None:
+        """`edit_spool` goes through what waits on this replica's disk. Raises OSError if the store fails."""
+        # First, so that what is replayed meanwhile is found in the log.
+        edit_spool(self._edit_spooled)
         # Before the tombstone, or the join could drop some of them uncounted.
         entries = self._find(self._everything)
+        edit_spool(self._edit_spooled)  # the rewards of those records
         until_ms = now_ms()
         add_tombstone(self._client, self._keys, self._subject, until_ms)
         late = Tombstones({self._subject: until_ms})
         self._erase(entries + self._find(late))
         while entries := self._find(late):  # another deletion has moved them meanwhile
             self._erase(entries)
+        if self._spooled:
+            self._erase_spooled()
         if self._episode:
             self._erase_episode(self._episode)
         self._erase_quotations()
         self._erase_details()
+        for instance in self._instances:
+            scrub_streams(self._client, instance)
 
     def _find(self, tombstones: Tombstones) -> list[str]:
         """Reads on in the log, and notes what the subject has there. Returns the entries that hold it."""
         entries = {}
         for entry, record in covered(self._records, tombstones):
             entries[entry] = True
-            if holds_steps(record):
-                self._attempts.update(attempts_at(record, tombstones.rows(record)))
-            else:
-                self._choices[record.id] = len(record.outputs)
-                self._targets |= reward_targets(self._keys, record)
-                self._files.update(files_of(record))
+            self._note(record, tombstones)
         return list(entries)
+
+    def _note(self, record: Record, tombstones: Tombstones) -> None:
+        if holds_steps(record):
+            self._attempts.update(attempts_at(record, tombstones.rows(record)))
+        else:
+            self._choices[record.id] = len(record.outputs)
+            self._targets |= reward_targets(self._keys, record)
+            self._files.update(files_of(record))
+
+    def _edit_spooled(self, item: Record | Reward) -> Record | Reward | None:
+        if isinstance(item, Reward):
+            return None if target_key(self._keys, item) in self._targets else item
+        if not self._everything.cover(item):
+            return item
+        self._note(item, self._everything)
+        if not holds_steps(item):
+            self._spooled.append(item)
+            return None
+        blank_rows(item, self._everything.rows(item))
+        return item if any(row_episodes(item)) else None
 
     def _erase(self, entries: list[str]) -> None:
         client = self._client
@@ -145,6 +173,17 @@ class Deletion:
             for mark in marks:
                 change.add("HSET", key, mark, 1)
         stage.choices(change, ids)
+
+    def _erase_spooled(self) -> None:
+        """Another replica may have accepted their rewards."""
+
+        def build(change: Change) -> None:
+            erasure = Erasure(self._client, self._keys, self._config, change)
+            for record in self._spooled:
+                erasure.add_unlogged(record)
+            erasure.finish()
+
+        Withdrawal(self._client, self._registry, ()).commit(build)
 
     def _erase_episode(self, name: str) -> None:
         own = Withdrawal(self._client, self._registry, (), name, has_updates=not self._stages)

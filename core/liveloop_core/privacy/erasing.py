@@ -68,6 +68,16 @@ class Erasure:
         self._change.add("HSET", key, "entry", fields.get(b"entry", "0-0"), "closed", self._now_ms, *kept)
         self._expire(key)
 
+    def add_unlogged(self, record: Record) -> None:
+        """One that was taken out of a spool. It enters the books as deleted, unless it was in the log too."""
+        choices = len(record.outputs)
+        key = self._keys.inference(record.id)
+        if not self._client.hexists(key, "entry"):
+            self._change.add("HINCRBY", self._keys.counts, "logged", choices)
+            self.forget(record.id, choices, {}, range(choices))
+            self._change.add("DEL", self._keys.job(record.id))
+        self.add_episode(record.context.episode_id)
+
     def add_episode(self, name: str) -> None:
         self._episodes.add(name)
 

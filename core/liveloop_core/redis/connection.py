@@ -19,6 +19,7 @@ __all__ = [
     "entry_time_ms",
     "require_reachable",
     "server_time_ms",
+    "turn_to",
     "unsafe_settings",
     "without_password",
 ]
@@ -100,14 +101,20 @@ def _setting(server: Redis, name: str) -> str | None:
     return None
 
 
+def turn_to(client: Redis, keys: Keys) -> None:
+    """In a Cluster, this thread's next commands that name no key then go to the primary of these."""
+    routed = _routed(client)
+    if routed is not None:
+        routed.turn_to(keys.prefix)
+
+
 def server_time_ms(client: Redis, keys: Keys | None = None) -> int:
     """Redis's clock, which also stamps stream entries, so that the join is immune to skew between hosts.
 
     In a Cluster it is that of the primary of `keys`, or else of the keys that this thread used last.
     """
-    routed = _routed(client)
-    if keys and routed is not None:
-        routed.turn_to(keys.prefix)
+    if keys:
+        turn_to(client, keys)
     seconds, microseconds = client.time()
     return seconds * 1000 + microseconds // 1000
 

@@ -28,6 +28,8 @@ class Keys:
         self.decisions = prefix + "decisions"  # stream of the audit log, as JSON
         self.dead_letters = prefix + "set_aside"  # stream of what could not be read or scored, and why
         self.erasing = prefix + "erasing"  # held by a deletion while it changes the state of the join
+        self.scrubbing = prefix + "scrubbing"  # held by a deletion while it copies the streams
+        self.scrubbed = prefix + "scrubbed"  # the copy of a stream that it is making
         self.erased = prefix + "erased"  # digests of deleted users and episodes, by the time of that
         self.release_controller = prefix + "steward"  # the lease of the replica that takes release decisions
         self.notified = prefix + "notified"  # the last decision that the webhook has had
