@@ -42,3 +42,7 @@ class Overloaded(LiveloopError):
 
 class Unavailable(LiveloopError):
     code = "unavailable"
+
+
+class NotOwner(OSError):
+    """A folder of the store is another deployment's, or may be. To its callers the store then fails."""

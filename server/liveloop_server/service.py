@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import socket
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -21,6 +22,7 @@ from liveloop_core.config import (
 )
 from liveloop_core.errors import InvalidRequest, NotFound
 from liveloop_core.redis.connection import Redis
+from liveloop_core.versions.ownership import owning
 from liveloop_core.versions.store import Store
 from liveloop_policies.control.sampler import ControlSampler
 from liveloop_policies.families import make_samplers
@@ -41,7 +43,11 @@ class Service:
     def __init__(self, config: Config, client: Redis, store: Store, spool: Path) -> None:
         """Loads every model, and so takes long."""
         self.replica_id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
-        self.outbox, self.spool_path = Outbox(client, Spool(spool)), spool
+        self.spool_path = spool
+        with ExitStack() as stack:
+            stack.enter_context(owning(client, store, config.policies))
+            self.outbox = Outbox(client, Spool(spool))
+            self._owning = stack.pop_all()
         self.policies: dict[str, Policy] = {}
         # What reads text or makes pictures is imported only where it is needed: it takes seconds.
         self.has_language = any(isinstance(own, LanguageConfig) for own in config.policies.values())
@@ -120,6 +126,7 @@ class Service:
         for policy in self.policies.values():
             policy.close()
         self.outbox.close()
+        self._owning.close()
 
 
 def _serve(name: str, config: AnyPolicy, sampler: VersionHost, around: Surroundings) -> Policy:

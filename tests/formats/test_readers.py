@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 
 from liveloop_core.config import OffPolicyConfig, RewardsConfig
-from liveloop_core.errors import UnknownFormat
+from liveloop_core.errors import NotOwner, UnknownFormat
 from liveloop_core.formats import decode
 from liveloop_core.gates.canary.experiment import read_tally
 from liveloop_core.gates.off_policy import judge_off_policy
@@ -19,9 +19,11 @@ from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.privacy.deletion import _answers_in
 from liveloop_core.privacy.lineage import read_lineage
+from liveloop_core.privacy.scrubbing import scrub_streams
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import RELEASE_CONTROLLER, Lease
+from liveloop_core.versions.ownership import Ownership
 from liveloop_core.versions.replicas import Replicas
 from liveloop_policies.weights import read_tensors
 from liveloop_proto.v1.record_pb2 import Record
@@ -99,6 +101,20 @@ def test_a_fleet_that_still_runs_is_seen_and_its_leases_hold(restore, name, redi
     assert not Lease(redis, POLICY).acquire()
     is_free = Lease(redis, POLICY, RELEASE_CONTROLLER).acquire()
     assert is_free == name.endswith("control")  # which needs no release controller
+
+
+@pytest.mark.parametrize("name", names("deletion"))
+def test_a_stores_owner_is_known_and_a_half_made_copy_does_no_harm(restore, name, redis, read):
+    store = restore(name).load(brief=True).registry(POLICY).store
+    ownership = Ownership(redis, store, POLICY)
+    read(ownership.require_unopposed, "deployment.json")
+    before = redis.xrange(KEYS.records)
+    assert redis.xlen(KEYS.scrubbed) == 1 and redis.delete(KEYS.scrubbing)  # as it lapses
+    scrub_streams(redis, POLICY)
+    assert redis.xrange(KEYS.records) == before
+    redis.flushall()
+    with pytest.raises(NotOwner):
+        ownership.require_unopposed()
 
 
 @pytest.mark.parametrize("name", names("language"))

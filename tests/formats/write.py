@@ -88,6 +88,22 @@ def canary(recorder):
     _spool_steps(recorder)
 
 
+def deletion(recorder):
+    """A deletion that died while it copied a stream, in a store that names its owner."""
+    from liveloop_core.privacy import scrubbing
+    from liveloop_core.redis.lease import SCRUBBING, Lease
+
+    server = recorder.start({POLICY: CONTROL})
+    recorder.train()
+    ids = [_play_batch(server, "first", version=1)]
+    recorder.patch("liveloop_core.redis.lease.SCRUBBING.lapse_ms", 30_000)
+    recorder.patch("liveloop_core.privacy.scrubbing._ENTRIES_PER_STEP", 1)
+    lease = Lease(recorder.client, POLICY, SCRUBBING)
+    lease.acquire()
+    scrubbing._step(lease, KEYS.records, b"-")
+    recorder.keep(ids)
+
+
 def language(recorder):
     """An adapter with answers at each point of the join, full weights, and a policy with a grader."""
     _build_model()
@@ -195,7 +211,7 @@ def _spool_steps(recorder):
     recorder.notes["unrewarded"] = act(server, [{"observation": [0, 1, 0]}])[0]["id"]
 
 
-SCENES = {scene.__name__: scene for scene in (control, canary, language, media, ranks)}
+SCENES = {scene.__name__: scene for scene in (control, canary, deletion, language, media, ranks)}
 
 if __name__ == "__main__":
     (folder := Path(sys.argv[1]).resolve()).mkdir(parents=True, exist_ok=True)

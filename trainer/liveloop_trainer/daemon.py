@@ -18,6 +18,7 @@ from liveloop_core.log.updates import UpdateLog
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import LeaseLost, RedisError
 from liveloop_core.redis.lease import Lease
+from liveloop_core.versions.ownership import owning
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.store import Store
 from liveloop_core.versions.workflows import workflow_base
@@ -61,7 +62,8 @@ def run_trainer(
 ) -> None:
     """Train every policy until `stop` is set. An update under way is finished first."""
     if not is_distributed():
-        _train_all(config, client, store, stop, on_loaded, None)
+        with owning(client, store, config.policies):
+            _train_all(config, client, store, stop, on_loaded, None)
         return
     from liveloop_trainer.distributed.ranks import joined  # FSDP takes a second to import
 
@@ -69,7 +71,7 @@ def run_trainer(
         if ranks.link.rank:
             ranks.follow(on_loaded)
         else:
-            with ranks.leading():
+            with ranks.leading(), owning(client, store, config.policies):
                 _train_all(config, client, store, stop, on_loaded, ranks)
 
 

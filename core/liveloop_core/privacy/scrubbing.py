@@ -105,13 +105,10 @@ def scrub_streams(client: Redis, instance: str) -> None:
 
 
 def _scrub(lease: Lease, stream: str) -> None:
-    keys = lease.keys
-    touched = (keys.scrubbing, stream, keys.scrubbed)
-    limits = (SCRUBBING.lapse_ms, _ENTRIES_PER_STEP, _BYTES_PER_STEP)
     search_from = b"-"
     laps = 0
     while laps < _MAX_LAPS:
-        reply = lease.client.eval(_STEP, len(touched), *touched, lease.token, *limits, search_from)
+        reply = _step(lease, stream, search_from)
         if reply is None:
             break
         if reply == b"done":
@@ -120,6 +117,14 @@ def _scrub(lease: Lease, stream: str) -> None:
             laps += 1
         search_from = reply
     raise Unavailable("Redis was too slow for the deletion to finish; send it again")
+
+
+def _step(lease: Lease, stream: str, search_from: bytes) -> bytes | None:
+    """None if the lease has lapsed."""
+    touched = (lease.keys.scrubbing, stream, lease.keys.scrubbed)
+    arguments = (lease.token, SCRUBBING.lapse_ms, _ENTRIES_PER_STEP, _BYTES_PER_STEP, search_from)
+    reply: bytes | None = lease.client.eval(_STEP, len(touched), *touched, *arguments)
+    return reply
 
 
 def rewrite_files(client: Redis, instance: str) -> None:

@@ -7,7 +7,9 @@ by their checksums. So equal contents are kept once in a generation, and removal
 import hashlib
 import secrets
 import threading
+from contextlib import suppress
 
+from liveloop_core.errors import NotOwner
 from liveloop_core.units import now_ms
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.tensor_pb2 import Blob
@@ -39,10 +41,12 @@ class ExpiringFiles:
             written = self._written
             is_new = digest not in self._written
             self._size += is_new * max(len(data), _SMALLEST_FILE)
+        # A replica that starts while Redis is down cannot tell whose the store is, and still serves.
         if is_full:
-            self.sweep()
+            with suppress(NotOwner):
+                self.sweep()
         if is_new or not self._store.exists(blob.path):  # a deletion may have removed it
-            self._store.write(blob.path, data, durably=False)
+            self._store.write_unfenced(blob.path, data, durably=False)
             written.add(digest)
         return blob
 

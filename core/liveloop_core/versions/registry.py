@@ -34,6 +34,7 @@ class Registry:
     def open(self, base: Base, components: list[str]) -> None:
         """Register version 0, or check that it is the base that the stored versions were trained from."""
         if not self._client.hexists(self._keys.release, "state"):
+            self.store.require_owned(self.instance)
             first = Manifest(instance=self.instance, created_ms=now_ms(), base=base)
             for name in components:
                 first.components[name].CopyFrom(Component())
@@ -49,6 +50,12 @@ class Registry:
         manifest = self._read_archived(self._archive_path(release.version), Manifest())
         self._require_same_base(manifest, base)
         return manifest
+
+    def is_behind_store(self) -> bool:
+        """Whether the store's copy of the release knows of later versions than Redis does."""
+        state = self._client.hget(self._keys.release, "state")
+        mirrored = self._mirrored_release()
+        return state is not None and mirrored is not None and mirrored.latest > decode(Release, state).latest
 
     def _require_same_base(self, registered: Manifest, base: Base) -> None:
         changed = [part for part, digest in registered.base.hashes.items() if base.hashes.get(part) != digest]

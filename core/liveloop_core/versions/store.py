@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,17 +34,18 @@ class Store:
 
     def __init__(self, location: str) -> None:
         self._is_s3 = location.startswith(_S3_SCHEMES)
-        self._name = redact(location)
+        self.name = redact(location)
         options = _s3_options(location) if self._is_s3 else {}
         try:
             self._files, root = fsspec.core.url_to_fs(location, use_listings_cache=False, **options)
         except (ValueError, ImportError) as error:
             is_missing = self._is_s3 and isinstance(error, ImportError)
             reason = "it needs s3fs: install liveloop[s3]" if is_missing else redact(str(error))
-            raise ConfigError(f"cannot use the store {self._name!r}: {reason}") from None
+            raise ConfigError(f"cannot use the store {self.name!r}: {reason}") from None
         if self._is_s3:
             self._files.retries = 1  # s3fs would multiply botocore's tries by up to 25
         self._root = root.rstrip("/")
+        self.fences: list[Callable[[str], None]] = []  # each raises NotOwner unless a path may be changed
 
     def put(self, folder: str, data: bytes, suffix: str) -> Blob:
         """Under a new name, so that no writer can overwrite or collect another's file."""
@@ -71,6 +73,11 @@ class Store:
 
     def write(self, path: str, data: bytes, *, durably: bool = True) -> None:
         """Readers see the whole file or none of it; but unless written `durably`, not after a power cut."""
+        self.require_owned(path)
+        self.write_unfenced(path, data, durably=durably)
+
+    def write_unfenced(self, path: str, data: bytes, *, durably: bool) -> None:
+        """Only for a name that no other deployment can have."""
         if durably and isinstance(self._files, LocalFileSystem):
             _write_durably(Path(self._locate(path)), data)
         elif isinstance(self._files, LocalFileSystem):
@@ -89,6 +96,7 @@ class Store:
             return []
 
     def delete(self, path: str) -> None:
+        self.require_owned(path)
         with suppress(FileNotFoundError):
             self._call("rm_file", path)
 
@@ -99,8 +107,13 @@ class Store:
             return 0
 
     def delete_folder(self, folder: str) -> None:
+        self.require_owned(folder)
         with suppress(FileNotFoundError):
             self._call("rm", folder, recursive=True)
+
+    def require_owned(self, path: str) -> None:
+        for fence in tuple(self.fences):  # another thread may remove one
+            fence(path)
 
     def _call(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
         located = self._locate(path)
@@ -110,7 +123,7 @@ class Store:
             if isinstance(self._files, LocalFileSystem):
                 raise
             kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
-            raise kind(f"{path} in {self._name}: {redact(str(error)) or type(error).__name__}") from None
+            raise kind(f"{path} in {self.name}: {redact(str(error)) or type(error).__name__}") from None
 
     def _locate(self, path: str) -> str:
         if ".." in path.split("/"):

@@ -1,0 +1,188 @@
+"""A store knows whose it is."""
+
+import shutil
+import subprocess
+import threading
+from contextlib import ExitStack
+
+import pytest
+
+from liveloop_core.config import Config
+from liveloop_core.errors import ConfigError, NotOwner
+from liveloop_core.redis.connection import connect
+from liveloop_core.versions import ownership
+from liveloop_core.versions.expiring import ExpiringFiles
+from liveloop_core.versions.ownership import Ownership, owning
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.store import Store
+from liveloop_proto.v1.version_pb2 import Base, Release
+from liveloop_trainer.daemon import run_trainer
+from tests.control.stepping import SPACES
+from tests.ports import reserved_port
+from tests.processes import LIVELOOP, Up
+from tests.s3_server import BUCKET, S3Server
+from tests.serving import POLICY, Server, ok, publish
+from tests.waiting import wait_for
+
+RELEASE = f"{POLICY}/release.json"
+
+
+@pytest.fixture(autouse=True)
+def quick_beats(monkeypatch):
+    """A silence is waited out only where a test shortens this further."""
+    monkeypatch.setattr(ownership, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(ownership, "_SILENT_BEATS", 1000)
+
+
+@pytest.fixture
+def other_redis(redis, shared_redis):
+    with connect(f"{shared_redis.url}/1") as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.long)])
+def location(request, tmp_path, monkeypatch):
+    if request.param == "folder":
+        return str(tmp_path / "store")
+    request.getfixturevalue("s3").use(monkeypatch)
+    return f"s3://{BUCKET}/{tmp_path.name}"
+
+
+def run(stack, client, location):
+    """What a daemon does at its start."""
+    store = Store(location)
+    stack.enter_context(owning(client, store, [POLICY]))
+    registry = Registry(client, store, POLICY)
+    registry.open(Base(), [])
+    return registry
+
+
+def advance(registry):
+    """Releases one more version, and returns its number."""
+
+    def next_version(release, change):
+        manifest = registry.manifest(0)
+        manifest.version = release.latest + 1
+        registry.add(change, manifest)
+        return Release(version=manifest.version, head=manifest.version, latest=manifest.version)
+
+    return registry.decide(next_version).version
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*.json")}
+
+
+def test_a_second_deployment_is_refused_before_it_writes(
+    server, other_redis, shared_redis, folder, tmp_path, probing_scorer
+):
+    publish(server.policy, probing_scorer)
+    ok(server.act("pause"))
+    before = files_in(tmp_path / "store")
+    store = Store(str(tmp_path / "store"))
+    with pytest.raises(ConfigError, match=f"{POLICY} in the store .* belongs to another deployment"):
+        Server(folder, f"{shared_redis.url}/1", store, tmp_path / "second.sqlite")
+    config = Config(policies={POLICY: server.policy.config})
+    with pytest.raises(ConfigError, match="--store of its own"):
+        run_trainer(config, other_redis, store, threading.Event())
+    assert files_in(tmp_path / "store") == before and other_redis.dbsize() == 0
+
+
+def test_a_redis_that_loses_its_data_under_a_running_process_is_still_the_owner(redis, other_redis, location):
+    with ExitStack() as stack:
+        advance(run(stack, redis, location))
+        redis.flushall()
+        assert advance(run(stack, redis, location)) == 2
+        with pytest.raises(ConfigError, match="is running with another Redis"):
+            run(stack, other_redis, location)
+
+
+@pytest.mark.parametrize("ending", ["stopped", "killed"])
+def test_a_new_redis_restores_what_nobody_runs(redis, other_redis, location, monkeypatch, ending):
+    store = Store(location)
+    with ExitStack() as stack:
+        advance(run(stack, redis, location))
+        paths = [f"{POLICY}/owner/{name}" for name in store.names(f"{POLICY}/owner") if name[0] != "."]
+        left = {path: store.read(path) for path in paths}
+    if ending == "killed":
+        monkeypatch.setattr(ownership, "_SILENT_BEATS", 2)
+        for path, data in left.items():
+            store.write(path, data)
+    with ExitStack() as stack:
+        assert advance(run(stack, other_redis, location)) == 2
+
+
+def test_the_first_comes_back_only_to_a_store_that_is_free_and_as_it_left_it(redis, other_redis, location):
+    with ExitStack() as first:
+        advance(run(first, redis, location))
+    with ExitStack() as second:
+        run(second, other_redis, location)
+        with pytest.raises(ConfigError, match="is running with another Redis"):
+            run(second, redis, location)
+    with ExitStack() as first:
+        assert run(first, redis, location).release().version == 1
+    with ExitStack() as second:
+        assert advance(run(second, other_redis, location)) == 2
+    with ExitStack() as first:
+        with pytest.raises(ConfigError, match=f"has trained on.* remove {POLICY}/owner"):
+            run(first, redis, location)
+        Store(location).delete_folder(f"{POLICY}/owner")
+        assert run(first, redis, location).release().version == 1
+
+
+def test_an_owner_that_was_replaced_while_it_froze_changes_nothing(redis, other_redis, location, monkeypatch):
+    with ExitStack() as first, ExitStack() as second:
+        with monkeypatch.context() as patch:
+            patch.setattr(Ownership, "_keep_beating", lambda own: own._stop.wait())
+            frozen = run(first, redis, location)
+        with monkeypatch.context() as patch:
+            patch.setattr(ownership, "_SILENT_BEATS", 3)
+            successor = run(second, other_redis, location)
+        before = successor.store.read(RELEASE)
+        advance(frozen)
+        with pytest.raises(NotOwner, match="belongs to another deployment"):
+            frozen.store.delete(RELEASE)
+        assert successor.store.read(RELEASE) == before
+
+
+def test_a_process_that_starts_while_redis_is_down_serves_and_collects_nothing(store):
+    store.write(expired := f"{POLICY}/samples/1-old/file", b"")
+    with connect(f"redis://127.0.0.1:{reserved_port()}") as down, owning(down, store, [POLICY]):
+        files = ExpiringFiles(store, f"{POLICY}/samples", 0.001, 1 << 20)
+        assert store.get(files.put(b"picture")) == b"picture"
+        with pytest.raises(NotOwner, match="while Redis is down"):
+            files.sweep()
+    assert store.exists(expired)
+
+
+def test_a_store_that_names_no_owner_is_adopted(redis, other_redis, location):
+    earlier = Registry(redis, Store(location), POLICY)
+    earlier.open(Base(), [])
+    advance(earlier)
+    with ExitStack() as stack:
+        assert advance(run(stack, redis, location)) == 2
+        with pytest.raises(ConfigError, match="another deployment"):
+            run(stack, other_redis, location)
+
+
+@pytest.mark.long
+def test_up_refuses_the_store_of_another_and_restores_its_own(tmp_path):
+    up = Up(tmp_path, None, **SPACES, kind="control")
+    state = tmp_path / ".liveloop"
+    with up:
+        ok(up.act("pause"))
+        places = [f"--dir={tmp_path / 'second'}", f"--store={state / 'store'}", "--port=0", "--grpc-port=0"]
+        second = subprocess.run([*LIVELOOP, "up", up.config, *places], capture_output=True, timeout=120)
+        assert second.returncode == 2 and b"belongs to another deployment" in second.stderr
+        up.process.kill()
+        up.process.wait()
+        wait_for(lambda: not up.is_ready(), "the server to end")
+        shutil.rmtree(state / "redis")
+        up.start()
+        assert up.status()["paused"]
