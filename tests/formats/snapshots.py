@@ -85,7 +85,9 @@ def messages_in(keys):
     for key, stored in keys.items():
         if (kind := kind_of(key)) in MESSAGES:
             value = stored["value"]
-            if stored["type"] == "stream":
+            if kind == "release":
+                value = value["state"]  # its other fields are no messages
+            elif stored["type"] == "stream":
                 value = [next(iter(fields.values())) for fields in value[0].values()]
             texts = (
                 value.values() if isinstance(value, dict) else [value] if isinstance(value, str) else value
