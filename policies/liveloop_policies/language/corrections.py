@@ -15,10 +15,14 @@ from liveloop_proto.v1.record_pb2 import (
     TokenSampling,
 )
 
+_MAY_ADD_TOKENS = 256  # to the answer's length, however long the prompt
+
 
 class Corrections:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tokenizer, self._ends = checkpoint.tokenizer, checkpoint.end_token_ids()
+    def __init__(self, checkpoint: Checkpoint, micro_batch_tokens: int) -> None:
+        self._tokenizer = checkpoint.tokenizer
+        self._ends = checkpoint.end_token_ids()
+        self._micro_batch_tokens = micro_batch_tokens
         self._prompts = Prompts(self._tokenizer)
 
     def pair(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
@@ -36,7 +40,10 @@ class Corrections:
             outputs = [_option(position, len(texts)) for position in positions]
         else:
             said = list(answer.output.language.token_ids) if texts else delivered_tokens(answer)
-            outputs = [_tokens(self._edit(correction, request.prompt_token_ids, said)), _tokens(said)]
+            edit = self._edit(correction, request.prompt_token_ids, said)
+            # Activations grow with its length, so whoever writes it must not decide the trainer's memory.
+            room = max(self._micro_batch_tokens - len(request.prompt_token_ids), len(said) + _MAY_ADD_TOKENS)
+            outputs = [_tokens(edit[:room]), _tokens(said)]
         record = Record(id=answer.record.id, context=answer.record.context, language=plain, outputs=outputs)
         return Answer(record, 0, was_sampled=False), Answer(record, 1, was_sampled=False)
 

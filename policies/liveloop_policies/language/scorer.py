@@ -44,7 +44,7 @@ class LanguageScorer:
         self.micro_batch_limit = config.train.micro_batch_tokens
         self._vocabulary = checkpoint.config.vocab_size
         self._context = checkpoint.context_limit()
-        self._corrections = Corrections(checkpoint)
+        self._corrections = Corrections(checkpoint, config.train.micro_batch_tokens)
         model = checkpoint.read_model(self.dtype).requires_grad_(not config.train.lora_rank)
         if config.train.gradient_checkpointing:
             recompute_activations(model)

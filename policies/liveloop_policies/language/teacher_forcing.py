@@ -131,7 +131,9 @@ def _score_tokens(
         logprobs = distribution.restrict(logits, supports, so_far[part], request.sampling).log_softmax(-1)
     return Scores(
         _picked(logprobs, so_far[part]),
-        categorical.entropy(logprobs),
+        # An edit's loss has no entropy in it. With a gradient, the backward pass would compute its logits
+        # again and never consume them, so that every block's would be in memory at the end.
+        categorical.entropy(logprobs if answer.was_sampled else logprobs.detach()),
         *categorical.follow(uncut, None if since is None else since[part], _OUTLINED_TOKENS),
         behaviour_kl=logprobs.new_full((len(logits),), math.nan),
         features=_NO_FEATURES,
