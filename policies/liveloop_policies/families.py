@@ -6,6 +6,7 @@ from functools import singledispatch
 from liveloop_core.config import AnyPolicy, ControlConfig, DiffusionConfig, LanguageConfig, PolicyConfig
 from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import Scorer, VersionHost
+from liveloop_policies.onednn import bound_kernel_caches
 from liveloop_policies.placement import WHOLE, Placement
 
 # Imports are local, since a server has no need of the training libraries, which take seconds to load.
@@ -13,6 +14,7 @@ from liveloop_policies.placement import WHOLE, Placement
 
 def make_samplers(configs: Mapping[str, AnyPolicy]) -> dict[str, VersionHost]:
     """All at once, since some may share a model. A workflow has none."""
+    bound_kernel_caches()
     samplers: dict[str, VersionHost] = {}
     for name, config in configs.items():
         if isinstance(config, ControlConfig):

@@ -129,7 +129,8 @@ class LanguageConfig(PolicyConfig):
     max_context: int | None = Field(None, ge=2)
     """Tokens in a prompt and its answer. Unset: the model's limit, or what the cache holds if less."""
     cache_tokens: int | None = Field(None, ge=2)
-    """The transformers engine's cache size. Unset: 40% of free CUDA memory, or 2 GiB on other devices."""
+    """The [cache's size](models.md#memory). Unset: 40% of free CUDA memory; on other devices 2 GiB, up to
+    65,536 tokens or one context."""
     tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
     """How the model writes tool calls. `auto` finds out from its chat template."""
     reasoning_parser: Literal["auto", "think", "none"] = "auto"

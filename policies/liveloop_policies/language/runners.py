@@ -20,6 +20,9 @@ from liveloop_policies.language.prefix_cache import Key, Node, PrefixCache, key_
 
 _CACHE_BYTES = 2 << 30
 _CUDA_CACHE_SHARE = 0.4  # the trainer may share the card
+# The trie takes about 500 bytes of the host's memory for each token, which is more than a small model's keys.
+_CACHE_TOKENS = 1 << 16
+_CUDA_CACHE_TOKENS = 1 << 20
 _OPTION_TOKENS = 512  # that a step scores, and so the spare slots behind the cache; any one option fits
 
 
@@ -73,12 +76,14 @@ class Runner(Protocol):
 class PackedRunner:
     """Prefill and decoding share one pass, over a cache in which equal prefixes are held once."""
 
-    def __init__(self, network: Network, lora: LoraHost, capacity: int | None) -> None:
-        self._network, self._lora = network, lora
+    def __init__(self, network: Network, lora: LoraHost, capacity: int | None, context: int | None) -> None:
+        self._network = network
+        self._lora = lora
         # A long prompt is fed in parts, so that it delays the running streams by this much at most.
         self._step_tokens = 512 if network.device.type == "cpu" else 4096
         samples = self._cache_layout()
-        self.capacity = capacity or self._default_capacity(sum(k.nbytes + v.nbytes for k, v in samples))
+        token_bytes = sum(keys.nbytes + values.nbytes for keys, values in samples)
+        self.capacity = capacity or self._default_capacity(token_bytes, context)
         self._layers = [
             tuple(held.new_empty(self.capacity + _OPTION_TOKENS, *held.shape[1:]) for held in pair)
             for pair in samples
@@ -203,12 +208,12 @@ class PackedRunner:
         self._network.run([0], [Strand(np.zeros(1, dtype=np.int64), 1)], [0], note)
         return samples
 
-    def _default_capacity(self, token_bytes: int) -> int:
+    def _default_capacity(self, token_bytes: int, context: int | None) -> int:
         device = self._network.device
-        budget = (
-            torch.cuda.mem_get_info(device)[0] * _CUDA_CACHE_SHARE if device.type == "cuda" else _CACHE_BYTES
-        )
-        return min(int(budget // token_bytes), 1 << 20)
+        if device.type == "cuda":
+            budget = int(torch.cuda.mem_get_info(device)[0] * _CUDA_CACHE_SHARE)
+            return min(budget // token_bytes, _CUDA_CACHE_TOKENS)
+        return min(_CACHE_BYTES // token_bytes, max(_CACHE_TOKENS, context or 0))
 
 
 def _is_computed(sequence: Running) -> bool:

@@ -49,8 +49,12 @@ class TransformersEngine:
         if config.train.lora_rank and self._network.packed:
             prepack(self._network.model, self._network.sample_logits)
         self._lora = LoraHost(self._network.model)
-        runner = PackedRunner if self._network.packed else PlainRunner
-        self._runner: Runner = runner(self._network, self._lora, config.cache_tokens)
+        self._runner: Runner
+        if self._network.packed:
+            context = config.max_context or checkpoint.context_limit()
+            self._runner = PackedRunner(self._network, self._lora, config.cache_tokens, context)
+        else:
+            self._runner = PlainRunner(self._network, self._lora, config.cache_tokens)
         limit = min(checkpoint.context_limit() or self._runner.capacity, self._runner.capacity)
         self.max_context = config.max_context or limit
         if self.max_context > limit:
