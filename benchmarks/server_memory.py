@@ -2,8 +2,8 @@
 
     python -m benchmarks.server_memory [--prompts 24000] [--model ID]
 
-The model is a tiny one by default, whose cache holds the most tokens. Each prompt has a user of its own and 20 to
-200 words that were never seen before. The run fails if its second half adds more than 2%.
+The model is a tiny one by default, whose cache holds the most tokens. Each prompt has a user of its own and
+20 to 200 words that were never seen before. The run fails if its second half adds more than 2%.
 """
 
 import argparse

@@ -28,12 +28,13 @@ ALLOWED_SHARES = {"memory": 0.02, "Redis": 0.05, "disk": 0.05, "Redis's files": 
 ALLOWED_DESCRIPTORS = 2
 
 _SAMPLE_SECONDS = 10
+_CRITIC = ", critic_epochs = 5"
 _RATES = {"text": 2, "steps": 2, "episodes": 2}
 _TABLE = """
 capture.retention = "1m"
 rewards.window = "30s"
 release = {{ keep = 8, remember = 32 }}
-train = {{ batch_size = {}, passes = 1, minibatches = 2, critic_epochs = 5, learning_rate = 1e-4 }}
+train = {{ batch_size = {}, passes = 1, minibatches = 2, learning_rate = 1e-4{} }}
 """
 
 
@@ -74,9 +75,9 @@ def _file_sizes(folder):
 
 def soak(folder, seconds):
     policies = {
-        "text": tiny_language(folder / "model") + _TABLE.format(12),
-        "steps": CONTROL + _TABLE.format(12),
-        "episodes": CONTROL + _TABLE.format(40),
+        "text": tiny_language(folder / "model") + _TABLE.format(12, ""),
+        "steps": CONTROL + _TABLE.format(12, _CRITIC),
+        "episodes": CONTROL + _TABLE.format(40, _CRITIC),
     }
     with ExitStack() as stack:
         redis = stack.enter_context(RedisServer(folder / "redis"))

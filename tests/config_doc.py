@@ -32,8 +32,8 @@ A TOML file of up to 1 MiB, with up to 64 policies. Only `kind` and what identif
 The first tables are a language policy's. [Control policies](#control-policies),
 [diffusion policies](#diffusion-policies) and [workflows](#workflows) follow. A policy's name
 is 1 to 64 letters, digits, `.`, `_` or `-`. Durations take `ms`, `s`, `m`, `h` or `d`. An unknown key is an
-error, and `liveloop check` prints what a file resolves to. Servers and the trainer must be given the
-same config.
+error. So is one that cannot take effect, such as `gae_lambda` without `ppo`, unless it is at its default.
+`liveloop check` prints what a file resolves to. Servers and the trainer must be given the same config.
 
 ```toml
 [policies.assistant]

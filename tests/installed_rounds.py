@@ -111,7 +111,7 @@ def run_round(client, policy, ask_and_reward):
 def main():
     assert Path(liveloop.__file__).is_relative_to(sys.prefix), "this is not the installed package"
     build_models()
-    Path("liveloop.toml").write_text(CONFIG)
+    Path("liveloop.toml").write_text(CONFIG, encoding="utf-8")
     port = free_port()
     grpc_port = free_port()
     command = [Path(sys.executable).with_name("liveloop"), "up", "liveloop.toml"]

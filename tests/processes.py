@@ -20,7 +20,7 @@ LIVELOOP = [sys.executable, "-m", "liveloop_cli"]
 def run(*arguments, cwd=None, **environment):
     command = [*LIVELOOP, *map(str, arguments)]
     return subprocess.run(
-        command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment, timeout=240
+        command, capture_output=True, encoding="utf-8", cwd=cwd, env=os.environ | environment, timeout=240
     )
 
 
@@ -35,7 +35,7 @@ def write_config(path, model, **settings):
             else {name: value}
         )
         lines += [f"{key} = {json.dumps(item)}" for key, item in pairs.items()]
-    path.write_text("\n".join(lines))
+    path.write_text("\n".join(lines), "utf-8")
     return path
 
 

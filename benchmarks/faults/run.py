@@ -32,7 +32,6 @@ rewards.window = "1d"
 train.batch_size = 16
 train.max_wait = "2s"
 train.learning_rate = 1e-4
-train.critic_epochs = 2
 train.passes = 1
 train.minibatches = 2
 train.checkpoint_interval = 0  # so that an update that is cut short is taken up after its first step
@@ -106,7 +105,7 @@ class Run:
         print(f"{time.monotonic() - self._began:6.1f} s  {fault}", flush=True)
 
     def __enter__(self):
-        policies = {"steps": CONTROL + _TABLE}
+        policies = {"steps": CONTROL + _TABLE + "train.critic_epochs = 2\n"}
         if self._with_text:
             policies["text"] = tiny_language(self._folder / "model") + _TABLE
         with ExitStack() as stack:

@@ -134,6 +134,6 @@ def cores() -> int:
 
 def _processor() -> str:
     with suppress(OSError):
-        if named := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+        if named := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text(encoding="utf-8")):
             return named[1]
     return platform.processor() or platform.machine()

@@ -33,6 +33,7 @@ def serve(arguments: Namespace) -> None:
     access, tls = _guards(arguments, arguments.host)
     require_webhooks(config)
     require_evaluation_sets(config)
+    startup.require_stored_fit(config, startup.store_location(arguments))
     with startup.claim_ports(arguments) as (listener, grpc_claim):
         client, store = _connect(arguments), Store(startup.store_location(arguments))
         logger.info("loading %s", ", ".join(config.policies))  # or the first minute may be silent
@@ -56,6 +57,7 @@ def train(arguments: Namespace) -> None:
     require_keys(config)
     require_functions(config)
     startup.require_losses(config)
+    startup.require_stored_fit(config, startup.store_location(arguments))
     # Of several ranks only the first uses Redis, and a client connects only once it is used.
     client = connect(startup.redis_url(arguments)) if is_follower() else _connect(arguments)
     store = Store(startup.store_location(arguments))

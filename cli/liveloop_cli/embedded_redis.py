@@ -39,7 +39,7 @@ class EmbeddedRedis:
         self.url = f"redis://:{password}@127.0.0.1:{port}"
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4
-        settings.write_text(_SETTINGS.format(port=port, password=password, memory=memory))
+        settings.write_text(_SETTINGS.format(port=port, password=password, memory=memory), "utf-8")
         self.command = [str(find_server()), str(settings)]
 
     def remove_leftovers(self) -> None:
@@ -51,7 +51,7 @@ class EmbeddedRedis:
 def _address(settings: Path) -> tuple[int, str]:
     """The last run's, if its port is free, so that other processes that use this Redis find it again."""
     with suppress(OSError):
-        if last := re.search(r"^port (\d+)\nrequirepass (\w+)$", settings.read_text(), re.MULTILINE):
+        if last := re.search(r"^port (\d+)\nrequirepass (\w+)$", settings.read_text("utf-8"), re.MULTILINE):
             return free_port(int(last[1])), last[2]
     return free_port(), secrets.token_hex(16)
 

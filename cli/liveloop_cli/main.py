@@ -3,6 +3,7 @@
 import argparse
 import gc
 import importlib
+import io
 import keyword
 import logging
 import sys
@@ -23,6 +24,9 @@ REFUSED = 2  # the exit status for a bad config or argument, which no restart wo
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # whatever the locale, which may be ASCII
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     arguments = _parser().parse_args(argv)
     for package in ("cli", "core", "policies", "server", "trainer"):
         logging.getLogger(f"liveloop_{package}").setLevel(logging.INFO)
@@ -99,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     _trains(up)
     _listens(_is_daemon(add("serve", "daemons", "run one server replica")))
     _trains(_is_daemon(add("train", "daemons", "run the trainer")))
-    _takes_config(add("check", "check", "validate a config, and print it resolved as JSON"))
+    _has_state(add("check", "check", "validate a config, and print it resolved as JSON"))
     _is_rehearsal(
         add("rehearse", "rehearse.command", "play a labelled file as users, to see what is learned")
     )
@@ -115,16 +119,20 @@ def _takes_config(command: argparse.ArgumentParser) -> None:
     source.add_argument("--model", metavar="ID", help="a hub id or folder, served with every default")
 
 
-def _is_daemon(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+def _has_state(command: argparse.ArgumentParser) -> None:
     _takes_config(command)
     command.add_argument(
         "--dir", type=Path, default=Path(".liveloop"), help="local state (default: %(default)s)"
     )
     command.add_argument(
-        "--redis", metavar="URL", help="default: LIVELOOP_REDIS_URL, else the one that `up` runs"
-    )
-    command.add_argument(
         "--store", metavar="PATH_OR_URL", help="weights and checkpoints (default: DIR/store)"
+    )
+
+
+def _is_daemon(command: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    _has_state(command)
+    command.add_argument(
+        "--redis", metavar="URL", help="default: LIVELOOP_REDIS_URL, else the one that `up` runs"
     )
     command.add_argument("--tls-cert", type=Path, metavar="FILE", help="serve TLS with this PEM chain")
     command.add_argument("--tls-key", type=Path, metavar="FILE", help="its PEM key, without a passphrase")

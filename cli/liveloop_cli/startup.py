@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from liveloop_core.config import Config, config_for_model, load_config
-from liveloop_core.errors import ConfigError
+from liveloop_core.errors import BadVersion, ConfigError
 from liveloop_core.redaction import conceal_credentials, conceal_environment
 
 REDIS_URL_FILE = "redis.url"
@@ -35,6 +35,20 @@ def require_losses(config: Config) -> None:
             raise ConfigError(f"policies.{name}.{error}") from None
 
 
+def require_stored_fit(config: Config, location: str) -> None:
+    """Refuse settings that the stored versions override. The store's copy of them will do, with no Redis."""
+    from liveloop_core.versions.adapter_settings import require_in_effect
+    from liveloop_core.versions.registry import stored_head
+    from liveloop_core.versions.store import Store
+
+    store = Store(location)
+    for name, policy in config.policies.items():
+        with suppress(OSError, BadVersion):  # a store that fails is reported by whoever needs it
+            head = stored_head(store, name) if policy.adapter_settings else None
+            if head:
+                require_in_effect(policy, head)
+
+
 def state_folder(arguments: Namespace) -> Path:
     folder: Path = arguments.dir
     try:
@@ -53,7 +67,7 @@ def redis_url(arguments: Namespace) -> str:
     if url := given_redis_url(arguments):
         return url
     try:
-        url = (state_folder(arguments) / REDIS_URL_FILE).read_text().strip()
+        url = (state_folder(arguments) / REDIS_URL_FILE).read_text("utf-8").strip()
     except FileNotFoundError:
         raise ConfigError(f"give --redis URL, as no `liveloop up` runs a Redis in {arguments.dir}") from None
     conceal_credentials(url)

@@ -115,7 +115,7 @@ def _publish_url(folder: Path, url: str) -> Path:
     """For further `serve` and `train` commands that are given the same folder."""
     path = folder / startup.REDIS_URL_FILE
     path.touch(0o600)
-    path.write_text(url)
+    path.write_text(url, "utf-8")
     return path
 
 

@@ -17,7 +17,9 @@ class Restored:
     def __init__(self, name, client, url, stack):
         with tarfile.open(snapshots.STORED / f"{name}.tar.xz") as tar:
             tar.extractall(filter="data")
-        self.keys, self.notes = (json.loads(Path(f"{file}.json").read_text()) for file in ("redis", "notes"))
+        self.keys, self.notes = (
+            json.loads(Path(f"{file}.json").read_text(encoding="utf-8")) for file in ("redis", "notes")
+        )
         self.client, self._url, self._stack = client, url, stack
 
     def load(self, brief=False):

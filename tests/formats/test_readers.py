@@ -163,4 +163,4 @@ def test_shards_open_at_any_number_of_ranks(restore, name, read):
     assert not read_tensors(registry.store, manifest.optimizer).keys() & whole.keys()
     (name,) = (name for name in whole if name.endswith("embed_tokens.weight:exp_avg_sq"))
     assert [row for third in thirds for row in third[name].tolist()] == whole[name].tolist()
-    assert len(whole[name]) == json.loads(Path("model/config.json").read_text())["vocab_size"]
+    assert len(whole[name]) == json.loads(Path("model/config.json").read_text(encoding="utf-8"))["vocab_size"]

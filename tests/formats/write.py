@@ -107,7 +107,7 @@ def deletion(recorder):
 def language(recorder):
     """An adapter with answers at each point of the join, full weights, and a policy with a grader."""
     _build_model()
-    Path("grader.py").write_text('def length(answer):\n    return len(answer["text"])\n')
+    Path("grader.py").write_text('def length(answer):\n    return len(answer["text"])\n', encoding="utf-8")
     rewards = {"window": FOR_GOOD, "group_size": 2, "functions": {"length": {"call": "grader.py:length"}}}
     graded = PATIENT | {"rewards": rewards, "train": TEXT}
     recorder.patch("liveloop_trainer.join.joiner._RECENT_INFERENCES", 2)

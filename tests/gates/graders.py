@@ -5,7 +5,7 @@ import json
 
 def scripted(answer):
     """Keeps what it is given, and does what the row says."""
-    with open(answer["metadata"]["log"], "a") as log:
+    with open(answer["metadata"]["log"], "a", encoding="utf-8") as log:
         log.write(json.dumps(answer) + "\n")
     return eval(answer["metadata"].get("do", "1"), {"answer": answer})
 

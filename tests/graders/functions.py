@@ -23,14 +23,14 @@ def two(first, second):
 
 
 def keep(answer):
-    with open(answer["metadata"]["file"], "a") as file:
+    with open(answer["metadata"]["file"], "a", encoding="utf-8") as file:
         file.write(json.dumps(answer) + "\n")
     return answer["index"]
 
 
 def hang(path):
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
-    Path(path).write_text(f"{os.getpid()} {child.pid}\n")
+    Path(path).write_text(f"{os.getpid()} {child.pid}\n", encoding="utf-8")
     time.sleep(600)
 
 

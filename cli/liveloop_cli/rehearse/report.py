@@ -72,7 +72,6 @@ class Report:
     def __init__(self, answers: int) -> None:
         self._answers = answers
         self._is_terminal = sys.stderr.isatty()
-        self._block = "█" if (sys.stdout.encoding or "").lower() == "utf-8" else "#"
         self._has_heading = False
         self._shown_at = time.monotonic()
         self._skips = 0
@@ -81,7 +80,7 @@ class Report:
         if not self._has_heading:
             self._print("\nanswers  feedback  version  held-out score")
             self._has_heading = True
-        bar = self._block * round(point.score * _BAR)
+        bar = "█" * round(point.score * _BAR)
         self._print(f"{point.answers:7,}  {point.feedback:8,}  {point.version:7}  {point.score:6.1%} {bar}")
 
     def answers(self, before: list[tuple[Example, str]], after: list[tuple[Example, str]]) -> None:

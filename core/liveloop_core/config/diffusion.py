@@ -1,5 +1,6 @@
 """The tables of a diffusion policy, and of a workflow of them."""
 
+import json
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -151,6 +152,10 @@ class DiffusionConfig(MediaConfig):
     @property
     def has_large_versions(self) -> bool:
         return not self.train.lora_rank
+
+    @property
+    def adapter_settings(self) -> dict[str, str]:
+        return {"lora_rank": str(self.train.lora_rank), "layers": json.dumps(self.train.layers)}
 
     @property
     def is_shardable(self) -> bool:

@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from liveloop_core.config.control import ControlConfig
 from liveloop_core.config.diffusion import DiffusionConfig, WorkflowConfig, hand_down
+from liveloop_core.config.ignored import ignored_keys
 from liveloop_core.config.policies import POLICY_NAME, LanguageConfig
 from liveloop_core.config.section import Section
 from liveloop_core.errors import ConfigError
@@ -76,7 +77,9 @@ def load_config(path: Path) -> Config:
         raise ConfigError(f"{path} is not UTF-8 text: save it as UTF-8") from None
     except (ValueError, RecursionError) as error:  # tomllib's own, an endless integer, endless nesting
         raise ConfigError(f"{path} is not valid TOML: {error}") from None
-    return _find_paths(parse_config(data, str(path)), path.parent)
+    config = _find_paths(parse_config(data, str(path)), path.parent)
+    _require_effect(config, path)
+    return config
 
 
 def config_for_model(model: str) -> Config:
@@ -98,6 +101,17 @@ def describe_problem(problem: ErrorDetails) -> str:
     if problem["type"] == "literal_error":
         message += f", not {problem['input']!r:.80}"
     return f"{place}: {message}" if place else message
+
+
+def _require_effect(config: Config, path: Path) -> None:
+    stages = {stage for policy in config.policies.values() for stage in policy.stage_names}
+    problems = [
+        f"policies.{name}.{problem}"
+        for name, policy in config.policies.items()
+        for problem in ignored_keys(policy, is_stage=name in stages)
+    ]
+    if problems:
+        raise ConfigError(f"{path}: " + "; ".join(problems))
 
 
 def _find_paths(config: Config, beside: Path) -> Config:

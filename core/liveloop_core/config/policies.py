@@ -48,6 +48,11 @@ class PolicyConfig(Section):
         return False
 
     @property
+    def adapter_settings(self) -> dict[str, str]:
+        """The keys of `train` that shape a new adapter, with their values as TOML spells them."""
+        return {}
+
+    @property
     def is_shardable(self) -> bool:
         """Whether its model is divided among the ranks of a distributed trainer, or stays on the first."""
         return False
@@ -145,6 +150,10 @@ class LanguageConfig(PolicyConfig):
     @property
     def has_large_versions(self) -> bool:
         return not self.train.lora_rank
+
+    @property
+    def adapter_settings(self) -> dict[str, str]:
+        return {"lora_rank": str(self.train.lora_rank)}
 
     @property
     def is_shardable(self) -> bool:

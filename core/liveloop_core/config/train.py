@@ -9,7 +9,7 @@ from liveloop_core.config.section import Duration, Section
 from liveloop_core.user_code import require_function_name, resolve_beside
 
 _SEVERAL_STEPS = {"passes": 2, "minibatches": 4}
-_DEFAULTS_BY_ALGORITHM: dict[str, dict[str, Any]] = {
+DEFAULTS_BY_ALGORITHM: dict[str, dict[str, Any]] = {
     "ppo": _SEVERAL_STEPS,
     "cispo": _SEVERAL_STEPS,
     "gspo": _SEVERAL_STEPS | {"clip_range": 0.02},
@@ -132,7 +132,7 @@ class TrainConfig(UpdateConfig):
     def _fill_in_what_depends_on_other_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        defaults = _DEFAULTS_BY_ALGORITHM.get(str(data.get("algorithm")), {})
+        defaults = DEFAULTS_BY_ALGORITHM.get(str(data.get("algorithm")), {})
         rate = (1e-5 if data.get("lora_rank") == 0 else 1e-4) / defaults.get("minibatches", 1)
         return {"learning_rate": rate} | defaults | data
 

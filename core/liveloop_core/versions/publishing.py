@@ -58,6 +58,7 @@ def try_publish(
     `before` is what `Registry.read_for` gave for that change.
     """
     live = replicas.live()
+    manifest.adapter_settings.update(config.adapter_settings)
     registry.add(change, manifest)
     # An import does not descend from the candidate, so the candidate's rollback must not undo it.
     settled = releases.skip(before) if is_import else before

@@ -22,6 +22,12 @@ logger = logging.getLogger(__name__)
 Transition = Callable[[Release, Change], Release]
 Archived = TypeVar("Archived", Manifest, Release)
 
+# The parts of a base that are settings, and not files.
+_PARTS = {
+    "spaces": "spaces (env, observation_space, action_space, critic_observation_space or candidates)",
+    "network": "network settings (network, hidden_size, layers, train.seed or transformer)",
+}
+
 
 class Registry:
     def __init__(self, client: Redis, store: Store, instance: str) -> None:
@@ -47,7 +53,7 @@ class Registry:
         release = self._mirrored_release()
         if not release:
             return Manifest(instance=self.instance, base=base)
-        manifest = self._read_archived(self._archive_path(release.version), Manifest())
+        manifest = _read_archived(self.store, self._archive_path(release.version), Manifest())
         self._require_same_base(manifest, base)
         return manifest
 
@@ -62,8 +68,8 @@ class Registry:
         if changed:
             raise ConfigError(
                 f"policy {self.instance!r} was started from {registered.base.model}, but {base.model} has "
-                f"other {' and '.join(sorted(changed))} files: "
-                "restore the model, or give the policy a new name"
+                f"other {' and '.join(_PARTS.get(part, f'{part} files') for part in sorted(changed))}: "
+                "restore them, or give the policy a new name"
             )
 
     def release(self) -> Release:
@@ -164,23 +170,14 @@ class Registry:
     def _archived(self) -> list[Manifest]:
         folder = f"{self.instance}/versions"
         names = [name for name in self.store.names(folder) if name.removesuffix(".json").isdecimal()]
-        manifests = [self._read_archived(f"{folder}/{name}", Manifest()) for name in names]
+        manifests = [_read_archived(self.store, f"{folder}/{name}", Manifest()) for name in names]
         if manifests and "0.json" not in names:
             raise BadVersion(f"{folder}/0.json, which names the base model, is missing from the store")
         return sorted(manifests, key=lambda manifest: manifest.version)
 
-    def _read_archived(self, path: str, message: Archived) -> Archived:
-        try:
-            json_format.Parse(self.store.read(path), message, ignore_unknown_fields=True)
-        except (json_format.ParseError, UnicodeDecodeError) as error:
-            kind = type(message).__name__.lower()
-            raise BadVersion(f"{path} in the store is not a {kind}: {error}") from None
-        require_known(path, message.format)
-        return message
-
     def _mirrored_release(self) -> Release | None:
         exists = self.store.exists(self._release_path)
-        return self._read_archived(self._release_path, Release()) if exists else None
+        return _read_archived(self.store, self._release_path, Release()) if exists else None
 
     def _start_from(self, manifests: list[Manifest]) -> None:
         """Versions that the store's copy of the release does not know are kept, but not served."""
@@ -194,6 +191,24 @@ class Registry:
             self.add(change, manifest)
         if apply(self._client, self._keys, [change])[0] and release.latest:
             logger.warning("Redis knew nothing of %s: restored its versions from the store", self.instance)
+
+
+def stored_head(store: Store, instance: str) -> Manifest | None:
+    """The store's copy of the version that training goes on from. None before the first start."""
+    if not store.exists(f"{instance}/release.json"):
+        return None
+    release = _read_archived(store, f"{instance}/release.json", Release())
+    return _read_archived(store, f"{instance}/versions/{release.head}.json", Manifest())
+
+
+def _read_archived(store: Store, path: str, message: Archived) -> Archived:
+    try:
+        json_format.Parse(store.read(path), message, ignore_unknown_fields=True)
+    except (json_format.ParseError, UnicodeDecodeError) as error:
+        kind = type(message).__name__.lower()
+        raise BadVersion(f"{path} in the store is not a {kind}: {error}") from None
+    require_known(path, message.format)
+    return message
 
 
 def _as_json(message: Manifest | Release) -> bytes:

@@ -56,6 +56,7 @@ class Abilities:
         if odd := [name for name in config.arguments if name in _OUR_ARGUMENTS or name not in parameters]:
             raise ConfigError(f"arguments cannot set {odd[0]!r:.80}")
         self.makes_video, self.needs_image = "num_frames" in parameters, "image" in parameters
+        self._require_effect()
         self.fps = config.fps if self.makes_video else None
         self._scale = getattr(pipeline, "vae_scale_factor_spatial", getattr(pipeline, "vae_scale_factor", 1))
         self._frame_scale: int = getattr(pipeline, "vae_scale_factor_temporal", 1)
@@ -96,6 +97,13 @@ class Abilities:
         blank = {"negative_prompt": ""} if self._setting("true_cfg_scale", 0) > 1 else {}
         given = {name: value for name, value in wanted.items() if value is not None and self.takes(name)}
         return Plan(blank | config.arguments | given, size, steps, frames)
+
+    def _require_effect(self) -> None:
+        ignored = [] if self.makes_video else ["frames", "fps", "max_frames"]
+        ignored += [] if self.takes("guidance_scale") else ["guidance_scale"]
+        for key in ignored:
+            if getattr(self._config, key) != DiffusionConfig.model_fields[key].default:
+                raise ConfigError(f"{key} has no effect on its pipeline: remove it")
 
     def _setting(self, name: str, otherwise: float) -> Any:
         return self._config.arguments.get(name, self._defaults.get(name, otherwise))

@@ -56,7 +56,10 @@ def _start_engine(checkpoint: Checkpoint, config: LanguageConfig) -> Engine:
     suits_vllm = is_installed and on_cuda and not lacks_kernels
     if config.engine == "transformers" or (config.engine == "auto" and not suits_vllm):
         if config.vllm:
-            logger.warning("the engine is transformers, so the options under `vllm` are not used")
+            raise ConfigError(
+                f"vllm.{min(config.vllm)} has no effect, as the engine here is transformers: remove it, "
+                'or set engine = "vllm"'
+            )
         return TransformersEngine(checkpoint, config)
     if not is_installed:
         raise ConfigError('engine = "vllm" needs vLLM: install liveloop[vllm]')

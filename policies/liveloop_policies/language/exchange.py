@@ -77,7 +77,7 @@ def _write_adapter(checkpoint: Checkpoint, adapter: ComponentWeights, lora: Lora
         "fan_in_fan_out": type(checkpoint.skeleton.get_submodule(layers[0])) is Conv1D,
         "bias": "none",
     }
-    (folder / _ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2))
+    (folder / _ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2), "utf-8")
     safetensors.torch.save_file(adapter.tensors, folder / _ADAPTER, {"format": "pt"})
 
 

@@ -73,7 +73,7 @@ class OneAdapter:
         self.load(Weights())
 
     def load(self, weights: Weights) -> None:
-        """A stored version keeps its own rank when the config's changes."""
+        """An imported adapter, and what is trained from it, keeps its own rank."""
         component = component_of(weights) or self._initial
         self.parameters, self._lora = self._adaptable.train_from(component), component.lora
 

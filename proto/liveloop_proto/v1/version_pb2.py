@@ -26,7 +26,7 @@ from liveloop_proto.v1 import record_pb2 as liveloop__proto_dot_v1_dot_record__p
 from liveloop_proto.v1 import tensor_pb2 as liveloop__proto_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fliveloop_proto/v1/version.proto\x12\x0bliveloop.v1\x1a\x1eliveloop_proto/v1/record.proto\x1a\x1eliveloop_proto/v1/tensor.proto\"\x82\x04\n\x08Manifest\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08instance\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12\x13\n\x06parent\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ncreated_ms\x18\x05 \x01(\x03\x12\x1f\n\x04\x62\x61se\x18\x06 \x01(\x0b\x32\x11.liveloop.v1.Base\x12\x39\n\ncomponents\x18\x07 \x03(\x0b\x32%.liveloop.v1.Manifest.ComponentsEntry\x12#\n\x06probes\x18\x08 \x03(\x0b\x32\x13.liveloop.v1.Record\x12\x0e\n\x06report\x18\t \x01(\t\x12$\n\toptimizer\x18\n \x01(\x0b\x32\x11.liveloop.v1.Blob\x12\x31\n\x06stages\x18\x0b \x03(\x0b\x32!.liveloop.v1.Manifest.StagesEntry\x12+\n\x10optimizer_shards\x18\x0c \x03(\x0b\x32\x11.liveloop.v1.Blob\x1aI\n\x0f\x43omponentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.liveloop.v1.Component:\x02\x38\x01\x1a-\n\x0bStagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\t\n\x07_parent\"\x81\x01\n\x04\x42\x61se\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12-\n\x06hashes\x18\x03 \x03(\x0b\x32\x1d.liveloop.v1.Base.HashesEntry\x1a-\n\x0bHashesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x90\x01\n\tComponent\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\"\n\x07weights\x18\x02 \x01(\x0b\x32\x11.liveloop.v1.Blob\x12!\n\x04lora\x18\x03 \x01(\x0b\x32\x11.liveloop.v1.LoraH\x00\x12!\n\x04\x66ull\x18\x04 \x01(\x0b\x32\x11.liveloop.v1.FullH\x00\x42\x08\n\x06layout\"#\n\x04Lora\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\r\n\x05\x61lpha\x18\x02 \x01(\x01\"L\n\x04\x46ull\x12!\n\x06\x64\x65ltas\x18\x01 \x03(\x0b\x32\x11.liveloop.v1.Blob\x12\x12\n\nbase_dtype\x18\x02 \x01(\t\x12\r\n\x05\x63rc32\x18\x03 \x01(\r\"\x85\x03\n\x07Release\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\x0e\n\x06pinned\x18\x03 \x01(\x08\x12\x0c\n\x04head\x18\x04 \x01(\r\x12\x0e\n\x06latest\x18\x05 \x01(\r\x12\x0f\n\x07rewinds\x18\x06 \x01(\r\x12\x0f\n\x07history\x18\x07 \x03(\r\x12\x0e\n\x06stored\x18\x08 \x03(\r\x12!\n\x05trial\x18\t \x01(\x0b\x32\x12.liveloop.v1.Trial\x12\x0e\n\x06trials\x18\n \x01(\r\x12\x0e\n\x06judged\x18\x0b \x01(\r\x12\x0e\n\x06paused\x18\x0c \x01(\x08\x12\x0f\n\x07vouched\x18\r \x01(\r\x12\x16\n\x0erests_until_ms\x18\x0e \x01(\x03\x12,\n\x04lent\x18\x0f \x03(\x0b\x32\x1e.liveloop.v1.Release.LentEntry\x12\x0f\n\x07nominee\x18\x10 \x01(\r\x1a>\n\tLentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.liveloop.v1.Loan:\x02\x38\x01\"\x18\n\x04Loan\x12\x10\n\x08versions\x18\x01 \x03(\r\"m\n\x05Trial\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x11\n\tcandidate\x18\x02 \x01(\r\x12\x10\n\x08\x62\x65gan_ms\x18\x03 \x01(\x03\x12\r\n\x05share\x18\x04 \x01(\x01\x12\x11\n\tcanary_ms\x18\x05 \x01(\x03\x12\r\n\x05gates\x18\x06 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fliveloop_proto/v1/version.proto\x12\x0bliveloop.v1\x1a\x1eliveloop_proto/v1/record.proto\x1a\x1eliveloop_proto/v1/tensor.proto\"\x80\x05\n\x08Manifest\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x10\n\x08instance\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\r\x12\x13\n\x06parent\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x12\n\ncreated_ms\x18\x05 \x01(\x03\x12\x1f\n\x04\x62\x61se\x18\x06 \x01(\x0b\x32\x11.liveloop.v1.Base\x12\x39\n\ncomponents\x18\x07 \x03(\x0b\x32%.liveloop.v1.Manifest.ComponentsEntry\x12#\n\x06probes\x18\x08 \x03(\x0b\x32\x13.liveloop.v1.Record\x12\x0e\n\x06report\x18\t \x01(\t\x12$\n\toptimizer\x18\n \x01(\x0b\x32\x11.liveloop.v1.Blob\x12\x31\n\x06stages\x18\x0b \x03(\x0b\x32!.liveloop.v1.Manifest.StagesEntry\x12+\n\x10optimizer_shards\x18\x0c \x03(\x0b\x32\x11.liveloop.v1.Blob\x12\x44\n\x10\x61\x64\x61pter_settings\x18\x14 \x03(\x0b\x32*.liveloop.v1.Manifest.AdapterSettingsEntry\x1aI\n\x0f\x43omponentsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.liveloop.v1.Component:\x02\x38\x01\x1a-\n\x0bStagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x1a\x36\n\x14\x41\x64\x61pterSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\t\n\x07_parent\"\x81\x01\n\x04\x42\x61se\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12-\n\x06hashes\x18\x03 \x03(\x0b\x32\x1d.liveloop.v1.Base.HashesEntry\x1a-\n\x0bHashesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x90\x01\n\tComponent\x12\x0f\n\x07version\x18\x01 \x01(\r\x12\"\n\x07weights\x18\x02 \x01(\x0b\x32\x11.liveloop.v1.Blob\x12!\n\x04lora\x18\x03 \x01(\x0b\x32\x11.liveloop.v1.LoraH\x00\x12!\n\x04\x66ull\x18\x04 \x01(\x0b\x32\x11.liveloop.v1.FullH\x00\x42\x08\n\x06layout\"#\n\x04Lora\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\r\n\x05\x61lpha\x18\x02 \x01(\x01\"L\n\x04\x46ull\x12!\n\x06\x64\x65ltas\x18\x01 \x03(\x0b\x32\x11.liveloop.v1.Blob\x12\x12\n\nbase_dtype\x18\x02 \x01(\t\x12\r\n\x05\x63rc32\x18\x03 \x01(\r\"\x85\x03\n\x07Release\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x0f\n\x07version\x18\x02 \x01(\r\x12\x0e\n\x06pinned\x18\x03 \x01(\x08\x12\x0c\n\x04head\x18\x04 \x01(\r\x12\x0e\n\x06latest\x18\x05 \x01(\r\x12\x0f\n\x07rewinds\x18\x06 \x01(\r\x12\x0f\n\x07history\x18\x07 \x03(\r\x12\x0e\n\x06stored\x18\x08 \x03(\r\x12!\n\x05trial\x18\t \x01(\x0b\x32\x12.liveloop.v1.Trial\x12\x0e\n\x06trials\x18\n \x01(\r\x12\x0e\n\x06judged\x18\x0b \x01(\r\x12\x0e\n\x06paused\x18\x0c \x01(\x08\x12\x0f\n\x07vouched\x18\r \x01(\r\x12\x16\n\x0erests_until_ms\x18\x0e \x01(\x03\x12,\n\x04lent\x18\x0f \x03(\x0b\x32\x1e.liveloop.v1.Release.LentEntry\x12\x0f\n\x07nominee\x18\x10 \x01(\r\x1a>\n\tLentEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.liveloop.v1.Loan:\x02\x38\x01\"\x18\n\x04Loan\x12\x10\n\x08versions\x18\x01 \x03(\r\"m\n\x05Trial\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x11\n\tcandidate\x18\x02 \x01(\r\x12\x10\n\x08\x62\x65gan_ms\x18\x03 \x01(\x03\x12\r\n\x05share\x18\x04 \x01(\x01\x12\x11\n\tcanary_ms\x18\x05 \x01(\x03\x12\r\n\x05gates\x18\x06 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,32 +37,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MANIFEST_COMPONENTSENTRY']._serialized_options = b'8\001'
   _globals['_MANIFEST_STAGESENTRY']._loaded_options = None
   _globals['_MANIFEST_STAGESENTRY']._serialized_options = b'8\001'
+  _globals['_MANIFEST_ADAPTERSETTINGSENTRY']._loaded_options = None
+  _globals['_MANIFEST_ADAPTERSETTINGSENTRY']._serialized_options = b'8\001'
   _globals['_BASE_HASHESENTRY']._loaded_options = None
   _globals['_BASE_HASHESENTRY']._serialized_options = b'8\001'
   _globals['_RELEASE_LENTENTRY']._loaded_options = None
   _globals['_RELEASE_LENTENTRY']._serialized_options = b'8\001'
   _globals['_MANIFEST']._serialized_start=113
-  _globals['_MANIFEST']._serialized_end=627
-  _globals['_MANIFEST_COMPONENTSENTRY']._serialized_start=496
-  _globals['_MANIFEST_COMPONENTSENTRY']._serialized_end=569
-  _globals['_MANIFEST_STAGESENTRY']._serialized_start=571
-  _globals['_MANIFEST_STAGESENTRY']._serialized_end=616
-  _globals['_BASE']._serialized_start=630
-  _globals['_BASE']._serialized_end=759
-  _globals['_BASE_HASHESENTRY']._serialized_start=714
-  _globals['_BASE_HASHESENTRY']._serialized_end=759
-  _globals['_COMPONENT']._serialized_start=762
-  _globals['_COMPONENT']._serialized_end=906
-  _globals['_LORA']._serialized_start=908
-  _globals['_LORA']._serialized_end=943
-  _globals['_FULL']._serialized_start=945
-  _globals['_FULL']._serialized_end=1021
-  _globals['_RELEASE']._serialized_start=1024
-  _globals['_RELEASE']._serialized_end=1413
-  _globals['_RELEASE_LENTENTRY']._serialized_start=1351
-  _globals['_RELEASE_LENTENTRY']._serialized_end=1413
-  _globals['_LOAN']._serialized_start=1415
-  _globals['_LOAN']._serialized_end=1439
-  _globals['_TRIAL']._serialized_start=1441
-  _globals['_TRIAL']._serialized_end=1550
+  _globals['_MANIFEST']._serialized_end=753
+  _globals['_MANIFEST_COMPONENTSENTRY']._serialized_start=566
+  _globals['_MANIFEST_COMPONENTSENTRY']._serialized_end=639
+  _globals['_MANIFEST_STAGESENTRY']._serialized_start=641
+  _globals['_MANIFEST_STAGESENTRY']._serialized_end=686
+  _globals['_MANIFEST_ADAPTERSETTINGSENTRY']._serialized_start=688
+  _globals['_MANIFEST_ADAPTERSETTINGSENTRY']._serialized_end=742
+  _globals['_BASE']._serialized_start=756
+  _globals['_BASE']._serialized_end=885
+  _globals['_BASE_HASHESENTRY']._serialized_start=840
+  _globals['_BASE_HASHESENTRY']._serialized_end=885
+  _globals['_COMPONENT']._serialized_start=888
+  _globals['_COMPONENT']._serialized_end=1032
+  _globals['_LORA']._serialized_start=1034
+  _globals['_LORA']._serialized_end=1069
+  _globals['_FULL']._serialized_start=1071
+  _globals['_FULL']._serialized_end=1147
+  _globals['_RELEASE']._serialized_start=1150
+  _globals['_RELEASE']._serialized_end=1539
+  _globals['_RELEASE_LENTENTRY']._serialized_start=1477
+  _globals['_RELEASE_LENTENTRY']._serialized_end=1539
+  _globals['_LOAN']._serialized_start=1541
+  _globals['_LOAN']._serialized_end=1565
+  _globals['_TRIAL']._serialized_start=1567
+  _globals['_TRIAL']._serialized_end=1676
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Manifest(_message.Message):
-    __slots__ = ("format", "instance", "version", "parent", "created_ms", "base", "components", "probes", "report", "optimizer", "stages", "optimizer_shards")
+    __slots__ = ("format", "instance", "version", "parent", "created_ms", "base", "components", "probes", "report", "optimizer", "stages", "optimizer_shards", "adapter_settings")
     class ComponentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,13 @@ class Manifest(_message.Message):
         key: str
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class AdapterSettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +42,7 @@ class Manifest(_message.Message):
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     format: int
     instance: str
     version: int
@@ -47,7 +55,8 @@ class Manifest(_message.Message):
     optimizer: _tensor_pb2.Blob
     stages: _containers.ScalarMap[str, int]
     optimizer_shards: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Blob]
-    def __init__(self, format: _Optional[int] = ..., instance: _Optional[str] = ..., version: _Optional[int] = ..., parent: _Optional[int] = ..., created_ms: _Optional[int] = ..., base: _Optional[_Union[Base, _Mapping]] = ..., components: _Optional[_Mapping[str, Component]] = ..., probes: _Optional[_Iterable[_Union[_record_pb2.Record, _Mapping]]] = ..., report: _Optional[str] = ..., optimizer: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., stages: _Optional[_Mapping[str, int]] = ..., optimizer_shards: _Optional[_Iterable[_Union[_tensor_pb2.Blob, _Mapping]]] = ...) -> None: ...
+    adapter_settings: _containers.ScalarMap[str, str]
+    def __init__(self, format: _Optional[int] = ..., instance: _Optional[str] = ..., version: _Optional[int] = ..., parent: _Optional[int] = ..., created_ms: _Optional[int] = ..., base: _Optional[_Union[Base, _Mapping]] = ..., components: _Optional[_Mapping[str, Component]] = ..., probes: _Optional[_Iterable[_Union[_record_pb2.Record, _Mapping]]] = ..., report: _Optional[str] = ..., optimizer: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., stages: _Optional[_Mapping[str, int]] = ..., optimizer_shards: _Optional[_Iterable[_Union[_tensor_pb2.Blob, _Mapping]]] = ..., adapter_settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Base(_message.Message):
     __slots__ = ("kind", "model", "hashes")

@@ -27,7 +27,7 @@ def export_log(
 
 
 def _write_lines(rows: Iterable[Json], path: Path) -> str:
-    with path.open("w") as file:  # in ASCII, as some readers end a line at U+2028
+    with path.open("w", encoding="utf-8") as file:  # in ASCII, as some readers end a line at U+2028
         file.writelines(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
     return "application/jsonl"
 

@@ -4,7 +4,6 @@ import dataclasses
 import difflib
 import os
 import sys
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -14,32 +13,11 @@ from liveloop_core.errors import ConfigError
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.distribution import MAX_SUPPORT_IDS
 from liveloop_policies.language.lora import adaptable_layers
+from liveloop_policies.language.vllm.allowed import require_allowed
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for
 _CPU_CACHE_BYTES = 2 << 30
 _CPU_BLOCK = 32
-
-_RESERVED = {
-    "the trainer must load the same model: use the policy's `model`, `revision` and `dtype`": (
-        "model model_weights model_class_overrides *revision dtype lora_dtype tokenizer tokenizer_mode "
-        "skip_tokenizer_init tokens_only hf_config_path hf_overrides config_format load_format runner "
-        "convert trust_remote_code disable_sliding_window"
-    ),
-    "the logged log-probabilities would not be those of the distribution sampled from": (
-        "logprobs_mode max_logprobs logits_processors *generation_config return_sampling_mask spec_* "
-        "speculative_config watermark_config diffusion_config enable_trace_replay structured_outputs_config "
-        "reasoning_* masked_token_ids"
-    ),
-    "liveloop swaps and checks the weights itself": (
-        "enable_lora default_mm_loras scheduler_cls worker_extension_cls weight_transfer_config "
-        "kv_sharing_fast_prefill"
-    ),
-    "a cache outside the engine would outlive its weights": "kv_transfer_config kv_offloading_*",
-    "a replica is one engine on one machine: start more replicas": (
-        "data_parallel_* nnodes node_rank master_* enable_elastic_ep"
-    ),
-    "use the policy's `max_queue`": "max_num_queued_*",
-}
 
 
 def prepare_environment(device: torch.device) -> None:
@@ -62,7 +40,7 @@ def prepare_environment(device: torch.device) -> None:
 
 
 def engine_arguments(checkpoint: Checkpoint, config: LanguageConfig) -> dict[str, Any]:
-    _require_allowed(config)
+    require_allowed(config)
     limit = checkpoint.context_limit()
     if limit and (config.max_context or 0) > limit:
         raise ConfigError(f"max_context is {config.max_context}, but the model allows {limit}")
@@ -80,13 +58,15 @@ def engine_arguments(checkpoint: Checkpoint, config: LanguageConfig) -> dict[str
     if on_cpu:  # where vLLM would take most of the machine's memory, and share prefixes only by 128 tokens
         defaults |= {"block_size": _CPU_BLOCK}
         if "gpu_memory_utilization" not in config.vllm:
-            defaults |= {"kv_cache_memory_bytes": _cpu_cache_bytes(checkpoint, config.cache_tokens)}
+            defaults |= {"kv_cache_memory_bytes": _CPU_CACHE_BYTES}
     else:
         defaults |= {
             "gpu_memory_utilization": _gpu_share(checkpoint, config.vllm.get("tensor_parallel_size"))
         }
         if checkpoint.device.index is not None:
             defaults |= {"device_ids": [checkpoint.device.index]}
+    if config.cache_tokens:
+        defaults |= {"kv_cache_memory_bytes": _cache_bytes(checkpoint, config.cache_tokens)}
     if rank := config.train.lora_rank:
         # Room for imported adapters. Each is padded to this rank, which a CPU pays for in full.
         wanted = max(rank, 16 if on_cpu else 64)
@@ -135,17 +115,6 @@ def build_config(arguments: dict[str, Any]) -> Any:
     return built
 
 
-def _require_allowed(config: LanguageConfig) -> None:
-    for name in config.vllm:
-        for reason, patterns in _RESERVED.items():
-            if any(fnmatchcase(name, pattern) for pattern in patterns.split()):
-                raise ConfigError(f"vllm.{name} cannot be set: {reason}")
-    if config.vllm.get("distributed_executor_backend", "mp") not in ("mp", "uni"):
-        raise ConfigError("vllm.distributed_executor_backend must be mp or uni: a replica is on one machine")
-    if config.max_context and "max_model_len" in config.vllm:
-        raise ConfigError("vllm.max_model_len and max_context are the same setting: give one of them")
-
-
 def _gpu_share(checkpoint: Checkpoint, cards: object) -> float:
     """The weights and 40% of the rest. vLLM's own default would leave nothing for a trainer beside it."""
     size = checkpoint.skeleton.num_parameters() * getattr(torch, checkpoint.dtype).itemsize
@@ -154,10 +123,12 @@ def _gpu_share(checkpoint: Checkpoint, cards: object) -> float:
     return min(0.9, weights + 0.4 * (1 - weights))
 
 
-def _cpu_cache_bytes(checkpoint: Checkpoint, tokens: int | None) -> int:
+def _cache_bytes(checkpoint: Checkpoint, tokens: int) -> int:
     model = checkpoint.config
-    if not tokens or not hasattr(model, "num_attention_heads"):
-        return _CPU_CACHE_BYTES
+    if not hasattr(model, "num_attention_heads"):
+        raise ConfigError(
+            "cache_tokens has no effect on a model with no attention: use vllm.kv_cache_memory_bytes"
+        )
     heads = getattr(model, "num_key_value_heads", None) or model.num_attention_heads
     width = getattr(model, "head_dim", None) or model.hidden_size // model.num_attention_heads
     per_token = 2 * model.num_hidden_layers * heads * width * getattr(torch, checkpoint.dtype).itemsize

@@ -75,7 +75,7 @@ class Versions:
         folder.mkdir(parents=True)
         try:
             settings = {"r": rank, "lora_alpha": weights.lora.alpha, "target_modules": layers}
-            (folder / "adapter_config.json").write_text(json.dumps(settings))
+            (folder / "adapter_config.json").write_text(json.dumps(settings), "utf-8")
             _save(weights.tensors, folder / "adapter_model.safetensors")
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
