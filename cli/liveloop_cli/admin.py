@@ -78,6 +78,12 @@ def delete(arguments: Namespace) -> None:
     _show(arguments, reply, f"{reply['deleted']} inferences deleted; versions trained on them: {learners}")
 
 
+def retire(arguments: Namespace) -> None:
+    with Client(arguments.url) as client:
+        reply = client.retire(arguments.policy)
+    _show(arguments, reply, f"{reply['policy']} is retired: its log, versions and files are gone")
+
+
 def import_(arguments: Namespace) -> None:
     with Client(arguments.url) as client:
         reply = client.import_version(arguments.policy, arguments.folder)

@@ -193,6 +193,10 @@ class AsyncClient:
         request = call("DeleteRecords", policy=policy, user=user, episode_id=episode_id)
         return dict(await self._transport.send(request))
 
+    async def retire(self, policy: str) -> Json:
+        """Remove for good all that a policy has stored, once it has left the config."""
+        return dict(await self._transport.send(call("Retire", policy=policy)))
+
     async def export_log(
         self,
         policy: str,

@@ -187,6 +187,10 @@ class Client:
         request = call("DeleteRecords", policy=policy, user=user, episode_id=episode_id)
         return dict(self._transport.send(request))
 
+    def retire(self, policy: str) -> Json:
+        """Remove for good all that a policy has stored, once it has left the config."""
+        return dict(self._transport.send(call("Retire", policy=policy)))
+
     def export_log(
         self,
         policy: str,

@@ -33,6 +33,7 @@ _ROUTES = {
     "GetLineage": "GET /admin/policies/{policy}/versions/{version}/lineage",
     "ExportLog": "GET /admin/policies/{policy}/log",
     "DeleteRecords": "POST /admin/policies/{policy}/delete",
+    "Retire": "POST /admin/policies/{policy}/retire",
     "Pause": "POST /admin/policies/{policy}/pause",
     "Promote": "POST /admin/policies/{policy}/promote",
     "Reload": "POST /admin/policies/{policy}/reload",

@@ -15,7 +15,7 @@ from liveloop._types import Json, LiveloopError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 # No timeout: they take as long as the weights or the log are large.
-TRANSFERS = ("ImportVersion", "ExportVersion", "ExportLog", "DeleteRecords")
+TRANSFERS = ("ImportVersion", "ExportVersion", "ExportLog", "DeleteRecords", "Retire")
 
 
 class Target:

@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -44,7 +44,10 @@ class _Parcel:
 
 
 class Outbox:
-    def __init__(self, client: Redis, spool: Spool) -> None:
+    def __init__(
+        self, client: Redis, spool: Spool, is_retired: Callable[[str], bool] = lambda _: False
+    ) -> None:
+        self._is_retired = is_retired
         self._client, self._log, self._spool = client, Log(client), spool
         self._queue: SimpleQueue[_Parcel | None] = SimpleQueue()
         self._answers: dict[_Parcel, None] = {}  # unwritten records that a reward can name, in order
@@ -194,7 +197,9 @@ class Outbox:
 
     def _replay_some(self) -> bool:
         if items := self._spool.oldest(_ITEMS_PER_WRITE):
-            self._log.append(list(items.values()))
+            # This spool may have been away when a policy was retired, and would bring its keys back.
+            retired = set(filter(self._is_retired, {instance for instance, _ in items.values()}))
+            self._log.append([item for item in items.values() if item[0] not in retired])
             self._spool.remove_through(max(items))
         if self._redis_is_down:
             require_reachable(self._client)

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from liveloop_core.config import AnyPolicy
+from liveloop_core.config import AnyPolicy, PolicyConfig
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.queries import LogQueries
 from liveloop_core.redis.connection import Redis
@@ -29,26 +31,47 @@ class Surroundings:
     folder: Path
 
 
-class Policy:
-    """What every family has: its versions, and its books."""
+class StoredPolicy:
+    """What a policy has in Redis and the store, whether or not it is served."""
 
-    def __init__(self, name: str, config: AnyPolicy, sampler: VersionHost, around: Surroundings) -> None:
+    def __init__(self, name: str, config: PolicyConfig, around: Surroundings) -> None:
         self.name = name
         self.config = config
-        self.sampler = sampler
         self.folder = around.folder
         self.client = around.client
         self.registry = Registry(around.client, around.store, name)
         self.ledger = Ledger(around.client, name)
         self.queries = LogQueries(around.client, name)
+        self.stages: Mapping[str, StoredPolicy] = {}  # of a workflow, in order
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """That of its base model. None if that is gone, or has been replaced."""
+        from liveloop_policies.language.checkpoint import tokenizer_of  # it takes seconds to import
+
+        return tokenizer_of(self.registry.manifest(0).base, getattr(self.config, "revision", None))
+
+
+class Policy(StoredPolicy):
+    """What every family has: its versions, and its books."""
+
+    config: AnyPolicy
+    stages: Mapping[str, "Policy"]
+
+    def __init__(self, name: str, config: AnyPolicy, sampler: VersionHost, around: Surroundings) -> None:
+        super().__init__(name, config, around)
+        self.sampler = sampler
         self.replicas = Replicas(around.client, name)
         self.versions = Versions(sampler, self.registry, config)
         self.follower = Follower(
             around.replica_id, around.client, self.registry, sampler, self.versions, config.own_release
         )
         self.started_ms = now_ms()
-        self.stages: Mapping[str, Policy] = {}  # of a workflow, in order
         self._outbox = around.outbox
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return getattr(self.sampler, "tokenizer", None)
 
     @property
     def is_ready(self) -> bool:

@@ -4,8 +4,8 @@ import os
 import re
 import secrets
 import socket
-from contextlib import ExitStack
-from functools import cached_property
+from contextlib import ExitStack, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,6 +22,8 @@ from liveloop_core.config import (
 )
 from liveloop_core.errors import InvalidRequest, NotFound
 from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.errors import RedisError
+from liveloop_core.versions.former import former_config, remember_settings
 from liveloop_core.versions.ownership import owning
 from liveloop_core.versions.store import Store
 from liveloop_policies.control.sampler import ControlSampler
@@ -31,7 +33,7 @@ from liveloop_server.control.policy import ControlPolicy
 from liveloop_server.language.policy import LanguagePolicy
 from liveloop_server.monitoring.traffic import note_policy
 from liveloop_server.outbox import Outbox
-from liveloop_server.policy import Policy, Surroundings
+from liveloop_server.policy import Policy, StoredPolicy, Surroundings
 from liveloop_server.spool import Spool
 
 if TYPE_CHECKING:
@@ -46,7 +48,7 @@ class Service:
         self.spool_path = spool
         with ExitStack() as stack:
             stack.enter_context(owning(client, store, config.policies))
-            self.outbox = Outbox(client, Spool(spool))
+            self.outbox = Outbox(client, Spool(spool), partial(_is_retired, config, client, store))
             self._owning = stack.pop_all()
         self.policies: dict[str, Policy] = {}
         # What reads text or makes pictures is imported only where it is needed: it takes seconds.
@@ -55,6 +57,7 @@ class Service:
         if not (self.has_language or self.has_media):
             torch.set_num_threads(1)  # small networks lose more to waking threads than they gain
         around = Surroundings(self.replica_id, client, store, self.outbox, spool.parent)
+        self._around = around
         try:
             for name, sampler in make_samplers(config.policies).items():
                 self.policies[name] = _serve(name, config.policies[name], sampler, around)
@@ -63,6 +66,9 @@ class Service:
                     self.policies[name] = _chain(name, own, self.policies, around)
             for policy in self.policies.values():  # a workflow after its stages
                 policy.follower.start()
+            with suppress(RedisError):  # the trainer does it too
+                for name, own in config.policies.items():
+                    remember_settings(client, name, own)
         except BaseException:
             self.close()
             raise
@@ -86,6 +92,25 @@ class Service:
             param="model",
             code="model_not_found",
         )
+
+    def find_stored(self, name: str) -> StoredPolicy:
+        """As `find`, or else a policy that has left the config and is not retired. Blocks."""
+        try:
+            return self.find(name)
+        except NotFound:
+            former = self._former(name)
+            if former is None:
+                raise
+            return former
+
+    def _former(self, name: str) -> StoredPolicy | None:
+        config = former_config(self._around.client, self._around.store, name)
+        if config is None:
+            return None
+        policy = StoredPolicy(name, config, self._around)
+        stages = {stage: self._former(stage) for stage in config.stage_names}
+        policy.stages = {stage: own for stage, own in stages.items() if own}
+        return policy
 
     def resolve(self, model: str) -> tuple[Policy, int | None]:
         """The policy that `policy` or `policy@N` names, and N."""
@@ -127,6 +152,10 @@ class Service:
             policy.close()
         self.outbox.close()
         self._owning.close()
+
+
+def _is_retired(config: Config, client: Redis, store: Store, name: str) -> bool:
+    return name not in config.policies and former_config(client, store, name) is None
 
 
 def _serve(name: str, config: AnyPolicy, sampler: VersionHost, around: Surroundings) -> Policy:

@@ -18,7 +18,7 @@ from liveloop_core.versions import publishing
 from liveloop_policies.weights import write_component
 from liveloop_proto.v1.version_pb2 import Component, Manifest, Release
 from liveloop_server.admin import Json
-from liveloop_server.policy import Policy
+from liveloop_server.policy import Policy, StoredPolicy
 
 MAX_FILES = 1024
 _ABANDONED_SECONDS = 86_400
@@ -32,7 +32,7 @@ def max_import_bytes(policy: Policy) -> int:
 
 
 @contextmanager
-def scratch_file(policy: Policy) -> Iterator[Path]:
+def scratch_file(policy: StoredPolicy) -> Iterator[Path]:
     with _scratch_folder(policy) as folder:
         yield folder / "weights.tar"
 
@@ -78,7 +78,7 @@ def export_archive(policy: Policy, version: int, merged: bool, archive: Path) ->
 
 
 @contextmanager
-def _scratch_folder(policy: Policy) -> Iterator[Path]:
+def _scratch_folder(policy: StoredPolicy) -> Iterator[Path]:
     """In the state folder, as the system's temporary one is often small, or is memory."""
     for left in policy.folder.glob("transfer-*"):
         with suppress(OSError):

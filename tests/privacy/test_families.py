@@ -18,7 +18,7 @@ from liveloop_server.privacy.log_rows import COLUMNS
 from liveloop_trainer import relay
 from liveloop_trainer.batching import backlog
 from tests.control.stepping import SPACES
-from tests.diffusion.pipelines import PROMPT, build, table, training
+from tests.diffusion.pipelines import PROMPT, table, training
 from tests.privacy.helpers import places_of
 from tests.serving import HELLO, POLICY, ok, publish, refusal
 from tests.trainer.running import held_update
@@ -28,12 +28,6 @@ ADA, KEYS = "ada@example.com", Keys(POLICY)
 TRAIN = {"batch_size": 4, "lora_rank": 2, "learning_rate": 1e-3}
 SECRET = [12345.678, 0, 0, 0]
 SECRET_BYTES = struct.pack("<f", SECRET[0])
-
-
-@pytest.fixture(scope="module")
-def pipelines(tmp_path_factory):
-    root = tmp_path_factory.mktemp("pipelines")
-    return {kind: build(kind, root / kind) for kind in ("flux", "wan")}
 
 
 @pytest.fixture

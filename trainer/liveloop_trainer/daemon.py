@@ -18,6 +18,7 @@ from liveloop_core.log.updates import UpdateLog
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import LeaseLost, RedisError
 from liveloop_core.redis.lease import Lease
+from liveloop_core.versions.former import remember_settings
 from liveloop_core.versions.ownership import owning
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.store import Store
@@ -27,6 +28,7 @@ from liveloop_proto.v1.version_pb2 import Base
 from liveloop_trainer.algorithms.user_loss import LossFailure
 from liveloop_trainer.checks.audit import Arrivals
 from liveloop_trainer.distributed.launch import is_distributed
+from liveloop_trainer.former import keep_trimming_former
 from liveloop_trainer.graders.consumer import grading
 from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.loop import TrainingLoop
@@ -91,8 +93,9 @@ def _train_all(
     if ranks:
         ranks.announce_loaded()
     on_loaded()
-    with ThreadPoolExecutor(len(jobs), "trainer") as pool:
+    with ThreadPoolExecutor(len(jobs) + 1, "trainer") as pool:
         runs = [pool.submit(_keep_training, job, client, stop) for job in jobs.values()]
+        runs.append(pool.submit(keep_trimming_former, client, store, jobs.keys(), stop))
         try:
             wait(runs, return_when=FIRST_EXCEPTION)
         finally:
@@ -127,6 +130,7 @@ def _keep_training(job: _Job, client: Redis, stop: threading.Event) -> None:
         pause = _RETRY_SECONDS
         try:
             registry.open(job.base, job.components)
+            remember_settings(client, registry.instance, job.config)
             lease.give_up()  # a Redis that was down comes back with the last lease still in it
             lease = Lease(client, registry.instance)
             if lease.acquire():

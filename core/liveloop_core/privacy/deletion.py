@@ -5,7 +5,7 @@ A record leaves the log after its files and rewards, so a deletion that was cut 
 
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -160,19 +160,10 @@ class Deletion:
         own.choices(change, ids)
 
     def _erase_copies(self, name: str, stage: Withdrawal, ids: set[str], change: Change) -> None:
-        """Each is left marked as handed over, which turns away a hand-over that is under way."""
-        erasure = Erasure(self._client, stage.keys, self._config, change)
         for inference_id in ids:
-            key = stage.keys.inference(inference_id)
-            choices = self._choices[inference_id]
-            fields = self._client.hgetall(key)
-            self._note_version(name, fields)
-            marks = [f"{HANDED}:{index}" for index in range(choices)]
-            handed = [index for index, mark in enumerate(marks) if mark.encode() in fields]
-            erasure.forget(inference_id, choices, fields, handed)
-            for mark in marks:
-                change.add("HSET", key, mark, 1)
-        stage.choices(change, ids)
+            self._note_version(name, self._client.hgetall(stage.keys.inference(inference_id)))
+        choices = {inference_id: self._choices[inference_id] for inference_id in ids}
+        erase_copies(self._client, self._config, stage, choices, change)
 
     def _erase_spooled(self) -> None:
         """Another replica may have accepted their rewards."""
@@ -200,8 +191,9 @@ class Deletion:
     def _erase_quotations(self) -> None:
         """A grader's last failure may quote an answer, and a dead letter may hold anything."""
         if self._choices:
-            for name in self._config.rewards.graders:
-                self._client.hdel(self._keys.reports, failure_report(name))
+            for name in self._client.hgetall(self._keys.reports):  # those of former graders too
+                if name.decode().startswith(failure_report("")):
+                    self._client.hdel(self._keys.reports, name)
         names = [name.encode() for name in (self._subject.name, *self._choices)]
         for keys in map(Keys, self._instances):
             for entry, fields in Cursor(self._client, keys.dead_letters):
@@ -233,6 +225,25 @@ class Deletion:
         return {
             entry for entry in read if not self._client.xpending_range(stream, RECORDS_GROUP, entry, entry, 1)
         }
+
+
+def erase_copies(
+    client: Redis, config: PolicyConfig, stage: Withdrawal, choices: Mapping[str, int], change: Change
+) -> None:
+    """What a stage has of a workflow's inferences, which are given with their numbers of choices.
+
+    Each is left marked as handed over, which turns away a hand-over that is under way.
+    """
+    erasure = Erasure(client, stage.keys, config, change)
+    for inference_id, count in choices.items():
+        key = stage.keys.inference(inference_id)
+        fields = client.hgetall(key)
+        marks = [f"{HANDED}:{index}" for index in range(count)]
+        handed = [index for index, mark in enumerate(marks) if mark.encode() in fields]
+        erasure.forget(inference_id, count, fields, handed)
+        for mark in marks:
+            change.add("HSET", key, mark, 1)
+    stage.choices(change, set(choices))
 
 
 def _answers_in(details: bytes) -> list[str]:

@@ -64,3 +64,8 @@ class Keys:
 
     def unit(self, unit_id: str) -> str:
         return f"{self.prefix}unit:{unit_id}"
+
+
+def all_keys_of(keys: Keys) -> str:
+    """A pattern. No policy's name has a character that means something in one."""
+    return keys.prefix + "*"

@@ -59,9 +59,8 @@ class ExpiringFiles:
             for name in sorted(names, key=_began_ms, reverse=True):
                 if name == self._current and now_ms() - _began_ms(name) <= self._span_ms:
                     continue
-                has_expired = now_ms() - _began_ms(name) > self._lifetime_ms + self._span_ms
                 # The first that does not fit stays, so that one larger than the quota is not lost at once.
-                if has_expired or capacity < 0:
+                if _has_expired(name, self._lifetime_ms) or capacity < 0:
                     self._store.delete_folder(f"{self._folder}/{name}")
                 else:
                     capacity -= self._store.size_of_folder(f"{self._folder}/{name}")
@@ -75,3 +74,15 @@ class ExpiringFiles:
 
 def _began_ms(name: str) -> int:
     return int(name.partition("-")[0])
+
+
+def remove_expired(store: Store, folder: str, seconds: float) -> None:
+    """For a folder that has no writer, and so needs no quota."""
+    for name in store.names(folder):
+        if name.partition("-")[0].isdecimal() and _has_expired(name, int(seconds * 1000)):
+            store.delete_folder(f"{folder}/{name}")
+
+
+def _has_expired(name: str, lifetime_ms: int) -> bool:
+    """Its last file may be as much younger as a generation lasts."""
+    return now_ms() - _began_ms(name) > lifetime_ms + lifetime_ms // _GENERATIONS

@@ -11,7 +11,7 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -40,17 +40,25 @@ class _Foreign(NotOwner):
 
 
 @contextmanager
-def owning(client: Redis, store: Store, instances: Iterable[str]) -> Iterator[None]:
+def owning(client: Redis, store: Store, instances: Collection[str]) -> Iterator[None]:
     """Meanwhile the store changes their folders only while those are this deployment's.
 
     Raises ConfigError if one is another's. While Redis or the store is down, that is found out later.
     """
+
+    def fence_the_rest(path: str) -> None:
+        folder = path.partition("/")[0]
+        if folder not in instances:
+            Ownership(client, store, folder).require_unopposed()
+
     ownerships = [Ownership(client, store, instance) for instance in instances]
     with ExitStack() as stack:
         for ownership in ownerships:
             stack.callback(ownership.stop)
         with ThreadPoolExecutor(len(ownerships)) as pool:  # each may have to wait for a silence
             list(pool.map(Ownership.start, ownerships))
+        store.fences.append(fence_the_rest)
+        stack.callback(store.fences.remove, fence_the_rest)
         yield
 
 
@@ -91,7 +99,8 @@ class Ownership:
 
     def require_unopposed(self) -> None:
         """For a policy that this process does not run, and so never claims. Raises NotOwner."""
-        if self._owner() not in ("", self._in_redis()):
+        owner = self._owner()
+        if owner and owner != self._in_redis():
             raise NotOwner(f"{self._instance} in the store {self._store.name} belongs to another deployment")
 
     def _fence(self, path: str) -> None:

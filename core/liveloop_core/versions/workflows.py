@@ -12,14 +12,21 @@ from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.replicas import Replicas
 from liveloop_proto.v1.version_pb2 import Base, Manifest, Release
 
+_THEN = " + "
+
 
 class _IsNeedless(Exception):
     pass
 
 
 def workflow_base(config: PolicyConfig) -> Base:
-    chain = " + ".join(config.stage_names)
+    chain = _THEN.join(config.stage_names)
     return Base(kind="workflow", model=chain, hashes={"stages": hashlib.sha256(chain.encode()).hexdigest()})
+
+
+def stages_in(base: Base) -> list[str]:
+    """None unless it is a workflow's."""
+    return base.model.split(_THEN) if "stages" in base.hashes else []
 
 
 def stage_versions(manifest: Manifest, stages: Iterable[str]) -> dict[str, int]:

@@ -1,7 +1,9 @@
 """Finding, fingerprinting and loading a base model."""
 
 import copy
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,8 +33,7 @@ class Checkpoint:
         weights = sorted(self.folder.glob("*.safetensors"))
         if not weights:
             raise ConfigError(f"{self.name} has no .safetensors weights; pickled ones are never loaded")
-        vocabulary = [path for name in _VOCABULARY_FILES if (path := self.folder / name).exists()]
-        hashes = {"weights": fingerprint(weights), "tokenizer": fingerprint(vocabulary)}
+        hashes = {"weights": fingerprint(weights), "tokenizer": _vocabulary_hash(self.folder)}
         self.base = Base(kind="language", model=self.name, hashes=hashes)
         self._whole_config = self._read(transformers.AutoConfig)
         self.config = self._whole_config.get_text_config()
@@ -95,3 +96,18 @@ class Checkpoint:
                 return loader.from_pretrained(self.folder, trust_remote_code=False, **options)
         except Exception as error:  # transformers raises a dozen kinds for a damaged or foreign folder
             raise ConfigError(f"cannot load {self.name} as a causal language model: {gist(error)}") from None
+
+
+def tokenizer_of(base: Base, revision: str | None) -> Any:
+    """Without the weights. None unless the model is still there, with the vocabulary that it had."""
+    with suppress(ConfigError, OSError, ValueError):
+        wanted = [pattern for pattern in _DOWNLOADS if pattern != "*.safetensors"]
+        folder = locate(base.model, revision, wanted, ["*/*"])
+        if _vocabulary_hash(folder) == base.hashes.get("tokenizer"):
+            with BUILDING:
+                return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    return None
+
+
+def _vocabulary_hash(folder: Path) -> str:
+    return fingerprint(folder / name for name in _VOCABULARY_FILES if (folder / name).exists())

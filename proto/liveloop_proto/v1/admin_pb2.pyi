@@ -436,6 +436,20 @@ class DeleteRecordsResponse(_message.Message):
     versions: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, policy: _Optional[str] = ..., deleted: _Optional[int] = ..., versions: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class RetireRequest(_message.Message):
+    __slots__ = ("policy",)
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    def __init__(self, policy: _Optional[str] = ...) -> None: ...
+
+class RetireResponse(_message.Message):
+    __slots__ = ("policy", "retired")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    RETIRED_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    retired: bool
+    def __init__(self, policy: _Optional[str] = ..., retired: bool = ...) -> None: ...
+
 class PauseRequest(_message.Message):
     __slots__ = ("policy",)
     POLICY_FIELD_NUMBER: _ClassVar[int]

@@ -95,6 +95,11 @@ class AdminStub(object):
                 request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.DeleteRecordsRequest.SerializeToString,
                 response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.DeleteRecordsResponse.FromString,
                 _registered_method=True)
+        self.Retire = channel.unary_unary(
+                '/liveloop.v1.Admin/Retire',
+                request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.RetireRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.RetireResponse.FromString,
+                _registered_method=True)
         self.Pause = channel.unary_unary(
                 '/liveloop.v1.Admin/Pause',
                 request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.PauseRequest.SerializeToString,
@@ -215,6 +220,13 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Retire(self, request, context):
+        """Removes all that a policy has stored, once it has left the config.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Pause(self, request, context):
         """Stops training until Resume.
         """
@@ -325,6 +337,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.DeleteRecords,
                     request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.DeleteRecordsRequest.FromString,
                     response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.DeleteRecordsResponse.SerializeToString,
+            ),
+            'Retire': grpc.unary_unary_rpc_method_handler(
+                    servicer.Retire,
+                    request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.RetireRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.RetireResponse.SerializeToString,
             ),
             'Pause': grpc.unary_unary_rpc_method_handler(
                     servicer.Pause,
@@ -687,6 +704,33 @@ class Admin(object):
             '/liveloop.v1.Admin/DeleteRecords',
             liveloop__proto_dot_v1_dot_admin__pb2.DeleteRecordsRequest.SerializeToString,
             liveloop__proto_dot_v1_dot_admin__pb2.DeleteRecordsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Retire(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Admin/Retire',
+            liveloop__proto_dot_v1_dot_admin__pb2.RetireRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_admin__pb2.RetireResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -9,14 +9,14 @@ from liveloop_core.privacy.scrubbing import rewrite_files
 from liveloop_core.privacy.subjects import EPISODE, USER, Subject
 from liveloop_core.versions.decisions import Decision
 from liveloop_server.admin import Json
-from liveloop_server.policy import Policy
+from liveloop_server.policy import StoredPolicy
 from liveloop_server.privacy.lineage import learners
 from liveloop_server.service import Service
 
 _VERSIONS_AUDITED = 100
 
 
-def delete(service: Service, policy: Policy, user: str | None, episode_id: str | None) -> Json:
+def delete(service: Service, policy: StoredPolicy, user: str | None, episode_id: str | None) -> Json:
     """Exactly one of the two is given."""
     subject = Subject(USER, user) if user is not None else Subject(EPISODE, episode_id or "")
     service.outbox.send([]).result()  # so that a caller's own requests are found

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from liveloop_core.errors import Unavailable
 from liveloop_server.admin import Json
-from liveloop_server.policy import Policy
+from liveloop_server.policy import StoredPolicy
 from liveloop_server.privacy.log_rows import COLUMNS, log_rows
 from liveloop_server.service import Service
 
@@ -15,7 +15,12 @@ _VALUES_PER_GROUP = 1 << 19  # of rows, which is what Parquet needs in memory
 
 
 def export_log(
-    service: Service, policy: Policy, path: Path, format: str, since_ms: int | None, until_ms: int | None
+    service: Service,
+    policy: StoredPolicy,
+    path: Path,
+    format: str,
+    since_ms: int | None,
+    until_ms: int | None,
 ) -> str:
     """`format` is "jsonl" or "parquet", and `path` has a scratch folder to itself. Returns the media type."""
     service.outbox.send([]).result()  # so that a caller sees its own requests

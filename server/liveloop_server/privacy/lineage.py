@@ -9,12 +9,12 @@ from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.workflows import stage_versions
 from liveloop_proto.v1.version_pb2 import Manifest
 from liveloop_server.admin import Json
-from liveloop_server.policy import Policy
+from liveloop_server.policy import StoredPolicy
 
 _VERSIONS_PER_READ = 256
 
 
-def lineage(policy: Policy, version: int) -> Json:
+def lineage(policy: StoredPolicy, version: int) -> Json:
     manifest = policy.registry.manifest(version)
     if policy.stages:
         inferences = [
@@ -28,7 +28,7 @@ def lineage(policy: Policy, version: int) -> Json:
     return {"policy": policy.name, "version": version, "parent": parent, "inferences": inferences}
 
 
-def learners(policy: Policy, subject: Subject, known: Trained) -> list[str]:
+def learners(policy: StoredPolicy, subject: Subject, known: Trained) -> list[str]:
     """`known` is what the books say, which covers recent versions that have no lineage."""
     found = known | {(policy.name, version) for version in versions_trained_on(policy.registry, subject)}
     for name, stage in policy.stages.items():
@@ -44,7 +44,7 @@ def _describe(source: Source) -> Json:
     return {"id": source.id, "index": source.choice} | labels | span
 
 
-def _taken_up(workflow: Policy, manifest: Manifest) -> Iterator[tuple[str, Manifest]]:
+def _taken_up(workflow: StoredPolicy, manifest: Manifest) -> Iterator[tuple[str, Manifest]]:
     """The stages' versions that went into a version of the workflow, and not into its parent."""
     before = stage_versions(workflow.registry.manifest(manifest.parent), workflow.stages)
     for name, version in stage_versions(manifest, workflow.stages).items():
@@ -65,7 +65,7 @@ def _ancestors_beyond(registry: Registry, version: int, other: int) -> list[Mani
     return found[::-1]
 
 
-def _first_to_hold(workflow: Policy, trained: Trained) -> Iterator[int]:
+def _first_to_hold(workflow: StoredPolicy, trained: Trained) -> Iterator[int]:
     """From the newest version back to the time of the oldest of these."""
     since_ms = min(workflow.stages[name].registry.manifest(number).created_ms for name, number in trained)
     before = None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from liveloop_proto.v1.ledger_pb2 import StepOutcomes
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_server.admin import Json
 from liveloop_server.logged_labels import labels
-from liveloop_server.policy import Policy
+from liveloop_server.policy import StoredPolicy
 
 COLUMNS = {
     "id": "text",
@@ -56,7 +56,9 @@ COLUMNS = {
 _SIGN = 1 << 63  # SQLite's integers are signed
 
 
-def log_rows(policy: Policy, scratch: Path, since_ms: int | None, until_ms: int | None) -> Iterator[Json]:
+def log_rows(
+    policy: StoredPolicy, scratch: Path, since_ms: int | None, until_ms: int | None
+) -> Iterator[Json]:
     """What was served from `since_ms` on and before `until_ms`, in the order of the log."""
     first_ms = since_ms or 0
     end_ms = math.inf if until_ms is None else until_ms
@@ -86,30 +88,32 @@ def _heading(record: Record) -> Json:
     }
 
 
-def _choices(policy: Policy, record: Record, states: list[ChoiceState]) -> Iterator[Json]:
+def _choices(policy: StoredPolicy, record: Record, states: list[ChoiceState]) -> Iterator[Json]:
     asked, answer = _content(policy, record)
     for index, (output, state) in enumerate(zip(record.outputs, states, strict=True)):
         own = {"index": index, "logprobs": _numbers(output.logprobs), "finish_reason": output.finish_reason}
         yield asked | answer(output) | own | asdict(state)
 
 
-def _content(policy: Policy, record: Record) -> tuple[Json, Callable[[Output], Json]]:
+def _content(policy: StoredPolicy, record: Record) -> tuple[Json, Callable[[Output], Json]]:
     """What was asked, and how to show an answer."""
     if record.HasField("control"):
         return next(map(_step, _unpack(record)), {}), lambda _: {}
     if not record.HasField("language"):
         prompt = (record, *record.workflow.stages)[-1].diffusion.prompt
         return {"prompt": prompt}, lambda output: {"media": output.diffusion.media.path or None}
-    tokenizer = cast(Any, policy.sampler).tokenizer
     tokens = list(record.language.prompt_token_ids)
+
+    def decode(ids: list[int], **options: bool) -> Any:
+        if policy.tokenizer is None:
+            return None
+        return policy.tokenizer.decode(ids, clean_up_tokenization_spaces=False, **options)
 
     def answer(output: Output) -> Json:
         own = list(output.language.token_ids)
-        text = tokenizer.decode(own, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return {"token_ids": own, "text": text}
+        return {"token_ids": own, "text": decode(own, skip_special_tokens=True)}
 
-    prompt = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-    return {"prompt": prompt, "prompt_token_ids": tokens}, answer
+    return {"prompt": decode(tokens), "prompt_token_ids": tokens}, answer
 
 
 def _steps(policy: str, record: Record, deleted: set[int], outcomes: "_Outcomes") -> Iterator[Json]:

@@ -15,6 +15,7 @@ from liveloop_server.admin_requests import Delete, ExportLog, Promote, Recent, R
 from liveloop_server.privacy.deleting import delete
 from liveloop_server.privacy.exporting import export_log
 from liveloop_server.privacy.lineage import lineage
+from liveloop_server.privacy.retiring import retire_policy
 from liveloop_server.release import moving
 from liveloop_server.rest.bodies import read_json, takes
 from liveloop_server.service import Service
@@ -58,17 +59,23 @@ def admin_routes(service: Service) -> APIRouter:
 
     @router.get("/policies/{policy:path}/versions/{version}/lineage")
     def version_lineage(policy: str, version: Version) -> Json:
-        return lineage(service.find(policy), version)
+        return lineage(service.find_stored(policy), version)
 
     @router.get("/policies/{policy:path}/log", response_class=Response, responses={200: _FILE})
     def log(policy: str, asked: Annotated[ExportLog, Query()]) -> Response:
-        with transfer.scratch_file(found := service.find(policy)) as path:
+        with transfer.scratch_file(found := service.find_stored(policy)) as path:
             return _download(path, export_log(service, found, path, **asked.model_dump()))
 
     @router.post("/policies/{policy:path}/delete", openapi_extra=takes(Delete))
     async def delete_records(policy: str, request: Request) -> Json:
         asked = Delete.check(await read_json(request))
-        return await to_thread(delete, service, service.find(policy), asked.user, asked.episode_id)
+        found = await to_thread(service.find_stored, policy)
+        return await to_thread(delete, service, found, asked.user, asked.episode_id)
+
+    @router.post("/policies/{policy:path}/retire")
+    async def retire(policy: str, request: Request) -> Json:
+        Checked.check(await read_json(request, empty={}))
+        return await to_thread(retire_policy, service, policy)
 
     @router.post("/policies/{policy:path}/pause")
     async def pause(policy: str, request: Request) -> Json:

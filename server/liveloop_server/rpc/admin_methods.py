@@ -19,6 +19,7 @@ from liveloop_server.admin_requests import Delete, ExportLog, Recent
 from liveloop_server.privacy.deleting import delete
 from liveloop_server.privacy.exporting import export_log
 from liveloop_server.privacy.lineage import lineage
+from liveloop_server.privacy.retiring import retire_policy
 from liveloop_server.release import moving
 from liveloop_server.rpc.calls import Call, Method
 from liveloop_server.rpc.errors import TooLarge
@@ -49,11 +50,14 @@ def admin_methods(service: Service) -> dict[str, Method]:
         return recent.recent(service, service.find(request.policy), Recent.check(_options(request)).limit)
 
     def version_lineage(request: pb.GetLineageRequest) -> Json:
-        return lineage(service.find(request.policy), _version(request))
+        return lineage(service.find_stored(request.policy), _version(request))
 
     def delete_records(request: pb.DeleteRecordsRequest) -> Json:
         asked = Delete.check(_options(request))
-        return delete(service, service.find(request.policy), asked.user, asked.episode_id)
+        return delete(service, service.find_stored(request.policy), asked.user, asked.episode_id)
+
+    def retire(request: pb.RetireRequest) -> Json:
+        return retire_policy(service, request.policy)
 
     def pause(request: pb.PauseRequest) -> Json:
         return moving.pause(service.find(request.policy))
@@ -91,7 +95,7 @@ def admin_methods(service: Service) -> dict[str, Method]:
                     await call.send(pb.ExportVersionChunk(data=data))
 
     async def log(request: pb.ExportLogRequest, call: Call) -> None:
-        policy = service.find(request.policy)
+        policy = await asyncio.to_thread(service.find_stored, request.policy)
         asked = ExportLog.check(_options(request))
         with transfer.scratch_file(policy) as path:
             media_type = await _finish(partial(export_log, service, policy, path, **asked.model_dump()))
@@ -114,6 +118,7 @@ def admin_methods(service: Service) -> dict[str, Method]:
         "GetLineage": _blocking(version_lineage, pb.Lineage),
         "ExportLog": log,
         "DeleteRecords": _blocking(delete_records, pb.DeleteRecordsResponse),
+        "Retire": _blocking(retire, pb.RetireResponse),
         "Pause": _blocking(pause, pb.ReleaseStatus),
         "Promote": _blocking(promote, pb.ReleaseStatus),
         "GetInference": _blocking(inference, pb.LoggedInference),

@@ -1,0 +1,79 @@
+"""Policies that have left the config. Redis keeps as much of each one's settings as its data needs."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from liveloop_core.config import PolicyConfig, RewardsConfig, Segmentation, TrainConfig
+from liveloop_core.config.policies import POLICY_NAME, CaptureConfig
+from liveloop_core.formats import FORMAT, require_known
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change, apply
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.store import Store
+from liveloop_core.versions.workflows import stages_in
+
+_SETTINGS = "settings"  # their field in the `release` hash
+_ANY_SEGMENTS = Segmentation(128)  # a join of steps takes answers too, so this fits an unknown policy
+
+
+class FormerConfig(PolicyConfig):
+    """Enough to join, trim, export and delete, with none of the policy's models, graders or secrets."""
+
+    stages: list[str]
+    segments: Segmentation | None
+    revision: str | None  # of its base model
+
+    @property
+    def stage_names(self) -> list[str]:
+        return self.stages
+
+    @property
+    def segmentation(self) -> Segmentation | None:
+        return self.segments
+
+
+def remember_settings(client: Redis, instance: str, config: PolicyConfig) -> None:
+    settings = {
+        "format": FORMAT,
+        "retention": config.capture.retention,
+        "rewards": {
+            name: getattr(config.rewards, name) for name in ("window", "missing", "settle", "weights")
+        },
+        "segments": config.segmentation,
+        "revision": getattr(config, "revision", None),
+    }
+    keys = Keys(instance)
+    apply(client, keys, [Change(commands=[("HSET", keys.release, _SETTINGS, json.dumps(settings))])])
+
+
+def former_config(client: Redis, store: Store, instance: str) -> FormerConfig | None:
+    """As the policy last ran, or the defaults if that is not known. None unless Redis has such a policy."""
+    if not re.fullmatch(POLICY_NAME, instance):
+        return None
+    state, text = client.hmget(Keys(instance).release, "state", _SETTINGS)
+    if state is None:
+        return None
+    settings: dict[str, Any] = json.loads(text) if text else {"format": FORMAT}
+    require_known(f"the settings of {instance}", settings["format"])
+    segments = settings.get("segments", _ANY_SEGMENTS)
+    # It has no manifest only if its retirement was cut short.
+    firsts = Registry(client, store, instance).manifests_of([0])
+    # Not validated again: what an earlier release took must not keep its data from being deleted.
+    return FormerConfig.model_construct(
+        capture=CaptureConfig.model_construct(retention=settings.get("retention", CaptureConfig().retention)),
+        rewards=RewardsConfig.model_construct(**settings.get("rewards", {})),
+        train=TrainConfig(),
+        stages=stages_in(firsts[0].base) if firsts else [],
+        segments=Segmentation(*segments) if segments else None,
+        revision=settings.get("revision"),
+    )
+
+
+def former_stages(client: Redis, store: Store, config: PolicyConfig) -> Iterator[Registry]:
+    """Those of a workflow that have not been retired."""
+    for name in config.stage_names:
+        if former_config(client, store, name):
+            yield Registry(client, store, name)

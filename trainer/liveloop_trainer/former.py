@@ -1,0 +1,76 @@
+"""Retention for policies that have left the config: their windows close and their data expires as ever."""
+
+import logging
+import threading
+from collections.abc import Collection
+
+from liveloop_core.config import PolicyConfig
+from liveloop_core.errors import LiveloopError
+from liveloop_core.log.grading_consumer import GradingConsumer
+from liveloop_core.privacy.retirement import expire_files, expire_queue
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.errors import LeaseLost, RedisError
+from liveloop_core.redis.lease import Lease
+from liveloop_core.versions.former import former_config
+from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.replicas import Replicas
+from liveloop_core.versions.store import Store
+from liveloop_trainer.join.joiner import Joiner
+from liveloop_trainer.steps.joiner import StepJoiner
+
+logger = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 10.0
+
+
+def keep_trimming_former(
+    client: Redis, store: Store, configured: Collection[str], stop: threading.Event
+) -> None:
+    announced = set[str]()
+    while not stop.is_set():
+        try:
+            # The store lists them at once, where Redis would have to go through all its keys.
+            names = sorted(set(store.names("")).difference(configured))
+        except OSError:
+            names = []  # the policies that are trained report an outage
+        for name in names:
+            if _trim(client, store, name, stop) and name not in announced:
+                logger.info(
+                    "%s is not in the config: its log expires, and `liveloop retire` removes all", name
+                )
+                announced.add(name)
+        stop.wait(_LOOK_SECONDS)
+
+
+def _trim(client: Redis, store: Store, name: str, stop: threading.Event) -> bool:
+    """Says whether it is a policy of this Redis that nobody serves or trains."""
+    lease = Lease(client, name)
+    try:
+        if not former_config(client, store, name) or Replicas(client, name).live() or not lease.acquire():
+            return False
+        config = former_config(client, store, name)  # under the lease, since it may just have been retired
+        if config is None:
+            return False
+        registry = Registry(client, store, name)
+        GradingConsumer(lease).unsubscribe()
+        expire_queue(lease, registry, config)
+        joiner = _joiner(lease, config, store)
+        while joiner.is_busy and not stop.is_set():
+            lease.renew()
+            joiner.step()
+        lease.give_up()  # the store may take longer than it lasts
+        expire_files(registry, config)
+    except (RedisError, LeaseLost):
+        return False
+    except Exception as error:  # whatever it was, the configured policies must go on training
+        is_expected = isinstance(error, OSError | LiveloopError)
+        logger.warning("the expired data of %s stays for now: %s", name, error, exc_info=not is_expected)
+    finally:
+        lease.give_up()
+    return True
+
+
+def _joiner(lease: Lease, config: PolicyConfig, store: Store) -> Joiner:
+    if config.segmentation:
+        return StepJoiner(lease, config, config.segmentation, lambda _: None, store)
+    return Joiner(lease, config, lambda _: None, store)
