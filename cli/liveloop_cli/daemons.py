@@ -39,10 +39,12 @@ def serve(arguments: Namespace) -> None:
         logger.info("loading %s", ", ".join(config.policies))  # or the first minute may be silent
 
         from liveloop_server import replica
+        from liveloop_server.hangs import ending_if_hung
         from liveloop_server.service import Service
 
         spool = startup.state_folder(arguments) / "spool.sqlite"
-        with closing(Service(config, client, store, spool)) as service:
+        service = Service(config, client, store, spool)
+        with ending_if_hung(service), closing(service):
             _loaded(stop)
             startup.listen(listener)
             url = startup.server_url(arguments.host, listener.getsockname()[1], tls is not None)

@@ -120,6 +120,10 @@ class VersionHost(Model, Protocol):
     @property
     def is_ready(self) -> bool: ...
 
+    @property
+    def is_hung(self) -> bool:
+        """Whether a thread of this process is stuck in the model."""
+
     def stage(self, weights: Weights) -> Weights:
         """Check a version, and put it in the form that `load` takes, with no effect on serving."""
 

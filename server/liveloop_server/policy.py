@@ -78,6 +78,10 @@ class Policy(StoredPolicy):
         return self.versions.live is not None and self.sampler.is_ready
 
     @property
+    def is_hung(self) -> bool:
+        return self.sampler.is_hung
+
+    @property
     def max_context(self) -> int | None:
         return getattr(self.sampler, "max_context", None)
 

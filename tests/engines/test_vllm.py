@@ -1,12 +1,14 @@
 """What only the vLLM engine has: arguments, limits, and a process that can die."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 
 import psutil
 import pytest
 
 from liveloop_core.errors import BadVersion, ConfigError, InvalidRequest, Unavailable
+from liveloop_policies import watchdog
 from liveloop_policies.language.checkpoint import COMPONENT
 from liveloop_policies.weights import ComponentWeights, Weights
 from tests.engines.driving import NEEDS_VLLM, files_of, generate, process_of, start_sampler
@@ -117,6 +119,24 @@ def test_a_dead_engine_comes_back_with_its_adapters(narrow, scorer, model, base)
     assert_match_reference([plain], base)
     assert_match_reference([adapted], merged(model, weights))
     narrow.unload(2)
+
+
+def test_a_stopped_engine_is_noticed_and_comes_back_with_its_adapters(narrow, scorer, model, monkeypatch):
+    monkeypatch.setattr(watchdog, "IDLE_LOOKS", 3)
+    narrow.load(weights := attention_only(random_weights(scorer, 3)), [])
+    stopped = process_of(narrow)
+    stopped.suspend()
+    try:
+        with pytest.raises(Unavailable):
+            generate(narrow, [request(prompt(5))], [3])
+        assert not narrow.is_ready
+        wait_for(lambda: not is_running(stopped), "the stopped process to be killed")
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            stopped.resume()
+    wait_for(lambda: narrow.is_ready, "the restart", 240)
+    assert_match_reference(generate(narrow, [request(prompt(40))], [3]), merged(model, weights))
+    narrow.unload(3)
 
 
 def test_full_weights_outlive_a_death_and_a_broken_load_and_closing_leaves_nothing(model):

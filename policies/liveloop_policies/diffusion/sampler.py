@@ -24,6 +24,7 @@ from liveloop_policies.diffusion.probes import reproduce
 from liveloop_policies.diffusion.stepping import Call, Exploring, Stepper
 from liveloop_policies.diffusion.transitions import Rule
 from liveloop_policies.diffusion.turns import Turns
+from liveloop_policies.watchdog import Watchdog
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Output, Record
 
@@ -43,7 +44,6 @@ class Run:
 
 class DiffusionSampler:
     holds_one_version = False
-    is_ready = True
 
     def __init__(self, config: DiffusionConfig) -> None:
         self._checkpoint = checkpoint = Checkpoint(config)
@@ -61,12 +61,21 @@ class DiffusionSampler:
         self._allowed_gap = math.sqrt(2 * (config.train.parity_kl or 0))
         self._held: dict[int, Weights] = {}
         self._turns = Turns()
+        self._watchdog = Watchdog(config.model, checkpoint.device.type == "cpu")
         # These belong to whoever has the turn.
         self._stepper: Stepper | None = None
         self._written: dict[str, Tensors | None] = {}  # the full weights in each model; None: its own
         self._originals: dict[str, Tensors] = {}
         for name, model in self._models.items():
             model.register_forward_hook(partial(self._note_call, name), with_kwargs=True)
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.is_hung
+
+    @property
+    def is_hung(self) -> bool:
+        return self._watchdog.is_hung
 
     def held(self, version: int) -> Weights:
         """For a `Run`, which can go on with them after the version is unloaded."""
@@ -77,7 +86,9 @@ class DiffusionSampler:
 
         def after_step() -> None:
             run.on_step()
+            self._watchdog.end_step()
             self._turns.let_others_go(run.can_wait)
+            self._watchdog.begin_step()
             self._use(run.weights, stepper)
 
         stepper = Stepper(self._exploring(run), after_step)
@@ -127,6 +138,7 @@ class DiffusionSampler:
         exchange.write_folder(self._checkpoint, self._denoisers, weights, folder, merged)
 
     def close(self) -> None:
+        self._watchdog.close()
         self._held.clear()
 
     def _exploring(self, run: Run) -> Exploring | None:
@@ -141,8 +153,9 @@ class DiffusionSampler:
     ) -> Iterator[None]:
         self._turns.take(can_wait)
         try:
-            self._use(weights, stepper)
-            yield
+            with self._watchdog.step():
+                self._use(weights, stepper)
+                yield
         finally:
             self._stepper = None
             self._turns.give_up()

@@ -67,7 +67,11 @@ class Engine(Protocol):
 
     @property
     def is_ready(self) -> bool:
-        """False from the engine's death until it has restarted itself, with all that it held."""
+        """False from the engine's death or hang until it has restarted itself, with all that it held."""
+
+    @property
+    def is_hung(self) -> bool:
+        """Whether a thread of this process is stuck in it, which no restart of the engine can mend."""
 
     def load(self, weights: Weights) -> None:
         """Hold an adapter, or the base model, beside the others. Raises BadVersion if it does not fit."""

@@ -83,6 +83,10 @@ class EngineShare:
     def is_ready(self) -> bool:
         return self._engine.is_ready
 
+    @property
+    def is_hung(self) -> bool:
+        return self._engine.is_hung
+
     def load(self, weights: Weights) -> None:
         self._engine.load(replace(weights, version=weights.version + self._offset))
 

@@ -63,6 +63,10 @@ class LanguageSampler:
         return self._engine.is_ready and not self._is_spoilt
 
     @property
+    def is_hung(self) -> bool:
+        return self._engine.is_hung
+
+    @property
     def max_context(self) -> int:
         return self._engine.max_context
 

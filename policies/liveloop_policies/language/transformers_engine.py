@@ -31,6 +31,7 @@ from liveloop_policies.language.network import Network
 from liveloop_policies.language.prepacking import prepack
 from liveloop_policies.language.runners import PackedRunner, PlainRunner, Runner, Running
 from liveloop_policies.language.teacher_forcing import score_answers
+from liveloop_policies.watchdog import HUNG, Watchdog
 from liveloop_policies.weights import Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Alternatives
 
@@ -70,12 +71,17 @@ class TransformersEngine:
         self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._closed = False
         self._closing = threading.Lock()  # so that no task is queued behind the thread's last
+        self._watchdog = Watchdog(config.model, checkpoint.device.type == "cpu", self._fail_admitted)
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     @property
     def is_ready(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread.is_alive() and not self.is_hung
+
+    @property
+    def is_hung(self) -> bool:
+        return self._watchdog.is_hung
 
     def load(self, weights: Weights) -> None:
         if weights.version in self._adapters:
@@ -119,11 +125,14 @@ class TransformersEngine:
             raise Unavailable(_CLOSED)
         self._lora.active.parts = [(self._adapter(version), slice(None))]
         try:
-            return score_answers(self._network, answers, self._checkpoint.grammars).logprobs.tolist()
+            with self._watchdog.step():
+                return score_answers(self._network, answers, self._checkpoint.grammars).logprobs.tolist()
         finally:
             self._lora.active.parts = []
 
     def submit(self, jobs: Sequence[Job]) -> None:
+        if self.is_hung:
+            raise Unavailable(HUNG)
         limit = self._config.max_running + self._config.max_queue
         if len(self._admitted) + len(jobs) > limit:
             raise Overloaded(
@@ -147,6 +156,7 @@ class TransformersEngine:
             self._closed = True
             self._tasks.put(None)
         self._thread.join()
+        self._watchdog.close()
 
     def _adapter(self, version: int) -> Adapter:
         return self._adapters[version] if self._full_version is None else {}
@@ -177,15 +187,29 @@ class TransformersEngine:
                 if (task := self._tasks.get()) is None:
                     self._send([(job, Unavailable(_CLOSED)) for job in self._sequences])
                     return
-                task()
+                with self._watchdog.step():
+                    task()
             try:
-                events = self._step()
+                with self._watchdog.step():
+                    events = self._step()
             except Exception as error:
                 logger.exception("a forward pass failed; so do the requests that were under way")
                 events = [(job, error) for job in self._sequences]
                 self._sequences.clear()
                 self._runner.reset()
             self._send(events)
+
+    def _fail_admitted(self) -> None:
+        """On the watchdog's thread. Should the engine go on, it finds these jobs cancelled."""
+
+        def fail() -> None:
+            for job in list(self._admitted):
+                self.cancel(job)
+                job.emit(Unavailable(HUNG))
+
+        if self._admitted:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(fail)
 
     def _send(self, events: list[tuple[Job, Event]]) -> None:
         if events:

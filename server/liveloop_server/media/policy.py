@@ -13,11 +13,12 @@ from dataclasses import replace
 from PIL import Image
 
 from liveloop_core.config import AnyPolicy, DiffusionConfig, WorkflowConfig
-from liveloop_core.errors import InvalidRequest, Overloaded
+from liveloop_core.errors import InvalidRequest, Overloaded, Unavailable
 from liveloop_core.gates.canary.arms import FIXED, Arm
 from liveloop_core.graders.grading import write_transcript
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.versions.expiring import ExpiringFiles
+from liveloop_policies import watchdog
 from liveloop_policies.diffusion.abilities import Plan
 from liveloop_policies.diffusion.media import decode_upload, stretch
 from liveloop_policies.diffusion.sampler import DiffusionSampler
@@ -98,6 +99,18 @@ class MediaPolicy(Policy):
                         self._conclude(work, request, use.arm)
         if is_captured:
             await self._outbox.secure()
+
+    async def run(self, work: Making) -> list[bytes]:
+        """Each choice's file. A thread that hangs cannot fail its request, so that is done here."""
+        made = asyncio.wrap_future(self.start(work))
+        try:
+            while not made.done():
+                if self.is_hung:
+                    raise Unavailable(watchdog.HUNG)
+                await asyncio.wait([made], timeout=watchdog.LOOK_SECONDS)
+            return made.result()
+        finally:
+            made.cancel()
 
     def start(self, work: Making) -> Future[list[bytes]]:
         # The pool keeps a cancelled call until a worker is free, which must not keep its image and weights.

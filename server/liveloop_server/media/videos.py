@@ -136,7 +136,7 @@ class VideoJobs:
     async def _run(self, job: _Job, stack: AsyncExitStack, is_shared: asyncio.Event) -> None:
         try:
             async with stack:
-                made = asyncio.wrap_future(job.policy.start(job.work))
+                made = asyncio.create_task(job.policy.run(job.work))
                 made.add_done_callback(lambda _: _conclude(job, made))
                 while not job.ending:
                     if await self._share(job.state()):

@@ -18,12 +18,22 @@ from liveloop_server.policy import Surroundings
 class _Stages:
     """The workflow's `VersionHost`."""
 
-    holds_one_version, is_ready, parameter_count, dtype = False, True, 0, ""
+    holds_one_version = False
+    parameter_count = 0
+    dtype = ""
 
     def __init__(self, config: WorkflowConfig, stages: Mapping[str, DiffusionPolicy]) -> None:
         self.base, self.components = workflow_base(config), list[str]()
         self.held: dict[int, dict[str, Weights]] = {}
         self._stages, self._holds = stages, dict[int, ExitStack]()
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.is_hung
+
+    @property
+    def is_hung(self) -> bool:
+        return any(stage.is_hung for stage in self._stages.values())
 
     def stage(self, weights: Weights) -> Weights:
         return weights

@@ -30,7 +30,8 @@ class _Drawing(WhileHeard):
     async def work(self, send: Send, send_last: Send) -> None:
         policy, version = self._service.resolve_media(self._request.model)
         async with policy.making(self._request, version) as making:
-            files, order = await asyncio.wrap_future(policy.start(making)), making.order
+            files = await policy.run(making)
+            order = making.order
             reply = {
                 "id": str(order.id),
                 "created": order.id.created_ms // 1000,

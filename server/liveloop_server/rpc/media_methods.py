@@ -1,7 +1,5 @@
 """The methods of liveloop.v1.Inference that make pictures and videos."""
 
-import asyncio
-
 from google.protobuf.message import Message
 
 from liveloop_proto.v1 import inference_pb2 as pb
@@ -25,7 +23,7 @@ def media_methods(service: Service) -> dict[str, Method]:
                 policy_version=making.order.version,
                 stage_versions=policy.stage_versions(making.order).get("stage_versions"),
                 created_ms=making.order.id.created_ms,
-                images=await asyncio.wrap_future(policy.start(making)),
+                images=await policy.run(making),
             )
             await call.send(reply)
             making.is_delivered = True

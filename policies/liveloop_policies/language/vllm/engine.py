@@ -1,4 +1,4 @@
-"""vLLM's `AsyncLLM` on an event loop of its own, restarted when it dies."""
+"""vLLM's `AsyncLLM` on an event loop of its own, restarted when it dies or hangs."""
 
 import asyncio
 import concurrent.futures
@@ -30,9 +30,12 @@ _LONGEST_WAIT = 30.0  # between attempts to restart
 
 
 class VllmEngine:
+    is_hung = False  # its process is killed and started again
+
     def __init__(self, checkpoint: Checkpoint, config: LanguageConfig) -> None:
         self._arguments = engine_arguments(checkpoint, config)
         prepare_environment(checkpoint.device)
+        self._is_on_cpu = checkpoint.device.type != "cuda"
         self._is_full = not config.train.lora_rank
         self._versions = Versions(checkpoint, None if self._is_full else self._arguments["max_lora_rank"])
         self._loop = asyncio.new_event_loop()
@@ -197,7 +200,7 @@ class VllmEngine:
         self._spawn(self._keep_alive())
 
     async def _start(self) -> None:
-        process = EngineProcess(self._arguments)
+        process = EngineProcess(self._arguments, self._is_on_cpu)
         try:
             if self._is_paused:
                 await process.pause()

@@ -2,14 +2,20 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Awaitable
+from contextlib import suppress
 from typing import Any, TypeVar
 
+import psutil
+
 from liveloop_core.errors import Unavailable
+from liveloop_policies import watchdog
 from liveloop_policies.language.cache_scope import CacheScope
 from liveloop_policies.language.vllm import PROBE, SCOPE
 from liveloop_policies.language.vllm.arguments import build_config
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DIED = "the engine has died and is restarting; retry soon"
@@ -17,16 +23,18 @@ POLL_SECONDS = 0.1
 
 
 class EngineProcess:
-    def __init__(self, arguments: dict[str, Any]) -> None:
+    def __init__(self, arguments: dict[str, Any], is_on_cpu: bool) -> None:
         from vllm.v1.engine.async_llm import AsyncLLM
 
         config = build_config(arguments)
         self.llm = AsyncLLM.from_vllm_config(config, disable_log_stats=arguments["disable_log_stats"])
         self._numbers = itertools.count()
+        self._has_hung = False
+        self._watching = asyncio.create_task(self._watch(is_on_cpu))
 
     @property
     def is_alive(self) -> bool:
-        return not self.llm.errored
+        return not (self.llm.errored or self._has_hung)
 
     async def call(self, request: Awaitable[T]) -> T:
         """vLLM never answers a call that was under way when its process died."""
@@ -86,5 +94,38 @@ class EngineProcess:
             raise RuntimeError("vLLM did not reset its prefix cache")
 
     def stop(self) -> None:
-        self.llm.shutdown()
+        self._watching.cancel()
+        self.llm.shutdown()  # which kills a process that does not end
         self.llm.shutdown = lambda: None  # its destructor would do it again, and fail as Python exits
+
+    async def _watch(self, is_on_cpu: bool) -> None:
+        """The process answers between any two steps, even those of a prefill that gives no token."""
+        while self.is_alive:
+            await asyncio.sleep(watchdog.LOOK_SECONDS)
+            answer = asyncio.create_task(self._ask_anything())
+            silence = watchdog.Silence(is_on_cpu)
+            try:
+                while not (answer.done() or silence.is_hang):
+                    await asyncio.wait([answer], timeout=watchdog.LOOK_SECONDS)
+                    if not answer.done():
+                        silence.look(self._cpu_seconds())
+            finally:
+                answer.cancel()
+            if silence.is_hang:
+                logger.error("vLLM's engine hangs, and is taken for dead")
+                self._has_hung = True
+
+    async def _ask_anything(self) -> None:
+        with suppress(Exception):  # a failure is an answer too, and a death is noticed elsewhere
+            await self.llm.is_paused()
+
+    def _cpu_seconds(self) -> float | None:
+        """With its workers, and the compilers that they start."""
+        try:
+            cores = [
+                psutil.Process(own.pid) for own in self.llm.engine_core.resources.engine_manager.processes
+            ]
+            family = [*cores, *(child for core in cores for child in core.children(recursive=True))]
+            return sum(sum(process.cpu_times()[:4]) for process in family)
+        except psutil.Error:  # one has just ended
+            return None
