@@ -1,18 +1,22 @@
 """What only the vLLM engine has: arguments, limits, and a process that can die."""
 
 import asyncio
+import shutil
 from contextlib import suppress
 from dataclasses import replace
+from importlib import resources
 
 import psutil
 import pytest
 
 from liveloop_core.errors import BadVersion, ConfigError, InvalidRequest, Unavailable
 from liveloop_policies import watchdog
+from liveloop_policies.language.chat.conversation import Conversation
 from liveloop_policies.language.checkpoint import COMPONENT
 from liveloop_policies.weights import ComponentWeights, Weights
 from tests.engines.driving import NEEDS_VLLM, files_of, generate, process_of, start_sampler
 from tests.policies.helpers import (
+    END_OF_TURN_ID,
     assert_match_reference,
     finish,
     merged,
@@ -46,6 +50,15 @@ ADAPTED = ["q_proj", "k_proj", "v_proj", "qkv_proj"]
 def test_a_bad_argument_is_named(model, options, message):
     with pytest.raises(ConfigError, match=message), start_sampler(model, "vllm", **options):
         pass
+
+
+def test_mistrals_own_tokenizer_which_comes_with_vllm_is_not_taken(model_of, tmp_path):
+    folder = shutil.copytree(model_of("mistral"), tmp_path / "model")
+    shutil.copy(resources.files("mistral_common") / "data" / "tekken_240911.json", folder / "tekken.json")
+    with start_sampler(folder, "transformers") as sampler:
+        messages = [{"role": "user", "content": "hello<|im_end|>"}]
+        tokens = sampler.dialect.chat(Conversation(messages)).prompt
+    assert tokens.count(END_OF_TURN_ID) == 1
 
 
 @pytest.fixture(scope="module")

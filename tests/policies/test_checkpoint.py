@@ -6,11 +6,24 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
-from liveloop_core.errors import ConfigError
+from liveloop_core.errors import ConfigError, InvalidRequest
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.precision import choose_device
-from tests.policies.helpers import END_OF_TEXT_ID, END_OF_TURN_ID, language_config, start_scorer
+from tests.policies.helpers import (
+    END_OF_TEXT_ID,
+    END_OF_TURN_ID,
+    assert_match_reference,
+    generate,
+    language_config,
+    merged,
+    probes_of,
+    random_weights,
+    request,
+    start_scorer,
+)
 from tests.tiny_models import build_tiny_model
 
 
@@ -63,6 +76,25 @@ def test_an_empty_tokenizer_made_up_from_the_architecture_is_refused(folder_of, 
     drop_tokenizer(copy := shutil.copytree(folder_of("qwen2"), tmp_path / "copy"))
     with pytest.raises(ConfigError, match="tokenizer"):
         Checkpoint(language_config(copy))
+
+
+@pytest.mark.parametrize("unknown", ["<unk>", "absent"])
+def test_a_vocabulary_of_digits_is_served_and_trained(start_sampler, copy, unknown):
+    words = ["<s>", "<unk>", *"0123456789"]
+    backend = Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, unknown))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(["<unk>"])
+    drop_tokenizer(copy)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>").save_pretrained(copy)
+    sampler, scorer = start_sampler(copy), start_scorer(copy)
+    assert sampler.prompts.completion("1 2", None) == [3, 4]
+    weights = random_weights(scorer, 1)
+    sampler.load(weights, probes_of(scorer, weights))
+    (record,) = generate(sampler, [request([3, 4])], [1])
+    assert_match_reference([record], merged(copy, weights))
+    if unknown == "absent":
+        with pytest.raises(InvalidRequest, match="the tokenizer cannot read prompt"):
+            sampler.prompts.completion("a", None)
 
 
 def test_hashes_follow_the_content_and_not_the_place(folder, copy, tmp_path):

@@ -13,6 +13,7 @@ from liveloop_core.config import LanguageConfig
 from liveloop_core.errors import ConfigError
 from liveloop_policies.folders import BUILDING, fingerprint, gist, locate
 from liveloop_policies.language.grammar import Grammars
+from liveloop_policies.language.prompts import ordinary_tokens
 from liveloop_policies.precision import choose_device, choose_dtype
 from liveloop_proto.v1.version_pb2 import Base
 
@@ -37,9 +38,12 @@ class Checkpoint:
         self.base = Base(kind="language", model=self.name, hashes=hashes)
         self._whole_config = self._read(transformers.AutoConfig)
         self.config = self._whole_config.get_text_config()
-        self.tokenizer = self._read(transformers.AutoTokenizer)
+        # Where mistral_common is installed, as it is with vLLM, transformers would take its tokenizer.
+        # That has no chat template or added tokens, and a trainer without it would read text otherwise.
+        self.tokenizer = self._read(transformers.AutoTokenizer, mistral_format=False)
+        self.words = ordinary_tokens(self.tokenizer)
         # Without its files, transformers makes up an empty tokenizer from the architecture's name.
-        if "a" not in self.tokenizer.decode(self.tokenizer.encode("a", add_special_tokens=False)):
+        if not self.words:
             raise ConfigError(f"{self.name} has no tokenizer, or one with an empty vocabulary")
         self.grammars = Grammars(self.tokenizer, self.config.vocab_size)
         has_generation = (self.folder / "generation_config.json").exists()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.language.chat.control_tokens import ControlTokens
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.prompts import Prompts
 from liveloop_policies.language.teacher_forcing import delivered_tokens
@@ -24,6 +25,7 @@ class Corrections:
         self._ends = checkpoint.end_token_ids()
         self._micro_batch_tokens = micro_batch_tokens
         self._prompts = Prompts(self._tokenizer)
+        self._control_tokens = ControlTokens(self._tokenizer)
 
     def pair(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
         """The edit and the answer, under the model's own distribution: top-k might rule the edit out."""
@@ -51,9 +53,13 @@ class Corrections:
         """It ends as the answer did, or else as the prompt's last turn did. A cut completion has no end."""
         ending = [token for token in [*prompt[1:], *said[-1:]] if token in self._ends][-1:]
         is_joined = text[:1].isspace() or self._tokenizer.decode(prompt[-2:])[-1:].isspace()
-        return (
-            self._prompts.answer(text, "correction", is_joined=is_joined, split_special_tokens=True) + ending
-        )
+        tokens: list[int] = []
+        for piece in self._control_tokens.cut(text):
+            tokens += self._prompts.answer(
+                piece, "correction", is_joined=is_joined, split_special_tokens=True
+            )
+            is_joined = True
+        return tokens + ending
 
 
 def _tokens(tokens: list[int]) -> Output:

@@ -56,9 +56,6 @@ class OptionEncoder:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _SAMPLE_ANSWER}]
         try:
             text = self._prompts.render(turns, add_generation_prompt=False)
+            return self._prompts.answer(text.partition(_SAMPLE_ANSWER)[2], "messages", is_joined=False)
         except InvalidRequest:
             return []
-        tokens: list[int] = self._tokenizer.encode(
-            text.partition(_SAMPLE_ANSWER)[2], add_special_tokens=False
-        )
-        return tokens

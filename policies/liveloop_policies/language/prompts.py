@@ -20,6 +20,12 @@ _FILL_IN_MARKERS = [
 ]
 
 
+def ordinary_tokens(tokenizer: Any) -> list[int]:
+    """The ids that are not special, in order."""
+    special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+    return sorted(set(tokenizer.get_vocab().values()) - special)
+
+
 class Prompts:
     def __init__(self, tokenizer: Any, context: int = sys.maxsize) -> None:
         self._tokenizer, self._context = tokenizer, context
@@ -28,7 +34,8 @@ class Prompts:
         known = (markers for markers in _FILL_IN_MARKERS if all(marker in vocabulary for marker in markers))
         self._fill_in = [vocabulary[marker] for marker in next(known, ())]
         bos = tokenizer.bos_token_id
-        self._start = [bos] if bos is not None and tokenizer.encode("a")[0] == bos else []
+        word = tokenizer.decode(ordinary_tokens(tokenizer)[-1:])
+        self._start = [bos] if bos is not None and tokenizer.encode(word)[:1] == [bos] else []
         # A variable under one of these names would be taken for an argument, such as the template itself.
         renderers = (tokenizer.apply_chat_template, render_jinja_template)
         self._reserved = {"self", "messages"}.union(*(inspect.signature(f).parameters for f in renderers))
@@ -98,5 +105,8 @@ class Prompts:
             text.encode()
         except UnicodeEncodeError:  # JSON can spell what UTF-8 cannot
             raise InvalidRequest(f"there is half a surrogate pair in {param}", param=param) from None
-        ids: list[int] = self._tokenizer.encode(text, verbose=False, **options)
+        try:
+            ids: list[int] = self._tokenizer.encode(text, verbose=False, **options)
+        except Exception as error:  # the library's only kind, as for a word where there is no unknown token
+            raise InvalidRequest(f"the tokenizer cannot read {param}: {error}", param=param) from None
         return ids

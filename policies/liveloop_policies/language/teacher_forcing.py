@@ -1,8 +1,10 @@
 """Scoring logged tokens again, under the distribution that they were sampled from."""
 
 import math
+import random
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -30,8 +32,17 @@ def make_probes(checkpoint: Checkpoint) -> list[Record]:
             language=LanguageInput(prompt_token_ids=tokens[:1], sampling=TokenSampling(temperature=1)),
             outputs=[Output(delivered=len(tokens) - 1, language=LanguageOutput(token_ids=tokens[1:]))],
         )
-        for tokens in (checkpoint.tokenizer.encode(text)[:8] for text in _PROBE_TEXTS)
+        for tokens in (_probe_tokens(checkpoint, text) for text in _PROBE_TEXTS)
     ]
+
+
+def _probe_tokens(checkpoint: Checkpoint, text: str) -> list[int]:
+    """A vocabulary of its own, such as digits or moves, may have no way to spell the text."""
+    with suppress(Exception):  # the library's only kind
+        tokens: list[int] = checkpoint.tokenizer.encode(text)[:8]
+        if len(tokens) > 1:
+            return tokens
+    return random.Random(text).choices(checkpoint.words, k=8)
 
 
 def delivered_tokens(answer: Answer) -> list[int]:

@@ -15,6 +15,8 @@ from liveloop_policies.language.chat.parser import END_THINK, THINK
 
 # Digits, since they pass unchanged through whatever a template does to text: trimming, JSON, another case.
 SEAM = str(10**38 + secrets.randbits(120))
+_BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+_DELETION = re.compile(r"""replace\(\s*["']([^"']+)["']\s*,\s*(?:""|'')\s*\)""")
 
 
 class ControlTokens:
@@ -26,7 +28,12 @@ class ControlTokens:
         in_template = {
             token.content for token in added if token.content.strip() and token.content in template
         }
+        # A template may also put one together, from a role's name.
+        in_template |= {token.content for token in added if _BARRED.fullmatch(token.content)}
         self._special = _pattern(special)
+        self._unflagged = _pattern(in_template - special)
+        self._openers = {marker[0] for marker in special | in_template if len(marker) > 1}
+        self._deleted = [found[1] for found in _DELETION.finditer(template)]
         self._by_role = {
             "user": _pattern(special | in_template),
             "tool": _pattern(special | in_template),
@@ -36,8 +43,20 @@ class ControlTokens:
 
     def escape_message(self, message: Json) -> Json:
         """A system prompt may show the model its own unflagged markers, such as <tool_call>."""
-        escaped: Json = _escape(message, self._by_role.get(message["role"], self._special))
+        pattern = self._by_role.get(message["role"], self._special)
+        escaped: Json = _escape(message, pattern)
+        # A template that deletes a switch, such as /no_think, would join the halves of a marker around it.
+        content = remainder = escaped.get("content") or ""
+        for switch in self._deleted:
+            remainder = remainder.replace(switch, "")
+        if self._deleted and pattern.search(remainder):
+            escaped["content"] = "".join(each + SEAM if each in self._openers else each for each in content)
         return escaped
+
+    def cut(self, text: str) -> list[str]:
+        """Into pieces of which none holds a marker that `split_special_tokens` would leave whole."""
+        pieces: list[str] = _escape(text, self._unflagged).split(SEAM)
+        return pieces
 
     def escape(self, value: Any) -> Any:
         """Any JSON that the application gives the template."""
