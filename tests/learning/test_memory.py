@@ -39,7 +39,7 @@ def test_the_logits_of_a_long_row_never_exist_at_once(folder, kind):
                 [sample] = alone(world.ask([world.question(50)], tokens=2), [None])
                 samples = [replace(sample, correction=scorer.corrected(sample.answer, "x" * tokens))]
             else:
-                never_ends = dict.fromkeys(world.sampler.tokenizer.all_special_ids + [END_OF_TURN_ID], -100.0)
+                never_ends = dict.fromkeys([*world.sampler.tokenizer.all_special_ids, END_OF_TURN_ID], -100.0)
                 asked = request(prompt(4), n=2, max_tokens=tokens, top_k=20, logit_bias=never_ends)
                 samples = alone(answers_of(generate(world.sampler, [asked])), [0.0, 1.0])
             with LiveLogits(scorer._network.head.vocabulary) as logits:
