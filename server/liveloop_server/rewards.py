@@ -192,9 +192,8 @@ def _receipt(item: _Addressed, verdict: Verdict) -> Receipt:
         window = format_duration(item.policy.config.rewards.window)
         return Receipt("expired", "past_window", f"the window of {window} has passed")
     if verdict is Verdict.CLOSED:
-        return Receipt(
-            "expired", "final", "the reward is final; rewards.settle and rewards.weights keep one open longer"
-        )
+        detail = "the episode's window has passed or its id is in use again, or the answer was deleted"
+        return Receipt("expired", "final", detail)
     if verdict is Verdict.FULL:
         return Receipt("expired", "too_many_names", f"this target has used its {MAX_FIELDS} slots")
     status: Literal["spooled", "accepted"] = "spooled" if verdict is Verdict.SPOOLED else "accepted"

@@ -120,7 +120,7 @@ class StepJoin(Join):
         self.batches.consume(change := Change(), batch, fates or ["trained"] * len(batch.samples), 1)
         self.lease.apply(change)
 
-    def next(self, begun="", after=0):
+    def next(self, begun=None, after=0):
         with clock_ahead(after):
             return self.batches.next(begun)
 

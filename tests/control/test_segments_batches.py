@@ -3,6 +3,7 @@
 import pytest
 
 from liveloop_core.formats import encode
+from liveloop_core.log.ready import Span
 from liveloop_core.redis.errors import LeaseLost
 from liveloop_proto.v1.ledger_pb2 import UpdateCheckpoint
 from tests.control.stepping import HINDSIGHT, StepJoin, episode, logged, lone
@@ -101,8 +102,8 @@ def test_the_backlog_is_bounded_while_an_update_runs(join):
 def test_an_interrupted_update_finds_its_batch_again(join):
     join.run(*pairs("ab"))
     before = join.next()
-    begun = list(before.groups)[-1]
-    join.client.hset(KEYS.checkpoint, "state", encode(UpdateCheckpoint(last_entry=begun)))
+    begun = Span(last=list(before.groups)[-1])
+    join.client.hset(KEYS.checkpoint, "state", encode(UpdateCheckpoint(last_entry=begun.last)))
     join.restart()
     join.run(*pairs("cdefghijk"))
     join.batches.bound()

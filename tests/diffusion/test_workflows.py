@@ -9,14 +9,18 @@ import torch
 
 from liveloop import LiveloopError
 from liveloop_core.errors import ConfigError
+from liveloop_core.formats import decode
+from liveloop_core.log.writer import Log
 from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_policies.diffusion.scorer import DiffusionScorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import read_weights
+from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_server.media.making import Making
 from liveloop_trainer.relay import Relay
+from tests.core.helpers import record, reward
 from tests.diffusion.pipelines import PROMPT, as_file, played, table, training
 from tests.serving import POLICY
 from tests.waiting import wait_for
@@ -222,8 +226,8 @@ def test_a_group_is_handed_over_once_however_often_the_trainer_dies(serve_workfl
     client.pick(film(client, n=4).id, 0)
     assert lease.acquire()
     for _ in range(3):
-        relay = Relay(lease, POLICY, server.policy.config, {})
-        wait_for(lambda relay=relay: relay.step() or relay._handed_through != "0", "the hand-over")
+        relay = Relay(lease, POLICY, server.policy.config, {}, 4)
+        wait_for(lambda relay=relay: relay.step() or relay._handed, "the hand-over")
     assert [redis.xlen(Keys(name).ready) for name in STAGES] == [1, 1]
     lease.give_up()
     with suppress(LeaseLost):
@@ -233,6 +237,33 @@ def test_a_group_is_handed_over_once_however_often_the_trainer_dies(serve_workfl
     for name in STAGES:
         assert client.status(name)["inferences"] == {"logged": 4, "waiting": 0, "trained": 4, "dropped": {}}
         assert all(redis.ttl(key) > 0 for key in redis.keys(Keys(name).inference("*")))
+
+
+def test_a_changed_pick_trains_every_stage_again(serve_workflow, client_of):
+    server = serve_workflow(train={"batch_size": 4, "max_wait": "0s"})
+    client = client_of(server)
+    with training(server):
+        job = teach(client)
+        assert client.pick(job.id, 0).status == "accepted"
+        wait_for(lambda: served(client) == {"still": 2, "motion": 2}, "the second update")
+        settled(client)
+    for name in (POLICY, *STAGES):
+        assert client.status(name)["inferences"] == {"logged": 4, "waiting": 0, "trained": 4, "dropped": {}}
+    assert [choice["reward"] for choice in client.inference(job.id)["choices"]] == [1, 0, 0, 0]
+
+
+def test_a_workflow_that_is_behind_hands_over_the_newest_first(serve_workflow, redis):
+    server, lease = serve_workflow(), Lease(redis, POLICY)
+    records = sorted((record() for _ in range(20)), key=lambda made: made.id)
+    for made in records:
+        made.workflow.stages.add(id=made.id, instance="still", outputs=made.outputs)
+    Log(redis).append([(POLICY, item) for made in records for item in (made, reward(made, 1))])
+    redis.set(Keys(POLICY).lease, lease.token)
+    for _ in range(2):  # the second has taken over from the first
+        relay = Relay(lease, POLICY, server.policy.config, {}, 2)
+        wait_for(lambda relay=relay: relay.step() or relay._handed, "the hand-over")
+    groups = [decode(ReadyGroup, fields[b"group"]) for _, fields in redis.xrange(Keys("still").ready)]
+    assert [group.unit for group in groups] == [records[at].id for at in (18, 19, 16, 17, 0, 1, 2, 3)]
 
 
 def test_status_says_when_latents_go_before_they_are_used(serve_workflow, client_of, store):

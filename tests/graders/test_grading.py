@@ -141,6 +141,6 @@ def test_records_are_kept_for_graders_only_while_the_config_has_some(redis, rewa
     if not rewards:
         grade(join)
     join.run(answered())
-    for _ in range(2):
-        join.run(after=PAST_RETENTION)
+    for waited in (0, 121, 121):  # a record outlasts its closing by two minutes
+        join.run(after=PAST_RETENTION + waited)
     assert redis.xlen(KEYS.records) == kept

@@ -286,7 +286,6 @@ def test_a_workflow(start_workflow, redis, store, tmp_path):
 
 
 def test_a_paused_workflow_skips_a_group_for_all_its_stages(start_workflow, monkeypatch):
-    monkeypatch.setattr(relay, "MAX_HANDED_GROUPS", 1)
     monkeypatch.setattr(backlog, "MAX_READY_GROUPS", 1)
     monkeypatch.setitem(TRAIN, "batch_size", 2)  # so 8 are handed over, and 4 more wait
     server = start_workflow()
@@ -306,7 +305,7 @@ def test_a_group_that_a_stage_cannot_read_does_not_stall_its_workflow(start_work
     with Client(server.url) as client:
         client.reward(film(client, "", steps=2).id, 1)
     redis.set(KEYS.lease, lease.token)
-    relaying = relay.Relay(lease, POLICY, server.policy.config, {})
+    relaying = relay.Relay(lease, POLICY, server.policy.config, {}, 4)
     wait_for(lambda: relaying.step() or redis.xlen(Keys("motion").ready), "the hand-over")
     assert server.books()["waiting"] == 1
     redis.delete(Keys("still").ready, Keys("motion").ready)  # as setting it aside does

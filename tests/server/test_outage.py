@@ -10,11 +10,14 @@ from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.step_rows import pack
 from liveloop_core.log.writer import Verdict
 from liveloop_core.redis.connection import connect, unsafe_settings
+from liveloop_core.redis.lease import Lease
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_server.outbox import Outbox
 from liveloop_server.spool import Spool
+from liveloop_trainer.join.joiner import Joiner
 from tests.redis_server import RedisServer
-from tests.serving import POLICY, ok, publish, refusal
+from tests.serving import POLICY, Server, ok, publish, refusal
+from tests.trainer.joining import PAST_WINDOW, clock_ahead
 from tests.waiting import wait_for
 
 _STEP = [("terminated", "?"), ("truncated", "?")]
@@ -69,6 +72,27 @@ def test_serving_outlives_redis_and_the_spool_outlives_the_server(start_server, 
     assert server.status()["rewards"]["accepted"] == 5
     publish(server.policy, probing_scorer)
     server.wait_for_version(2)
+
+
+def test_a_reward_counts_though_its_replica_replays_it_after_the_answer_has_closed(
+    start_server, own_redis, folder, store, tmp_path
+):
+    answering = start_server(own_redis.url)
+    with closing(Server(folder, own_redis.url, store, tmp_path / "other.sqlite")) as rating:
+        own_redis.kill()
+        answer = answering.chat()["id"]
+        assert ok(rating.reward(id=answer, value=1))["status"] == "spooled"
+    own_redis.start()
+    wait_for(lambda: answering.http.get(f"/admin/inferences/{answer}").is_success, "the record's replay")
+    lease = Lease(answering.policy.client, POLICY)
+    lease.client.set(lease.keys.lease, lease.token)
+    joiner = Joiner(lease, answering.policy.config, lambda _: None)
+    with clock_ahead(PAST_WINDOW):
+        wait_for(lambda: joiner.step() and answering.books()["dropped"] == {"no_reward": 1}, "the closing")
+        with closing(Outbox(lease.client, Spool(tmp_path / "other.sqlite"))):
+            wait_for(lambda: joiner.step() and answering.status()["backlog"]["ready"], "the reward's replay")
+    assert answering.inference(answer)["reward"] == 1
+    assert (answering.books()["dropped"], answering.status()["rewards"]["too_late"]) == ({}, 0)
 
 
 def test_a_full_redis_shows_in_the_diagnosis(start_server, own_redis):

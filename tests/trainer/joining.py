@@ -10,6 +10,7 @@ from liveloop_core.log.writer import Log
 from liveloop_core.redis.connection import server_time_ms
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
+from liveloop_core.units import now_ms
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_trainer.batching.batches import Batches
 from liveloop_trainer.join.joiner import Joiner
@@ -28,6 +29,12 @@ def clock_ahead(seconds):
                 lambda *asked: server_time_ms(*asked) + int(seconds * 1000),
             )
         yield
+
+
+def late(feedback):
+    """As if a server had received it after the window."""
+    feedback.received_us = (now_ms() + PAST_WINDOW * 1000) * 1000
+    return feedback
 
 
 def lesson(choice):
@@ -91,12 +98,12 @@ class Join:
     def ready(self):
         return [decode(ReadyGroup, fields[b"group"]) for _, fields in self.client.xrange(KEYS.ready)]
 
-    def train(self, after=0):
-        """Enter every batch that is due in the books as trained on, and return their samples."""
+    def train(self, after=0, fate="trained"):
+        """Enter every batch that is due in the books with this fate, and return their samples."""
         samples = []
         with clock_ahead(after):
             while batch := self.batches.next():
-                self.batches.consume(change := Change(), batch, ["trained"] * len(batch.samples), 1)
+                self.batches.consume(change := Change(), batch, [fate] * len(batch.samples), 1)
                 self.lease.apply(change)
                 samples += batch.samples
         return samples
@@ -105,7 +112,8 @@ class Join:
         """`train`, returning the ready choices that it consumed."""
         before = self.ready()
         self.train(after)
-        return [choice for group in before[: len(before) - len(self.ready())] for choice in group.choices]
+        left = self.ready()
+        return [choice for group in before if group not in left for choice in group.choices]
 
     def _is_idle(self, after):
         for stream in (KEYS.records, KEYS.rewards):

@@ -5,7 +5,7 @@ import pytest
 from liveloop_proto.v1.record_pb2 import EPISODE_END_TERMINATED as END
 from liveloop_proto.v1.record_pb2 import EPISODE_END_TRUNCATED as CUT
 from tests.core.helpers import KEYS, discard, pick, record, reward
-from tests.trainer.joining import PAST_WINDOW, Join
+from tests.trainer.joining import PAST_WINDOW, Join, late
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_a_reward_may_come_before_its_record(join, together):
 
 def test_a_reward_after_the_window_is_refused(join):
     join.run(made := record(), after=PAST_WINDOW)
-    assert join.run(reward(made, 1)) == ["closed"]
+    assert join.run(late(reward(made, 1))) == ["closed"]
     assert join.outcomes(made) == ["no_reward"]
     assert join.ledger.books().counts["rewards:too_late"] == 1
 
@@ -46,9 +46,9 @@ def test_an_accepted_reward_counts_however_long_the_trainer_was_away(join):
     assert [sample.reward for sample in join.train(after=100 * PAST_WINDOW)] == [1]
 
 
-def test_a_final_reward_can_be_repeated_and_not_revised(join):
+def test_after_the_window_a_reward_can_be_repeated_and_not_revised(join):
     join.run(made := record(), reward(made, 1))
-    assert join.run(made, reward(made, 1), reward(made, 0)) == ["accepted", "accepted", "closed"]
+    assert join.run(made, late(reward(made, 1)), late(reward(made, 0))) == ["accepted", "accepted", "closed"]
     assert compared(join) == [[(0, 1)]]
 
 

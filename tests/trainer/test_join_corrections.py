@@ -7,7 +7,7 @@ from liveloop_proto.v1.record_pb2 import EPISODE_END_TERMINATED as END
 from liveloop_server.spool import Spool
 from liveloop_trainer.join.closing import Closing
 from tests.core.helpers import KEYS, POLICY, correction, discard, record, reward
-from tests.trainer.joining import PAST_RETENTION, PAST_WINDOW, Join, lesson
+from tests.trainer.joining import PAST_RETENTION, PAST_WINDOW, Join, late, lesson
 
 either = pytest.mark.parametrize("greedy", [False, True])
 
@@ -28,7 +28,7 @@ def test_a_correction_alone_closes_an_answer_and_leaves_it_no_reward(join, greed
     for item in [made, correction(made, "0 a\n")][:: -1 if early else 1]:
         assert join.run(item) == ["accepted"]
     again = [correction(made, "0 a\n"), correction(made, "b"), discard(made)]
-    assert join.run(*again) == ["accepted", "closed", "closed"]
+    assert join.run(*map(late, again)) == ["accepted", "closed", "closed"]
     assert lessons(join) == [(None, "0 a\n")]
     assert (join.ledger.books().waiting, join.ledger.books().dropped) == (1, {})
     join.train(after=PAST_RETENTION)
@@ -97,7 +97,7 @@ def test_a_greedy_answer_is_in_no_unit_and_holds_nothing_until_it_is_corrected(j
 )
 def test_a_greedy_answer_can_be_corrected_after_its_group_or_episode_has_closed(join, context):
     join.run(made := record(greedy=True, **context), reward(made, -1))
-    assert join.run(reward(made, 1), correction(made, "a")) == ["closed", "accepted"]
+    assert join.run(reward(made, 1), correction(made, "a")) == ["accepted", "accepted"]
     assert lessons(join) == [(None, "a")]
 
 

@@ -59,16 +59,14 @@ def told(accepted, target, index, config):
     return (sum(values.values()) if values and not discarded else None), discarded, text
 
 
-def expected_outcome(made, index, records, accepted, late, config):
-    """Why the choice is dropped, or its reward and correction. `late` came once its answer was closed."""
+def expected_outcome(made, index, records, accepted, config):
+    """Why the choice is dropped, or its reward and correction."""
     if not made.outputs[index].delivered:
         return "undelivered"
     episode = made.context.episode_id
     own, discarded, text = told(accepted, made.id, index, config)
     overall, episode_discarded, _ = told(accepted, episode, None, config)
     if made.outputs[index].deterministic:
-        if any(item.inference_id == made.id for item in late):
-            text, episode_discarded = told(accepted + late, made.id, index, config)[2], False
         return (None, text) if text and not episode_discarded else "greedy"
     if discarded or episode_discarded:
         return "discarded"
@@ -95,6 +93,24 @@ def in_random_order(rng, records, feedback, closes_early):
     return items
 
 
+def learned_from(ready):
+    """Each choice's reward and correction once all these are trained on. None may count twice."""
+    learned = {}
+    for choice in ready:
+        value, text = lesson(choice)
+        old_value, old_text = learned.get((choice.inference_id, choice.index), (None, None))
+        assert text is None or text != old_text
+        if choice.HasField("learned_reward"):
+            assert choice.learned_reward == old_value != value
+        elif value is None:
+            assert text
+            value = old_value
+        else:
+            assert old_value is None
+        learned[choice.inference_id, choice.index] = value, text or old_text
+    return learned
+
+
 class Crash(Exception):
     pass
 
@@ -113,14 +129,12 @@ def test_every_choice_gets_one_fate_and_the_right_reward_and_correction(redis, s
     records = random_records(rng)
     feedback = [random_feedback(rng, records) for _ in range(40)]
 
-    accepted, late, ready = [], [], []
+    accepted, ready = [], []
     for item in in_random_order(rng, records, feedback, closes_early=not timing):
-        entries = redis.xlen(KEYS.rewards)
         (verdict,) = join.send(item)
-        if verdict in ("accepted", "untrainable") and not isinstance(item, Record):
-            is_new = redis.xlen(KEYS.rewards) > entries and item not in accepted
-            is_late = is_new and redis.hexists(KEYS.inference(item.inference_id), "closed")
-            (late if is_late else accepted).append(item)
+        assert verdict in ("accepted", "untrainable")
+        if not isinstance(item, Record):
+            accepted.append(item)
         if (chance := rng.random()) < 0.2:
             join.run()
         elif chance < 0.3:
@@ -133,16 +147,20 @@ def test_every_choice_gets_one_fate_and_the_right_reward_and_correction(redis, s
     ready += join.take(after=PAST_RETENTION)
 
     expected = {
-        (made.id, index): expected_outcome(made, index, records, accepted, late, join.config.rewards)
+        (made.id, index): expected_outcome(made, index, records, accepted, join.config.rewards)
         for made in records
         for index in range(len(made.outputs))
     }
+    learned = learned_from(ready)
+    for key, (_, text) in learned.items():  # what was trained on stays so, and an edit is not taken back
+        value, last_text = (None, None) if isinstance(expected[key], str) else expected[key]
+        expected[key] = value, last_text or text
     fates = [outcome if isinstance(outcome, str) else "trained" for outcome in expected.values()]
     assert join.fates(*records) == fates
     trained = {key: outcome for key, outcome in expected.items() if not isinstance(outcome, str)}
-    assert {(choice.inference_id, choice.index): lesson(choice) for choice in ready} == trained
+    assert learned == trained
     books = join.ledger.books()
-    assert len(ready) == books.counts["trained"] == len(trained)
+    assert books.counts["trained"] == len(trained)
     assert books.dropped == Counter(outcome for outcome in expected.values() if isinstance(outcome, str))
     assert (books.counts["logged"], books.waiting, books.counts["ready"]) == (len(expected), 0, 0)
 

@@ -87,8 +87,7 @@ def _train_all(
 ) -> None:
     arrivals = {name: Arrivals() for name in config.policies}
     jobs = {
-        name: _make_job(Registry(client, store, name), policy, arrivals, ranks)
-        for name, policy in config.policies.items()
+        name: _make_job(Registry(client, store, name), config, arrivals, ranks) for name in config.policies
     }
     if ranks:
         ranks.announce_loaded()
@@ -105,11 +104,20 @@ def _train_all(
 
 
 def _make_job(
-    registry: Registry, config: PolicyConfig, arrivals: Mapping[str, Arrivals], ranks: "Ranks | None"
+    registry: Registry, whole: Config, arrivals: Mapping[str, Arrivals], ranks: "Ranks | None"
 ) -> _Job:
     name = registry.instance
+    config = whole.policies[name]
     if config.stage_names:
-        relay = partial(Relay, instance=name, config=config, arrivals=arrivals, store=registry.store)
+        batch_size = max(whole.policies[stage].train.batch_size for stage in config.stage_names)
+        relay = partial(
+            Relay,
+            instance=name,
+            config=config,
+            arrivals=arrivals,
+            batch_size=batch_size,
+            store=registry.store,
+        )
         return _Job(registry, config, workflow_base(config), [], relay)
     if ranks and name in ranks.parts:
         from liveloop_trainer.distributed.checkpoint import sharded_learner

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from liveloop_core.config import PolicyConfig
+from liveloop_core.log.ready import Span
 from liveloop_core.privacy.lineage import Source
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
@@ -33,6 +34,7 @@ class Intake:
     def __init__(self, joiner: Joiner, batches: Batches) -> None:
         self._joiner = joiner
         self._batches = batches
+        self._has_caught_up = False
         self._batch_may_be_ready = threading.Event()
         self._trainer_is_idle = threading.Event()
         self._stopped = threading.Event()
@@ -48,20 +50,24 @@ class Intake:
         if self._joiner.step():
             self._batches.bound()
             self._batch_may_be_ready.set()
+        self._has_caught_up |= not self._joiner.is_behind
 
     def stop(self) -> None:
         self._stopped.set()
         self._trainer_is_idle.set()
 
-    def next_batch(self, begun: str = "") -> Batch | None:
+    def next_batch(self, begun: Span | None = None) -> Batch | None:
         """None unless one is due. It comes again until the change that consumes it has been applied.
 
-        `begun` is the last entry of a batch whose update was interrupted, which is then formed again.
+        `begun` is a batch whose update was interrupted, which is then formed again.
         """
+        if not self._has_caught_up:  # what the join files until then came while no trainer ran
+            self._batches.rest()
         return self._batches.next(begun)
 
     def wait_for_batch(self) -> None:
         """Until the join has closed something, but only briefly: a batch also becomes due by its age."""
+        self._batches.rest()
         self._trainer_is_idle.set()
         self._batch_may_be_ready.wait(_IDLE_SECONDS)
         self._batch_may_be_ready.clear()

@@ -59,6 +59,7 @@ class StoredJournal(Journal):
         whole, shards = self._checkpointer.write(self._store, self._checkpoints, tensors)
         checkpoint = UpdateCheckpoint(
             fingerprint=self._fingerprint,
+            first_entry=next(iter(self._batch.groups), ""),
             last_entry=next(reversed(self._batch.groups), ""),
             tensors=whole,
             shards=shards,

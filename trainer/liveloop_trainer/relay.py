@@ -6,15 +6,13 @@ workflow's queue until every stage has given its choices a fate, and then they g
 
 import threading
 import time
-from collections import deque
 from collections.abc import Mapping
-from itertools import islice
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.handover import StageLogs
 from liveloop_core.log.ledger import TRAINED, Ledger
 from liveloop_core.log.outcomes import INVALID
-from liveloop_core.log.ready import ChoiceFate, ReadyQueue
+from liveloop_core.log.ready import ChoiceFate, ReadyQueue, Span
 from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
 from liveloop_core.redis.connection import entry_position
 from liveloop_core.redis.lease import RENEW_SECONDS, Lease
@@ -23,12 +21,14 @@ from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.batching.backlog import GroupBacklog
+from liveloop_trainer.batching.order import Order
 from liveloop_trainer.checks.audit import Arrivals
 from liveloop_trainer.join.joiner import Joiner
 
-# Or four batches. The rest waits here, where it can be skipped for all stages at once.
-MAX_HANDED_GROUPS = 1024
-_GROUPS_PER_LOOK = 128
+_HANDED_BATCHES = (
+    4  # the rest waits here, where the newest are chosen, or any skipped, for all stages at once
+)
+_GROUPS_PER_READ = 128
 
 
 class Relay:
@@ -38,8 +38,10 @@ class Relay:
         instance: str,
         config: PolicyConfig,
         arrivals: Mapping[str, Arrivals],
+        batch_size: int,
         store: Store | None = None,
     ) -> None:
+        """`batch_size` is the largest of the stages'."""
         self._lease = lease
         self._arrivals = arrivals
         self._ledger = Ledger(lease.client, instance)
@@ -47,9 +49,10 @@ class Relay:
         self._queue = ReadyQueue(lease, config)
         self._backlog = GroupBacklog(self._queue, config.train.batch_size)
         self._stages = StageLogs(lease.client, config)
-        self._handed = deque[str]()  # entries that are with the stages, oldest first
-        self._handed_through = "0"
-        self._most_handed = max(MAX_HANDED_GROUPS, 4 * config.train.batch_size)
+        self._order = Order(batch_size)
+        self._batch_size = batch_size
+        self._handed: dict[str, int] = {}  # the choices in each entry that the stages have, in that order
+        self._taken = self._queue.taken()  # entries that are to be handed over, or may be with some stages
 
     def run(self, stop: threading.Event) -> None:
         renew_at = 0.0
@@ -61,50 +64,85 @@ class Relay:
 
     def step(self) -> None:
         self._joiner.step()
-        self._forget_settled()
         self._hand_over_more()
-        self._settle_oldest()
+        self._settle_handed()
+        taken = {*self._handed, *self._taken}
+        self._backlog.skip_before(self._order.outrun_before, taken)
+        self._backlog.thin(taken)
 
     def _notice(self, record: Record) -> None:
         for stage in record.workflow.stages:
             if stage.instance in self._arrivals:
                 self._arrivals[stage.instance].notice(stage)
 
-    def _forget_settled(self) -> None:
-        oldest = self._queue.oldest_entry()
-        while self._handed and (oldest is None or entry_position(self._handed[0]) < entry_position(oldest)):
-            self._handed.popleft()
-
     def _hand_over_more(self) -> None:
-        room = min(_GROUPS_PER_LOOK, self._most_handed - len(self._handed))
-        if not room:
-            self._backlog.thin(self._handed_through)
         fences = self._stages.wait_at_fences()
-        for entry, group in islice(self._queue.groups(_GROUPS_PER_LOOK, after=self._handed_through), room):
-            if not self._hand_over(group, fences):
+        if not self._hand_over_taken(fences):
+            return
+        most = _HANDED_BATCHES * self._batch_size
+        while sum(self._handed.values()) < most or len(self._handed) < _HANDED_BATCHES:
+            entries = self._choose()
+            self._queue.take(entries)
+            self._taken += entries
+            if not entries or not self._hand_over_taken(fences):
+                return
+
+    def _choose(self) -> list[str]:
+        """The entries of up to a batch, oldest first."""
+        is_newest = self._order.takes_newest(self._queue.inference_count() - sum(self._handed.values()))
+        read = self._queue.newest_groups if is_newest else self._queue.groups
+        entries = []
+        size = 0
+        for entry, group in read(_GROUPS_PER_READ):
+            if entry not in self._handed:
+                entries.append(entry)
+                size += len(group.choices)
+            if size >= self._batch_size:
                 break
-            self._handed_through = entry
-            self._handed.append(entry)
+        if not entries:
+            self._order.rest()
+            return []
+        entries.sort(key=entry_position)
+        self._order.note_batch(entries[0], size, is_newest)
+        return entries
+
+    def _hand_over_taken(self, fences: Mapping[str, Guards]) -> bool:
+        """Says whether it is done, which it is not if a deletion came between."""
+        while self._taken:
+            entry = self._taken[0]
+            group = self._group_at(entry)
+            if group and not self._hand_over(group, fences):
+                return False
+            self._handed[entry] = len(group.choices) if group else 0
+            self._taken.pop(0)
+        return True
+
+    def _group_at(self, entry: str) -> ReadyGroup | None:
+        return dict(self._queue.groups(1, Span(entry, entry))).get(entry)
 
     def _hand_over(self, group: ReadyGroup, fences: Mapping[str, Guards]) -> bool:
-        """Says whether it is done, which it is not if a deletion came between."""
         records = self._ledger.records(choice.entry for choice in group.choices).values()
         for name, fence in fences.items():
             own = {r.id: stage for r in records for stage in r.workflow.stages if stage.instance == name}
             choices = [choice for choice in group.choices if _was_sampled(own, choice)]
             if not choices:
                 continue
-            handed = ReadyGroup(unit=group.unit, choices=choices, records=own.values())
+            handed = ReadyGroup(
+                unit=group.unit, choices=choices, records=own.values(), revision=group.revision
+            )
             if not self._stages.hand_over(name, handed, fence):
                 return False
         return True
 
-    def _settle_oldest(self) -> None:
+    def _settle_handed(self) -> None:
         fence = wait_at_fence(self._lease.client, self._lease.keys)
-        for entry, group in islice(self._queue.groups(_GROUPS_PER_LOOK), _GROUPS_PER_LOOK):
-            is_handed = self._handed and entry_position(entry) <= entry_position(self._handed_through)
-            if not is_handed or not self._settle(entry, group, fence):
-                break  # each stage takes its groups in order
+        for entry in list(self._handed):
+            group = self._group_at(entry)
+            if group is None:  # a deletion has taken it
+                self._queue.put_back([entry])
+            elif not self._settle(entry, group, fence):
+                break  # each stage takes its groups in the order that it was handed them
+            del self._handed[entry]
 
     def _settle(self, entry: str, group: ReadyGroup, fence: Guards) -> bool:
         """A choice is `trained` if any stage trained on it. Says whether every stage was done with them."""

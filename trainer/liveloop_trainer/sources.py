@@ -27,7 +27,7 @@ class TrafficSource:
 
     def next_batch(self) -> Batch | None:
         """That of an interrupted update comes again, so that its checkpoint fits."""
-        return self._intake.next_batch(self._log.checkpoint().last_entry)
+        return self._intake.next_batch(self._log.begun())
 
     def learn(self, batch: Batch, journal: Journal) -> UpdateResult:
         if not batch.samples:

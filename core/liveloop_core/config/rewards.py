@@ -17,7 +17,7 @@ class RewardsConfig(Section):
     missing: Literal["drop"] | RewardValue = "drop"
     """What silence is worth. With a number, every inference waits out the window."""
     settle: Duration = 0.0
-    """How long a complete reward stays open to revision."""
+    """How long a complete reward waits before it is trained on. It can be changed throughout the window."""
     weights: dict[RewardName, RewardValue] = Field({}, max_length=16)
     """The reward names to wait for, with their weights; no other counts. Empty: 1 for each function and
     judge, and if there are none the first name closes."""

@@ -3,13 +3,23 @@
 from dataclasses import dataclass, field
 
 from liveloop_core.config import PolicyConfig
-from liveloop_core.formats import decode
+from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
-from liveloop_core.log.finality import Turn, turn_order
+from liveloop_core.log.finality import Turn, turn_order, window_end
 from liveloop_core.log.ids import InferenceId
-from liveloop_core.log.ledger import HOLD, ORPHAN, UNIT, enter_fate, lifetime_ms, withdraw_greedy
+from liveloop_core.log.ledger import (
+    GREEDY,
+    HOLD,
+    ORPHAN,
+    REVISED,
+    UNIT,
+    enter_fate,
+    lifetime_ms,
+    withdraw_fate,
+)
 from liveloop_core.log.outcomes import INVALID
-from liveloop_core.log.ready import enqueue
+from liveloop_core.log.ready import QueuedGroups, enqueue
+from liveloop_core.log.revisions import CLOSED, GRACE_MS, Revision, Word, hold_records
 from liveloop_core.log.slots import Slots
 from liveloop_core.redis.connection import entry_position, entry_time_ms
 from liveloop_core.redis.lease import Lease
@@ -23,6 +33,11 @@ class JoinedTurn(Turn):
     id: str
     header: Header
     snapshot: Fields  # of its hash, which closing expects to be unchanged
+
+    @property
+    def is_queued(self) -> bool:
+        """Once it has closed."""
+        return any(b"fate:%d" % index not in self.snapshot for index in range(len(self.passed_over)))
 
 
 @dataclass(slots=True)
@@ -55,6 +70,7 @@ class DueUnits:
         self._client = lease.client
         self._keys = lease.keys
         self._config = config
+        self._queued = QueuedGroups(lease)
 
     def read(self, now_ms: int, limit: int) -> Due:
         found = self._client.zrangebyscore(self._keys.due, "-inf", now_ms, 0, limit)
@@ -72,25 +88,92 @@ class DueUnits:
     def close(self, unit: str, episodes: list[JoinedEpisode], settlement: Settlement, now_ms: int) -> Change:
         """A reward accepted since the read voids the change, and the unit, still due, is read again."""
         keys = self._keys
-        change = Change()
-        change.add("ZREM", keys.due, UNIT + unit)
-        change.add("DEL", keys.unit(unit))
-        queued = {choice.inference_id for choice in settlement.ready}
+        change = self._put_away(unit, episodes, {choice.inference_id for choice in settlement.ready}, now_ms)
+        turns = {turn.id: turn for episode in episodes for turn in episode.turns}
+        oldest_ms = _oldest_ms(episodes)
         for episode in episodes:
-            if episode.snapshot.get(b"unit") == unit.encode():  # a long one goes on in another unit
-                self._refuse_rewards(change, keys.episode(episode.id), episode.snapshot, now_ms)
-                self._expire(change, keys.episode(episode.id))
-            for turn in episode.turns:
-                self._refuse_rewards(change, keys.inference(turn.id), turn.snapshot, now_ms)
-                if turn.id not in queued:
-                    self._expire(change, keys.inference(turn.id))
+            revisable = f"{window_end(episode.turns, self._config.rewards)} {oldest_ms}"
+            for key in self._snapshots(unit, episode):
+                change.add("HSET", key, "closed", now_ms, "revisable", revisable)
+                change.add("HDEL", key, "correctable")
         for inference_id, index, fate in settlement.dropped:
             enter_fate(change, keys, inference_id, index, fate)
+        for choice in settlement.ready:
+            Word.of(choice).write(change, keys.inference(choice.inference_id), choice.index)
+            if turns[choice.inference_id].passed_over[choice.index]:  # greedy, and corrected
+                withdraw_fate(change, keys, choice.inference_id, choice.index, GREEDY)
         if settlement.ready:
-            self._enqueue(change, unit, episodes, settlement.ready)
+            enqueue(change, keys, [ReadyGroup(unit=unit, choices=settlement.ready)])
         else:
             change.add("ZREM", keys.holds, unit)
         return change
+
+    def revise(
+        self, unit: str, episodes: list[JoinedEpisode], revision: Revision, now_ms: int
+    ) -> Change | None:
+        """Close it once more. None while the trainer has taken its group, whose fate must be known first."""
+        keys = self._keys
+        turns = [turn for episode in episodes for turn in episode.turns]
+        if revision.moves:
+            queued = {choice.inference_id for choice in revision.ready}
+        else:
+            queued = {turn.id for turn in turns if turn.is_queued}
+        change = self._put_away(unit, episodes, queued, now_ms)
+        change.add("ZREM", keys.holds, unit)
+        if not self._queued.withdraw(change, revision.queued_ids):
+            return None
+        for standing, word, fate in revision.moves:
+            standing.move(change, keys, word, fate)
+        if not revision.ready:
+            return change
+        # A group that is replaced in the queue has not been trained on, so its successor keeps its number.
+        number = times_queued_again(episodes) + (0 if revision.queued_ids else 1)
+        for turn in turns:
+            change.add("HSET", keys.inference(turn.id), "revision", number)
+        for inference_id in queued:
+            change.add("PERSIST", keys.inference(inference_id))
+        group = ReadyGroup(unit=f"{unit}:queued", choices=revision.ready, revision=number)
+        change.add("ZADD", keys.holds, _oldest_ms(episodes), group.unit)
+        enqueue(change, keys, [group])
+        return change
+
+    def _put_away(self, unit: str, episodes: list[JoinedEpisode], queued: set[str], now_ms: int) -> Change:
+        """What ends any closing. All that a revision needs is kept for the rest of the window."""
+        keys = self._keys
+        change = Change()
+        change.add("ZREM", keys.due, UNIT + unit)
+        change.add("DEL", keys.unit(unit))
+        turns = [turn for episode in episodes for turn in episode.turns]
+        if not turns:
+            return change
+        # A unit that closes late may have waited out an outage, whose rewards are still in a spool.
+        until_ms = max(window_end(turns, self._config.rewards), now_ms) + GRACE_MS
+        kept_ms = hold_records(change, keys, self._config, _oldest_ms(episodes), until_ms)
+
+        name = unit.removeprefix(CLOSED)
+        if any(turn.header.context.episode_id or turn.header.context.group_id for turn in turns):
+            name = CLOSED + name
+            for turn in turns:
+                change.add("HSET", keys.unit(name), turn.id, encode(_without_user(turn.header)))
+            change.add("PEXPIREAT", keys.unit(name), kept_ms)  # a deletion finds it only by its records
+
+        lasting = {keys.inference(inference_id) for inference_id in queued}
+        for episode in episodes:
+            for key, snapshot in self._snapshots(unit, episode).items():
+                change.expect(key, "rewarded", snapshot.get(b"rewarded"))
+                change.add("HDEL", key, "corrected", REVISED)
+                if name != unit:
+                    change.add("HSET", key, "unit", name)
+                if key not in lasting:
+                    self._expire(change, key)
+        return change
+
+    def _snapshots(self, unit: str, episode: JoinedEpisode) -> dict[str, Fields]:
+        """By key, of the hashes that close with the unit."""
+        snapshots = {self._keys.inference(turn.id): turn.snapshot for turn in episode.turns}
+        if episode.snapshot.get(b"unit") == unit.encode():  # a long one goes on in another unit
+            snapshots[self._keys.episode(episode.id)] = episode.snapshot
+        return snapshots
 
     def _read_headers(
         self, units: list[str], now_ms: int
@@ -171,25 +254,6 @@ class DueUnits:
         self._expire(change, key)
         return change
 
-    def _refuse_rewards(self, change: Change, key: str, snapshot: Fields, now_ms: int) -> None:
-        change.expect(key, "rewarded", snapshot.get(b"rewarded"))
-        change.add("HSET", key, "closed", now_ms)
-        if b"corrected" in snapshot:
-            change.add("HDEL", key, "corrected")
-
-    def _enqueue(
-        self, change: Change, unit: str, episodes: list[JoinedEpisode], choices: list[ReadyChoice]
-    ) -> None:
-        turns = {turn.id: turn for episode in episodes for turn in episode.turns}
-        for choice in choices:
-            key = self._keys.inference(choice.inference_id)
-            if choice.HasField("reward"):
-                change.add("HSET", key, f"reward:{choice.index}", repr(choice.reward))
-            elif turns[choice.inference_id].passed_over[choice.index]:  # greedy, and corrected
-                withdraw_greedy(change, self._keys, choice.inference_id, choice.index)
-                change.add("HDEL", key, "correctable")
-        enqueue(change, self._keys, [ReadyGroup(unit=unit, choices=choices)])
-
     def _count_orphan(self, member: str) -> Change:
         key = member.removeprefix(ORPHAN)
         change = Change()
@@ -204,3 +268,21 @@ class DueUnits:
 
     def _expire(self, change: Change, key: str) -> None:
         change.add("PEXPIRE", key, lifetime_ms(self._config))
+
+
+def times_queued_again(episodes: list[JoinedEpisode]) -> int:
+    """Each time, a batch had used up all that the unit had in the queue."""
+    counts = (int(turn.snapshot.get(b"revision", 0)) for episode in episodes for turn in episode.turns)
+    return max(counts, default=0)
+
+
+def _oldest_ms(episodes: list[JoinedEpisode]) -> int:
+    return min((turn.logged_ms for episode in episodes for turn in episode.turns), default=0)
+
+
+def _without_user(header: Header) -> Header:
+    kept = Header()
+    kept.CopyFrom(header)
+    kept.context.ClearField("user")
+    kept.context.ClearField("user_alias")
+    return kept

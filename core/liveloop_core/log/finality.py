@@ -33,19 +33,23 @@ def window_ms(config: RewardsConfig) -> int:
     return int(config.window * 1000)
 
 
+def window_end(turns: Sequence[Turn], config: RewardsConfig) -> int:
+    return max(turn.logged_ms for turn in turns) + window_ms(config)
+
+
 def final_at(turns: Sequence[Turn], episode: Slots | None, config: RewardsConfig) -> int:
     """The time from which these turns, given in order, are final if nothing more arrives.
 
     `episode` is what the episode as a whole was told, and None for an inference that names none.
     """
-    window_end = max(turn.logged_ms for turn in turns) + window_ms(config)
+    end_ms = window_end(turns, config)
     # Where silence has a value, all wait alike. Otherwise quick feedback would be over-represented.
     if config.missing != "drop" or not _is_complete(turns, episode, config):
-        return window_end
+        return end_ms
     rewarded_ms = max(turn.slots.rewarded_ms for turn in turns)
     if episode:
         rewarded_ms = max(rewarded_ms, episode.rewarded_ms)
-    return min(window_end, rewarded_ms + int(config.settle * 1000))
+    return min(end_ms, rewarded_ms + int(config.settle * 1000))
 
 
 def is_graded(feedback: Feedback, config: RewardsConfig) -> bool:

@@ -1,12 +1,12 @@
 """The logs of a workflow's stages, as the workflow writes and reads them."""
 
 from liveloop_core.config import PolicyConfig
-from liveloop_core.log.ledger import HANDED, lifetime_ms
+from liveloop_core.log.ledger import HANDED, lifetime_ms, withdraw_fate
 from liveloop_core.log.ready import enqueue
 from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
-from liveloop_core.redis.transaction import Change, apply
+from liveloop_core.redis.transaction import Change, apply, read_hashes
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
 
 
@@ -23,12 +23,24 @@ class StageLogs:
     def hand_over(self, stage: str, group: ReadyGroup, fence: Guards) -> bool:
         """Queue it, unless that was done before. False if a deletion has come since `fence`."""
         keys = self._trained[stage]
+        hashes = [keys.inference(choice.inference_id) for choice in group.choices]
+        number = group.revision + 1
         change = Change()
-        for choice in group.choices:
-            key = keys.inference(choice.inference_id)
-            change.expect(key, f"{HANDED}:{choice.index}", None)
-            change.add("HSET", key, f"{HANDED}:{choice.index}", 1)
-        change.add("HINCRBY", keys.counts, "logged", len(group.choices))
+        for choice, key, fields in zip(
+            group.choices, hashes, read_hashes(self._client, keys, hashes), strict=True
+        ):
+            mark = f"{HANDED}:{choice.index}"
+            handed = fields.get(mark.encode())
+            if b"closed" in fields or int(handed or 0) >= number:  # a deletion closes it
+                return all(apply(self._client, keys, fenced(fence, Change())))
+            change.expect(key, mark, handed)
+            change.add("HSET", key, mark, number)
+            fate = fields.get(b"fate:%d" % choice.index)
+            if fate:  # that of an earlier word
+                withdraw_fate(change, keys, choice.inference_id, choice.index, fate.decode())
+                change.add("PERSIST", key)
+            else:
+                change.add("HINCRBY", keys.counts, "logged", 1)
         enqueue(change, keys, [group])
         # The empty change has only the fence's guards, which tells a deletion from a repeat.
         is_fence_intact, _ = apply(self._client, keys, fenced(fence, Change(), change))

@@ -27,6 +27,7 @@ UNIT = "unit:"
 ORPHAN = "orphan:"
 HOLD = "hold:"
 
+REVISED = b"revised"  # in a closed hash, until the join has dealt with feedback that came since
 HANDED = "handed"  # in a stage's hash of a workflow's inference, with a choice's index
 # What a deletion leaves of an entry is a new entry. It names the `first`, and says if that was `joined`.
 FIRST = b"first"
@@ -82,10 +83,10 @@ def enter_fate(change: Change, keys: Keys, inference_id: str, index: int, fate: 
     change.add("HINCRBY", keys.counts, fate_count(fate), 1)
 
 
-def withdraw_greedy(change: Change, keys: Keys, inference_id: str, index: int) -> None:
-    """A greedy choice that was corrected waits for a fate again."""
+def withdraw_fate(change: Change, keys: Keys, inference_id: str, index: int, fate: str) -> None:
+    """A choice whose feedback has changed waits for a fate again."""
     change.add("HDEL", keys.inference(inference_id), f"fate:{index}")
-    change.add("HINCRBY", keys.counts, f"dropped:{GREEDY}", -1)
+    change.add("HINCRBY", keys.counts, fate_count(fate), -1)
 
 
 def lifetime_ms(config: PolicyConfig) -> int:
@@ -169,9 +170,9 @@ class Ledger:
 def _choice_state(fields: Mapping[bytes, bytes], index: int, config: RewardsConfig) -> ChoiceState:
     told = Feedback.read(fields, index)
     counted = Feedback.read(fields, index, config)
-    final = fields.get(b"reward:%d" % index)
+    final = None if REVISED in fields else fields.get(b"reward:%d" % index)
     fate = fields.get(b"fate:%d" % index, WAITING.encode()).decode()
-    is_rewarded = counted.values and counted.heard.issuperset(config.graders)
+    is_rewarded = counted.values and not counted.discarded and counted.heard.issuperset(config.graders)
     reward = float(final) if final else weighted_sum(counted.values, config) if is_rewarded else None
     into = int(fields[b"into"]) if fate == TRAINED and b"into" in fields else None
     return ChoiceState(fate, reward, told.values, into, told.correction)

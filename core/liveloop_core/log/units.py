@@ -5,19 +5,31 @@ members' headers. The hashes of its inferences, episodes and group each point to
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import encode
 from liveloop_core.log.finality import window_ms
-from liveloop_core.log.ledger import HOLD, ORPHAN, UNIT, enter_fate, lifetime_ms
+from liveloop_core.log.ledger import ORPHAN, UNIT, enter_fate, lifetime_ms
+from liveloop_core.log.records import readable_records
+from liveloop_core.log.revisions import CLOSED, GRACE_MS, hold_records
 from liveloop_core.log.writer import CORRECTION_HOLD, target_key
-from liveloop_core.redis.connection import entry_time_ms
+from liveloop_core.redis.connection import entry_position, entry_time_ms
 from liveloop_core.redis.lease import Lease
-from liveloop_core.redis.streams import salvage
+from liveloop_core.redis.streams import entries_at, salvage
 from liveloop_core.redis.transaction import Change, read_each
 from liveloop_proto.v1.ledger_pb2 import Header, Reward
+from liveloop_proto.v1.record_pb2 import Record
 
-_HOLD_MS = 60_000  # the span of greedy records that share a hold, and how long it outlasts their window
+
+class LateWord(NamedTuple):
+    """An inference or episode whose feedback came once it had closed, or a greedy answer's correction."""
+
+    key: str
+    inference_id: str  # empty for an episode, as is the next
+    entry: str
+    unit: str  # empty if it was never in one
+    is_closed: bool
 
 
 class OpenUnits:
@@ -55,23 +67,54 @@ class OpenUnits:
         flags = read_each(self._client, self._keys, "HEXISTS", hashes, "corrected")
         return [name for name, is_corrected in zip(inference_ids, flags, strict=True) if is_corrected]
 
-    def header_to_reopen(self, inference_id: str) -> Header | None:
-        """For a greedy answer that has been corrected and is in no open unit."""
-        key = self._keys.inference(inference_id)
-        choices, corrected, entry = self._client.hmget(key, "correctable", "corrected", "entry")
-        if not choices or not corrected or self.unit_of_inference(inference_id):
-            return None
-        fates = self._client.hmget(key, [f"fate:{index}" for index in range(int(choices))])
-        return Header(entry=(entry or b"").decode(), drop_reasons=[(fate or b"").decode() for fate in fates])
+    def late_words(self, rewards: Sequence[tuple[str, Reward]]) -> list[LateWord]:
+        """The targets of these rewards that wait in no open unit, and have been told something new."""
+        targets = {target_key(self._keys, reward): reward.inference_id for _, reward in rewards}
+        names = ("closed", "revised", "correctable", "corrected", "unit", "entry")
+        found = read_each(self._client, self._keys, "HMGET", list(targets), *names)
+        words = []
+        for key, (closed, revised, correctable, corrected, unit, entry) in zip(targets, found, strict=True):
+            if not revised and not (correctable and corrected):
+                continue
+            pointer = (unit or b"").decode()
+            if pointer.startswith(CLOSED) or not self._unit_at(key):
+                words.append(LateWord(key, targets[key], (entry or b"").decode(), pointer, bool(closed)))
+        return words
+
+    def reopen(self, word: LateWord) -> bool:
+        """The closed unit that was kept for it. False if that is gone, or its records are."""
+        unit = self._unit_at(word.key)
+        if not unit:
+            return False
+        oldest = min((header.entry for header in self._members[unit]), key=entry_position)
+        if not entries_at(self._client, self._keys.records, [oldest]):
+            return False
+        self._change.add("PERSIST", self._keys.unit(unit))
+        self._make_due(unit, entry_time_ms(oldest))
+        return True
+
+    def record_of(self, word: LateWord) -> Record | None:
+        entries = entries_at(self._client, self._keys.records, [word.entry] if word.entry else [])
+        records = (record for _, fields in entries for record in readable_records(fields.get(b"batch")))
+        return next((record for record in records if record.id == word.inference_id), None)
+
+    def count_too_late(self, word: LateWord) -> None:
+        """It lay in a spool for longer than its record was kept."""
+        self._change.add("HINCRBY", self._keys.counts, "rewards:accepted", -1)
+        self._change.add("HINCRBY", self._keys.counts, "rewards:too_late", 1)
+        self._change.add("HDEL", word.key, "revised", "revisable", "corrected")
+        self._change.add("PEXPIRE", word.key, lifetime_ms(self._config))
+
+    def end_revisions(self, episode_id: str) -> None:
+        """Its id is in use again, so a further reward may be meant for the later turns."""
+        self._change.add("HDEL", self._keys.episode(episode_id), "revisable")
 
     def add(self, unit: str, inference_id: str, header: Header) -> None:
         """The unit is due for a look at once, and keeps the record in the log while it is open."""
-        logged_ms = entry_time_ms(header.entry)
         self._members.setdefault(unit, []).append(header)
         self._point(self._keys.inference(inference_id), unit)
         self._change.add("HSET", self._keys.unit(unit), inference_id, encode(header))
-        self._change.add("ZADD", self._keys.due, "LT", logged_ms, UNIT + unit)
-        self._change.add("ZADD", self._keys.holds, "LT", logged_ms, unit)
+        self._make_due(unit, entry_time_ms(header.entry))
 
     def link_episode(self, episode_id: str, unit: str) -> None:
         self._point(self._keys.episode(episode_id), unit)
@@ -91,16 +134,13 @@ class OpenUnits:
     def keep_correctable(self, inference_id: str, header: Header) -> None:
         """Let servers take a correction of a greedy answer throughout its window."""
         self._change.add("HSET", self._keys.inference(inference_id), "correctable", len(header.drop_reasons))
-        needed_ms = window_ms(self._config.rewards) + 2 * _HOLD_MS
-        if self._config.capture.retention * 1000 < needed_ms:  # or its record would be trimmed too soon
-            logged_ms = entry_time_ms(header.entry)
-            start = logged_ms - logged_ms % _HOLD_MS
-            self._change.add("ZADD", self._keys.holds, start, f"{HOLD}{start}")
-            self._change.add("ZADD", self._keys.due, start + needed_ms, f"{HOLD}{start}")
+        logged_ms = entry_time_ms(header.entry)
+        until_ms = logged_ms + window_ms(self._config.rewards) + GRACE_MS
+        hold_records(self._change, self._keys, self._config, logged_ms, until_ms)
 
-    def release_correction(self, entry: str) -> None:
-        """The server that took this correction held its record in the log, until the join had seen it."""
-        self._change.add("ZREM", self._keys.holds, CORRECTION_HOLD + entry)
+    def release_holds(self, entries: list[str]) -> None:
+        """Servers hold the records that these rewards correct or revise, until the join has seen them."""
+        self._change.add_many("ZREM", self._keys.holds, [CORRECTION_HOLD + entry for entry in entries])
 
     def wake(self, rewards: Sequence[tuple[str, Reward]]) -> None:
         """Make each reward's unit due. One whose record has not come is looked at again after a window."""
@@ -117,6 +157,10 @@ class OpenUnits:
 
     def count_repeated_seed(self, choices: int) -> None:
         self._change.add("HINCRBY", self._keys.counts, "repeated_seed", choices)
+
+    def _make_due(self, unit: str, logged_ms: int) -> None:
+        self._change.add("ZADD", self._keys.due, "LT", logged_ms, UNIT + unit)
+        self._change.add("ZADD", self._keys.holds, "LT", logged_ms, unit)
 
     def _unit_at(self, key: str) -> str | None:
         unit = self._pointers.get(key) or (self._client.hget(key, "unit") or b"").decode()

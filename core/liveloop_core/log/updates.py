@@ -5,6 +5,7 @@ from typing import Any
 
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.events import add_event, read_events
+from liveloop_core.log.ready import Span
 from liveloop_core.privacy.tombstones import deleted_until
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
@@ -24,6 +25,11 @@ class UpdateLog:
     def checkpoint(self) -> UpdateCheckpoint:
         """Blank unless an update was interrupted, or is under way."""
         return decode(UpdateCheckpoint, self._client.hget(self._keys.checkpoint, "state") or b"")
+
+    def begun(self) -> Span | None:
+        """The batch of that update."""
+        checkpoint = self.checkpoint()
+        return Span(checkpoint.first_entry, checkpoint.last_entry) if checkpoint.last_entry else None
 
     def save_checkpoint(self, checkpoint: UpdateCheckpoint) -> None:
         self._lease.apply(Change(commands=[("HSET", self._keys.checkpoint, "state", encode(checkpoint))]))

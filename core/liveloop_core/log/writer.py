@@ -14,7 +14,8 @@ from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
 
 MAX_FIELDS = 4096  # in one inference's or episode's hash, which bounds the reward names it can be sent
-CORRECTION_HOLD = "correction:"  # with its entry, keeps a record until the join has read a correction of it
+# With the entry of a correction or a revision, it keeps their records until the join has read that.
+CORRECTION_HOLD = "correction:"
 WAIT_MS = 1000  # for replicas
 
 # KEYS: records, counts, inference. ARGV: batch, choices.
@@ -28,7 +29,9 @@ return redis.call('HINCRBY', KEYS[2], 'logged', ARGV[2])
 # Slots are written here, not by the trainer, so that the answer to the client is the truth.
 # A value that its slot holds already is a repeat, unless a discard or a slot for the same choice and name
 # has overruled it since. A repeat only moves the slot's time, so that a delayed older write still loses.
-# A greedy answer is `correctable` even once closed, and `corrected` until the join has dealt with that.
+# A closed target is `revisable` by what was received up to a time, however long that lay in a spool. The
+# field's second number is when its unit's oldest record was logged. A greedy answer is `correctable`, even
+# if it is closed and not revisable. Each is `revised` or `corrected` until the join has dealt with that.
 _APPEND_REWARD = f"""#!lua
 local now, stored = tonumber(ARGV[2]), nil
 local function parts(field)
@@ -64,10 +67,12 @@ if not changed then
 end
 local index, name = parts(ARGV[4])
 local corrects, discards = name == true, name == '' and #ARGV == 5
-local entry, unit, closed, correctable, corrected =
-  unpack(redis.call('HMGET', KEYS[3], 'entry', 'unit', 'closed', 'correctable', 'corrected'))
+local entry, unit, closed, revisable, correctable, corrected =
+  unpack(redis.call('HMGET', KEYS[3], 'entry', 'unit', 'closed', 'revisable', 'correctable', 'corrected'))
+local deadline, oldest = string.match(revisable or '', '(%d+) (%d+)')
+local revises = deadline and now <= tonumber(deadline) * 1000
 local refusal = ARGV[3] == '1' and 'past_window'
-  or closed and not (correctable and (corrects or discards and corrected)) and 'closed'
+  or closed and not (revises or correctable and (corrects or discards and corrected)) and 'closed'
   or redis.call('HLEN', KEYS[3]) >= {MAX_FIELDS} and 'full'
 if refusal then
   redis.call('HINCRBY', KEYS[2], 'rewards:too_late', 1)
@@ -76,13 +81,19 @@ end
 local stamp = redis.call('XADD', KEYS[1], '*', 'reward', ARGV[1])
 redis.call('HSET', KEYS[3], 'rewarded', stamp, unpack(writes))
 redis.call('HINCRBY', KEYS[2], 'rewards:accepted', 1)
+local fate = redis.call('HGET', KEYS[3], 'fate:' .. (index == '*' and 0 or index))
+if revises then
+  redis.call('HSET', KEYS[3], 'revised', 1)
+  redis.call('PERSIST', KEYS[3])
+  redis.call('ZADD', KEYS[4], oldest, '{CORRECTION_HOLD}' .. stamp)
+  return corrects and fate == 'undelivered' and 'untrainable' or 'accepted'
+end
 if not corrects then
   return not unit and redis.call('HEXISTS', KEYS[3], 'fate:0') == 1 and 'untrainable' or 'accepted'
 end
 redis.call('HSET', KEYS[3], 'corrected', 1)
 if correctable then redis.call('PERSIST', KEYS[3]) end
 if entry then redis.call('ZADD', KEYS[4], string.match(entry, '%d+'), '{CORRECTION_HOLD}' .. stamp) end
-local fate = redis.call('HGET', KEYS[3], 'fate:' .. (index == '*' and 0 or index))
 return fate and not (fate == 'greedy' and (unit or correctable)) and 'untrainable' or 'accepted'
 """
 

@@ -19,7 +19,7 @@ class Keys:
         self.outcomes = prefix + "outcomes"  # stream of StepOutcomes
         self.returns = prefix + "returns"  # EpisodeReturns
         self.counts = prefix + "counts"
-        self.marks = prefix + "marks"  # earlier copies of the counts, to tell recent traffic from old
+        self.marks = prefix + "marks"  # earlier copies of the counts, and the groups that are taken
         self.release = prefix + "release"  # Release; also the channel that announces a change
         self.versions = prefix + "versions"  # Manifest by number
         self.reports = prefix + "reports"  # the trainer's last update and audit, as JSON

@@ -6,14 +6,14 @@ import torch
 
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.training.batch import LoggedValues, Recipe, TrainBatch, rows_of
-from liveloop_policies.training.samples import Sample
+from liveloop_policies.training.samples import Sample, any_revised
 from liveloop_policies.training.trajectories import StepRewards, Trajectories, has_spread
 from liveloop_proto.v1.record_pb2 import EpisodeEnd
 
 
 class ControlRecipe(Recipe):
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
-        if not _may_teach(samples):
+        if not _may_teach(samples) and not any_revised(samples):
             return TrainBatch()
         return TrainBatch(
             rewarded=rows_of(samples), trajectories=Segments(samples), logged_values=_logged_values(samples)

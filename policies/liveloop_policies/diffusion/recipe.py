@@ -8,7 +8,7 @@ from liveloop_core.config import UpdateConfig
 from liveloop_policies.diffusion.tensors import Evicted, TensorReader, tensors_in
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.batch import Recipe, TrainBatch, rows_of
-from liveloop_policies.training.samples import Sample
+from liveloop_policies.training.samples import Sample, any_revised
 from liveloop_policies.training.trajectories import Turns, has_spread
 from liveloop_proto.v1.record_pb2 import Output, Record
 
@@ -31,7 +31,7 @@ class DiffusionRecipe(Recipe):
                 steps.append(step)
                 positions.append(at)
         turns = Turns(steps)  # the steps of one picture share its cell, and so its advantage
-        if not has_spread(turns.rewards):
+        if not has_spread(turns.rewards) and not any_revised(steps):
             return TrainBatch(dropped=dropped)
         return TrainBatch(
             rewarded=[replace(row, position=at) for row, at in zip(rows_of(steps), positions, strict=True)],

@@ -8,7 +8,7 @@ import torch
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.batch import LoggedValues, Recipe, Row, TrainBatch, rows_of
-from liveloop_policies.training.samples import Sample
+from liveloop_policies.training.samples import Sample, any_revised
 from liveloop_policies.training.trajectories import Turns, has_spread
 from liveloop_proto.v1.record_pb2 import Alternatives, Record
 
@@ -24,7 +24,7 @@ class LanguageRecipe(Recipe):
                 replaced.append(sample.correction[1])
 
         turns = Turns([sample for sample in samples if sample.reward is not None]) if rewarded else None
-        if not edits and not (turns and has_spread(turns.rewards)):
+        if not edits and not (turns and has_spread(turns.rewards)) and not any_revised(samples):
             return TrainBatch()
         return TrainBatch(
             rewarded=rewarded,

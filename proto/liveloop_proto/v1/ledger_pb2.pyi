@@ -52,18 +52,20 @@ class Header(_message.Message):
     def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., context: _Optional[_Union[_record_pb2.Context, _Mapping]] = ..., drop_reasons: _Optional[_Iterable[str]] = ..., created_ms: _Optional[int] = ...) -> None: ...
 
 class ReadyGroup(_message.Message):
-    __slots__ = ("format", "unit", "choices", "segment", "records")
+    __slots__ = ("format", "unit", "choices", "segment", "records", "revision")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     format: int
     unit: str
     choices: _containers.RepeatedCompositeFieldContainer[ReadyChoice]
     segment: ReadySegment
     records: _containers.RepeatedCompositeFieldContainer[_record_pb2.Record]
-    def __init__(self, format: _Optional[int] = ..., unit: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[ReadyChoice, _Mapping]]] = ..., segment: _Optional[_Union[ReadySegment, _Mapping]] = ..., records: _Optional[_Iterable[_Union[_record_pb2.Record, _Mapping]]] = ...) -> None: ...
+    revision: int
+    def __init__(self, format: _Optional[int] = ..., unit: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[ReadyChoice, _Mapping]]] = ..., segment: _Optional[_Union[ReadySegment, _Mapping]] = ..., records: _Optional[_Iterable[_Union[_record_pb2.Record, _Mapping]]] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class ReadySegment(_message.Message):
     __slots__ = ("episode_id", "task", "steps", "columns", "rows", "first_ms")
@@ -82,7 +84,7 @@ class ReadySegment(_message.Message):
     def __init__(self, episode_id: _Optional[str] = ..., task: _Optional[str] = ..., steps: _Optional[int] = ..., columns: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., first_ms: _Optional[int] = ...) -> None: ...
 
 class ReadyChoice(_message.Message):
-    __slots__ = ("inference_id", "index", "entry", "episode", "reward", "step_reward", "turn", "unfinished", "correction")
+    __slots__ = ("inference_id", "index", "entry", "episode", "reward", "step_reward", "turn", "unfinished", "correction", "learned_reward")
     INFERENCE_ID_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     ENTRY_FIELD_NUMBER: _ClassVar[int]
@@ -92,6 +94,7 @@ class ReadyChoice(_message.Message):
     TURN_FIELD_NUMBER: _ClassVar[int]
     UNFINISHED_FIELD_NUMBER: _ClassVar[int]
     CORRECTION_FIELD_NUMBER: _ClassVar[int]
+    LEARNED_REWARD_FIELD_NUMBER: _ClassVar[int]
     inference_id: str
     index: int
     entry: str
@@ -101,23 +104,26 @@ class ReadyChoice(_message.Message):
     turn: int
     unfinished: bool
     correction: str
-    def __init__(self, inference_id: _Optional[str] = ..., index: _Optional[int] = ..., entry: _Optional[str] = ..., episode: _Optional[int] = ..., reward: _Optional[float] = ..., step_reward: _Optional[float] = ..., turn: _Optional[int] = ..., unfinished: bool = ..., correction: _Optional[str] = ...) -> None: ...
+    learned_reward: float
+    def __init__(self, inference_id: _Optional[str] = ..., index: _Optional[int] = ..., entry: _Optional[str] = ..., episode: _Optional[int] = ..., reward: _Optional[float] = ..., step_reward: _Optional[float] = ..., turn: _Optional[int] = ..., unfinished: bool = ..., correction: _Optional[str] = ..., learned_reward: _Optional[float] = ...) -> None: ...
 
 class UpdateCheckpoint(_message.Message):
-    __slots__ = ("format", "fingerprint", "last_entry", "tensors", "progress", "shards")
+    __slots__ = ("format", "fingerprint", "last_entry", "tensors", "progress", "shards", "first_entry")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     LAST_ENTRY_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ENTRY_FIELD_NUMBER: _ClassVar[int]
     format: int
     fingerprint: str
     last_entry: str
     tensors: _tensor_pb2.Blob
     progress: str
     shards: _containers.RepeatedCompositeFieldContainer[_tensor_pb2.Blob]
-    def __init__(self, format: _Optional[int] = ..., fingerprint: _Optional[str] = ..., last_entry: _Optional[str] = ..., tensors: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., progress: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[_tensor_pb2.Blob, _Mapping]]] = ...) -> None: ...
+    first_entry: str
+    def __init__(self, format: _Optional[int] = ..., fingerprint: _Optional[str] = ..., last_entry: _Optional[str] = ..., tensors: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., progress: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[_tensor_pb2.Blob, _Mapping]]] = ..., first_entry: _Optional[str] = ...) -> None: ...
 
 class OpenEpisode(_message.Message):
     __slots__ = ("format", "task", "columns", "first_step", "step", "last_attempt", "last_ms", "since_ms", "is_over", "return_so_far", "was_sampled", "loose_rows", "loose_ms", "tries", "segment_length", "segment_version", "segment_rows", "segment_ms")

@@ -1,7 +1,8 @@
 """From the queue of closed groups to batches of samples.
 
 1. `batches.py`: when a batch is due, which groups it takes, and how its fates are entered.
-2. `backlog.py`: which groups are skipped when traffic outruns the trainer.
+2. `order.py`: whether those are the oldest or the newest.
+3. `backlog.py`: which groups are skipped when traffic outruns the trainer.
 
 The queue itself is `liveloop_core.log.ready`. Batches of streamed steps are made in `steps`.
 """

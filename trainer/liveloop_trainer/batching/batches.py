@@ -3,13 +3,17 @@
 import logging
 import threading
 from collections import Counter
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
+from statistics import fmean, pstdev
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.dead_letters import add_dead_letter
 from liveloop_core.log.ledger import TRAINED, Ledger, lifetime_ms
 from liveloop_core.log.outcomes import INVALID
-from liveloop_core.log.ready import ChoiceFate, ReadyQueue
+from liveloop_core.log.ready import ChoiceFate, ReadyQueue, Span
+from liveloop_core.log.revisions import Peers
+from liveloop_core.log.updates import UpdateLog
 from liveloop_core.privacy.fence import WITHDRAWALS, Guards, wait_at_fence
 from liveloop_core.privacy.lineage import Source
 from liveloop_core.privacy.subjects import EPISODE, USER, Subject
@@ -17,18 +21,24 @@ from liveloop_core.redis.connection import entry_time_ms, server_time_ms
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer, Scorer
-from liveloop_policies.training.samples import Sample
+from liveloop_policies.training.samples import Revised, Sample
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
+from liveloop_trainer.algorithms.baselines import MAX_ADVANTAGE
 from liveloop_trainer.batching.backlog import GroupBacklog
+from liveloop_trainer.batching.order import Order
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of, find_culprits
 
 logger = logging.getLogger(__name__)
 
+Groups = dict[str, ReadyGroup]  # by stream entry, oldest first
+
+_ENTRIES_PER_READ = 64  # a segment can be large
+
 
 @dataclass
 class Batch:
-    groups: dict[str, ReadyGroup]  # by stream entry
+    groups: Groups
     samples: list[Sample] = field(default_factory=list)
     invalid: list[ReadyChoice] = field(default_factory=list)
     faults: dict[str, str] = field(default_factory=dict)  # why each invalid one is so, by id
@@ -74,27 +84,33 @@ class Batches:
         self._ledger = Ledger(lease.client, instance)
         self._queue = ReadyQueue(lease, config)
         self._backlog = GroupBacklog(self._queue, config.train.batch_size)
+        self._order = Order(config.train.batch_size)
         self._lock = threading.Lock()  # the join's thread must not skip a group while a batch takes it
-        self._taken = ""  # the last entry of the batch in hand
+        # The batch in hand. The join's thread may call `bound` first, and must spare an interrupted one.
+        self._taken: Container[str] = UpdateLog(lease).begun() or ()
         self._culprits: dict[tuple[str, int], str] = {}  # its samples that cannot be scored, and why
 
-    def next(self, begun: str = "") -> Batch | None:
-        """The oldest ready groups, whole. They stay in the queue until `consume` is committed.
+    def next(self, begun: Span | None = None) -> Batch | None:
+        """Whole groups, from the end that `Order` says. They stay in the queue until `consume` is committed.
 
-        `begun` is the last entry of a batch whose update was interrupted, which is then formed again.
+        `begun` is a batch whose update was interrupted, which is then formed again.
         """
         guards = wait_at_fence(self._lease.client, self._lease.keys, WITHDRAWALS)
         with self._lock:
-            self._taken = begun
             groups = self._choose(begun)
-            if not groups:
-                return None
-            self._taken = next(reversed(groups))
-        return self._fill(groups, guards)
+            while not self._take(groups):  # the join has just replaced one
+                groups = self._choose(begun)
+        return self._fill(groups, guards) if groups else None
+
+    def rest(self) -> None:
+        """The trainer is idle, or paused."""
+        with self._lock:
+            self._order.rest()
 
     def bound(self) -> None:
         """Called on the join's thread when the queue has grown."""
         with self._lock:
+            self._backlog.skip_before(self._order.outrun_before, self._taken)
             self._backlog.thin(self._taken)
 
     def screen(self, batch: Batch) -> bool:
@@ -110,31 +126,77 @@ class Batches:
         change.expect_all(batch.guards)
         for name, reason in batch.faults.items():
             add_dead_letter(change, self._lease.keys, "record", name, reason)
+        self._note_peers(change, batch, fates)
         batch.dequeue(change, self._queue, fates, version)
 
-    def _choose(self, begun: str) -> dict[str, ReadyGroup]:
+    def _note_peers(self, change: Change, batch: Batch, fates: list[str]) -> None:
+        queued = {choice.inference_id for group in batch.groups.values() for choice in group.choices}
+        trained = [sample for sample, fate in zip(batch.samples, fates, strict=True) if fate == TRAINED]
+        answers = [sample for sample in trained if sample.answer.record.id in queued]  # and no segments
+        rewards = [sample.reward for sample in answers if sample.reward is not None]
+        if not rewards:
+            return
+        peers = Peers(fmean(rewards), pstdev(rewards), len(rewards))
+        firsts = [sample for sample in answers if sample.reward is not None and not sample.revised]
+        for inference_id in {sample.answer.record.id for sample in firsts}:
+            peers.write(change, self._lease.keys, inference_id)
+
+    def _take(self, groups: Groups) -> bool:
+        """In place of any earlier batch. Says whether they are all still in the queue."""
+        self._taken = set(groups)
+        self._queue.put_back(set(self._queue.taken()).difference(groups))
+        return self._queue.take([entry for entry, group in groups.items() if group.choices])
+
+    def _choose(self, begun: Span | None) -> Groups:
         """Empty unless they fill a batch, or the oldest has waited long enough."""
-        batch_size = self._config.train.batch_size
-        groups: dict[str, ReadyGroup] = {}
+        per_read = min(self._config.train.batch_size, _ENTRIES_PER_READ)
+        interrupted = self._gather(self._queue.groups(per_read, begun))[0] if begun else {}
+        if interrupted:
+            return interrupted
+        is_newest = self._order.takes_newest(self._waiting())
+        if is_newest:
+            groups, is_full = self._gather(self._queue.newest_groups(per_read))
+            groups = dict(reversed(groups.items()))
+            # A workflow chooses for all its stages alike, and hands over no more than a few batches.
+            is_newest = not any(group.records for group in groups.values())
+        if not is_newest:
+            groups, is_full = self._gather(self._queue.groups(per_read))
+        if not groups or not (is_full or self._has_waited(next(iter(groups)), self._is_alone(groups))):
+            return {}
+        size = sum(len(group.choices) or 1 for group in groups.values())
+        self._order.note_batch(next(iter(groups)), size, is_newest)
+        return groups
+
+    def _waiting(self) -> int:
+        """The answers that may be passed over for newer ones."""
+        return self._queue.inference_count()
+
+    def _gather(self, queued: Iterator[tuple[str, ReadyGroup]]) -> tuple[Groups, bool]:
+        """The first of them, and whether those fill a batch."""
+        groups: Groups = {}
         answers = 0
         episodes = 0
-        is_corrected = False
-        for entry, group in self._queue.groups(batch_size):
+        for entry, group in queued:
             groups[entry] = group
             answers += len(group.choices)
             episodes += len({choice.episode for choice in group.choices})
-            is_corrected |= any(choice.HasField("correction") for choice in group.choices)
-            if (answers >= batch_size and episodes > 1) or entry == begun:
-                return groups
-        is_alone = episodes < 2 and not is_corrected
-        return groups if groups and self._has_waited(next(iter(groups)), is_alone) else {}
+            if answers >= self._config.train.batch_size and episodes > 1:
+                return groups, True
+        return groups, False
+
+    def _is_alone(self, groups: Groups) -> bool:
+        """Whether they are one episode that teaches only by comparison with others."""
+        choices = [(entry, choice) for entry, group in groups.items() for choice in group.choices]
+        if any(choice.HasField("correction") or choice.HasField("learned_reward") for _, choice in choices):
+            return False
+        return len({(entry, choice.episode) for entry, choice in choices}) < 2
 
     def _has_waited(self, entry: str, is_alone: bool) -> bool:
         # One episode has nothing to be compared with, but while it waits no later record can be trimmed.
         patience_ms = max(self._config.train.max_wait * 1000, lifetime_ms(self._config) if is_alone else 0)
         return server_time_ms(self._lease.client, self._lease.keys) - entry_time_ms(entry) >= patience_ms
 
-    def _fill(self, groups: dict[str, ReadyGroup], guards: Guards) -> Batch:
+    def _fill(self, groups: Groups, guards: Guards) -> Batch:
         batch = Batch(groups, guards=guards)
         # A group that a workflow has handed over brings its records along.
         logged = [choice.entry for group in groups.values() if not group.records for choice in group.choices]
@@ -159,6 +221,9 @@ class Batches:
         if fault:
             return fault
         reward = choice.reward if choice.HasField("reward") else None
+        revised = None
+        if choice.HasField("learned_reward"):
+            reward, revised = self._revise(choice, reward)
         try:
             pair = (
                 self._scorer.corrected(answer, choice.correction) if choice.HasField("correction") else None
@@ -174,7 +239,17 @@ class Batches:
         is_unchanged = pair and pair[0].output == pair[1].output
         if is_unchanged and self._config.train.correction_loss == "preference":
             pair = None  # its gradient is rounding error, which Adam would scale up to a step
-        return Sample(answer, reward, group, choice.episode, choice.turn, choice.unfinished, pair)
+        return Sample(answer, reward, group, choice.episode, choice.turn, choice.unfinished, pair, revised)
+
+    def _revise(self, choice: ReadyChoice, reward: float | None) -> tuple[float | None, Revised | None]:
+        """A reward that is taken back becomes the mean that it was compared with, which teaches nothing."""
+        peers = Peers.read(self._lease.client, self._lease.keys, choice.inference_id)
+        if reward is None:
+            reward = peers.mean if peers else choice.learned_reward
+        if not peers or not peers.deviation:  # so its first reward taught nothing
+            return reward, None
+        advantage = (reward - choice.learned_reward) / peers.deviation
+        return reward, Revised(max(-MAX_ADVANTAGE, min(advantage, MAX_ADVANTAGE)), peers.size)
 
     def _fault(self, answer: Answer) -> str | None:
         return self._culprits.get((answer.record.id, answer.index)) or fault_of(self._scorer, answer)

@@ -1,14 +1,20 @@
 """Units whose time has come: closed, with their choices dropped or queued for a batch, or put off."""
 
 from liveloop_core.config import PolicyConfig, RewardsConfig
-from liveloop_core.log.due import DueUnits, JoinedEpisode
-from liveloop_core.log.finality import final_at
+from liveloop_core.log.due import DueUnits, JoinedEpisode, times_queued_again
+from liveloop_core.log.finality import final_at, window_end
+from liveloop_core.log.revisions import CLOSED, Revision
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_trainer.join.groups import sealed_at
 from liveloop_trainer.join.returns import settle
+from liveloop_trainer.join.revising import revise
 
 UNITS_PER_LOOK = 256
+# A unit is queued again at once so many times. Then its last word waits for the window's end, so that
+# flipping a thumb buys no more updates.
+PROMPT_REVISIONS = 2
+_RETRY_MS = 500  # while its earlier word is being trained on
 
 
 class Closing:
@@ -23,10 +29,30 @@ class Closing:
         return [*due.repairs, *decided, *due.expiries]
 
     def _decide(self, unit: str, episodes: list[JoinedEpisode], now_ms: int) -> Change:
+        if unit.startswith(CLOSED):
+            return self._decide_again(unit, episodes, now_ms)
         final_ms = _closes_at(episodes, self._rewards)
         if final_ms > now_ms:
             return self._units.put_off(unit, final_ms)
         return self._units.close(unit, episodes, settle(episodes, self._rewards), now_ms)
+
+    def _decide_again(self, unit: str, episodes: list[JoinedEpisode], now_ms: int) -> Change:
+        config = self._rewards
+        revision = revise(episodes, settle(episodes, config)) if _is_whole(episodes) else Revision()
+        if revision.moves:
+            final_ms = max(final_at(episode.turns, episode.slots, config) for episode in episodes)
+            if not revision.queued_ids and times_queued_again(episodes) >= PROMPT_REVISIONS:
+                final_ms = max(window_end(episode.turns, config) for episode in episodes)
+            if final_ms > now_ms:
+                return self._units.put_off(unit, final_ms)
+        change = self._units.revise(unit, episodes, revision, now_ms)
+        return change or self._units.put_off(unit, now_ms + _RETRY_MS)
+
+
+def _is_whole(episodes: list[JoinedEpisode]) -> bool:
+    """The rewards of a hash that has expired would seem to be taken back."""
+    has_episodes = all(episode.snapshot for episode in episodes if episode.id)
+    return has_episodes and all(b"entry" in turn.snapshot for episode in episodes for turn in episode.turns)
 
 
 def _closes_at(episodes: list[JoinedEpisode], config: RewardsConfig) -> int:

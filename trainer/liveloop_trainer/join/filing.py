@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from liveloop_core.config import RewardsConfig
 from liveloop_core.log.ledger import GREEDY
-from liveloop_core.log.units import OpenUnits
+from liveloop_core.log.revisions import CLOSED
+from liveloop_core.log.units import LateWord, OpenUnits
 from liveloop_core.redis.connection import entry_time_ms
 from liveloop_proto.v1.ledger_pb2 import Header, Reward
 from liveloop_proto.v1.record_pb2 import Output, Record
@@ -20,10 +21,8 @@ class Filing:
         self._unfiled: dict[str, Header] = {}  # greedy answers that need no unit unless they are corrected
 
     def add_record(self, entry: str, record: Record) -> None:
-        reasons = [_drop_reason(output) for output in record.outputs]
-        header = Header(
-            entry=entry, created_ms=record.created_ms, context=record.context, drop_reasons=reasons
-        )
+        header = _header_of(entry, record)
+        reasons = header.drop_reasons
         for index, reason in enumerate(reasons):
             if reason:
                 self._units.drop_choice(record.id, index, reason)
@@ -44,18 +43,23 @@ class Filing:
         # These may have had their correction before their record came.
         for inference_id in self._units.corrected_among(list(self._unfiled)):
             self._units.add(inference_id, inference_id, self._unfiled[inference_id])
-        for entry, reward in rewards:
-            if any(slot.HasField("correction") for slot in reward.slots):
-                self._reopen_if_greedy(entry, reward.inference_id)
-                self._units.release_correction(entry)
+        for word in self._units.late_words(rewards):
+            if not self._reopen(word):
+                self._units.count_too_late(word)
+        self._units.release_holds([entry for entry, _ in rewards])
         self._units.wake(rewards)
 
-    def _reopen_if_greedy(self, entry: str, inference_id: str) -> None:
-        """A corrected greedy answer that is in no open unit gets one to itself."""
-        header = self._units.header_to_reopen(inference_id)
-        if header is not None:
-            # The bare id may name a closed group or episode, which others still point to.
-            self._units.add(f"{inference_id}:{entry}", inference_id, header)
+    def _reopen(self, word: LateWord) -> bool:
+        """A closed group or episode is kept. A lone answer's unit is made again from its record."""
+        if word.unit.startswith(CLOSED):
+            return self._units.reopen(word)
+        record = self._units.record_of(word)
+        if record is None:
+            return False
+        header = _header_of(word.entry, record)
+        header.ClearField("context")
+        self._units.add(CLOSED + record.id if word.is_closed else record.id, record.id, header)
+        return True
 
     def _choose_unit(self, inference_id: str, header: Header) -> str:
         """That of the record's episode, else of its group, else a new one named after the record.
@@ -70,6 +74,7 @@ class Filing:
             # A turn that was slow to be logged still earns the episode's reward. A later one stands alone.
             context.ClearField("group_id")
             if header.created_ms > closed_ms:
+                self._units.end_revisions(context.episode_id)
                 context.ClearField("episode_id")
             return inference_id
         unit = self._units.unit_of_episode(context.episode_id)
@@ -90,6 +95,11 @@ class Filing:
             return unit
         self._units.link_group(group_id, inference_id)
         return inference_id
+
+
+def _header_of(entry: str, record: Record) -> Header:
+    reasons = [_drop_reason(output) for output in record.outputs]
+    return Header(entry=entry, created_ms=record.created_ms, context=record.context, drop_reasons=reasons)
 
 
 def _drop_reason(output: Output) -> str:

@@ -58,9 +58,17 @@ def compute_advantages(
     found = _with_users_limited(
         trajectories, batch.parties[batch.rewarded_rows], weights, values, log_ratios, config
     )
-    return Advantages(
-        found.advantages, found.targets, found.values, found.advantages.repeat_interleave(action_counts)
-    )
+    advantages = _with_revisions(found.advantages, trajectories, weights)
+    return Advantages(advantages, found.targets, found.values, advantages.repeat_interleave(action_counts))
+
+
+def _with_revisions(
+    advantages: torch.Tensor, trajectories: Trajectories, weights: torch.Tensor
+) -> torch.Tensor:
+    """An answer whose reward has changed brings its own, which also undoes what it was trained with."""
+    own = [sample.revised.advantage if sample.revised else torch.nan for sample in trajectories.samples]
+    revised = torch.tensor(own, dtype=torch.float64).repeat_interleave(trajectories.decisions)
+    return advantages.where(revised.isnan(), revised * (weights > 0))
 
 
 def _with_users_limited(

@@ -11,6 +11,7 @@ import torch
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Scores
 from liveloop_policies.training.batch import TrainBatch
+from liveloop_policies.training.samples import any_revised
 from liveloop_policies.training.trajectories import has_spread
 from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.losses import LossFunction, LossInput, preference, regularisers
@@ -47,6 +48,8 @@ class LossWeights:
     def without(self, stale: torch.Tensor, advantages: Advantages) -> Self:
         """If the advantages that are left are all alike, they are no signal either."""
         rest = replace(self, by_row=self.by_row.index_fill(0, stale, 0))
+        if self.batch.trajectories and any_revised(self.batch.trajectories.samples):
+            return rest
         if has_spread(advantages.per_action, rest.by_action[: len(advantages.per_action)]):
             return rest
         return replace(self, by_row=self.by_row.index_fill(0, self.batch.rewarded_rows, 0))

@@ -1,5 +1,6 @@
 """The learner, and one update from top to bottom: screen, advantages, loss, steps, audit, result."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -111,7 +112,7 @@ class Learner:
             trained = fresh.nonzero_rows
             new = old
             if len(trained):
-                rate = _learning_rate(batch, trained, config)
+                rate = _learning_rate(batch, samples, trained, config)
                 try:
                     if config.is_one_step:
                         may_spot_check = gradient is not None and not self._moved_far
@@ -218,10 +219,19 @@ def _needs_first_pass(batch: TrainBatch, rows: Rows, config: UpdateConfig) -> bo
     return is_mixed or ALGORITHMS[config.algorithm].has_critic or not config.is_one_step
 
 
-def _learning_rate(batch: TrainBatch, trained: torch.Tensor, config: UpdateConfig) -> float:
+def _learning_rate(
+    batch: TrainBatch, samples: Sequence[Sample], trained: torch.Tensor, config: UpdateConfig
+) -> float:
     # Adam's steps are as long for two answers as for a full batch, which is far less noisy.
     fullness = min(1.0, batch.size(trained) / (batch.full_size or config.batch_size))
-    return config.learning_rate * batch.rate_scale * fullness
+    # Of a step that n answers share, each gets about its advantage over the root of n, and a revision must
+    # undo that. Two full steps undo and reverse a whole batch.
+    revisions = [samples[position].revised for position in set(batch.positions(trained))]
+    missed_steps = max(1, config.minibatches / len(trained))  # few rows cannot fill every minibatch
+    undoing = [
+        own.advantage * math.sqrt(own.peers * missed_steps) / config.batch_size for own in revisions if own
+    ]
+    return config.learning_rate * batch.rate_scale * min(2.0, math.hypot(fullness, *undoing))
 
 
 def _rows_for_critic_alone(batch: TrainBatch, stale: torch.Tensor, advantages: Advantages) -> torch.Tensor:

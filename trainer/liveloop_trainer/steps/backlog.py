@@ -1,6 +1,7 @@
 """The segments that wait for the trainer, of which the oldest are dropped when it falls behind."""
 
 from collections import deque
+from collections.abc import Container
 
 from liveloop_core.log.ready import QueuedSegment, ReadyQueue
 from liveloop_core.privacy.fence import WITHDRAWALS, Guards, wait_at_fence
@@ -18,13 +19,18 @@ class SegmentBacklog:
         self._read_through = ""
         self._fence: Guards = []
 
-    def shed(self, after: str, limit: int, kept: int) -> None:
-        """If the segments after an entry hold more than `limit` steps, keep the newest that hold `kept`."""
+    def forget(self, taken: Container[str]) -> None:
+        """Once a batch is done with. One that came from the newest end may have left a gap in the queue."""
+        if any(segment.entry in taken for segment in self._segments):
+            self._segments.clear()
+            self._read_through = ""
+
+    def shed(self, taken: Container[str], limit: int, kept: int) -> None:
+        """If the segments that wait hold more than `limit` steps, keep the newest that hold `kept`."""
         if self._queue.inference_count() <= limit:
             return
         self._update_index()
-        taken = entry_position(after or "0-0")
-        waiting = [segment for segment in self._segments if entry_position(segment.entry) > taken]
+        waiting = [segment for segment in self._segments if segment.entry not in taken]
         left = sum(len(segment.attempts) for segment in waiting)
         if left <= limit:
             return
@@ -44,7 +50,6 @@ class SegmentBacklog:
             self._segments.clear()
             self._read_through = ""
             self._fence = fence
-        # What batches have consumed is always the queue's beginning.
         oldest = self._queue.oldest_entry()
         if oldest is None:
             self._segments.clear()

@@ -1,6 +1,7 @@
 """Batches that are measured in steps, and hold segments beside lone steps."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
@@ -8,9 +9,8 @@ from statistics import fmean
 from liveloop_core.config import PolicyConfig, Segmentation
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.outcomes import INVALID, Outcomes
-from liveloop_core.log.ready import ReadyQueue
+from liveloop_core.log.ready import ReadyQueue, Span
 from liveloop_core.log.step_rows import as_record, credited, segment_rows
-from liveloop_core.log.updates import UpdateLog
 from liveloop_core.privacy.fence import Guards
 from liveloop_core.privacy.lineage import Source
 from liveloop_core.redis.lease import Lease
@@ -18,10 +18,8 @@ from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup, ReadySegment
-from liveloop_trainer.batching.batches import Batch, Batches
+from liveloop_trainer.batching.batches import Batch, Batches, Groups
 from liveloop_trainer.steps.backlog import SegmentBacklog
-
-_ENTRIES_PER_READ = 64
 
 
 @dataclass(kw_only=True)
@@ -89,8 +87,6 @@ class StepBatches(Batches):
         self._segment_backlog = SegmentBacklog(lease, self._queue)
         self._prefers_fresh = not segmentation.whole_episodes
         self._size = max(config.train.batch_size, segmentation.length)  # a batch holds whole segments
-        # The join's thread may call `bound` first, and must spare the batch of an interrupted update.
-        self._taken = UpdateLog(lease).checkpoint().last_entry
 
     def bound(self) -> None:
         """Just over two batches are left, so that `next` still sees that it is behind."""
@@ -99,32 +95,40 @@ class StepBatches(Batches):
             with self._lock:
                 self._segment_backlog.shed(self._taken, limit=3 * self._size, kept=2 * self._size + 1)
 
-    def _choose(self, begun: str) -> dict[str, ReadyGroup]:
+    def _choose(self, begun: Span | None) -> Groups:
         """Of more than two batches of segments, only the newest batch is kept."""
+        self._segment_backlog.forget(self._taken)
         if self._prefers_fresh and not begun:
-            self._segment_backlog.shed("", limit=2 * self._size, kept=self._size)
-        waiting = self._queue.inference_count()
-        if not begun and not self._is_due(waiting):
+            self._segment_backlog.shed((), limit=2 * self._size, kept=self._size)
+        if not begun and not self._is_due():
             return {}
-        groups = {}
+        return super()._choose(begun)
+
+    def _waiting(self) -> int:
+        """A segment counts as one, so in effect they are lone steps."""
+        return self._queue.length() if self._prefers_fresh else 0
+
+    def _gather(self, queued: Iterator[tuple[str, ReadyGroup]]) -> tuple[Groups, bool]:
+        groups: Groups = {}
         steps = 0
-        for entry, group in self._queue.groups(_ENTRIES_PER_READ):
+        for entry, group in queued:
             groups[entry] = group
             steps += len(group.choices) + group.segment.steps
-            if steps >= self._config.train.batch_size or entry == begun:
-                break
-        return groups
+            if steps >= self._config.train.batch_size:
+                return groups, True
+        return groups, False
 
-    def _is_due(self, waiting: int) -> bool:
-        if waiting >= self._config.train.batch_size:
+    def _is_alone(self, groups: Groups) -> bool:
+        return not any(group.segment.steps for group in groups.values()) and super()._is_alone(groups)
+
+    def _is_due(self) -> bool:
+        """Without reading every segment of a batch that is not full yet."""
+        if self._queue.inference_count() >= self._config.train.batch_size:
             return True
-        oldest = next(self._queue.groups(1), None)
-        if oldest is None:
-            return False
-        entry, group = oldest
-        return self._has_waited(entry, is_alone=waiting == len(group.choices) == 1)
+        oldest = self._queue.oldest_entry()
+        return oldest is not None and self._has_waited(oldest, is_alone=False)
 
-    def _fill(self, groups: dict[str, ReadyGroup], guards: Guards) -> Batch:
+    def _fill(self, groups: Groups, guards: Guards) -> Batch:
         lone = super()._fill(groups, guards)
         batch = StepBatch(groups, lone.samples, lone.invalid, lone.faults, guards, policy=self._instance)
         for number, group in enumerate(groups.values()):

@@ -1,0 +1,37 @@
+"""A thumb that is changed after it was trained on, through the real trainer."""
+
+import pytest
+import torch
+
+from liveloop_core.log.writer import Log
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.weights import read_weights
+from tests.core.helpers import POLICY, reward
+from tests.policies.helpers import start_scorer
+
+BATCH = 16
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "flipped"), [("reinforce", 1), ("reinforce", BATCH // 2), ("ppo", 1)], ids=str
+)
+def test_up_and_then_down_leaves_an_answer_less_likely_than_it_was_before(loop, folder, algorithm, flipped):
+    train = {"algorithm": algorithm, "batch_size": BATCH, "max_wait": "0s", "learning_rate": 3e-4}
+    records = loop.send(loop.serving.records(BATCH))
+    liked = records[1::2][:flipped]
+    with loop.trainer(**train):
+        loop.settle()
+        assert Log(loop.client).append([(POLICY, reward(made, 0)) for made in liked])[0].value == "accepted"
+        loop.wait(lambda: loop.registry.release().latest == 2, "the second update")
+        books = loop.settle()
+    assert (books.counts["trained"], books.dropped, loop.report()["version"]) == (BATCH, {}, 2)
+
+    scorer = start_scorer(folder, train=loop.config(**train).policies[POLICY].train)
+
+    def logprobs(version):
+        scorer.load(read_weights(loop.store, loop.registry.manifest(version)))
+        with torch.no_grad():
+            return torch.stack([scorer.score([Answer(made)]).logprobs.sum() for made in liked])
+
+    before, after_up, after_down = map(logprobs, range(3))
+    assert (after_down < before).all() and (before < after_up).all()
