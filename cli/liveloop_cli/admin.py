@@ -128,7 +128,14 @@ def _describe_status(status: dict[str, Any]) -> str:
     heading = f"{_describe_release(status)}; the latest is {status['latest_version']}"
     stages = ", ".join(f"{name}@{stage['version']}" for name, stage in (status["stages"] or {}).items())
     lift = _describe_lift(status.get("holdback"))
-    return "\n  ".join(filter(None, [heading, stages, ", ".join(fates), lift, status["diagnosis"]]))
+    good = _describe_watch(status.get("watch"))
+    return "\n  ".join(filter(None, [heading, stages, ", ".join(fates), lift, good, status["diagnosis"]]))
+
+
+def _describe_watch(watch: dict[str, Any] | None) -> str:
+    if not watch or watch["good_version"] is None:
+        return ""
+    return f"the last good version is {watch['good_version']}"
 
 
 def _describe_lift(holdback: dict[str, Any] | None) -> str:

@@ -10,12 +10,13 @@ from liveloop_core.errors import InvalidRequest
 from liveloop_core.graders.grading import failed_count, graded_count, last_failures, ungraded_requests
 from liveloop_core.log.queries import EventKind
 from liveloop_core.versions.publishing import blobs_of
+from liveloop_core.versions.release import served
 from liveloop_core.versions.workflows import stage_versions
 from liveloop_proto.v1.version_pb2 import Manifest
 from liveloop_server.control.policy import ControlPolicy
 from liveloop_server.monitoring.diagnosis import Evidence, diagnose
 from liveloop_server.policy import Policy
-from liveloop_server.release.progress import describe_holdback, describe_trial
+from liveloop_server.release.progress import describe_holdback, describe_trial, describe_watch
 from liveloop_server.service import Service
 
 Json = dict[str, Any]
@@ -38,17 +39,19 @@ def status(service: Service, name: str) -> Json:
     serving = release.version if policy.versions.live is None else policy.versions.live
     manifest = policy.registry.manifest(serving)
     trial = describe_trial(policy, release)
+    watch = describe_watch(policy, release)
     return {
         "policy": policy.name,
         "version": serving,
         "components": _components(policy, manifest),
-        "released_version": release.version,
+        "released_version": served(release),
         "latest_version": release.latest,
         "pinned": release.pinned,
         "paused": release.paused,
         "mode": policy.config.release.mode,
         "trial": trial,
         "holdback": describe_holdback(policy),
+        "watch": watch,
         "replicas": list(map(asdict, evidence.replicas)),
         "trainer_running": evidence.trainer_is_running,
         "inferences": books.inferences,
@@ -78,7 +81,7 @@ def status(service: Service, name: str) -> Json:
             "count": books.counts["set_aside"],
             "latest": policy.queries.dead_letters(_DEAD_LETTERS_LISTED),
         },
-        "diagnosis": diagnose(replace(evidence, trial=trial)),
+        "diagnosis": diagnose(replace(evidence, trial=trial, watch=watch)),
     }
 
 

@@ -14,6 +14,7 @@ from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import RedisError
 from liveloop_core.versions.announcements import WaitForAnnouncement, release_announcements
 from liveloop_core.versions.registry import Registry, Transition
+from liveloop_core.versions.release import served
 from liveloop_core.versions.replicas import HEARTBEAT_SECONDS, Replica, Replicas
 from liveloop_policies.critic import CRITIC
 from liveloop_policies.interfaces import VersionHost
@@ -89,11 +90,12 @@ class Follower:
         with self._syncing:
             self._look_at_watched()
             release = self._registry.release()
-            self._end_stale_canary(release)
-            if release.version != self._versions.live and (retry or not self._is_resting(release.version)):
+            self._end_stale_arms(release)
+            version = served(release)
+            if version != self._versions.live and (retry or not self._is_resting(version)):
                 self._swap(release)
                 self._beat()
-            if release.version == self._versions.live:
+            if version == self._versions.live:
                 self._divide(release)
         self._versions.drop_unused()
 
@@ -109,49 +111,71 @@ class Follower:
                     self._versions.swap(before)
                 raise
             self._failure = (None, None)
-            self._end_stale_canary(release)
+            self._end_stale_arms(release)
             self._beat()
         logger.info("serving %s@%d", self._registry.instance, version)
         return release
 
     def _swap(self, release: Release) -> None:
+        version = served(release)
         try:
-            self._versions.swap(self._registry.manifest(release.version))
+            self._versions.swap(self._registry.manifest(version))
             self._failure = (None, None)
-            logger.info("serving %s@%d", self._registry.instance, release.version)
+            logger.info("serving %s@%d", self._registry.instance, version)
         except LiveloopError as error:
-            self._note_failure(release.version, error)
+            self._note_failure(version, error)
             # A replica that has just started has no old version to go on with, so it takes the one before.
             for earlier in (*reversed(release.history), 0):
                 if self._versions.live is None:
                     with suppress(BadVersion, NotFound):
                         self._versions.swap(self._registry.manifest(earlier))
 
-    def _end_stale_canary(self, release: Release) -> None:
+    def _end_stale_arms(self, release: Release) -> None:
         """At once, as a swap may take long."""
         split = self._versions.split
         if split.trial not in (0, release.trial.number):
-            self._versions.divide(Split(split.policy, split.holdback))
+            split = replace(split, trial=0, candidate=0, share=0.0)
+        if split.comparison not in (0, release.comparison.number):
+            split = replace(split, comparison=0, earlier=0, takes_turns=False)
+        if split != self._versions.split:
+            self._versions.divide(split)
 
     def _divide(self, release: Release) -> None:
-        """A replica takes part in a trial only with both its versions, so that the arms stay comparable."""
+        """A replica takes part in a test only with both its versions, so that the arms stay comparable."""
         trial = release.trial
-        wanted = Split(self._registry.instance, self._config.holdback.share)
-        if self._versions.split.holdback != wanted.holdback:
-            self._versions.divide(wanted)
+        comparison = release.comparison
+        versions = self._versions
+        if versions.split.holdback != self._config.holdback.share:
+            versions.divide(replace(versions.split, holdback=self._config.holdback.share))
+        has_all = True
+        if comparison.number:
+            wanted = replace(
+                versions.split,
+                comparison=comparison.number,
+                earlier=comparison.version,
+                takes_turns=self._sampler.holds_one_version,
+            )
+            has_all &= self._try_divide(wanted, comparison.version)
         if trial.share and self._config.mode == "canary":
-            wanted = replace(wanted, trial=trial.number, candidate=trial.candidate, share=trial.share)
-        if self._is_resting(wanted.candidate or None):
-            return
+            wanted = replace(versions.split, trial=trial.number, candidate=trial.candidate, share=trial.share)
+            has_all &= self._try_divide(wanted, trial.candidate)
+        if has_all:
+            self._failure = (None, None)
+
+    def _try_divide(self, wanted: Split, version: int) -> bool:
+        """Says whether the version that this adds is held."""
+        if self._is_resting(version):
+            return False
         try:
             if wanted != self._versions.split:
                 self._versions.divide(wanted)
-            self._failure = (None, None)
         except LiveloopError as error:
-            self._note_failure(trial.candidate, error)
+            self._note_failure(version, error)
+            return False
+        return True
 
-    def _is_resting(self, version: int | None) -> bool:
-        return version is not None and version == self._failure[0] and time.monotonic() < self._retry_at
+    def _is_resting(self, version: int) -> bool:
+        return version == self._failure[0] and time.monotonic() < self._retry_at
 
     def _note_failure(self, version: int, error: LiveloopError) -> None:
         if self._failure != (version, str(error)):

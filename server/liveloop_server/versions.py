@@ -31,6 +31,7 @@ class Use:
     arm: Arm
     split: Split  # whose versions are held too, for a request of many episodes
     unit: str | None  # None: it gets the live version
+    episode_id: str = ""
     rollout: Rollout[Any] | None = None
     admitted: Future[None] = field(default_factory=Future)
 
@@ -71,9 +72,7 @@ class Versions:
     @asynccontextmanager
     async def use(self, fixed: int | None = None, context: Context | None = None) -> AsyncIterator[Use]:
         """Keep a version from being dropped: a fixed one, else the context's arm's, else the live one."""
-        use = self._arrive(
-            fixed, unit_of(context.user, context.episode_id, self._sticky) if context is not None else None
-        )
+        use = self._arrive(fixed, context)
         try:
             if not use.admitted.done():
                 await asyncio.wrap_future(use.admitted)
@@ -156,11 +155,13 @@ class Versions:
         self._installed = weights if self._has_deltas else None
         dismiss_helpers()  # requests are computed on other threads
 
-    def _arrive(self, fixed: int | None, unit: str | None) -> Use:
+    def _arrive(self, fixed: int | None, context: Context | None) -> Use:
+        unit = None if context is None else unit_of(context.user, context.episode_id, self._sticky)
         with self._lock:
             if self.live is None:
                 raise Unavailable(f"{self._registry.instance} has no version loaded yet; retry soon")
             use = Use(Arm(LIVE, self.live) if fixed is None else Arm(FIXED, fixed), self.split, unit)
+            use.episode_id = "" if context is None else context.episode_id
             use.admitted.set_running_or_notify_cancel()  # so that a request that leaves cannot cancel it
             if self._arrivals is None:
                 self._admit(use)
@@ -172,7 +173,9 @@ class Versions:
 
     def _admit(self, use: Use) -> None:
         if not use.is_fixed and self.live is not None:
-            use.arm = Arm(LIVE, self.live) if use.unit is None else use.split.assign(use.unit, self.live)
+            use.arm = Arm(LIVE, self.live)
+            if use.unit is not None:
+                use.arm = use.split.assign(use.unit, self.live, use.episode_id)
         self._uses.add(use)
         use.admitted.set_result(None)
 

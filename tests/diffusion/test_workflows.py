@@ -88,7 +88,7 @@ def test_one_reward_trains_both_transformers_and_ships_nothing_else(serve_workfl
         job = teach(client)
         status = client.status(POLICY)
     assert status["inferences"] == {"logged": 4, "waiting": 0, "trained": 4, "dropped": {}}
-    assert status["diagnosis"].startswith("Learning") and status["last_update"]["parity_error"] < 1e-5
+    assert status["diagnosis"].startswith("Training") and status["last_update"]["parity_error"] < 1e-5
     assert {name for name, version in status["components"].items() if version} == {
         f"{name}.transformer" for name in STAGES
     }

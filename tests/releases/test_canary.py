@@ -5,7 +5,6 @@ import math
 import pytest
 
 from liveloop import Client
-from liveloop_core.redis.keys import Keys
 from tests import serving
 from tests.control.live import training
 from tests.releases.bandit import act, actions, decisions, play, publish, pull, until, wait_for_canary
@@ -135,7 +134,7 @@ def test_a_decline_may_only_pause_or_report(serve, setting, action):
     assert (server.status()["version"], server.status()["paused"]) == (1, setting == "pause")
 
 
-def test_a_policy_with_no_trials_has_no_release_controller(serve, redis):
+def test_a_policy_with_no_trials_and_no_decline_has_no_decisions(serve):
     server = serve()
     server.wait_for_version(publish(server, lean=1))
-    assert not redis.exists(Keys(POLICY).release_controller) and decisions(server) == []
+    assert set(pull(server)) == {1} and decisions(server) == []

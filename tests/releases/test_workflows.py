@@ -1,5 +1,7 @@
 """A workflow's canary, which judges its stages together."""
 
+import pytest
+
 from liveloop_core.config import parse_config
 from tests.diffusion.pipelines import training
 from tests.diffusion.test_workflows import STAGES, film, served, settled
@@ -52,3 +54,23 @@ def test_a_rejection_takes_every_stage_back_to_what_has_earned_traffic(serve_wor
     wait_for(
         lambda: motion.release().lent[POLICY].versions == [0, 1], "the loan of what a rollback would need"
     )
+
+
+@pytest.mark.long
+def test_a_decline_takes_every_stage_back_with_no_setting(serve_workflow, client_of):
+    server = serve_workflow()
+    client = client_of(server)
+
+    def judge():
+        job = film(client)
+        client.reward(job.id, job.policy_version == 0)
+        return client.status(POLICY)["watch"]
+
+    wait_for(lambda: judge()["trend"]["to"] == 1, "the base models' reward", 120)
+    with training(server):
+        client.pick(film(client, f"{POLICY}@0", n=4).id, 2)
+        wait_for(lambda: all(served(client).values()), "new versions of the stages")
+    wait_for(lambda: judge()["last_rollback"], "the rollback", 120)
+    wait_for(lambda: not server.policy.registry.release().pinned, "the stages")
+    assert [stage.registry.release().head for stage in server.policy.stages.values()] == [0, 0]
+    wait_for(lambda: served(client) == dict.fromkeys(STAGES, 0), "the base models")

@@ -29,7 +29,7 @@ def no_signal(low, high):
     return {"outcome": "no_signal", "reward_min": low, "reward_max": high}
 
 
-def test_from_no_traffic_to_learning(join):
+def test_from_no_traffic_to_training(join):
     assert sentence(join) == "No requests have been logged yet."
     join.run(first := record(), second := record())
     assert sentence(join).startswith("No rewards have arrived yet")
@@ -37,7 +37,9 @@ def test_from_no_traffic_to_learning(join):
     assert sentence(join) == "Waiting for a batch: 2 of 32 rewarded answers are ready."
     join.train(after=61)
     release = Release(version=1, head=1)
-    assert sentence(join, release=release) == "Learning: 2 answers trained on, and version 1 is live."
+    assert sentence(join, release=release) == (
+        "Training: 2 answers trained on, and version 1 is live. No change in the reward is shown so far."
+    )
 
 
 def test_stale_traffic_is_put_down_to_a_release_that_is_behind(join):
@@ -163,4 +165,4 @@ def test_the_reason_for_most_drops(join, redis, reason, expected):
     Log(redis).count_lost(POLICY, 3, reason)
     assert expected in sentence(join)
     outweighed = Books(join.ledger.books().counts + Counter(logged=3, trained=3))
-    assert sentence(join, books=outweighed, recent=outweighed).startswith("Learning")
+    assert sentence(join, books=outweighed, recent=outweighed).startswith("Training")

@@ -15,7 +15,9 @@ def test_each_full_batch_becomes_a_version_that_a_server_can_verify(loop):
     with loop.trainer():
         records = loop.send(loop.serving.records(10), range(10))
         books = loop.settle(waiting=2)
-        assert loop.diagnosis() == "Learning: 8 answers trained on, and version 2 is live."
+        assert loop.diagnosis() == (
+            "Training: 8 answers trained on, and version 2 is live. No change in the reward is shown so far."
+        )
     assert not loop.ledger.trainer_is_running()
     assert (books.counts["trained"], books.dropped) == (8, {})
     states = [loop.ledger.look_up(made.id, RewardsConfig())[1][0] for made in records]

@@ -131,7 +131,7 @@ def test_corrupt_weights_are_not_trained_from_and_a_rollback_is_the_way_out(loop
         assert loop.ledger.books().waiting == 4
         loop.roll_back(0)
         loop.settle()
-        assert loop.diagnosis().startswith("Learning")
+        assert loop.diagnosis().startswith("Training")
     assert_made_by(loop, 2, records)
 
 

@@ -64,7 +64,8 @@ class HoldbackConfig(Section):
     """The comparison begins afresh after this long, once it shows no decline; or after 2,000 units on the
     base model."""
     on_decline: Literal["rollback", "pause", "report"] = "rollback"
-    """`rollback` goes to the last version that a period showed to be no worse, or else to the base model."""
+    """`rollback` goes to the last version that a period showed to be no worse, or else to the base model.
+    It also says what is done about a [decline](declines.md) that is found with no holdback."""
 
 
 class ReleaseConfig(Section):

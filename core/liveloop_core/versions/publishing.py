@@ -62,6 +62,8 @@ def try_publish(
     registry.add(change, manifest)
     # An import does not descend from the candidate, so the candidate's rollback must not undo it.
     settled = releases.skip(before) if is_import else before
+    if is_import:
+        settled.held = False  # that is a rest from what the trainer makes
     after = releases.publish(settled, manifest.version, config.own_release)
     if is_import:
         ended = f"it ends the trial of version {before.trial.candidate}" if before.trial.number else ""
@@ -95,6 +97,8 @@ def _delete_files(registry: Registry, known: list[Manifest], release: Release, c
     resumable = kept[-(_KEPT_FULL_OPTIMIZER_STATES if config.has_large_versions else KEPT_OPTIMIZER_STATES) :]
     if config.own_release.has_trials:  # a rejection goes back to whichever of these is live by then
         resumable += [each for each in kept if each.version in (release.version, release.trial.candidate)]
+    if not config.has_large_versions:
+        resumable += [each for each in kept if each.version in release.good]
     needed = _weight_paths(kept) | _optimizer_paths(resumable)
     committed = _weight_paths(known) | _optimizer_paths(known)
     for folder in (f"{registry.instance}/weights", f"{registry.instance}/optimizer"):

@@ -27,7 +27,7 @@ def advance(release: Release, config: ReleaseConfig) -> Release:
     is_new = after.head != after.version and after.head > after.judged
     # A rest that is far longer than the interval stems from another config.
     is_resting = 0 < after.rests_until_ms - now_ms() < 2 * config.min_interval * 1000
-    if not is_new or after.pinned or after.HasField("trial") or is_resting:
+    if not is_new or after.pinned or after.held or after.HasField("trial") or is_resting:
         return after
     if config.has_trials:
         after.trials += 1
@@ -52,6 +52,7 @@ def begin_canary(release: Release, share: float, began_ms: int) -> Release:
 def promote(release: Release, version: int, config: ReleaseConfig) -> Release:
     require_stored(release, version)
     after = _serving(skip(release), version)
+    after.held = False
     after.head = max(release.head, version)  # undoing a rollback undoes the trainer's rewind too
     if config.min_interval:
         after.rests_until_ms = now_ms() + int(config.min_interval * 1000)
@@ -92,10 +93,17 @@ def with_pause(release: Release, paused: bool) -> Release:
     return after
 
 
-def collect(release: Release, keep: int, served: Iterable[int]) -> Release:
+def unhalt(release: Release) -> Release:
+    """Lift a pause, and a rest after rollbacks."""
+    after = with_pause(release, False)
+    after.held = False
+    return after
+
+
+def collect(release: Release, keep: int, in_use: Iterable[int]) -> Release:
     """Let go of all but the newest versions, the last released, and those in use."""
     after = _copy(release)
-    needed = {*in_play(release), release.head, *served, *release.history[-keep:], *release.stored[-keep:]}
+    needed = {*in_play(release), release.head, *in_use, *release.history[-keep:], *release.stored[-keep:]}
     needed.update(*(loan.versions for loan in release.lent.values()))
     after.stored[:] = [version for version in release.stored if version in needed]
     after.history[:] = [version for version in release.history if not version or version in needed]
@@ -104,7 +112,18 @@ def collect(release: Release, keep: int, served: Iterable[int]) -> Release:
 
 def in_play(release: Release) -> set[int]:
     """What is served or tried, and what a decline would go back to."""
-    return {release.version, release.trial.candidate, release.vouched, release.nominee}
+    return {release.version, release.trial.candidate, release.vouched, release.nominee, *release.good}
+
+
+def served(release: Release) -> int:
+    """What replicas are to hold as their live version."""
+    return release.comparison.version if release.comparison.has_turn else release.version
+
+
+def with_turn(release: Release, has_turn: bool) -> Release:
+    after = _copy(release)
+    after.comparison.has_turn = has_turn
+    return after
 
 
 def require_stored(release: Release, version: int) -> None:
@@ -118,6 +137,7 @@ def pin(release: Release, version: int) -> Release:
     after = _serving(release, version)
     after.pinned = True
     after.ClearField("trial")
+    after.ClearField("comparison")
     return after
 
 
@@ -145,6 +165,9 @@ def roll_back(release: Release, version: int) -> Release:
     after.history[:] = kept
     after.head = version
     after.rewinds += 1
+    after.good[:] = [v for v in release.good if v <= version]
+    if version != release.version:
+        after.ClearField("comparison")
     after.vouched, after.nominee = (v if v <= version else 0 for v in (release.vouched, release.nominee))
     return after
 

@@ -22,7 +22,7 @@ class GetPolicyRequest(_message.Message):
     def __init__(self, policy: _Optional[str] = ...) -> None: ...
 
 class PolicyStatus(_message.Message):
-    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis", "graders", "backlog", "episodes", "stages_json", "mode", "paused", "trial_json", "holdback_json", "set_aside_json")
+    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis", "graders", "backlog", "episodes", "stages_json", "mode", "paused", "trial_json", "holdback_json", "set_aside_json", "watch_json")
     class Inferences(_message.Message):
         __slots__ = ("logged", "waiting", "trained", "dropped")
         class DroppedEntry(_message.Message):
@@ -113,6 +113,7 @@ class PolicyStatus(_message.Message):
     TRIAL_JSON_FIELD_NUMBER: _ClassVar[int]
     HOLDBACK_JSON_FIELD_NUMBER: _ClassVar[int]
     SET_ASIDE_JSON_FIELD_NUMBER: _ClassVar[int]
+    WATCH_JSON_FIELD_NUMBER: _ClassVar[int]
     policy: str
     version: int
     components: _containers.ScalarMap[str, int]
@@ -135,7 +136,8 @@ class PolicyStatus(_message.Message):
     trial_json: str
     holdback_json: str
     set_aside_json: str
-    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ..., graders: _Optional[_Mapping[str, PolicyStatus.Grader]] = ..., backlog: _Optional[_Union[PolicyStatus.Backlog, _Mapping]] = ..., episodes: _Optional[_Union[PolicyStatus.Episodes, _Mapping]] = ..., stages_json: _Optional[str] = ..., mode: _Optional[str] = ..., paused: bool = ..., trial_json: _Optional[str] = ..., holdback_json: _Optional[str] = ..., set_aside_json: _Optional[str] = ...) -> None: ...
+    watch_json: str
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ..., graders: _Optional[_Mapping[str, PolicyStatus.Grader]] = ..., backlog: _Optional[_Union[PolicyStatus.Backlog, _Mapping]] = ..., episodes: _Optional[_Union[PolicyStatus.Episodes, _Mapping]] = ..., stages_json: _Optional[str] = ..., mode: _Optional[str] = ..., paused: bool = ..., trial_json: _Optional[str] = ..., holdback_json: _Optional[str] = ..., set_aside_json: _Optional[str] = ..., watch_json: _Optional[str] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
     __slots__ = ("id", "version", "failed_version", "error", "held")

@@ -95,16 +95,18 @@ class Context(_message.Message):
     def __init__(self, episode_id: _Optional[str] = ..., step: _Optional[int] = ..., episode_end: _Optional[_Union[EpisodeEnd, str]] = ..., group_id: _Optional[str] = ..., group_size: _Optional[int] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., user_alias: _Optional[str] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("arm", "arm_probability", "explore_probability", "trial")
+    __slots__ = ("arm", "arm_probability", "explore_probability", "trial", "comparison")
     ARM_FIELD_NUMBER: _ClassVar[int]
     ARM_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
     EXPLORE_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
     TRIAL_FIELD_NUMBER: _ClassVar[int]
+    COMPARISON_FIELD_NUMBER: _ClassVar[int]
     arm: str
     arm_probability: float
     explore_probability: float
     trial: int
-    def __init__(self, arm: _Optional[str] = ..., arm_probability: _Optional[float] = ..., explore_probability: _Optional[float] = ..., trial: _Optional[int] = ...) -> None: ...
+    comparison: int
+    def __init__(self, arm: _Optional[str] = ..., arm_probability: _Optional[float] = ..., explore_probability: _Optional[float] = ..., trial: _Optional[int] = ..., comparison: _Optional[int] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("logprobs", "values", "spans", "delivered", "deterministic", "finish_reason", "alternatives", "rewards", "uncredited", "language", "diffusion")

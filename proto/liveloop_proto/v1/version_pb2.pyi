@@ -106,7 +106,7 @@ class Full(_message.Message):
     def __init__(self, deltas: _Optional[_Iterable[_Union[_tensor_pb2.Blob, _Mapping]]] = ..., base_dtype: _Optional[str] = ..., crc32: _Optional[int] = ...) -> None: ...
 
 class Release(_message.Message):
-    __slots__ = ("format", "version", "pinned", "head", "latest", "rewinds", "history", "stored", "trial", "trials", "judged", "paused", "vouched", "rests_until_ms", "lent", "nominee")
+    __slots__ = ("format", "version", "pinned", "head", "latest", "rewinds", "history", "stored", "trial", "trials", "judged", "paused", "vouched", "rests_until_ms", "lent", "nominee", "good", "comparison", "held")
     class LentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +130,9 @@ class Release(_message.Message):
     RESTS_UNTIL_MS_FIELD_NUMBER: _ClassVar[int]
     LENT_FIELD_NUMBER: _ClassVar[int]
     NOMINEE_FIELD_NUMBER: _ClassVar[int]
+    GOOD_FIELD_NUMBER: _ClassVar[int]
+    COMPARISON_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
     format: int
     version: int
     pinned: bool
@@ -146,7 +149,20 @@ class Release(_message.Message):
     rests_until_ms: int
     lent: _containers.MessageMap[str, Loan]
     nominee: int
-    def __init__(self, format: _Optional[int] = ..., version: _Optional[int] = ..., pinned: bool = ..., head: _Optional[int] = ..., latest: _Optional[int] = ..., rewinds: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., stored: _Optional[_Iterable[int]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trials: _Optional[int] = ..., judged: _Optional[int] = ..., paused: bool = ..., vouched: _Optional[int] = ..., rests_until_ms: _Optional[int] = ..., lent: _Optional[_Mapping[str, Loan]] = ..., nominee: _Optional[int] = ...) -> None: ...
+    good: _containers.RepeatedScalarFieldContainer[int]
+    comparison: Comparison
+    held: bool
+    def __init__(self, format: _Optional[int] = ..., version: _Optional[int] = ..., pinned: bool = ..., head: _Optional[int] = ..., latest: _Optional[int] = ..., rewinds: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., stored: _Optional[_Iterable[int]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trials: _Optional[int] = ..., judged: _Optional[int] = ..., paused: bool = ..., vouched: _Optional[int] = ..., rests_until_ms: _Optional[int] = ..., lent: _Optional[_Mapping[str, Loan]] = ..., nominee: _Optional[int] = ..., good: _Optional[_Iterable[int]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ..., held: bool = ...) -> None: ...
+
+class Comparison(_message.Message):
+    __slots__ = ("number", "version", "has_turn")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    HAS_TURN_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    version: int
+    has_turn: bool
+    def __init__(self, number: _Optional[int] = ..., version: _Optional[int] = ..., has_turn: bool = ...) -> None: ...
 
 class Loan(_message.Message):
     __slots__ = ("versions",)

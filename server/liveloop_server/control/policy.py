@@ -99,7 +99,8 @@ class ControlPolicy(Policy):
         parts: dict[Terms, list[int]] = {}
         for at in kept.tolist():
             episode_id = request.episode_ids[at]
-            arm = use.split.assign(unit_of("", episode_id, "episode"), use.version) if is_split else use.arm
+            unit = unit_of("", episode_id, "episode")
+            arm = use.split.assign(unit, use.version, episode_id) if is_split else use.arm
             capture = request.capture and is_logged(self.name, self.config, episode_id)
             parts.setdefault(Terms(arm, capture), []).append(at)
         return {terms: np.array(positions) for terms, positions in parts.items()}

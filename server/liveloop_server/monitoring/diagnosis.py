@@ -7,16 +7,20 @@ from typing import Any
 
 from liveloop_core.config import ControlConfig, MediaConfig, PolicyConfig, WorkflowConfig
 from liveloop_core.graders.grading import failed_count, graded_count
-from liveloop_core.log.ledger import TRAINED, Books
+from liveloop_core.log.ledger import DELETED, GREEDY, TRAINED, Books
+from liveloop_core.log.outcomes import OUTRUN
 from liveloop_core.units import format_duration, now_ms
 from liveloop_core.versions.replicas import Replica
 from liveloop_proto.v1.version_pb2 import Release
 
 _MOST, _MANY = 0.5, 0.1
+_LONG_QUEUE = 4  # batches
+_FRESH_ROLLBACK = 1000  # rewards, for which one is mentioned
+_NEEDS_NO_WORD = (DELETED, OUTRUN)
 
 _DROP_ADVICE = {
-    "greedy": "of requests use temperature 0 or are otherwise greedy, so their rewards teach nothing: "
-    "sample at a temperature above 0, or set explore.share",
+    "greedy": "of requests use temperature 0 or are otherwise greedy, so only their corrections teach: "
+    "to learn from their rewards, sample at a temperature above 0, or set explore.share",
     "no_reward": "of answers get no reward within the window: send more, or say what silence is worth "
     "with rewards.missing",
     "stale": "of answers are too far from the current policy when their reward comes: reward sooner, "
@@ -73,10 +77,22 @@ class Evidence:
     episodes: dict[str, float | None] | None = None
     stages: dict[str, "Evidence"] = field(default_factory=dict)  # of a workflow
     trial: dict[str, Any] | None = None  # as the status shows it
+    watch: dict[str, Any] | None = None  # likewise
 
     @property
     def is_control(self) -> bool:
         return isinstance(self.config, ControlConfig)
+
+    @property
+    def outrun_share(self) -> float:
+        return self.recent.dropped.get(OUTRUN, 0) / max(self.recent.settled, 1)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether feedback comes faster than a running trainer takes it."""
+        has_long_queue = self.books.counts["ready"] >= _LONG_QUEUE * self.config.train.batch_size
+        is_working = self.trainer_is_running and not self.release.paused
+        return is_working and (has_long_queue or self.outrun_share > _MANY)
 
     @property
     def advice(self) -> dict[str, str]:
@@ -86,8 +102,48 @@ class Evidence:
 
 
 def diagnose(evidence: Evidence) -> str:
-    """The first finding, from the gravest down, then any grader that fails, and then the candidate."""
-    return " ".join([_gravest(evidence), *_failing_graders(evidence), *_candidate(evidence)])
+    """The first finding, from the gravest down, and then what holds beside it."""
+    notes = (_behind, _left_out, _failing_graders, _decline, _candidate)
+    return " ".join([_gravest(evidence), *(note for notes_of in notes for note in notes_of(evidence))])
+
+
+def _behind(evidence: Evidence) -> Iterator[str]:
+    if not evidence.is_behind:
+        return
+    kind = "steps" if evidence.is_control else "answers"
+    text = f"The trainer is behind, with {evidence.books.counts['ready']} {kind} waiting"
+    if evidence.outrun_share > _MANY:
+        text += f", and it skips {evidence.outrun_share:.0%} for fresher ones"
+    remedy = "pace the simulator" if evidence.is_control else "give it a faster device"
+    yield f"{text}: {remedy}, or raise train.batch_size."
+
+
+def _left_out(evidence: Evidence) -> Iterator[str]:
+    """Most of the traffic, while the rest may well be learned from."""
+    recent = evidence.recent
+    if _greedy_share(evidence) > _MOST and _has_other_signal(evidence):
+        yield f"{_greedy_share(evidence):.0%} {evidence.advice[GREEDY]}."
+    for fate, count in recent.dropped.items():
+        if count > recent.settled * _MOST and fate not in (*evidence.advice, *_NEEDS_NO_WORD):
+            yield f"{count / recent.settled:.0%} of the recent traffic is left out as `{fate}`."
+
+
+def _decline(evidence: Evidence) -> Iterator[str]:
+    watch = evidence.watch
+    if not watch:
+        return
+    undone = watch["last_rollback"]
+    if undone and (watch["rests_for"] or watch["rewards"] - undone["rewards"] < _FRESH_ROLLBACK):
+        yield (
+            f"Version {undone['version']} was rolled back to version {undone['to']}, trainer included, as "
+            f"{undone['reason']}."
+        )
+    comparison = watch["comparison"]
+    if comparison:
+        yield (
+            f"Version {comparison['version']} once earned {comparison['earned']:.3g}, so it serves half of "
+            "the traffic, to show whether the model has become worse."
+        )
 
 
 def _candidate(evidence: Evidence) -> Iterator[str]:
@@ -120,10 +176,12 @@ def _failing_graders(evidence: Evidence) -> Iterator[str]:
 
 
 def _gravest(evidence: Evidence) -> str:
-    for findings in (_faults, _offline, _traffic, _rewards, _held_back):
+    for findings in (_faults, _resting, _offline, _traffic, _rewards, _held_back):
         if finding := next(findings(evidence), None):
             return finding
-    return _control_progress(evidence) if evidence.is_control else _progress(evidence)
+    if evidence.books.counts[TRAINED]:
+        return _training(evidence)
+    return _control_waiting(evidence) if evidence.is_control else _waiting(evidence)
 
 
 def _faults(evidence: Evidence) -> Iterator[str]:
@@ -158,6 +216,14 @@ def _of_stages(evidence: Evidence, findings: Callable[[Evidence], Iterator[str]]
         yield from (f"Stage {name}: {finding}" for finding in findings(evidence.stages[name]))
 
 
+def _resting(evidence: Evidence) -> Iterator[str]:
+    if evidence.watch and evidence.watch["rests_for"]:
+        yield (
+            "Training has made the model worse several times in a row, so no new version is served for the "
+            f"next {evidence.watch['rests_for']} rewards: check the rewards, and `liveloop resume` goes on."
+        )
+
+
 def _offline(evidence: Evidence) -> Iterator[str]:
     if not (study := (evidence.last_update or {}).get("offline")):
         return
@@ -172,13 +238,33 @@ def _traffic(evidence: Evidence) -> Iterator[str]:
     if not evidence.books.counts["logged"]:
         yield "No requests have been logged yet."
     recent = evidence.recent
-    # Greedy answers are dropped on arrival, so they are measured against all that arrived.
-    arrived = max(recent.counts["logged"], recent.settled, 1)
-    for reason in ("greedy", "undelivered"):
-        if (share := recent.dropped.get(reason, 0) / arrived) > _MOST:
-            yield f"{share:.0%} {evidence.advice[reason]}."
+    arrived = _arrived(recent)
+    if _greedy_share(evidence) > _MOST and not _has_other_signal(evidence):
+        yield f"{_greedy_share(evidence):.0%} {evidence.advice[GREEDY]}."
+    if (share := recent.dropped.get("undelivered", 0) / arrived) > _MOST:
+        yield f"{share:.0%} {evidence.advice['undelivered']}."
     if (share := recent.counts["repeated_seed"] / arrived) > _MOST:
         yield f"{share:.0%} of requests repeat a prompt with the same seed, so nothing new is tried: vary it."
+
+
+def _arrived(recent: Books) -> int:
+    """Some answers are dropped on arrival, so they are measured against all that arrived."""
+    return max(recent.counts["logged"], recent.settled, 1)
+
+
+def _greedy_share(evidence: Evidence) -> float:
+    return evidence.recent.dropped.get(GREEDY, 0) / _arrived(evidence.recent)
+
+
+def _has_other_signal(evidence: Evidence) -> bool:
+    """Such as the corrections of greedy answers."""
+    return bool(evidence.recent.counts[TRAINED] or evidence.books.counts["ready"])
+
+
+def _lacks_other_rewards(evidence: Evidence) -> bool:
+    """Whether only one kind of reward seems ever to be sent, as against a batch that was simply all right."""
+    rewards = evidence.config.rewards
+    return not evidence.books.counts[TRAINED] and rewards.missing == "drop" and not rewards.graders
 
 
 def _rewards(evidence: Evidence) -> Iterator[str]:
@@ -199,15 +285,19 @@ def _rewards(evidence: Evidence) -> Iterator[str]:
             yield f"The last batch taught nothing: the reward per step {spread}."
         elif not math.isclose(update["reward_min"], update["reward_max"], rel_tol=1e-5, abs_tol=1e-11):
             yield "The answers within each group get the same reward, so there is nothing to compare."
-        elif rewards.missing == "drop" and not rewards.graders:
+        elif _lacks_other_rewards(evidence):
             yield (
                 f"Every reward is {update['reward_max']:g}: say what silence is worth with rewards.missing, "
                 "or send other rewards too."
             )
+        elif evidence.books.counts[TRAINED]:
+            yield f"Every reward of the last batch was {update['reward_max']:g}, so it had nothing to teach."
         else:
             yield f"Every reward is {update['reward_max']:g}, so there is nothing to compare."
     for reason, count in evidence.recent.dropped.items():
         share = count / evidence.recent.settled
+        if reason == "stale" and (evidence.is_behind or evidence.release.comparison.number):
+            continue  # that is the cause, and it has a sentence of its own
         if share > _MOST and reason == "ungraded" and any(_failing_graders(evidence)):
             yield f"{share:.0%} of answers lack a grader's reward, and so are not trained on."
         elif share > _MOST and reason == "no_reward" and rewards.graders:
@@ -233,20 +323,26 @@ def _held_back(evidence: Evidence) -> Iterator[str]:
     yield from _of_stages(evidence, _held_back)
 
 
-def _control_progress(evidence: Evidence) -> str:
-    counts, train, recent = evidence.books.counts, evidence.config.train, evidence.recent
-    if counts[TRAINED]:
-        text = (
-            f"Learning: {counts[TRAINED]} steps trained on, and version {evidence.release.version} is live."
-        )
-        if (mean := (evidence.episodes or {}).get("recent_mean_return")) is not None:
-            text += f" Recent episodes return {mean:.4g} on average."
-        if (share := recent.dropped.get("outrun", 0) / max(recent.settled, 1)) > _MANY:
-            text += (
-                f" Steps come faster than the trainer takes them, so it skips {share:.0%} for fresher ones: "
-                "pace the simulator, or raise train.batch_size."
-            )
-        return text
+def _training(evidence: Evidence) -> str:
+    """It is called learning only where the reward has risen beyond chance."""
+    kind = "steps" if evidence.is_control else "answers"
+    facts = (
+        f"{evidence.books.counts[TRAINED]} {kind} trained on, and version {evidence.release.version} is live."
+    )
+    mean = (evidence.episodes or {}).get("recent_mean_return")
+    if mean is not None:
+        facts += f" Recent episodes return {mean:.4g} on average."
+    trend = evidence.watch["trend"] if evidence.watch else {"direction": None}
+    if trend["direction"]:
+        word = "Learning" if trend["direction"] == "risen" else "Training"
+        change = f"The mean reward has {trend['direction']} from {trend['from']:.3g} to {trend['to']:.3g}."
+        return f"{word}: {facts} {change}"
+    return f"Training: {facts} No change in the reward is shown so far."
+
+
+def _control_waiting(evidence: Evidence) -> str:
+    counts = evidence.books.counts
+    train = evidence.config.train
     if counts["ready"]:
         return f"Waiting for a batch: {counts['ready']} of {train.batch_size} steps are ready."
     whole = "its episode ends" if train.algorithm == "hindsight" else "its segment is whole"
@@ -256,12 +352,9 @@ def _control_progress(evidence: Evidence) -> str:
     )
 
 
-def _progress(evidence: Evidence) -> str:
-    counts, config = evidence.books.counts, evidence.config
-    if counts[TRAINED]:
-        return (
-            f"Learning: {counts[TRAINED]} answers trained on, and version {evidence.release.version} is live."
-        )
+def _waiting(evidence: Evidence) -> str:
+    counts = evidence.books.counts
+    config = evidence.config
     if counts["ready"]:
         return (
             f"Waiting for a batch: {counts['ready']} of {config.train.batch_size} rewarded answers are ready."

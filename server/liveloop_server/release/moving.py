@@ -61,17 +61,24 @@ def rollback(policy: Policy, to: int | None = None, stage: str | None = None) ->
 
 
 def roll_back_to(
-    policy: Policy, version: int, why: Decision, check: Step = lambda now: now, *, tries_first: bool = False
+    policy: Policy,
+    version: int,
+    why: Decision,
+    check: Step = lambda now: now,
+    *,
+    then: Step = lambda now: now,
+    tries_first: bool = False,
 ) -> Release:
     """It waits for no replica, as one that is broken must not keep a bad version on the others.
 
     `check` raises if the release is no longer the one that the decision is about.
+    `then` changes the release further, in the same write.
     """
 
     def step(now: Release) -> Release:
         after = releases.roll_back(check(now), version)
         # Pinned meanwhile, so that no request meets some stages rolled back and others not.
-        return releases.pin(after, version) if policy.stages else after
+        return then(releases.pin(after, version) if policy.stages else after)
 
     unpins = bool(policy.stages) and not policy.registry.release().pinned
     after = _lead(policy, version, step, why) if tries_first else decide(policy, step, why)
@@ -99,7 +106,7 @@ def pause(policy: Policy, why: Decision | None = None) -> Json:
 def resume(policy: Policy) -> Json:
     for stage in policy.stages.values():
         resume(stage)
-    decide(policy, lambda now: releases.with_pause(now, False), None)
+    decide(policy, releases.unhalt, None)
     return _unpin(policy, Decision("resumed", "admin"))
 
 
@@ -183,7 +190,8 @@ def _wait_for_replicas(policy: Policy, version: int) -> list[Json]:
     started, released, fewest = time.monotonic(), {version}, math.inf
     while True:
         replicas = policy.replicas.live()
-        released.add(policy.registry.release().version)  # the trainer may have moved the fleet on already
+        # The trainer may have moved the fleet on already.
+        released.add(releases.served(policy.registry.release()))
         behind = [replica for replica in replicas if replica.version not in released]
         if not behind:
             return list(map(asdict, replicas))

@@ -1,4 +1,4 @@
-"""A trial and the holdback, as the status shows them. Every function blocks."""
+"""A trial, the holdback and the watch, as the status shows them. Every function blocks."""
 
 import json
 
@@ -6,6 +6,7 @@ from liveloop_core.gates.canary.arms import HOLDBACK
 from liveloop_core.gates.canary.experiment import read_tally, read_trial_tally
 from liveloop_core.gates.canary.tally import Tally
 from liveloop_core.gates.canary.verdicts import describe_canary, describe_lift, seconds_to_verdict
+from liveloop_core.gates.decline.watch import Watch, read_watch
 from liveloop_core.versions.decisions import Json
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.policy import Policy
@@ -40,3 +41,25 @@ def describe_holdback(policy: Policy) -> Json | None:
     tally = read_tally(policy.client, policy.name, HOLDBACK) or Tally.begin(0, policy.started_ms)
     heading = {"share": config.holdback.share, "began_ms": tally.began_ms, "last_period": tally.before}
     return heading | describe_lift(tally, config.canary)
+
+
+def describe_watch(policy: Policy, release: Release) -> Json:
+    watch = read_watch(policy.client, policy.name) or Watch()
+    comparison = watch.comparison
+    compared = None
+    if comparison and comparison.number == release.comparison.number:
+        compared = {
+            "version": comparison.version,
+            "earned": comparison.earned,
+            "began_ms": comparison.began_ms,
+            "takes_turns": policy.sampler.holds_one_version,
+        } | comparison.judge(watch.trend.window.is_crowded).describe()
+    return {
+        "rewards": watch.rewards,
+        "trend": watch.trend.describe(),
+        "good_version": watch.good.version if watch.good else None,
+        "kept_versions": list(release.good),
+        "comparison": compared,
+        "last_rollback": watch.last_rollback,
+        "rests_for": max(0, watch.rest_until - watch.rewards) if release.held else 0,
+    }

@@ -19,6 +19,7 @@ from liveloop_server.policy import Policy
 from liveloop_server.release import moving
 from liveloop_server.release.holdback import Holdback
 from liveloop_server.release.trials import Trials
+from liveloop_server.release.watcher import Watcher
 from liveloop_server.release.webhook import Webhook
 from liveloop_server.service import Service
 
@@ -52,14 +53,18 @@ class ReleaseController:
         self._parts: list[Trials | Holdback] = []
         self._parts_lease: Lease | None = None  # the one that they were made under
 
-        duties: dict[Callable[[], bool | None], float] = {}
+        self._watcher: Watcher | None = None
+
+        # The lease has a thread of its own, since a version can take long to load.
+        duties: dict[Callable[[], bool | None], float] = {
+            self._keep_lease: _RENEW_SECONDS,
+            self._watch: _LOOK_SECONDS,
+        }
         if config.has_trials or config.holdback.share or config.min_interval:
             duties[self._decide] = _LOOK_SECONDS
         url = webhook_url(config)
         if url:
             duties[partial(self._notify, Webhook(policy, url))] = _LOOK_SECONDS
-        if duties:  # the lease has a thread of its own, since a version can take long to load
-            duties[self._keep_lease] = _RENEW_SECONDS
         self._threads = [
             threading.Thread(target=self._repeat, args=duty, daemon=True) for duty in duties.items()
         ]
@@ -86,6 +91,21 @@ class ReleaseController:
     def _notify(self, webhook: Webhook) -> bool:
         lease = self._lease
         return lease is not None and webhook.step(lease)
+
+    def _watch(self) -> bool:
+        """After any fault it begins again from what is stored."""
+        lease = self._lease
+        watcher = self._watcher
+        self._watcher = None
+        if lease is None:
+            return False
+        if not watcher or watcher.lease is not lease:
+            watcher = Watcher(self._policy, lease)
+        has_more = watcher.step()
+        self._watcher = watcher
+        if self._policy.stages:
+            self._lend(self._policy.registry.release())
+        return has_more
 
     def _decide(self) -> bool:
         """After any fault the parts begin again from what is stored."""

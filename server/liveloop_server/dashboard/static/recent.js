@@ -5,7 +5,7 @@ import { known, moment, number, words } from "./format.js";
 import { fetchedMedia } from "./media.js";
 
 const PREVIEW_CHARACTERS = 160;
-const ARM_TONES = { canary: "accent", holdback: "warn" };
+const ARM_TONES = { canary: "accent", holdback: "warn", earlier: "warn" };
 const shownOf = new WeakMap(); // by feed
 
 export function recent({ feed }, panel) {

@@ -10,6 +10,7 @@ const TONES = {
   pinned: "warn",
   skipped: "warn",
   declined: "bad",
+  compared: "warn",
   canary_started: "accent",
 };
 

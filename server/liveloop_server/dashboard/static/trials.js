@@ -1,11 +1,11 @@
-// The candidate against the live version, and what is served against the holdback.
+// The candidate against the live version, and what is served against an earlier version or the holdback.
 
 import { h, heading, meter, pill } from "./dom.js";
 import { count, duration, known, number, percent, sentence, signed, words } from "./format.js";
 
 export function trial({ feed: { status }, controls }) {
   const { trial: own, released_version: live } = status;
-  if (!own) return [heading("Candidate"), withoutTrial(status, controls)];
+  if (!own) return [heading("Candidate"), withoutTrial(status, controls), watch(status.watch)];
   const isCanary = own.phase === "canary";
   const gates = Object.entries(own.gates ?? {}).map(([name, gate]) =>
     h("p.note", { key: name }, h("b", null, sentence(words(name)).replace(/\.$/, ": ")), gate.reason),
@@ -16,6 +16,21 @@ export function trial({ feed: { status }, controls }) {
     isCanary ? canary(own) : h("p.note", null, "It gets no traffic until the gates have passed it."),
     gates,
     h("div.buttons", null, controls.reject(own.candidate, live), controls.promote(own.candidate)),
+    watch(status.watch),
+  ];
+}
+
+function watch(own) {
+  if (!known(own?.good_version)) return null;
+  const { comparison, last_rollback: undone } = own;
+  return [
+    h("p.note", { key: "good" }, `The last good version is ${own.good_version}. A decline goes back to it.`),
+    undone &&
+      h("p.note", { key: "undone" }, `Version ${undone.version} was rolled back to ${undone.to}: ${undone.reason}.`),
+    comparison && [
+      h("p.lead", { key: "compared" }, `What is live against version ${comparison.version}`),
+      difference(comparison.reward, null),
+    ],
   ];
 }
 

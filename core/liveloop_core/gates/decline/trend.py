@@ -1,0 +1,84 @@
+"""How the mean reward moves. It costs no traffic, and cannot tell a worse model from harder traffic."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from liveloop_core.gates.canary.sequential import Moments
+from liveloop_core.gates.decline.samples import WINDOW, Window, deviation, moments_of, z_score
+from liveloop_core.versions.decisions import Json
+
+_SIZES = (40, 80, 160, 320, 640, 1280, WINDOW)  # a short stretch shows a sudden fall, and a long one a slide
+_FIRST = 160  # rewards, at most, that a rise is measured from
+_FALL_Z = 3.9
+_RISE_Z = 3.0
+_BEST_Z = 5.0  # so high that luck alone does not make a short stretch the best
+_SMALLEST_FALL = 0.1  # in standard deviations
+
+
+@dataclass
+class Trend:
+    window: Window = field(default_factory=Window)
+    fresh: int = 0  # how many of the window's rewards have come since the last comparison
+    first: Moments = field(default_factory=Moments)  # the earliest, since the rewards last changed in kind
+    best: Moments = field(default_factory=Moments)  # the stretch whose mean is most surely high
+    former: Moments = field(default_factory=Moments)  # the best before they did
+    recent: Moments = field(default_factory=Moments)
+    has_risen: bool = False
+
+    def look(self) -> Moments | None:
+        """Returns the newest stretch that lies clearly below the best, if there is one."""
+        self.window.trim()
+        self.fresh = min(self.fresh, WINDOW)
+        if self.fresh < _SIZES[0]:
+            return None
+        rewards = np.array(self.window.rewards[-self.fresh :]).clip(*self.window.limits())
+        stretches = [moments_of(rewards[-size:]) for size in _SIZES if size <= self.fresh]
+        self.recent = stretches[:3][-1]
+        fallen = next(filter(self._has_fallen, stretches), None)
+        if fallen:
+            self.recent = fallen
+            self.has_risen = False
+            return fallen
+
+        spread = deviation(*stretches)
+        candidates = [self.best, *stretches] if self.best.count else stretches
+        self.best = max(candidates, key=lambda each: each.mean - _BEST_Z * spread / math.sqrt(each.count))
+        if self.first.count < min(self.fresh // 2, _FIRST) and not self.has_risen:
+            self.first = moments_of(rewards[: min(self.fresh // 2, _FIRST)])
+        later = moments_of(rewards[-min(self.fresh // 2, 2 * _FIRST) :])
+        self.has_risen = z_score(later, self.first) > _RISE_Z and self.recent.mean > self.first.mean
+        if self.has_risen:
+            self.recent = later
+        return None
+
+    def begin_again(self, best: Moments) -> None:
+        """With what the good version earns on today's traffic, if that is known."""
+        self.fresh = 0
+        self.best = self.recent = best
+        self.has_risen = False
+
+    def forget_past(self, former: Moments) -> None:
+        self.first = Moments()
+        self.former = former
+
+    def describe(self) -> Json:
+        """A direction is given only where it is beyond chance."""
+        recent = self.recent
+        if not recent.count:
+            return {"direction": None, "from": None, "to": None}
+        for before in (self.best, self.first) if self.has_risen else (self.former, self.best, self.first):
+            if before.count and z_score(before, recent) > _FALL_Z:
+                return {"direction": "fallen", "from": before.mean, "to": recent.mean}
+        if self.has_risen:
+            return {"direction": "risen", "from": self.first.mean, "to": recent.mean}
+        return {"direction": None, "from": None, "to": recent.mean}
+
+    def _has_fallen(self, stretch: Moments) -> bool:
+        if not self.best.count:
+            return False
+        # The best of many stretches has been lucky, so it is taken down by a standard error.
+        spread = deviation(self.best, stretch)
+        best = replace(self.best, mean=self.best.mean - spread / math.sqrt(self.best.count))
+        return best.mean - stretch.mean > _SMALLEST_FALL * spread and z_score(best, stretch) > _FALL_Z

@@ -1,0 +1,164 @@
+"""Declines on real servers, with no setting under `release`."""
+
+from itertools import count, islice
+from statistics import fmean
+
+import pytest
+
+from liveloop import Client
+from liveloop_core.config import TrainConfig
+from liveloop_core.redis.keys import Keys
+from tests import serving
+from tests.control.live import training
+from tests.policies.helpers import start_scorer
+from tests.releases.bandit import act, actions, decisions, play, publish, pull, until
+from tests.serving import POLICY, ok
+from tests.waiting import wait_for
+
+TRAIN = {"batch_size": 64, "learning_rate": 0.02, "max_wait": "1h"}
+
+
+def watch(server):
+    return server.status()["watch"]
+
+
+def become_good(server, version, traffic):
+    server.wait_for_version(version)
+    wait_for(lambda: traffic() and watch(server)["good_version"] == version, "a good version", 60)
+
+
+def rate(server, reward_of, how_many=64):
+    """Lone steps, rewarded as `reward_of` their action. Returns the actions."""
+    steps = act(server, [{"observation": [0, 0, 0]}] * how_many)
+    rewards = [{"id": step["id"], "value": reward_of(step["action"])} for step in steps]
+    ok(server.http.post("/v1/rewards", json=rewards))
+    return [step["action"] for step in steps]
+
+
+def test_a_decline_is_undone_on_every_replica_though_keep_is_one(serve, redis):
+    server = serve(release={"keep": 1})
+    wait_for(lambda: redis.exists(Keys(POLICY).release_controller), "the lease")
+    other = serve(release={"keep": 1}, grpc=True)
+    good = publish(server, lean=2)
+    become_good(server, good, lambda: pull(server))
+    for lean in (1, 0, -1, -2):
+        server.wait_for_version(worst := publish(server, lean))
+    until(other, "compared", lambda: pull(other))
+    server.close()  # so the other replica goes on from what is stored
+    with Client(f"grpc://{other.grpc_address}") as client:
+        assert client.status(POLICY)["watch"]["kept_versions"][0] == good
+    undoing, versions = until(other, "rolled_back", lambda: pull(other))
+    assert (undoing["by"], undoing["version"], undoing["serving"]) == ("watch", worst, good)
+    assert undoing["evidence"]["reward"]["high"] < 0 and set(versions) == {good, worst}
+    assert other.policy.registry.release().head == good
+    wait_for(lambda: other.policy.versions.held() == [good], "the worse version to be let go")
+    assert set(pull(other)) == {good}
+    assert f"Version {worst} was rolled back to version {good}" in other.status()["diagnosis"]
+
+
+def test_harder_traffic_is_compared_and_nothing_is_rolled_back(serve):
+    server = serve()
+    become_good(server, publish(server, lean=2), lambda: pull(server))
+    server.wait_for_version(newest := publish(server, lean=2.5))
+    until(server, "cleared", lambda: rate(server, lambda action: action - 1))
+    assert actions(server)[:2] == [("compared", "watch", newest), ("cleared", "watch", newest)]
+    wait_for(
+        lambda: set(rate(server, lambda action: action - 1) and pull(server, 1)) == {newest}, "one version"
+    )
+    assert server.policy.registry.release().rewinds == 0
+
+
+def test_the_returns_of_episodes_are_watched(serve):
+    server = serve()
+    good = publish(server, lean=3)
+    become_good(server, good, lambda: play([server]))
+    server.wait_for_version(publish(server, lean=-3))
+    undoing, _ = until(server, "rolled_back", lambda: play([server]))
+    assert undoing["serving"] == good and undoing["evidence"]["reward"]["earlier"] > 1.5
+
+
+def test_silence_that_has_a_value_is_watched(serve):
+    server = serve(rewards={"missing": 0, "window": "500ms"})
+
+    def thumbs_up_only():
+        steps = act(server, [{"observation": [0, 0, 0]}] * 16)
+        for step in filter(lambda step: step["action"], steps):
+            server.http.post("/v1/rewards", json={"id": step["id"], "value": 1})
+        return steps
+
+    good = publish(server, lean=3)
+    become_good(server, good, thumbs_up_only)
+    server.wait_for_version(publish(server, lean=-3))
+    assert until(server, "rolled_back", thumbs_up_only)[0]["serving"] == good
+
+
+def test_a_pin_is_left_alone(serve):
+    server = serve()
+    become_good(server, publish(server, lean=3), lambda: pull(server))
+    bad = publish(server, lean=-3)
+    ok(server.act("reload", version=bad))
+    assert {version for _ in range(10) for version in pull(server)} == {bad}
+    ok(server.act("resume"))
+    until(server, "rolled_back", lambda: pull(server))
+    assert [action for action, by, _ in actions(server)][:3] == ["pinned", "resumed", "compared"]
+
+
+def test_inverted_thumbs_leave_no_worse_model_and_honest_ones_teach_again(serve):
+    server = serve(train=TRAIN, release={"keep": 2})
+
+    def teach(reward_of):
+        taken = rate(server, reward_of)
+        wait_for(lambda: server.status()["backlog"]["ready"] < 64, "the trainer")
+        return taken
+
+    def honest():
+        return teach(lambda action: action)
+
+    with training(server):
+        wait_for(lambda: fmean(honest()) > 0.9 and watch(server)["trend"]["to"] > 0.9, "learning", 120)
+        learned = server.status()["released_version"]
+        wait_for(lambda: fmean(teach(lambda action: 1 - action)) < 0.05, "the wrong lesson", 120)
+        misled = server.status()["released_version"]
+    # With the trainer away, only a rollback can bring the right action back.
+    wait_for(
+        lambda: fmean(rate(server, lambda action: action)) > 0.7 and not watch(server)["comparison"],
+        "it",
+        120,
+    )
+    undoing = [entry for entry in decisions(server) if entry["action"] == "rolled_back"][-1]
+    good = undoing["serving"]
+    assert 0 < good <= learned + 1 < misled
+    with training(server):
+        latest = server.status()["latest_version"]
+        wait_for(lambda: honest() and server.status()["released_version"] > latest, "a new version", 120)
+        assert next(each["parent"] for each in server.versions() if each["version"] == latest + 1) == good
+        wait_for(lambda: fmean(honest()) > 0.95, "learning again", 120)
+
+
+@pytest.mark.parametrize("rank", [8, 0])
+def test_one_user_has_a_language_model_restored(start_server, folder, rank):
+    """An adapter is held beside the other, and full weights take turns. Half of the chats are episodes."""
+    server = start_server(train={"lora_rank": rank})
+    scorer = start_scorer(folder, train=TrainConfig(lora_rank=rank))
+    chats = count()
+    arms = set()
+
+    def ask():
+        for number in islice(chats, 10):
+            metadata = {"episode_id": f"chat-{number}"} if number % 2 else {}
+            answer = server.chat(max_tokens=1, user="ada", metadata=metadata)
+            target = {"policy": POLICY, **metadata} if metadata else {"id": answer["id"]}
+            ok(server.reward(**target, value=300 if answer["policy_version"] == 0 else 100))
+        arms.add((server.inference(answer["id"])["arm"], answer["policy_version"]))
+        return [answer["policy_version"]]
+
+    wait_for(lambda: ask() and watch(server)["trend"]["to"] == 300, "the base model's reward")
+    serving.publish(server.policy, scorer)
+    undoing, _ = until(server, "rolled_back", ask)
+    assert (undoing["version"], undoing["serving"], undoing["evidence"]["reward"]["difference"]) == (
+        1,
+        0,
+        -200,
+    )
+    assert arms <= {("live", 0), ("live", 1), ("earlier", 0)} and ("live", 1) in arms
+    wait_for(lambda: server.policy.versions.held() == [0], "the base model alone")
