@@ -24,7 +24,13 @@ def watch(server):
 
 def become_good(server, version, traffic):
     server.wait_for_version(version)
-    wait_for(lambda: traffic() and watch(server)["good_version"] == version, "a good version", 60)
+
+    def is_good():
+        traffic()
+        found = watch(server)
+        return found["good_version"] == version and found["trend"]["to"] is not None
+
+    wait_for(is_good, "a good version")
 
 
 def rate(server, reward_of, how_many=64):

@@ -126,8 +126,10 @@ class Watcher:
             raise moving.Overtaken("a person has acted first")
         return now
 
-    def _progress(self) -> tuple[int, str | None]:
-        return self._watch.rewards // LOOK_EVERY, self._watch.trend.describe()["direction"]
+    def _progress(self) -> tuple[int, object]:
+        """How far the watch has counted, and what the status claims of it."""
+        trend = self._watch.trend.describe()
+        return self._watch.rewards // LOOK_EVERY, (trend["direction"], trend["to"] is None)
 
     def _write(self, now_ms: int) -> None:
         write_watch(self.lease, self._watch)

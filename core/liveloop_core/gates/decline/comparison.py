@@ -6,7 +6,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from liveloop_core.gates.canary.sequential import Interval, Moments, compare
-from liveloop_core.gates.decline.samples import CROWD, Observation, deviation, limits, moments_of
+from liveloop_core.gates.decline.samples import (
+    CROWD,
+    Groups,
+    Observation,
+    Values,
+    deviation,
+    limits,
+    moments_of,
+)
 from liveloop_core.versions.decisions import Json
 
 MIN_UNITS = 20  # in each arm
@@ -75,12 +83,19 @@ class Comparison:
         if len(present) < (CROWD if is_crowded else 1):
             return Moments(), Moments()
         rewards = rewards.clip(*limits(rewards, groups, is_crowded))
-        rows = np.arange(len(rewards))
+        counts = np.ones(len(rewards), bool)
         if is_crowded:
-            # The group that speaks most against the live version, and the one that speaks most for it, are
-            # each replaced by the next. So one user can neither cause a rollback nor block one.
-            favour = np.bincount(groups, (rewards - rewards.mean()) * np.where(is_live, 1, -1))
-            ranked = present[np.argsort(favour[present], kind="stable")]
-            inner = rows[(groups != ranked[0]) & (groups != ranked[-1])]
-            rows = np.concatenate([inner, rows[groups == ranked[1]], rows[groups == ranked[-2]]])
-        return moments_of(rewards[rows[is_live[rows]]]), moments_of(rewards[rows[~is_live[rows]]])
+            counts = groups != _most_deviant(groups, (rewards - rewards.mean()) * np.where(is_live, 1, -1))
+        return moments_of(rewards[counts & is_live]), moments_of(rewards[counts & ~is_live])
+
+
+def _most_deviant(groups: Groups, favour: Values) -> int:
+    """The group that pulls the result furthest from what the typical one finds, whichever way.
+
+    It is left out, so that one user can neither cause a rollback nor block one. `favour` is how much each
+    reward speaks for the live version.
+    """
+    sums = np.bincount(groups, favour)
+    sizes = np.bincount(groups)
+    typical = np.median(sums[sizes > 0] / sizes[sizes > 0])
+    return int(np.abs(sums - typical * sizes).argmax())

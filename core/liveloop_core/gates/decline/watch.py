@@ -286,7 +286,6 @@ class Watch:
         self.trend.forget_past(self.trend.best)
         self.patience = _FIRST_PATIENCE
         self.retry_at = self.rewards + self.patience
-        self.rollbacks_in_a_row = 0
 
     def _go_past_good(self) -> None:
         """An older version has won. The good one gets its turn against it, unless that has just had one."""
@@ -317,6 +316,7 @@ class Watch:
     def _end_rest(self, reason: str) -> list[Ruling]:
         """What was trained meanwhile has never met a user, so the trainer starts from the live version."""
         self.rest_until = 0
+        self.restored_at = self.rewards
         return [Ruling("resumed", f"{reason}, and new versions are served again", {}, self.live)]
 
     def encode(self) -> str:
