@@ -12,6 +12,7 @@ from liveloop_core.versions.decisions import Json
 _SIZES = (40, 80, 160, 320, 640, 1280, WINDOW)  # a short stretch shows a sudden fall, and a long one a slide
 _FIRST = 160  # rewards, at most, that a rise is measured from
 _FALL_Z = 3.9
+_SURE_FALL_Z = 5.5
 _RISE_Z = 3.0
 _BEST_Z = 5.0  # so high that luck alone does not make a short stretch the best
 _SMALLEST_FALL = 0.1  # in standard deviations
@@ -27,7 +28,7 @@ class Trend:
     recent: Moments = field(default_factory=Moments)
     has_risen: bool = False
 
-    def look(self) -> Moments | None:
+    def look(self, *, must_be_sure: bool) -> Moments | None:
         """Returns the newest stretch that lies clearly below the best, if there is one."""
         self.window.trim()
         self.fresh = min(self.fresh, WINDOW)
@@ -36,7 +37,8 @@ class Trend:
         rewards = np.array(self.window.rewards[-self.fresh :]).clip(*self.window.limits())
         stretches = [moments_of(rewards[-size:]) for size in _SIZES if size <= self.fresh]
         self.recent = stretches[:3][-1]
-        fallen = next(filter(self._has_fallen, stretches), None)
+        least_z = _SURE_FALL_Z if must_be_sure else _FALL_Z
+        fallen = next((each for each in stretches if self._has_fallen(each, least_z)), None)
         if fallen:
             self.recent = fallen
             self.has_risen = False
@@ -75,10 +77,10 @@ class Trend:
             return {"direction": "risen", "from": self.first.mean, "to": recent.mean}
         return {"direction": None, "from": None, "to": recent.mean}
 
-    def _has_fallen(self, stretch: Moments) -> bool:
+    def _has_fallen(self, stretch: Moments, least_z: float) -> bool:
         if not self.best.count:
             return False
         # The best of many stretches has been lucky, so it is taken down by a standard error.
         spread = deviation(self.best, stretch)
         best = replace(self.best, mean=self.best.mean - spread / math.sqrt(self.best.count))
-        return best.mean - stretch.mean > _SMALLEST_FALL * spread and z_score(best, stretch) > _FALL_Z
+        return best.mean - stretch.mean > _SMALLEST_FALL * spread and z_score(best, stretch) > least_z

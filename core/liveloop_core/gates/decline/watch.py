@@ -67,6 +67,7 @@ class Watch:
     period: list[float] = field(default_factory=list)  # those rewards
     base: Kept | None = None
     breaks: list[Kept] = field(default_factory=list)  # what was good before each, oldest first
+    beaten: list[int] = field(default_factory=list)  # those that are not tried again before the next break
     peak: Kept | None = None  # the best since the last break, against which small losses add up
 
     comparison: Comparison | None = None
@@ -171,7 +172,8 @@ class Watch:
 
     def _look(self, now_ms: int) -> list[Ruling]:
         trend = self.trend
-        fallen = trend.look()
+        # No comparison can check a fall of the good version itself.
+        fallen = trend.look(must_be_sure=self.good is not None and self.good.version == self.live)
         if not self.good or not trend.best.count:
             return []
         if not self.base:
@@ -185,7 +187,8 @@ class Watch:
         if 0 < self.retry_at <= self.rewards and trend.fresh >= _PERIOD:
             self.patience *= 2
             self.retry_at = self.rewards + self.patience
-            self.queue = sorted([*self.breaks, self.base], key=lambda kept: -kept.earned)
+            unbeaten = [kept for kept in (*self.breaks, self.base) if kept.version not in self.beaten]
+            self.queue = sorted(unbeaten, key=lambda kept: -kept.earned)
             return self._compare_next(trend.recent, now_ms)
         return []
 
@@ -212,7 +215,8 @@ class Watch:
             return [self._compare(good, fallen, _SHARE_FOR_GOOD, now_ms)]
         # The good version itself earns less, so there is nothing to compare.
         self._note_break(good)
-        self.trend.begin_again(fallen)
+        self.trend.begin_again(Moments())  # that stretch was picked for being low
+        self.trend.recent = fallen
         rulings = self._end_rest("the rewards have changed") if self.rest_until else []
         return rulings + self._compare_next(fallen, now_ms)
 
@@ -254,7 +258,7 @@ class Watch:
             return [Ruling("cleared", reason, evidence), *self._compare_next(result.live, now_ms)]
         reason = f"it earns less than version {rival.version} on the same traffic: {found}"
         if may_restore and not is_good:
-            self._go_past_good()
+            self._go_past_good(result.earlier)
         if may_restore:
             undone = {"version": self.live, "to": rival.version, "reason": reason}
             self.last_rollback = undone | {"time_ms": now_ms, "rewards": self.rewards}
@@ -282,16 +286,19 @@ class Watch:
         if len(others) >= _MAX_BREAKS:  # the newest stays, and of the rest those that earned most
             others.remove(min(others[:-1], key=lambda kept: kept.earned))
         self.breaks = [*others, max([good, *same], key=lambda kept: kept.earned)]
+        self.beaten = []
         self.peak = None
         self.trend.forget_past(self.trend.best)
         self.patience = _FIRST_PATIENCE
         self.retry_at = self.rewards + self.patience
 
-    def _go_past_good(self) -> None:
-        """An older version has won. The good one gets its turn against it, unless that has just had one."""
-        self.retry_at = 0
-        if self.good and all(kept.version != self.good.version for kept in self.breaks):
-            self.queue.append(self.good)
+    def _go_past_good(self, winner: Moments) -> None:
+        """An older version has beaten the live one. The good one may be better still."""
+        earns = self.trend.best.mean
+        if self.good and earns > winner.mean:
+            self.queue.insert(0, Kept(self.good.version, earns))
+        elif self.good:
+            self.beaten.append(self.good.version)
 
     def _restore(self, version: int, earns: Moments, now_ms: int, is_own_fault: bool) -> None:
         self.live = version
