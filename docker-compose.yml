@@ -102,7 +102,7 @@ services:
         --appendonly, "yes",
         --appendfsync, always,
         --save, "",
-        --maxmemory, "${REDIS_MAXMEMORY:-2gb}",
+        --maxmemory, "${REDIS_MAXMEMORY:-6gb}",
         --maxmemory-policy, noeviction,
       ]
     environment:

@@ -99,7 +99,7 @@ class Faults:
         self._wait_for_an_update(noise)
         admin = self._primary_and_copy()[0].admin
         limit = admin.config_get("maxmemory")["maxmemory"]
-        admin.config_set("maxmemory", admin.info("memory")["used_memory"] // 4)
+        admin.config_set("maxmemory", 1)  # so that the trainer keeps the records, which the checker needs
         self._wait_for_spooling()
         admin.config_set("maxmemory", limit)
         self._wait_for_new_versions()

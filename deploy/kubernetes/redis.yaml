@@ -36,7 +36,7 @@ spec:
               --appendonly, "yes",
               --appendfsync, always,
               --save, "",
-              --maxmemory, 2gb,
+              --maxmemory, 6gb,
               --maxmemory-policy, noeviction,
             ]
           env:
@@ -52,7 +52,7 @@ spec:
           livenessProbe:
             tcpSocket: {port: redis}
           resources:
-            requests: {cpu: 500m, memory: 4Gi} # twice maxmemory, for the rewriting of its log
+            requests: {cpu: 500m, memory: 12Gi} # twice maxmemory, for the rewriting of its log
           securityContext: {allowPrivilegeEscalation: false}
           volumeMounts:
             - {name: data, mountPath: /data}
@@ -62,4 +62,4 @@ spec:
       spec:
         accessModes: [ReadWriteOnce]
         resources:
-          requests: {storage: 10Gi}
+          requests: {storage: 32Gi} # its log doubles before it is rewritten beside itself

@@ -18,7 +18,7 @@ from liveloop_core.log.steps import count_inferences, holds_steps
 from liveloop_core.log.writer import Log, Verdict
 from liveloop_core.privacy.deletion import Edit
 from liveloop_core.redis.connection import Redis, require_reachable
-from liveloop_core.redis.errors import RedisError
+from liveloop_core.redis.errors import OutOfMemoryError, RedisError
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.spool import Item, Spool
 
@@ -52,6 +52,7 @@ class Outbox:
         self._queue: SimpleQueue[_Parcel | None] = SimpleQueue()
         self._answers: dict[_Parcel, None] = {}  # unwritten records that a reward can name, in order
         self._answers_lock, self._spooling = threading.Lock(), threading.Lock()
+        self._replay_limit = _ITEMS_PER_WRITE
         self._replaying = threading.Lock()
         self._early_spooler = ThreadPoolExecutor(1, "early-spool")
         self._lost: Counter[str] = Counter()  # inferences, by instance
@@ -189,6 +190,8 @@ class Outbox:
         try:
             with self._replaying:
                 return self._replay_some()
+        except OutOfMemoryError:
+            self._replay_limit = max(1, self._replay_limit // 2)  # so many may never fit at once
         except RedisError:
             pass  # the writer reports the outage
         except Exception:
@@ -196,11 +199,12 @@ class Outbox:
         return False
 
     def _replay_some(self) -> bool:
-        if items := self._spool.oldest(_ITEMS_PER_WRITE):
+        if items := self._spool.oldest(self._replay_limit):
             # This spool may have been away when a policy was retired, and would bring its keys back.
             retired = set(filter(self._is_retired, {instance for instance, _ in items.values()}))
             self._log.append([item for item in items.values() if item[0] not in retired])
             self._spool.remove_through(max(items))
+            self._replay_limit = min(_ITEMS_PER_WRITE, 2 * self._replay_limit)
         if self._redis_is_down:
             require_reachable(self._client)
             logger.info("Redis is back, and the spool is replayed")

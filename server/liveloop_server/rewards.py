@@ -194,6 +194,8 @@ def _receipt(item: _Addressed, verdict: Verdict) -> Receipt:
     if verdict is Verdict.CLOSED:
         detail = "the episode's window has passed or its id is in use again, or the answer was deleted"
         return Receipt("expired", "final", detail)
+    if verdict is Verdict.SHED:
+        return Receipt("expired", "final", "its record went early to make room: give Redis more memory")
     if verdict is Verdict.FULL:
         return Receipt("expired", "too_many_names", f"this target has used its {MAX_FIELDS} slots")
     status: Literal["spooled", "accepted"] = "spooled" if verdict is Verdict.SPOOLED else "accepted"

@@ -18,6 +18,7 @@ import yaml
 from liveloop import Client, LiveloopError
 from liveloop_cli.main import _parser
 from liveloop_core.config import load_config, parse_config
+from liveloop_core.redis import memory
 from liveloop_core.redis.connection import connect, unsafe_settings
 from tests.fleet.containers import DOCKERFILE, ROOT, Container, Network, program
 from tests.fleet.looping import BANDIT, BATCH, play, wait_until_served
@@ -82,6 +83,22 @@ def test_compose_asks_for_its_secrets_and_the_gpu_profile_runs_the_same_commands
             assert f" AS {service['build']['target']}\n" in DOCKERFILE
     assert gpu["balancer-gpu"]["environment"] == cpu["balancer"]["environment"] | {"SERVERS": "server-gpu"}
     assert load_config(ROOT / "deploy" / "config" / "liveloop.toml").policies
+
+
+def test_redis_has_room_for_the_sizing_example():
+    def gibibytes(arguments):
+        return int(arguments[arguments.index("--maxmemory") + 1].removesuffix("gb"))
+
+    example = re.search(r"1 d, the default \| ([\d.]+) GB", (ROOT / "docs/operations.md").read_text())
+    spec = MANIFESTS["StatefulSet", "liveloop-redis"]["spec"]
+    (container,) = spec["template"]["spec"]["containers"]
+    limit = gibibytes(container["args"])
+    assert gibibytes(services()["redis"]["command"]) == limit
+    assert f"| `REDIS_MAXMEMORY` | `{limit}gb` |" in (ROOT / "docs/deployment.md").read_text()
+    assert float(example[1]) * 1e9 < memory.ROOMY * limit * 2**30
+    assert container["resources"]["requests"]["memory"] == f"{2 * limit}Gi"
+    (volume,) = spec["volumeClaimTemplates"]
+    assert int(volume["spec"]["resources"]["requests"]["storage"].removesuffix("Gi")) > 3 * limit
 
 
 def test_a_build_is_given_all_that_the_wheel_is_made_from():

@@ -56,6 +56,7 @@ def converse_with_ada_and_others(api, state):
         messages = [{"role": "user", "content": text}]
         metadata = {"episode_id": chat, "episode_end": True}
         made = api.chat(user=user, messages=messages, metadata=metadata, max_tokens=12, ignore_eos=True)
+        ok(api.reward(id=made["id"], value=0))
         ok(api.reward(id=made["id"], correction=edit))
         return made["id"]
 

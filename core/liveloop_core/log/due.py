@@ -82,6 +82,17 @@ class DueUnits:
         expiries += [self._release_hold(member) for member in members if member.startswith(HOLD)]
         return Due(units, repairs, expiries)
 
+    def oldest(self, limit: int, now_ms: int) -> Due:
+        """The units that are due first, however long that is yet."""
+        names: list[str] = []
+        start = 0
+        while len(names) < limit and (found := self._client.zrange(self._keys.due, start, start + limit - 1)):
+            members = (member.decode() for member in found)
+            names += [member.removeprefix(UNIT) for member in members if member.startswith(UNIT)]
+            start += limit
+        headers, repairs = self._read_headers(names[:limit], now_ms)
+        return Due(self._with_rewards(headers), repairs, [])
+
     def put_off(self, unit: str, until_ms: int) -> Change:
         return Change(commands=[("ZADD", self._keys.due, until_ms, UNIT + unit)])
 

@@ -78,7 +78,7 @@ class LogQueries:
     def trainer_backlog(self) -> TrainerBacklog | None:
         """None while no trainer runs. One round trip, since a replica asks many times a second."""
         keys = self._keys
-        pipeline = self._client.pipeline()
+        pipeline = self._client.pipeline(transaction=False)  # a full Redis 7.0 refuses even reads in MULTI
         pipeline.exists(keys.lease).hget(keys.counts, "ready").xinfo_groups(keys.records)
         is_training, ready, groups = pipeline.execute(raise_on_error=False)
         if not is_training:

@@ -17,6 +17,9 @@ MAX_FIELDS = 4096  # in one inference's or episode's hash, which bounds the rewa
 # With the entry of a correction or a revision, it keeps their records until the join has read that.
 CORRECTION_HOLD = "correction:"
 WAIT_MS = 1000  # for replicas
+# In the counts: when the newest record that went early to make room was logged, and when it was served.
+SHED_LOGGED = "shed_logged_ms"
+SHED_SERVED = "shed_served_ms"
 
 # KEYS: records, counts, inference. ARGV: batch, choices.
 _APPEND_RECORD = """#!lua
@@ -71,7 +74,18 @@ local entry, unit, closed, revisable, correctable, corrected =
   unpack(redis.call('HMGET', KEYS[3], 'entry', 'unit', 'closed', 'revisable', 'correctable', 'corrected'))
 local deadline, oldest = string.match(revisable or '', '(%d+) (%d+)')
 local revises = deadline and now <= tonumber(deadline) * 1000
+local function is_shed()
+  local logged, served = unpack(redis.call('HMGET', KEYS[2], '{SHED_LOGGED}', '{SHED_SERVED}'))
+  if not logged then return false end
+  if oldest then return tonumber(oldest) <= tonumber(logged) end
+  if entry then
+    return redis.call('PTTL', KEYS[3]) > 0 and tonumber(string.match(entry, '%d+')) <= tonumber(logged)
+  end
+  local body = string.match(KEYS[3], '^[^}}]*}}:inference:.*%-(%x+)$')  -- which begins with the id's time
+  return body and tonumber(string.sub(body, 1, 12), 16) <= tonumber(served)
+end
 local refusal = ARGV[3] == '1' and 'past_window'
+  or is_shed() and 'shed'
   or closed and not (revises or correctable and (corrects or discards and corrected)) and 'closed'
   or redis.call('HLEN', KEYS[3]) >= {MAX_FIELDS} and 'full'
 if refusal then
@@ -103,6 +117,7 @@ class Verdict(Enum):
     UNTRAINABLE = "untrainable"  # kept, though what it is for was dropped on arrival
     PAST_WINDOW = "past_window"
     CLOSED = "closed"
+    SHED = "shed"  # its record went early, to make room in Redis
     FULL = "full"
     SPOOLED = "spooled"
 

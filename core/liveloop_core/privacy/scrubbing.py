@@ -13,6 +13,7 @@ from liveloop_core.redis.connection import Redis, turn_to
 from liveloop_core.redis.errors import ResponseError
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import SCRUBBING, Lease
+from liveloop_core.redis.memory import borrowing_memory
 from liveloop_core.redis.transaction import Change
 
 logger = logging.getLogger(__name__)
@@ -97,9 +98,10 @@ def scrub_streams(client: Redis, instance: str) -> None:
     while not lease.acquire():
         time.sleep(_POLL_SECONDS)
     try:
-        for stream in (keys.records, keys.rewards, keys.ready, keys.dead_letters):
-            lease.apply(Change(commands=[("UNLINK", keys.scrubbed)]))  # what an earlier try has left
-            _scrub(lease, stream)
+        with borrowing_memory(client, keys):
+            for stream in (keys.records, keys.rewards, keys.ready, keys.dead_letters):
+                lease.apply(Change(commands=[("UNLINK", keys.scrubbed)]))  # what an earlier try has left
+                _scrub(lease, stream)
     finally:
         lease.give_up()
 

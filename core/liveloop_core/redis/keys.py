@@ -69,3 +69,8 @@ class Keys:
 def all_keys_of(keys: Keys) -> str:
     """A pattern. No policy's name has a character that means something in one."""
     return keys.prefix + "*"
+
+
+def all_scrubbing() -> str:
+    """A pattern for the channels of that name. Without a key's prefix, it is not routed to another slot."""
+    return "*}:scrubbing"

@@ -44,6 +44,7 @@ class Lease:
 
     def __init__(self, client: Redis, instance: str, role: Role = TRAINER, token: str = "") -> None:
         self.client = client
+        self.instance = instance
         self.keys = Keys(instance)
         self.token = token or secrets.token_hex(16)
         self._role = role

@@ -11,6 +11,7 @@ from liveloop_trainer.join.returns import settle
 from liveloop_trainer.join.revising import revise
 
 UNITS_PER_LOOK = 256
+_UNITS_PER_CUT = 2048
 # A unit is queued again at once so many times. Then its last word waits for the window's end, so that
 # flipping a thumb buys no more updates.
 PROMPT_REVISIONS = 2
@@ -27,6 +28,18 @@ class Closing:
         due = self._units.read(now_ms, UNITS_PER_LOOK)
         decided = [self._decide(unit, episodes, now_ms) for unit, episodes in due.units.items()]
         return [*due.repairs, *decided, *due.expiries]
+
+    def cut_short(self, count: int, logged_before_ms: int, now_ms: int) -> list[Change]:
+        """Close the oldest units with the rewards that they have."""
+        due = self._units.oldest(min(count, _UNITS_PER_CUT), now_ms)
+        config = self._rewards.model_copy(update={"missing": "drop"})  # so early, silence says nothing
+        closings = [
+            self._units.close(unit, episodes, settle(episodes, config), now_ms)
+            for unit, episodes in due.units.items()
+            if not unit.startswith(CLOSED)
+            and all(turn.logged_ms < logged_before_ms for episode in episodes for turn in episode.turns)
+        ]
+        return [*due.repairs, *closings]
 
     def _decide(self, unit: str, episodes: list[JoinedEpisode], now_ms: int) -> Change:
         if unit.startswith(CLOSED):

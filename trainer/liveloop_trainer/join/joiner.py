@@ -20,6 +20,7 @@ from liveloop_core.versions.store import Store
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.join.closing import UNITS_PER_LOOK, Closing
 from liveloop_trainer.join.filing import Filing
+from liveloop_trainer.join.room import RoomMaker
 
 ENTRIES_PER_READ = 256
 _BLOCK_MS = 100
@@ -46,6 +47,7 @@ class Joiner:
         self._store = store
         self._closing = Closing(lease, config)
         self._retention = Retention(lease, config)
+        self._room = RoomMaker(lease, config, self._closing)
         self._per_read = ENTRIES_PER_READ
         self._recent_inferences = _RECENT_INFERENCES
         self._fence: Guards = []  # voids this round's writes if a deletion comes between
@@ -65,6 +67,8 @@ class Joiner:
         self._fit_reads_to(page)
         has_segments |= self._expire_episodes(horizon_ms)
         has_closed = self._close(horizon_ms)
+        if horizon_ms:
+            has_closed |= self._room.step(horizon_ms, self._fence)
         self.is_busy = has_closed or not page.is_empty
         if horizon_ms and time.monotonic() >= self._trim_at:
             self._trim_at = time.monotonic() + _TRIM_SECONDS
