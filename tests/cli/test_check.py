@@ -52,6 +52,8 @@ def complaint(tmp_path, capsys, monkeypatch):
         (LANGUAGE, "explore.temperature = 0.5", "explore.share = 0.1"),
         (LANGUAGE, "release.canary.share = 0.3", 'release.mode = "canary"'),
         (LANGUAGE, "release.canary.guards = {length = {max_rise = 9}}", 'release.mode = "canary"'),
+        (LANGUAGE, "release.holdback.margin = 0.1", "release.holdback.share = 0.1"),
+        (LANGUAGE + "rewards.missing = 0\n", 'rewards.settle = "1m"', None),
         (DIFFUSION, "train.clip_range = 0.1", "train.passes = 2"),
         (DIFFUSION, "release.remember = 5", None),
         (DIFFUSION, "train.correction_weight = 2.0", None),

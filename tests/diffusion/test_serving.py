@@ -314,6 +314,7 @@ def test_a_model_that_cannot_be_served_is_named(start_server, pipeline_of, folde
         (table(flux, size="20x20"), "set size"),
         (table(flux, arguments={"colour": 1}), "cannot set 'colour'"),
         (table(flux, explore={"rule": "ddim"}), "cps or sde"),
+        (table(flux, fps=8), "fps has no effect"),
     ]:
         with pytest.raises(ConfigError, match=words):
             start_server(**settings)

@@ -19,6 +19,8 @@ _SEVERAL_STEPS = "an update of several steps: raise train.passes or train.miniba
 def ignored_keys(policy: PolicyConfig, is_stage: bool) -> list[str]:
     """A sentence for each. A key at its default asks for nothing, so what `check` prints reads back."""
     rules = [*_of_release(policy), *_of_family(policy, is_stage)]
+    if policy.rewards.missing != "drop":
+        rules.append(("rewards.settle", 'rewards.missing = "drop": with a number, all wait out the window'))
     if not policy.stage_names:  # a workflow's `train` is judged in its stages
         rules += _of_training(policy.train)
     found = {key: need for keys, need in rules for key in keys.split() if _is_changed(policy, key)}
@@ -49,8 +51,8 @@ def _of_training(train: UpdateConfig) -> Ignored:
         if not has_critic:
             yield "train.momentum", _SEVERAL_STEPS
     if algorithm == "hindsight":
-        keys = "train.discount train.kl_mask train.max_importance_weight"
-        yield keys, "an algorithm that weighs rewards, and hindsight only imitates"
+        keys = "train.discount train.kl_mask train.max_importance_weight train.segment_length"
+        yield keys, "an algorithm that weighs rewards, and hindsight imitates whole episodes"
     if train.loss:  # which is given the table, and may read the rest
         return
     if algorithm not in ("ppo", "gspo", "flow_grpo"):
@@ -66,6 +68,8 @@ def _of_release(policy: PolicyConfig) -> Ignored:
     if release.mode != "canary":
         keys = "release.canary.share release.canary.margin release.canary.timeout release.canary.on_timeout"
         yield f"{keys} release.canary.guards", 'release.mode = "canary"'
+    if not release.holdback.share:
+        yield "release.holdback.margin release.holdback.period", "a release.holdback.share above 0"
     if release.evaluation and not release.evaluation.episodes:
         yield "release.evaluation.max_steps", "release.evaluation.episodes"
     if not policy.forgets_versions:
