@@ -1,12 +1,13 @@
 """One policy as a replica serves it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from liveloop_core.config import AnyPolicy, PolicyConfig
+from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.queries import LogQueries
 from liveloop_core.redis.connection import Redis
@@ -15,6 +16,7 @@ from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.replicas import Replicas
 from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import VersionHost
+from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_server.follower import Follower
 from liveloop_server.outbox import Outbox
 from liveloop_server.versions import Versions
@@ -85,5 +87,28 @@ class Policy(StoredPolicy):
     def max_context(self) -> int | None:
         return getattr(self.sampler, "max_context", None)
 
+    @property
+    def values_silence(self) -> bool:
+        return self.config.rewards.missing != "drop"
+
+    def note_unread(self, ids: Iterable[str]) -> None:
+        """These answers did not reach their client, whatever their records say, so silence is no reward."""
+        self._note_delivery(ids, Slot(delivered=False))
+
+    def note_fetched(self, inference_id: str, index: int) -> None:
+        """One that was unread has reached its client after all."""
+        self._note_delivery([inference_id], Slot(index=index, delivered=True))
+
+    def _note_delivery(self, ids: Iterable[str], slot: Slot) -> None:
+        if self.values_silence:
+            notes = [Reward(inference_id=text, slots=[slot]) for text in ids if _awaits_reward(text)]
+            self._outbox.send([(self.name, note) for note in notes])
+
     def close(self) -> None:
         self.sampler.close()
+
+
+def _awaits_reward(text: str) -> bool:
+    """By its id, which a step of an episode does not."""
+    parsed = InferenceId.parse(text)
+    return parsed is not None and parsed.captured and not parsed.greedy and not parsed.is_step

@@ -22,6 +22,7 @@ from liveloop_server.media.making import Making
 from liveloop_trainer.relay import Relay
 from tests.core.helpers import record, reward
 from tests.diffusion.pipelines import PROMPT, as_file, played, table, training
+from tests.server.silence import MISSING, after_the_window
 from tests.serving import POLICY
 from tests.waiting import wait_for
 
@@ -264,6 +265,16 @@ def test_a_workflow_that_is_behind_hands_over_the_newest_first(serve_workflow, r
         wait_for(lambda relay=relay: relay.step() or relay._handed, "the hand-over")
     groups = [decode(ReadyGroup, fields[b"group"]) for _, fields in redis.xrange(Keys("still").ready)]
     assert [group.unit for group in groups] == [records[at].id for at in (18, 19, 16, 17, 0, 1, 2, 3)]
+
+
+@pytest.mark.parametrize("scheme", ["http", "grpc"])
+def test_silence_is_no_reward_for_a_video_that_was_never_downloaded(serve_workflow, client_of, scheme):
+    server = serve_workflow(**MISSING)
+    client = client_of(server, scheme)
+    job = film(client, n=3, steps=2)
+    client.video_content(job.id, index=1)
+    client.reward(job.id, 1, index=2)
+    assert after_the_window(server, job.id) == ["undelivered", 0, 1]
 
 
 def test_status_says_when_latents_go_before_they_are_used(serve_workflow, client_of, store):

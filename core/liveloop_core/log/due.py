@@ -20,7 +20,7 @@ from liveloop_core.log.ledger import (
 from liveloop_core.log.outcomes import INVALID
 from liveloop_core.log.ready import QueuedGroups, enqueue
 from liveloop_core.log.revisions import CLOSED, GRACE_MS, Revision, Word, hold_records
-from liveloop_core.log.slots import Slots
+from liveloop_core.log.slots import Slots, is_unread
 from liveloop_core.redis.connection import entry_position, entry_time_ms
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.streams import Fields
@@ -33,6 +33,10 @@ class JoinedTurn(Turn):
     id: str
     header: Header
     snapshot: Fields  # of its hash, which closing expects to be unchanged
+
+    def was_delivered(self, index: int) -> bool:
+        """Wholly, as far as the servers know. Otherwise its user's silence says nothing of it."""
+        return index not in self.header.cut_short and not is_unread(self.snapshot, index)
 
     @property
     def is_queued(self) -> bool:

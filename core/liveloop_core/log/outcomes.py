@@ -11,6 +11,7 @@ from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
 
 NO_REWARD = "no_reward"
+UNDELIVERED = "undelivered"
 INVALID = "invalid"
 RETRIED = "retried"
 OVERRIDDEN = "overridden"

@@ -4,6 +4,8 @@ A slot is the field `slot:<index>:<name>`, where the index `*` means every choic
 `<received_us> <value>`. A discard is a slot with no name. A correction is `correction:<index>`, and holds
 `<received_us> <text>`. In place of a value, a grader that has no opinion writes `none`, which is a named
 `Slot` with no feedback, and one that fails writes `failed`, which is a named discard.
+
+`unread` says that a logged answer did not reach its client, and `fetched:<index>` that it has since.
 """
 
 from collections.abc import Collection, Mapping
@@ -22,6 +24,14 @@ _FAILED = "failed"
 def slot_field(slot: Slot) -> str:
     index = slot.index if slot.HasField("index") else "*"
     return f"correction:{index}" if slot.HasField("correction") else f"slot:{index}:{slot.name}"
+
+
+def delivery_field(slot: Slot) -> str:
+    return f"fetched:{slot.index}" if slot.delivered else "unread"
+
+
+def is_unread(fields: Mapping[bytes, bytes], index: int) -> bool:
+    return b"unread" in fields and b"fetched:%d" % index not in fields
 
 
 def slot_value(slot: Slot) -> str:

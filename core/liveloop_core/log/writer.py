@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import Enum
 
 from liveloop_core.formats import encode
-from liveloop_core.log.slots import slot_field, slot_value
+from liveloop_core.log.slots import delivery_field, slot_field, slot_value
 from liveloop_core.log.steps import count_inferences
 from liveloop_core.redis.commands import Argument
 from liveloop_core.redis.connection import Redis
@@ -20,6 +20,7 @@ WAIT_MS = 1000  # for replicas
 # In the counts: when the newest record that went early to make room was logged, and when it was served.
 SHED_LOGGED = "shed_logged_ms"
 SHED_SERVED = "shed_served_ms"
+_UNLOGGED_MS = 86_400_000  # for which a note of delivery waits for a record that is in another spool
 
 # KEYS: records, counts, inference. ARGV: batch, choices.
 _APPEND_RECORD = """#!lua
@@ -111,6 +112,14 @@ if entry then redis.call('ZADD', KEYS[4], string.match(entry, '%d+'), '{CORRECTI
 return fate and not (fate == 'greedy' and (unit or correctable)) and 'untrainable' or 'accepted'
 """
 
+# KEYS: inference. ARGV: field. It counts as no reward, and the join reads it when the window ends.
+_NOTE_DELIVERY = f"""#!lua
+if redis.call('HEXISTS', KEYS[1], 'closed') == 1 then return 0 end
+if redis.call('EXISTS', KEYS[1]) == 1 then return redis.call('HSET', KEYS[1], ARGV[1], 1) end
+redis.call('HSET', KEYS[1], ARGV[1], 1)
+return redis.call('PEXPIRE', KEYS[1], {_UNLOGGED_MS})
+"""
+
 
 class Verdict(Enum):
     ACCEPTED = "accepted"
@@ -129,6 +138,7 @@ class Log:
         self._replicas: int = client.wait_replicas if replicated else 0
         self._append_record = client.register_script(_APPEND_RECORD)
         self._append_reward = client.register_script(_APPEND_REWARD)
+        self._note_delivery = client.register_script(_NOTE_DELIVERY)
         self._has_failed = False
 
     def append(self, items: Sequence[tuple[str, Record | Reward]]) -> list[Verdict]:
@@ -156,6 +166,8 @@ class Log:
             if isinstance(item, Record):
                 arguments: list[Argument] = [encode(RecordBatch(records=[item])), count_inferences(item)]
                 self._append_record([keys.records, keys.counts, keys.inference(item.id)], arguments, pipeline)
+            elif item.slots and item.slots[0].HasField("delivered"):
+                self._note_delivery([target_key(keys, item)], [delivery_field(item.slots[0])], pipeline)
             else:
                 arguments = [encode(item), item.received_us, int(item.past_window)]
                 for slot in item.slots:

@@ -24,32 +24,36 @@ class Reward(_message.Message):
     def __init__(self, format: _Optional[int] = ..., inference_id: _Optional[str] = ..., episode_id: _Optional[str] = ..., received_us: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., past_window: bool = ...) -> None: ...
 
 class Slot(_message.Message):
-    __slots__ = ("index", "name", "value", "discard", "correction")
+    __slots__ = ("index", "name", "value", "discard", "correction", "delivered")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     DISCARD_FIELD_NUMBER: _ClassVar[int]
     CORRECTION_FIELD_NUMBER: _ClassVar[int]
+    DELIVERED_FIELD_NUMBER: _ClassVar[int]
     index: int
     name: str
     value: float
     discard: bool
     correction: str
-    def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., value: _Optional[float] = ..., discard: bool = ..., correction: _Optional[str] = ...) -> None: ...
+    delivered: bool
+    def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., value: _Optional[float] = ..., discard: bool = ..., correction: _Optional[str] = ..., delivered: bool = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("format", "entry", "context", "drop_reasons", "created_ms")
+    __slots__ = ("format", "entry", "context", "drop_reasons", "created_ms", "cut_short")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     DROP_REASONS_FIELD_NUMBER: _ClassVar[int]
     CREATED_MS_FIELD_NUMBER: _ClassVar[int]
+    CUT_SHORT_FIELD_NUMBER: _ClassVar[int]
     format: int
     entry: str
     context: _record_pb2.Context
     drop_reasons: _containers.RepeatedScalarFieldContainer[str]
     created_ms: int
-    def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., context: _Optional[_Union[_record_pb2.Context, _Mapping]] = ..., drop_reasons: _Optional[_Iterable[str]] = ..., created_ms: _Optional[int] = ...) -> None: ...
+    cut_short: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., context: _Optional[_Union[_record_pb2.Context, _Mapping]] = ..., drop_reasons: _Optional[_Iterable[str]] = ..., created_ms: _Optional[int] = ..., cut_short: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReadyGroup(_message.Message):
     __slots__ = ("format", "unit", "choices", "segment", "records", "revision")

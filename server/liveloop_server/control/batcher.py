@@ -24,8 +24,14 @@ class Batcher(Generic[Kind, Work, Result]):
     """Used only on the event loop. Nothing waits for company: a batch is what came while the last one ran."""
 
     def __init__(
-        self, run: Callable[[Kind, list[Work]], Awaitable[list[Result]]], max_batch: int, max_queue: int
+        self,
+        run: Callable[[Kind, list[Work]], Awaitable[list[Result]]],
+        abandon: Callable[[Result], None],
+        max_batch: int,
+        max_queue: int,
     ) -> None:
+        """`abandon` is given each result whose caller left while its batch ran."""
+        self._abandon = abandon
         self._run, self._max_batch, self._max_queue = run, max_batch, max_queue
         self._jobs: list[_Job[Kind, Work, Result]] = []
         self._queued = 0
@@ -76,5 +82,7 @@ class Batcher(Generic[Kind, Work, Result]):
                     job.result.set_exception(error)
             return
         for job, result in zip(batch, results, strict=True):
-            if not job.result.cancelled():
+            if job.result.cancelled():
+                self._abandon(result)
+            else:
                 job.result.set_result(result)

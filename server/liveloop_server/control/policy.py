@@ -51,7 +51,7 @@ class ControlPolicy(Policy):
         self.max_steps = max(1, min(MAX_STEPS, MAX_BATCH_BYTES // step_bytes, config.max_queue))
         self._backlog = Backlog(self.queries)
         self._acting = Acting(name, sampler, self._states, self._log)
-        self._batcher = Batcher(self._run, self.max_steps, config.max_queue)
+        self._batcher = Batcher(self._run, self._abandon, self.max_steps, config.max_queue)
 
     def require_room(self, count: int) -> None:
         """Before the steps are read."""
@@ -75,7 +75,11 @@ class ControlPolicy(Policy):
         for terms, at in parts.items():
             versions[at] = terms.version
         if request.capture and not all(request.episode_ids):  # only a lone step is rewarded by its id
-            await self._outbox.secure()
+            try:
+                await self._outbox.secure()
+            except asyncio.CancelledError:
+                self._abandon(actions)
+                raise
         if not all(actions.ids):
             _blame_overflows(checked, actions)
         return ActReply(
@@ -86,6 +90,10 @@ class ControlPolicy(Policy):
             checked.errors,
             self._behind(),
         )
+
+    def _abandon(self, actions: Actions) -> None:
+        """They are logged, and their caller has gone."""
+        self.note_unread(actions.ids)
 
     def _behind(self) -> dict[str, int] | None:
         steps = self._backlog.steps()

@@ -16,6 +16,7 @@ from liveloop_server.exploration import explores
 from liveloop_server.language.policy import Order
 from liveloop_server.language.requests import SamplingRequest
 from liveloop_server.language.transcripts import for_graders
+from liveloop_server.policy import Policy
 from liveloop_server.service import Service
 
 _LONG_TEXT = 8192  # characters; tokenising more on the event loop would stall every stream
@@ -29,6 +30,10 @@ class Generation:
     prompt_tokens: int
     rollout: LanguageRollout
     sampler: LanguageSampler
+    policy: Policy
+
+    def note_unread(self) -> None:
+        self.policy.note_unread([str(self.id)])
 
 
 @asynccontextmanager
@@ -52,7 +57,9 @@ async def generate(service: Service, request: SamplingRequest) -> AsyncIterator[
         order = Order(work, inference_id, request.context(), fixed_version, chance)
         async with policy.infer(for_graders(order, request, policy)) as inference:
             rollout = cast(LanguageRollout, inference.rollout)
-            yield Generation(inference_id, inference.version, request, len(work.prompt), rollout, sampler)
+            yield Generation(
+                inference_id, inference.version, request, len(work.prompt), rollout, sampler, policy
+            )
     except InvalidRequest as error:
         raise request.reword(error) from None
     if is_captured:

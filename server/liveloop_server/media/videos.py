@@ -113,13 +113,16 @@ class VideoJobs:
             raise Conflict(f"there is no video, as the job is {state['status']}", code="not_completed")
         file = state["files"][index]
         blob = Blob(path=file["path"], sha256=file["sha256"], size=int(file["size"]))
+        policy = self._policy_of(video_id)
         try:
-            return await asyncio.to_thread(self._policy_of(video_id).registry.store.get, blob)
+            content = await asyncio.to_thread(policy.registry.store.get, blob)
         except BadVersion:
             message = "the video has expired, or has made room for others: see capture.disk_gib"
             raise NotFound(message, code="video_expired") from None
         except OSError as error:
             raise Unavailable(f"the store fails: {error}") from None
+        policy.note_fetched(video_id, index)
+        return content
 
     async def drain(self, seconds: float) -> None:
         """Wait for the jobs under way, and fail those that take longer."""
@@ -145,6 +148,7 @@ class VideoJobs:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(job.has_ended.wait(), _SHARE_SECONDS)
                 made.cancel()
+            job.policy.note_unread([job.id])  # until it is downloaded
             self._ended[job.id] = job.state()
             if len(self._ended) > _REMEMBERED:
                 self._unshared.discard(self._ended.popitem(last=False)[0])

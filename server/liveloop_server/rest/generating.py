@@ -32,6 +32,7 @@ class Generating(WhileHeard):
 
     async def work(self, send: Send, send_last: Send) -> None:
         async with generate(self._service, self._request) as generation:
+            self.on_unread = generation.note_unread
             reply = self._reply(generation)
             if self._request.stream:
                 last = await _stream(send, generation, reply)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import uvicorn
 from fastapi import FastAPI
 
+from liveloop_server.rest.resets import ResetNoticingProtocol
 from liveloop_server.tls import Tls
 
 
@@ -17,6 +18,7 @@ class HttpServer(uvicorn.Server):
             log_level="warning",
             access_log=False,
             lifespan="off",
+            http=ResetNoticingProtocol,
             ws="none",
             # Longer than clients keep idle connections, so that one is never closed as it is being reused.
             timeout_keep_alive=75,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -12,6 +13,7 @@ from liveloop_server.policy import Policy
 from liveloop_server.rest.acting import ActBody, read_steps, write_reply
 from liveloop_server.rest.bodies import read_json, takes
 from liveloop_server.rest.errors import envelope
+from liveloop_server.rest.resets import call_on_reset
 from liveloop_server.rewards import RewardItem, check_rewards, take_rewards
 from liveloop_server.service import Service
 
@@ -51,6 +53,10 @@ def inference_routes(service: Service, access: Access) -> APIRouter:
         steps = read_steps(ActBody.check(body), found)
         access.admit_steps(request.headers, steps.episode_ids, steps.capture)
         reply = await found.act(steps, version)
+        if found.values_silence and await request.is_disconnected():
+            found.note_unread(reply.actions.ids)
+        elif found.values_silence:
+            call_on_reset(request.scope, partial(found.note_unread, reply.actions.ids))
         return Response(write_reply(reply), media_type="application/json")
 
     @router.get("/models")

@@ -1,13 +1,18 @@
 """Responses whose work lasts only for as long as their client listens."""
 
 import asyncio
+from collections.abc import Callable
 
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from liveloop_server.rest.resets import call_on_reset
+
 
 class WhileHeard(Response):
     """The work happens while the response is sent, so that only what was sent counts as delivered."""
+
+    on_unread: Callable[[], None] | None = None  # called if the client leaves before it has read to the end
 
     async def work(self, send: Send, send_last: Send) -> None:
         raise NotImplementedError
@@ -30,8 +35,13 @@ class WhileHeard(Response):
             hang_up.cancel()
             work.cancel()
             await asyncio.wait([work])
-        if not work.cancelled():
-            work.result()
+        if work.cancelled():
+            if self.on_unread:
+                self.on_unread()
+            return
+        work.result()
+        if self.on_unread:
+            call_on_reset(scope, self.on_unread)
 
 
 async def begin_json(send: Send, body: bytes) -> Message:

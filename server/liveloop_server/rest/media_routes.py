@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import re
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
@@ -32,6 +33,7 @@ class _Drawing(WhileHeard):
         async with policy.making(self._request, version) as making:
             files = await policy.run(making)
             order = making.order
+            self.on_unread = partial(policy.note_unread, [str(order.id)])
             reply = {
                 "id": str(order.id),
                 "created": order.id.created_ms // 1000,

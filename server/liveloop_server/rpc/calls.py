@@ -66,6 +66,16 @@ class Call:
             raise _HungUp from None
 
 
+@contextmanager
+def unless_heard(on_unread: Callable[[], None]) -> Iterator[None]:
+    """Calls it if the call is cancelled, or passes its deadline, within the block."""
+    try:
+        yield
+    except (asyncio.CancelledError, _HungUp):
+        on_unread()
+        raise
+
+
 class _HungUp(Exception):
     pass
 

@@ -1,5 +1,6 @@
 """The methods of liveloop.v1.Inference."""
 
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
@@ -9,7 +10,7 @@ from liveloop_proto.v1 import inference_pb2 as pb
 from liveloop_server.policy import Policy
 from liveloop_server.rewards import check_rewards, take_rewards
 from liveloop_server.rpc.acting import read_steps, write_reply
-from liveloop_server.rpc.calls import Call, Method
+from liveloop_server.rpc.calls import Call, Method, unless_heard
 from liveloop_server.rpc.messages import read
 from liveloop_server.service import Service
 
@@ -18,7 +19,9 @@ def inference_methods(service: Service) -> dict[str, Method]:
     async def act(request: pb.ActRequest | None, call: Call) -> None:
         while request is not None:
             policy, version = service.resolve_control(request.policy)
-            await call.send(write_reply(await policy.act(read_steps(request, policy), version)))
+            reply = await policy.act(read_steps(request, policy), version)
+            with unless_heard(partial(policy.note_unread, reply.actions.ids)):
+                await call.send(write_reply(reply))
             request = await call.receive_when_idle()
 
     async def send_rewards(request: pb.SendRewardsRequest, _: Call) -> Message:

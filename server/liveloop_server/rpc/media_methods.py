@@ -1,10 +1,13 @@
 """The methods of liveloop.v1.Inference that make pictures and videos."""
 
+from contextlib import ExitStack
+from functools import partial
+
 from google.protobuf.message import Message
 
 from liveloop_proto.v1 import inference_pb2 as pb
 from liveloop_server.media.requests import ImageRequest, VideoRequest
-from liveloop_server.rpc.calls import Call, Method
+from liveloop_server.rpc.calls import Call, Method, unless_heard
 from liveloop_server.rpc.messages import CHUNK_BYTES, read_with_metadata, write
 from liveloop_server.service import Service
 
@@ -16,17 +19,19 @@ def media_methods(service: Service) -> dict[str, Method]:
         """A deadline or a cancellation cancels this task, which ends the work."""
         request = ImageRequest.check(read_with_metadata(message))
         policy, version = service.resolve_media(request.model)
-        async with policy.making(request, version) as making:
-            reply = pb.ImagesResponse(
-                id=str(making.order.id),
-                model=policy.name,
-                policy_version=making.order.version,
-                stage_versions=policy.stage_versions(making.order).get("stage_versions"),
-                created_ms=making.order.id.created_ms,
-                images=await policy.run(making),
-            )
-            await call.send(reply)
-            making.is_delivered = True
+        with ExitStack() as until_logged:
+            async with policy.making(request, version) as making:
+                until_logged.enter_context(unless_heard(partial(policy.note_unread, [str(making.order.id)])))
+                reply = pb.ImagesResponse(
+                    id=str(making.order.id),
+                    model=policy.name,
+                    policy_version=making.order.version,
+                    stage_versions=policy.stage_versions(making.order).get("stage_versions"),
+                    created_ms=making.order.id.created_ms,
+                    images=await policy.run(making),
+                )
+                await call.send(reply)
+                making.is_delivered = True
 
     async def create_video(message: pb.MediaRequest, _: Call) -> Message:
         return write(pb.Video, await videos.start(VideoRequest.check(read_with_metadata(message))))

@@ -1,15 +1,16 @@
 """The methods of liveloop.v1.Inference that generate text."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from google.protobuf.message import Message
 
 from liveloop_proto.v1 import inference_pb2 as pb
-from liveloop_server.language.generation import generate
+from liveloop_server.language.generation import Generation, generate
 from liveloop_server.language.replies import ChatReply, CompletionReply, Reply
 from liveloop_server.language.requests import TextRequest
-from liveloop_server.rpc.calls import Call, Method
+from liveloop_server.rpc.calls import Call, Method, unless_heard
 from liveloop_server.rpc.language import chat_request, completion_request, reply_fields
 from liveloop_server.service import Service
 
@@ -20,17 +21,21 @@ def text_methods(service: Service) -> dict[str, Method]:
     ) -> Method:
         async def method(request: Message, call: Call) -> None:
             """A deadline or a cancellation cancels this task, which ends the generation."""
-            async with generate(service, check(request, stream)) as generation:
+            with ExitStack() as until_logged:
+                async with generate(service, check(request, stream)) as generation:
+                    until_logged.enter_context(unless_heard(generation.note_unread))
+                    await answer(generation, call)
 
-                async def deliver(part: dict[str, Any]) -> None:
-                    await call.send(sent(**reply_fields(part, generation.id.created_ms)))
-                    generation.rollout.mark_delivered()
+        async def answer(generation: Generation, call: Call) -> None:
+            async def deliver(part: dict[str, Any]) -> None:
+                await call.send(sent(**reply_fields(part, generation.id.created_ms)))
+                generation.rollout.mark_delivered()
 
-                if stream:
-                    async for chunk in shape(generation).chunks():
-                        await deliver(chunk)
-                else:
-                    await deliver(await shape(generation).whole())
+            if stream:
+                async for chunk in shape(generation).chunks():
+                    await deliver(chunk)
+            else:
+                await deliver(await shape(generation).whole())
 
         return method
 

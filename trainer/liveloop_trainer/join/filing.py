@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from liveloop_core.config import RewardsConfig
 from liveloop_core.log.ledger import GREEDY
+from liveloop_core.log.outcomes import UNDELIVERED
 from liveloop_core.log.revisions import CLOSED
 from liveloop_core.log.units import LateWord, OpenUnits
 from liveloop_core.redis.connection import entry_time_ms
@@ -98,11 +99,20 @@ class Filing:
 
 
 def _header_of(entry: str, record: Record) -> Header:
-    reasons = [_drop_reason(output) for output in record.outputs]
-    return Header(entry=entry, created_ms=record.created_ms, context=record.context, drop_reasons=reasons)
+    return Header(
+        entry=entry,
+        created_ms=record.created_ms,
+        context=record.context,
+        drop_reasons=[_drop_reason(output) for output in record.outputs],
+        cut_short=[index for index, output in enumerate(record.outputs) if _is_cut_short(output)],
+    )
+
+
+def _is_cut_short(output: Output) -> bool:
+    return output.finish_reason == "cancelled" or output.delivered < len(output.logprobs)
 
 
 def _drop_reason(output: Output) -> str:
     if not output.delivered:
-        return "undelivered"
+        return UNDELIVERED
     return GREEDY if output.deterministic else ""

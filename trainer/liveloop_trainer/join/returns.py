@@ -8,7 +8,7 @@ from liveloop_core.config import RewardsConfig
 from liveloop_core.log.due import JoinedEpisode, JoinedTurn, Settlement
 from liveloop_core.log.finality import is_graded
 from liveloop_core.log.ledger import GREEDY
-from liveloop_core.log.outcomes import NO_REWARD
+from liveloop_core.log.outcomes import NO_REWARD, UNDELIVERED
 from liveloop_core.log.slots import SILENCE, Feedback, weighted_sum
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice
 from liveloop_proto.v1.record_pb2 import EPISODE_END_TRUNCATED
@@ -65,7 +65,8 @@ def _returns(episode: JoinedEpisode, config: RewardsConfig) -> Iterator[tuple[Jo
             elif has_gap or not is_graded(feedback, config):
                 yield turn, index, _without_reward(correction, "ungraded")
             else:
-                yield turn, index, _earned(rewards[index], following, correction, config)
+                was_delivered = turn.was_delivered(index)
+                yield turn, index, _earned(rewards[index], following, correction, was_delivered, config)
         # Nobody says which choice the episode went on from, so earlier turns get the mean.
         given = [reward for reward in rewards if reward is not None]
         if given:
@@ -81,13 +82,19 @@ def _own_reward(feedback: Feedback, config: RewardsConfig) -> float | None:
 
 
 def _earned(
-    own: float | None, following: float | None, correction: str | None, config: RewardsConfig
+    own: float | None,
+    following: float | None,
+    correction: str | None,
+    was_delivered: bool,
+    config: RewardsConfig,
 ) -> _Earned:
     if own is not None or following is not None:
         return _Earned(own, (own or 0.0) + (following or 0.0), correction)
-    if config.missing != "drop":
-        return _Earned(None, config.missing, correction)
-    return _without_reward(correction, NO_REWARD)
+    if config.missing == "drop":
+        return _without_reward(correction, NO_REWARD)
+    if not was_delivered:
+        return _without_reward(correction, UNDELIVERED)
+    return _Earned(None, config.missing, correction)
 
 
 def _without_reward(correction: str | None, drop_reason: str) -> _Earned:
