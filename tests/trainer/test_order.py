@@ -11,7 +11,7 @@ from liveloop_proto.v1.ledger_pb2 import UpdateCheckpoint
 from liveloop_trainer.batching import order
 from tests.core.helpers import KEYS, record, reward
 from tests.privacy.helpers import books
-from tests.trainer.joining import Join
+from tests.trainer.joining import PAST_RETENTION, Join
 
 
 class Site(Join):
@@ -59,14 +59,16 @@ def test_a_trickle_goes_ahead_of_a_backlog(site):
     assert [site.update(), site.update()] == [[20, 21], [2, 3]]
 
 
-def test_under_a_flood_it_takes_the_newest_and_then_skips_what_it_passed_over(site):
-    for flood in range(1, 13):
-        site.rate(6)
-        assert ("outrun" in books(site)) == (flood > 8)
-        assert site.update() == [6 * flood - 2, 6 * flood - 1]
+@pytest.mark.parametrize(("rate", "patience"), [(3, 8), (8, 5)], ids=["enough trained on", "enough come"])
+def test_under_a_flood_it_takes_the_newest_and_then_skips_what_it_passed_over(site, rate, patience):
+    site.rate(8)
+    for flood in range(1, 11):
+        site.rate(rate)
+        assert ("outrun" in books(site)) == (flood > patience)
+        assert site.update() == [rate * flood + 6, rate * flood + 7]
     site.batches.bound()
-    assert min(sample.reward for sample in site.train()) > 6 * 8
-    assert books(site) == {"trained": 36, "outrun": 36}
+    assert min(sample.reward for sample in site.train(after=PAST_RETENTION + 1)) > rate * 7 + 7
+    assert books(site) == {"trained": 20 + 3 * (rate - 2), "outrun": 8 + 7 * (rate - 2)}
 
 
 def test_slow_feedback_is_as_new_as_quick(site):

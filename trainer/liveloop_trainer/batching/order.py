@@ -8,8 +8,8 @@ from collections import deque
 
 from liveloop_core.redis.connection import entry_position
 
-# Once so many of the newest have been trained on, with no break, feedback is plentiful. What was passed over
-# is then skipped, since it would teach what has ceased to be true.
+# Feedback is plentiful once so many of the newest have been trained on with no break, or twice as many have
+# come meanwhile. What was passed over is then skipped, since it would teach what has ceased to be true.
 PLENTY = 4096
 _BATCHES_IN_ORDER = 2  # a trainer with no more waiting keeps up
 _BATCHES_KEPT = 4  # with plenty, a group is skipped once so many later batches have been taken
@@ -31,6 +31,7 @@ class Order:
         self._left: int | None = None  # in the queue, after the last batch
         self._fresh = self._in_order  # how many may still be taken from the newest end
         self._newest_taken = 0
+        self._arrived = 0  # while the trainer was behind
         self._starts.clear()
 
     def takes_newest(self, waiting: int) -> bool:
@@ -39,7 +40,9 @@ class Order:
         if waiting <= self._in_order:
             self._fresh = self._in_order
             return False
-        self._fresh = min(self._fresh + arrived, max(_MOST_FRESH, self._in_order))
+        most = max(_MOST_FRESH, self._in_order)
+        self._fresh = min(self._fresh + arrived, most)
+        self._arrived += min(arrived, most)  # so that one burst, as from a spool, is no flood
         return self._fresh >= self._batch_size
 
     def note_batch(self, first_entry: str, size: int, is_newest: bool) -> None:
@@ -53,6 +56,6 @@ class Order:
     @property
     def outrun_before(self) -> str | None:
         """The entry before which groups are to be skipped, if any are."""
-        if self._newest_taken < self._plenty:
+        if self._newest_taken < self._plenty and self._arrived < 2 * self._plenty:
             return None
-        return min(self._starts, key=entry_position)
+        return min(self._starts, key=entry_position, default=None)
