@@ -7,6 +7,7 @@ from redis import RedisError
 
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.writer import Log, Verdict
+from liveloop_core.privacy.retirement import retire
 from liveloop_core.redis.connection import connect, server_time_ms, unsafe_settings
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
@@ -15,16 +16,19 @@ from liveloop_server.outbox import Outbox
 from liveloop_server.spool import Spool
 from tests.core.helpers import record, reward
 from tests.fleet.looping import play, running_loop, wait_until_served
+from tests.privacy.helpers import Admin, files_with
 from tests.redis_fleets import (
     ADMIN_PASSWORD,
     PROGRAMS,
     SERVICE,
+    USER,
     ClusterFleet,
     SentinelFleet,
     Standalone,
     slot_of,
 )
 from tests.serving import POLICY
+from tests.trainer.joining import Join
 from tests.waiting import wait_for
 
 OTHER = "other"  # in a Cluster, on another primary than POLICY
@@ -190,3 +194,21 @@ def test_while_a_slot_moves_nothing_is_half_written_and_then_it_is_followed(clus
         for node in dict.fromkeys((target, *cluster.nodes)):
             assert node.ask("CLUSTER", "SETSLOT", slot, "NODE", target.ask("CLUSTER", "MYID"))
         assert eventually(lambda: client.mget(keys.counts, keys.marks), "the new primary") == [b"1", b"1"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("topology", [SentinelFleet, ClusterFleet])
+def test_a_deletion_and_a_retirement_reach_the_policys_own_primary(topology, store, tmp_path):
+    with topology(tmp_path / "fleet", **PATIENT) as fleet, connect(fleet.url()) as client:
+        for node in fleet.nodes:
+            node.admin.config_set("rdbcompression", "no")  # or a search could miss a text
+            node.admin.execute_command("ACL", "SETUSER", USER, "+bgrewriteaof")
+        admin = Admin(join := Join(client), store)
+        join.run(record(user="ada@example.com"), record(user="bob@example.com"))
+        client.get(Keys(OTHER).lease)  # so that a command without a key would go elsewhere
+        folder = fleet.primary(admin.name).folder
+        assert admin.delete("ada@example.com")["deleted"] == 1
+        assert files_with(folder, "bob@") and not files_with(folder, "ada@")
+        join.lease.give_up()
+        retire(client, admin.registry, join.config)
+        assert not files_with(folder, "bob@") and not fleet.primary(admin.name).admin.dbsize()

@@ -2,6 +2,7 @@
 
 import sqlite3
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import count
@@ -25,7 +26,7 @@ from tests.processes import Up, run
 from tests.redis_fleets import Standalone
 from tests.redis_server import RedisServer
 from tests.serving import ok
-from tests.trainer.joining import Join
+from tests.trainer.joining import PAST_RETENTION, Join
 from tests.waiting import wait_for
 
 ADA, CHAT, EDIT = "ada@example.com", "chat-of-ada", "my address is 1 Elm Street"
@@ -192,6 +193,20 @@ def test_a_stream_is_scrubbed_while_it_is_written_read_and_trimmed(client, monke
     assert read == written and [entry for entry, _ in client.xrange(KEYS.records)] == kept
     pending = client.xpending_range(KEYS.records, "trainer", "-", "+", len(written))
     assert {entry["message_id"] for entry in pending} >= set(kept)
+
+
+def test_a_correction_and_an_episode_that_have_outlived_their_record_go_too(redis, store, tmp_path):
+    admin = Admin(join := Join(redis, rewards={"window": "0.05s"}, train={"batch_size": 2}), store)
+    own = record(user=ADA, episode_id=CHAT, episode_end=1)
+    join.run(own, correction(own, EDIT), reward(CHAT, 1), after=1)
+    time.sleep(0.06)
+    join.run(other := record(episode_id="chat-of-bob"), correction(other, "his edit"), after=1)
+    assert len(join.train(after=PAST_RETENTION)) == 2
+    redis.xdel(KEYS.records, redis.hget(KEYS.inference(own.id), "entry"))  # as its retention ends
+    redis.delete(KEYS.unit(f"closed:{own.id}"))  # which ends with it
+    admin.delete(ADA)
+    assert places_of(redis, tmp_path, CHAT, EDIT) == []
+    assert redis.exists(KEYS.episode("chat-of-bob"), KEYS.inference(other.id)) == 2
 
 
 def test_what_waits_in_the_spool_goes_too(redis, store, tmp_path, monkeypatch):

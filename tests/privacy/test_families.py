@@ -152,7 +152,7 @@ def test_a_safety_identifier_is_a_user(start_server, redis, tmp_path):
         assert client.delete(POLICY, user="bob@example.com")["versions"] == [f"{POLICY}@1"]
 
 
-def test_an_update_that_holds_a_deleted_user_is_made_again_without_them(start_server):
+def test_an_update_that_holds_a_deleted_user_is_made_again_without_them(start_server, store):
     server = start_server(train=TRAIN)
     with training(server), Client(server.url) as client:
         with held_update() as reached:
@@ -163,7 +163,8 @@ def test_an_update_that_holds_a_deleted_user_is_made_again_without_them(start_se
         settle(server)
         assert sorted(each["id"] for each in client.lineage(POLICY, 1)["inferences"]) == sorted(ids[1:])
         assert server.books() == {"logged": 5, "waiting": 0, "trained": 4, "dropped": {"deleted": 1}}
-        assert client.delete(POLICY, user=ADA)["versions"] == []  # though the void update left its file
+        assert client.delete(POLICY, user=ADA)["versions"] == []  # though the void update left its lineage
+        assert len(store.names(f"{POLICY}/updates")) == 1
 
 
 @pytest.mark.parametrize("error", [IndexError, pytest.param(RuntimeError, marks=pytest.mark.long)])

@@ -69,6 +69,8 @@ class Committer:
                 pass
         except Overtaken:
             logger.info("the release of %s changed during an update, which is made again", instance)
+            if report["details"]:  # a deletion may have voided it, and they name its episodes
+                self._registry.store.delete(report["details"])
             return
         reward = report["reward_mean"]
         feedback = "all corrected" if reward is None else f"mean reward {reward:.3g}"

@@ -23,6 +23,7 @@ from liveloop_core.privacy.erasing import (
     erase_rewards,
     reward_targets,
 )
+from liveloop_core.privacy.leftovers import erase_leftovers
 from liveloop_core.privacy.scrubbing import scrub_streams
 from liveloop_core.privacy.subjects import EPISODE, Subject
 from liveloop_core.privacy.tombstones import Tombstones, add_tombstone
@@ -94,6 +95,7 @@ class Deletion:
             self._erase_spooled()
         if self._episode:
             self._erase_episode(self._episode)
+        erase_leftovers(self._client, self._keys, self._config)
         self._erase_quotations()
         self._erase_details()
         for instance in self._instances:

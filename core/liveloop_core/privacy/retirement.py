@@ -14,7 +14,7 @@ from liveloop_core.privacy.deletion import erase_copies
 from liveloop_core.privacy.scrubbing import rewrite_files, scrub_streams
 from liveloop_core.privacy.withdrawal import Withdrawal
 from liveloop_core.redis.connection import Redis, server_time_ms
-from liveloop_core.redis.keys import all_keys_of
+from liveloop_core.redis.keys import scan_keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.streams import Cursor, Entry, salvage
 from liveloop_core.redis.transaction import Change
@@ -26,7 +26,6 @@ from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_proto.v1.version_pb2 import Release
 
 _GROUPS_PER_WRITE = 64
-_KEYS_PER_WRITE = 1024
 _PATIENCE_SECONDS = 2.0  # for a trainer that holds the lease only to trim
 _POLL_SECONDS = 0.05
 
@@ -122,12 +121,7 @@ def _end_loan(workflow: str, release: Release, _: Change) -> Release:
 
 def _remove_keys(lease: Lease) -> None:
     keys = lease.keys
-    last = {keys.release.encode(), keys.lease.encode()}
-    cursor = 0
-    while True:
-        cursor, found = lease.client.scan(cursor, all_keys_of(keys), _KEYS_PER_WRITE)
+    for page in scan_keys(lease.client, keys):
         lease.renew()
-        lease.apply(Change(commands=[("UNLINK", key) for key in found if key not in last]))
-        if not cursor:
-            break
+        lease.apply(Change(commands=[("UNLINK", key) for key in set(page) - {keys.release, keys.lease}]))
     lease.apply(Change(commands=[("UNLINK", keys.release)]))

@@ -1,7 +1,13 @@
 """Every Redis key of a model instance. One hash tag keeps them in one Cluster slot."""
 
+from collections.abc import Iterator
+
+from liveloop_core.redis.commands import Redis
+
 RECORDS_GROUP = "trainer"
 GRADERS_GROUP = "graders"
+
+_KEYS_PER_SCAN = 1024
 
 
 class Keys:
@@ -66,9 +72,15 @@ class Keys:
         return f"{self.prefix}unit:{unit_id}"
 
 
-def all_keys_of(keys: Keys) -> str:
-    """A pattern. No policy's name has a character that means something in one."""
-    return keys.prefix + "*"
+def scan_keys(client: Redis, keys: Keys) -> Iterator[list[str]]:
+    """All that an instance has, in pages that may be empty. One key can come twice."""
+    cursor = 0
+    while True:
+        # No policy's name has a character that means something in a pattern.
+        cursor, found = client.scan(cursor, keys.prefix + "*", _KEYS_PER_SCAN)
+        yield [key.decode() for key in found]
+        if not cursor:
+            return
 
 
 def all_scrubbing() -> str:
