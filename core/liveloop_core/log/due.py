@@ -170,7 +170,8 @@ class DueUnits:
             name = CLOSED + name
             for turn in turns:
                 change.add("HSET", keys.unit(name), turn.id, encode(_without_user(turn.header)))
-            change.add("PEXPIREAT", keys.unit(name), kept_ms)  # a deletion finds it only by its records
+            # A deletion finds it only by its records, and those are swept once their hashes have expired.
+            change.add("PEXPIREAT", keys.unit(name), min(kept_ms, now_ms + lifetime_ms(self._config)))
 
         lasting = {keys.inference(inference_id) for inference_id in queued}
         for episode in episodes:
