@@ -119,6 +119,10 @@ def improving(quality: float, now: int, was_undone: bool) -> float:
     return quality + (0.85 - quality) * 0.002
 
 
+def learning(quality: float, now: int, was_undone: bool) -> float:
+    return quality + (0.85 - quality) * 0.03
+
+
 def falling(start: float, answers: int = BATCH, onset: int = ONSET) -> Callable[[float, int, bool], float]:
     """By 20 points over so many answers, and once only."""
 
@@ -175,6 +179,7 @@ HEALTHY = {
     "harder every other 5,000": replace(HARDER, hardness=lambda now: 0.2 * (now // 5000 % 2)),
     "harder, one user accuses": replace(HARDER, users=20, heckler=lambda is_live: float(not is_live)),
     "harder, taking turns, bursts of 10": replace(HARDER, takes_turns=True, burst=10),
+    "learning fast": Scenario(10_000, learning, start=0.05),
     "steady": replace(HARDER, hardness=lambda now: 0.0),
 }
 INVERTED = Scenario(2 * ONSET + 2000, obedient, is_inverted=inverted_at)

@@ -141,6 +141,36 @@ def test_inverted_thumbs_leave_no_worse_model_and_honest_ones_teach_again(serve)
         wait_for(lambda: fmean(honest()) > 0.95, "learning again", 120)
 
 
+@pytest.mark.long
+def test_rewards_that_lead_the_trainer_downhill_are_undone_and_then_given_a_rest(serve):
+    """Each wrong action earns a little more than a right one, and lowers what its whole version earns."""
+    server = serve(train=TRAIN, release={"keep": 2})
+
+    def misled():
+        steps = act(server, [{"observation": [0, 0, 0]}] * 64)
+        rewards = []
+        for step in steps:
+            alike = [each["action"] for each in steps if each["policy_version"] == step["policy_version"]]
+            rewards.append({"id": step["id"], "value": fmean(alike) + 0.3 * (1 - step["action"])})
+        ok(server.http.post("/v1/rewards", json=rewards))
+        return [step["action"] for step in steps]
+
+    good = publish(server, lean=2)
+    become_good(server, good, misled)
+    with training(server):
+        wait_for(lambda: misled() and watch(server)["rests_for"], "a rest", 120)
+        undone = [entry for entry in decisions(server) if entry["action"] == "rolled_back"]
+        assert len(undone) >= 2 and {entry["by"] for entry in undone} == {"watch"}
+        restored = undone[-1]["serving"]
+        assert server.status()["diagnosis"].startswith("Training has made the model worse several times")
+        server.wait_for_version(restored)
+        assert fmean(misled() + misled() + misled()) > 0.7
+        assert server.status()["released_version"] == restored
+        resumed, _ = until(server, "resumed", misled)
+        assert (resumed["by"], resumed["serving"]) == ("watch", restored)
+        wait_for(lambda: misled() and server.status()["released_version"] > restored, "a new version")
+
+
 @pytest.mark.parametrize("rank", [8, 0])
 def test_one_user_has_a_language_model_restored(start_server, folder, rank):
     """An adapter is held beside the other, and full weights take turns. Half of the chats are episodes."""

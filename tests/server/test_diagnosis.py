@@ -1,10 +1,13 @@
 """Each sentence, from books that the real log and join have kept."""
 
+import random
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 
+from liveloop_core.gates.decline.samples import Observation
+from liveloop_core.gates.decline.watch import Watch
 from liveloop_core.log.ledger import Books
 from liveloop_core.log.writer import Log
 from liveloop_core.versions.replicas import Replica
@@ -166,3 +169,54 @@ def test_the_reason_for_most_drops(join, redis, reason, expected):
     assert expected in sentence(join)
     outweighed = Books(join.ledger.books().counts + Counter(logged=3, trained=3))
     assert sentence(join, books=outweighed, recent=outweighed).startswith("Training")
+
+
+def with_books(join, counts, **changes):
+    books = Books(Counter({"logged": 1000} | counts))
+    return sentence(join, books=books, recent=books, **changes)
+
+
+@pytest.mark.parametrize(
+    ("means", "start", "claim"),
+    [
+        ((0.25, 0.5, 0.75), "Learning", "has risen from 0.2"),
+        ((0.75, 0.5, 0.25), "Training", "has fallen from 0.7"),
+        ((0.25, 0.75, 0.4), "Training", "has fallen from 0.7"),
+        ((0.5, 0.5, 0.5), "Training", "No change in the reward is shown"),  # as with shuffled thumbs
+    ],
+)
+def test_learning_is_claimed_only_where_the_reward_has_risen(join, means, start, claim):
+    chance = random.Random(0)
+    watch = Watch()
+    for mean in means:
+        for _ in range(400):
+            watch.observe(Observation(float(chance.random() < mean), 0, 0, 0), 0)
+    shown = {"trend": watch.trend.describe(), "rests_for": 0, "last_rollback": None, "comparison": None}
+    text = with_books(join, {"trained": 1000}, watch=shown)
+    assert text.startswith(start) and claim in text
+
+
+def test_greedy_requests_whose_corrections_train_are_not_said_to_teach_nothing(join):
+    text = with_books(join, {"trained": 100, "dropped:greedy": 900})
+    assert text.startswith("Training: 100 answers") and "nothing" not in text
+    assert (
+        "90% of requests use temperature 0 or are otherwise greedy, so only their corrections teach" in text
+    )
+
+
+def test_a_batch_that_was_all_right_brings_no_advice(join):
+    text = with_books(join, {"trained": 900, "dropped:no_signal": 32}, last_update=no_signal(1.0, 1.0))
+    assert text == "Every reward of the last batch was 1, so it had nothing to teach."
+
+
+@pytest.mark.parametrize(
+    "counts", [{"ready": 21_280, "dropped:stale": 900}, {"dropped:outrun": 300, "dropped:stale": 600}]
+)
+def test_a_trainer_that_is_behind_is_named_and_the_learning_rate_is_not(join, counts):
+    text = with_books(join, {"trained": 100} | counts)
+    assert "The trainer is behind" in text and "learning_rate" not in text
+
+
+def test_a_fate_that_has_no_advice_is_named(join):
+    text = with_books(join, {"trained": 100, "dropped:unheard_of": 900})
+    assert text.startswith("Training") and "90% of the recent traffic is left out as `unheard_of`" in text

@@ -77,7 +77,7 @@ class Comparison:
 
     def _arms(self, is_crowded: bool) -> tuple[Moments, Moments]:
         rewards = np.array(self.rewards)
-        groups = np.array(self.groups, np.int64)
+        groups = np.array(self.groups, np.uint8)
         is_live = np.array(self.is_live)
         present = np.unique(groups)
         if len(present) < (CROWD if is_crowded else 1):

@@ -19,7 +19,7 @@ _LEAD = 4  # by which the busiest group may be ahead of the next
 _OUTLIERS = 2  # at either end
 
 Values = npt.NDArray[np.float64]
-Groups = npt.NDArray[np.int64]
+Groups = npt.NDArray[np.uint8]
 
 
 class Observation(NamedTuple):
@@ -68,8 +68,10 @@ class Window:
         del self.rewards[:-WINDOW]
         del self.groups[:-WINDOW]
 
-    def limits(self) -> tuple[float, float]:
-        return limits(np.array(self.rewards), np.array(self.groups), self.is_crowded)
+    def clipped(self) -> Values:
+        rewards = np.fromiter(self.rewards, float, len(self.rewards))
+        groups = np.frombuffer(bytes(self.groups), np.uint8)
+        return rewards.clip(*limits(rewards, groups, self.is_crowded))
 
 
 def limits(rewards: Values, groups: Groups, is_crowded: bool) -> tuple[float, float]:

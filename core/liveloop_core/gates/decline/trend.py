@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from liveloop_core.gates.canary.sequential import Moments
 from liveloop_core.gates.decline.samples import WINDOW, Window, deviation, moments_of, z_score
 from liveloop_core.versions.decisions import Json
@@ -24,9 +22,15 @@ class Trend:
     fresh: int = 0  # how many of the window's rewards have come since the last comparison
     first: Moments = field(default_factory=Moments)  # the earliest, since the rewards last changed in kind
     best: Moments = field(default_factory=Moments)  # the stretch whose mean is most surely high
+    reach: int = 0  # rewards since it began
     former: Moments = field(default_factory=Moments)  # the best before they did
     recent: Moments = field(default_factory=Moments)
     has_risen: bool = False
+
+    def count(self) -> None:
+        """The reward that the window has just admitted."""
+        self.fresh += 1
+        self.reach += 1
 
     def look(self, *, must_be_sure: bool) -> Moments | None:
         """Returns the newest stretch that lies clearly below the best, if there is one."""
@@ -34,11 +38,13 @@ class Trend:
         self.fresh = min(self.fresh, WINDOW)
         if self.fresh < _SIZES[0]:
             return None
-        rewards = np.array(self.window.rewards[-self.fresh :]).clip(*self.window.limits())
+        rewards = self.window.clipped()[-self.fresh :]
         stretches = [moments_of(rewards[-size:]) for size in _SIZES if size <= self.fresh]
-        self.recent = stretches[:3][-1]
+        # A model that improves earned less before its best stretch, which is no fall.
+        since_best = [each for each in stretches if each.count <= self.reach] or stretches[:1]
+        self.recent = since_best[:3][-1]
         least_z = _SURE_FALL_Z if must_be_sure else _FALL_Z
-        fallen = next((each for each in stretches if self._has_fallen(each, least_z)), None)
+        fallen = next((each for each in since_best if self._has_fallen(each, least_z)), None)
         if fallen:
             self.recent = fallen
             self.has_risen = False
@@ -46,7 +52,10 @@ class Trend:
 
         spread = deviation(*stretches)
         candidates = [self.best, *stretches] if self.best.count else stretches
-        self.best = max(candidates, key=lambda each: each.mean - _BEST_Z * spread / math.sqrt(each.count))
+        best = max(candidates, key=lambda each: each.mean - _BEST_Z * spread / math.sqrt(each.count))
+        if best is not self.best:
+            self.best = best
+            self.reach = int(best.count)
         if self.first.count < min(self.fresh // 2, _FIRST) and not self.has_risen:
             self.first = moments_of(rewards[: min(self.fresh // 2, _FIRST)])
         later = moments_of(rewards[-min(self.fresh // 2, 2 * _FIRST) :])
@@ -57,7 +66,7 @@ class Trend:
 
     def begin_again(self, best: Moments) -> None:
         """With what the good version earns on today's traffic, if that is known."""
-        self.fresh = 0
+        self.fresh = self.reach = 0
         self.best = self.recent = best
         self.has_risen = False
 

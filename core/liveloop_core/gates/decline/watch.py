@@ -166,7 +166,7 @@ class Watch:
         if not self.good:
             self.good = Kept(self.live, seen.reward)
             self._nominate()
-        self.trend.fresh += 1
+        self.trend.count()
         if seen.version >= self.nominee:
             self.period.append(seen.reward)
 
@@ -195,7 +195,8 @@ class Watch:
     def _vouch(self, good: Kept) -> None:
         if len(self.period) < _SHORT_PERIOD:
             return
-        period = moments_of(np.array(self.period).clip(*self.trend.window.limits()))
+        usual = self.trend.window.clipped()
+        period = moments_of(np.array(self.period).clip(usual.min(), usual.max()))
         is_no_lower = period.mean >= self.trend.best.mean
         is_higher = (period.mean - good.earned) * period.count**0.5 > 3 * deviation(period, self.trend.best)
         is_full = period.count >= _PERIOD
