@@ -7,6 +7,7 @@ from liveloop_policies.control.hindsight.replay import ReplayBuffer, relabel
 from liveloop_policies.control.steps import lone_record
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
+from liveloop_policies.weights import ComponentWeights, Weights
 from tests.control.transformer_rig import CONTEXT, DISCRETE, TIGHT, Rig, answers, same, tiny
 
 
@@ -68,9 +69,22 @@ def test_it_learns_to_return_what_is_asked_for(action):
     )
     for _ in range(12):
         rig.publish(rig.learner.update([]))
-    print(gap())
     # A Gaussian that is fitted to half of one keeps 9% on the other side, so its gap is at most 1.63.
-    assert abs(before) < 0.4 and gap() > (1.5 if action is DISCRETE else 1.1)
+    assert abs(before) < 0.4 and gap() > 1.5
+
+
+def test_a_stored_version_with_one_spread_for_all_steps_acts_as_it_did():
+    rig = Rig(tiny(TIGHT)).sharpen()
+    stored = rig.scorer.weights()["actor"].tensors
+    del stored["spread"]
+    weights = Weights(1, {"actor": ComponentWeights(stored)})
+    rig.learner.restore(weights, {})
+    rig.sampler.load(weights, rig.scorer.probes())
+    samples = rig.samples()
+    log_deviations = np.concatenate([rig.scorer.rows_of(s.answer)["distribution"][:-1, 2:] for s in samples])
+    assert log_deviations == pytest.approx(np.log(0.1) - 0.5)
+    rig.publish(rig.learner.update(samples))
+    assert rig.scorer.weights()["actor"].tensors["spread"].any()
 
 
 def test_a_restored_learner_goes_on_bit_for_bit():

@@ -85,7 +85,11 @@ class Gaussian(nn.Module):
         self.log_spread = nn.Parameter(torch.full((self.inputs,), _FIRST_LOG_SPREAD))
 
     def forward(self, outputs: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        log_spread = self.log_spread.clamp(*_LOG_SPREADS) + self._reach.log()
+        return self.with_spread(outputs, 0.0)
+
+    def with_spread(self, outputs: torch.Tensor, shift: torch.Tensor | float) -> torch.Tensor:
+        """`shift` is added to the log deviation that all steps share."""
+        log_spread = (self.log_spread + shift).clamp(*_LOG_SPREADS) + self._reach.log()
         return torch.cat([self._centre + self._reach * outputs, log_spread.expand_as(outputs)], -1)
 
     def draw(self, parameters: torch.Tensor, noise: torch.Generator) -> torch.Tensor:

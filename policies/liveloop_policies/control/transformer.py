@@ -10,15 +10,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import linear, one_hot, pad
 
 from liveloop_core.config import ControlConfig
 from liveloop_policies.control.actor import Actor, first_steps, pick
 from liveloop_policies.control.attention import Attended, Noise, Stack
-from liveloop_policies.control.distributions import actions_for
+from liveloop_policies.control.distributions import Gaussian, actions_for
 from liveloop_policies.control.intake import Intake
 from liveloop_policies.control.spaces import Flat, Spaces
 from liveloop_policies.control.steps import Columns
+from liveloop_policies.weights import Tensors
 
 _KINDS, _OBSERVATION, _ACTION = 3, 1, 2  # of token, and two of their places in a step
 _TOKENS_AT_ONCE = 8192
@@ -57,6 +58,9 @@ class DecisionTransformer(Actor):
             nn.Linear(width, spaces.observation.encoded_width) if table.predict_observations else None
         )
         self.return_head = nn.Linear(width, 1) if table.predict_returns else None
+        # A return-to-go may leave one step free and bind the next, so the spread depends on the step too.
+        self.spread = None if spaces.choices else nn.Parameter(torch.zeros(self.actions.inputs, width))
+        self.register_load_state_dict_pre_hook(_with_spread)
         for weight in (self.timesteps.weight, self.output.weight):
             nn.init.normal_(weight, std=0.02)
         nn.init.zeros_(self.output.bias)
@@ -65,7 +69,7 @@ class DecisionTransformer(Actor):
         context = self._advance(columns, state)
         parts = zip(context.split(self._at_once), columns["step"].split(self._at_once), strict=True)
         features = torch.cat([self._attend(*part, slice(-2, -1)).features[:, 0] for part in parts])
-        return self.actions(self.output(features), columns["action_mask"]), context.flatten(1)
+        return self._distribution(features, columns["action_mask"]), context.flatten(1)
 
     def remember(self, state: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
         return torch.cat([state[:, : -actions.shape[1]], actions], 1)
@@ -95,7 +99,7 @@ class DecisionTransformer(Actor):
         observations, returns_to_go = (
             head(features[:, :, 1]) if head else None for head in (self.observation_head, self.return_head)
         )
-        parameters = self.actions(self.output(features[:, :, 0]), columns["action_mask"][:, :-1])
+        parameters = self._distribution(features[:, :, 0], columns["action_mask"][:, :-1])
         return Prediction(parameters, observations, returns_to_go)
 
     def targets(self, columns: Columns) -> Prediction:
@@ -114,6 +118,12 @@ class DecisionTransformer(Actor):
         if not self._config.return_scale:
             is_first |= self.return_intake.observe(columns["target_return"][:, None])
         return is_first
+
+    def _distribution(self, features: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        if self.spread is None:
+            return self.actions(self.output(features), mask)
+        assert isinstance(self.actions, Gaussian)
+        return self.actions.with_spread(self.output(features), linear(features, self.spread))
 
     def _advance(self, columns: Columns, state: torch.Tensor) -> torch.Tensor:
         """The context, with this step in it but not yet its action."""
@@ -179,6 +189,12 @@ class DecisionTransformer(Actor):
             return None
         content = returns.numpy().tobytes() + self.output.weight.detach().numpy().tobytes()
         return torch.Generator().manual_seed(zlib.crc32(content))
+
+
+def _with_spread(network: DecisionTransformer, tensors: Tensors, *_: object) -> None:
+    """Stored versions that have no such tensor act exactly as with zeros."""
+    if network.spread is not None:
+        tensors.setdefault("spread", torch.zeros_like(network.spread))
 
 
 def _bounds(flat: Flat) -> list[tuple[float, float]]:

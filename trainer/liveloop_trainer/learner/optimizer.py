@@ -91,7 +91,10 @@ class Optimizer:
     def resume(self, checkpoint: Tensors) -> None:
         self.load(checkpoint)
         for name, weight in self._parameters.items():
-            weight.copy_(self._masters[name] if name in self._followers else checkpoint[WEIGHT + name])
+            if name in self._followers:
+                weight.copy_(self._masters[name])
+            elif WEIGHT + name in checkpoint:  # not if the network has gained it since that was stored
+                weight.copy_(checkpoint[WEIGHT + name])
 
     def accumulate(self, loss: torch.Tensor) -> None:
         """Add one micro-batch's gradient, in float32."""
