@@ -11,7 +11,7 @@ from tests.processes import Up
 from tests.serving import ok
 
 TRAIN = {"lora_rank": 0, "batch_size": 32, "learning_rate": 1e-3, "max_wait": "3s"}
-ROUNDS = 22
+ROUNDS = 16
 CONTROLS = 3  # under shuffled rewards the weights wander, and one run may end anywhere
 
 

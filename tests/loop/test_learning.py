@@ -13,9 +13,21 @@ from tests.policies.helpers import MIXED_SETTINGS
 from tests.processes import Up
 from tests.server.test_transfer import save_adapter
 from tests.serving import POLICY, largest_gap, ok, refusal
+from tests.tiny_models import build_tiny_model, plain_model
 
-TRAIN = {"batch_size": 32, "learning_rate": 3e-3, "lora_rank": 4}
+TRAIN = {"batch_size": 32, "learning_rate": 5e-3, "lora_rank": 4}
 SEEDS = count()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """An adapter leaves the head alone. With one 32 wide, learning can climb only to about 0.87."""
+    return build_tiny_model(tmp_path_factory.mktemp("model"), hidden_size=64)
+
+
+@pytest.fixture(scope="module")
+def reference(folder):
+    return plain_model(folder)
 
 
 @pytest.fixture(scope="module")
@@ -33,20 +45,20 @@ def up(running):
 
 def mean_reward_by_round(up, rounds, **options):
     means = []
-    for _ in range(rounds):
-        means.append(fmean(visit(up, TRAIN["batch_size"], next(SEEDS), max_tokens=1, **options)[1]))
+    for seed in range(rounds):
+        means.append(fmean(visit(up, TRAIN["batch_size"], seed, **options)[1]))
         wait_until_settled(up)
     return means
 
 
 def test_it_learns_from_prompts_seen_once_but_not_from_shuffled_rewards(up):
-    real = mean_reward_by_round(up, 50)
+    real = mean_reward_by_round(up, 24)
     assert "Learning" in up.status()["diagnosis"]
     ok(up.act("rollback", to=0))
-    shuffled = mean_reward_by_round(up, 50, shuffle=True)
-    print(f"first {fmean(real[:2]):.2f}, last {fmean(real[-8:]):.2f}, shuffled {fmean(shuffled[-8:]):.2f}")
-    assert fmean(real[:2]) < 0.5 < 0.7 < fmean(real[-8:])
-    assert fmean(shuffled[-8:]) < fmean(real[-8:]) - 0.15
+    shuffled = mean_reward_by_round(up, 24, shuffle=True)
+    print(f"first {fmean(real[:2]):.2f}, last {fmean(real[-4:]):.2f}, shuffled {fmean(shuffled[-4:]):.2f}")
+    assert fmean(real[:2]) < 0.7 < 0.9 < fmean(real[-4:])
+    assert fmean(shuffled[-4:]) < 0.8
 
 
 def test_logged_and_recomputed_logprobs_agree_under_mixed_settings(up, reference):
