@@ -93,12 +93,11 @@ def test_shapes_that_would_broadcast_are_refused():
 
 
 def assign_credit(samples, *rest):
-    turns = Turns(samples)
-    return estimate_advantages(turns, turns.rewards, *rest)
+    return estimate_advantages(Turns(samples), *rest)
 
 
 def credit(rows, values=None, ratios=None, **settings):
-    """Each row is (episode, turn, all the reward from that turn on), and perhaps `unfinished`."""
+    """Each row is (episode, turn, the reward that it answers for), and perhaps `unfinished`."""
     samples = [Sample(None, reward, episode, 0, turn, *cut) for episode, turn, reward, *cut in rows]
     values, ratios = torch.tensor(values or [0.0] * len(rows)), torch.tensor(ratios or [1.0] * len(rows))
     return assign_credit(samples, torch.ones(len(rows)), values, ratios.log(), TrainConfig(**settings))
@@ -106,7 +105,7 @@ def credit(rows, values=None, ratios=None, **settings):
 
 def test_a_final_reward_flows_back_through_turns_in_any_order():
     found = credit([(0, 2, 8), (1, 0, 0), (0, 0, 8), (0, 1, 8)], discount=0.5)
-    assert found.targets.tolist() == [8, 0, 2, 4]
+    assert found.targets.tolist() == [8, 0, 5, 6]  # it fades towards 4, the mean of the two results
     assert found.advantages.argsort().tolist() == [1, 2, 3, 0]
 
 
@@ -126,7 +125,8 @@ def test_gae_by_hand_with_a_step_reward_and_a_final_one():
     found = credit(
         [(0, 0, 5), (0, 1, 4), (1, 0, 0)], [1.0, 2.0, 0.0], algorithm="ppo", discount=0.5, gae_lambda=0.5
     )
-    assert found.targets.tolist() == [1 + (1 + 0.5 * 2 - 1) + 0.25 * (4 - 2), 4, 0]
+    faded = 0.5 * (4 + 0) / 2  # what the discount takes is made up by the mean result
+    assert found.targets.tolist() == [1 + (1 + faded + 0.5 * 2 - 1) + 0.25 * (4 - 2), 4, 0]
 
 
 def test_a_critic_moves_the_credit_to_the_turn_that_decided_the_episode():
@@ -137,14 +137,14 @@ def test_a_critic_moves_the_credit_to_the_turn_that_decided_the_episode():
 
 def test_the_choices_of_one_turn_keep_their_own_rewards():
     found = credit([(0, 0, 3), (0, 1, 2), (0, 1, 4)], algorithm="ppo", discount=0.5, gae_lambda=1.0)
-    assert found.targets.tolist() == [1.5, 2, 4]
+    assert found.targets.tolist() == [3, 2, 4]
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "vtrace"])
 def test_a_truncated_episode_is_bootstrapped_and_an_ended_one_is_not(algorithm):
     rows = [(0, 0, 2, True), (0, 1, 1, True), (1, 0, 1)]
     found = credit(rows, [10.0] * 3, algorithm=algorithm, discount=0.9)
-    assert found.targets.tolist() == pytest.approx([10, 10, 1])
+    assert found.targets.tolist() == pytest.approx([1 + 0.1 * 1 + 0.9 * 10, 10, 1])
 
 
 def test_vtrace_cuts_the_trace_at_a_turn_that_the_policy_would_not_take_now():

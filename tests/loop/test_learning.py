@@ -45,8 +45,8 @@ def up(running):
 
 def mean_reward_by_round(up, rounds, **options):
     means = []
-    for seed in range(rounds):
-        means.append(fmean(visit(up, TRAIN["batch_size"], seed, **options)[1]))
+    for _ in range(rounds):
+        means.append(fmean(visit(up, TRAIN["batch_size"], next(SEEDS), **options)[1]))
         wait_until_settled(up)
     return means
 

@@ -2,40 +2,24 @@
 
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from liveloop_core.config import TrainConfig
 from liveloop_policies.interfaces import Answer
-from liveloop_policies.language.recipe import LanguageRecipe
 from liveloop_policies.training.samples import Sample
-from liveloop_trainer.algorithms.users import limit_rewards, limit_shares
-from liveloop_trainer.learner.advantages import compute_advantages
-from liveloop_trainer.learner.loss import answer_shares, weigh_loss
-from liveloop_trainer.learner.rows import Rows
+from liveloop_trainer.algorithms.users import limit_shares
 from tests.core.helpers import record
+from tests.learning.planning import planned
 from tests.learning.world import World, letter_of
 
 
-def planned(samples, config):
-    """The advantages and the loss weights, which need no model."""
-    batch = LanguageRecipe().make_batch(samples, config, 0)
-    rows = Rows(None, batch.answers)
-    shares = answer_shares(batch, rows, None, config)
-    found = compute_advantages(batch, rows, None, shares, torch.zeros_like(shares), config)
-    return SimpleNamespace(
-        advantages=found.advantages, weights=weigh_loss(batch, rows, shares, found, config)
-    )
-
-
 def plan_for(users, rewards, tasks=None, edited=(), **train):
-    config, samples = TrainConfig(**train), []
+    samples = []
     for at, (user, reward, task) in enumerate(zip(users, rewards, tasks or [""] * len(users), strict=True)):
         answer = Answer(record(user=user, task=task))
         samples.append(Sample(answer, reward, at, correction=(answer, answer) if at in edited else None))
-    return planned(samples, config)
+    return planned(samples, **train)
 
 
 def slow_shares(weights, parties, share):
@@ -66,21 +50,6 @@ def test_the_shares_are_those_of_a_slow_reference():
         assert found.tolist() == pytest.approx(slow_shares(weights, parties, share), abs=1e-7)
 
 
-def test_the_rewards_are_those_of_a_slow_reference_and_keep_their_order():
-    chance = random.Random(0)
-    for _ in range(300):
-        parties = [chance.choice([0, 1, 2, -1 - at]) for at in range(chance.randint(1, 8))]
-        rewards = [chance.choice([0.0, 1.0, 3.0, -1e12, 1e12]) for _ in parties]
-        found = limit_rewards(torch.tensor(rewards, dtype=torch.float64), torch.tensor(parties)).tolist()
-        pairs = list(zip(parties, rewards, strict=True))
-        highs = [r for p, r in pairs if p < 0 or any(q != p and s >= r for q, s in pairs)]
-        lows = [r for p, r in pairs if p < 0 or any(q != p and s <= r for q, s in pairs)]
-        if highs and min(lows) < max(highs):
-            assert found == [min(max(r, min(lows)), max(highs)) for r in rewards]
-        assert [own for _, own in sorted(zip(rewards, found, strict=True))] == sorted(found)
-        assert (len(set(found)) > 1) == (len(set(rewards)) > 1)
-
-
 @pytest.mark.parametrize("user", ["", "developer"])
 def test_a_batch_with_no_user_or_only_one_is_learned_as_without_the_limit(user):
     given = [user] * 8, [0, 1, 0, 1e6, 2, 0, -7, None], ["a"] * 7 + ["b"], {2, 7}
@@ -98,8 +67,9 @@ def test_no_trick_gives_a_user_more_than_the_limit(trick, others):
         [at % 2 for at in range(24 + others)],
     )
     tasks = [f"t{at}" if trick == "tasks" and at < 24 else "" for at in range(len(users))]
-    weights = plan_for(users, rewards, tasks, range(24) if trick == "edits" else ()).weights
-    is_hostile = torch.tensor([row.position < 24 for row in weights.batch.rows])
+    plan = plan_for(users, rewards, tasks, range(24) if trick == "edits" else ())
+    weights = plan.weights
+    is_hostile = torch.tensor([plan.review.positions[row.position] < 24 for row in weights.batch.rows])
     assert weights.row_totals.sum() == pytest.approx(1)
     assert weights.row_totals[is_hostile].sum() == pytest.approx(max(0.25, 1 / (others + 1)))
 
@@ -108,7 +78,7 @@ def test_no_trick_gives_a_user_more_than_the_limit(trick, others):
 def test_an_extreme_reward_does_not_drown_the_others(honest):
     given = [*honest, "mallory"], [0, 1, 0, 1, 1e12]
     limited, free = plan_for(*given).advantages, plan_for(*given, max_user_share=1).advantages
-    assert free[1] - free[0] < 1e-9 and limited[1] - limited[0] > 1
+    assert free[1] - free[0] > 1 and limited[1] - limited[0] > 1
 
 
 def test_the_limit_leaves_the_order_within_a_users_own_group():
@@ -125,15 +95,19 @@ def test_the_limit_leaves_the_order_within_a_users_own_group():
     ]
 
     def advantages(samples, share):
-        return planned(samples, TrainConfig(algorithm="grpo", max_user_share=share)).advantages
+        return planned(samples, algorithm="grpo", max_user_share=share).advantages
 
     assert torch.equal(advantages(samples[:7], 0.25), advantages(samples[:7], 1))
     shared = advantages(samples, 0.25)[7:]  # where others are compared with the extreme, it is limited
     assert shared[2] - shared[1] > 1
 
 
-@pytest.mark.parametrize(("share", "is_learned"), [(0.25, True), (1, False)])
-def test_honest_users_outweigh_one_who_sends_most_of_the_rewards_and_the_largest(folder, share, is_learned):
+@pytest.mark.parametrize(
+    ("share", "scale", "is_learned"), [(0.25, 1e9, True), (0.25, 1, True), (1, 1, False)]
+)
+def test_honest_users_outweigh_one_who_sends_most_of_the_rewards_and_the_largest(
+    folder, share, scale, is_learned
+):
     with World(folder, max_user_share=share) as world:
         before = world.chance_of({50: 0})
         for _ in range(6):
@@ -141,7 +115,9 @@ def test_honest_users_outweigh_one_who_sends_most_of_the_rewards_and_the_largest
             for at, answer in enumerate(world.ask([world.question(50) for _ in range(32)])):
                 is_right, is_hostile = letter_of(answer) == 0, at >= 12
                 answer.record.context.user = "mallory" if is_hostile else f"user {at}"
-                samples.append(Sample(answer, -1e9 * is_right if is_hostile else float(is_right), at))
+                samples.append(
+                    Sample(answer, 1 - scale * float(is_right) if is_hostile else float(is_right), at)
+                )
             world.learn(samples)
         change = world.chance_of({50: 0}) - before
     assert change > 0.02 if is_learned else change < -0.02

@@ -147,7 +147,7 @@ def test_an_episode_that_says_it_has_ended_waits_for_its_last_reward(join):
     join.run(last, first, reward(first, 1))
     assert join.outcomes(first, last) == ["waiting"] * 2
     join.run(reward(last, 2))
-    assert {(choice.reward, choice.step_reward) for choice in join.ready()[0].choices} == {(3, 1), (2, 2)}
+    assert {(choice.reward, choice.step_reward) for choice in join.ready()[0].choices} == {(1, 1), (2, 2)}
 
 
 def test_turns_are_numbered_in_order_and_one_that_is_dropped_leaves_a_gap(join):

@@ -70,12 +70,13 @@ def expected_outcome(made, index, records, accepted, config):
         return (None, text) if text and not episode_discarded else "greedy"
     if discarded or episode_discarded:
         return "discarded"
-    parts = [part for part in (own, overall) if part is not None]
-    for later in records:
+    ratings = [] if own is None else [own]
+    for later in sorted(records, key=lambda later: later.context.step):
         if episode and later.context.episode_id == episode and later.context.step > made.context.step:
             values = [told(accepted, later.id, at, config)[0] for at in range(len(later.outputs))]
             if values := [value for value in values if value is not None]:
-                parts.append(sum(values) / len(values))
+                ratings.append(sum(values) / len(values))
+    parts = ratings[:1] + ([] if overall is None else [overall])
     if parts:
         return pytest.approx(sum(parts)), text
     if config.missing != "drop":

@@ -36,9 +36,9 @@ class Committer:
         self._auditor = auditor
 
     def commit(
-        self, batch: Batch, result: UpdateResult, journal: StoredJournal, evidence: Change, began: float
+        self, batch: Batch, result: UpdateResult, journal: StoredJournal, alongside: Change, began: float
     ) -> None:
-        """`evidence` is the off-policy gate's, and goes into the same write."""
+        """`alongside` goes into the same write: the off-policy gate's evidence, the feedback's history."""
         # Files go first. Until the write names them they are nobody's, so a crash leaves nothing half done.
         version = None
         files = {"details": journal.save_details(result.details) if result.details else None}
@@ -51,21 +51,21 @@ class Committer:
         report |= files | {"version": version}
 
         if version is None:
-            self._lease.apply(self._closing(batch, result, report, evidence))
+            self._lease.apply(self._closing(batch, result, report, alongside))
             logger.info(
                 "%s: no new version: %s", self._registry.instance, report.get("reason", result.outcome)
             )
         else:
-            self._commit_version(batch, result, report, evidence)
+            self._commit_version(batch, result, report, alongside)
         count_update(self._registry.instance, report)
         journal.delete_checkpoints()
 
-    def _commit_version(self, batch: Batch, result: UpdateResult, report: Json, evidence: Change) -> None:
+    def _commit_version(self, batch: Batch, result: UpdateResult, report: Json, alongside: Change) -> None:
         instance = self._registry.instance
         manifest = self._publisher.store(report, result.probes)
         try:
             # The write is void if anyone else changed the release meanwhile, as a canary's stages do.
-            while not self._publisher.try_name(manifest, self._closing(batch, result, report, evidence)):
+            while not self._publisher.try_name(manifest, self._closing(batch, result, report, alongside)):
                 pass
         except Overtaken:
             logger.info("the release of %s changed during an update, which is made again", instance)
@@ -77,10 +77,10 @@ class Committer:
         taught = f"{batch.size} {self._intake.noun}, {feedback}" if batch.samples else "trained offline"
         logger.info("%s@%d: %s", instance, manifest.version, taught)
 
-    def _closing(self, batch: Batch, result: UpdateResult, report: Json, evidence: Change) -> Change:
+    def _closing(self, batch: Batch, result: UpdateResult, report: Json, alongside: Change) -> Change:
         """What ends any update: each sample's fate, the report, and the point on the dashboard's charts."""
         change = Change()
         self._intake.consume(change, batch, result.fates, report["version"])
         self._log.end_update(change, report, history_point(self._log, batch, report))
-        change.include(evidence)
+        change.include(alongside)
         return change

@@ -6,7 +6,7 @@ of episodes, which are cut into segments. `open_intake` is the one place that ch
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.ready import Span
@@ -80,6 +80,10 @@ class Intake:
     def consume(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None:
         """Add to the change what gives each sample its fate, and takes the batch out of the queue."""
         self._batches.consume(change, batch, fates, version)
+
+    def drop(self, batch: Batch, groups: Container[int], fate: str) -> None:
+        """Give these groups of the batch a fate at once. The next batch is formed without them."""
+        self._batches.drop(batch, groups, fate)
 
     def lineage_sources(self, batch: Batch, fates: list[str]) -> list[Source]:
         """The samples that were trained on, as a version's lineage names them."""

@@ -11,6 +11,7 @@ from liveloop_core.versions.registry import Registry
 from liveloop_trainer.checks.audit import Arrivals, Auditor
 from liveloop_trainer.checks.off_policy import OffPolicyEstimator
 from liveloop_trainer.commit import Committer
+from liveloop_trainer.feedback.history import LIMITED, FeedbackHistory
 from liveloop_trainer.intake import open_intake
 from liveloop_trainer.journal import StoredJournal
 from liveloop_trainer.learner.update import Learner
@@ -53,16 +54,24 @@ class TrainingLoop:
         batch = source.next_batch()
         if batch is None:
             return False
+        learner = self._learner
+        learner.feedback = FeedbackHistory.from_json(self._log.feedback_history())  # as last committed
+        limited = learner.feedback.limited_groups(batch.samples, learner.config)
+        if limited:
+            # The batch is formed again, or a flood would leave honest answers nothing to be compared with.
+            self._intake.drop(batch, limited, LIMITED)
+            return True
         if recipe.forget(self._log.deleted_until):
             self._log.discard_checkpoint()  # it may have been trained on what was deleted
 
-        evidence = self._estimator.weigh(batch, release)  # before any version has been trained on the batch
+        alongside = self._estimator.weigh(batch, release)  # before any version has been trained on the batch
         began = time.monotonic()
         journal = StoredJournal(self._registry, self._log, batch, self._learner)
         result = source.learn(batch, journal)
         if result.outcome == "rejected" and self._intake.screen(batch):
             return True  # the batch is formed again, without the answers that cannot be scored
-        self._committer.commit(batch, result, journal, evidence, began)
+        self._log.keep_feedback_history(alongside, learner.feedback.to_json())
+        self._committer.commit(batch, result, journal, alongside, began)
         return True
 
     def run(self, stop: threading.Event) -> None:

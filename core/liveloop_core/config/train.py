@@ -41,7 +41,7 @@ class UpdateConfig(Section):
     clip_range: float = Field(0.2, gt=0, lt=1)
     """How far from 1 a ratio still earns its advantage, in `ppo` and `gspo`. The latter's default is 0.02."""
     discount: float = Field(1.0, ge=0, le=1)
-    """What a reward one turn later is worth."""
+    """How much of a result reaches an unrated turn, for each turn that lies between them."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
     """In `ppo`: from 0, where a turn is judged by the critic's next value, to 1, by the rewards alone."""
     max_importance_weight: float = Field(2.0, ge=1)
@@ -85,7 +85,8 @@ class UpdateConfig(Section):
     critic_holdout: int = Field(5, ge=2)
     """One in this many episodes of each task is held out."""
     max_user_share: float = Field(0.25, gt=0, le=1)
-    """The most of a batch's weight that [one user's rewards](training.md#one-users-weight) may have."""
+    """The most of a batch that [one user or one request](training.md#one-users-weight) may be. At 1 nobody is
+    limited, within a batch or across batches."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the first weights of the adapter and the critic, and the shuffles."""
 

@@ -55,6 +55,12 @@ class UpdateLog:
         change.add("HSET", self._keys.reports, "last_update", json.dumps(report))
         add_event(change, self._keys.history, point)
 
+    def feedback_history(self) -> bytes | None:
+        return self._client.get(self._keys.feedback)
+
+    def keep_feedback_history(self, change: Change, history: str) -> None:
+        change.add("SET", self._keys.feedback, history)
+
     def last_point(self) -> Json:
         """Empty before the first."""
         return next(iter(read_events(self._client, self._keys.history, 1)), {})

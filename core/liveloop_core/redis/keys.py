@@ -28,6 +28,7 @@ class Keys:
         self.marks = prefix + "marks"  # earlier copies of the counts, and the groups that are taken
         self.release = prefix + "release"  # Release; also the channel that announces a change
         self.versions = prefix + "versions"  # Manifest by number
+        self.feedback = prefix + "feedback"  # what the trainer remembers of rewards and users, as JSON
         self.reports = prefix + "reports"  # the trainer's last update and audit, as JSON
         self.events = prefix + "events"  # stream of the latest optimiser steps, as JSON
         self.history = prefix + "history"  # stream of the latest batches' figures, as JSON

@@ -39,22 +39,18 @@ class Segments(Trajectories):
     def action_counts(self, lengths: torch.Tensor) -> torch.Tensor:
         return torch.ones_like(self.steps)
 
-    def raters(self, parties: torch.Tensor) -> torch.Tensor:
-        """A step's reward is the environment's, so its size is not held against a user."""
-        return torch.full_like(self.steps, -1)
-
     def decision_values(self, values: torch.Tensor) -> torch.Tensor:
         # Each earlier segment has one value more than it has steps.
         return values[torch.arange(len(self.columns)) + self.columns]
 
-    def step_rewards(self, rewards: torch.Tensor, values: torch.Tensor, discount: float) -> StepRewards:
+    def step_rewards(self, weights: torch.Tensor, values: torch.Tensor, discount: float) -> StepRewards:
         bootstrap = torch.where(self._is_open, values[self._next_states], 0)
-        table = self.lay_out(rewards) + discount * self._is_last.float() * bootstrap
-        return StepRewards(table, torch.zeros_like(rewards))
+        table = self.lay_out(self.rewards) + discount * self._is_last.float() * bootstrap
+        return StepRewards(table, torch.zeros_like(self.rewards))
 
-    def has_signal(self, rewards: torch.Tensor) -> bool:
+    def has_signal(self) -> bool:
         """While the same reward comes at every step and no episode ends, no action is better than another."""
-        return not (self._is_open.all() and rewards.any()) or has_spread(rewards)
+        return not (self._is_open.all() and self.rewards.any()) or has_spread(self.rewards)
 
 
 def _may_teach(samples: Sequence[Sample]) -> bool:

@@ -20,7 +20,7 @@ class LanguageRecipe(Recipe):
             if sample.reward is not None:
                 rewarded.append(row)
             if sample.correction:
-                edits.append(replace(row, answer=sample.correction[0]))
+                edits.append(replace(row, answer=sample.correction[0], weight=sample.correction_weight))
                 replaced.append(sample.correction[1])
 
         turns = Turns([sample for sample in samples if sample.reward is not None]) if rewarded else None

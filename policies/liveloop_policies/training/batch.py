@@ -29,6 +29,7 @@ class Row:
     position: int | None = None  # of the sample that it came from; None if it was drawn from kept data
     party: int = -1  # whose feedback it is: a user's number, or below 0 if no user is named
     episode: Hashable = None  # equal for rows that share an outcome
+    weight: float = 1.0  # below 1 where its user or its request is limited
 
 
 @dataclass(frozen=True)
@@ -81,17 +82,24 @@ class TrainBatch:
     def parties(self) -> torch.Tensor:
         return torch.tensor([row.party for row in self.rows])
 
+    @cached_property
+    def weights(self) -> torch.Tensor:
+        return torch.tensor([row.weight for row in self.rows], dtype=torch.float64)
+
     def positions(self, rows: torch.Tensor) -> list[int]:
         """Of the samples that these rows came from."""
         found = (self.rows[at].position for at in rows.tolist())
         return [position for position in found if position is not None]
 
-    def size(self, rows: torch.Tensor) -> int:
-        """The decisions in these rows. An answer that is both rewarded and edited counts once."""
-        is_rewarded = rows < len(self.rewarded)
-        decisions = int(self.trajectories.decisions[rows[is_rewarded]].sum()) if self.trajectories else 0
-        counted = set(self.positions(rows[is_rewarded]))
-        return decisions + sum(self.rows[at].position not in counted for at in rows[~is_rewarded].tolist())
+    def size(self, rows: torch.Tensor) -> float:
+        """The decisions in these rows, by weight. An answer that is both rewarded and edited counts once."""
+        rewarded = rows[rows < len(self.rewarded)]
+        counted = set(self.positions(rewarded))
+        imitated = [self.rows[at] for at in rows[rows >= len(self.rewarded)].tolist()]
+        size = sum(row.weight for row in imitated if row.position not in counted)
+        if self.trajectories:
+            size += float(self.weights[rewarded] @ self.trajectories.decisions[rewarded].double())
+        return size
 
 
 def rows_of(samples: Sequence[Sample]) -> list[Row]:
@@ -102,7 +110,7 @@ def rows_of(samples: Sequence[Sample]) -> list[Row]:
         context = sample.answer.record.context
         party = users.setdefault(context.user, len(users)) if context.user else -1 - sample.group
         episode = context.episode_id or (sample.group, sample.episode)
-        rows.append(Row(sample.answer, position, party, episode))
+        rows.append(Row(sample.answer, position, party, episode, sample.reward_weight))
     return rows
 
 

@@ -1,7 +1,7 @@
 """A closed example: an answer whose feedback is final."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from liveloop_policies.interfaces import Answer
 
@@ -15,15 +15,29 @@ class Revised:
 
 
 @dataclass(frozen=True)
+class Credit:
+    """What the reward of a turn of an episode is made of. A rating is a reward that was sent for one turn."""
+
+    is_rated: bool = False  # else it answers for the next rating, if there is one
+    ratings_left: int = 0  # in its episode, from the one that it answers for on
+    later_ratings: float = 0.0  # the sum of those after that one
+    episode_reward: float | None = None
+
+
+@dataclass(frozen=True)
 class Sample:
     answer: Answer
-    reward: float | None  # its own and all that followed in its episode; None: it was only corrected
+    reward: float | None  # its rating or the next one, plus its episode's; None: it was only corrected
     group: int = 0
     episode: int = 0  # within the group
     turn: int = 0  # within the episode
     unfinished: bool = False  # its episode was cut short, so more reward would have followed
     correction: tuple[Answer, Answer] | None = None  # as `Scorer.corrected` gives it
     revised: Revised | None = None  # then it needs no others to be compared with
+    credit: Credit = field(default=Credit(), kw_only=True)
+    # What each counts for in the loss and in the length of the step, where a whole answer has 1.
+    reward_weight: float = field(default=1.0, kw_only=True)
+    correction_weight: float = field(default=1.0, kw_only=True)
 
 
 def any_revised(samples: Iterable[Sample]) -> bool:

@@ -66,24 +66,20 @@ class Trajectories(ABC):
         """The actions in each decision, given those in each row."""
 
     @abstractmethod
-    def raters(self, parties: torch.Tensor) -> torch.Tensor:
-        """The party that chose each decision's reward, given each row's."""
-
-    @abstractmethod
     def decision_values(self, values: torch.Tensor) -> torch.Tensor:
         """Of the critic's values, those of the states in which the decisions were taken."""
 
     @abstractmethod
-    def step_rewards(self, rewards: torch.Tensor, values: torch.Tensor, discount: float) -> StepRewards:
-        """`rewards` stand in for its own, which may have been limited."""
+    def step_rewards(self, weights: torch.Tensor, values: torch.Tensor, discount: float) -> StepRewards:
+        """`weights` are the decisions' parts of the baseline."""
 
     @abstractmethod
-    def has_signal(self, rewards: torch.Tensor) -> bool:
-        """Whether they can tell one action from another. A critic's errors would pass for that too."""
+    def has_signal(self) -> bool:
+        """Whether the rewards can tell one action from another. A critic's errors would pass for that too."""
 
 
 class Turns(Trajectories):
-    """Each sample is one decision, and its reward includes all that followed in its episode."""
+    """Each sample is one decision, and its reward is all that it answers for, undiscounted."""
 
     def __init__(self, samples: Sequence[Sample]) -> None:
         turns: dict[tuple[int, int], set[int]] = {}
@@ -101,14 +97,11 @@ class Turns(Trajectories):
     def action_counts(self, lengths: torch.Tensor) -> torch.Tensor:
         return lengths
 
-    def raters(self, parties: torch.Tensor) -> torch.Tensor:
-        return parties
-
     def decision_values(self, values: torch.Tensor) -> torch.Tensor:
         return values
 
-    def step_rewards(self, rewards: torch.Tensor, values: torch.Tensor, discount: float) -> StepRewards:
-        means = self.lay_out(rewards)
+    def step_rewards(self, weights: torch.Tensor, values: torch.Tensor, discount: float) -> StepRewards:
+        means = self.lay_out(self.rewards)
         # Differences of returns, so the reward of a turn that cannot be trained on goes to the one before.
         table = means - following(means)
         if discount < 1:  # without one, a value that feeds on itself would grow for ever
@@ -116,10 +109,14 @@ class Turns(Trajectories):
             unfinished = torch.tensor([sample.unfinished for sample in self.samples])
             is_cut = self.lay_out(unfinished) * ~self.goes_on
             table = table + discount * is_cut * self.lay_out(values)
-        return StepRewards(table, rewards - self.pick(means))
+            # A far result fades to the usual one. Faded to 0, an early turn would train like a thumb down.
+            last = weights.double() * ~self.pick(self.goes_on)
+            usual = last @ self.rewards / last.sum() if last.any() else self.rewards.mean()
+            table = table + (1 - discount) * usual * self.goes_on
+        return StepRewards(table, self.rewards - self.pick(means))
 
-    def has_signal(self, rewards: torch.Tensor) -> bool:
-        return has_spread(rewards)
+    def has_signal(self) -> bool:
+        return has_spread(self.rewards)
 
 
 def following(table: torch.Tensor) -> torch.Tensor:

@@ -88,7 +88,7 @@ class ReadySegment(_message.Message):
     def __init__(self, episode_id: _Optional[str] = ..., task: _Optional[str] = ..., steps: _Optional[int] = ..., columns: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., first_ms: _Optional[int] = ...) -> None: ...
 
 class ReadyChoice(_message.Message):
-    __slots__ = ("inference_id", "index", "entry", "episode", "reward", "step_reward", "turn", "unfinished", "correction", "learned_reward")
+    __slots__ = ("inference_id", "index", "entry", "episode", "reward", "step_reward", "turn", "unfinished", "correction", "learned_reward", "episode_reward", "ratings_left", "later_ratings")
     INFERENCE_ID_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     ENTRY_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,9 @@ class ReadyChoice(_message.Message):
     UNFINISHED_FIELD_NUMBER: _ClassVar[int]
     CORRECTION_FIELD_NUMBER: _ClassVar[int]
     LEARNED_REWARD_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_REWARD_FIELD_NUMBER: _ClassVar[int]
+    RATINGS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    LATER_RATINGS_FIELD_NUMBER: _ClassVar[int]
     inference_id: str
     index: int
     entry: str
@@ -109,7 +112,10 @@ class ReadyChoice(_message.Message):
     unfinished: bool
     correction: str
     learned_reward: float
-    def __init__(self, inference_id: _Optional[str] = ..., index: _Optional[int] = ..., entry: _Optional[str] = ..., episode: _Optional[int] = ..., reward: _Optional[float] = ..., step_reward: _Optional[float] = ..., turn: _Optional[int] = ..., unfinished: bool = ..., correction: _Optional[str] = ..., learned_reward: _Optional[float] = ...) -> None: ...
+    episode_reward: float
+    ratings_left: int
+    later_ratings: float
+    def __init__(self, inference_id: _Optional[str] = ..., index: _Optional[int] = ..., entry: _Optional[str] = ..., episode: _Optional[int] = ..., reward: _Optional[float] = ..., step_reward: _Optional[float] = ..., turn: _Optional[int] = ..., unfinished: bool = ..., correction: _Optional[str] = ..., learned_reward: _Optional[float] = ..., episode_reward: _Optional[float] = ..., ratings_left: _Optional[int] = ..., later_ratings: _Optional[float] = ...) -> None: ...
 
 class UpdateCheckpoint(_message.Message):
     __slots__ = ("format", "fingerprint", "last_entry", "tensors", "progress", "shards", "first_entry")

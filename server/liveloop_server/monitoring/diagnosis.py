@@ -16,7 +16,7 @@ from liveloop_proto.v1.version_pb2 import Release
 _MOST, _MANY = 0.5, 0.1
 _LONG_QUEUE = 4  # batches
 _FRESH_ROLLBACK = 1000  # rewards, for which one is mentioned
-_NEEDS_NO_WORD = (DELETED, OUTRUN)
+_NEEDS_NO_WORD = (DELETED, OUTRUN, "limited")
 
 _DROP_ADVICE = {
     "greedy": "of requests use temperature 0 or are otherwise greedy, so only their corrections teach: "
@@ -123,6 +123,12 @@ def _left_out(evidence: Evidence) -> Iterator[str]:
     recent = evidence.recent
     if _greedy_share(evidence) > _MOST and _has_other_signal(evidence):
         yield f"{_greedy_share(evidence):.0%} {evidence.advice[GREEDY]}."
+    limited_share = recent.dropped.get("limited", 0) / max(recent.settled, 1)
+    if limited_share > _MANY:
+        yield (
+            f"{limited_share:.0%} of the recent feedback is left out, as it comes from users who give far "
+            "more than the others: if you trust them, set train.max_user_share = 1."
+        )
     for fate, count in recent.dropped.items():
         if count > recent.settled * _MOST and fate not in (*evidence.advice, *_NEEDS_NO_WORD):
             yield f"{count / recent.settled:.0%} of the recent traffic is left out as `{fate}`."

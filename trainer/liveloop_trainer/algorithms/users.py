@@ -1,4 +1,4 @@
-"""Keeping one user from dominating a batch, by the number of their rewards or by their size.
+"""Keeping one user from dominating a batch, by the number of their rewards.
 
 `parties` holds a number for each row: a user's is 0 or more, and that of a request with no user is below.
 """
@@ -29,30 +29,7 @@ def limit_shares(weights: torch.Tensor, parties: torch.Tensor, share: float) -> 
     return torch.tensor([factors.get(party, others) for party in parties.tolist()], dtype=torch.float64)
 
 
-def limit_rewards(rewards: torch.Tensor, parties: torch.Tensor) -> torch.Tensor:
-    """No user's reward is higher than everybody else's highest, or lower than their lowest.
-
-    Where that would leave no difference, only the order is kept, in steps of the smallest difference.
-    """
-    if (parties < 0).all() or (parties == parties[0]).all():
-        return rewards
-    low = -_ceiling(-rewards, parties)
-    high = _ceiling(rewards, parties)
-    if low < high:
-        return rewards.clamp(low, high)
-    levels, ranks = rewards.unique(return_inverse=True)
-    if len(levels) <= 2:
-        return rewards
-    anchor = levels.abs().argmin()
-    return torch.add(levels[anchor], (ranks - anchor) * levels.diff().min())
-
-
 def _totals(weights: torch.Tensor, parties: torch.Tensor) -> tuple[list[int], list[float]]:
     """Of the parties that have any weight."""
     names, places = parties[weights > 0].unique(return_inverse=True)
     return names.tolist(), places.bincount(weights[weights > 0].double()).tolist()
-
-
-def _ceiling(rewards: torch.Tensor, parties: torch.Tensor) -> float:
-    top = parties[rewards.argmax()]
-    return float(rewards.max() if top < 0 else rewards[parties != top].max())

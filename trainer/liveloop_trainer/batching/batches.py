@@ -21,7 +21,7 @@ from liveloop_core.redis.connection import entry_time_ms, server_time_ms
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer, Scorer
-from liveloop_policies.training.samples import Revised, Sample
+from liveloop_policies.training.samples import Credit, Revised, Sample
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.algorithms.baselines import MAX_ADVANTAGE
@@ -128,6 +128,18 @@ class Batches:
             add_dead_letter(change, self._lease.keys, "record", name, reason)
         self._note_peers(change, batch, fates)
         batch.dequeue(change, self._queue, fates, version)
+
+    def drop(self, batch: Batch, numbers: Container[int], fate: str) -> None:
+        """Give the groups with these numbers a fate. The others stay in the queue, for the next batch."""
+        groups = {
+            entry: batch.groups[entry] for number, entry in enumerate(batch.groups) if number in numbers
+        }
+        dropped = self._fill(groups, batch.guards)
+        change = Change()
+        self.consume(change, dropped, [fate] * len(dropped.samples), None)
+        self._lease.apply(change)
+        with self._lock:
+            self._order.forget_batch()
 
     def _note_peers(self, change: Change, batch: Batch, fates: list[str]) -> None:
         queued = {choice.inference_id for group in batch.groups.values() for choice in group.choices}
@@ -239,7 +251,23 @@ class Batches:
         is_unchanged = pair and pair[0].output == pair[1].output
         if is_unchanged and self._config.train.correction_loss == "preference":
             pair = None  # its gradient is rounding error, which Adam would scale up to a step
-        return Sample(answer, reward, group, choice.episode, choice.turn, choice.unfinished, pair, revised)
+        credit = Credit(
+            is_rated=choice.HasField("step_reward"),
+            ratings_left=choice.ratings_left,
+            later_ratings=choice.later_ratings,
+            episode_reward=choice.episode_reward if choice.HasField("episode_reward") else None,
+        )
+        return Sample(
+            answer,
+            reward,
+            group,
+            choice.episode,
+            choice.turn,
+            choice.unfinished,
+            pair,
+            revised,
+            credit=credit,
+        )
 
     def _revise(self, choice: ReadyChoice, reward: float | None) -> tuple[float | None, Revised | None]:
         """A reward that is taken back becomes the mean that it was compared with, which teaches nothing."""

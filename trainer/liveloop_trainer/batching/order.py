@@ -33,6 +33,7 @@ class Order:
         self._newest_taken = 0
         self._arrived = 0  # while the trainer was behind
         self._starts.clear()
+        self._last_size = 0  # of the last batch, if it was of the newest
 
     def takes_newest(self, waiting: int) -> bool:
         arrived = 0 if self._left is None else max(0, waiting - self._left)
@@ -48,10 +49,20 @@ class Order:
     def note_batch(self, first_entry: str, size: int, is_newest: bool) -> None:
         if self._left is not None:
             self._left -= size
+        self._last_size = size if is_newest else 0
         if is_newest:
             self._fresh -= size
             self._newest_taken += size
             self._starts.append(first_entry)
+
+    def forget_batch(self) -> None:
+        """The last was not trained on. A flood that is dropped must not get others' feedback skipped."""
+        if self._last_size:
+            self._fresh += self._last_size
+            self._newest_taken -= self._last_size
+            self._arrived -= self._last_size
+            self._starts.pop()
+            self._last_size = 0
 
     @property
     def outrun_before(self) -> str | None:

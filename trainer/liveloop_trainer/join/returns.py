@@ -14,11 +14,25 @@ from liveloop_proto.v1.ledger_pb2 import ReadyChoice
 from liveloop_proto.v1.record_pb2 import EPISODE_END_TRUNCATED
 
 
+class _Ratings(NamedTuple):
+    """The rewards that were sent for single turns, from some turn of an episode to its end."""
+
+    first: float | None = None
+    later: float = 0.0  # the sum of the rest
+    turns: int = 0
+
+    def after(self, rating: float | None) -> "_Ratings":
+        """As seen from a turn before them, which has this rating or none."""
+        return self if rating is None else _Ratings(rating, (self.first or 0.0) + self.later, self.turns + 1)
+
+
 class _Earned(NamedTuple):
     own: float | None = None  # the choice's own reward
-    total: float | None = None  # its return: that, and all that followed
+    total: float | None = None  # that or else the next rating, plus the episode's reward
     correction: str | None = None
     drop_reason: str = ""
+    ratings: _Ratings = _Ratings()
+    overall: float | None = None  # the episode's reward
 
 
 def settle(episodes: list[JoinedEpisode], config: RewardsConfig) -> Settlement:
@@ -42,6 +56,10 @@ def settle(episodes: list[JoinedEpisode], config: RewardsConfig) -> Settlement:
                 unfinished=unfinished,
                 correction=earned.correction,
             )
+            if episode.id:
+                choice.MergeFrom(ReadyChoice(episode_reward=earned.overall))
+                choice.ratings_left = earned.ratings.turns
+                choice.later_ratings = earned.ratings.later
             settlement.ready.append(choice)
         number += 1 if episode.id else len(episode.turns[0].passed_over)
     return settlement
@@ -50,7 +68,8 @@ def settle(episodes: list[JoinedEpisode], config: RewardsConfig) -> Settlement:
 def _returns(episode: JoinedEpisode, config: RewardsConfig) -> Iterator[tuple[JoinedTurn, int, _Earned]]:
     """For each choice that awaits a fate, from the last turn back to the first."""
     overall = _overall(episode)
-    following = weighted_sum(overall.values, config) if overall.values else None
+    overall_reward = weighted_sum(overall.values, config) if overall.values else None
+    following = _Ratings()
     has_gap = False  # a later turn lacks a grade, which a sum would count as 0
     for turn in reversed(episode.turns):
         told = turn.slots.feedback
@@ -65,12 +84,12 @@ def _returns(episode: JoinedEpisode, config: RewardsConfig) -> Iterator[tuple[Jo
             elif has_gap or not is_graded(feedback, config):
                 yield turn, index, _without_reward(correction, "ungraded")
             else:
-                was_delivered = turn.was_delivered(index)
-                yield turn, index, _earned(rewards[index], following, correction, was_delivered, config)
+                earned = _earned(rewards[index], following, overall_reward, correction)
+                yield turn, index, earned or _in_silence(correction, turn.was_delivered(index), config)
         # Nobody says which choice the episode went on from, so earlier turns get the mean.
         given = [reward for reward in rewards if reward is not None]
         if given:
-            following = fmean(given) + (following or 0.0)
+            following = following.after(fmean(given))
         elif not all(feedback.discarded or is_graded(feedback, config) for feedback in told):
             has_gap = True
 
@@ -82,14 +101,17 @@ def _own_reward(feedback: Feedback, config: RewardsConfig) -> float | None:
 
 
 def _earned(
-    own: float | None,
-    following: float | None,
-    correction: str | None,
-    was_delivered: bool,
-    config: RewardsConfig,
-) -> _Earned:
-    if own is not None or following is not None:
-        return _Earned(own, (own or 0.0) + (following or 0.0), correction)
+    own: float | None, following: _Ratings, overall: float | None, correction: str | None
+) -> _Earned | None:
+    """None if no reward was sent for it, for a later turn or for its episode."""
+    ratings = following.after(own)
+    if ratings.first is None and overall is None:
+        return None
+    total = (ratings.first or 0.0) + (overall or 0.0)
+    return _Earned(own, total, correction, ratings=ratings, overall=overall)
+
+
+def _in_silence(correction: str | None, was_delivered: bool, config: RewardsConfig) -> _Earned:
     if config.missing == "drop":
         return _without_reward(correction, NO_REWARD)
     if not was_delivered:

@@ -1,7 +1,6 @@
 """From a batch's rewards to each decision's advantage, and the critic's target for it."""
 
-from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -12,7 +11,7 @@ from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.baselines import group_relative, standardise
 from liveloop_trainer.algorithms.ragged import answer_sums
 from liveloop_trainer.algorithms.returns import gae, vtrace
-from liveloop_trainer.algorithms.users import limit_rewards, limit_shares
+from liveloop_trainer.algorithms.users import limit_shares
 from liveloop_trainer.learner.rows import ForwardPass, Rows
 
 
@@ -55,9 +54,10 @@ def compute_advantages(
     gaps = (old.scores.logprobs - rows.behaviour)[actions] if old else torch.zeros(len(credited))
     log_ratios = answer_sums(gaps * credited, action_counts)
 
-    found = _with_users_limited(
-        trajectories, batch.parties[batch.rewarded_rows], weights, values, log_ratios, config
-    )
+    if config.max_user_share < 1:  # no user may pull the baseline further than that
+        parties = batch.parties[batch.rewarded_rows].repeat_interleave(trajectories.decisions)
+        weights = weights * limit_shares(weights, parties, config.max_user_share)
+    found = estimate_advantages(trajectories, weights, values, log_ratios, config)
     advantages = _with_revisions(found.advantages, trajectories, weights)
     return Advantages(advantages, found.targets, found.values, advantages.repeat_interleave(action_counts))
 
@@ -71,34 +71,8 @@ def _with_revisions(
     return advantages.where(revised.isnan(), revised * (weights > 0))
 
 
-def _with_users_limited(
-    trajectories: Trajectories,
-    parties: torch.Tensor,
-    weights: torch.Tensor,
-    values: torch.Tensor,
-    log_ratios: torch.Tensor,
-    config: UpdateConfig,
-) -> Estimates:
-    """No user may pull the baseline further than train.max_user_share, by many rewards or by a huge one."""
-    raters = trajectories.raters(parties)
-
-    def estimate_from(rewards: torch.Tensor, weights: torch.Tensor) -> Estimates:
-        return estimate_advantages(trajectories, rewards, weights, values, log_ratios, config)
-
-    if config.max_user_share == 1 or (raters < 0).all():
-        return estimate_from(trajectories.rewards, weights)
-    limited_weights = weights * limit_shares(weights, raters, config.max_user_share)
-    limited = estimate_from(limit_rewards(trajectories.rewards, raters), limited_weights)
-    if ALGORITHMS[config.algorithm].estimator != "group":
-        return limited
-    # A group is standardised by itself, so within one user's a limit could only wipe out their preferences.
-    as_sent = estimate_from(trajectories.rewards, limited_weights).advantages
-    return replace(limited, advantages=as_sent.where(_in_own_group(trajectories, raters), limited.advantages))
-
-
 def estimate_advantages(
     trajectories: Trajectories,
-    rewards: torch.Tensor,
     weights: torch.Tensor,
     values: torch.Tensor,
     log_ratios: torch.Tensor,
@@ -109,7 +83,7 @@ def estimate_advantages(
     pick = trajectories.pick
     own_values = trajectories.decision_values(values)
     value_table = trajectories.lay_out(own_values)
-    reward_table, residuals = trajectories.step_rewards(rewards, values, config.discount)
+    reward_table, residuals = trajectories.step_rewards(weights, values, config.discount)
     discounts = config.discount * trajectories.goes_on.double()
     no_bootstrap = torch.zeros_like(value_table[0])  # the rewards hold it already
 
@@ -142,18 +116,4 @@ def estimate_advantages(
             advantages = group_relative(advantages, whole_returns, trajectories.groups, trajectories.episodes)
 
     # Equal rewards are no signal, though a critic's errors or a discount would make them look like one.
-    return Estimates(advantages * (weights > 0) * trajectories.has_signal(rewards), targets, own_values)
-
-
-def _in_own_group(trajectories: Trajectories, raters: torch.Tensor) -> torch.Tensor:
-    """Whether each decision is compared with other episodes, and only with those of its own user."""
-    users = defaultdict[int, set[int]](set)
-    episodes = defaultdict[int, set[int]](set)
-    for group, episode, rater in zip(
-        trajectories.groups, trajectories.episodes, raters.tolist(), strict=True
-    ):
-        users[group].add(rater)
-        episodes[group].add(episode)
-    return torch.tensor(
-        [len(users[group]) == 1 and len(episodes[group]) > 1 for group in trajectories.groups]
-    )
+    return Estimates(advantages * (weights > 0) * trajectories.has_signal(), targets, own_values)

@@ -70,6 +70,7 @@ def answer_shares(
     if old and batch.rewarded:
         sizes = sizes * ~is_stale(rows, batch.rewarded_rows, old.scores, config)
     counted = sizes.sign() if ALGORITHMS[config.algorithm].weighs_answers_alike else sizes
+    counted = counted * batch.weights[batch.rewarded_rows]
     return equal_task_weights(rows.tasks[batch.rewarded_rows], counted) * counted
 
 
@@ -83,13 +84,14 @@ def weigh_loss(
     # The rewarded rows and the imitated ones each start with a sum of 1.
     apart = torch.zeros(len(batch.rows), dtype=torch.float64)
     apart[rewarded] = shares / _credited_actions(batch, rows).clamp(min=1) * advantages.advantages.any()
-    apart[imitated] = equal_task_weights(tasks[imitated], rows.lengths[imitated])
+    own = batch.weights[imitated]
+    apart[imitated] = equal_task_weights(tasks[imitated], rows.lengths[imitated] * own) * own
 
     # Each task's share is divided between the two by their numbers, an edit counting train.correction_weight.
-    votes = apart.sign()
+    votes = apart.sign() * batch.weights
     votes[imitated] *= config.correction_weight
     task_shares = equal_task_weights(tasks, votes) * votes
-    parts = [scale_tasks(apart[own], tasks[own], task_shares[own]) for own in (rewarded, imitated)]
+    parts = [scale_tasks(apart[part], tasks[part], task_shares[part]) for part in (rewarded, imitated)]
     blended = LossWeights(batch, rows, torch.cat(parts))
 
     # The limit comes last, so that no user gets round it by edits or by naming many tasks.

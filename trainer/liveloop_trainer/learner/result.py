@@ -1,7 +1,7 @@
 """What comes out of an update: its outcome, each sample's fate, and figures on its batch."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Self
 
@@ -42,6 +42,14 @@ class UpdateResult:
         for position in positions:
             self.fates[position] = fate
             self.outcome = fate
+
+    def placed(self, positions: Sequence[int], samples: int, others: str) -> Self:
+        """For a batch of so many samples, of which the update was given those at `positions`."""
+        fates = dict(zip(positions, self.fates, strict=True))
+        details = dict(self.details)
+        if details:
+            details["positions"] = torch.tensor(positions)[details["positions"]]
+        return replace(self, fates=[fates.get(at, others) for at in range(samples)], details=details)
 
     def refuse(self, refusal: Refusal, spared: Container[int] = ()) -> None:
         """`spared` are the positions of samples that had no part in the update, and keep their fates."""

@@ -1,4 +1,4 @@
-"""The learner, and one update from top to bottom: screen, advantages, loss, steps, audit, result."""
+"""The learner, and one update from top to bottom: review, screen, advantages, loss, steps, audit, result."""
 
 import math
 import time
@@ -24,6 +24,7 @@ from liveloop_trainer.checks.guards import (
     require_within_reject_kl,
 )
 from liveloop_trainer.checks.screening import SCORING_ERRORS
+from liveloop_trainer.feedback.history import LIMITED, FeedbackHistory
 from liveloop_trainer.learner.advantages import Advantages, compute_advantages
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS, Checkpointer
 from liveloop_trainer.learner.loss import Objective, answer_shares, weigh_loss
@@ -50,12 +51,22 @@ class Learner:
         self.config = config
         self.checkpointer = checkpointer
         self.history: Callable[[int], Weights | None] = lambda version: None  # earlier versions' weights
+        self.feedback = FeedbackHistory()
         self._user_loss = load_loss(config) if config.loss else None
         self._moved_far = False  # then the next step is likely to as well, and a spot check of it is a waste
         self.restore(Weights(), {})
 
     def update(self, samples: Sequence[Sample], journal: Journal | None = None) -> UpdateResult:
         """Unless the outcome is `published`, the weights and the optimiser's state are as they were."""
+        # 0. Review. The feedback is weighed against what the policy has had, and from whom.
+        review = self.feedback.review(samples, self.config)
+        self.feedback = review.history
+        if samples and not review.samples:
+            return UpdateResult(LIMITED, [LIMITED] * len(samples))
+        result = self._update(review.samples, journal)
+        return result.placed(review.positions, len(samples), others=LIMITED)
+
+    def _update(self, samples: Sequence[Sample], journal: Journal | None) -> UpdateResult:
         began = time.monotonic()
         config = self.config
         version = self.weights.version
@@ -226,12 +237,18 @@ def _learning_rate(
     fullness = min(1.0, batch.size(trained) / (batch.full_size or config.batch_size))
     # Of a step that n answers share, each gets about its advantage over the root of n, and a revision must
     # undo that. Two full steps undo and reverse a whole batch.
-    revisions = [samples[position].revised for position in set(batch.positions(trained))]
+    own = [samples[position] for position in set(batch.positions(trained))]
     missed_steps = max(1, config.minibatches / len(trained))  # few rows cannot fill every minibatch
     undoing = [
-        own.advantage * math.sqrt(own.peers * missed_steps) / config.batch_size for own in revisions if own
+        sample.reward_weight * sample.revised.advantage * math.sqrt(sample.revised.peers * missed_steps)
+        for sample in own
+        if sample.revised
     ]
-    return config.learning_rate * batch.rate_scale * min(2.0, math.hypot(fullness, *undoing))
+    return (
+        config.learning_rate
+        * batch.rate_scale
+        * min(2.0, math.hypot(fullness, math.hypot(*undoing) / config.batch_size))
+    )
 
 
 def _rows_for_critic_alone(batch: TrainBatch, stale: torch.Tensor, advantages: Advantages) -> torch.Tensor:

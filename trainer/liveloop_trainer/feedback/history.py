@@ -1,0 +1,55 @@
+"""What the trainer remembers of a policy's feedback. It is committed with each batch, published or not."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+from liveloop_core.config import UpdateConfig
+from liveloop_core.formats import FORMAT, require_known
+from liveloop_policies.training.samples import Sample
+from liveloop_trainer.feedback.influence import Amount, Influence
+from liveloop_trainer.feedback.scale import RewardScale
+from liveloop_trainer.feedback.turns import credit_turns
+
+LIMITED = "limited"  # the fate of a sample whose user had had their say
+
+
+class Review(NamedTuple):
+    samples: list[Sample]  # with the rewards and weights to train on
+    positions: list[int]  # of those in the batch. The others are `limited`
+    history: "FeedbackHistory"  # after the batch
+
+
+@dataclass(frozen=True)
+class FeedbackHistory:
+    influence: Influence = field(default_factory=Influence)
+    scale: RewardScale = field(default_factory=RewardScale)
+
+    def review(self, samples: Sequence[Sample], config: UpdateConfig) -> Review:
+        limited, influence = self.influence.limit(samples, config)
+        kept = {position: sample for position, sample in enumerate(limited) if sample}
+        judged, scale = self.scale.judge(credit_turns(list(kept.values())))
+        return Review(judged, list(kept), FeedbackHistory(influence, scale))
+
+    def limited_groups(self, samples: Sequence[Sample], config: UpdateConfig) -> set[int]:
+        """Those of which nothing would be trained on."""
+        limited, _ = self.influence.limit(samples, config)
+        return {sample.group for sample in samples} - {sample.group for sample in limited if sample}
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT} | vars(self.influence) | vars(self.scale), separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: bytes | None) -> Self:
+        """A policy that has none stored starts afresh."""
+        if not text:
+            return cls()
+        stored = json.loads(text)
+        require_known("the history of feedback", stored["format"])
+        given = {user: Amount(*amount) for user, amount in stored["given"].items()}
+        rewards = tuple((reward, rater) for reward, rater in stored["rewards"])
+        return cls(
+            Influence(given, stored["time_ms"]),
+            RewardScale(rewards, tuple(stored["variances"]), stored["batches"]),
+        )

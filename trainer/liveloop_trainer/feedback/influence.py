@@ -1,0 +1,175 @@
+"""How much say a user has across batches, and a request in one.
+
+A limit within a batch does nothing against someone who fills batches alone. So each user's feedback is
+counted over time, and may not pass a burst plus twice what the other users have given on average. Rewards and
+corrections are counted apart: a correction can plant any text, and only other corrections pull as hard.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from liveloop_core.config import UpdateConfig
+from liveloop_core.privacy.subjects import USER, Subject
+from liveloop_policies.training.samples import Sample
+
+MAX_USERS = 2048  # the last that were heard from
+ANONYMOUS = ""  # all requests that name no user
+_TIMES_THE_MEAN = 2
+_LARGEST_CROWD = 100  # so on a large site anyone may give 2% of the feedback
+_LEAST_BURST = 8
+_HALF_LIFE_MS = 7 * 86_400_000
+# A site that begins to name its only user must not find them held back by their own earlier requests.
+_ANONYMOUS_HALF_LIFE_MS = 3_600_000
+_FORGOTTEN_BELOW = 0.01
+
+
+class Amount(NamedTuple):
+    """Of feedback, in answers or steps."""
+
+    rewards: float = 0.0
+    corrections: float = 0.0
+
+    def plus(self, other: "Amount") -> "Amount":
+        return Amount(self.rewards + other.rewards, self.corrections + other.corrections)
+
+    def times(self, factor: float) -> "Amount":
+        return Amount(self.rewards * factor, self.corrections * factor)
+
+
+@dataclass(frozen=True)
+class Influence:
+    """The feedback that has been let through lately."""
+
+    given: dict[str, Amount] = field(default_factory=dict)  # by user's digest, the last heard from last
+    time_ms: int = 0  # of the newest request; the records' own clock, so that an update repeats exactly
+
+    def limit(
+        self, samples: Sequence[Sample], config: UpdateConfig
+    ) -> tuple[list[Sample | None], "Influence"]:
+        """Each sample with its weights, or None if it has no say left; and the influence after them."""
+        if config.max_user_share == 1 or not samples:
+            return list(samples), self
+        burst = max(_LEAST_BURST, config.max_user_share * config.batch_size)
+        now_ms = max(self.time_ms, *(sample.answer.record.created_ms for sample in samples))
+        given = self._faded(now_ms)
+
+        # A group is let through whole or not at all, so that what is left of it can still be compared.
+        units: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for position, sample in enumerate(samples):
+            units[user_of(sample)][sample.group].append(position)
+
+        # This batch's users are a crowd to each other already.
+        heard = dict(given)
+        for user, groups in units.items():
+            offered = _amount([samples[at] for positions in groups.values() for at in positions])
+            heard[user] = given.get(user, Amount()).plus(Amount(*(min(part, burst) for part in offered)))
+        crowd = _Crowd(heard, burst)
+
+        limited: list[Sample | None] = list(samples)
+        for user, groups in units.items():
+            allowance = None if user == ANONYMOUS else crowd.allowance(user)
+            is_trusted = user != ANONYMOUS and allowance is None
+            used = given.pop(user, Amount())
+            for positions in groups.values():
+                unit = _with_requests_limited(
+                    [samples[at] for at in positions], None if is_trusted else burst
+                )
+                cost = _amount(unit)
+                shares = _shares_left(allowance, used, cost) if allowance else Amount(1, 1)
+                for at, sample in zip(positions, unit, strict=True):
+                    limited[at] = _weighed(sample, shares)
+                used = used.plus(
+                    Amount(cost.rewards * bool(shares.rewards), cost.corrections * bool(shares.corrections))
+                )
+            given[user] = used
+        return limited, Influence(dict(list(given.items())[-MAX_USERS:]), now_ms)
+
+    def _faded(self, now_ms: int) -> dict[str, Amount]:
+        faded = {}
+        for user, amount in self.given.items():
+            half_life = _ANONYMOUS_HALF_LIFE_MS if user == ANONYMOUS else _HALF_LIFE_MS
+            left = amount.times(0.5 ** ((now_ms - self.time_ms) / half_life))
+            if sum(left) >= _FORGOTTEN_BELOW:
+                faded[user] = left
+        return faded
+
+
+def user_of(sample: Sample) -> str:
+    name = sample.answer.record.context.user
+    return Subject(USER, name).digest if name else ANONYMOUS
+
+
+class _Crowd:
+    def __init__(self, heard: dict[str, Amount], burst: float) -> None:
+        self._heard = heard
+        self._burst = burst
+        self._total = Amount(*map(sum, zip(*heard.values(), strict=True)))
+        self._size = sum(_people(user, amount) for user, amount in heard.items())
+
+    def allowance(self, user: str) -> Amount | None:
+        """None where there is no crowd to protect: under two others, or hardly a word from them."""
+        own = self._heard[user]
+        others = self._total.plus(own.times(-1))
+        people = self._size - _people(user, own)
+        if people < 1.5 or sum(others) < self._burst:
+            return None
+        return others.times(_TIMES_THE_MEAN / min(people, _LARGEST_CROWD)).plus(
+            Amount(self._burst, self._burst)
+        )
+
+
+def _people(user: str, amount: Amount) -> float:
+    """Someone who has long been silent counts as part of one. Each unnamed answer may be another person's."""
+    return sum(amount) if user == ANONYMOUS else min(1.0, sum(amount))
+
+
+def _with_requests_limited(unit: Sequence[Sample], most_choices: float | None) -> list[Sample]:
+    """A request's corrections count as one together, and its rewarded choices as `most_choices` at most."""
+    rewarded = Counter(sample.answer.record.id for sample in unit if sample.reward is not None)
+    corrected = Counter(sample.answer.record.id for sample in unit if sample.correction)
+    limited = []
+    for sample in unit:
+        request = sample.answer.record.id
+        reward_weight = min(1.0, most_choices / max(1, rewarded[request])) if most_choices else 1.0
+        correction_weight = 1 / max(1, corrected[request])
+        limited.append(replace(sample, reward_weight=reward_weight, correction_weight=correction_weight))
+    return limited
+
+
+def _amount(samples: Sequence[Sample]) -> Amount:
+    rewarded = [sample for sample in samples if sample.reward is not None]
+    return Amount(
+        sum(sample.reward_weight * _rewards_in(sample) for sample in rewarded),
+        sum(bool(sample.correction) for sample in samples),  # each, though a request's weigh as one
+    )
+
+
+def _rewards_in(sample: Sample) -> float:
+    """A segment of an episode has one for each step. A changed reward both undoes and teaches."""
+    return max(1, len(sample.answer.output.rewards), abs(sample.revised.advantage) if sample.revised else 0)
+
+
+def _shares_left(allowance: Amount, used: Amount, cost: Amount) -> Amount:
+    """The part of each cost that fits. Room for less than half an answer is none."""
+    rooms = allowance.plus(used.times(-1))
+    return Amount(
+        *(min(1.0, room / own) if own and room >= 0.5 else 0.0 for room, own in zip(rooms, cost, strict=True))
+    )
+
+
+def _weighed(sample: Sample, shares: Amount) -> Sample | None:
+    reward = sample.reward if shares.rewards else None
+    correction = sample.correction if shares.corrections else None
+    if reward is None and correction is None:
+        # One that had neither to begin with was not limited.
+        return sample if sample.reward is None and sample.correction is None else None
+    return replace(
+        sample,
+        reward=reward,
+        correction=correction,
+        revised=sample.revised if shares.rewards else None,
+        reward_weight=sample.reward_weight * shares.rewards,
+        correction_weight=sample.correction_weight * shares.corrections,
+    )
