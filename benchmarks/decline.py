@@ -169,6 +169,9 @@ FALLS = {
     "fall, one user sends 1e12": replace(FALL, users=20, heckler=lambda is_live: 1e12 * is_live),
     "fall, taking turns": replace(FALL, takes_turns=True),
     "fall, rewards 500 answers late": replace(FALL, delay=500, answers=ONSET + 4000),
+    "fall after harder traffic": replace(
+        FALL, start=0.8, train=falling(0.8), hardness=lambda now: 0.2 * (now >= ONSET // 3)
+    ),
     "fall, revenue": replace(FALL, pay=revenue, answers=ONSET + 8000),
     "slide over 10,000": replace(FALL, train=falling(0.6, 10_000), answers=ONSET + 16_000),
 }

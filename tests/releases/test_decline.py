@@ -11,7 +11,7 @@ from liveloop_core.redis.keys import Keys
 from tests import serving
 from tests.control.live import training
 from tests.policies.helpers import start_scorer
-from tests.releases.bandit import act, actions, decisions, play, publish, pull, until
+from tests.releases.bandit import act, actions, decisions, play, publish, pull, until, wait_for_canary
 from tests.serving import POLICY, ok
 from tests.waiting import wait_for
 
@@ -98,6 +98,39 @@ def test_silence_that_has_a_value_is_watched(serve):
     assert until(server, "rolled_back", thumbs_up_only)[0]["serving"] == good
 
 
+def test_a_decline_may_only_be_reported(serve):
+    server = serve(release={"holdback": {"on_decline": "report"}})
+    become_good(server, publish(server, lean=3), lambda: pull(server))
+    server.wait_for_version(bad := publish(server, lean=-3))
+    report, _ = until(server, "declined", lambda: pull(server))
+    assert (report["by"], report["serving"], watch(server)["comparison"]) == ("watch", bad, None)
+
+
+def test_a_decline_is_undone_beside_a_canary_and_a_holdback(serve):
+    release = {"mode": "canary", "canary": {"min_units": 10_000}, "holdback": {"share": 0.1}}
+    server = serve(release=release)
+    ok(server.act("promote", version=(good := publish(server, lean=3))))
+    become_good(server, good, lambda: pull(server))
+    ok(server.act("promote", version=(bad := publish(server, lean=-3))))
+    wait_for_canary(candidate := publish(server, lean=-3), server)
+    undoing, versions = until(server, "rolled_back", lambda: pull(server))
+    assert (undoing["by"], undoing["serving"], server.status()["trial"]) == ("watch", good, None)
+    assert set(versions) == {0, good, bad, candidate}
+
+
+def test_a_rest_is_lifted_by_hand(serve):
+    server = serve()
+    good = publish(server, lean=3)
+    become_good(server, good, lambda: pull(server))
+    for _ in range(2):
+        server.wait_for_version(publish(server, lean=-3))
+        until(server, "rolled_back", lambda: pull(server))
+    assert "no new version is served for the next" in server.status()["diagnosis"]
+    newest = publish(server, lean=4)
+    assert server.status()["released_version"] == good
+    assert ok(server.act("resume"))["version"] == newest and not watch(server)["rests_for"]
+
+
 def test_a_pin_is_left_alone(serve):
     server = serve()
     become_good(server, publish(server, lean=3), lambda: pull(server))
@@ -162,7 +195,7 @@ def test_rewards_that_lead_the_trainer_downhill_are_undone_and_then_given_a_rest
         undone = [entry for entry in decisions(server) if entry["action"] == "rolled_back"]
         assert len(undone) >= 2 and {entry["by"] for entry in undone} == {"watch"}
         restored = undone[-1]["serving"]
-        assert server.status()["diagnosis"].startswith("Training has made the model worse several times")
+        assert "Training has made the model worse several times" in server.status()["diagnosis"]
         server.wait_for_version(restored)
         assert fmean(misled() + misled() + misled()) > 0.7
         assert server.status()["released_version"] == restored

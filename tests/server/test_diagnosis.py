@@ -124,7 +124,9 @@ def test_a_repeated_seed(join):
 
 def test_late_rewards(join):
     join.run(made := record(), after=PAST_WINDOW)
-    join.run(reward(made, 1))
+    late = reward(made, 1)
+    late.past_window = True  # as a server finds from the id
+    join.run(late)
     assert sentence(join).startswith("Most rewards arrive after the window of 1h")
 
 

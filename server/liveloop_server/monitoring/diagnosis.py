@@ -103,7 +103,7 @@ class Evidence:
 
 def diagnose(evidence: Evidence) -> str:
     """The first finding, from the gravest down, and then what holds beside it."""
-    notes = (_behind, _left_out, _failing_graders, _decline, _candidate)
+    notes = (_behind, _left_out, _failing_graders, _decline, _resting, _candidate)
     return " ".join([_gravest(evidence), *(note for notes_of in notes for note in notes_of(evidence))])
 
 
@@ -182,7 +182,7 @@ def _failing_graders(evidence: Evidence) -> Iterator[str]:
 
 
 def _gravest(evidence: Evidence) -> str:
-    for findings in (_faults, _resting, _offline, _traffic, _rewards, _held_back):
+    for findings in (_faults, _offline, _traffic, _rewards, _held_back):
         if finding := next(findings(evidence), None):
             return finding
     if evidence.books.counts[TRAINED]:
@@ -276,10 +276,8 @@ def _lacks_other_rewards(evidence: Evidence) -> bool:
 def _rewards(evidence: Evidence) -> Iterator[str]:
     counts, rewards = evidence.recent.counts, evidence.config.rewards
     if counts["rewards:too_late"] > counts["rewards:accepted"]:
-        yield (
-            f"Most rewards arrive after the window of {format_duration(rewards.window)}, or once the reward "
-            "is final: raise rewards.window or rewards.settle."
-        )
+        window = format_duration(rewards.window)
+        yield f"Most rewards arrive after the window of {window}: raise rewards.window."
     if counts["rewards:orphan"] > counts["rewards:accepted"] * _MOST:
         yield "Most rewards name an episode or inference that was never logged: check the ids."
     update = evidence.last_update
@@ -300,9 +298,10 @@ def _rewards(evidence: Evidence) -> Iterator[str]:
             yield f"Every reward of the last batch was {update['reward_max']:g}, so it had nothing to teach."
         else:
             yield f"Every reward is {update['reward_max']:g}, so there is nothing to compare."
+    release = evidence.release
     for reason, count in evidence.recent.dropped.items():
         share = count / evidence.recent.settled
-        if reason == "stale" and (evidence.is_behind or evidence.release.comparison.number):
+        if reason == "stale" and (evidence.is_behind or release.held or release.comparison.number):
             continue  # that is the cause, and it has a sentence of its own
         if share > _MOST and reason == "ungraded" and any(_failing_graders(evidence)):
             yield f"{share:.0%} of answers lack a grader's reward, and so are not trained on."

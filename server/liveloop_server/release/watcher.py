@@ -31,11 +31,10 @@ class Watcher:
         self._watch = stored or Watch.adopt(self._release)
         # What came while nobody held the lease is passed over, and so nothing counts twice.
         since_ms = now_ms if stored else min(now_ms, policy.started_ms)
-        self._sources: list[Answers | Returns] = [
-            Answers(policy.client, policy.name, policy.config, since_ms)
-        ]
+        self._answers = Answers(policy.client, policy.name, policy.config, since_ms)
+        self._returns: Returns | None = None
         if policy.config.segmentation:
-            self._sources.append(Returns(policy.client, policy.name, policy.config, since_ms))
+            self._returns = Returns(policy.client, policy.name, policy.config, since_ms)
         self._turn = Turn(now_ms)
         self._refused_ms: int | None = None
         self._written = self._progress()
@@ -44,7 +43,9 @@ class Watcher:
     def step(self) -> bool:
         """Says whether there is more to read at once. After any fault this object must not be used."""
         now_ms = self._policy.queries.now_ms()
-        observations = [seen for source in self._sources for seen in source.read(now_ms)]
+        observations = self._answers.read(now_ms)
+        if self._returns:
+            observations += self._returns.read(now_ms, is_urgent=self._watch.comparison is not None)
         self._release = self._policy.registry.release()
         watch = self._watch
         watch.follow(self._release, now_ms)
@@ -61,7 +62,7 @@ class Watcher:
             progress[1] != self._written[1] or now_ms > self._written_ms + _WRITE_MS
         ):
             self._write(now_ms)
-        return any(source.is_behind for source in self._sources)
+        return self._answers.is_behind or bool(self._returns and self._returns.is_behind)
 
     def _carry_out(self, ruling: Ruling, now_ms: int) -> None:
         policy = self._policy

@@ -18,7 +18,7 @@ from liveloop_core.log.dead_letters import UNREADABLE
 from liveloop_core.log.finality import is_graded, window_ms
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.records import readable_records
-from liveloop_core.log.slots import Feedback, weighted_sum
+from liveloop_core.log.slots import Feedback, is_unread, weighted_sum
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Fields
@@ -77,12 +77,14 @@ class Answers:
         hashes = self._hashes([self._keys.inference(record.id) for record in records])
         for record, fields in zip(records, hashes, strict=True):
             shown = self._shown(record, fields)
+            if not shown:
+                continue
             reward = self._reward_of(shown)
             episode_id = record.context.episode_id
             if episode_id:
                 self._hear_turn(record, reward, now_ms)
                 ended += [episode_id] if record.context.episode_end and reward is not None else []
-            elif reward is not None or (self._counts_silence and shown):
+            elif reward is not None or self._counts_silence:
                 self._counted[record.id] = None
                 found.append(_observe(record)._replace(reward=self._or_missing(reward)))
         while len(self._counted) > _REMEMBERED:
@@ -128,12 +130,15 @@ class Answers:
 
     def _shown(self, record: Record, fields: Fields) -> list[Feedback]:
         """What the choices were told that count. A grader that failed has not said "nothing"."""
-        told = [
-            Feedback.read(fields, index, self._config)
-            for index, output in enumerate(record.outputs)
-            if output.delivered and fields  # a hash that is gone is no silence
-        ]
-        return [each for each in told if not each.discarded and is_graded(each, self._config)]
+        shown = []
+        for index, output in enumerate(record.outputs):
+            told = Feedback.read(fields, index, self._config)
+            # Silence says nothing of an answer that was cut short, or whose hash is gone.
+            is_cut_short = output.finish_reason == "cancelled" or output.delivered < len(output.logprobs)
+            was_seen = bool(fields) and not is_cut_short and not is_unread(fields, index)
+            if (told.values or was_seen) and not told.discarded and is_graded(told, self._config):
+                shown.append(told)
+        return shown
 
     def _reward_of(self, shown: list[Feedback]) -> float | None:
         """Their mean. None while none has a whole reward."""

@@ -49,8 +49,9 @@ class Returns:
     def is_behind(self) -> bool:
         return self._tail.is_behind
 
-    def read(self, now_ms: int) -> list[Observation]:
-        may_follow_more = not self._allowance.is_spent
+    def read(self, now_ms: int, *, is_urgent: bool) -> list[Observation]:
+        """A comparison is urgent, since half of the traffic waits for its end."""
+        may_follow_more = is_urgent or not self._allowance.is_spent
         if not may_follow_more and not self._followed:
             self._tail.skip(now_ms)
             return []
