@@ -124,11 +124,13 @@ class Watch:
             self.peak = None
         if self.good and self.good.version not in usable:
             self.good = None
-            self.trend.forget_past(Moments())
-            self.trend.begin_again(Moments())
         if has_gone_back:
             self.since_ms = now_ms
+            self.retry_at = 0
             self.abandon()
+        if has_gone_back or (self.trend.best.count and not self.good):
+            self.trend.forget_past(Moments())
+            self.trend.begin_again(Moments())
         if has_gone_back or self.nominee not in usable:
             self._nominate()
 
