@@ -13,11 +13,15 @@ BATCH = 16
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "flipped"), [("reinforce", 1), ("reinforce", BATCH // 2), ("ppo", 1)], ids=str
+    ("algorithm", "flipped", "last_reward"),
+    [("reinforce", 1, 1), ("reinforce", BATCH // 2, 1), ("ppo", 1, 1), ("reinforce", 1, 1e12)],
+    ids=["one", "all", "ppo", "beside a wild reward"],
 )
-def test_up_and_then_down_leaves_an_answer_less_likely_than_it_was_before(loop, folder, algorithm, flipped):
+def test_up_and_then_down_leaves_an_answer_less_likely_than_it_was_before(
+    loop, folder, algorithm, flipped, last_reward
+):
     train = {"algorithm": algorithm, "batch_size": BATCH, "max_wait": "0s", "learning_rate": 3e-4}
-    records = loop.send(loop.serving.records(BATCH))
+    records = loop.send(loop.serving.records(BATCH), [*([0, 1] * BATCH)[: BATCH - 1], last_reward])
     liked = records[1::2][:flipped]
     with loop.trainer(**train):
         loop.settle()

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 from liveloop_core.log.updates import UpdateLog
@@ -39,6 +40,7 @@ class Committer:
         self, batch: Batch, result: UpdateResult, journal: StoredJournal, alongside: Change, began: float
     ) -> None:
         """`alongside` goes into the same write: the off-policy gate's evidence, the feedback's history."""
+        batch = replace(batch, judged=result.rewards)
         # Files go first. Until the write names them they are nobody's, so a crash leaves nothing half done.
         version = None
         files = {"details": journal.save_details(result.details) if result.details else None}

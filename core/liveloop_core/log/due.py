@@ -19,7 +19,7 @@ from liveloop_core.log.ledger import (
 )
 from liveloop_core.log.outcomes import INVALID
 from liveloop_core.log.ready import QueuedGroups, enqueue
-from liveloop_core.log.revisions import CLOSED, GRACE_MS, Revision, Word, hold_records
+from liveloop_core.log.revisions import CLOSED, Revision, Word, grace_ms, hold_records
 from liveloop_core.log.slots import Slots, is_unread
 from liveloop_core.redis.connection import entry_position, entry_time_ms
 from liveloop_core.redis.lease import Lease
@@ -162,7 +162,7 @@ class DueUnits:
         if not turns:
             return change
         # A unit that closes late may have waited out an outage, whose rewards are still in a spool.
-        until_ms = max(window_end(turns, self._config.rewards), now_ms) + GRACE_MS
+        until_ms = max(window_end(turns, self._config.rewards), now_ms) + grace_ms(self._config.rewards)
         kept_ms = hold_records(change, keys, self._config, _oldest_ms(episodes), until_ms)
 
         name = unit.removeprefix(CLOSED)

@@ -7,7 +7,8 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from liveloop_core.config import PolicyConfig
+from liveloop_core.config import PolicyConfig, RewardsConfig
+from liveloop_core.log.finality import window_ms
 from liveloop_core.log.ledger import HOLD, TRAINED, enter_fate, withdraw_fate
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
@@ -16,8 +17,8 @@ from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice
 
 CLOSED = "closed:"
-GRACE_MS = 120_000  # for which records outlast their window, so that spools can be replayed
 
+_GRACE_MS = 120_000
 _HOLD_MS = 60_000  # the span of records that share a hold
 
 
@@ -113,6 +114,11 @@ class Revision:
     def queued_ids(self) -> list[str]:
         """The inferences that are in the queue with an earlier word."""
         return [standing.inference_id for standing, _, _ in self.moves if standing.fate is None]
+
+
+def grace_ms(config: RewardsConfig) -> int:
+    """For which records outlast their window, so that spools can be replayed."""
+    return min(_GRACE_MS, window_ms(config))
 
 
 def hold_records(change: Change, keys: Keys, config: PolicyConfig, since_ms: int, until_ms: int) -> int:

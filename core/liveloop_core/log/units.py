@@ -12,7 +12,7 @@ from liveloop_core.formats import encode
 from liveloop_core.log.finality import window_ms
 from liveloop_core.log.ledger import ORPHAN, UNIT, enter_fate, lifetime_ms
 from liveloop_core.log.records import readable_records
-from liveloop_core.log.revisions import CLOSED, GRACE_MS, hold_records
+from liveloop_core.log.revisions import CLOSED, grace_ms, hold_records
 from liveloop_core.log.writer import CORRECTION_HOLD, target_key
 from liveloop_core.redis.connection import entry_position, entry_time_ms
 from liveloop_core.redis.lease import Lease
@@ -135,7 +135,7 @@ class OpenUnits:
         """Let servers take a correction of a greedy answer throughout its window."""
         self._change.add("HSET", self._keys.inference(inference_id), "correctable", len(header.drop_reasons))
         logged_ms = entry_time_ms(header.entry)
-        until_ms = logged_ms + window_ms(self._config.rewards) + GRACE_MS
+        until_ms = logged_ms + window_ms(self._config.rewards) + grace_ms(self._config.rewards)
         hold_records(self._change, self._keys, self._config, logged_ms, until_ms)
 
     def release_holds(self, entries: list[str]) -> None:

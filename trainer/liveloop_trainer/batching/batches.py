@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Container, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
 
 from liveloop_core.config import PolicyConfig
@@ -43,6 +43,7 @@ class Batch:
     invalid: list[ReadyChoice] = field(default_factory=list)
     faults: dict[str, str] = field(default_factory=dict)  # why each invalid one is so, by id
     guards: Guards = field(default_factory=list)  # they fail once a deletion has changed the stream
+    judged: dict[int, float | None] = field(default_factory=dict)  # by position: the rewards that were used
 
     @property
     def size(self) -> int:
@@ -143,7 +144,11 @@ class Batches:
 
     def _note_peers(self, change: Change, batch: Batch, fates: list[str]) -> None:
         queued = {choice.inference_id for group in batch.groups.values() for choice in group.choices}
-        trained = [sample for sample, fate in zip(batch.samples, fates, strict=True) if fate == TRAINED]
+        trained = [
+            replace(sample, reward=batch.judged.get(position, sample.reward))
+            for position, sample in enumerate(batch.samples)
+            if fates[position] == TRAINED
+        ]
         answers = [sample for sample in trained if sample.answer.record.id in queued]  # and no segments
         rewards = [sample.reward for sample in answers if sample.reward is not None]
         if not rewards:

@@ -30,6 +30,7 @@ class UpdateResult:
     report: dict[str, Any] = field(default_factory=dict)
     probes: list[Record] = field(default_factory=list)
     details: Tensors = field(default_factory=dict)  # for inspection
+    rewards: dict[int, float | None] = field(default_factory=dict)  # by position, as they were judged
 
     @classmethod
     def untrained(cls, batch: TrainBatch, samples: int) -> Self:

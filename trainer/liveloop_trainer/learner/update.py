@@ -64,6 +64,7 @@ class Learner:
         if samples and not review.samples:
             return UpdateResult(LIMITED, [LIMITED] * len(samples))
         result = self._update(review.samples, journal)
+        result.rewards = {at: own.reward for at, own in zip(review.positions, review.samples, strict=True)}
         return result.placed(review.positions, len(samples), others=LIMITED)
 
     def _update(self, samples: Sequence[Sample], journal: Journal | None) -> UpdateResult:
