@@ -21,7 +21,7 @@ from tests.control.stepping import SPACES
 from tests.ports import reserved_port
 from tests.processes import LIVELOOP, Up
 from tests.s3_server import BUCKET, S3Server
-from tests.serving import POLICY, Server, ok, publish
+from tests.serving import POLICY, ok, publish
 from tests.waiting import wait_for
 
 RELEASE = f"{POLICY}/release.json"
@@ -80,17 +80,17 @@ def files_in(folder):
 
 
 def test_a_second_deployment_is_refused_before_it_writes(
-    server, other_redis, shared_redis, folder, tmp_path, probing_scorer
+    server, start_server, other_redis, shared_redis, store, tmp_path, probing_scorer
 ):
     publish(server.policy, probing_scorer)
     ok(server.act("pause"))
     before = files_in(tmp_path / "store")
-    store = Store(str(tmp_path / "store"))
     with pytest.raises(ConfigError, match=f"{POLICY} in the store .* belongs to another deployment"):
-        Server(folder, f"{shared_redis.url}/1", store, tmp_path / "second.sqlite")
+        start_server(f"{shared_redis.url}/1")
     config = Config(policies={POLICY: server.policy.config})
+    stop = threading.Event()
     with pytest.raises(ConfigError, match="--store of its own"):
-        run_trainer(config, other_redis, store, threading.Event())
+        run_trainer(config, other_redis, store, stop, on_loaded=stop.set)
     assert files_in(tmp_path / "store") == before and other_redis.dbsize() == 0
 
 
