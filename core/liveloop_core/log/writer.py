@@ -8,7 +8,7 @@ from liveloop_core.log.slots import delivery_field, slot_field, slot_value
 from liveloop_core.log.steps import count_inferences
 from liveloop_core.redis.commands import Argument
 from liveloop_core.redis.connection import Redis
-from liveloop_core.redis.errors import RedisError
+from liveloop_core.redis.errors import OutOfMemoryError, RedisError
 from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
@@ -153,8 +153,10 @@ class Log:
             for instance in by_instance if self._has_failed else ():
                 self._append_to(Keys(instance), [])
             replies = {name: iter(self._append_to(Keys(name), own)) for name, own in by_instance.items()}
-        except RedisError:
+        except RedisError as error:
             self._has_failed = True
+            if "discarded because of: OOM" in str(error):  # it filled up between MULTI and EXEC
+                raise OutOfMemoryError(str(error)) from None
             raise
         self._has_failed = False
         return [_verdict(next(replies[instance])) for instance, _ in items]
