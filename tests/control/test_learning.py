@@ -101,6 +101,21 @@ def test_a_bandit_learns_which_candidate_suits_the_context(is_shuffled):
     assert fmean(rewards) < 0.5 if is_shuffled else fmean(rewards) > 0.65
 
 
+def test_a_bandit_that_was_sure_finds_a_new_best_item():
+    noise = np.random.default_rng(1)
+    train = {"batch_size": 256, "critic_epochs": 1}
+    arena = Arena(Memory, 1, 0, observation_space=BOX, action_space={"type": "discrete", "n": 3}, train=train)
+
+    def share_after(updates, best):
+        for _ in range(updates):
+            rows = blank_rows(arena, noise)
+            arena.learn(lone_steps(arena, rows, lambda actions: 1.0 * (actions[:, 0] == best)))
+        return np.exp(rows["distribution"][:, best]).mean()
+
+    assert 0.95 < share_after(25, best=0) < 0.998
+    assert share_after(20, best=1) > 0.8
+
+
 def test_a_constant_reward_for_lone_steps_and_no_reward_in_episodes_move_nothing():
     arena = Arena(Steady, train=QUICK, **SPACES)
     before, silent = state_of(arena.learner), arena.play()

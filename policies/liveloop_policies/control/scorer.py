@@ -26,6 +26,9 @@ from liveloop_proto.v1.record_pb2 import Record
 _MICRO_BATCH_STEPS = 8192
 _PASS_STEPS = 400  # a pass through a network costs as much as so many steps in it
 _PROBE_STEPS = 4
+# A bandit that is sure of its best item tries no other, and so never finds out that another has become better.
+_LEAST_ENTROPY = 0.1  # nats: about one choice in 50 is another
+_LEAST_ENTROPY_WEIGHT = 0.3
 
 
 class Replay(NamedTuple):
@@ -51,6 +54,7 @@ class ControlScorer(Blueprint):
     def __init__(self, config: ControlConfig) -> None:
         super().__init__(config)
         self.actor, self._critic_network = self.networks(Weights())
+        self._keeps_exploring = bool(self.spaces.choices) and not config.train.entropy_bonus
         is_hindsight = config.train.algorithm == "hindsight"
         self.recipe: Recipe = HindsightRecipe(config, self) if is_hindsight else ControlRecipe()
 
@@ -85,14 +89,23 @@ class ControlScorer(Blueprint):
         actor = self._actor if base else self.actor
         found = replay(actor.train(torch.is_grad_enabled()), *self.pad(answers))  # dropout is for gradients
         outline = found.parameters.detach()
+        entropy = actor.actions.entropy(found.parameters)
+        own_loss = found.own_loss
+        is_lone = [answer.was_sampled and not answer.output.rewards for answer in answers]
+        if self._keeps_exploring and any(is_lone):
+            lengths = torch.tensor([answer.output.delivered for answer in answers])
+            lacking = (_LEAST_ENTROPY - entropy).clamp(min=0) * torch.tensor(is_lone).repeat_interleave(
+                lengths
+            )
+            own_loss = _LEAST_ENTROPY_WEIGHT * lacking
         return Scores(
             found.logprobs,
-            actor.actions.entropy(found.parameters),
+            entropy,
             outline,
             moved=outline.new_zeros(len(outline)) if since is None else actor.actions.kl(since, outline),
             behaviour_kl=actor.actions.kl(found.logged, outline),
             features=outline.new_zeros(len(answers), 0),
-            own_loss=found.own_loss,
+            own_loss=own_loss,
         )
 
     def corrected(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
