@@ -103,7 +103,7 @@ def test_a_bandit_learns_which_candidate_suits_the_context(is_shuffled):
 
 def test_a_bandit_that_was_sure_finds_a_new_best_item():
     noise = np.random.default_rng(1)
-    train = {"batch_size": 256, "critic_epochs": 1}
+    train = {"batch_size": 256, "critic_epochs": 5}
     arena = Arena(Memory, 1, 0, observation_space=BOX, action_space={"type": "discrete", "n": 3}, train=train)
 
     def share_after(updates, best):

@@ -26,7 +26,7 @@ from liveloop_proto.v1.record_pb2 import Record
 _MICRO_BATCH_STEPS = 8192
 _PASS_STEPS = 400  # a pass through a network costs as much as so many steps in it
 _PROBE_STEPS = 4
-# A bandit that is sure of its best item tries no other, and so never finds out that another has become better.
+# A bandit that is sure of its best item tries no other, and so never finds that one has become better.
 _LEAST_ENTROPY = 0.1  # nats: about one choice in 50 is another
 _LEAST_ENTROPY_WEIGHT = 0.3
 
