@@ -3,6 +3,7 @@
 import json
 import shutil
 import struct
+import threading
 from contextlib import closing
 
 import pytest
@@ -93,6 +94,15 @@ def test_its_retention_goes_on(use_each, redis, tmp_path, monkeypatch):
         for kind in ("samples", "videos"):
             wait_for(lambda kind=kind: not list(tmp_path.glob(f"store/*/{kind}/*")), "the sweep")
     assert [Ledger(redis, name).books().waiting for name in ("text", "pole", "still", "clips")] == [0] * 4
+
+
+def test_one_whose_retention_is_not_known_loses_nothing(start_server, redis, store):
+    server = start_server(others={"pole": CONTROL})
+    server.close()
+    redis.delete(Keys("pole").replicas)
+    assert former._trim(redis, store, "pole", threading.Event())
+    redis.hdel(Keys("pole").release, "settings")  # which the first release did not keep
+    assert not former._trim(redis, store, "pole", threading.Event())
 
 
 def test_a_workflows_copies_go_from_stages_that_stay(start_server, pipelines, redis, tmp_path):

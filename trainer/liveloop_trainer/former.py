@@ -49,7 +49,7 @@ def _trim(client: Redis, store: Store, name: str, stop: threading.Event) -> bool
         if not former_config(client, store, name) or Replicas(client, name).live() or not lease.acquire():
             return False
         config = former_config(client, store, name)  # under the lease, since it may just have been retired
-        if config is None:
+        if config is None or not config.is_retention_known:  # a guess could cut short what was to be kept
             return False
         registry = Registry(client, store, name)
         GradingConsumer(lease).unsubscribe()

@@ -25,6 +25,7 @@ class FormerConfig(PolicyConfig):
     stages: list[str]
     segments: Segmentation | None
     revision: str | None  # of its base model
+    is_retention_known: bool
 
     @property
     def stage_names(self) -> list[str]:
@@ -69,6 +70,7 @@ def former_config(client: Redis, store: Store, instance: str) -> FormerConfig | 
         stages=stages_in(firsts[0].base) if firsts else [],
         segments=Segmentation(*segments) if segments else None,
         revision=settings.get("revision"),
+        is_retention_known="retention" in settings,
     )
 
 
