@@ -111,8 +111,18 @@ def test_a_control_episode_counts_each_step_once():
         site.cohort.run_of("episode:e", True, "0-0").add(step, reward, ends)
     site.cohort.run_of("episode:endless", True, "0-0").add(0, 0, False)
     site.cohort.run_of("episode:endless", True, "9000-0").add(1, 4, False)
-    assert site.cohort.run_of("episode:endless", True, "10000-0") is None
-    assert site.final(9) == [8] and site.final(10) == [4]
+    assert site.cohort.run_of("episode:endless", True, "19000-0") is None
+    assert site.final(18) == [8] and site.final(19) == [4]
+
+
+def test_a_control_episode_that_still_steps_may_outlast_the_span_but_not_the_window_too():
+    site = Site()
+    for step, second in enumerate(range(0, 110, 5)):
+        if second <= 50:
+            site.cohort.run_of("episode:long", True, f"{second}000-0").add(step, second == 50, second == 50)
+        site.cohort.run_of("episode:endless", True, f"{second}000-0").add(step, 0, False)
+    assert site.cohort.run_of("episode:endless", True, "110000-0") is None
+    assert site.final(109) == [1] and site.final(110) == [0]
 
 
 @pytest.mark.parametrize("user", ["", "u"])

@@ -30,6 +30,7 @@ class Unit:
     began_ms: int
     dialogues: dict[str, Dialogue] = field(default_factory=dict)  # by the Redis key of each one's slots
     run: Run | None = None
+    stepped_ms: int = 0  # when its run was last heard from
     watched: dict[str, Slots] = field(default_factory=dict)  # by Redis key
     size: int = 0
 
@@ -79,8 +80,9 @@ class Cohort:
     def run_of(self, key: str, is_treated: bool, entry: str) -> Run | None:
         """For the steps of a control episode that has not been counted yet."""
         unit = self._unit(key, is_treated, entry)
-        if not unit or entry_time_ms(entry) >= unit.began_ms + self._span_ms:
+        if not unit or entry_time_ms(entry) >= self._run_ends_ms(unit):
             return None
+        unit.stepped_ms = entry_time_ms(entry)
         if not unit.run:
             unit.run = Run()
             self._grow(unit)
@@ -144,10 +146,15 @@ class Cohort:
         has_room = unit.size < _MAX_UNIT_TURNS and self._size < 2 * MAX_WAITING
         return has_room and logged_ms < unit.began_ms + patience_ms
 
+    def _run_ends_ms(self, unit: Unit) -> int:
+        """Cut off while it still steps, an episode whose reward comes last would score 0 in both arms."""
+        latest_ms = unit.began_ms + window_ms(self._rewards)
+        return min(max(unit.began_ms, unit.stepped_ms), latest_ms) + self._span_ms
+
     def _is_final(self, unit: Unit, now_ms: int) -> bool:
-        is_past_span = now_ms >= unit.began_ms + self._span_ms
         if unit.run:
-            return is_past_span or unit.run.has_ended
+            return unit.run.has_ended or now_ms >= self._run_ends_ms(unit)
+        is_past_span = now_ms >= unit.began_ms + self._span_ms
         may_ask_again = unit.key.startswith("user:") and not is_past_span
         return not may_ask_again and all(
             each.is_final(now_ms, self._rewards) for each in unit.dialogues.values()
