@@ -196,7 +196,9 @@ def percentile(values: list[float], share: float) -> float:
 def time_to_undo(runs: list[Run], onset: int, level: float) -> dict[str, float]:
     times = [run.undone_after(onset, level) for run in runs]
     within = sum(time <= 1000 for time in times)
-    return {"within_1000": within, "median": median(times), "95%": percentile(times, 0.95)}
+    counts = {"undone": sum(map(math.isfinite, times)), "within_1000": within}
+    worst = min(run.live[-1] for run in runs)
+    return counts | {"median": median(times), "95%": percentile(times, 0.95), "worst_at_end": worst}
 
 
 def measure(name: str, seeds: range) -> dict[str, float]:
