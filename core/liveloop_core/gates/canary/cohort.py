@@ -146,7 +146,7 @@ class Cohort:
         has_room = unit.size < _MAX_UNIT_TURNS and self._size < 2 * MAX_WAITING
         return has_room and logged_ms < unit.began_ms + patience_ms
 
-    def _run_ends_ms(self, unit: Unit) -> int:
+    def _run_ends_ms(self, unit: Unit) -> float:
         """Cut off while it still steps, an episode whose reward comes last would score 0 in both arms."""
         latest_ms = unit.began_ms + window_ms(self._rewards)
         return min(max(unit.began_ms, unit.stepped_ms), latest_ms) + self._span_ms
