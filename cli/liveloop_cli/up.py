@@ -17,6 +17,8 @@ from liveloop_cli.supervisor import Child, Supervisor
 from liveloop_core.errors import ConfigError
 from liveloop_core.redis.connection import connect, require_reachable
 from liveloop_core.redis.errors import RedisError
+from liveloop_core.versions.ownership import note_redis_folder, require_no_other_redis_folder
+from liveloop_core.versions.store import Store
 from liveloop_server.access import Access
 from liveloop_server.tls import Tls
 
@@ -26,7 +28,7 @@ _FIRST_TRIES = 3
 
 def up(arguments: Namespace) -> None:
     stop = startup.Stop()
-    startup.read_config(arguments)
+    config = startup.read_config(arguments)
     access = Access.from_environment()
     access.require_safe(arguments.host)
     Tls.checked(arguments.tls_cert, arguments.tls_key)
@@ -41,6 +43,11 @@ def up(arguments: Namespace) -> None:
         folder = startup.state_folder(arguments)
         inherited = _lock(folder, stack)
         url = startup.given_redis_url(arguments)
+        store = Store(startup.store_location(arguments))
+        if not url:
+            with suppress(OSError):  # a store that fails is reported by whoever needs it
+                for name in config.policies:
+                    require_no_other_redis_folder(store, name, folder / "redis")
         embedded = None if url else EmbeddedRedis(folder / "redis")
         stop.defer()
         supervisor = stack.enter_context(Supervisor(inherited))
@@ -65,7 +72,12 @@ def up(arguments: Namespace) -> None:
         has_served = False
         while not stop.wait(_POLL_SECONDS):
             supervisor.revive()
-            has_served = has_served or _is_listening(arguments.host, port)
+            if not has_served and _is_listening(arguments.host, port):
+                has_served = True
+                if embedded:  # only now, as the server has not been refused the store
+                    with suppress(OSError):
+                        for name in config.policies:
+                            note_redis_folder(store, name, embedded.folder)
             for daemon in daemons:
                 # A fault at the start is the user's to mend. Later, serving goes on and restarts are tried.
                 if daemon.exits == [REFUSED] or (len(daemon.exits) >= _FIRST_TRIES and not has_served):

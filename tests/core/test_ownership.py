@@ -1,8 +1,10 @@
 """A store knows whose it is."""
 
+import json
 import shutil
 import subprocess
 import threading
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -10,14 +12,22 @@ import pytest
 from liveloop_core.config import Config
 from liveloop_core.errors import ConfigError, NotOwner
 from liveloop_core.redis.connection import connect
-from liveloop_core.versions import ownership
+from liveloop_core.units import now_ms
+from liveloop_core.versions import ownership, publishing
 from liveloop_core.versions.expiring import ExpiringFiles
-from liveloop_core.versions.ownership import Ownership, owning
+from liveloop_core.versions.ownership import (
+    Ownership,
+    note_redis_folder,
+    owning,
+    require_no_other_redis_folder,
+)
 from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.replicas import Replicas
 from liveloop_core.versions.store import Store
-from liveloop_proto.v1.version_pb2 import Base, Release
+from liveloop_proto.v1.version_pb2 import Base, Manifest, Release
 from liveloop_trainer.daemon import run_trainer
 from tests.control.stepping import SPACES
+from tests.core.helpers import policy_config
 from tests.ports import reserved_port
 from tests.processes import LIVELOOP, Up
 from tests.s3_server import BUCKET, S3Server
@@ -136,6 +146,58 @@ def test_the_first_comes_back_only_to_a_store_that_is_free_and_as_it_left_it(red
         assert run(first, redis, location).release().version == 1
 
 
+@pytest.mark.parametrize("is_named", [True, False])
+def test_the_first_finds_its_weights_after_a_second_has_trained_on(
+    redis, other_redis, location, monkeypatch, is_named
+):
+    def train(registry, client):
+        """Returns the weights of as many versions as are kept."""
+        blobs = [registry.store.put(f"{POLICY}/weights", b"weights", "") for _ in range(config.kept_versions)]
+        for blob in blobs:
+
+            def describe(release, _, blob=blob):
+                return Manifest(version=release.latest + 1, components={"model": {"weights": blob}})
+
+            publishing.publish(registry, Replicas(client, POLICY), config, describe)
+        return blobs
+
+    config, store = policy_config(release={"keep": 2}), Store(location)
+    with ExitStack() as first:
+        kept = train(run(first, redis, location), redis)
+    if not is_named:  # as the first release left it
+        store.delete_folder(f"{POLICY}/owner")
+    with ExitStack() as second:
+        registry = run(second, other_redis, location)
+        time.sleep(0.002)
+        own = train(registry, other_redis)
+        for _ in range(4):
+            train(registry, other_redis)
+        assert all(map(store.get, kept)) and not store.exists(own[0].path)
+        later = now_ms() + 31 * 86_400_000
+        for module in (ownership, publishing):
+            monkeypatch.setattr(module, "now_ms", lambda: later)
+        train(registry, other_redis)
+        assert not any(store.exists(blob.path) for blob in kept)
+
+
+def test_a_redis_folder_keeps_a_second_one_out_until_it_is_lost(location, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    first.mkdir()
+    store = Store(location)
+    note_redis_folder(store, POLICY, first)
+    require_no_other_redis_folder(store, POLICY, first)
+    with pytest.raises(ConfigError, match=f"another deployment, whose Redis is in {first}"):
+        require_no_other_redis_folder(Store(f"{location}/"), POLICY, second)
+
+    note = f"{POLICY}/owner/redis.json"
+    assert json.loads(store.read(note)) == {"format": 1, "folder": str(first), "store": location}
+    copy = Store(str(tmp_path / "copy"))
+    copy.write(note, store.read(note))
+    require_no_other_redis_folder(copy, POLICY, second)
+    first.rmdir()
+    require_no_other_redis_folder(store, POLICY, second)
+
+
 def test_an_owner_that_was_replaced_while_it_froze_changes_nothing(redis, other_redis, location, monkeypatch):
     with ExitStack() as first, ExitStack() as second:
         with monkeypatch.context() as patch:
@@ -178,11 +240,19 @@ def test_up_refuses_the_store_of_another_and_restores_its_own(tmp_path):
     with up:
         ok(up.act("pause"))
         places = [f"--dir={tmp_path / 'second'}", f"--store={state / 'store'}", "--port=0", "--grpc-port=0"]
-        second = subprocess.run([*LIVELOOP, "up", up.config, *places], capture_output=True, timeout=120)
-        assert second.returncode == 2 and b"belongs to another deployment" in second.stderr
+
+        def assert_a_second_is_refused():
+            before = files_in(state / "store")
+            second = subprocess.run([*LIVELOOP, "up", up.config, *places], capture_output=True, timeout=120)
+            assert second.returncode == 2 and b"belongs to another deployment" in second.stderr
+            assert files_in(state / "store") == before
+
+        wait_for((state / "store" / POLICY / "owner" / "redis.json").exists, "the note")
+        assert_a_second_is_refused()
         up.process.kill()
         up.process.wait()
         wait_for(lambda: not up.is_ready(), "the server to end")
+        assert_a_second_is_refused()
         shutil.rmtree(state / "redis")
         up.start()
         assert up.status()["paused"]

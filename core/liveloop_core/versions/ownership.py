@@ -3,17 +3,22 @@
 A deployment is a random id, which its Redis holds and the folder names. A Redis that lacks the id has either
 lost its data or belongs to a second deployment. The two are told apart by whether the owner still runs: each
 of its processes keeps rewriting a file in the folder, and gives the id back to a Redis that has lost it.
+
+An owner that has merely stopped looks lost too. So `up` notes where it keeps its Redis, for a second `up` to
+look, and whoever does take a folder over leaves the weights that it finds there alone for a time.
 """
 
 import json
 import logging
 import math
+import os
 import secrets
 import threading
 import time
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from liveloop_core.errors import ConfigError, LiveloopError, NotOwner
@@ -33,6 +38,7 @@ _SILENT_BEATS = 5  # after which a process is taken for dead
 _LOOKS_PER_BEAT = 10
 _LONG_DEAD_MS = 600_000  # more than clocks differ by, so a beat this old needs no watching
 _DEPLOYMENT = "deployment"  # the id's field in the `release` hash
+_SPARED_MS = 30 * 86_400_000  # in which the last owner may come back for its weights
 
 
 class _Foreign(NotOwner):
@@ -60,6 +66,34 @@ def owning(client: Redis, store: Store, instances: Collection[str]) -> Iterator[
         store.fences.append(fence_the_rest)
         stack.callback(store.fences.remove, fence_the_rest)
         yield
+
+
+def spared_until_ms(store: Store, instance: str) -> int:
+    """Weights that were written up to this time may be the last owner's, and are not collected."""
+    taken_ms: int = _read(store, f"{instance}/owner/deployment.json").get("taken_ms", 0)
+    return taken_ms if now_ms() - taken_ms < _SPARED_MS else 0
+
+
+def note_redis_folder(store: Store, instance: str, folder: Path) -> None:
+    """Where on this machine the owner's Redis keeps its data."""
+    _write(store, f"{instance}/owner/redis.json", {"folder": str(folder), "store": _place_of(store)})
+
+
+def require_no_other_redis_folder(store: Store, instance: str, folder: Path) -> None:
+    """Raises ConfigError if the owner's Redis is another on this machine, and so is not lost."""
+    noted = _read(store, f"{instance}/owner/redis.json")
+    if noted.get("store") != _place_of(store):  # a copy of a store is free for anyone
+        return
+    theirs = Path(noted["folder"])
+    if theirs.resolve() != folder.resolve() and os.path.isdir(theirs):
+        raise ConfigError(
+            f"{instance} in the store {store.name} belongs to another deployment, whose Redis is in "
+            f"{theirs}: give this one a --store of its own, or remove {instance}/owner to take it over"
+        )
+
+
+def _place_of(store: Store) -> str:
+    return store.name.rstrip("/") if "://" in store.name else os.path.realpath(store.name)
 
 
 class Ownership:
@@ -159,14 +193,22 @@ class Ownership:
             return deployment
         if owner:
             logger.warning("the store's %s was another Redis's, and is taken over", self._instance)
+        fields: dict[str, Any] = {"id": deployment}
+        if owner or self._is_restoring():
+            fields["taken_ms"] = now_ms()
         self._deployment = deployment
         try:
             self._beat()  # first, or the new owner would look dead for a moment
-            self._write(f"{self._folder}/deployment.json", {"id": deployment})
+            _write(self._store, f"{self._folder}/deployment.json", fields)
         except OSError:
             if owner:  # else go on: a full store has to be collected before it can name an owner
                 raise
         return deployment
+
+    def _is_restoring(self) -> bool:
+        """Whether the folder has versions that Redis knows nothing of."""
+        is_known = self._client.hexists(self._keys.release, "state")
+        return not is_known and self._store.exists(f"{self._instance}/release.json")
 
     def _require_abandoned(self, owner: str) -> None:
         """Returns early if Redis gets the owner's id, as from a process that has outlived its data."""
@@ -213,10 +255,10 @@ class Ownership:
 
     def _owner(self) -> str:
         """Empty if the folder names none."""
-        return str(self._read(f"{self._folder}/deployment.json").get("id", ""))
+        return str(_read(self._store, f"{self._folder}/deployment.json").get("id", ""))
 
     def _beat(self) -> None:
-        self._write(self._beat_path(), {"time_ms": now_ms()}, durably=False)
+        _write(self._store, self._beat_path(), {"time_ms": now_ms()}, durably=False)
 
     def _beat_path(self) -> str:
         return f"{self._folder}/{self._deployment}-{self._process}.beat"
@@ -225,7 +267,7 @@ class Ownership:
         """The time of each process's last, by its path."""
         names = self._store.names(self._folder)
         paths = [f"{self._folder}/{name}" for name in names if name.startswith(deployment)]
-        return {path: self._read(path).get("time_ms", 0) for path in paths if path.endswith(".beat")}
+        return {path: _read(self._store, path).get("time_ms", 0) for path in paths if path.endswith(".beat")}
 
     def _remove_old_beats(self) -> None:
         """Killed processes leave theirs behind."""
@@ -233,13 +275,15 @@ class Ownership:
             if time_ms < now_ms() - _LONG_DEAD_MS:
                 self._store.delete(path)
 
-    def _read(self, path: str) -> dict[str, Any]:
-        try:
-            stored: dict[str, Any] = json.loads(self._store.read(path))
-        except (FileNotFoundError, ValueError):  # a power cut can leave a beat empty
-            return {}
-        require_known(path, stored["format"])
-        return stored
 
-    def _write(self, path: str, fields: dict[str, Any], durably: bool = True) -> None:
-        self._store.write(path, json.dumps({"format": FORMAT, **fields}).encode(), durably=durably)
+def _read(store: Store, path: str) -> dict[str, Any]:
+    try:
+        stored: dict[str, Any] = json.loads(store.read(path))
+    except (FileNotFoundError, ValueError):  # a power cut can leave a beat empty
+        return {}
+    require_known(path, stored["format"])
+    return stored
+
+
+def _write(store: Store, path: str, fields: dict[str, Any], durably: bool = True) -> None:
+    store.write(path, json.dumps({"format": FORMAT, **fields}).encode(), durably=durably)

@@ -10,6 +10,7 @@ from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_core.versions import release as releases
 from liveloop_core.versions.decisions import Decision
+from liveloop_core.versions.ownership import spared_until_ms
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.replicas import Replicas
 from liveloop_core.versions.retention import forget_old_versions
@@ -101,10 +102,13 @@ def _delete_files(registry: Registry, known: list[Manifest], release: Release, c
         resumable += [each for each in kept if each.version in release.good]
     needed = _weight_paths(kept) | _optimizer_paths(resumable)
     committed = _weight_paths(known) | _optimizer_paths(known)
+    spared_ms = spared_until_ms(registry.store, registry.instance)
     for folder in (f"{registry.instance}/weights", f"{registry.instance}/optimizer"):
         for name in registry.store.names(folder):
             written = name.lstrip(".").partition("-")[0]
             path = f"{folder}/{name}"
+            if written.isdecimal() and int(written) <= spared_ms:
+                continue
             is_orphan = written.isdecimal() and now_ms() - int(written) > _ORPHAN_MS
             if path not in needed and (path in committed or is_orphan):
                 registry.store.delete(path)
