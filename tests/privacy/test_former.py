@@ -12,7 +12,7 @@ from liveloop import Client, LiveloopError
 from liveloop_cli.main import main
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.redis.connection import connect
-from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.keys import GRADERS_GROUP, Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.versions.former import former_config
 from liveloop_server.spool import Spool
@@ -96,13 +96,30 @@ def test_its_retention_goes_on(use_each, redis, tmp_path, monkeypatch):
     assert [Ledger(redis, name).books().waiting for name in ("text", "pole", "still", "clips")] == [0] * 4
 
 
-def test_one_whose_retention_is_not_known_loses_nothing(start_server, redis, store):
+def test_one_that_another_config_is_restarting_keeps_its_queues(start_server, redis, store, monkeypatch):
+    def look():
+        stop = threading.Event()
+        monkeypatch.setattr(stop, "wait", lambda _: stop.set())
+        former.keep_trimming_former(redis, store, [POLICY], stop)
+        return [group["name"].decode() for group in redis.xinfo_groups(keys.records)]
+
+    keys = Keys("pole")
+    start_server(others={"pole": CONTROL}, **CONTROL).close()
+    redis.delete(keys.replicas)
+    redis.xgroup_create(keys.records, GRADERS_GROUP, 0, mkstream=True)
+    assert look() == [GRADERS_GROUP]
+    monkeypatch.setattr(former, "_LONGEST_RESTART_SECONDS", 0)
+    assert GRADERS_GROUP not in look()
+
+
+def test_one_whose_retention_is_not_known_loses_nothing(start_server, redis, store, monkeypatch):
+    monkeypatch.setattr(former, "_LONGEST_RESTART_SECONDS", 0)
     server = start_server(others={"pole": CONTROL})
     server.close()
     redis.delete(Keys("pole").replicas)
-    assert former._trim(redis, store, "pole", threading.Event())
+    assert former._trim(redis, store, "pole", threading.Event(), {})
     redis.hdel(Keys("pole").release, "settings")  # which the first release did not keep
-    assert not former._trim(redis, store, "pole", threading.Event())
+    assert not former._trim(redis, store, "pole", threading.Event(), {})
 
 
 def test_a_workflows_copies_go_from_stages_that_stay(start_server, pipelines, redis, tmp_path):

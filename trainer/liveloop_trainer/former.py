@@ -2,11 +2,13 @@
 
 import logging
 import threading
+import time
 from collections.abc import Collection
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.errors import LiveloopError
 from liveloop_core.log.grading_consumer import GradingConsumer
+from liveloop_core.log.ledger import lifetime_ms
 from liveloop_core.privacy.retirement import expire_files, expire_queue
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import LeaseLost, RedisError
@@ -21,12 +23,14 @@ from liveloop_trainer.steps.joiner import StepJoiner
 logger = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 10.0
+_LONGEST_RESTART_SECONDS = 3600.0
 
 
 def keep_trimming_former(
     client: Redis, store: Store, configured: Collection[str], stop: threading.Event
 ) -> None:
     announced = set[str]()
+    unused_since: dict[str, float] = {}
     while not stop.is_set():
         try:
             # The store lists them at once, where Redis would have to go through all its keys.
@@ -34,7 +38,7 @@ def keep_trimming_former(
         except OSError:
             names = []  # the policies that are trained report an outage
         for name in names:
-            if _trim(client, store, name, stop) and name not in announced:
+            if _trim(client, store, name, stop, unused_since) and name not in announced:
                 logger.info(
                     "%s is not in the config: its log expires, and `liveloop retire` removes all", name
                 )
@@ -42,11 +46,13 @@ def keep_trimming_former(
         stop.wait(_LOOK_SECONDS)
 
 
-def _trim(client: Redis, store: Store, name: str, stop: threading.Event) -> bool:
+def _trim(
+    client: Redis, store: Store, name: str, stop: threading.Event, unused_since: dict[str, float]
+) -> bool:
     """Says whether it is a policy of this Redis that nobody serves or trains."""
     lease = Lease(client, name)
     try:
-        if not former_config(client, store, name) or Replicas(client, name).live() or not lease.acquire():
+        if not _has_left(lease, store, unused_since) or not lease.acquire():
             return False
         config = former_config(client, store, name)  # under the lease, since it may just have been retired
         if config is None or not config.is_retention_known:  # a guess could cut short what was to be kept
@@ -68,6 +74,17 @@ def _trim(client: Redis, store: Store, name: str, stop: threading.Event) -> bool
     finally:
         lease.give_up()
     return True
+
+
+def _has_left(lease: Lease, store: Store, unused_since: dict[str, float]) -> bool:
+    """A policy of another config is unused too while that restarts, and must find its queues as they were."""
+    name = lease.instance
+    config = former_config(lease.client, store, name)
+    if config is None or Replicas(lease.client, name).live() or lease.holder():
+        unused_since.pop(name, None)
+        return False
+    since = unused_since.setdefault(name, time.monotonic())
+    return time.monotonic() - since >= min(lifetime_ms(config) / 1000, _LONGEST_RESTART_SECONDS)
 
 
 def _joiner(lease: Lease, config: PolicyConfig, store: Store) -> Joiner:
