@@ -39,6 +39,14 @@ def test_a_guess_at_a_secret_shows_neither_in_the_count_nor_in_the_work(server):
         assert passes[0] == reply["usage"]["prompt_tokens"] - opening
 
 
+def test_people_behind_one_user_are_told_apart_by_their_safety_identifiers(server):
+    def hits(person):
+        return cached(server.chat(messages=asking(SECRET), user="the-app", safety_identifier=person))
+
+    hits("ann")
+    assert hits("bob") == length_of(server, OPENING) < hits("ann")
+
+
 def test_a_conversation_hits_for_whoever_it_is_known_to_belong_to(server):
     later = [*asking(SECRET), {"role": "assistant", "content": "Noted."}, {"role": "user", "content": "So?"}]
     for owner in (

@@ -133,7 +133,7 @@ def test_only_the_applications_part_of_a_prompt_is_a_hit_for_another_user(sample
     asked = replace(request(prompt(140, seed=72 + len(options))), options=options)
 
     def hits(user, salt=""):
-        record, cached = generate_one(sampler, replace(asked, scope=scope_of(70, salt, user, None)))
+        record, cached = generate_one(sampler, replace(asked, scope=scope_of(70, salt, {user} - {""}, None)))
         if not options:
             assert_match_reference([record], base)
         return cached

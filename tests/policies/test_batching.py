@@ -62,7 +62,7 @@ def test_a_later_turn_reuses_the_answer_before_it(sampler, reference):
 def test_two_users_in_one_pass_share_only_the_applications_part(sampler, reference):
     passes = watch_passes(sampler._engine._network)
     requests = [
-        replace(request(prompt(30), n=2), scope=scope_of(10, "", user, None)) for user in ("ann", "bob")
+        replace(request(prompt(30), n=2), scope=scope_of(10, "", {user}, None)) for user in ("ann", "bob")
     ]
     assert_match_reference(generate(sampler, requests), reference)
     assert passes[0] == 10 + 20 + 20

@@ -15,9 +15,9 @@ class CacheScope:
     shared: int = 0
 
 
-def scope_of(shared: int, salt: str, user: str, episode_id: str | None) -> CacheScope:
-    if user:
-        owner = _digest(salt, "user", user)
+def scope_of(shared: int, salt: str, user_names: set[str], episode_id: str | None) -> CacheScope:
+    if user_names:  # all of them, as one may name the application and the other its customer
+        owner = _digest(salt, "user", *sorted(user_names))
     elif salt:  # as in vLLM, whoever knows a salt is trusted with what was asked under it
         owner = _digest(salt, "anyone")
     elif episode_id:

@@ -158,7 +158,8 @@ class SamplingRequest(LabelledRequest):
         return LanguageRequest(framing.prompt, settings, options=options, scope=self._scope(framing))
 
     def _scope(self, framing: Framing) -> CacheScope:
-        return scope_of(framing.shared, self.cache_salt, self.user, self.metadata.episode_id)
+        names = {self.user, self.safety_identifier} - {""}
+        return scope_of(framing.shared, self.cache_salt, names, self.metadata.episode_id)
 
     def _settings(self, grammar: str) -> TokenSampling:
         return TokenSampling(
