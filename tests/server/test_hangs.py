@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import grpc
@@ -11,6 +12,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from liveloop_policies import watchdog
+from tests.control.stepping import SPACES
 from tests.diffusion.pipelines import build, table
 from tests.ports import reserved_port
 from tests.processes import write_config
@@ -70,6 +72,26 @@ def test_a_pipeline_that_hangs(start_server, tmp_path):
         return server.http.post("/v1/images/generations", json={"model": POLICY, "prompt": "red"})
 
     assert_fails_and_recovers(server, server.policy.sampler.pipeline.transformer, ask)
+
+
+def test_a_control_policy_that_hangs(start_server, monkeypatch):
+    monkeypatch.setattr("liveloop_server.control.policy._LIGHT_WORK", 0)  # so that it runs on a thread
+    server = start_server(grpc=True, kind="control", **SPACES)
+    acting, released = server.policy._acting, threading.Event()
+    monkeypatch.setattr(server.policy, "_acting", lambda *work: released.wait() and acting(*work))
+
+    def ask():
+        return server.http.post(f"/v1/policies/{POLICY}/act", json={"steps": [{"observation": [0] * 4}]})
+
+    with ThreadPoolExecutor(1) as pool:
+        under_way = pool.submit(ask)
+        try:
+            wait_for(lambda: not server.is_ready(), "the hang to be noticed", 10)
+            assert server.policy.is_hung and not is_serving(server)
+            assert "hangs" in refusal(ask(), 503)["message"]
+        finally:
+            released.set()
+    assert ok(under_way.result()) and server.is_ready()
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ class Acted(NamedTuple):
 class ControlSampler(Blueprint):
     holds_one_version = False
     is_ready = True
-    is_hung = False  # a small network on the CPU has nothing to wait for
+    is_hung = False  # it has no thread of its own, so whoever calls it keeps watch
 
     def __init__(self, config: ControlConfig) -> None:
         super().__init__(config)

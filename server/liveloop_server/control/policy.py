@@ -7,9 +7,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from liveloop_core.config import ControlConfig
-from liveloop_core.errors import InvalidRequest
+from liveloop_core.errors import InvalidRequest, Unavailable
 from liveloop_core.gates.canary.arms import unit_of
 from liveloop_policies.control.sampler import ControlSampler
+from liveloop_policies.watchdog import HUNG, Watchdog
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.control.acting import Acting, Actions, Terms, Work
 from liveloop_server.control.backlog import Backlog
@@ -52,6 +53,19 @@ class ControlPolicy(Policy):
         self._backlog = Backlog(self.queries)
         self._acting = Acting(name, sampler, self._states, self._log)
         self._batcher = Batcher(self._run, self._abandon, self.max_steps, config.max_queue)
+        self._watchdog = Watchdog(name, is_on_cpu=True)
+
+    @property
+    def is_ready(self) -> bool:
+        return super().is_ready and not self.is_hung
+
+    @property
+    def is_hung(self) -> bool:
+        return self._watchdog.is_hung
+
+    def close(self) -> None:
+        self._watchdog.close()
+        super().close()
 
     def require_room(self, count: int) -> None:
         """Before the steps are read."""
@@ -60,6 +74,8 @@ class ControlPolicy(Policy):
             raise InvalidRequest(message, param="steps", code="too_many_steps")
 
     async def act(self, request: ActRequest, fixed_version: int | None) -> ActReply:
+        if self.is_hung:
+            raise Unavailable(HUNG)
         if not request.episode_ids:  # a simulator that waits for the trainer asks so
             async with self.versions.use(fixed_version) as use:
                 return ActReply(
@@ -132,11 +148,15 @@ class ControlPolicy(Policy):
         is_light = len(whole.rows) * self.sampler.parameter_count <= _LIGHT_WORK
         is_light &= whole.episode_ids.count("") <= _FEW_RECORDS
         if is_light and self.config.network != "decision_transformer":
-            actions = self._acting(terms, whole)
+            actions = self._act_watched(terms, whole)
         else:
-            actions = await asyncio.to_thread(self._acting, terms, whole)
+            actions = await asyncio.to_thread(self._act_watched, terms, whole)
         ends = accumulate((len(work.rows) for work in works), initial=0)
         return [actions.between(start, end) for start, end in pairwise(ends)]
+
+    def _act_watched(self, terms: Terms, work: Work) -> Actions:
+        with self._watchdog.step():
+            return self._acting(terms, work)
 
     def _log(self, records: list[Record], steps: int) -> None:
         self._outbox.send([(self.name, record) for record in records])
