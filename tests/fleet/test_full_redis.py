@@ -16,6 +16,7 @@ from tests.control.live import training
 from tests.core.helpers import KEYS, POLICY, correction, record, reward
 from tests.privacy.helpers import books
 from tests.redis_fleets import Standalone
+from tests.server.test_diagnosis import sentence
 from tests.serving import ok
 from tests.trainer.joining import Join, clock_ahead
 from tests.waiting import wait_for
@@ -119,6 +120,24 @@ def test_the_oldest_windows_end_early_once_nothing_else_is_left(small):
     assert not is_kept(join, oldest) and join.outcomes(liked, newest) == [1, "waiting"]
     assert [choice.inference_id for group in join.ready() for choice in group.choices] == [liked.id]
     assert books(join)["no_reward"] > 8
+
+
+def test_a_small_log_is_not_given_up_for_what_others_keep_there(small):
+    join = Join(small)
+    join.run(*(made := [record(greedy=True) for _ in range(64)]))
+    look(join)
+    while small.info()["maxmemory"] - small.info()["used_memory"] > 0.06 * ROOM:
+        small.rpush("liveloop:another-application", "x" * 8000)
+    look(join)
+    assert all(is_kept(join, each) for each in made)
+
+
+def test_the_status_says_that_records_go_early(small):
+    join = Join(small)
+    fill(join, lambda: [large(greedy=True)])
+    assert "Redis" not in sentence(join)
+    look(join)
+    assert "Redis is nearly full, so the oldest records go early" in sentence(join)
 
 
 def test_a_deletions_copy_costs_no_policy_its_log(small):

@@ -22,6 +22,7 @@ from liveloop_proto.v1.record_pb2 import Record
 SHED = "shed"  # in the counts: entries that have gone early
 
 _ENTRIES_PER_ROUND = 8192  # that are read, so that the join is not held up for long
+_ENTRIES_MEASURED = 16
 _NO_LIFETIME = -1  # as PTTL says it
 
 
@@ -43,6 +44,12 @@ class Shedding:
     def share_of_log(self, share: float) -> int:
         """In entries. Rounded down, or a quiet policy's log would turn over faster than a busy one's."""
         return int(share * self._client.xlen(self._keys.records))
+
+    def log_bytes(self) -> int:
+        """Roughly, by the sizes of its newest entries."""
+        newest = self._client.xrevrange(self._keys.records, count=_ENTRIES_MEASURED)
+        size = sum(len(value) for _, fields in newest for value in fields.values())
+        return size * self._client.xlen(self._keys.records) // max(len(newest), 1)
 
     def shed(self, count: int, fence: Guards) -> bool:
         """Up to so many entries. False if the log has come to its end first: the rest of it still waits."""

@@ -15,6 +15,7 @@ _SHARE_WHEN_FULL = 0.25  # the least that is asked for then, since a spool has t
 class Pressure(NamedTuple):
     share: float = 0.0  # of its data, that Redis should be rid of
     is_full: bool = False  # it refuses writes
+    capacity: int = 0  # in bytes of data
 
 
 class MemoryGauge:
@@ -46,7 +47,7 @@ class MemoryGauge:
             return Pressure()
         if info.get("lazyfree_pending_objects") or self._client.pubsub_channels(all_scrubbing()):
             return Pressure()  # a deletion's copy, which is about to go
-        return Pressure(max(share, _SHARE_WHEN_FULL) if is_full else share, is_full)
+        return Pressure(max(share, _SHARE_WHEN_FULL) if is_full else share, is_full, limit - empty)
 
 
 @contextmanager

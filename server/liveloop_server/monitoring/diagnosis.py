@@ -9,6 +9,7 @@ from liveloop_core.config import ControlConfig, MediaConfig, PolicyConfig, Workf
 from liveloop_core.graders.grading import failed_count, graded_count
 from liveloop_core.log.ledger import DELETED, GREEDY, TRAINED, Books
 from liveloop_core.log.outcomes import OUTRUN
+from liveloop_core.log.shedding import SHED
 from liveloop_core.units import format_duration, now_ms
 from liveloop_core.versions.replicas import Replica
 from liveloop_proto.v1.version_pb2 import Release
@@ -103,7 +104,7 @@ class Evidence:
 
 def diagnose(evidence: Evidence) -> str:
     """The first finding, from the gravest down, and then what holds beside it."""
-    notes = (_behind, _left_out, _failing_graders, _decline, _resting, _candidate)
+    notes = (_behind, _shedding, _left_out, _failing_graders, _decline, _resting, _candidate)
     return " ".join([_gravest(evidence), *(note for notes_of in notes for note in notes_of(evidence))])
 
 
@@ -116,6 +117,11 @@ def _behind(evidence: Evidence) -> Iterator[str]:
         text += f", and it skips {evidence.outrun_share:.0%} for fresher ones"
     remedy = "pace the simulator" if evidence.is_control else "give it a faster device"
     yield f"{text}: {remedy}, or raise train.batch_size."
+
+
+def _shedding(evidence: Evidence) -> Iterator[str]:
+    if evidence.recent.counts[SHED]:
+        yield "Redis is nearly full, so the oldest records go early and refuse feedback: raise its maxmemory."
 
 
 def _left_out(evidence: Evidence) -> Iterator[str]:

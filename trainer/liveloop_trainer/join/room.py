@@ -16,6 +16,7 @@ _LOOK_SECONDS = 1.0
 _PATIENT_LOOKS = 2  # for which a full Redis may still be relieved by another policy's finished records
 _SHORTEST_WINDOW_MS = 10_000
 _WARN_SECONDS = 600.0
+_SMALL_LOG = 0.01  # of what Redis can hold
 
 
 class RoomMaker:
@@ -38,6 +39,8 @@ class RoomMaker:
         count = self._shedding.share_of_log(pressure.share) if pressure.share else 0
         if not count:
             return False
+        if not pressure.is_full and self._shedding.log_bytes() < _SMALL_LOG * pressure.capacity:
+            return False  # something else fills Redis, and the whole of this log would not make up for it
         self._warn()
         if self._shedding.shed(count, fence) or self._full_looks <= _PATIENT_LOOKS:
             return False
