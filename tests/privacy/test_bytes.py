@@ -87,6 +87,21 @@ def test_no_byte_is_left_beside_the_redis_that_up_runs(start_server, tmp_path):
         server.close()
 
 
+def test_no_byte_is_left_of_a_request_that_is_logged_after_the_deletion(start_server, tmp_path, monkeypatch):
+    monkeypatch.setattr("liveloop_trainer.scrubbing._LOOK_SECONDS", 0.05)
+    with RedisServer(tmp_path / "redis") as own, connect(own.url) as client:
+        client.config_set("rdbcompression", "no")
+        server = start_server(own.url, train=TRAIN)
+        slow = record(user=ADA, episode_id=CHAT)
+        ok(server.act("delete", user=ADA))
+        Log(client).append([(serving.POLICY, item) for item in (record(user="bob"), slow)])
+        assert files_with(tmp_path, ADA)
+        with training(server):
+            wait_for(lambda: not files_with(tmp_path, ADA, CHAT), "the scrubbing", 20)
+        assert files_with(tmp_path, "bob")
+        server.close()
+
+
 @LONG
 def test_under_up_no_byte_is_left_in_the_state_folder(tmp_path, folder):
     state = tmp_path / ".liveloop"

@@ -34,6 +34,7 @@ from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.loop import TrainingLoop
 from liveloop_trainer.relay import Relay
 from liveloop_trainer.reporting.reports import describe_obstacle
+from liveloop_trainer.scrubbing import keep_scrubbing
 
 if TYPE_CHECKING:
     from liveloop_trainer.distributed.ranks import Ranks
@@ -92,9 +93,10 @@ def _train_all(
     if ranks:
         ranks.announce_loaded()
     on_loaded()
-    with ThreadPoolExecutor(len(jobs) + 1, "trainer") as pool:
+    with ThreadPoolExecutor(len(jobs) + 2, "trainer") as pool:
         runs = [pool.submit(_keep_training, job, client, stop) for job in jobs.values()]
         runs.append(pool.submit(keep_trimming_former, client, store, jobs.keys(), stop))
+        runs.append(pool.submit(keep_scrubbing, client, jobs.keys(), stop))
         try:
             wait(runs, return_when=FIRST_EXCEPTION)
         finally:

@@ -9,6 +9,7 @@ from liveloop_core.config import PolicyConfig
 from liveloop_core.errors import LiveloopError
 from liveloop_core.log.grading_consumer import GradingConsumer
 from liveloop_core.log.ledger import lifetime_ms
+from liveloop_core.privacy.late_arrivals import scrub_late_arrivals
 from liveloop_core.privacy.retirement import expire_files, expire_queue
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import LeaseLost, RedisError
@@ -66,6 +67,7 @@ def _trim(
             joiner.step()
         lease.give_up()  # the store may take longer than it lasts
         expire_files(registry, config)
+        scrub_late_arrivals(client, name)
     except (RedisError, LeaseLost):
         return False
     except Exception as error:  # whatever it was, the configured policies must go on training

@@ -12,11 +12,16 @@ from liveloop_core.privacy.erasing import (
     reward_targets,
 )
 from liveloop_core.privacy.fence import Guards, fenced
+from liveloop_core.privacy.scrubbing import rewrite_files, scrub_streams
 from liveloop_core.privacy.tombstones import Tombstones
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.streams import Cursor, served_since
-from liveloop_core.redis.transaction import Change
+from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.versions.store import Store
+
+_UNSCRUBBED = "unscrubbed"  # in the counts: erasures of these whose bytes Redis still holds
 
 
 def erase_late_arrivals(
@@ -40,6 +45,7 @@ def erase_late_arrivals(
         erasure.add_episode(reward.episode_id)
     erasure.finish()
     drop_rewards(change, keys, list(rewards))
+    change.add("HINCRBY", keys.counts, _UNSCRUBBED, 1)
 
     answers = [record for _, record in records if not holds_steps(record)]
     if store:  # first, since only the records say where their files are
@@ -50,4 +56,19 @@ def erase_late_arrivals(
         start = served_since(min(record.created_ms for record in answers))
         targets = {key for record in answers for key in reward_targets(keys, record)}
         erase_rewards(client, keys, Cursor(client, keys.rewards, start), targets)
+        # Again, as a scrubbing may have begun before those rewards went.
+        lease.apply(Change(commands=[("HINCRBY", keys.counts, _UNSCRUBBED, 1)]))
     return True
+
+
+def scrub_late_arrivals(client: Redis, instance: str) -> None:
+    """If any were erased since the last time. It takes as long as a deletion."""
+    keys = Keys(instance)
+    erasures = client.hget(keys.counts, _UNSCRUBBED)
+    if erasures is None:
+        return
+    scrub_streams(client, instance)
+    rewrite_files(client, instance)
+    change = Change(commands=[("HDEL", keys.counts, _UNSCRUBBED)])
+    change.expect(keys.counts, _UNSCRUBBED, erasures)
+    apply(client, keys, [change])
