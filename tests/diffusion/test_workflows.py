@@ -10,10 +10,12 @@ import torch
 from liveloop import LiveloopError
 from liveloop_core.errors import ConfigError
 from liveloop_core.formats import decode
+from liveloop_core.log.ready import ChoiceFate, ReadyQueue
 from liveloop_core.log.writer import Log
 from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
+from liveloop_core.redis.transaction import Change
 from liveloop_policies.diffusion.scorer import DiffusionScorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import read_weights
@@ -265,6 +267,27 @@ def test_a_workflow_that_is_behind_hands_over_the_newest_first(serve_workflow, r
         wait_for(lambda relay=relay: relay.step() or relay._handed, "the hand-over")
     groups = [decode(ReadyGroup, fields[b"group"]) for _, fields in redis.xrange(Keys("still").ready)]
     assert [group.unit for group in groups] == [records[at].id for at in (18, 19, 16, 17, 0, 1, 2, 3)]
+
+
+def test_an_answer_that_waits_for_company_is_not_cut_off_from_it_by_a_limited_users(serve_workflow, redis):
+    server, lease, stage = serve_workflow(), Lease(redis, POLICY), Lease(redis, "still")
+    records = [record() for _ in range(5)]
+    for made in records:
+        made.workflow.stages.add(id=made.id, instance="still", outputs=made.outputs)
+    Log(redis).append([(POLICY, item) for made in records for item in (made, reward(made, 1))])
+    redis.set(Keys(POLICY).lease, lease.token)
+    redis.set(Keys("still").lease, stage.token)
+    relay = Relay(lease, POLICY, server.policy.config, {}, 1)
+    queue = ReadyQueue(stage, server.policy.config)
+    wait_for(lambda: relay.step() or queue.length() == 4, "the hand-over")
+
+    _, *flood = queue.groups(4)
+    fates = [ChoiceFate(group.choices[0].inference_id, 0, "limited") for _, group in flood]
+    queue.remove_groups(change := Change(), dict(flood), fates, None)
+    stage.apply(change)
+    for _ in range(2):
+        relay.step()
+    assert queue.length() == 2
 
 
 @pytest.mark.parametrize("scheme", ["http", "grpc"])

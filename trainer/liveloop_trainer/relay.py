@@ -25,9 +25,8 @@ from liveloop_trainer.batching.order import Order
 from liveloop_trainer.checks.audit import Arrivals
 from liveloop_trainer.join.joiner import Joiner
 
-_HANDED_BATCHES = (
-    4  # the rest waits here, where the newest are chosen, or any skipped, for all stages at once
-)
+# The rest waits here, where the newest are chosen, or any skipped, for all stages at once.
+_HANDED_BATCHES = 4
 _GROUPS_PER_READ = 128
 
 
@@ -141,13 +140,16 @@ class Relay:
             if group is None:  # a deletion has taken it
                 self._queue.put_back([entry])
             elif not self._settle(entry, group, fence):
-                break  # each stage takes its groups in the order that it was handed them
+                # A stage takes its groups in order, but drops those of a limited user out of turn.
+                if len(self._handed) <= self._stages.longest_queue():
+                    break
+                continue
             del self._handed[entry]
 
     def _settle(self, entry: str, group: ReadyGroup, fence: Guards) -> bool:
         """A choice is `trained` if any stage trained on it. Says whether every stage was done with them."""
         # Then a choice that has no fate will get none: its stage could not read the group.
-        is_drained = self._stages.are_drained()
+        is_drained = not self._stages.longest_queue()
         fates = []
         for choice in group.choices:
             by_stage = self._stages.fates_of(choice)

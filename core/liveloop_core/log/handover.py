@@ -46,8 +46,9 @@ class StageLogs:
         is_fence_intact, _ = apply(self._client, keys, fenced(fence, Change(), change))
         return is_fence_intact
 
-    def are_drained(self) -> bool:
-        return not any(self._client.xlen(keys.ready) for keys in self._trained.values())
+    def longest_queue(self) -> int:
+        """In groups."""
+        return max((self._client.xlen(keys.ready) for keys in self._trained.values()), default=0)
 
     def fates_of(self, choice: ReadyChoice) -> list[str | None]:
         """In each stage that it was handed to. None where it still waits."""
