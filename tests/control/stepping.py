@@ -96,7 +96,9 @@ class StepJoin(Join):
         self.restart()
 
     def restart(self):
-        self.batches = StepBatches(self.lease, POLICY, self.config, self.config.segmentation, self.scorer)
+        self.batches = StepBatches(
+            self.lease, POLICY, self.config, self.config.segmentation, self.scorer, lambda _: True
+        )
 
     def joiner(self, on_record=lambda _: None):
         return StepJoiner(self.lease, self.config, self.config.segmentation, on_record)

@@ -54,7 +54,8 @@ def train(server, redis):
     lease, config = Lease(redis, POLICY), server.policy.config
     redis.set(lease.keys.lease, lease.token)
     StepJoiner(lease, config, config.segmentation, lambda _: None).step()
-    if batch := (batches := StepBatches(lease, POLICY, config, config.segmentation, AnyScorer())).next():
+    batches = StepBatches(lease, POLICY, config, config.segmentation, AnyScorer(), lambda _: True)
+    if batch := batches.next():
         batches.consume(change := Change(), batch, ["trained"] * len(batch.samples), 7)
         lease.apply(change)
 

@@ -58,7 +58,7 @@ class Join:
     def __init__(self, client, **sections):
         self.client, self.config = client, policy_config(**sections)
         self.ledger, self.lease = Ledger(client, POLICY), Lease(client, POLICY)
-        self.batches = Batches(self.lease, POLICY, self.config, AnyScorer())
+        self.batches = Batches(self.lease, POLICY, self.config, AnyScorer(), lambda _: True)
         client.set(KEYS.lease, self.lease.token)  # never lapses, however slow the machine
 
     def send(self, *items):

@@ -7,7 +7,8 @@ import torch
 from torch.distributions import Categorical
 
 from liveloop_policies import categorical
-from liveloop_trainer.algorithms.baselines import MAX_ADVANTAGE, group_relative, standardise
+from liveloop_policies.training.samples import MAX_ADVANTAGE
+from liveloop_trainer.algorithms.baselines import group_relative, standardise
 from liveloop_trainer.algorithms.divergence import binary_kl, effective_share, estimated_kl, sampled_kl
 from liveloop_trainer.algorithms.ragged import actions_of, answer_sums
 from liveloop_trainer.algorithms.tasks import equal_task_weights, task_means, worst

@@ -39,3 +39,15 @@ def test_up_and_then_down_leaves_an_answer_less_likely_than_it_was_before(
 
     before, after_up, after_down = map(logprobs, range(3))
     assert (after_down < before).all() and (before < after_up).all()
+
+
+@pytest.mark.parametrize(("back_to", "expected"), [(0, -1), (1, -2)], ids=["rolled back", "kept"])
+def test_a_changed_thumb_undoes_the_first_only_if_the_weights_still_hold_it(loop, back_to, expected):
+    with loop.trainer(max_wait="0s"):
+        liked = loop.train()[1]
+        loop.train()
+        loop.roll_back(back_to)
+        loop.train()
+        Log(loop.client).append([(POLICY, reward(liked, 0))])
+        loop.wait(lambda: loop.registry.release().latest == 4, "the update")
+    assert loop.report()["advantage_min"] == pytest.approx(expected)

@@ -6,6 +6,7 @@ from liveloop_core.redis.connection import server_time_ms
 from liveloop_core.redis.transaction import Change
 from liveloop_trainer.join.closing import Closing
 from tests.core.helpers import KEYS, correction, discard, pick, record, reward
+from tests.learning.planning import Planner, planned
 from tests.privacy.helpers import Admin, books
 from tests.trainer.joining import PAST_RETENTION, PAST_WINDOW, Join, clock_ahead, late, lesson
 
@@ -201,3 +202,52 @@ def test_a_reward_that_was_spooled_for_longer_than_its_record_was_kept_is_too_la
     counts = join.ledger.books().counts
     assert (books(join), counts["rewards:accepted"], counts["rewards:too_late"]) == ({"no_reward": 1}, 0, 1)
     assert join.client.ttl(KEYS.inference(made.id)) > 0 and not join.client.exists(KEYS.holds)
+
+
+def advantage_of_revision(join, sent, word):
+    """`sent` is a batch's rewards, and `word` makes what the last answer is told once that is trained on."""
+    planner, records = Planner(), [record() for _ in sent]
+    join.run(*records, *(reward(made, own) for made, own in zip(records, sent, strict=True)))
+    batch = join.batches.next()
+    judged = planner.plan(batch.samples).review.samples
+    batch.judged = {at: sample.reward for at, sample in enumerate(judged)}
+    join.batches.consume(change := Change(), batch, ["trained"] * len(sent), 1)
+    join.lease.apply(change)
+    join.run(word(records[-1]))
+    return planner.plan(join.train(after=61)).advantages.item()
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "expected"),
+    [(100, 1, 0), (1e12, 1, 0), (1e12, 0, -2), (1e12, None, -1), (0, 100, 2), (1, 1e12, 0)],
+)
+def test_a_wild_reward_counts_for_no_more_in_a_revision_than_in_a_batch(redis, first, last, expected):
+    def word(made):
+        return discard(made) if last is None else reward(made, last)
+
+    found = advantage_of_revision(Join(redis, train={"batch_size": 8}), [0, 1, 0, 1, 0, 1, 0, first], word)
+    assert found == pytest.approx(expected, abs=0.55)
+
+
+def test_a_discard_never_teaches_the_reward_that_it_takes_back(join):
+    made, other = record(), record()
+    join.run(made, other, reward(made, 0), reward(other, 0), correction(other, "a"))
+    join.train()  # the edit makes it an update, though the thumbs taught nothing
+    join.run(discard(made))
+    join.run(later := record(), reward(later, 1))
+    assert planned(join.train()).advantages[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("discount", "expected"), [(1, [-2, -2, -2]), (0.5, [-0.5, -1, -2]), (0, [0, 0, -2])]
+)
+def test_a_changed_thumb_fades_over_the_unrated_turns_before_it(redis, discount, expected):
+    join = Join(redis, train={"batch_size": 6})
+    turns = {name: [record(episode_id=name, step=step) for step in range(3)] for name in "ab"}
+    join.run(
+        *turns["a"], *turns["b"], reward(turns["a"][-1], 1), reward(turns["b"][-1], 0), after=PAST_WINDOW
+    )
+    join.train()
+    join.run(reward(turns["a"][-1], 0), after=PAST_WINDOW)
+    samples = sorted(join.train(after=PAST_WINDOW), key=lambda sample: sample.turn)
+    assert planned(samples, discount=discount).advantages.tolist() == pytest.approx(expected)

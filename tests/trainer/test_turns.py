@@ -1,10 +1,12 @@
 """Credit for the turns of an episode, from the rewards as they are sent to the advantages."""
 
+from itertools import count
+
 import pytest
 import torch
 
 from tests.core.helpers import record, reward
-from tests.learning.planning import planned
+from tests.learning.planning import Planner
 from tests.trainer.joining import PAST_RETENTION, PAST_WINDOW, Join
 
 DOWN, UP = 0.0, 1.0
@@ -13,12 +15,14 @@ ALGORITHMS = ["reinforce", "grpo", "ppo", "vtrace"]
 
 @pytest.fixture
 def advantages(redis):
-    def advantages(*episodes, results=None, **train):
+    names = count()
+
+    def advantages(*episodes, results=None, group="all", planner=None, **train):
         """Each episode is its turns' ratings, with None for an unrated turn. NaN is no advantage."""
         join, turns = Join(redis), []
         for number, ratings in enumerate(episodes):
-            name = f"chat {number}"
-            turns.append([record(episode_id=name, step=step, group_id="all") for step in range(len(ratings))])
+            name = f"chat {next(names)}"
+            turns.append([record(episode_id=name, step=step, group_id=group) for step in range(len(ratings))])
             sent = [
                 reward(turn, own) for turn, own in zip(turns[-1], ratings, strict=True) if own is not None
             ]
@@ -27,7 +31,7 @@ def advantages(redis):
             join.send(*turns[-1], *sent)
         join.run(after=PAST_WINDOW)
         samples = join.train(after=2 * PAST_RETENTION)
-        found = planned(samples, **train).advantages.tolist()
+        found = (planner or Planner(**train)).plan(samples).advantages.tolist()
         by_id = {sample.answer.record.id: own for sample, own in zip(samples, found, strict=True)}
         return [[by_id.get(turn.id, torch.nan) for turn in own] for own in turns]
 
@@ -96,3 +100,27 @@ def test_beside_an_episodes_reward_an_unrated_turn_lies_between_the_thumbs(advan
 def test_an_agents_penalty_counts_against_steps_that_have_none(advantages):
     [penalised, clean], _ = advantages([-0.5, None], [None, None], results=[1.0, 1.0])
     assert penalised < 0 < clean
+
+
+def test_a_wild_rating_does_not_make_other_chats_thumbs_pass_for_costs(advantages):
+    found = advantages([DOWN, UP, UP, UP], [UP, DOWN], [DOWN, UP], [UP, 100.0], group="")
+    assert found[0][0] == found[1][1] == found[2][0] < 0 < found[0][1] == found[0][3]
+
+
+def test_a_wild_rating_does_not_reach_other_chats_unrated_turns(advantages):
+    chats = [[DOWN, UP, None], [UP, DOWN, None], [UP, DOWN, None], [DOWN, 1e12]]
+    down, up, unrated = advantages(*chats, results=[1.0] * 4, group="")[0]
+    assert down < unrated < up and up - down > 1.9
+
+
+@pytest.mark.parametrize("step", [0.0, -0.01], ids=["zeros", "costs"])
+def test_an_agents_only_success_in_a_batch_credits_its_first_step(advantages, step):
+    won, lost, _ = advantages([step] * 3 + [1.0], *[[step] * 3 + [0.0]] * 2, group="")
+    assert won[0] > 0 > lost[0]
+
+
+def test_where_early_turns_have_been_thumbed_up_a_batch_of_early_downs_is_no_agents(advantages):
+    planner = Planner()
+    advantages([UP, DOWN], [DOWN], group="", planner=planner)
+    (down, up), others = advantages([DOWN, UP], [DOWN, DOWN], group="", planner=planner)
+    assert down == others[0] < 0 < up

@@ -16,6 +16,7 @@ from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry
 from liveloop_policies.interfaces import Scorer
 from liveloop_proto.v1.record_pb2 import Record
+from liveloop_trainer.batching.ancestry import Ancestry
 from liveloop_trainer.batching.batches import Batch, Batches
 from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.steps.batches import StepBatches
@@ -110,13 +111,14 @@ def open_intake(
     on_record: Callable[[Record], None],
 ) -> Intake:
     """`on_record` is shown what arrives, on the join's thread, for the parity audit."""
+    is_in_head = Ancestry(registry).is_in_head
     segmentation = config.segmentation
     if segmentation is None:
         return Intake(
             Joiner(lease, config, on_record, registry.store),
-            Batches(lease, registry.instance, config, scorer),
+            Batches(lease, registry.instance, config, scorer, is_in_head),
         )
     return StepIntake(
         StepJoiner(lease, config, segmentation, on_record, registry.store),
-        StepBatches(lease, registry.instance, config, segmentation, scorer),
+        StepBatches(lease, registry.instance, config, segmentation, scorer, is_in_head),
     )

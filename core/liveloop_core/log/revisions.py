@@ -116,6 +116,11 @@ class Revision:
         return [standing.inference_id for standing, _, _ in self.moves if standing.fate is None]
 
 
+def trained_into(client: Redis, keys: Keys, inference_id: str) -> int:
+    """The last version that was trained on it, or 0."""
+    return int(client.hget(keys.inference(inference_id), "into") or 0)
+
+
 def grace_ms(config: RewardsConfig) -> int:
     """For which records outlast their window, so that spools can be replayed."""
     return min(_GRACE_MS, window_ms(config))

@@ -5,13 +5,24 @@ from dataclasses import dataclass, field
 
 from liveloop_policies.interfaces import Answer
 
+MAX_ADVANTAGE = 5.0
+
 
 @dataclass(frozen=True)
 class Revised:
     """Of an answer that was trained on before its reward changed."""
 
-    advantage: float  # what its last word would have had, less what it was trained with
+    first: float  # the reward that the weights hold
+    last: float
     peers: int  # the rewarded answers in the batch that it was first trained in
+    deviation: float  # of their rewards
+    fade: float = 1.0  # by the discount, where the reward was for a later turn
+
+    @property
+    def advantage(self) -> float:
+        """What its last word would have had, less what it was trained with."""
+        change = (self.last - self.first) / self.deviation
+        return self.fade * max(-MAX_ADVANTAGE, min(change, MAX_ADVANTAGE))
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
+from liveloop_policies.training.samples import MAX_ADVANTAGE
 from liveloop_policies.training.trajectories import has_spread
-
-MAX_ADVANTAGE = 5.0
 
 
 def standardise(rewards: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:

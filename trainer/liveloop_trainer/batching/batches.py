@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
 
@@ -12,7 +12,7 @@ from liveloop_core.log.dead_letters import add_dead_letter
 from liveloop_core.log.ledger import TRAINED, Ledger, lifetime_ms
 from liveloop_core.log.outcomes import INVALID
 from liveloop_core.log.ready import ChoiceFate, ReadyQueue, Span
-from liveloop_core.log.revisions import Peers
+from liveloop_core.log.revisions import Peers, trained_into
 from liveloop_core.log.updates import UpdateLog
 from liveloop_core.privacy.fence import WITHDRAWALS, Guards, wait_at_fence
 from liveloop_core.privacy.lineage import Source
@@ -24,7 +24,6 @@ from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.samples import Credit, Revised, Sample
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_trainer.algorithms.baselines import MAX_ADVANTAGE
 from liveloop_trainer.batching.backlog import GroupBacklog
 from liveloop_trainer.batching.order import Order
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of, find_culprits
@@ -78,7 +77,16 @@ class Batch:
 
 
 class Batches:
-    def __init__(self, lease: Lease, instance: str, config: PolicyConfig, scorer: Scorer) -> None:
+    def __init__(
+        self,
+        lease: Lease,
+        instance: str,
+        config: PolicyConfig,
+        scorer: Scorer,
+        is_in_head: Callable[[int], bool],
+    ) -> None:
+        """`is_in_head` says whether the weights in training hold a version's update."""
+        self._is_in_head = is_in_head
         self._lease = lease
         self._config = config
         self._scorer = scorer
@@ -274,15 +282,20 @@ class Batches:
             credit=credit,
         )
 
-    def _revise(self, choice: ReadyChoice, reward: float | None) -> tuple[float | None, Revised | None]:
+    def _revise(self, choice: ReadyChoice, reward: float | None) -> tuple[float, Revised | None]:
         """A reward that is taken back becomes the mean that it was compared with, which teaches nothing."""
-        peers = Peers.read(self._lease.client, self._lease.keys, choice.inference_id)
-        if reward is None:
-            reward = peers.mean if peers else choice.learned_reward
+        client = self._lease.client
+        keys = self._lease.keys
+        first = choice.learned_reward
+        peers = Peers.read(client, keys, choice.inference_id)
         if not peers or not peers.deviation:  # so its first reward taught nothing
+            if reward is None:  # nor may it now, beside other rewards
+                return first, Revised(first, first, peers=1, deviation=1.0)
             return reward, None
-        advantage = (reward - choice.learned_reward) / peers.deviation
-        return reward, Revised(max(-MAX_ADVANTAGE, min(advantage, MAX_ADVANTAGE)), peers.size)
+        if not self._is_in_head(trained_into(client, keys, choice.inference_id)):
+            first = peers.mean  # a rollback has undone it already
+        last = peers.mean if reward is None else reward
+        return last, Revised(first, last, peers.size, peers.deviation)
 
     def _fault(self, answer: Answer) -> str | None:
         return self._culprits.get((answer.record.id, answer.index)) or fault_of(self._scorer, answer)

@@ -9,8 +9,8 @@ from liveloop_core.config import UpdateConfig
 from liveloop_core.formats import FORMAT, require_known
 from liveloop_policies.training.samples import Sample
 from liveloop_trainer.feedback.influence import Amount, Influence
-from liveloop_trainer.feedback.scale import RewardScale
-from liveloop_trainer.feedback.turns import credit_turns
+from liveloop_trainer.feedback.scale import MAX_BATCHES, RewardScale
+from liveloop_trainer.feedback.turns import credit_turns, early_praise, fade_revisions
 
 LIMITED = "limited"  # the fate of a sample whose user had had their say
 
@@ -25,12 +25,16 @@ class Review(NamedTuple):
 class FeedbackHistory:
     influence: Influence = field(default_factory=Influence)
     scale: RewardScale = field(default_factory=RewardScale)
+    early_praise: tuple[float, ...] = ()  # in each of the latest batches that had early ratings
 
     def review(self, samples: Sequence[Sample], config: UpdateConfig) -> Review:
         limited, influence = self.influence.limit(samples, config)
         kept = {position: sample for position, sample in enumerate(limited) if sample}
-        judged, scale = self.scale.judge(credit_turns(list(kept.values())))
-        return Review(judged, list(kept), FeedbackHistory(influence, scale))
+        credited = credit_turns(list(kept.values()), max(self.early_praise, default=0.0))
+        judged, scale = self.scale.judge(fade_revisions(credited, config.discount))
+        praise = early_praise(list(kept.values()))
+        praises = self.early_praise if praise is None else (*self.early_praise, praise)[-MAX_BATCHES:]
+        return Review(judged, list(kept), FeedbackHistory(influence, scale, praises))
 
     def limited_groups(self, samples: Sequence[Sample], config: UpdateConfig) -> set[int]:
         """Those of which nothing would be trained on."""
@@ -38,7 +42,8 @@ class FeedbackHistory:
         return {sample.group for sample in samples} - {sample.group for sample in limited if sample}
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT} | vars(self.influence) | vars(self.scale), separators=(",", ":"))
+        own = {"format": FORMAT, "early_praise": self.early_praise}
+        return json.dumps(own | vars(self.influence) | vars(self.scale), separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: bytes | None) -> Self:
@@ -52,4 +57,5 @@ class FeedbackHistory:
         return cls(
             Influence(given, stored["time_ms"]),
             RewardScale(rewards, tuple(stored["variances"]), stored["batches"]),
+            tuple(stored.get("early_praise", ())),
         )

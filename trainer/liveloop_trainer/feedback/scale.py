@@ -55,12 +55,15 @@ class RewardScale:
         known = [*self.rewards, *rated]
         centre = 0.0 if has_steps else _centre(known)
         typical = _typical_distance(known, centre)
-        judged = _without_residue(np.concatenate(sent), min(_RESIDUE * typical, _LARGEST_RESIDUE))
+        residue = min(_RESIDUE * typical, _LARGEST_RESIDUE)
         fence = typical * (_STEP_FENCE if has_steps else _FENCE)
         # A step that passes the fence may still be a goal, so it stays far from the others.
         tame = [-fence, fence] if has_steps else [own for own, _ in known if abs(own - centre) <= fence]
-        judged = _tamed(judged, centre, fence, tame, step=_BEYOND_FENCE * typical)
 
+        def as_judged(rewards: Floats) -> Floats:
+            return _tamed(_without_residue(rewards, residue), centre, fence, tame, _BEYOND_FENCE * typical)
+
+        judged = as_judged(np.concatenate(sent))
         is_flat = judged.min() == judged.max()
         variance = 0.0 if is_flat else float(judged.var())
         # Steps also teach by when their episodes end, which their variance does not show.
@@ -69,6 +72,9 @@ class RewardScale:
         parts = np.split(judged, np.cumsum([len(own) for own in sent[:-1]]))
         for at, before, after in zip(positions, sent, parts, strict=True):
             sample = samples[at] if np.array_equal(before, after) else _with_rewards(samples[at], after)
+            if sample.revised:  # a wild first word was tamed too, so that is all there is to undo
+                first, last = as_judged(np.array([sample.revised.first, sample.revised.last])).tolist()
+                sample = replace(sample, revised=replace(sample.revised, first=first, last=last))
             result[at] = replace(sample, reward_weight=sample.reward_weight * weight)
 
         # A long run of equal rewards must not push out all that shows the scale.

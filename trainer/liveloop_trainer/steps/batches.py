@@ -1,7 +1,7 @@
 """Batches that are measured in steps, and hold segments beside lone steps."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
@@ -80,9 +80,15 @@ class StepBatch(Batch):
 
 class StepBatches(Batches):
     def __init__(
-        self, lease: Lease, instance: str, config: PolicyConfig, segmentation: Segmentation, scorer: Scorer
+        self,
+        lease: Lease,
+        instance: str,
+        config: PolicyConfig,
+        segmentation: Segmentation,
+        scorer: Scorer,
+        is_in_head: Callable[[int], bool],
     ) -> None:
-        super().__init__(lease, instance, config, scorer)
+        super().__init__(lease, instance, config, scorer, is_in_head)
         self._instance = instance
         self._segment_backlog = SegmentBacklog(lease, self._queue)
         self._prefers_fresh = not segmentation.whole_episodes
