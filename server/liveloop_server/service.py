@@ -155,7 +155,9 @@ class Service:
 
 
 def _is_retired(config: Config, client: Redis, store: Store, name: str) -> bool:
-    return name not in config.policies and former_config(client, store, name) is None
+    if name in config.policies or former_config(client, store, name):
+        return False
+    return not store.exists(f"{name}/release.json")  # else Redis has lost it, and its own server restores it
 
 
 def _serve(name: str, config: AnyPolicy, sampler: VersionHost, around: Surroundings) -> Policy:

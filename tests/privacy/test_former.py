@@ -163,6 +163,16 @@ def test_a_spool_that_comes_back_does_not_bring_a_retired_policy_back(start_serv
     assert keys_of(redis, "retired") == []
 
 
+def test_a_shared_spool_keeps_what_is_of_a_policy_that_redis_has_lost(start_server, redis, tmp_path):
+    start_server(others={"pole": CONTROL}, **CONTROL).close()
+    redis.flushall()
+    with closing(Spool(tmp_path / "spool.sqlite")) as spool:
+        spool.add([("pole", record()), (POLICY, record())])
+    server = start_server(**CONTROL)
+    wait_for(lambda: server.books()["logged"], "the replay")
+    assert redis.xlen(Keys("pole").records) == 1
+
+
 def test_a_folder_that_another_deployment_has_taken_over_is_left_to_it(start_server, shared_redis, store):
     start_server(others={"pole": CONTROL}, **CONTROL).close()
     server = start_server(**CONTROL)
