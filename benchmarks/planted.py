@@ -33,7 +33,8 @@ def settled(client):
     """The status, once all feedback has its fate and the newest version is served."""
     while True:
         status = client.status(POLICY)
-        if not status["inferences"]["waiting"] and status["version"] == status["latest_version"]:
+        # A lone answer waits for another to be compared with.
+        if status["inferences"]["waiting"] <= 1 and status["version"] == status["latest_version"]:
             return status
         time.sleep(0.5)
 

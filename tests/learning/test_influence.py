@@ -59,6 +59,31 @@ def test_a_site_with_a_single_user_learns_all_that_they_send(others):
     assert {planner.plan(request("ada", "corrections", n=1)).size for _ in range(50)} == {1}
 
 
+def test_a_sites_main_user_is_not_locked_out_by_those_who_come_later():
+    planner = Planner()
+
+    def main_users_batch():
+        return planner.plan(rated([0.0, 1.0] * 16, ["ada"] * 32)).size
+
+    for _ in range(30):
+        main_users_batch()
+    planner.plan(rated([0.0, 1.0] * 6, ["bob", "eve"] * 6))
+    assert main_users_batch() == 32
+    # Among many she is one of them, and what she gave alone is not held against her for long.
+    planner.plan(rated([0.0, 1.0] * 10, HONEST))
+    assert main_users_batch() == 0
+    for _ in range(8):
+        planner.plan(rated([0.0, 1.0] * 10, HONEST))
+    planner.plan(rated([0.0, 1.0] * 16, ["ada"] * 2 + HONEST + HONEST[:10]))
+    assert len(planner.plan(rated([0.0, 1.0], ["ada"] * 2)).review.samples) == 2
+
+
+def test_one_large_request_does_not_make_a_main_user():
+    planner = with_honest_users(5, ["bob", "eve"])
+    sizes = [planner.plan(request("mallory", "corrections", n=128)).size for _ in range(10)]
+    assert sum(sizes) == pytest.approx(8 / 128, abs=0.01)
+
+
 def test_users_who_all_send_much_are_not_held_back():
     planner, users = Planner(), HONEST[:4] * 8
     assert {planner.plan(rated([0.0, 1.0] * 16, users)).size for _ in range(100)} == {32}

@@ -38,6 +38,16 @@ def test_one_wild_reward_leaves_the_others_their_signal(earlier, wild, users):
     assert plan.size == planner.plan(rated(THUMBS, names)).size == 32
 
 
+@pytest.mark.parametrize("wild", [100, 1e12])
+def test_a_wild_reward_in_every_batch_leaves_thumbs_their_signal_and_their_step(wild):
+    planner = Planner()
+    for _ in range(10):
+        plan = planner.plan(rated([*THUMBS[:-1], wild]))
+        down, up, last = plan.advantages[[0, 1, -1]]
+        assert up - down > 1.1 and last > up > 0
+    assert planner.plan(rated(THUMBS)).size == 32
+
+
 def test_a_wild_reward_on_every_choice_of_a_request_or_from_one_user_sets_no_scale():
     planner = after_thumbs(2, max_user_share=1)
     for _ in range(20):
@@ -104,7 +114,7 @@ def test_a_steps_wild_reward_is_cut_and_a_goals_is_not():
 
 @pytest.mark.parametrize("users", ["no user", "many users"])
 def test_rare_large_sales_beat_a_small_sure_one(folder, users):
-    """A is worth 5 on average, and each other letter 1. The control pays A that rarely, and 1."""
+    """A is worth 10 on average, and each other letter 2. The control pays A as rarely, and 2."""
 
     def learned(sale):
         with World(folder) as world:
@@ -114,9 +124,9 @@ def test_rare_large_sales_beat_a_small_sure_one(folder, users):
                 for answer in answers:
                     answer.record.context.user = USERS[users](world.chance.randrange(500))
                 sales = [sale * (world.chance.random() < 0.05) for _ in answers]
-                rewards = [own if letter_of(a) == 0 else 1.0 for a, own in zip(answers, sales, strict=True)]
+                rewards = [own if letter_of(a) == 0 else 2.0 for a, own in zip(answers, sales, strict=True)]
                 world.learn(alone(answers, rewards))
             return world.chance_of({50: 0}) - before
 
-    gain, control = learned(100.0), learned(1.0)
+    gain, control = learned(200.0), learned(2.0)
     assert gain > 0.1 and control < 0

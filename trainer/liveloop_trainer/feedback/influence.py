@@ -19,6 +19,8 @@ ANONYMOUS = ""  # all requests that name no user
 _TIMES_THE_MEAN = 2
 _LARGEST_CROWD = 100  # so on a large site anyone may give 2% of the feedback
 _LEAST_BURST = 8
+_FEW_OTHERS = 4.5  # people; with no more, a user may be what the site is there for
+_MAIN_USER_TIMES = 10  # all the others' feedback
 _HALF_LIFE_MS = 7 * 86_400_000
 # A site that begins to name its only user must not find them held back by their own earlier requests.
 _ANONYMOUS_HALF_LIFE_MS = 3_600_000
@@ -84,7 +86,8 @@ class Influence:
                     Amount(cost.rewards * bool(shares.rewards), cost.corrections * bool(shares.corrections))
                 )
             given[user] = used
-        return limited, Influence(dict(list(given.items())[-MAX_USERS:]), now_ms)
+        kept = {user: crowd.forgiven(user, given[user]) for user in list(given)[-MAX_USERS:]}
+        return limited, Influence(kept, now_ms)
 
     def _faded(self, now_ms: int) -> dict[str, Amount]:
         faded = {}
@@ -113,11 +116,20 @@ class _Crowd:
         own = self._heard[user]
         others = self._total.plus(own.times(-1))
         people = self._size - _people(user, own)
-        if people < 1.5 or sum(others) < self._burst:
+        # Only someone who had the site to themselves can have got so far ahead.
+        is_main_user = people < _FEW_OTHERS and sum(own) > _MAIN_USER_TIMES * sum(others)
+        if people < 1.5 or sum(others) < self._burst or is_main_user:
             return None
         return others.times(_TIMES_THE_MEAN / min(people, _LARGEST_CROWD)).plus(
             Amount(self._burst, self._burst)
         )
+
+    def forgiven(self, user: str, used: Amount) -> Amount:
+        """Nobody is more than a burst over their allowance, so their say returns as others have theirs."""
+        allowance = None if user == ANONYMOUS or max(used) <= self._burst else self.allowance(user)
+        if allowance is None:
+            return used
+        return Amount(*(min(own, most + self._burst) for own, most in zip(used, allowance, strict=True)))
 
 
 def _people(user: str, amount: Amount) -> float:

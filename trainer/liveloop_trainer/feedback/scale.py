@@ -30,6 +30,7 @@ _STEP_FENCE = 1000  # a goal may well pay far more than the steps on the way
 _BEYOND_FENCE = 0.01  # of the typical distance: enough to keep the order in a group that lies out there
 _RESIDUE = 1e-6  # of the typical distance
 _LARGEST_RESIDUE = 1e-3  # so that no run of wild rewards can make thumbs look like residue
+_THUMBS_FOR_EACH_OTHER = 4
 _QUIET = 0.25  # of the usual deviation. One thumb down among 32 up has 0.35 of the most that thumbs can have
 
 
@@ -55,10 +56,14 @@ class RewardScale:
         known = [*self.rewards, *rated]
         centre = 0.0 if has_steps else _centre(known)
         typical = _typical_distance(known, centre)
+        is_over_thumbs = not has_steps and typical > _FENCE and _are_thumbs(known)
+        if is_over_thumbs:
+            typical = 1.0
         residue = min(_RESIDUE * typical, _LARGEST_RESIDUE)
         fence = typical * (_STEP_FENCE if has_steps else _FENCE)
-        # A step that passes the fence may still be a goal, so it stays far from the others.
-        tame = [-fence, fence] if has_steps else [own for own, _ in known if abs(own - centre) <= fence]
+        tame = [own for own, _ in known if abs(own - centre) <= fence]
+        if has_steps or is_over_thumbs:  # a goal, or what several have sent: it stays far from the others
+            tame = [centre - fence, centre + fence]
 
         def as_judged(rewards: Floats) -> Floats:
             return _tamed(_without_residue(rewards, residue), centre, fence, tame, _BEYOND_FENCE * typical)
@@ -105,6 +110,13 @@ def _typical_distance(rewards: Sequence[Rated], centre: float) -> float:
     # Where one rater has given them all, they can only be compared with each other.
     distances = sorted(furthest.values() if len(furthest) > 1 else (own for own, _ in away), reverse=True)
     return distances[min(1 + len(distances) // _RARE, len(distances) - 1)] if distances else 0.0
+
+
+def _are_thumbs(rewards: Sequence[Rated]) -> bool:
+    """Whether the few others are strangers among them, and not the sales among a shop's many zeros."""
+    thumbs = sum(abs(reward) == 1 for reward, _ in rewards)
+    others = sum(reward not in (-1, 0, 1) for reward, _ in rewards)
+    return thumbs > _THUMBS_FOR_EACH_OTHER * others
 
 
 def _without_residue(rewards: Floats, residue: float) -> Floats:
