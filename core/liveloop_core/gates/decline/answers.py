@@ -1,7 +1,8 @@
 """The rewards that are sent by id, read from the log as they come. Blocks.
 
 A canary waits for rewards to be final, which takes a whole window where some answers get none. A decline
-cannot wait so long, so here a request counts with the first feedback that has every weighted name.
+cannot wait so long, so here a request counts with the first feedback that has every weighted name, as it
+stands `rewards.settle` later.
 """
 
 from collections import OrderedDict
@@ -12,6 +13,7 @@ from statistics import fmean
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode
+from liveloop_core.gates.decline.ratings import Ratings, RatingSizes
 from liveloop_core.gates.decline.samples import Observation, group_of
 from liveloop_core.gates.decline.sampling import Allowance, Tail, is_watched
 from liveloop_core.log.dead_letters import UNREADABLE
@@ -28,7 +30,6 @@ from liveloop_proto.v1.record_pb2 import Record
 ENTRIES_PER_SECOND = 200  # of each stream; beyond them it reads a sample
 _ENTRIES_AT_ONCE = 4000
 _REMEMBERED = 20_000  # episodes; and requests that have counted
-_MAX_TURNS = 64  # of an episode, whose rewards count
 _RECORDS_PER_READ = 16
 _EARLY_MS = 2000  # silence is read this much before the window's end, at which its record may be let go
 
@@ -36,7 +37,7 @@ _EARLY_MS = 2000  # silence is read this much before the window's end, at which 
 @dataclass(slots=True)
 class _Episode:
     seen: Observation  # of its first turn, less the reward
-    turns: dict[str, float] = field(default_factory=dict)  # rewards, by inference
+    ratings: Ratings = field(default_factory=Ratings)
     has_counted: bool = False
 
 
@@ -60,6 +61,7 @@ class Answers:
         self._counted: OrderedDict[str, None] = OrderedDict()
         self._episodes: OrderedDict[str, _Episode] = OrderedDict()
         self._due: OrderedDict[str, int] = OrderedDict()  # episodes, by when they were last heard of
+        self._rating_sizes = RatingSizes()
 
     @property
     def is_behind(self) -> bool:
@@ -111,7 +113,7 @@ class Answers:
     def _rewarded(self, now_ms: int) -> tuple[list[Record], list[str]]:
         """The records that have had feedback, and the episodes that have had their own."""
         rewards = []
-        for _, data in self._sample(self._rewards, now_ms):
+        for _, data in self._sample(self._rewards, now_ms - int(self._config.settle * 1000)):
             with suppress(*UNREADABLE):
                 rewards.append(decode(Reward, data))
         named = dict.fromkeys(reward.inference_id for reward in rewards)
@@ -166,8 +168,10 @@ class Answers:
         episode = self._episode(record)
         if episode.has_counted or (reward is None and not self._counts_silence):
             return
-        if reward is not None and len(episode.turns) < _MAX_TURNS:
-            episode.turns[record.id] = reward
+        if reward is None:
+            episode.ratings.silent_turns += 1
+        else:
+            episode.ratings.add(record, reward)
         self._due[record.context.episode_id] = now_ms
         self._due.move_to_end(record.context.episode_id)
 
@@ -179,18 +183,20 @@ class Answers:
             yield episode_id
 
     def _close(self, episode_ids: list[str]) -> Iterator[Observation]:
-        """An episode counts once, with the sum of its turns' rewards and its own."""
+        """An episode counts once, with what its turns' ratings come to, plus its own reward."""
+        silence = self._or_missing(None) if self._counts_silence else 0.0
         known = [each for each in episode_ids if each in self._episodes]
         hashes = self._hashes(list(map(self._keys.episode, known)))
         for episode_id, fields in zip(known, hashes, strict=True):
             episode = self._episodes[episode_id]
             self._due.pop(episode_id, None)
             own = Feedback.read(fields, None, self._config)
-            parts = list(episode.turns.values())
+            ratings = episode.ratings
+            parts = [self._rating_sizes.combine(ratings, silence)] if ratings.by_turn else []
             parts += [weighted_sum(own.values, self._config)] if own.values else []
             if not episode.has_counted and not own.discarded and (parts or self._counts_silence):
                 episode.has_counted = True
-                episode.turns = {}
+                episode.ratings = Ratings()
                 yield episode.seen._replace(reward=self._or_missing(sum(parts) if parts else None))
 
     def _hashes(self, keys: list[str]) -> list[Fields]:
