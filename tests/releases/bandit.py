@@ -42,6 +42,11 @@ def publish(server, lean):
     return version
 
 
+def damage(server, version):
+    registry = server.policy.registry
+    registry.store.write(registry.manifest(version).components["actor"].weights.path, b"?")
+
+
 def act(server, steps):
     return ok(server.http.post(f"/v1/policies/{POLICY}/act", json={"steps": steps}))["steps"]
 
@@ -90,3 +95,18 @@ def until(server, action, traffic):
         return next((entry for entry in decisions(server)[before:] if entry["action"] == action), None)
 
     return wait_for(found, action, 120), seen
+
+
+def watch(server):
+    return server.status()["watch"]
+
+
+def become_good(server, version, traffic):
+    server.wait_for_version(version)
+
+    def is_good():
+        traffic()
+        found = watch(server)
+        return found["good_version"] == version and found["trend"]["to"] is not None
+
+    wait_for(is_good, "a good version")

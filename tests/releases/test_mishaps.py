@@ -6,17 +6,20 @@ from liveloop_core.config import ReleaseConfig, parse_config
 from liveloop_core.gates.canary import experiment
 from liveloop_core.gates.canary.arms import LIVE, Arm
 from liveloop_core.gates.canary.tally import Tally
+from liveloop_core.log.writer import Log
 from liveloop_core.redis.keys import Keys
 from liveloop_core.versions import release as releases
 from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.release import holdback, moving, trials
+from tests.core.helpers import record
 from tests.gates.helpers import Rows
 from tests.releases.bandit import (
     BANDIT,
     CANARY,
     act,
     actions,
+    damage,
     decisions,
     publish,
     pull,
@@ -25,11 +28,6 @@ from tests.releases.bandit import (
 )
 from tests.serving import POLICY, ok
 from tests.waiting import wait_for
-
-
-def damage(server, version):
-    registry = server.policy.registry
-    registry.store.write(registry.manifest(version).components["actor"].weights.path, b"?")
 
 
 def change(server, **fields):
@@ -120,6 +118,17 @@ def test_large_entries_are_read_a_few_at_a_time_and_time_stands_where_the_log_do
     while reading.look() and reading.is_behind:
         seconds.append(reading.seconds_read)
     assert seconds == [2, 5, 8]
+
+
+def test_the_units_that_wait_do_not_dwindle_while_a_new_holder_reads_them_again(redis):
+    config = parse_config({"policies": {POLICY: BANDIT}}).policies[POLICY]
+    for _ in range(5):
+        Log(redis).append([(POLICY, record())])
+    tally = Tally.begin(1, 0)
+    tally.waiting = 5
+    reading = experiment.Experiment(redis, POLICY, "canary", config, tally, bool)
+    reading.look()
+    assert reading.is_behind and tally.waiting == 5
 
 
 def test_a_rest_ends_with_the_setting_that_asked_for_it():

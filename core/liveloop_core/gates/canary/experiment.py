@@ -94,7 +94,8 @@ class Experiment:
             counted += [_digest(unit.key)] if unit.key else []
         waiting = self._cohort.waiting
         tally.cursor = waiting[0].entry if waiting else self._cursors[self._keys.records]
-        tally.waiting = len(waiting)
+        # A new holder of the lease has yet to read again some of those that waited.
+        tally.waiting = max(len(waiting), tally.waiting) if self.is_behind else len(waiting)
         change.add_many("SADD", self._keys.counted(self._name), counted)
         change.add("SET", self._keys.experiment(self._name), tally.encode())
         return change
