@@ -1,5 +1,6 @@
 """Declines on real servers, with no setting under `release`."""
 
+import time
 from itertools import count, islice
 from statistics import fmean
 
@@ -8,29 +9,27 @@ import pytest
 from liveloop import Client
 from liveloop_core.config import TrainConfig
 from liveloop_core.redis.keys import Keys
+from liveloop_server.release import watcher
 from tests import serving
 from tests.control.live import training
 from tests.policies.helpers import start_scorer
-from tests.releases.bandit import act, actions, decisions, play, publish, pull, until, wait_for_canary
+from tests.releases.bandit import (
+    act,
+    actions,
+    become_good,
+    damage,
+    decisions,
+    play,
+    publish,
+    pull,
+    until,
+    wait_for_canary,
+    watch,
+)
 from tests.serving import POLICY, ok
 from tests.waiting import wait_for
 
 TRAIN = {"batch_size": 64, "learning_rate": 0.02, "max_wait": "1h"}
-
-
-def watch(server):
-    return server.status()["watch"]
-
-
-def become_good(server, version, traffic):
-    server.wait_for_version(version)
-
-    def is_good():
-        traffic()
-        found = watch(server)
-        return found["good_version"] == version and found["trend"]["to"] is not None
-
-    wait_for(is_good, "a good version")
 
 
 def rate(server, reward_of, how_many=64):
@@ -129,6 +128,46 @@ def test_a_rest_is_lifted_by_hand(serve):
     newest = publish(server, lean=4)
     assert server.status()["released_version"] == good
     assert ok(server.act("resume"))["version"] == newest and not watch(server)["rests_for"]
+
+
+@pytest.mark.parametrize("action", ["import", "promote"])
+def test_a_persons_version_does_not_answer_for_the_decline_before_it(serve, tmp_path, action):
+    server = serve(release={"mode": "manual"} if action == "promote" else {})
+    ok(server.act("promote", version=(good := publish(server, lean=3))))
+    become_good(server, good, lambda: pull(server))
+    ok(server.act("promote", version=publish(server, lean=-3)))
+    until(server, "compared", lambda: pull(server, 4))
+    if action == "promote":
+        ok(server.act("promote", version=publish(server, lean=3)))
+    else:
+        with Client(server.url) as client:
+            client.export_version(POLICY, good, tmp_path / "weights")
+            client.import_version(POLICY, tmp_path / "weights")
+    server.wait_for_version(3)
+    assert watch(server)["comparison"] is None and set(pull(server, 16)) == {3}
+
+
+def test_a_damaged_good_version_is_named_and_given_up_though_new_versions_keep_coming(serve, monkeypatch):
+    monkeypatch.setattr(watcher, "REFUSAL_MS", 2500)
+    server = serve()
+    become_good(server, good := publish(server, lean=3), lambda: pull(server))
+    server.wait_for_version(publish(server, lean=-3))
+    wait_for(lambda: good not in server.policy.versions.held(), "it to be unloaded")
+    damage(server, good)
+    until(server, "compared", lambda: pull(server))
+    with training(server):
+        wait_for(lambda: f"refused version {good}" in server.status()["diagnosis"], "the refusal")
+    assert "half of the traffic" not in server.status()["diagnosis"]
+
+    def train():
+        """Just after each heartbeat that tells of the refusal. The swap's own tells of none."""
+        if server.policy.replicas.live()[0].failed_version:
+            time.sleep(0.4)
+            server.wait_for_version(publish(server, lean=-3))
+        return []
+
+    assert "corrupt" in until(server, "cleared", train)[0]["reason"]
+    assert watch(server)["good_version"] == 0
 
 
 def test_a_pin_is_left_alone(serve):

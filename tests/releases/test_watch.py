@@ -83,6 +83,11 @@ def test_a_rollback_by_hand_lets_go_of_newer_good_versions():
     assert (watch.good.version, watch.into(release).good) == (3, [2, 3])
 
 
+def test_a_rollback_by_hand_to_the_live_version_ends_a_comparison_with_a_newer_one():
+    release = Release(version=3, head=3, stored=[3, 7], good=[3, 7], comparison={"number": 1, "version": 7})
+    assert not releases.roll_back(release, 3).HasField("comparison")
+
+
 def test_a_stored_watch_takes_its_comparison_to_a_verdict():
     watch = Watch.decode(STORED.read_bytes())
     assert (watch.good, watch.comparison.version, len(watch.comparison.rewards)) == (Kept(1, 1.0), 1, 10)

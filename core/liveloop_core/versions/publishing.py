@@ -62,7 +62,7 @@ def try_publish(
     manifest.adapter_settings.update(config.adapter_settings)
     registry.add(change, manifest)
     # An import does not descend from the candidate, so the candidate's rollback must not undo it.
-    settled = releases.skip(before) if is_import else before
+    settled = releases.without_comparison(releases.skip(before)) if is_import else before
     if is_import:
         settled.held = False  # that is a rest from what the trainer makes
     after = releases.publish(settled, manifest.version, config.own_release)

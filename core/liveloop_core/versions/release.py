@@ -126,6 +126,13 @@ def with_turn(release: Release, has_turn: bool) -> Release:
     return after
 
 
+def without_comparison(release: Release) -> Release:
+    """For a version that a person brings, which must not answer for the evidence against others."""
+    after = _copy(release)
+    after.ClearField("comparison")
+    return after
+
+
 def require_stored(release: Release, version: int) -> None:
     if version and version not in release.stored:
         message = f"the weights of version {version} have been collected: release.keep says how many stay"
@@ -166,7 +173,7 @@ def roll_back(release: Release, version: int) -> Release:
     after.head = version
     after.rewinds += 1
     after.good[:] = [v for v in release.good if v <= version]
-    if version != release.version:
+    if version != release.version or version < release.comparison.version:
         after.ClearField("comparison")
     after.vouched, after.nominee = (v if v <= version else 0 for v in (release.vouched, release.nominee))
     return after

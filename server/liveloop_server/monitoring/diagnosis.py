@@ -151,7 +151,7 @@ def _decline(evidence: Evidence) -> Iterator[str]:
             f"{undone['reason']}."
         )
     comparison = watch["comparison"]
-    if comparison:
+    if comparison and all(replica.failed_version != comparison["version"] for replica in evidence.replicas):
         yield (
             f"Version {comparison['version']} once earned {comparison['earned']:.3g}, so it serves half of "
             "the traffic, to show whether the model has become worse."
@@ -205,10 +205,12 @@ def _faults(evidence: Evidence) -> Iterator[str]:
         yield f"The trainer's last try failed: {evidence.last_update['reason']}."
     if not evidence.trainer_is_running:
         yield "No trainer is running for this policy, so records wait: start one with `liveloop train`."
+    release = evidence.release
+    wanted = (release.version, release.trial.candidate or -1, release.comparison.version or -1)
     for replica in evidence.replicas:
-        if replica.failed_version in (evidence.release.version, evidence.release.trial.candidate or -1):
+        if replica.failed_version in wanted:
             yield f"Replica {replica.id} refused version {replica.failed_version}: {replica.error}."
-    if evidence.release.paused:
+    if release.paused:
         yield "Training is paused: `liveloop resume` goes on."
     if evidence.audit and not evidence.audit["passed"]:
         error = evidence.audit["parity_error"]  # a report holds a non-finite number as None

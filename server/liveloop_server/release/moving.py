@@ -44,8 +44,11 @@ def promote(policy: Policy, version: int | None = None) -> Json:
         _compose(policy)
     before = policy.registry.release()
     chosen = (before.trial.candidate or before.head) if version is None else version
-    why = Decision("promoted", "admin", chosen)
-    return release(policy, chosen, lambda now: releases.promote(now, chosen, policy.config.own_release), why)
+
+    def step(now: Release) -> Release:
+        return releases.promote(releases.without_comparison(now), chosen, policy.config.own_release)
+
+    return release(policy, chosen, step, Decision("promoted", "admin", chosen))
 
 
 def rollback(policy: Policy, to: int | None = None, stage: str | None = None) -> Json:

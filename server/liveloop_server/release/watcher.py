@@ -93,8 +93,12 @@ class Watcher:
         policy = self._policy
         replicas = policy.replicas.live()
         is_refused = replicas and all(replica.failed_version == comparison.version for replica in replicas)
-        self._refused_ms = (self._refused_ms or now_ms) if is_refused else None
-        if self._refused_ms and now_ms - self._refused_ms > REFUSAL_MS:
+        # A heartbeat that tells of no refusal proves nothing, since each swap wipes the last one.
+        if any(comparison.version in replica.held for replica in replicas):
+            self._refused_ms = None
+        elif is_refused and not self._refused_ms:
+            self._refused_ms = now_ms
+        if is_refused and self._refused_ms and now_ms - self._refused_ms > REFUSAL_MS:
             self._watch.forget(comparison.version)
             self._give_up(f"the comparison ends undecided: {replicas[0].error}", now_ms)
         elif now_ms - comparison.heard_ms > _SILENCE_MS + window_ms(policy.config.rewards):
@@ -109,6 +113,7 @@ class Watcher:
                 )
 
     def _give_up(self, reason: str, now_ms: int) -> None:
+        self._refused_ms = None
         self._watch.abandon()
         self._decide(Decision("cleared", WATCH, self._release.version, reason), now_ms)
 
