@@ -182,6 +182,33 @@ def test_a_canary_is_shown_rejected_and_promoted(start_server, visit):
     assert server.status()["version"] == 2
 
 
+def test_a_comparison_and_its_rollback_are_shown(start_server, visit):
+    server = start_server(**bandit.BANDIT)
+    bandit.become_good(server, bandit.publish(server, lean=9), lambda: bandit.pull(server))
+    page = visit(server)
+    panel = page.locator("#trial")
+    expect(panel).to_contain_text("The last good version is 1.")
+    server.wait_for_version(bandit.publish(server, lean=-9))
+    bandit.until(server, "compared", lambda: bandit.pull(server, 1))
+    wait_for(lambda: server.policy.versions.split.comparison, "the comparison")
+    poll(page)
+    expect(panel).to_contain_text("What is live against version 1")
+    expect(panel).to_contain_text("too few units")
+
+    bandit.pull(server, 32)  # which are too few for a verdict
+    wait_for(lambda: bandit.watch(server)["comparison"]["reward"]["difference"], "a difference")
+    poll(page)
+    expect(panel.locator(".difference b")).to_have_text("\u22121")
+    expect(page.locator("#recent .pill.warn").first).to_contain_text("earlier")
+    assert not overflow_on_a_phone(page)
+
+    bandit.until(server, "rolled_back", lambda: bandit.pull(server))
+    poll(page)
+    expect(panel).to_contain_text("Version 2 was rolled back to 1: it earns less than version 1")
+    expect(panel).not_to_contain_text("What is live against")
+    expect(page.locator("#decisions .pill")).to_have_text(["rolled back", "compared"])
+
+
 def test_the_charts_show_a_real_training_run(start_server, visit):
     server = start_server(**POLE, train={"batch_size": 256})
     with training(server), Client(server.url) as client, closing(gymnasium.make_vec(POLE["env"], 16)) as envs:

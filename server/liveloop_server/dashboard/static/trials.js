@@ -24,7 +24,7 @@ function watch(own) {
   if (!known(own?.good_version)) return null;
   const { comparison, last_rollback: undone } = own;
   return [
-    h("p.note", { key: "good" }, `The last good version is ${own.good_version}. A decline goes back to it.`),
+    h("p.note", { key: "good" }, `The last good version is ${own.good_version}. A fall in the reward is checked against it.`),
     undone &&
       h("p.note", { key: "undone" }, `Version ${undone.version} was rolled back to ${undone.to}: ${undone.reason}.`),
     comparison && [
