@@ -7,7 +7,7 @@ import pytest
 from liveloop_core.redis.connection import connect
 from liveloop_core.redis.errors import OutOfMemoryError
 from liveloop_core.redis.keys import GRADERS_GROUP, Keys
-from liveloop_core.redis.memory import borrowing_memory
+from liveloop_core.redis.memory import MemoryGauge, Pressure, borrowing_memory
 from liveloop_core.units import now_ms
 from liveloop_server.outbox import Outbox
 from liveloop_server.spool import Spool
@@ -83,6 +83,17 @@ def test_finished_records_go_oldest_first_and_what_waits_stays(small):
     verdicts = join.run(large(), reward(waiting, 0), correction(first, "late"), correction(last, "in time"))
     assert verdicts == ["accepted", "accepted", "shed", "accepted"]
     assert len(join.train(after=7200)) == 4
+
+
+def test_a_refusal_is_no_reason_to_shed_once_the_limit_is_raised(small, fleet):
+    admin, gauge = fleet.nodes[0].admin, MemoryGauge(small, KEYS)
+    limit = admin.config_get("maxmemory")["maxmemory"]
+    admin.config_set("maxmemory", 1)
+    gauge.read()
+    with pytest.raises(OutOfMemoryError):
+        small.set(KEYS.returns, "x")
+    admin.config_set("maxmemory", limit)
+    assert gauge.read() == Pressure()
 
 
 def test_a_changed_thumb_is_either_refused_or_trained_on(small, fleet):

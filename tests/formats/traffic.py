@@ -55,7 +55,8 @@ def status(server, policy=POLICY):
 
 def wait_until(server, policy=POLICY, **fields):
     """The status, once it has these."""
-    return wait_for(lambda: fields.items() <= (now := status(server, policy)).items() and now, fields)
+    wait_for(lambda: fields.items() <= status(server, policy).items(), fields)
+    return status(server, policy)  # read again, since its books may predate its version
 
 
 @contextmanager

@@ -88,7 +88,7 @@ def test_a_failed_turn_takes_the_earlier_turns_with_it(redis):
         return turns
 
     found = grade(Join(redis, rewards=ONE), *episode("a", "None", "1", "2"), *episode("b", "1", "1 / 0", "2"))
-    assert found == [3, 3, 2, "ungraded", "ungraded", 2]
+    assert found == [1, 1, 2, "ungraded", "ungraded", 2]
 
 
 def test_an_episode_waits_for_the_grades_of_all_its_turns(redis):
@@ -97,7 +97,7 @@ def test_an_episode_waits_for_the_grades_of_all_its_turns(redis):
     join.run(first, last, reward(last, 2, "f"))
     assert join.outcomes(first, last) == ["waiting"] * 2
     grade(join)
-    assert join.outcomes(first, last) == [3, 2]
+    assert join.outcomes(first, last) == [1, 2]
 
 
 def test_what_cannot_be_graded_fairly_is_not(redis):

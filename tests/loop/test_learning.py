@@ -12,8 +12,9 @@ from tests.loop.users import visit, wait_until_settled
 from tests.policies.helpers import MIXED_SETTINGS
 from tests.processes import Up
 from tests.server.test_transfer import save_adapter
-from tests.serving import POLICY, largest_gap, ok, refusal
+from tests.serving import POLICY, largest_gap, ok
 from tests.tiny_models import build_tiny_model, plain_model
+from tests.waiting import wait_for
 
 TRAIN = {"batch_size": 32, "learning_rate": 5e-3, "lora_rank": 4}
 SEEDS = count()
@@ -111,16 +112,19 @@ def test_a_constant_reward_publishes_nothing_and_moves_nothing(up):
         files = files or stored()
     assert after["version"] == after["latest_version"] == before["latest_version"]
     assert (up.inference(ids[0])["fate"], after["last_update"]["outcome"]) == ("no_signal", "no_signal")
-    assert "Every reward is 1: say what silence is worth" in after["diagnosis"]
+    assert "Every reward of the last batch was 1" in after["diagnosis"]
     assert (stored(), served()) == (files, answer)
 
 
-def test_a_final_reward_can_be_repeated_but_not_changed(up):
+def test_a_reward_that_was_trained_on_can_be_repeated_or_changed(up):
     ids, earned = visit(up, TRAIN["batch_size"], next(SEEDS))
     wait_until_settled(up)
     assert ok(up.reward(id=ids[0], value=earned[0]))["status"] == "accepted"
-    assert "final" in refusal(up.reward(id=ids[0], value=7), 410)["message"]
     assert up.inference(ids[0])["reward"] == earned[0]
+    first = up.inference(ids[0])["trained_into"]
+    assert ok(up.reward(id=ids[0], value=1 - earned[0]))["status"] == "accepted"
+    wait_for(lambda: (up.inference(ids[0])["trained_into"] or 0) > first, "the last word")
+    assert up.inference(ids[0])["reward"] == 1 - earned[0]
 
 
 def test_an_episode_reward_reaches_every_turn(up):

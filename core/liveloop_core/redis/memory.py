@@ -23,6 +23,7 @@ class MemoryGauge:
         self._client = client
         self._keys = keys
         self._refusals: int | None = None
+        self._limit = 0
 
     def read(self) -> Pressure:
         turn_to(self._client, self._keys)
@@ -38,6 +39,9 @@ class MemoryGauge:
         empty = info.get("used_memory_startup", 0)
         limit = info.get("maxmemory", 0)
         used = info["used_memory"] - info.get("mem_not_counted_for_evict", 0)
+        # A refusal says nothing once the limit has been raised, or of a Redis that is half empty.
+        has_refused = has_refused and limit == self._limit and 2 * used > limit
+        self._limit = limit
         if limit <= empty:  # there is no limit, or giving up everything would not help
             return Pressure()
         is_full = has_refused or used >= limit
