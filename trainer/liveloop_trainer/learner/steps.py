@@ -19,7 +19,8 @@ from liveloop_trainer.learner.loss import Gradient, Objective
 from liveloop_trainer.learner.optimizer import AnyOptimizer
 from liveloop_trainer.learner.rows import ForwardPass
 
-_SHORTEST_SHARE = 0.25  # of a lone step that went too far
+_SHORTEST_SHARE = 1 / 16  # of a lone step that went too far
+_AIM = 0.8  # of reject_kl, for such a step
 _SPOT_CHECK_STRIDE = 8
 _SPOT_CHECK_ROWS = 4  # at least
 _COMPLETED = "completed"
@@ -105,12 +106,16 @@ class Steps:
         # A lone step cannot stop early, so one that went too far is shortened before it is judged.
         kl = largest_kl(self._measure(old))
         self.moved_far = kl > safe_kl
-        if kl > self._config.reject_kl:
-            share = max(_SHORTEST_SHARE, math.sqrt(safe_kl / kl))  # a KL grows as the square of the step
-            self._optimizer.take_back(1 - share)
-            self._rate *= share
+        share = 1.0
+        while kl > self._config.reject_kl and share > _SHORTEST_SHARE:
+            # A KL grows about as the square of the step. Cutting more than it takes would waste the batch.
+            shorter = max(_SHORTEST_SHARE, share * math.sqrt(_AIM * self._config.reject_kl / kl))
+            self._optimizer.take_back(share - shorter)
+            share = shorter
+            self._rate = rate * share
             self._measured = None
             self._stop_reason = "shortened"
+            kl = largest_kl(self._measure(old))
         return self._noted(self._measure(old))
 
     def take_all(self, rate: float, old: ForwardPass, seed: str) -> ForwardPass:
