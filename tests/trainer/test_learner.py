@@ -222,7 +222,7 @@ class TestNothingMoves:
         assert "differ by a KL of 0.00015" in check(spoil, "rejected", "parity_failed")
 
     def test_on_too_large_a_kl(self, check):
-        reason = check(lambda *_: None, "rejected", "rejected", learning_rate=0.03, reject_kl=0.01)
+        reason = check(lambda *_: None, "rejected", "rejected", learning_rate=0.3, reject_kl=0.01)
         assert "lower train.learning_rate" in reason
 
     def test_when_every_answer_is_stale(self, check):
