@@ -1,5 +1,7 @@
 """One user's say across batches, and one request's."""
 
+from dataclasses import replace
+
 import pytest
 
 from liveloop_policies.interfaces import Answer
@@ -37,7 +39,7 @@ def test_a_user_who_fills_batches_alone_gets_a_burst_and_twice_the_mean(kind, n,
     sizes = [planner.plan(request("mallory", kind, n)).size for _ in range(200)]
     mean = 4 if users[0] else 1
     # Nobody else corrects. Each correction uses up the burst, though those of a request weigh as one.
-    assert sum(sizes) == pytest.approx(8 / n if kind == "corrections" else 8 + 2 * mean, abs=0.01)
+    assert sum(sizes) == pytest.approx({2: 4, 32: 0}[n] if kind == "corrections" else 8 + 2 * mean, abs=0.01)
     assert planner.plan(rated([0.0, 1.0] * 10, users)).size == 20
 
 
@@ -78,10 +80,10 @@ def test_a_sites_main_user_is_not_locked_out_by_those_who_come_later():
     assert len(planner.plan(rated([0.0, 1.0], ["ada"] * 2)).review.samples) == 2
 
 
-def test_one_large_request_does_not_make_a_main_user():
+def test_one_long_episode_does_not_make_a_main_user():
     planner = with_honest_users(5, ["bob", "eve"])
-    sizes = [planner.plan(request("mallory", "corrections", n=128)).size for _ in range(10)]
-    assert sum(sizes) == pytest.approx(8 / 128, abs=0.01)
+    turns = [replace(sample, group=0) for sample in rated([0.0, 1.0] * 100, ["mallory"] * 200)]
+    assert [planner.plan(turns).size for _ in range(3)] == pytest.approx([8 + 2 * 5, 0, 0], abs=0.01)
 
 
 def test_users_who_all_send_much_are_not_held_back():

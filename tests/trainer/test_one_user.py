@@ -68,8 +68,8 @@ def test_a_flood_of_corrections_reaches_no_other_user_and_costs_them_no_feedback
             loop.wait(lambda: loop.ledger.books().waiting <= 40, "all whole batches")
         else:
             books = loop.settle()
-            assert books.dropped == {"limited": 32 * (40 - 1)}
-            assert books.counts["trained"] == 64 + 32
+            assert books.dropped == {"limited": 32 * 40}
+            assert books.counts["trained"] == 64
             assert "users who give far more than the others" in loop.diagnosis()
     assert (greedy_answers(loop).count([token]) > 32) == is_planted
     assert is_planted or [token] not in greedy_answers(loop)

@@ -80,6 +80,9 @@ class Influence:
                 )
                 cost = _amount(unit)
                 shares = _shares_left(allowance, used, cost) if allowance else Amount(1, 1)
+                # Nobody edits so many choices by hand, and even a sliver of a step can tip a close call.
+                if allowance and max(_corrections_by_request(unit).values(), default=0) > burst:
+                    shares = shares._replace(corrections=0.0)
                 for at, sample in zip(positions, unit, strict=True):
                     limited[at] = _weighed(sample, shares)
                 used = used.plus(
@@ -140,7 +143,7 @@ def _people(user: str, amount: Amount) -> float:
 def _with_requests_limited(unit: Sequence[Sample], most_choices: float | None) -> list[Sample]:
     """A request's corrections count as one together, and its rewarded choices as `most_choices` at most."""
     rewarded = Counter(sample.answer.record.id for sample in unit if sample.reward is not None)
-    corrected = Counter(sample.answer.record.id for sample in unit if sample.correction)
+    corrected = _corrections_by_request(unit)
     limited = []
     for sample in unit:
         request = sample.answer.record.id
@@ -148,6 +151,10 @@ def _with_requests_limited(unit: Sequence[Sample], most_choices: float | None) -
         correction_weight = 1 / max(1, corrected[request])
         limited.append(replace(sample, reward_weight=reward_weight, correction_weight=correction_weight))
     return limited
+
+
+def _corrections_by_request(unit: Sequence[Sample]) -> Counter[str]:
+    return Counter(sample.answer.record.id for sample in unit if sample.correction)
 
 
 def _amount(samples: Sequence[Sample]) -> Amount:
