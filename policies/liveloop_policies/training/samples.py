@@ -46,6 +46,7 @@ class Sample:
     correction: tuple[Answer, Answer] | None = None  # as `Scorer.corrected` gives it
     revised: Revised | None = None  # then it needs no others to be compared with
     credit: Credit = field(default=Credit(), kw_only=True)
+    is_silent: bool = field(default=False, kw_only=True)  # unrated: the other side of one-sided feedback
     # What each counts for in the loss and in the length of the step, where a whole answer has 1.
     reward_weight: float = field(default=1.0, kw_only=True)
     correction_weight: float = field(default=1.0, kw_only=True)
