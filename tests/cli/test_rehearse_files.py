@@ -7,9 +7,9 @@ import pyarrow.parquet
 import pytest
 
 from liveloop_cli.main import _parser, main
-from liveloop_cli.rehearse import tables
 from liveloop_cli.rehearse.command import read_plan
 from liveloop_cli.rehearse.files import read_examples
+from liveloop_core.imports import tables
 
 ROWS = [("Où est ma carte, svp ?", "cards"), ('He said "no"; why?', "débit"), ("Two\nlines", "cards")]
 CLEAN = 'text,desk\n"Où est ma carte, svp ?",cards\n"He said ""no""; why?",débit\n"Two\nlines",cards\n'

@@ -13,9 +13,9 @@ from typing import Any
 
 from liveloop import Options
 from liveloop_cli.rehearse.scoring import equals_label, load_score
-from liveloop_cli.rehearse.tables import read_table, tidy
 from liveloop_cli.rehearse.task import Example, Task
 from liveloop_core.errors import InvalidRequest
+from liveloop_core.imports.tables import read_table, tidy
 
 MAX_CHOICES = 256  # these two are the server's limits on a choice
 MAX_CHOICE_LENGTH = 1024

@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any, SupportsFloat
 
-from liveloop_cli.rehearse.tables import tidy
 from liveloop_cli.rehearse.task import Example, Score
 from liveloop_core.errors import ConfigError
+from liveloop_core.imports.tables import tidy
 from liveloop_core.user_code import describe_failure, load_function, require_arguments, require_function_name
 
 
