@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.chat.control_tokens import ControlTokens
 from liveloop_policies.language.checkpoint import Checkpoint
+from liveloop_policies.language.composing import own_text, text_output
 from liveloop_policies.language.prompts import Prompts
 from liveloop_policies.language.teacher_forcing import delivered_tokens
 from liveloop_proto.v1.record_pb2 import (
@@ -42,10 +43,12 @@ class Corrections:
             outputs = [_option(position, len(texts)) for position in positions]
         else:
             said = list(answer.output.language.token_ids) if texts else delivered_tokens(answer)
-            edit = self._edit(correction, request.prompt_token_ids, said)
+            # An imported answer that is to be imitated has its tokens already, a tool call's markers too.
+            is_own = not answer.was_sampled and correction == own_text(self._tokenizer, said)
+            edit = said if is_own else self._edit(correction, request.prompt_token_ids, said)
             # Activations grow with its length, so whoever writes it must not decide the trainer's memory.
             room = max(self._micro_batch_tokens - len(request.prompt_token_ids), len(said) + _MAY_ADD_TOKENS)
-            outputs = [_tokens(edit[:room]), _tokens(said)]
+            outputs = [text_output(edit[:room]), text_output(said)]
         record = Record(id=answer.record.id, context=answer.record.context, language=plain, outputs=outputs)
         return Answer(record, 0, was_sampled=False), Answer(record, 1, was_sampled=False)
 
@@ -60,12 +63,6 @@ class Corrections:
             )
             is_joined = True
         return tokens + ending
-
-
-def _tokens(tokens: list[int]) -> Output:
-    return Output(
-        logprobs=[0] * len(tokens), delivered=len(tokens), language=LanguageOutput(token_ids=tokens)
-    )
 
 
 def _option(position: int, options: int) -> Output:

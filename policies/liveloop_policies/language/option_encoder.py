@@ -26,22 +26,25 @@ class OptionEncoder:
         added = self._tokenizer.added_tokens_decoder
         self._reserved = ends | {token for token, known in added.items() if known.special}
         candidates = [*self._after_an_answer(), self._tokenizer.eos_token_id, *sorted(ends)]
-        self._end = next((token for token in candidates if token in ends), None)
+        self.end = next((token for token in candidates if token in ends), None)
 
     def encode(self, texts: Sequence[str], prompt: list[int], continues_prompt: bool) -> list[Option]:
-        if self._end is None:
+        if self.end is None:
             message = "structured_outputs is not supported with this model, which has no end token"
             raise InvalidRequest(message, param="structured_outputs", code="unsupported_parameter")
-        # After a bare marker, such as [/INST], an answer begins with the space that a tokenizer adds.
-        is_joined = continues_prompt or self._tokenizer.decode(prompt[-2:])[-1:].isspace()
+        is_joined = continues_prompt or self.follows_space(prompt)
         places: dict[tuple[int, ...], int] = {}
         for at, text in enumerate(texts):
             param = f"{OPTIONS_PARAM}.{at}"
             tokens = self._prompts.answer(text, param, is_joined=is_joined)
             self._require_plain(tokens, param)
-            if (first := places.setdefault((*tokens, self._end), at)) != at:
+            if (first := places.setdefault((*tokens, self.end), at)) != at:
                 raise InvalidRequest(f"{param} has the same tokens as option {first}", param=param)
         return [Option(texts[at], list(tokens)) for tokens, at in places.items()]
+
+    def follows_space(self, prompt: list[int]) -> bool:
+        """After a bare marker, such as [/INST], an answer begins with the space that a tokenizer adds."""
+        return bool(self._tokenizer.decode(prompt[-2:])[-1:].isspace())
 
     def _require_plain(self, tokens: list[int], param: str) -> None:
         if reserved := sorted(self._reserved.intersection(tokens)):

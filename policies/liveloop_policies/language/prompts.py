@@ -91,6 +91,15 @@ class Prompts:
         prefix_marker, suffix_marker, middle_marker = self._fill_in
         return [*self._start, prefix_marker, *prompt, suffix_marker, *after, middle_marker]
 
+    def around_gap(self, tokens: list[int]) -> tuple[list[int], list[int]]:
+        """The prompt and the suffix that `completion` made these of."""
+        if tokens[: len(self._start)] == self._start:
+            tokens = tokens[len(self._start) :]
+        if [token for token in tokens if token in self._fill_in] != self._fill_in or not self._fill_in:
+            return tokens, []
+        gap = tokens.index(self._fill_in[1])
+        return tokens[1:gap], tokens[gap + 1 : -1]
+
     def answer(self, text: str, param: str, *, is_joined: bool, **options: bool) -> list[int]:
         """With `is_joined`, free of the space that some tokenizers put before a text."""
         if is_joined:

@@ -38,6 +38,7 @@ class LanguageRequest:
     reading: Reading = field(default_factory=Reading)
     options: Sequence[Option] = ()  # the answer is one of these
     scope: CacheScope = field(default_factory=CacheScope)
+    conversation: bytes = b""  # for the record
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,12 @@ def new_record(request: LanguageRequest, dtype: str, version: int) -> Record:
     return Record(
         dtype=dtype,
         noise_id=_noise_id(request),
-        language=LanguageInput(prompt_token_ids=request.prompt, sampling=request.settings, options=options),
+        language=LanguageInput(
+            prompt_token_ids=request.prompt,
+            sampling=request.settings,
+            options=options,
+            conversation=request.conversation,
+        ),
         outputs=[Output(spans=[VersionSpan(version=version)]) for _ in range(request.n)],
     )
 

@@ -16,6 +16,7 @@ from liveloop_policies.language import exchange, full
 from liveloop_policies.language.chat.dialect import Dialect
 from liveloop_policies.language.chat.parser import Layout
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
+from liveloop_policies.language.composing import Composer
 from liveloop_policies.language.critics import Critics, actor_of
 from liveloop_policies.language.engine import Engine
 from liveloop_policies.language.lora import adaptable_layers, component_of
@@ -40,6 +41,7 @@ class LanguageSampler:
         self.prompts = Prompts(self.tokenizer, engine.max_context)
         self.dialect = Dialect(checkpoint, self.prompts, config)
         self.options = OptionEncoder(checkpoint, self.prompts)
+        self.composer = Composer(self.tokenizer, self.prompts, self.dialect, self.options, engine.max_context)
         checkpoint.grammars.prepare()
         added = self.tokenizer.added_tokens_decoder
         self._special_tokens = {token: known.content for token, known in added.items() if known.special}

@@ -153,14 +153,16 @@ class Alternatives(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., complete: bool = ...) -> None: ...
 
 class LanguageInput(_message.Message):
-    __slots__ = ("prompt_token_ids", "sampling", "options")
+    __slots__ = ("prompt_token_ids", "sampling", "options", "conversation")
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    CONVERSATION_FIELD_NUMBER: _ClassVar[int]
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: TokenSampling
     options: _containers.RepeatedCompositeFieldContainer[Option]
-    def __init__(self, prompt_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ..., options: _Optional[_Iterable[_Union[Option, _Mapping]]] = ...) -> None: ...
+    conversation: bytes
+    def __init__(self, prompt_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ..., options: _Optional[_Iterable[_Union[Option, _Mapping]]] = ..., conversation: _Optional[bytes] = ...) -> None: ...
 
 class Option(_message.Message):
     __slots__ = ("token_ids",)

@@ -138,7 +138,12 @@ class SamplingRequest(LabelledRequest):
         settings = self._settings(framing.grammar)
         scope = self._scope(framing)
         return LanguageRequest(
-            framing.prompt, settings, continues_prompt=continues, reading=reading, scope=scope
+            framing.prompt,
+            settings,
+            continues_prompt=continues,
+            reading=reading,
+            scope=scope,
+            conversation=framing.note,
         )
 
     def _among(
@@ -155,7 +160,9 @@ class SamplingRequest(LabelledRequest):
         if len(texts) == 1:
             settings.temperature = 0  # so that it is counted as greedy from the start
         options = sampler.options.encode(texts, framing.prompt, continues)
-        return LanguageRequest(framing.prompt, settings, options=options, scope=self._scope(framing))
+        return LanguageRequest(
+            framing.prompt, settings, options=options, scope=self._scope(framing), conversation=framing.note
+        )
 
     def _scope(self, framing: Framing) -> CacheScope:
         names = {self.user, self.safety_identifier} - {""}

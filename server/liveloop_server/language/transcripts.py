@@ -24,7 +24,7 @@ from liveloop_server.policy import Policy
 _RECIPE: dict[str, TypeAdapter[Any]] = {
     part.name: TypeAdapter(get_type_hints(LanguageRequest)[part.name])
     for part in fields(LanguageRequest)
-    if part.name not in ("prompt", "settings", "n")
+    if part.name not in ("prompt", "settings", "n", "conversation")
 }
 
 
@@ -55,6 +55,7 @@ def order_extras(record: Record) -> Order:
     settings.CopyFrom(record.language.sampling)
     settings.ClearField("seed")
     parts = {name: _RECIPE[name].validate_python(value) for name, value in recipe["request"].items()}
+    parts["conversation"] = record.language.conversation
     return Order(
         LanguageRequest(list(record.language.prompt_token_ids), settings, count, **parts),
         InferenceId(record.policy, count),

@@ -11,6 +11,7 @@ from liveloop_policies.language.chat.call_formats import FORMATS, CallFormat
 from liveloop_policies.language.chat.control_tokens import ControlTokens
 from liveloop_policies.language.chat.conversation import Conversation, Json, Tool
 from liveloop_policies.language.chat.parser import END_THINK, THINK, Layout, Thinking
+from liveloop_policies.language.chat.recovery import Recovery
 from liveloop_policies.language.chat.template import ToolTemplate
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.network import shared_length
@@ -26,6 +27,7 @@ class Framing:
     grammar: str
     layout: Layout
     shared: int = 0  # how many of the prompt's first tokens no user wrote
+    note: bytes = b""  # what of the conversation its record has to carry
 
 
 class Dialect:
@@ -37,6 +39,7 @@ class Dialect:
         self._grammars = checkpoint.grammars
         self._control_tokens = ControlTokens(self._tokenizer)
         self._template = ToolTemplate(prompts, config.tool_call_parser)
+        self._recovery = Recovery(self._tokenizer, prompts)
         self._other_ends = checkpoint.end_token_ids() - {self._tokenizer.eos_token_id}
         mentioned = any(marker in str(self._tokenizer.chat_template) for marker in (THINK, END_THINK))
         self._reasons = mentioned if config.reasoning_parser == "auto" else config.reasoning_parser == "think"
@@ -62,7 +65,8 @@ class Dialect:
         names = frozenset(tool.name for tool in conversation.callable_tools)
         layout = Layout(self._thinking(prompt, conversation), calls, names)
         opening = self._opening(_applications_own(messages, conversation.shared_messages), tools, variables)
-        return replace(self._frame(prompt, conversation, layout), shared=shared_length(opening, prompt))
+        framing = self._frame(prompt, conversation, layout)
+        return replace(framing, shared=shared_length(opening, prompt), note=self._recovery.note(conversation))
 
     def completion(self, prompt: list[int], schema: Json | None) -> Framing:
         return self._frame(prompt, Conversation([], schema=schema), Layout())
