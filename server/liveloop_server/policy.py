@@ -111,4 +111,4 @@ class Policy(StoredPolicy):
 def _awaits_reward(text: str) -> bool:
     """By its id, which a step of an episode does not."""
     parsed = InferenceId.parse(text)
-    return parsed is not None and parsed.captured and not parsed.greedy and not parsed.is_step
+    return parsed is not None and parsed.captured and not parsed.is_step

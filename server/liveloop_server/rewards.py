@@ -5,7 +5,7 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -16,6 +16,7 @@ from liveloop_core.log.slots import DEFAULT_NAME
 from liveloop_core.log.writer import MAX_FIELDS, Verdict
 from liveloop_core.redis.errors import RedisError
 from liveloop_core.units import format_duration, now_ms
+from liveloop_policies.control.sampler import ControlSampler
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_server.exploration import is_logged
 from liveloop_server.policy import Policy
@@ -74,7 +75,7 @@ class Receipt:
 class _Addressed:
     policy: Policy
     reward: Reward
-    is_greedy: bool = False  # and the feedback is of a kind that teaches nothing then
+    lacks_gradient: bool = False
 
 
 def check_rewards(data: Any) -> list[RewardItem]:
@@ -137,7 +138,14 @@ def _address(service: Service, item: RewardItem) -> _Addressed | Receipt:
         )
     past_window = _is_past_window(policy, inference.created_ms)
     reward = Reward(inference_id=item.id, slots=_slots(item, inference.choices), past_window=past_window)
-    return _Addressed(policy, reward, inference.greedy and not item.correction)
+    return _Addressed(policy, reward, inference.greedy and not _learns_when_greedy(policy))
+
+
+def _learns_when_greedy(policy: Policy) -> bool:
+    """As `has_gradient` will find in the record, which the join may not have read yet."""
+    if isinstance(policy.config, ControlConfig):
+        return bool(cast(ControlSampler, policy.sampler).spaces.choices)
+    return not isinstance(policy.config, MediaConfig)
 
 
 def _refuse_for_family(
@@ -199,7 +207,9 @@ def _receipt(item: _Addressed, verdict: Verdict) -> Receipt:
     if verdict is Verdict.FULL:
         return Receipt("expired", "too_many_names", f"this target has used its {MAX_FIELDS} slots")
     status: Literal["spooled", "accepted"] = "spooled" if verdict is Verdict.SPOOLED else "accepted"
-    if item.is_greedy or verdict is Verdict.UNTRAINABLE:
-        detail = "the answer was never delivered, or was greedy, when only a correction of it is trained on"
+    if item.lacks_gradient:
+        detail = "no noise went into this picture or continuous action, so its reward gives no gradient"
         return Receipt(status, "not_trained_on", detail)
+    if verdict is Verdict.UNTRAINABLE:
+        return Receipt(status, "not_trained_on", "the answer was never delivered")
     return Receipt(status)

@@ -1,6 +1,7 @@
 """What a control policy learns, with the sampler and the learner in one process."""
 
 import random
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
@@ -185,3 +186,21 @@ def test_an_update_with_momentum_and_new_statistics_resumes_bit_for_bit():
     arena.learner.restore(weights, state)
     arena.learner.update(second, notebook), twin.learn(second)
     assert_identical(state_of(arena.learner), state_of(twin.learner))
+
+
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_a_bandit_that_never_samples_learns_from_its_rewards(is_shuffled):
+    noise = np.random.default_rng(0)
+    spaces = {"observation_space": BOX, "candidates": {"features": 2, "max": 4}}
+    arena = Arena(Memory, envs=0, train=QUICK | {"batch_size": 256, "critic_epochs": 5}, **spaces)
+    for _ in range(10):
+        rows = blank_rows(arena, noise)
+        rows["deterministic"] = True
+        rows["candidates"] = noise.normal(size=(256, 4, 2))
+        best = (rows["candidates"][..., 0] * np.sign(rows["observation"][:, :1])).argmax(1)
+        samples = lone_steps(arena, rows, lambda actions, best=best: 1.0 * (actions[:, 0] == best))
+        rewards = [sample.reward for sample in samples]
+        sent = random.Random(0).sample(rewards, 256) if is_shuffled else rewards
+        arena.learn([replace(sample, reward=own) for sample, own in zip(samples, sent, strict=True)])
+    print(f"the best is chosen {fmean(rewards):.0%} of the time")
+    assert fmean(rewards) < 0.45 if is_shuffled else fmean(rewards) > 0.65

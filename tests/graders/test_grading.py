@@ -100,11 +100,18 @@ def test_an_episode_waits_for_the_grades_of_all_its_turns(redis):
     assert join.outcomes(first, last) == [1, 2]
 
 
+def test_a_greedy_answer_is_graded(redis):
+    join = Join(redis, rewards=ONE)
+    assert grade(join, answered(greedy=True), record(greedy=True)) == [1, "greedy"]
+
+
 def test_what_cannot_be_graded_fairly_is_not(redis):
     join, cut_short = Join(redis, rewards=ONE), answered()
     cut_short.outputs[0].finish_reason = "cancelled"
     redis.xadd(KEYS.records, {"batch": b"\xff"})
-    assert grade(join, answered(greedy=True), cut_short, record()) == ["greedy", "no_reward", "ungraded"]
+    stepless = answered(greedy=True)
+    stepless.outputs[0].ClearField("logprobs")
+    assert grade(join, stepless, cut_short, record()) == ["greedy", "no_reward", "ungraded"]
     assert "give the servers the same config" in diagnosis(join)
 
 

@@ -91,7 +91,7 @@ def test_logged_and_recomputed_logprobs_agree_under_mixed_settings(up, reference
     assert status["last_update"]["parity_error"] < 1e-4
     assert up.versions()[-1]["report"] == status["last_update"]
     assert up.inference(answers[0].id)["trained_into"] == status["version"]
-    assert up.inference(answers[1].id)["fate"] == "greedy"
+    assert up.inference(answers[1].id)["fate"] == "trained"  # a greedy one
 
 
 def test_a_constant_reward_publishes_nothing_and_moves_nothing(up):

@@ -28,7 +28,7 @@ def test_an_explored_request_is_an_ordinary_sample(start_server, reference, gree
     assert not explored(server, metadata={"capture": "false"})
 
 
-def test_records_ids_and_receipts_agree_on_the_share(start_server):
+def test_records_and_ids_agree_on_the_share(start_server):
     server = start_server(explore={"share": 0.25})
     random.seed(0)
     answers = [server.chat(max_tokens=1, temperature=0) for _ in range(80)]
@@ -37,9 +37,7 @@ def test_records_ids_and_receipts_agree_on_the_share(start_server):
     for answer, is_greedy in zip(answers, greedy, strict=True):
         record = record_of(server, answer)
         assert (record.assignment.explore_probability, record.outputs[0].deterministic) == (0.25, is_greedy)
-        assert ok(server.reward(id=answer["id"], value=1))["reason"] == (
-            "not_trained_on" if is_greedy else None
-        )
+        assert ok(server.reward(id=answer["id"], value=1))["reason"] is None
     sampled = record_of(server, server.chat(temperature=0.7))
     assert (sampled.assignment.explore_probability, sampled.language.sampling.temperature) == (1, 0.7)
 

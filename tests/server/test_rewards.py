@@ -62,8 +62,9 @@ def test_each_item_of_a_list_gets_its_own_status(server):
     assert ok(server.http.post("/v1/rewards", json=[])) == []
 
 
-def test_a_reward_for_a_greedy_answer_is_told_that_it_teaches_nothing(server):
-    assert "greedy" in ok(server.reward(id=server.chat(temperature=0)["id"], value=1))["detail"]
+def test_a_reward_for_a_greedy_answer_is_accepted_like_any_other(server):
+    receipt = ok(server.reward(id=server.chat(temperature=0)["id"], value=1))
+    assert receipt == {"status": "accepted", "reason": None, "detail": None}
 
 
 def test_a_correction_is_kept_as_it_was_typed(start_server):

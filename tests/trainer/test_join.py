@@ -112,8 +112,9 @@ def test_of_a_discard_and_a_value_the_later_stands(join):
     assert join.outcomes(first, second) == ["discarded", 1]
 
 
-def test_greedy_and_undelivered_answers_are_dropped_on_arrival_whatever_their_reward(join):
+def test_stepless_and_undelivered_answers_are_dropped_on_arrival_whatever_their_reward(join):
     greedy, unseen, mixed = record(greedy=True), record(delivered=0), record(n=2)
+    greedy.outputs[0].ClearField("logprobs")  # as a picture with no stochastic step
     mixed.outputs[0].delivered = 0
     join.run(greedy, unseen, mixed, reward(greedy, 1), reward(unseen, 1), reward(mixed, 1, index=1))
     assert join.outcomes(greedy, unseen, mixed) == ["greedy", "undelivered", "undelivered", 1]
@@ -151,7 +152,7 @@ def test_an_episode_that_says_it_has_ended_waits_for_its_last_reward(join):
 
 
 def test_turns_are_numbered_in_order_and_one_that_is_dropped_leaves_a_gap(join):
-    turns = [record(episode_id="e", step=step, greedy=step == 20) for step in (10, 20, 30)]
+    turns = [record(episode_id="e", step=step, delivered=int(step != 20)) for step in (10, 20, 30)]
     join.run(*reversed(turns), reward("e", 1))
     numbers = {choice.inference_id: choice.turn for choice in join.ready()[0].choices}
     assert numbers == {turns[0].id: 0, turns[2].id: 2}
@@ -172,11 +173,11 @@ def test_an_episode_without_an_end_closes_with_the_window(join):
     assert join.outcomes(*turns) == [-1, -1, "no_reward"]
 
 
-def test_a_greedy_last_turn_still_brings_the_reward_for_those_before(join):
+def test_a_greedy_last_turn_earns_its_reward_and_brings_it_to_those_before(join):
     first, last = record(episode_id="e"), record(episode_id="e", episode_end=END, greedy=True)
     join.run(first, last)
     join.run(reward(last, 4))
-    assert join.outcomes(first, last) == [4, "greedy"]
+    assert join.outcomes(first, last) == [4, 4]
 
 
 def test_a_discarded_episode_drops_every_turn(join):
@@ -233,7 +234,9 @@ def test_a_group_of_unknown_size_or_never_full_closes_with_the_window(join, size
 def test_a_greedy_member_fills_its_place_in_a_group(join):
     members = [record(group_id="g", group_size=3, greedy=at == 0) for at in range(3)]
     join.run(*members, reward(members[1], 1), reward(members[2], 0))
-    assert join.outcomes(*members) == ["greedy", 1, 0]
+    assert join.outcomes(*members) == ["greedy", "waiting", "waiting"]
+    join.run(reward(members[0], 2))
+    assert (join.outcomes(*members), join.ledger.books().dropped) == ([2, 1, 0], {})
 
 
 def test_a_group_of_episodes_counts_episodes_and_not_turns(join):

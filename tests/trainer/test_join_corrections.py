@@ -57,25 +57,25 @@ def test_until_it_has_settled_the_last_word_stands(redis, greedy):
     join.run(correction(revised, "b"), discard(hidden), discard(restored), correction(restored, "a"))
     assert lessons(join) == []
     join.run(after=PAST_WINDOW)
-    assert set(lessons(join)) == {(None if greedy else -1, "b"), (None, "a")}
-    assert join.fates(hidden) == ["greedy" if greedy else "discarded"]
+    assert set(lessons(join)) == {(-1, "b"), (None, "a")}
+    assert join.fates(hidden) == ["discarded"]
 
 
-def test_with_weights_a_sampled_answer_still_waits_for_its_names(redis):
+def test_with_weights_a_corrected_answer_still_waits_for_its_names(redis):
     join = Join(redis, rewards={"weights": {"thumb": 2.0}})
     records = rated, _, _ = record(), record(), record(greedy=True)
     join.run(*records, *map(correction, records, "abc"))
-    assert lessons(join) == [(None, "c")]
+    assert lessons(join) == []
     join.run(reward(rated, -1, "thumb"))
     join.run(after=PAST_WINDOW)
-    assert lessons(join)[1:] == [(-2, "a"), (None, "b")]
+    assert set(lessons(join)) == {(-2, "a"), (None, "b"), (None, "c")}
 
 
 @either
-def test_silence_keeps_its_value_where_the_answer_was_sampled(redis, greedy):
+def test_silence_keeps_its_value_beside_a_correction(redis, greedy):
     join = Join(redis, rewards={"missing": -0.5})
     join.run(made := record(greedy=greedy), correction(made, "a"), after=PAST_WINDOW)
-    assert lessons(join) == [(None if greedy else -0.5, "a")]
+    assert lessons(join) == [(-0.5, "a")]
 
 
 def test_an_undelivered_answer_learns_nothing_and_says_so(join):
@@ -85,9 +85,10 @@ def test_an_undelivered_answer_learns_nothing_and_says_so(join):
 
 
 def test_a_greedy_answer_is_in_no_unit_and_holds_nothing_until_it_is_corrected(join, redis):
-    join.run(made := record(n=2, greedy=True), reward(made, -1))
+    join.run(made := record(n=2, greedy=True))
     assert not redis.exists(KEYS.due, KEYS.holds, KEYS.unit(made.id))
     join.run(correction(made, "a", index=1), after=3500)
+    join.run(after=PAST_WINDOW)  # the other choice is waited for
     assert (lessons(join), join.fates(made)) == ([(None, "a")], ["greedy", "waiting"])
     assert join.ledger.books().dropped == {"greedy": 1}
 
@@ -98,7 +99,7 @@ def test_a_greedy_answer_is_in_no_unit_and_holds_nothing_until_it_is_corrected(j
 def test_a_greedy_answer_can_be_corrected_after_its_group_or_episode_has_closed(join, context):
     join.run(made := record(greedy=True, **context), reward(made, -1))
     assert join.run(reward(made, 1), correction(made, "a")) == ["accepted", "accepted"]
-    assert lessons(join) == [(None, "a")]
+    assert lessons(join) == [(1, "a")]
 
 
 def test_a_corrected_turn_stays_with_its_episode(join):
@@ -106,7 +107,7 @@ def test_a_corrected_turn_stays_with_its_episode(join):
     join.run(*turns, correction(turns[0], "a"), correction(turns[1], "b"))
     join.run(reward("e", 1))
     found = {choice.turn: lesson(choice) for choice in join.ready()[0].choices}
-    assert found == {0: (1, "a"), 1: (None, "b"), 2: (1, None)}
+    assert found == {0: (1, "a"), 1: (1, "b"), 2: (1, None)}
 
 
 def test_a_short_retention_keeps_a_greedy_record_for_its_window_and_no_longer(redis):

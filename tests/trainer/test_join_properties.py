@@ -66,8 +66,6 @@ def expected_outcome(made, index, records, accepted, config):
     episode = made.context.episode_id
     own, discarded, text = told(accepted, made.id, index, config)
     overall, episode_discarded, _ = told(accepted, episode, None, config)
-    if made.outputs[index].deterministic:
-        return (None, text) if text and not episode_discarded else "greedy"
     if discarded or episode_discarded:
         return "discarded"
     ratings = [] if own is None else [own]
@@ -81,7 +79,8 @@ def expected_outcome(made, index, records, accepted, config):
         return pytest.approx(sum(parts)), text
     if config.missing != "drop":
         return config.missing, text
-    return (None, text) if text else "no_reward"
+    unrated = "greedy" if made.outputs[index].deterministic else "no_reward"
+    return (None, text) if text else unrated
 
 
 def in_random_order(rng, records, feedback, closes_early):

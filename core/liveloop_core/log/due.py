@@ -111,12 +111,15 @@ class DueUnits:
             for key in self._snapshots(unit, episode):
                 change.add("HSET", key, "closed", now_ms, "revisable", revisable)
                 change.add("HDEL", key, "correctable")
+        settled = [(inference_id, index) for inference_id, index, _ in settlement.dropped]
+        settled += [(choice.inference_id, choice.index) for choice in settlement.ready]
+        for inference_id, index in settled:
+            if turns[inference_id].snapshot.get(b"fate:%d" % index) == GREEDY.encode():  # until its feedback
+                withdraw_fate(change, keys, inference_id, index, GREEDY)
         for inference_id, index, fate in settlement.dropped:
             enter_fate(change, keys, inference_id, index, fate)
         for choice in settlement.ready:
             Word.of(choice).write(change, keys.inference(choice.inference_id), choice.index)
-            if turns[choice.inference_id].passed_over[choice.index]:  # greedy, and corrected
-                withdraw_fate(change, keys, choice.inference_id, choice.index, GREEDY)
         if settlement.ready:
             enqueue(change, keys, [ReadyGroup(unit=unit, choices=settlement.ready)])
         else:
@@ -224,7 +227,10 @@ class DueUnits:
             order=turn_order(context.step, header.created_ms, header.entry),
             logged_ms=entry_time_ms(header.entry),
             ends_episode=bool(context.episode_end),
-            passed_over=[bool(reason) for reason in header.drop_reasons],
+            passed_over=[
+                bool(reason) and index not in header.rewardable
+                for index, reason in enumerate(header.drop_reasons)
+            ],
             slots=self._slots(fields, len(header.drop_reasons)),
             id=inference_id,
             header=header,

@@ -3,7 +3,7 @@
 from liveloop_core.formats import decode
 from liveloop_core.log.dead_letters import UNREADABLE
 from liveloop_core.redis.streams import Fields, salvage
-from liveloop_proto.v1.record_pb2 import Record, RecordBatch
+from liveloop_proto.v1.record_pb2 import Output, Record, RecordBatch
 
 
 def readable_records(batch: bytes | None) -> list[Record]:
@@ -17,3 +17,15 @@ def readable_records(batch: bytes | None) -> list[Record]:
 def records_in(fields: Fields | None) -> list[Record]:
     """As far as they can be made out, whatever their format: a deletion must find even those."""
     return list(salvage(RecordBatch, (fields or {}).get(b"batch")).records)
+
+
+def has_gradient(record: Record, output: Output) -> bool:
+    """Whether a reward could move the policy towards this answer, or away from it.
+
+    A greedy token or discrete action has rivals that can overtake it. A Gaussian's mean has no side to move
+    to, and a picture with no stochastic step has no action at all.
+    """
+    if not output.deterministic:
+        return True
+    is_gaussian = any(own.name == "action_mask" and not any(own.shape) for own in record.control.columns)
+    return bool(output.logprobs) and not is_gaussian

@@ -23,7 +23,7 @@ from liveloop_proto.v1.record_pb2 import Record
 
 
 class LateWord(NamedTuple):
-    """An inference or episode whose feedback came once it had closed, or a greedy answer's correction."""
+    """An inference or episode whose feedback came once it had closed, or a greedy answer's first."""
 
     key: str
     inference_id: str  # empty for an episode, as is the next
@@ -61,20 +61,20 @@ class OpenUnits:
         closed = self._client.hget(self._keys.episode(episode_id), "closed")
         return int(closed) if closed else None
 
-    def corrected_among(self, inference_ids: list[str]) -> list[str]:
-        """Those with a correction that the join has not dealt with."""
+    def rewarded_among(self, inference_ids: list[str]) -> list[str]:
+        """Those that have had feedback of any kind."""
         hashes = [self._keys.inference(name) for name in inference_ids]
-        flags = read_each(self._client, self._keys, "HEXISTS", hashes, "corrected")
-        return [name for name, is_corrected in zip(inference_ids, flags, strict=True) if is_corrected]
+        flags = read_each(self._client, self._keys, "HEXISTS", hashes, "rewarded")
+        return [name for name, is_rewarded in zip(inference_ids, flags, strict=True) if is_rewarded]
 
     def late_words(self, rewards: Sequence[tuple[str, Reward]]) -> list[LateWord]:
         """The targets of these rewards that wait in no open unit, and have been told something new."""
         targets = {target_key(self._keys, reward): reward.inference_id for _, reward in rewards}
-        names = ("closed", "revised", "correctable", "corrected", "unit", "entry")
+        names = ("closed", "revised", "correctable", "rewarded", "unit", "entry")
         found = read_each(self._client, self._keys, "HMGET", list(targets), *names)
         words = []
-        for key, (closed, revised, correctable, corrected, unit, entry) in zip(targets, found, strict=True):
-            if not revised and not (correctable and corrected):
+        for key, (closed, revised, correctable, rewarded, unit, entry) in zip(targets, found, strict=True):
+            if not revised and not (correctable and rewarded):
                 continue
             pointer = (unit or b"").decode()
             if pointer.startswith(CLOSED) or not self._unit_at(key):
@@ -131,8 +131,8 @@ class OpenUnits:
         """It needs no unit, and is forgotten in due course."""
         self._change.add("PEXPIRE", self._keys.inference(inference_id), lifetime_ms(self._config))
 
-    def keep_correctable(self, inference_id: str, header: Header) -> None:
-        """Let servers take a correction of a greedy answer throughout its window."""
+    def await_feedback(self, inference_id: str, header: Header) -> None:
+        """Let servers take feedback on a greedy answer throughout its window."""
         self._change.add("HSET", self._keys.inference(inference_id), "correctable", len(header.drop_reasons))
         logged_ms = entry_time_ms(header.entry)
         until_ms = logged_ms + window_ms(self._config.rewards) + grace_ms(self._config.rewards)

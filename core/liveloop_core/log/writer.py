@@ -14,7 +14,8 @@ from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
 
 MAX_FIELDS = 4096  # in one inference's or episode's hash, which bounds the reward names it can be sent
-# With the entry of a correction or a revision, it keeps their records until the join has read that.
+# With the entry of a correction, a revision or a greedy answer's reward, it keeps their records until the
+# join has read that.
 CORRECTION_HOLD = "correction:"
 WAIT_MS = 1000  # for replicas
 # In the counts: when the newest record that went early to make room was logged, and when it was served.
@@ -34,8 +35,8 @@ return redis.call('HINCRBY', KEYS[2], 'logged', ARGV[2])
 # A value that its slot holds already is a repeat, unless a discard or a slot for the same choice and name
 # has overruled it since. A repeat only moves the slot's time, so that a delayed older write still loses.
 # A closed target is `revisable` by what was received up to a time, however long that lay in a spool. The
-# field's second number is when its unit's oldest record was logged. A greedy answer is `correctable`, even
-# if it is closed and not revisable. Each is `revised` or `corrected` until the join has dealt with that.
+# field's second number is when its unit's oldest record was logged. A greedy answer is `correctable` while
+# it awaits feedback. A target is `revised` or `corrected` until the join has dealt with that.
 _APPEND_REWARD = f"""#!lua
 local now, stored = tonumber(ARGV[2]), nil
 local function parts(field)
@@ -103,10 +104,10 @@ if revises then
   redis.call('ZADD', KEYS[4], oldest, '{CORRECTION_HOLD}' .. stamp)
   return corrects and fate == 'undelivered' and 'untrainable' or 'accepted'
 end
-if not corrects then
+if not corrects and (unit or not correctable) then
   return not unit and redis.call('HEXISTS', KEYS[3], 'fate:0') == 1 and 'untrainable' or 'accepted'
 end
-redis.call('HSET', KEYS[3], 'corrected', 1)
+if corrects then redis.call('HSET', KEYS[3], 'corrected', 1) end
 if correctable then redis.call('PERSIST', KEYS[3]) end
 if entry then redis.call('ZADD', KEYS[4], string.match(entry, '%d+'), '{CORRECTION_HOLD}' .. stamp) end
 return fate and not (fate == 'greedy' and (unit or correctable)) and 'untrainable' or 'accepted'

@@ -40,20 +40,22 @@ class Slot(_message.Message):
     def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., value: _Optional[float] = ..., discard: bool = ..., correction: _Optional[str] = ..., delivered: bool = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("format", "entry", "context", "drop_reasons", "created_ms", "cut_short")
+    __slots__ = ("format", "entry", "context", "drop_reasons", "created_ms", "cut_short", "rewardable")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     ENTRY_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     DROP_REASONS_FIELD_NUMBER: _ClassVar[int]
     CREATED_MS_FIELD_NUMBER: _ClassVar[int]
     CUT_SHORT_FIELD_NUMBER: _ClassVar[int]
+    REWARDABLE_FIELD_NUMBER: _ClassVar[int]
     format: int
     entry: str
     context: _record_pb2.Context
     drop_reasons: _containers.RepeatedScalarFieldContainer[str]
     created_ms: int
     cut_short: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., context: _Optional[_Union[_record_pb2.Context, _Mapping]] = ..., drop_reasons: _Optional[_Iterable[str]] = ..., created_ms: _Optional[int] = ..., cut_short: _Optional[_Iterable[int]] = ...) -> None: ...
+    rewardable: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., context: _Optional[_Union[_record_pb2.Context, _Mapping]] = ..., drop_reasons: _Optional[_Iterable[str]] = ..., created_ms: _Optional[int] = ..., cut_short: _Optional[_Iterable[int]] = ..., rewardable: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReadyGroup(_message.Message):
     __slots__ = ("format", "unit", "choices", "segment", "records", "revision")

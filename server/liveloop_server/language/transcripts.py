@@ -31,12 +31,12 @@ _RECIPE: dict[str, TypeAdapter[Any]] = {
 def for_graders(order: Order, request: SamplingRequest, policy: Policy) -> Order:
     """Unchanged where no grader will read the record."""
     rewards, context, work = policy.config.rewards, order.context, cast(LanguageRequest, order.work)
-    # A greedy turn is not trained on, but its reward counts for the turns before it.
-    if not (rewards.graders and order.id.captured) or (order.id.greedy and not context.episode_id):
+    if not (rewards.graders and order.id.captured):
         return order
     recipe = ""
     if (
         work.n < rewards.group_size
+        and not order.id.greedy  # its extra samples would all be the same
         and not (context.episode_id or context.group_id)
         and order.fixed_version is None
     ):

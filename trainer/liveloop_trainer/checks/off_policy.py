@@ -70,7 +70,8 @@ def weigh_samples(
     salt: str = "",
 ) -> list[Weighed]:
     """One for each episode, which is a lone answer or a segment where there are no turns."""
-    samples = [sample for sample in samples if sample.reward is not None]
+    # A greedy answer was not drawn from the distribution that its log-probabilities are of.
+    samples = [own for own in samples if own.reward is not None and not own.answer.output.deterministic]
     if not samples:
         return []
     answers = [sample.answer for sample in samples]

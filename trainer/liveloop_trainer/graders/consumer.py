@@ -16,6 +16,7 @@ from liveloop_core.graders.grading import Json, enter_grades, read_transcript, w
 from liveloop_core.log.extras import JOB_MS, ask_for_extras
 from liveloop_core.log.files import media_of
 from liveloop_core.log.grading_consumer import GradingConsumer
+from liveloop_core.log.records import has_gradient
 from liveloop_core.log.unfilled import wait_for_extras
 from liveloop_core.log.writer import Log
 from liveloop_core.redis.connection import entry_time_ms, server_time_ms
@@ -190,7 +191,11 @@ class _Consumer:
 
 def _counts(record: Record, output: Output) -> bool:
     """In an episode even a choice that cannot be trained on brings a reward for the turns before it."""
-    return bool(record.context.episode_id or (output.delivered and not output.deterministic))
+    if record.context.episode_id:
+        return True
+    if output.deterministic and not record.transcript:  # a server of an earlier release wrote none
+        return False
+    return bool(output.delivered) and has_gradient(record, output)
 
 
 def _reward(record: Record, grades: Grades) -> Reward:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from liveloop_core.config import RewardsConfig
 from liveloop_core.log.ledger import GREEDY
 from liveloop_core.log.outcomes import UNDELIVERED
+from liveloop_core.log.records import has_gradient
 from liveloop_core.log.revisions import CLOSED
 from liveloop_core.log.units import LateWord, OpenUnits
 from liveloop_core.redis.connection import entry_time_ms
@@ -19,30 +20,30 @@ class Filing:
     def __init__(self, units: OpenUnits, config: RewardsConfig) -> None:
         self._units = units
         self._config = config
-        self._unfiled: dict[str, Header] = {}  # greedy answers that need no unit unless they are corrected
+        self._unfiled: dict[str, Header] = {}  # greedy answers that need no unit until they get feedback
 
     def add_record(self, entry: str, record: Record) -> None:
-        header = _header_of(entry, record)
+        header = _header_of(entry, record, self._config)
         reasons = header.drop_reasons
         for index, reason in enumerate(reasons):
             if reason:
                 self._units.drop_choice(record.id, index, reason)
         is_trainable = not all(reasons)
-        is_correctable = not is_trainable and GREEDY in reasons
-        if is_correctable:
-            self._units.keep_correctable(record.id, header)
+        awaits_feedback = not is_trainable and bool(header.rewardable)
+        if awaits_feedback:
+            self._units.await_feedback(record.id, header)
         # Even an answer that cannot be trained on counts towards its group, and ends or rewards its episode.
         if is_trainable or header.context.episode_id or header.context.group_id:
             self._units.add(self._choose_unit(record.id, header), record.id, header)
             return
         self._units.leave_out(record.id)
-        if is_correctable:
+        if awaits_feedback:
             self._unfiled[record.id] = header
 
     def add_rewards(self, rewards: Sequence[tuple[str, Reward]]) -> None:
         """Their slots are written already, by the server that accepted them."""
-        # These may have had their correction before their record came.
-        for inference_id in self._units.corrected_among(list(self._unfiled)):
+        # These may have had their feedback before their record came.
+        for inference_id in self._units.rewarded_among(list(self._unfiled)):
             self._units.add(inference_id, inference_id, self._unfiled[inference_id])
         for word in self._units.late_words(rewards):
             if not self._reopen(word):
@@ -57,7 +58,7 @@ class Filing:
         record = self._units.record_of(word)
         if record is None:
             return False
-        header = _header_of(word.entry, record)
+        header = _header_of(word.entry, record, self._config)
         header.ClearField("context")
         self._units.add(CLOSED + record.id if word.is_closed else record.id, record.id, header)
         return True
@@ -98,21 +99,26 @@ class Filing:
         return inference_id
 
 
-def _header_of(entry: str, record: Record) -> Header:
+def _header_of(entry: str, record: Record, config: RewardsConfig) -> Header:
+    reasons = [_drop_reason(record, output, config) for output in record.outputs]
+    greedy = [index for index, reason in enumerate(reasons) if reason == GREEDY]
     return Header(
         entry=entry,
         created_ms=record.created_ms,
         context=record.context,
-        drop_reasons=[_drop_reason(output) for output in record.outputs],
-        cut_short=[index for index, output in enumerate(record.outputs) if _is_cut_short(output)],
+        drop_reasons=reasons,
+        cut_short=[index for index, output in enumerate(record.outputs) if is_cut_short(output)],
+        rewardable=[index for index in greedy if has_gradient(record, record.outputs[index])],
     )
 
 
-def _is_cut_short(output: Output) -> bool:
+def is_cut_short(output: Output) -> bool:
     return output.finish_reason == "cancelled" or output.delivered < len(output.logprobs)
 
 
-def _drop_reason(output: Output) -> str:
+def _drop_reason(record: Record, output: Output, config: RewardsConfig) -> str:
+    """Most greedy answers never get feedback, and wait in no unit. Where silence has a value, all get it."""
     if not output.delivered:
         return UNDELIVERED
-    return GREEDY if output.deterministic else ""
+    will_teach = config.missing != "drop" and has_gradient(record, output)
+    return GREEDY if output.deterministic and not will_teach else ""

@@ -42,6 +42,8 @@ def settle(episodes: list[JoinedEpisode], config: RewardsConfig) -> Settlement:
         places = {turn.id: place for place, turn in enumerate(episode.turns)}
         unfinished = _is_unfinished(episode)
         for turn, index, earned in _returns(episode, config):
+            if earned.drop_reason == NO_REWARD and index in turn.header.rewardable:
+                continue  # it stays `greedy`
             if earned.drop_reason:
                 settlement.dropped.append((turn.id, index, earned.drop_reason))
                 continue

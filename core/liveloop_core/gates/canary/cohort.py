@@ -13,6 +13,7 @@ from liveloop_core.config import CanaryConfig, RewardsConfig
 from liveloop_core.gates.canary.arms import unit_of
 from liveloop_core.gates.canary.outcomes import Dialogue, MeasuredTurn, Metrics, Run
 from liveloop_core.log.finality import turn_order, window_ms
+from liveloop_core.log.records import has_gradient
 from liveloop_core.log.slots import Slots
 from liveloop_core.redis.connection import entry_time_ms
 from liveloop_core.redis.keys import Keys
@@ -132,11 +133,10 @@ class Cohort:
     def _may_be_rewarded(self, record: Record, output: Output) -> bool:
         """If not, a request that names no episode is not waited for. An episode's last turn always is.
 
-        Unlike the join, a canary waits for greedy answers: they are most traffic, and users rate them. Only
-        graders pass over one that stands alone.
+        Users rate even an answer that cannot be trained on. Only graders pass over one that stands alone.
         """
-        is_never_graded = self._rewards.graders and output.deterministic and not record.context.episode_id
-        return bool(output.delivered) and not is_never_graded
+        is_graded = bool(record.context.episode_id) or has_gradient(record, output)
+        return bool(output.delivered) and (is_graded or not self._rewards.graders)
 
     def _takes(self, unit: Unit, name: str, logged_ms: int) -> bool:
         """An episode that has begun may go on past the span, since its reward tends to come last."""
