@@ -8,6 +8,8 @@ from liveloop_core.config import PolicyConfig
 from liveloop_core.log.updates import UpdateLog
 from liveloop_core.redis.lease import RENEW_SECONDS, Lease
 from liveloop_core.versions.registry import Registry
+from liveloop_policies.contents import Contents
+from liveloop_trainer.archiving.archiver import Archiver
 from liveloop_trainer.checks.audit import Arrivals, Auditor
 from liveloop_trainer.checks.off_policy import OffPolicyEstimator
 from liveloop_trainer.commit import Committer
@@ -32,6 +34,8 @@ class TrainingLoop:
         self._registry = registry
         self._lease = lease
         self._log = UpdateLog(lease)
+        self._archiver = Archiver(lease, registry.store, config, Contents(learner.scorer.recipe.tokenizer))
+        self._archive = self._archiver.archive
         self._auditor = Auditor(learner, registry, self._log, arrivals)
         learner.history = self._auditor.weights_of
         self._intake = open_intake(lease, registry, config, learner.scorer, self._auditor.arrivals.notice)
@@ -61,6 +65,9 @@ class TrainingLoop:
             # The batch is formed again, or a flood would leave honest answers nothing to be compared with.
             self._intake.drop(batch, limited, LIMITED)
             return True
+        allowed, _ = learner.feedback.influence.limit(batch.samples, learner.config)
+        batch.allowed = dict(enumerate(allowed))
+        self._archiver.catch_up()
         if recipe.forget(self._log.deleted_until):
             self._log.discard_checkpoint()  # it may have been trained on what was deleted
 
@@ -72,13 +79,15 @@ class TrainingLoop:
             return True  # the batch is formed again, without the answers that cannot be scored
         self._log.keep_feedback_history(alongside, learner.feedback.to_json())
         self._committer.commit(batch, result, journal, alongside, began)
+        self._archiver.catch_up()
         return True
 
     def run(self, stop: threading.Event) -> None:
-        """Until `stop` is set. The join and the lease have threads, so that a long update delays neither."""
+        """Until `stop` is set. The join, the lease and the archive have threads, which no update delays."""
         ended = threading.Event()
-        with ThreadPoolExecutor(2, f"{self._registry.instance}-helper") as pool:
+        with ThreadPoolExecutor(3, f"{self._registry.instance}-helper") as pool:
             helpers = [pool.submit(self._intake.run_join), pool.submit(self._keep_lease, ended)]
+            helpers.append(pool.submit(self._archiver.run, ended))
             try:
                 while not stop.is_set() and not any(helper.done() for helper in helpers):
                     if not self.step():

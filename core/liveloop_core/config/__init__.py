@@ -1,5 +1,6 @@
 """The TOML config. `scripts/config-doc` writes docs/config.md from these classes."""
 
+from liveloop_core.config.archive import ArchiveConfig
 from liveloop_core.config.control import ControlConfig
 from liveloop_core.config.diffusion import (
     SIZE,
@@ -40,6 +41,7 @@ __all__ = [
     "POLICY_NAME",
     "SIZE",
     "AnyPolicy",
+    "ArchiveConfig",
     "CanaryConfig",
     "CandidatesConfig",
     "CaptureConfig",

@@ -46,6 +46,19 @@ class Config(Section):
     def _hand_down_to_stages(cls, tables: Any) -> Any:
         return hand_down(tables) if isinstance(tables, dict) else tables
 
+    @field_validator("policies")
+    @classmethod
+    def _limit_archives_of_stages(cls, policies: dict[str, AnyPolicy]) -> dict[str, AnyPolicy]:
+        """A stage archives its workflows' requests, which must not outlive their retention there."""
+        limited = dict(policies)
+        for workflow in policies.values():
+            for name in set(workflow.trained_stages) & set(policies):
+                stage = limited[name]
+                if workflow.archive.retention < stage.archive.retention:
+                    archive = stage.archive.keeping(workflow.archive.retention)
+                    limited[name] = stage.model_copy(update={"archive": archive})
+        return limited
+
     @model_validator(mode="after")
     def _check_stages(self) -> Self:
         for name, policy in self.policies.items():

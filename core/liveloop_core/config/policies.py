@@ -2,8 +2,9 @@
 
 from typing import Literal, NamedTuple, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
+from liveloop_core.config.archive import ArchiveConfig
 from liveloop_core.config.release import OWN_GUARDS, ReleaseConfig
 from liveloop_core.config.rewards import RewardsConfig
 from liveloop_core.config.section import Duration, Section
@@ -39,6 +40,7 @@ class PolicyConfig(Section):
 
     rewards: RewardsConfig = RewardsConfig()
     capture: CaptureConfig = CaptureConfig()
+    archive: ArchiveConfig = Field(ArchiveConfig(), validate_default=True)
     train: UpdateConfig
     release: ReleaseConfig = ReleaseConfig()
 
@@ -90,6 +92,15 @@ class PolicyConfig(Section):
     @property
     def kept_versions(self) -> int:
         return self.own_release.keep or (8 if self.has_large_versions else 64)
+
+    @field_validator("archive")
+    @classmethod
+    def _follow_capture(cls, archive: ArchiveConfig, info: ValidationInfo) -> ArchiveConfig:
+        """Whoever sets `capture.retention` alone expects that nothing outlives it."""
+        capture = info.data.get("capture")
+        if capture and "retention" in capture.model_fields_set - archive.model_fields_set:
+            return archive.keeping(capture.retention)
+        return archive
 
     @model_validator(mode="after")
     def _check_release(self) -> Self:

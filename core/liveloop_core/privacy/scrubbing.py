@@ -99,7 +99,7 @@ def scrub_streams(client: Redis, instance: str) -> None:
         time.sleep(_POLL_SECONDS)
     try:
         with borrowing_memory(client, keys):
-            for stream in (keys.records, keys.rewards, keys.ready, keys.dead_letters):
+            for stream in (keys.records, keys.rewards, keys.ready, keys.unarchived, keys.dead_letters):
                 lease.apply(Change(commands=[("UNLINK", keys.scrubbed)]))  # what an earlier try has left
                 _scrub(lease, stream)
     finally:

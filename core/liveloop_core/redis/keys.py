@@ -16,6 +16,9 @@ class Keys:
         self.records = prefix + "records"  # stream of RecordBatch
         self.rewards = prefix + "rewards"  # stream of Reward
         self.ready = prefix + "ready"  # stream of ReadyGroup
+        self.unarchived = prefix + "unarchived"  # stream of ArchiveChange
+        self.archive = prefix + "archive"  # who last changed the archive's files, and how far it is filled
+        self.archiving = prefix + "archiving"  # held by whoever changes them
         self.due = prefix + "due"  # what the join looks at next, by time
         self.holds = prefix + "holds"  # unfinished units, by the time of their oldest record
         self.extras = prefix + "extras"  # list of ExtrasJob

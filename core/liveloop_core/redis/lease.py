@@ -28,6 +28,7 @@ class Role:
 TRAINER = Role(lambda keys: keys.lease, "", 10_000)
 RELEASE_CONTROLLER = Role(lambda keys: keys.release_controller, "holder", 5_000)
 DELETION = Role(lambda keys: keys.erasing, "token", 10_000)
+ARCHIVING = Role(lambda keys: keys.archiving, "token", 10_000)
 SCRUBBING = Role(lambda keys: keys.scrubbing, "token", 10_000)
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from liveloop_core.config import PolicyConfig, RewardsConfig, Segmentation, TrainConfig
+from liveloop_core.config import ArchiveConfig, PolicyConfig, RewardsConfig, Segmentation, TrainConfig
 from liveloop_core.config.policies import POLICY_NAME, CaptureConfig
 from liveloop_core.formats import FORMAT, require_known
 from liveloop_core.redis.connection import Redis
@@ -40,6 +40,7 @@ def remember_settings(client: Redis, instance: str, config: PolicyConfig) -> Non
     settings = {
         "format": FORMAT,
         "retention": config.capture.retention,
+        "archive": {"retention": config.archive.retention, "max_gib": config.archive.max_gib},
         "rewards": {
             name: getattr(config.rewards, name) for name in ("window", "missing", "settle", "weights")
         },
@@ -62,9 +63,13 @@ def former_config(client: Redis, store: Store, instance: str) -> FormerConfig | 
     segments = settings.get("segments", _ANY_SEGMENTS)
     # It has no manifest only if its retirement was cut short.
     firsts = Registry(client, store, instance).manifests_of([0])
+    retention = settings.get("retention", CaptureConfig().retention)
+    # Settings that name no archive cannot tell whether `capture.retention` was set, and so a promise.
+    archive = settings.get("archive", {"retention": retention})
     # Not validated again: what an earlier release took must not keep its data from being deleted.
     return FormerConfig.model_construct(
-        capture=CaptureConfig.model_construct(retention=settings.get("retention", CaptureConfig().retention)),
+        capture=CaptureConfig.model_construct(retention=retention),
+        archive=ArchiveConfig.model_construct(**archive),
         rewards=RewardsConfig.model_construct(**settings.get("rewards", {})),
         train=TrainConfig(),
         stages=stages_in(firsts[0].base) if firsts else [],

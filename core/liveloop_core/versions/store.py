@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -27,6 +27,12 @@ _S3_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
 # botocore has no time-out for a peer that stops taking a body, so a write as a whole gets one.
 _WRITE_SECONDS = 60.0
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
+
+
+class Listed(NamedTuple):
+    name: str
+    size: int
+    stamp: str  # changes when the file is replaced
 
 
 class Store:
@@ -71,6 +77,11 @@ class Store:
         data: bytes = self._call("cat_file", path)
         return data
 
+    def read_end(self, path: str, size: int) -> bytes:
+        """Its last bytes, or all of a shorter file."""
+        data: bytes = self._call("cat_file", path, start=-size)
+        return data
+
     def write(self, path: str, data: bytes, *, durably: bool = True) -> None:
         """Readers see the whole file or none of it; but unless written `durably`, not after a power cut."""
         self.require_owned(path)
@@ -86,6 +97,15 @@ class Store:
             limit = {"timeout": _WRITE_SECONDS + len(data) / _SLOWEST_BYTES_PER_SECOND} if self._is_s3 else {}
             self._call("pipe_file", path, data, **limit)
 
+    def move(self, source: str, path: str) -> None:
+        """Readers of `path` see the file that was there, or the whole of the new one."""
+        self.require_owned(path)
+        if isinstance(self._files, LocalFileSystem):
+            _move_durably(Path(self._locate(source)), Path(self._locate(path)))
+        else:
+            self._call("cp_file", source, self._locate(path))
+            self.delete(source)
+
     def exists(self, path: str) -> bool:
         return bool(self._call("exists", path))
 
@@ -95,16 +115,19 @@ class Store:
         except FileNotFoundError:
             return []
 
+    def files(self, folder: str) -> list[Listed]:
+        try:
+            return [_listed(details) for details in self._call("ls", folder, detail=True)]
+        except FileNotFoundError:
+            return []
+
     def delete(self, path: str) -> None:
         self.require_owned(path)
         with suppress(FileNotFoundError):
             self._call("rm_file", path)
 
     def size_of_folder(self, folder: str) -> int:
-        try:
-            return sum(file["size"] for file in self._call("ls", folder, detail=True))
-        except FileNotFoundError:
-            return 0
+        return sum(file.size for file in self.files(folder))
 
     def delete_folder(self, folder: str) -> None:
         self.require_owned(folder)
@@ -129,6 +152,11 @@ class Store:
         if ".." in path.split("/"):
             raise BadVersion(f"{path!r} points outside the store")
         return f"{self._root}/{path}"
+
+
+def _listed(details: dict[str, Any]) -> Listed:
+    stamp = " ".join(str(details.get(name)) for name in ("size", "ETag", "ino", "mtime", "created"))
+    return Listed(details["name"].rpartition("/")[2], details["size"], stamp)
 
 
 def _s3_options(location: str) -> dict[str, Any]:
@@ -158,7 +186,17 @@ def _write_whole(path: Path, data: bytes, flush: bool) -> None:
 
 def _write_durably(path: Path, data: bytes) -> None:
     _write_whole(path, data, flush=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+    _sync_folder(path.parent)
+
+
+def _move_durably(source: Path, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(path)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:

@@ -37,6 +37,7 @@ class LanguageScorer:
     def __init__(self, config: LanguageConfig, placement: Placement = WHOLE) -> None:
         self.recipe: Recipe = LanguageRecipe()
         self._checkpoint = checkpoint = Checkpoint(config)
+        self.recipe.tokenizer = checkpoint.tokenizer
         self.base = checkpoint.base
         self.dtype = checkpoint.dtype
         self.components = [COMPONENT]

@@ -117,6 +117,8 @@ def rows_of(samples: Sequence[Sample]) -> list[Row]:
 class Recipe(ABC):
     """A family needs only `make_batch`. No method runs the model, so under several ranks one calls them."""
 
+    tokenizer: Any = None  # of a family that has one, for the archive's text
+
     @abstractmethod
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
         """For an update that starts from this version. There are no samples in an offline update."""

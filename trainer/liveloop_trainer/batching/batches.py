@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
 
+from liveloop_core.archive.pending import queue_examples
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.dead_letters import add_dead_letter
 from liveloop_core.log.ledger import TRAINED, Ledger, lifetime_ms
@@ -24,6 +25,7 @@ from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.samples import Credit, Revised, Sample
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
+from liveloop_trainer.archiving.examples import examples_of, invalid_examples
 from liveloop_trainer.batching.backlog import GroupBacklog
 from liveloop_trainer.batching.order import Order
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of, find_culprits
@@ -43,6 +45,9 @@ class Batch:
     faults: dict[str, str] = field(default_factory=dict)  # why each invalid one is so, by id
     guards: Guards = field(default_factory=list)  # they fail once a deletion has changed the stream
     judged: dict[int, float | None] = field(default_factory=dict)  # by position: the rewards that were used
+    allowed: dict[int, Sample | None] = field(
+        default_factory=dict
+    )  # by position: as the limit on users left it
 
     @property
     def size(self) -> int:
@@ -136,6 +141,7 @@ class Batches:
         for name, reason in batch.faults.items():
             add_dead_letter(change, self._lease.keys, "record", name, reason)
         self._note_peers(change, batch, fates)
+        self._archive(change, batch, fates, version)
         batch.dequeue(change, self._queue, fates, version)
 
     def drop(self, batch: Batch, numbers: Container[int], fate: str) -> None:
@@ -149,6 +155,12 @@ class Batches:
         self._lease.apply(change)
         with self._lock:
             self._order.forget_batch()
+
+    def _archive(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None:
+        keys = self._lease.keys
+        queue_examples(change, keys, self._config, examples_of(batch, fates, version))
+        records = self._ledger.records(choice.entry for choice in batch.invalid)
+        queue_examples(change, keys, self._config, invalid_examples(batch, records))
 
     def _note_peers(self, change: Change, batch: Batch, fates: list[str]) -> None:
         queued = {choice.inference_id for group in batch.groups.values() for choice in group.choices}

@@ -1,0 +1,186 @@
+"""An instance's archive, in the hands of the trainer that holds its lease."""
+
+import threading
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import islice
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from liveloop_core.archive.columns import EMPTY, Table, table_of
+from liveloop_core.archive.contents import ContentOf
+from liveloop_core.archive.examples import Example, Key
+from liveloop_core.archive.files import ROWS_PER_FILE, File
+from liveloop_core.archive.lock import ArchiveLock
+from liveloop_core.archive.lookup import Lookup
+from liveloop_core.archive.merging import merged
+from liveloop_core.archive.pending import Pending, has_pending, pending_pages
+from liveloop_core.archive.reader import ArchiveReader
+from liveloop_core.config import ArchiveConfig
+from liveloop_core.privacy.tombstones import Tombstones
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
+from liveloop_core.units import now_ms
+from liveloop_core.versions.store import Store
+
+_FILE_BYTES = 4 << 20  # before compression. The newest file is written anew with each addition
+_FILES_PER_QUOTA = 4  # at the least, so that making room never takes most of the archive
+# A file is written anew when a row of it expires, and loses those that are about to as well.
+_EARLY_SHARE = 1 / 16
+_EARLIEST_MS = 3_600_000
+
+
+class Archive(ArchiveReader):
+    """Any thread may use it. What writes raises LeaseLost, or OSError if the store fails."""
+
+    def __init__(self, lease: Lease, store: Store, config: ArchiveConfig, content_of: ContentOf) -> None:
+        super().__init__(store, lease.instance)
+        self._lease = lease
+        self._content_of = content_of
+        self._retention_ms = int(config.retention * 1000)
+        self._max_bytes = config.max_bytes
+        self._file_bytes = min(_FILE_BYTES, config.max_bytes // _FILES_PER_QUOTA)
+        self._lookup = Lookup(self._folder)
+        self._lock = ArchiveLock(lease.client, store, lease.instance, lease)
+        self._turn = threading.RLock()  # among this process's threads
+
+    def add(self, examples: Iterable[Example]) -> None:
+        """Each takes the place of any row that has its key. Those of deleted users are left out."""
+        remaining = iter(examples)
+        while some := list(islice(remaining, ROWS_PER_FILE)):
+            with self._writing():
+                self._put(self._lookup.find(some), {example.key: example for example in some})
+
+    def flush(self, on_applied: Callable[[Sequence[Pending]], None] = lambda _: None) -> None:
+        """Apply what is pending. `on_applied` is shown each change at least once."""
+        if not has_pending(self._lease):
+            return
+        with self._turn:
+            for page in pending_pages(self._lease):
+                if page.changes:
+                    with self._writing():
+                        self._apply(page.changes)
+                    on_applied(page.changes)
+                self._lease.apply(page.done)
+
+    def trim(self) -> None:
+        """Remove what is past the retention or the size. It costs nothing while there is none."""
+        files = self._files()
+        if any(map(self._is_due, files)) or self._is_over_size():
+            with self._writing():
+                self._expire()
+                self._make_room()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._turn, self._lock.held() as has_changed:
+            if has_changed or not self._is_listed:
+                self._list()
+            try:
+                yield
+            except BaseException:
+                self._is_listed = False  # a write that failed may have happened all the same
+                raise
+
+    def _list(self) -> None:
+        with self._turn:
+            super()._list()
+
+    def _apply(self, changes: Sequence[Pending]) -> None:
+        stored = self._lookup.find([change.example for change in changes])
+        rows: dict[Key, Example | None] = dict(stored)
+        for change in changes:
+            key = change.example.key
+            rows[key] = merged(rows.get(key), change)
+        self._put(stored, rows)
+
+    def _put(self, stored: dict[Key, Example], rows: dict[Key, Example | None]) -> None:
+        """`stored` are the rows that these keys have so far."""
+        arrived_ms = now_ms()
+        deleted = self._deleted([row for row in rows.values() if row])
+        changed: dict[int, Example | None] = {}
+        added = []
+        for key, row in rows.items():
+            old = stored.get(key)
+            if key in deleted or row is old:  # a deletion that is under way removes and counts its own
+                continue
+            if old:
+                changed[old.sequence] = row and replace(
+                    row, sequence=old.sequence, archived_ms=old.archived_ms
+                )
+            elif row:
+                added.append(replace(row, archived_ms=arrived_ms))
+        self._change(changed)
+        self._append([row for row in added if row.kept_since_ms > arrived_ms - self._retention_ms])
+        self._make_room()
+
+    def _deleted(self, rows: Sequence[Example]) -> set[Key]:
+        """Under the lock, which a deletion takes after leaving its tombstone. So it or we see each row."""
+        deleted = set()
+        origins = {row.record.policy for row in rows} | {row.source for row in rows}
+        for instance in origins - {""} | {self._lease.instance}:
+            own = [row for row in rows if instance in (self._lease.instance, row.record.policy, row.source)]
+            tombstones = Tombstones.of(self._lease.client, Keys(instance), [row.record for row in own])
+            deleted |= {row.key for row in own if tombstones.cover(row.record)}
+        return deleted
+
+    def _change(self, rows: dict[int, Example | None]) -> None:
+        """By sequence. None removes a row."""
+        files = self._folder.files
+        by_file: dict[File, list[int]] = defaultdict(list)
+        for sequence in rows:
+            by_file[files[bisect_right(files, sequence, key=lambda file: file.start) - 1]].append(sequence)
+        for file, sequences in by_file.items():
+            table = self._folder.read(file)
+            others = table.filter(pc.invert(pc.is_in(table["sequence"], pa.array(sequences))))
+            new = table_of([row for row in map(rows.get, sequences) if row], self._content_of)
+            self._rewrite(file, pa.concat_tables([others, new]).sort_by("sequence"))
+
+    def _append(self, rows: Sequence[Example]) -> None:
+        if not rows:
+            return
+        newest = self._folder.files[-1] if self._folder.files else None
+        end = newest.summary.end if newest else 0
+        numbered = [replace(row, sequence=end + place) for place, row in enumerate(rows)]
+        waiting = table_of(numbered, self._content_of)
+        start = newest.start if newest else 0
+        table = self._folder.read(newest) if newest else EMPTY
+        while len(waiting):
+            row_bytes = waiting.nbytes / len(waiting)
+            room = min(start + ROWS_PER_FILE - end, int((self._file_bytes - table.nbytes) / row_bytes))
+            if room <= 0 and start < end:
+                start = end
+                table = EMPTY
+                continue
+            count = min(max(room, 1), len(waiting))  # a row that is larger than a file gets one to itself
+            end += count
+            table = pa.concat_tables([table, waiting.slice(0, count)])
+            waiting = waiting.slice(count)
+            self._folder.write(self._lock, start, end, table)
+
+    def _is_due(self, file: File) -> bool:
+        if not file.summary.rows:
+            return file.is_damaged or file is not self._folder.files[-1]
+        return file.summary.kept_since_ms <= now_ms() - self._retention_ms
+
+    def _expire(self) -> None:
+        early_ms = min(int(_EARLY_SHARE * self._retention_ms), _EARLIEST_MS)
+        for file in list(filter(self._is_due, self._folder.files)):
+            table = self._folder.read(file)
+            is_kept = pc.greater(table["kept_since_ms"], now_ms() - self._retention_ms + early_ms)
+            self._rewrite(file, table.filter(is_kept))
+
+    def _is_over_size(self) -> bool:
+        files = self._folder.files
+        return sum(file.size for file in files) > self._max_bytes and any(file.summary.rows for file in files)
+
+    def _make_room(self) -> None:
+        while self._is_over_size():
+            self._rewrite(self._folder.files[0], EMPTY)
+
+    def _rewrite(self, file: File, table: Table) -> None:
+        self._folder.write(self._lock, file.start, file.summary.end, table)

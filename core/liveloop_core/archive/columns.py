@@ -1,0 +1,108 @@
+"""The columns of the archive's files. `example` holds a whole row, and the others show it to people."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from liveloop_core.archive.contents import ContentOf
+from liveloop_core.archive.examples import Example
+from liveloop_core.formats import decode, encode
+from liveloop_proto.v1.archive_pb2 import ArchivedExample
+
+Table = Any  # pyarrow has no annotations
+
+_NUMBERS = pa.list_(pa.float32())
+_TOKENS = pa.list_(pa.uint32())
+
+SCHEMA = pa.schema(
+    {
+        "sequence": pa.int64(),
+        "id": pa.string(),
+        "index": pa.int32(),
+        "policy": pa.string(),
+        "version": pa.int64(),
+        "created_ms": pa.int64(),
+        "kept_since_ms": pa.int64(),
+        "source": pa.string(),
+        "user": pa.string(),
+        "user_alias": pa.string(),
+        "task": pa.string(),
+        "group_id": pa.string(),
+        "episode_id": pa.string(),
+        "step": pa.int64(),
+        "prompt": pa.string(),
+        "answer": pa.string(),
+        "options": pa.list_(pa.string()),
+        "prompt_token_ids": _TOKENS,
+        "token_ids": _TOKENS,
+        "media": pa.string(),
+        "observations": _NUMBERS,
+        "actions": _NUMBERS,
+        "logprobs": _NUMBERS,
+        "reward": pa.float64(),
+        "step_rewards": pa.list_(pa.float64()),
+        "correction": pa.string(),
+        "reward_weight": pa.float64(),
+        "correction_weight": pa.float64(),
+        "is_silent": pa.bool_(),
+        "fate": pa.string(),
+        "trained_into": pa.int64(),
+        "example": pa.binary(),
+    }
+)
+EXAMPLE_COLUMNS = ["sequence", "example", "prompt", "answer", "options"]  # what `examples_in` reads
+EMPTY = pa.Table.from_pydict({name: [] for name in SCHEMA.names}, SCHEMA)
+
+
+def table_of(examples: Sequence[Example], content_of: ContentOf) -> Table:
+    return pa.Table.from_pylist([_row(example, content_of) for example in examples], SCHEMA)
+
+
+def examples_in(table: Table) -> list[Example]:
+    return [
+        Example.of_message(
+            decode(ArchivedExample, row["example"]),
+            sequence=row["sequence"],
+            prompt=row["prompt"] or "",
+            answer=row["answer"] or "",
+            options=tuple(row["options"] or ()),
+        )
+        for row in table.select(EXAMPLE_COLUMNS).to_pylist()
+    ]
+
+
+def _row(example: Example, content_of: ContentOf) -> dict[str, Any]:
+    record = example.record
+    context = record.context
+    output = record.outputs[example.choice]
+    content = content_of(record, example.choice)
+    return content._asdict() | {
+        "sequence": example.sequence,
+        "id": record.id,
+        "index": example.choice,
+        "policy": record.policy or None,
+        "version": record.version,
+        "created_ms": record.created_ms,
+        "kept_since_ms": example.kept_since_ms,
+        "source": example.source or None,
+        "user": context.user or None,
+        "user_alias": context.user_alias or None,
+        "task": context.task or None,
+        "group_id": context.group_id or None,
+        "episode_id": context.episode_id or None,
+        "step": context.step if context.HasField("step") else None,
+        "prompt": example.prompt or content.prompt,
+        "answer": example.answer or content.answer,
+        "options": example.options or content.options,
+        "logprobs": output.logprobs[:],
+        "reward": example.reward,
+        "step_rewards": output.rewards[:] or None,
+        "correction": example.correction,
+        "reward_weight": example.reward_weight,
+        "correction_weight": example.correction_weight,
+        "is_silent": example.is_silent,
+        "fate": example.fate or None,
+        "trained_into": example.trained_into,
+        "example": encode(example.to_message()),
+    }

@@ -1,0 +1,100 @@
+"""A row of the archive, and the message that it is stored as."""
+
+import hashlib
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+from liveloop_core.log.revisions import CLOSED
+from liveloop_proto.v1.archive_pb2 import ArchivedExample
+from liveloop_proto.v1.ledger_pb2 import ReadyChoice
+from liveloop_proto.v1.record_pb2 import Record
+
+Key = tuple[str, int]  # a record's id, and a choice
+
+_OPTIONAL = ("reward", "correction", "trained_into", "episode_reward")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Example:
+    """One choice of a record, or a segment of an episode."""
+
+    sequence: int = -1  # given by the archive, in the order of arrival. A row that changes keeps it
+    record: Record  # the archive keeps only this choice's output, and leaves the others blank
+    choice: int = 0
+    reward: float | None = None  # as it was sent; of a segment, the mean
+    correction: str | None = None
+    # What the limit on its user left of each.
+    reward_weight: float = 1.0
+    correction_weight: float = 1.0
+    is_silent: bool = False  # it got no feedback, and stands for the other side of one-sided feedback
+    source: str = ""  # of a copy: the file's digest, or the other policy. Its log-probabilities mean nothing
+    fate: str = ""  # the last that it was given
+    trained_into: int | None = None  # the last version that took it as fresh feedback
+    archived_ms: int = 0  # given by the archive
+
+    # The archive decodes the record where these are empty.
+    prompt: str = ""
+    answer: str = ""
+    options: tuple[str, ...] = ()
+
+    # Its place among the others, as a `Sample` and its `Credit` have it.
+    group: int = 0  # as `number_of` gives it, so that those of different batches differ
+    episode: int = 0
+    turn: int = 0
+    unfinished: bool = False
+    is_rated: bool = False
+    ratings_left: int = 0
+    later_ratings: float = 0.0
+    episode_reward: float | None = None
+
+    @property
+    def key(self) -> Key:
+        return self.record.id, self.choice
+
+    @property
+    def has_feedback(self) -> bool:
+        return self.reward is not None or self.correction is not None
+
+    @property
+    def kept_since_ms(self) -> int:
+        """Its retention counts from the request. A copy's counts from its arrival, as old logs are old."""
+        return self.archived_ms if self.source else self.record.created_ms or self.archived_ms
+
+    @classmethod
+    def of_choice(cls, choice: ReadyChoice, record: Record, unit: str, **more: Any) -> Self:
+        return cls(
+            record=record,
+            choice=choice.index,
+            reward=choice.reward if choice.HasField("reward") else None,
+            correction=choice.correction if choice.HasField("correction") else None,
+            group=number_of(unit.removeprefix(CLOSED).removesuffix(":queued")),
+            episode=choice.episode,
+            turn=choice.turn,
+            unfinished=choice.unfinished,
+            is_rated=choice.HasField("step_reward"),
+            ratings_left=choice.ratings_left,
+            later_ratings=choice.later_ratings,
+            episode_reward=choice.episode_reward if choice.HasField("episode_reward") else None,
+            **more,
+        )
+
+    @classmethod
+    def of_message(cls, message: ArchivedExample, **more: Any) -> Self:
+        values = {name: getattr(message, name) for name in _STORED}
+        absent = {name: None for name in _OPTIONAL if not message.HasField(name)}  # type: ignore[arg-type]
+        return cls(**values | absent | more)
+
+    def to_message(self) -> ArchivedExample:
+        message = ArchivedExample(**{name: getattr(self, name) for name in _STORED})
+        for index, output in enumerate(message.record.outputs):
+            if index != self.choice:
+                output.Clear()
+        return message
+
+
+_STORED = [field.name for field in fields(Example) if field.name in ArchivedExample.DESCRIPTOR.fields_by_name]
+
+
+def number_of(name: str) -> int:
+    """For a group or an episode. It has 48 bits, so that it is exact as a float too."""
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=6).digest())

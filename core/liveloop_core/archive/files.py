@@ -1,0 +1,152 @@
+"""The archive's folder: Parquet files that are each named after the first sequence that they may hold.
+
+A row never moves to another file, and a file is only ever replaced whole under its own name. So a reader
+sees each row once at any moment, whatever crashes. The newest file grows until it is full, and stays even
+when it is empty, since it knows the next sequence.
+"""
+
+import json
+import logging
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from liveloop_core.archive.columns import EMPTY, SCHEMA, Table
+from liveloop_core.archive.lock import ArchiveLock, archive_folder
+from liveloop_core.formats import FORMAT, require_known
+from liveloop_core.versions.store import Store
+
+logger = logging.getLogger(__name__)
+
+ROWS_PER_FILE = 1024
+READERS = 8  # threads, as a bucket is slow to answer
+
+_ROWS_PER_GROUP = 128  # what is decoded to read one row
+_FOOTER_BYTES = 64 << 10  # twice what those groups need
+_SUMMARY = b"liveloop"
+_NAME = re.compile(r"(\d{15})\.parquet")
+_DAMAGE = (pa.ArrowException, OSError, ValueError, LookupError, TypeError)  # of bytes that are in memory
+
+
+class Summary(NamedTuple):
+    """What a file's footer says of it. All else is 0 where `rows` is."""
+
+    end: int  # past the last sequence that it has ever held
+    rows: int = 0
+    oldest: int = 0  # the lowest sequence that it holds
+    kept_since_ms: int = 0  # the earliest
+    first_created_ms: int = 0
+    last_created_ms: int = 0
+    has_copies: bool = False
+
+
+class File(NamedTuple):
+    start: int
+    summary: Summary
+    size: int
+    stamp: str = ""  # the store's, which changes with the contents. Empty after a write of our own
+    is_damaged: bool = False
+
+
+class Folder:
+    def __init__(self, store: Store, instance: str) -> None:
+        self._store = store
+        self._folder = archive_folder(instance)
+        self.files: list[File] = []  # oldest first. Replaced and never changed, so any thread may read it
+
+    def refresh(self) -> None:
+        """Only the footers of files that have changed are read."""
+        known = {(file.start, file.stamp): file for file in self.files}
+        names = ((_NAME.fullmatch(file.name), file) for file in self._store.files(self._folder))
+        listed = sorted((int(match[1]), file) for match, file in names if match)
+        with ThreadPoolExecutor(READERS) as pool:
+            inspected = {
+                start: pool.submit(self._inspect, start, file.size, file.stamp)
+                for start, file in listed
+                if (start, file.stamp) not in known
+            }
+        files = (known.get((start, file.stamp)) or inspected[start].result() for start, file in listed)
+        self.files = [file for file in files if file]
+
+    def read(self, file: File, columns: list[str] | None = None, sequences: list[int] | None = None) -> Table:
+        """Its rows, or those with these sequences. A file that is gone or damaged has none."""
+        nothing = EMPTY.select(columns or SCHEMA.names)
+        try:
+            data = self._store.read(self._path(file.start))
+        except FileNotFoundError:
+            return nothing
+        try:
+            parquet = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+            if sequences is None:
+                return parquet.read(columns, use_threads=False)
+            return _rows_at(parquet, sequences, columns)
+        except _DAMAGE as error:
+            logger.error("%s is damaged, and its rows are lost: %s", self._path(file.start), error)
+            return nothing
+
+    def write(self, lock: ArchiveLock, start: int, end: int, table: Table) -> None:
+        """In place of the file that starts there, if there is one."""
+        others = [file for file in self.files if file.start != start]
+        if not len(table) and others and others[-1].start > start:
+            lock.remove(self._path(start))
+            self.files = others
+            return
+        summary = _summarise(table, end)
+        metadata = {_SUMMARY: json.dumps({"format": FORMAT} | summary._asdict())}
+        sink = pa.BufferOutputStream()
+        pq.write_table(
+            table.replace_schema_metadata(metadata),
+            sink,
+            row_group_size=_ROWS_PER_GROUP,
+            compression="zstd",
+            use_dictionary=False,
+            write_statistics=["sequence", "created_ms"],
+            write_page_checksum=True,
+        )
+        data = sink.getvalue().to_pybytes()
+        lock.replace(self._path(start), data)
+        self.files = sorted([*others, File(start, summary, len(data))], key=lambda file: file.start)
+
+    def _inspect(self, start: int, size: int, stamp: str) -> File | None:
+        path = self._path(start)
+        try:
+            footer = self._store.read_end(path, _FOOTER_BYTES)
+        except FileNotFoundError:
+            return None
+        with suppress(*_DAMAGE):
+            stored = json.loads(pq.read_metadata(pa.BufferReader(footer)).metadata[_SUMMARY])
+            require_known(path, stored["format"])
+            return File(start, Summary(*(stored[name] for name in Summary._fields)), size, stamp)
+        return File(start, Summary(end=start + ROWS_PER_FILE), size, stamp, is_damaged=True)
+
+    def _path(self, start: int) -> str:
+        return f"{self._folder}/{start:015}.parquet"
+
+
+def _rows_at(parquet: pq.ParquetFile, sequences: list[int], columns: list[str] | None) -> Table:
+    groups = []
+    for number in range(parquet.num_row_groups):
+        held = parquet.metadata.row_group(number).column(0).statistics
+        if held and any(held.min <= sequence <= held.max for sequence in sequences):
+            groups.append(number)
+    table = parquet.read_row_groups(groups, columns, use_threads=False)
+    return table.filter(pc.is_in(table["sequence"], pa.array(sequences, pa.int64())))
+
+
+def _summarise(table: Table, end: int) -> Summary:
+    if not len(table):
+        return Summary(end)
+    return Summary(
+        end=end,
+        rows=len(table),
+        oldest=table["sequence"][0].as_py(),
+        kept_since_ms=pc.min(table["kept_since_ms"]).as_py(),
+        first_created_ms=pc.min(table["created_ms"]).as_py(),
+        last_created_ms=pc.max(table["created_ms"]).as_py(),
+        has_copies=table["source"].null_count < len(table),
+    )

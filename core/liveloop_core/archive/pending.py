@@ -1,0 +1,74 @@
+"""The `unarchived` stream. A change to the archive is named there by the very write that causes it.
+
+It leaves only once the files have it, and applying it twice does no harm. So no crash loses or doubles a row.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from liveloop_core.archive.examples import Example
+from liveloop_core.config import PolicyConfig
+from liveloop_core.formats import decode, encode
+from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import Lease
+from liveloop_core.redis.streams import Cursor
+from liveloop_core.redis.transaction import Change
+from liveloop_proto.v1.archive_pb2 import ArchiveChange
+
+Kind = ArchiveChange.Kind
+SETTLED = ArchiveChange.KIND_SETTLED
+REVISED = ArchiveChange.KIND_REVISED
+FOUND = ArchiveChange.KIND_FOUND
+
+FIELD = b"change"
+
+_ENTRIES_PER_PAGE = 1024
+_BYTES_PER_PAGE = 4 << 20
+
+
+class Pending(NamedTuple):
+    kind: Kind
+    example: Example
+
+
+class Page(NamedTuple):
+    changes: list[Pending]
+    done: Change  # takes them out of the stream
+
+
+def queue_examples(
+    change: Change, keys: Keys, config: PolicyConfig, examples: Iterable[Example], kind: Kind = SETTLED
+) -> None:
+    """An entry for each, so that a deletion can take one out and leave the others in order."""
+    if not config.archive.retention:
+        return
+    for example in examples:
+        entry = ArchiveChange(kind=kind, example=example.to_message())
+        change.add("XADD", keys.unarchived, "*", FIELD, encode(entry))
+
+
+def has_pending(lease: Lease) -> bool:
+    return lease.client.xlen(lease.keys.unarchived) > 0
+
+
+def pending_pages(lease: Lease) -> Iterator[Page]:
+    """Of what is there at the start. What cannot be read is set aside as its page is done."""
+    keys = lease.keys
+    page = Page([], Change())
+    size = 0
+    for entries in Cursor(lease.client, keys.unarchived).pages():
+        for entry, fields in entries:
+            try:
+                stored = decode(ArchiveChange, fields[FIELD])
+                page.changes.append(Pending(stored.kind, Example.of_message(stored.example)))
+                size += len(fields[FIELD])
+            except UNREADABLE as error:
+                add_dead_letter(page.done, keys, "example", entry, error)
+        page.done.add_many("XDEL", keys.unarchived, [entry for entry, _ in entries])
+        if len(page.changes) >= _ENTRIES_PER_PAGE or size >= _BYTES_PER_PAGE:
+            yield page
+            page = Page([], Change())
+            size = 0
+    if not page.done.is_empty:
+        yield page

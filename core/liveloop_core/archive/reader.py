@@ -1,0 +1,62 @@
+"""Reading an instance's archive, which takes neither Redis nor a lock."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from liveloop_core.archive.columns import EXAMPLE_COLUMNS, Table, examples_in
+from liveloop_core.archive.examples import Example
+from liveloop_core.archive.files import READERS, File, Folder
+from liveloop_core.versions.store import Store
+
+
+class ArchiveReader:
+    """It knows the files that were there at its first use. Raises OSError if the store fails."""
+
+    def __init__(self, store: Store, instance: str) -> None:
+        self._folder = Folder(store, instance)
+        self._is_listed = False
+
+    def __len__(self) -> int:
+        return sum(file.summary.rows for file in self._files())
+
+    def sequences(self) -> range:
+        """From the oldest row to past the newest. Rows that were removed leave gaps."""
+        files = self._files()
+        end = files[-1].summary.end if files else 0
+        return range(next((file.summary.oldest for file in files if file.summary.rows), end), end)
+
+    def read(self, sequences: Iterable[int]) -> list[Example]:
+        """Those that exist, in the order in which they are asked for."""
+        asked = list(sequences)
+        files = self._files()
+        wanted: dict[File, list[int]] = defaultdict(list)
+        for sequence in asked:
+            place = bisect_right(files, sequence, key=lambda file: file.start) - 1
+            if place >= 0 and sequence < files[place].summary.end:
+                wanted[files[place]].append(sequence)
+
+        def rows_of(file: File) -> Table:
+            return self._folder.read(file, EXAMPLE_COLUMNS, wanted[file])
+
+        with ThreadPoolExecutor(READERS) as pool:
+            tables = list(pool.map(rows_of, wanted))
+        found = {example.sequence: example for table in tables for example in examples_in(table)}
+        return [found[sequence] for sequence in asked if sequence in found]
+
+    def scan(self, start: int = 0) -> Iterator[Example]:
+        """From a sequence on, in order. One file is in memory at a time."""
+        for file in self._files():
+            if file.summary.end > start:
+                examples = examples_in(self._folder.read(file, EXAMPLE_COLUMNS))
+                yield from (example for example in examples if example.sequence >= start)
+
+    def _files(self) -> list[File]:
+        if not self._is_listed:
+            self._list()
+        return self._folder.files
+
+    def _list(self) -> None:
+        self._folder.refresh()
+        self._is_listed = True

@@ -1,0 +1,44 @@
+"""The examples whose rows change with no batch: those that are skipped, and those that are revised."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from statistics import fmean
+from typing import Any
+
+from liveloop_core.archive.examples import Example, number_of
+from liveloop_core.config import PolicyConfig
+from liveloop_core.log.ledger import Ledger
+from liveloop_core.log.step_rows import as_record
+from liveloop_proto.v1.ledger_pb2 import ReadyGroup
+from liveloop_proto.v1.record_pb2 import Record
+
+
+def segment_example(record: Record, **more: Any) -> Example:
+    return Example(record=record, reward=fmean(record.outputs[0].rewards), group=number_of(record.id), **more)
+
+
+def unreviewed_examples(
+    ledger: Ledger, config: PolicyConfig, groups: Sequence[ReadyGroup], fates: Sequence[str]
+) -> Iterator[Example]:
+    """Of groups that leave the queue in no batch, with a fate for each group. What is damaged is left out."""
+    logged = [choice.entry for group in groups if not group.records for choice in group.choices]
+    records = ledger.records(entry for entry in logged if entry)
+    records |= {record.id: record for group in groups for record in group.records}
+    for group, fate in zip(groups, fates, strict=True):
+        if group.segment.steps:
+            with suppress(ValueError, IndexError):
+                yield segment_example(as_record(group.segment), fate=fate)
+        for choice in group.choices:
+            record = records.get(choice.inference_id)
+            if record and choice.index < len(record.outputs):
+                weight = _unreviewed_weight(record, config)
+                yield Example.of_choice(
+                    choice, record, group.unit, fate=fate, reward_weight=weight, correction_weight=weight
+                )
+
+
+def _unreviewed_weight(record: Record, config: PolicyConfig) -> float:
+    """Nothing was counted against its user's say, so a flood must not come back through replay."""
+    if config.train.max_user_share == 1:
+        return 1.0
+    return 0.0 if record.context.user else 1 / len(record.outputs)

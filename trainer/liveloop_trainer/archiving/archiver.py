@@ -1,0 +1,46 @@
+"""Keeping a policy's archive up to date and within its limits, whether or not it is being trained."""
+
+import logging
+import threading
+
+from liveloop_core.archive.archive import Archive
+from liveloop_core.archive.contents import ContentOf
+from liveloop_core.config import PolicyConfig
+from liveloop_core.redis.lease import Lease
+from liveloop_core.versions.store import Store
+
+logger = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 1.0
+
+
+class Archiver:
+    def __init__(self, lease: Lease, store: Store, config: PolicyConfig, content_of: ContentOf) -> None:
+        self.archive = Archive(lease, store, config.archive, content_of)
+        self._lease = lease
+        self._config = config
+        self._failure = ""
+
+    def catch_up(self) -> None:
+        """So that an update can replay all that was committed. Raises OSError if the store fails."""
+        # Streamed steps come in many small updates, and are far cheaper to write a second's worth at a time.
+        if not self._config.segmentation:
+            self.archive.flush()
+
+    def tend(self) -> None:
+        """While the store fails, what is pending waits in Redis."""
+        try:
+            self.archive.trim()  # first, since it may make room on a full disk
+            self.archive.flush()
+            self._failure = ""
+        except OSError as error:
+            if not self._failure:
+                logger.warning("the archive of %s waits: the store fails: %s", self._lease.instance, error)
+            self._failure = str(error)
+
+    def run(self, ended: threading.Event) -> None:
+        """On a thread of its own, until `ended` is set."""
+        self.tend()
+        while not ended.wait(_LOOK_SECONDS):
+            self.tend()
+        self.tend()

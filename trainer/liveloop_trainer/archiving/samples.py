@@ -1,0 +1,41 @@
+"""From a row of the archive to a sample that can be trained on."""
+
+from liveloop_core.archive.examples import Example
+from liveloop_policies.interfaces import Answer, Scorer
+from liveloop_policies.training.samples import Credit, Sample
+from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of
+
+
+def sample_of(example: Example, scorer: Scorer) -> Sample | None:
+    """Without the feedback that has no weight. None if that leaves none, or if it cannot be scored."""
+    answer = Answer(example.record, example.choice, was_sampled=not example.source)
+    if fault_of(scorer, answer):
+        return None
+    reward = example.reward if example.reward_weight else None
+    correction = _pair(answer, example.correction, scorer) if example.correction_weight else None
+    is_silence = example.is_silent and example.reward_weight > 0
+    if reward is None and correction is None and not is_silence:
+        return None
+    return Sample(
+        answer,
+        reward,
+        example.group,
+        example.episode,
+        example.turn,
+        example.unfinished,
+        correction,
+        credit=Credit(example.is_rated, example.ratings_left, example.later_ratings, example.episode_reward),
+        is_silent=example.is_silent,
+        reward_weight=example.reward_weight,
+        correction_weight=example.correction_weight,
+    )
+
+
+def _pair(answer: Answer, correction: str | None, scorer: Scorer) -> tuple[Answer, Answer] | None:
+    if correction is None:
+        return None
+    try:
+        pair = scorer.corrected(answer, correction)
+    except SCORING_ERRORS:
+        return None
+    return None if fault_of(scorer, pair[0]) else pair
