@@ -65,7 +65,7 @@ def plan(model: str | None, engine: str, seed: int, shuffle_rewards: bool) -> Pl
         reward=lambda answer, example: _ticket(example).reward(answer),
     )
     users = Users(answers=ANSWERS, shuffled=shuffle_rewards, seed=seed)
-    return Plan(name, policy, task, users, score_every=ANSWERS // 8)
+    return Plan(name, policy, task, users, scored_at=range(ANSWERS // 8, ANSWERS, ANSWERS // 8))
 
 
 def _example(ticket: Ticket) -> Example:

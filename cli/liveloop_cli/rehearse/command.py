@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -13,6 +14,8 @@ from liveloop_cli.rehearse.settings import caveats, choose_policy, rehearsal_con
 from liveloop_cli.rehearse.users import Users
 from liveloop_cli.sandbox import config_place, running
 from liveloop_cli.startup import read_config
+
+_SCORED_AT = (1 / 8, 1 / 4, 1 / 2, 3 / 4)  # of the answers, since most is learned early
 
 
 def rehearse(arguments: Namespace) -> None:
@@ -48,7 +51,13 @@ def read_plan(arguments: Namespace) -> Plan:
     print(f"Users send {len(task.train):,} rows, and {len(task.test):,} are held out. An answer is {kind}.")
     for note in [*notes, *caveats(policy, users)]:
         print(f"Note: {note}.")
-    return Plan(name, policy, task, users, arguments.score_every)
+    return Plan(name, policy, task, users, _scored_at(users.answers, arguments.score_every))
+
+
+def _scored_at(answers: int, every: int | None) -> Sequence[int]:
+    if every:
+        return range(every, answers, every)
+    return [round(share * answers) for share in _SCORED_AT]
 
 
 def _describe_task(plan: Plan) -> dict[str, Any]:

@@ -24,7 +24,7 @@ class Pace:
         client.resume(name)  # a kept state may be pinned or paused
         self.status: Status = client.status(name)
         self._expected = _joined(self.status)
-        self._wait()
+        self.wait()
 
     def teach(self, items: list[RewardItem]) -> None:
         """Sends the rewards, and returns once every full batch is learned from and its version released."""
@@ -35,9 +35,9 @@ class Pace:
             if receipt.status in ("accepted", "spooled") and not receipt.reason
         }
         self._expected += len(counted)
-        self._wait()
+        self.wait()
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
         gate = self._policy.release.evaluation
         patience = self._policy.train.deadline + (gate.timeout if gate else 0) + _SPARE_SECONDS
         started = time.monotonic()

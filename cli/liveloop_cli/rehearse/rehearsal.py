@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -21,9 +21,8 @@ from liveloop_cli.sandbox import Sandbox
 from liveloop_core.config import LanguageConfig
 from liveloop_core.errors import InvalidRequest
 
-_MOST_AT_ONCE = 32  # requests
+MOST_AT_ONCE = 32  # requests
 _SHOWN = 6  # held-out rows, at the end
-_SCORED_AT = (1 / 8, 1 / 4, 1 / 2, 3 / 4)  # of the answers, since most is learned early
 
 
 @dataclass(frozen=True)
@@ -32,19 +31,12 @@ class Plan:
     policy: LanguageConfig  # as the user wrote it
     task: Task
     users: Users
-    score_every: int | None = None  # answers
-
-    @property
-    def scored_at(self) -> list[int]:
-        """The numbers of answers after which the held-out rows are scored, beside the start and the end."""
-        if self.score_every:
-            return list(range(self.score_every, self.users.answers, self.score_every))
-        return [round(share * self.users.answers) for share in _SCORED_AT]
+    scored_at: Sequence[int]  # answers after which the held-out rows are scored, beside the start and the end
 
 
 def run_rehearsal(sandbox: Sandbox, plan: Plan, seconds: float = math.inf) -> Result:
     """`seconds` cuts the users' visits short."""
-    with sandbox.client() as client, ThreadPoolExecutor(min(_MOST_AT_ONCE, plan.policy.max_running)) as pool:
+    with sandbox.client() as client, ThreadPoolExecutor(min(MOST_AT_ONCE, plan.policy.max_running)) as pool:
         rehearsal = Rehearsal(sandbox, client, pool, plan)
         curve = [rehearsal.score()]
         drift = rehearsal.prepare_drift()
