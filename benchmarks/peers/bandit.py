@@ -66,7 +66,9 @@ RECOVERED = 0.05  # below the score that was reached before the swap
 
 TUNED = {  # what the `tune-` cases find
     "desk": vowpal.Settings((-1, 1), "--epsilon 0", "--learning_rate 0.5", vowpal.TWO_STEMS),
-    "intent": vowpal.Settings(),
+    "intent": vowpal.Settings(
+        (-1, 0), "--squarecb", "--learning_rate 12", f"{vowpal.STEMS} --ignore_linear u"
+    ),
 }
 TUNING_SEEDS = {"desk": range(100, 108), "intent": range(100, 103)}  # 39 labels take four times as long
 BANDIT_RUNS = 10  # on each stream, with other seeds of its exploration

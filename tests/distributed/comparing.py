@@ -44,8 +44,9 @@ def largest_gap(first, second):
 def assert_alike(learner, twin, store, label=""):
     """Adam's step says little of a gradient's size, so its second moments are compared as well."""
     states = [stored_state(each, store) for each in (learner, twin)]
+    squares = ("_sq", "row_means", "column_sums")
     sizes = [
-        {name: t.sqrt() if name.endswith("_sq") else t for name, t in state.items() if "critic" not in name}
+        {name: t.sqrt() if name.endswith(squares) else t for name, t in state.items() if "critic" not in name}
         for state in states
     ]
     gap = largest_gap(weights_of(learner), weights_of(twin))

@@ -12,6 +12,7 @@ from liveloop_core.errors import BadVersion, ConfigError
 from liveloop_core.versions.store import Store
 from liveloop_policies.families import make_scorer
 from liveloop_policies.weights import ComponentWeights, Weights
+from liveloop_trainer.learner.compact_state import unpack_master
 from liveloop_trainer.learner.rows import Rows
 from liveloop_trainer.learner.steps import Journal
 from liveloop_trainer.learner.update import Learner
@@ -204,8 +205,23 @@ def test_bfloat16_has_float32_masters_on_both(job, start):
     update, expected = step(learner, samples), step(twin, samples)
     assert update.report["grad_norms"] == pytest.approx(expected.report["grad_norms"], rel=0.05)
     state, weights = stored_state(learner, job.store), learner.scorer.weights()["transformer"].tensors
-    assert_identical({name: state[f"{name}:master"].bfloat16() for name in weights}, weights)
-    assert any((state[f"{name}:master"] != weights[name]).any() for name in weights)
+    masters = {
+        name: unpack_master(state[f"{name}:remainders"], weight)
+        if weight.ndim > 1
+        else state[f"{name}:master"]
+        for name, weight in weights.items()
+    }
+    assert_identical({name: master.bfloat16() for name, master in masters.items()}, weights)
+    assert any((masters[name] != weights[name]).any() for name in weights)
+
+    # The ranks go on from the stored state just as they do from their own.
+    first = learner.weights
+    stored = learner.checkpointer.write(job.store, "states", learner.optimizer_state())
+    step(learner, samples)
+    uninterrupted = weights_of(learner) | stored_state(learner, job.store)
+    learner.restore(first, learner.checkpointer.read(job.store, *stored))
+    step(learner, samples)
+    assert_identical(weights_of(learner) | stored_state(learner, job.store), uninterrupted)
 
 
 @pytest.mark.long

@@ -161,6 +161,7 @@ def test_shards_open_at_any_number_of_ranks(restore, name, read):
     whole = read(partial(read_shards, registry.store, manifest.optimizer_shards), "optimizer/")
     thirds = [read_shards(registry.store, manifest.optimizer_shards, rank, 3) for rank in range(3)]
     assert not read_tensors(registry.store, manifest.optimizer).keys() & whole.keys()
-    (name,) = (name for name in whole if name.endswith("embed_tokens.weight:exp_avg_sq"))
+    by_token = ("embed_tokens.weight:exp_avg_sq", "embed_tokens.weight:row_means")
+    (name,) = (name for name in whole if name.endswith(by_token))
     assert [row for third in thirds for row in third[name].tolist()] == whole[name].tolist()
     assert len(whole[name]) == json.loads(Path("model/config.json").read_text(encoding="utf-8"))["vocab_size"]

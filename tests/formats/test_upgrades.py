@@ -76,7 +76,9 @@ def check_optimizer_went_on(server, version, policy=POLICY):
     """Adam has counted every step since version 1."""
     reports = [v["report"] for v in ok(server.http.get(f"/admin/policies/{policy}/versions"))["versions"]]
     state = optimizer_state(server, version, policy)
-    counts = {int(t) for name, t in state.items() if name.endswith(":step") and "critic" not in name}
+    counts = {
+        int(t) for name, t in state.items() if name.endswith((":step", ":steps")) and "critic" not in name
+    }
     assert counts == {sum(len(report["grad_norms"]) for report in reports[1 : version + 1])}
 
 

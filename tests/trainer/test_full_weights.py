@@ -69,6 +69,7 @@ def test_a_rejected_bfloat16_update_restores_the_masters_too(folder):
     assert learner.update(samples).outcome == "rejected"
     assert_identical(state_of(learner), before)
     assert any(name.endswith(":master") for name in before)
+    assert any(name.endswith(":remainders") for name in before)
 
 
 def test_a_restarted_trainer_goes_on_with_the_chain_of_deltas(loop, folder):

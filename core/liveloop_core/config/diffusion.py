@@ -73,6 +73,10 @@ class DiffusionTrainConfig(UpdateConfig):
     entropy_bonus: float = Field(0.0, ge=0, le=0, exclude=True)
     correction_loss: Literal["supervised"] = Field("supervised", exclude=True)
 
+    @property
+    def trains_whole_model(self) -> bool:
+        return not self.lora_rank
+
     @field_validator("layers")
     @classmethod
     def _compiles(cls, pattern: str) -> str:

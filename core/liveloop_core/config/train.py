@@ -94,6 +94,11 @@ class UpdateConfig(Section):
     def is_one_step(self) -> bool:
         return self.passes == self.minibatches == 1
 
+    @property
+    def trains_whole_model(self) -> bool:
+        """A pretrained one's own weights, and not an adapter or a small network."""
+        return False
+
     @field_validator("loss")
     @classmethod
     def _names_a_function(cls, loss: str | None) -> str | None:
@@ -124,6 +129,10 @@ class TrainConfig(UpdateConfig):
     when a GPU's memory runs out."""
     gradient_checkpointing: bool = False
     """Compute a block's activations again for the backward pass, in place of keeping them."""
+
+    @property
+    def trains_whole_model(self) -> bool:
+        return not self.lora_rank
 
     def _not_in_fingerprint(self) -> set[str]:
         return super()._not_in_fingerprint() | {"gradient_checkpointing"}

@@ -39,8 +39,8 @@ class ShardedCheckpointer(Checkpointer):
         self._numbers = count()
         self._tickets: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
-    def optimizer(self, scorer: Scorer, state: Tensors, momentum: float) -> AnyOptimizer:
-        self.hand_over(Part.start_optimizer, state, momentum)
+    def optimizer(self, scorer: Scorer, state: Tensors, momentum: float, is_compact: bool) -> AnyOptimizer:
+        self.hand_over(Part.start_optimizer, state, momentum, is_compact)
         return _Optimizers(self._scorer, self)
 
     def write(self, store: Store, folder: str, state: Tensors) -> tuple[Blob, list[Blob]]:

@@ -14,16 +14,23 @@ class RowsOptimizer(Optimizer):
     """A parameter that is whole on every rank, as an adapter's are, is still stepped in shares."""
 
     def __init__(
-        self, parameters: dict[str, torch.nn.Parameter], state: Tensors, momentum: float, link: Link
+        self,
+        parameters: dict[str, torch.nn.Parameter],
+        state: Tensors,
+        momentum: float,
+        is_compact: bool,
+        link: Link,
     ) -> None:
         self._link = link
+        self._rank = link.rank
         self._sharded = {name: each for name, each in parameters.items() if isinstance(each, DTensor)}
         self._whole = {name: each for name, each in parameters.items() if name not in self._sharded}
         rows = {
             name: local_part(each) if name in self._sharded else self._own_rows(each.detach())
             for name, each in parameters.items()
         }
-        super().__init__({name: torch.nn.Parameter(own) for name, own in rows.items()}, state, momentum)
+        own_parameters = {name: torch.nn.Parameter(own) for name, own in rows.items()}
+        super().__init__(own_parameters, state, momentum, is_compact)
         self.discard()
 
     def take_gradient(self) -> None:

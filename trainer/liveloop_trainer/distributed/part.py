@@ -91,10 +91,11 @@ class Part:
         self.settle()
         self._optimizer.take_gradient()
 
-    def start_optimizer(self, state: State, momentum: float) -> None:
+    def start_optimizer(self, state: State, momentum: float, is_compact: bool) -> None:
         if hasattr(self, "_optimizer"):
             del self._optimizer  # or two would be in memory at once
-        self._optimizer = RowsOptimizer(self.scorer.parameters(), self._rows(state), momentum, self._link)
+        parameters = self.scorer.parameters()
+        self._optimizer = RowsOptimizer(parameters, self._rows(state), momentum, is_compact, self._link)
 
     def resume(self, checkpoint: State) -> None:
         self._optimizer.resume(self._rows(checkpoint))

@@ -13,8 +13,8 @@ from liveloop_trainer.learner.shards import read_shards
 class Checkpointer:
     """This one has everything in its own process. `distributed` has one whose state stays on the ranks."""
 
-    def optimizer(self, scorer: Scorer, state: Tensors, momentum: float) -> AnyOptimizer:
-        return Optimizer(scorer.parameters(), state, momentum)
+    def optimizer(self, scorer: Scorer, state: Tensors, momentum: float, is_compact: bool) -> AnyOptimizer:
+        return Optimizer(scorer.parameters(), state, momentum, is_compact)
 
     def write(self, store: Store, folder: str, state: Tensors) -> tuple[Blob, list[Blob]]:
         """The file of what is not sharded, and the shards."""

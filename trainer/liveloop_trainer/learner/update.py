@@ -210,7 +210,8 @@ class Learner:
         self.weights = weights
         self.scorer.load(weights)
         momentum = 0.0 if self.config.is_one_step else self.config.momentum
-        self._optimizer = self.checkpointer.optimizer(self.scorer, optimizer_state, momentum)
+        is_compact = self.config.trains_whole_model
+        self._optimizer = self.checkpointer.optimizer(self.scorer, optimizer_state, momentum, is_compact)
 
     def _critic_at(
         self, version: int, present: ForwardPass, which: torch.Tensor
