@@ -1,13 +1,14 @@
 """What a record shows a reader of the archive, in each family."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
-from liveloop_core.archive.contents import Content
+from liveloop_core.archive.contents import Content, ContentOf
 from liveloop_core.log import step_rows
 from liveloop_proto.v1.record_pb2 import Record
+from liveloop_proto.v1.version_pb2 import Base
 
 _MAX_NUMBERS = 1 << 20  # in a segment's column. Beyond that, as with pixels, only its record has them
 _REMEMBERED_OPTIONS = 4096
@@ -45,6 +46,22 @@ class Contents:
             list(tokens), clean_up_tokenization_spaces=False, skip_special_tokens=True
         )
         return text
+
+
+def contents_without_model(base: Base, revision: str | None) -> ContentOf:
+    """For a policy that has left the config. Its tokenizer is looked for once a record needs it."""
+
+    @cache
+    def with_text() -> Contents:
+        from liveloop_policies.language.checkpoint import tokenizer_of  # it takes seconds to import
+
+        return Contents(tokenizer_of(base, revision))
+
+    def content_of(record: Record, choice: int) -> Content:
+        contents = with_text() if record.HasField("language") else Contents()
+        return contents(record, choice)
+
+    return content_of
 
 
 def _of_steps(record: Record) -> Content:

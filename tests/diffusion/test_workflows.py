@@ -229,7 +229,7 @@ def test_a_group_is_handed_over_once_however_often_the_trainer_dies(serve_workfl
     client.pick(film(client, n=4).id, 0)
     assert lease.acquire()
     for _ in range(3):
-        relay = Relay(lease, POLICY, server.policy.config, {}, 4)
+        relay = Relay(lease, POLICY, server.policy.config, {}, 4, server.policy.registry.store)
         wait_for(lambda relay=relay: relay.step() or relay._handed, "the hand-over")
     assert [redis.xlen(Keys(name).ready) for name in STAGES] == [1, 1]
     lease.give_up()
@@ -263,7 +263,7 @@ def test_a_workflow_that_is_behind_hands_over_the_newest_first(serve_workflow, r
     Log(redis).append([(POLICY, item) for made in records for item in (made, reward(made, 1))])
     redis.set(Keys(POLICY).lease, lease.token)
     for _ in range(2):  # the second has taken over from the first
-        relay = Relay(lease, POLICY, server.policy.config, {}, 2)
+        relay = Relay(lease, POLICY, server.policy.config, {}, 2, server.policy.registry.store)
         wait_for(lambda relay=relay: relay.step() or relay._handed, "the hand-over")
     groups = [decode(ReadyGroup, fields[b"group"]) for _, fields in redis.xrange(Keys("still").ready)]
     assert [group.unit for group in groups] == [records[at].id for at in (18, 19, 16, 17, 0, 1, 2, 3)]
@@ -277,7 +277,7 @@ def test_an_answer_that_waits_for_company_is_not_cut_off_from_it_by_a_limited_us
     Log(redis).append([(POLICY, item) for made in records for item in (made, reward(made, 1))])
     redis.set(Keys(POLICY).lease, lease.token)
     redis.set(Keys("still").lease, stage.token)
-    relay = Relay(lease, POLICY, server.policy.config, {}, 1)
+    relay = Relay(lease, POLICY, server.policy.config, {}, 1, server.policy.registry.store)
     queue = ReadyQueue(stage, server.policy.config)
     wait_for(lambda: relay.step() or queue.length() == 4, "the hand-over")
 

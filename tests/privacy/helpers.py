@@ -1,9 +1,12 @@
 """The admin functions beside a join that is driven by hand, and a search of all that is kept."""
 
 import gzip
+import io
 from concurrent.futures import Future
 from contextlib import suppress
 from types import SimpleNamespace
+
+import pyarrow.parquet as pq
 
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.versions.registry import Registry
@@ -27,7 +30,7 @@ def places_of(client, folder, *secrets):
     contents = {key.decode(): [key, _READERS[client.type(key)](client, key)] for key in client.scan_iter()}
     for path in filter(lambda path: path.is_file(), folder.rglob("*")):
         data = path.read_bytes()
-        contents[str(path)] = [str(path).encode(), gzip.decompress(data) if path.suffix == ".gz" else data]
+        contents[str(path)] = [str(path).encode(), _unpacked(path, data)]
     wanted = [secret.encode() if isinstance(secret, str) else secret for secret in secrets]
     return sorted(
         name for name, own in contents.items() if any(s in part for part in _parts(own) for s in wanted)
@@ -40,10 +43,19 @@ def files_with(folder, *secrets):
     found = []
     for path in filter(lambda path: path.is_file(), folder.rglob("*")):
         with suppress(FileNotFoundError):  # a running daemon's
-            data = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+            data = _unpacked(path, path.read_bytes())
             if any(secret in data for secret in wanted):
                 found.append(path)
     return found
+
+
+def _unpacked(path, data):
+    """With what compression hides."""
+    if data.startswith(b"PAR1"):
+        rows = pq.ParquetFile(io.BytesIO(data)).read().to_pylist()
+        cells = (cell for row in rows for cell in row.values())
+        return data + b"".join(cell if isinstance(cell, bytes) else str(cell).encode() for cell in cells)
+    return gzip.decompress(data) if path.suffix == ".gz" else data
 
 
 def _parts(value):

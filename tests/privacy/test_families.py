@@ -306,7 +306,7 @@ def test_a_group_that_a_stage_cannot_read_does_not_stall_its_workflow(start_work
     with Client(server.url) as client:
         client.reward(film(client, "", steps=2).id, 1)
     redis.set(KEYS.lease, lease.token)
-    relaying = relay.Relay(lease, POLICY, server.policy.config, {}, 4)
+    relaying = relay.Relay(lease, POLICY, server.policy.config, {}, 4, server.policy.registry.store)
     wait_for(lambda: relaying.step() or redis.xlen(Keys("motion").ready), "the hand-over")
     assert server.books()["waiting"] == 1
     redis.delete(Keys("still").ready, Keys("motion").ready)  # as setting it aside does

@@ -117,9 +117,9 @@ def test_one_whose_retention_is_not_known_loses_nothing(start_server, redis, sto
     server = start_server(others={"pole": CONTROL})
     server.close()
     redis.delete(Keys("pole").replicas)
-    assert former._trim(redis, store, "pole", threading.Event(), {})
+    assert former._trim(redis, store, "pole", threading.Event(), {}, former.FormerArchives())
     redis.hdel(Keys("pole").release, "settings")  # which the first release did not keep
-    assert not former._trim(redis, store, "pole", threading.Event(), {})
+    assert not former._trim(redis, store, "pole", threading.Event(), {}, former.FormerArchives())
 
 
 def test_a_workflows_copies_go_from_stages_that_stay(start_server, pipelines, redis, tmp_path):

@@ -18,6 +18,7 @@ from liveloop_core.versions.former import former_config
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.replicas import Replicas
 from liveloop_core.versions.store import Store
+from liveloop_trainer.archiving.former import FormerArchives
 from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.steps.joiner import StepJoiner
 
@@ -32,6 +33,7 @@ def keep_trimming_former(
 ) -> None:
     announced = set[str]()
     unused_since: dict[str, float] = {}
+    archives = FormerArchives()
     while not stop.is_set():
         try:
             # The store lists them at once, where Redis would have to go through all its keys.
@@ -39,7 +41,7 @@ def keep_trimming_former(
         except OSError:
             names = []  # the policies that are trained report an outage
         for name in names:
-            if _trim(client, store, name, stop, unused_since) and name not in announced:
+            if _trim(client, store, name, stop, unused_since, archives) and name not in announced:
                 logger.info(
                     "%s is not in the config: its log expires, and `liveloop retire` removes all", name
                 )
@@ -48,7 +50,12 @@ def keep_trimming_former(
 
 
 def _trim(
-    client: Redis, store: Store, name: str, stop: threading.Event, unused_since: dict[str, float]
+    client: Redis,
+    store: Store,
+    name: str,
+    stop: threading.Event,
+    unused_since: dict[str, float],
+    archives: FormerArchives,
 ) -> bool:
     """Says whether it is a policy of this Redis that nobody serves or trains."""
     lease = Lease(client, name)
@@ -60,11 +67,14 @@ def _trim(
             return False
         registry = Registry(client, store, name)
         GradingConsumer(lease).unsubscribe()
+        archiver = archives.open(lease, registry, config)
+        archiver.backfill()
         expire_queue(lease, registry, config)
         joiner = _joiner(lease, config, store)
         while joiner.is_busy and not stop.is_set():
             lease.renew()
             joiner.step()
+        archiver.tend()
         lease.give_up()  # the store may take longer than it lasts
         expire_files(registry, config)
         scrub_late_arrivals(client, name)

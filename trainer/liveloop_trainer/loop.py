@@ -84,6 +84,7 @@ class TrainingLoop:
 
     def run(self, stop: threading.Event) -> None:
         """Until `stop` is set. The join, the lease and the archive have threads, which no update delays."""
+        self._archiver.backfill()
         ended = threading.Event()
         with ThreadPoolExecutor(3, f"{self._registry.instance}-helper") as pool:
             helpers = [pool.submit(self._intake.run_join), pool.submit(self._keep_lease, ended)]

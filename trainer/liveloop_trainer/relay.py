@@ -7,6 +7,7 @@ workflow's queue until every stage has given its choices a fate, and then they g
 import threading
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.handover import StageLogs
@@ -18,8 +19,10 @@ from liveloop_core.redis.connection import entry_position
 from liveloop_core.redis.lease import RENEW_SECONDS, Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.store import Store
+from liveloop_policies.contents import Contents
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
+from liveloop_trainer.archiving.archiver import Archiver
 from liveloop_trainer.batching.backlog import GroupBacklog
 from liveloop_trainer.batching.order import Order
 from liveloop_trainer.checks.audit import Arrivals
@@ -38,13 +41,14 @@ class Relay:
         config: PolicyConfig,
         arrivals: Mapping[str, Arrivals],
         batch_size: int,
-        store: Store | None = None,
+        store: Store,
     ) -> None:
         """`batch_size` is the largest of the stages'."""
         self._lease = lease
         self._arrivals = arrivals
         self._ledger = Ledger(lease.client, instance)
         self._joiner = Joiner(lease, config, self._notice, store)
+        self._archiver = Archiver(lease, store, config, Contents())
         self._queue = ReadyQueue(lease, config)
         self._backlog = GroupBacklog(self._queue, config.train.batch_size)
         self._stages = StageLogs(lease.client, config)
@@ -54,12 +58,20 @@ class Relay:
         self._taken = self._queue.taken()  # entries that are to be handed over, or may be with some stages
 
     def run(self, stop: threading.Event) -> None:
+        self._archiver.backfill()
+        ended = threading.Event()
         renew_at = 0.0
-        while not stop.is_set():
-            if time.monotonic() >= renew_at:
-                renew_at = time.monotonic() + RENEW_SECONDS
-                self._lease.renew()
-            self.step()
+        with ThreadPoolExecutor(1, f"{self._lease.instance}-archiver") as pool:
+            archiving = pool.submit(self._archiver.run, ended)
+            try:
+                while not stop.is_set() and not archiving.done():
+                    if time.monotonic() >= renew_at:
+                        renew_at = time.monotonic() + RENEW_SECONDS
+                        self._lease.renew()
+                    self.step()
+            finally:
+                ended.set()
+        archiving.result()
 
     def step(self) -> None:
         self._joiner.step()
@@ -158,6 +170,7 @@ class Relay:
             fate = TRAINED if TRAINED in by_stage else next(filter(None, by_stage), INVALID)
             fates.append(ChoiceFate(choice.inference_id, choice.index, fate))
         change = Change()
+        self._queue.archive_handed(change, group, fates)
         self._queue.remove_groups(change, {entry: group}, fates, version=None)
         if not all(self._lease.apply(*fenced(fence, change))):
             return False

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from liveloop_core.archive.columns import EMPTY, Table, table_of
 from liveloop_core.archive.contents import ContentOf
 from liveloop_core.archive.examples import Example, Key
-from liveloop_core.archive.files import ROWS_PER_FILE, File
+from liveloop_core.archive.files import ROWS_PER_FILE, File, Folder
 from liveloop_core.archive.lock import ArchiveLock
 from liveloop_core.archive.lookup import Lookup
 from liveloop_core.archive.merging import merged
@@ -33,12 +33,21 @@ _FILES_PER_QUOTA = 4  # at the least, so that making room never takes most of th
 _EARLY_SHARE = 1 / 16
 _EARLIEST_MS = 3_600_000
 
+OnApplied = Callable[[Sequence[Pending]], None]
+
 
 class Archive(ArchiveReader):
     """Any thread may use it. What writes raises LeaseLost, or OSError if the store fails."""
 
-    def __init__(self, lease: Lease, store: Store, config: ArchiveConfig, content_of: ContentOf) -> None:
-        super().__init__(store, lease.instance)
+    def __init__(
+        self,
+        lease: Lease,
+        store: Store,
+        config: ArchiveConfig,
+        content_of: ContentOf,
+        folder: Folder | None = None,
+    ) -> None:
+        super().__init__(store, lease.instance, folder)
         self._lease = lease
         self._content_of = content_of
         self._retention_ms = int(config.retention * 1000)
@@ -53,19 +62,33 @@ class Archive(ArchiveReader):
         remaining = iter(examples)
         while some := list(islice(remaining, ROWS_PER_FILE)):
             with self._writing():
-                self._put(self._lookup.find(some), {example.key: example for example in some})
+                deleted = self._deleted(some)
+                self._put(self._lookup.find(some), {row.key: row for row in some if row.key not in deleted})
 
-    def flush(self, on_applied: Callable[[Sequence[Pending]], None] = lambda _: None) -> None:
-        """Apply what is pending. `on_applied` is shown each change at least once."""
+    def flush(self, on_applied: OnApplied = lambda _: None) -> None:
+        """Apply what is pending."""
         if not has_pending(self._lease):
             return
         with self._turn:
             for page in pending_pages(self._lease):
-                if page.changes:
-                    with self._writing():
-                        self._apply(page.changes)
-                    on_applied(page.changes)
+                self.apply(page.changes, on_applied)
                 self._lease.apply(page.done)
+
+    def apply(self, changes: Sequence[Pending], on_applied: OnApplied) -> None:
+        """`on_applied` is shown them under the lock, without those of deleted users."""
+        if not changes:
+            return
+        with self._writing():
+            examples = [change.example for change in changes]
+            deleted = self._deleted(examples)
+            changes = [change for change in changes if change.example.key not in deleted]
+            stored = self._lookup.find(examples)
+            rows: dict[Key, Example | None] = dict(stored)
+            for change in changes:
+                key = change.example.key
+                rows[key] = merged(rows.get(key), change)
+            self._put(stored, rows)
+            on_applied(changes)
 
     def trim(self) -> None:
         """Remove what is past the retention or the size. It costs nothing while there is none."""
@@ -90,23 +113,14 @@ class Archive(ArchiveReader):
         with self._turn:
             super()._list()
 
-    def _apply(self, changes: Sequence[Pending]) -> None:
-        stored = self._lookup.find([change.example for change in changes])
-        rows: dict[Key, Example | None] = dict(stored)
-        for change in changes:
-            key = change.example.key
-            rows[key] = merged(rows.get(key), change)
-        self._put(stored, rows)
-
     def _put(self, stored: dict[Key, Example], rows: dict[Key, Example | None]) -> None:
         """`stored` are the rows that these keys have so far."""
         arrived_ms = now_ms()
-        deleted = self._deleted([row for row in rows.values() if row])
         changed: dict[int, Example | None] = {}
         added = []
         for key, row in rows.items():
             old = stored.get(key)
-            if key in deleted or row is old:  # a deletion that is under way removes and counts its own
+            if row is old:
                 continue
             if old:
                 changed[old.sequence] = row and replace(
@@ -120,10 +134,12 @@ class Archive(ArchiveReader):
 
     def _deleted(self, rows: Sequence[Example]) -> set[Key]:
         """Under the lock, which a deletion takes after leaving its tombstone. So it or we see each row."""
+        by_origin: dict[str, list[Example]] = defaultdict(list)
+        for row in rows:
+            for instance in row.origins | {self._lease.instance}:
+                by_origin[instance].append(row)
         deleted = set()
-        origins = {row.record.policy for row in rows} | {row.source for row in rows}
-        for instance in origins - {""} | {self._lease.instance}:
-            own = [row for row in rows if instance in (self._lease.instance, row.record.policy, row.source)]
+        for instance, own in by_origin.items():
             tombstones = Tombstones.of(self._lease.client, Keys(instance), [row.record for row in own])
             deleted |= {row.key for row in own if tombstones.cover(row.record)}
         return deleted

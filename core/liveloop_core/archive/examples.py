@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.revisions import CLOSED
 from liveloop_proto.v1.archive_pb2 import ArchivedExample
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice
@@ -59,6 +60,12 @@ class Example:
     def kept_since_ms(self) -> int:
         """Its retention counts from the request. A copy's counts from its arrival, as old logs are old."""
         return self.archived_ms if self.source else self.record.created_ms or self.archived_ms
+
+    @property
+    def origins(self) -> set[str]:
+        """The policy that served it and any that it was copied from. A deletion sent to either reaches it."""
+        parsed = InferenceId.parse(self.record.id)
+        return {self.source, self.record.policy, parsed.policy if parsed else ""} - {""}
 
     @classmethod
     def of_choice(cls, choice: ReadyChoice, record: Record, unit: str, **more: Any) -> Self:

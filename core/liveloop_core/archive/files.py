@@ -66,7 +66,7 @@ class Folder:
         listed = sorted((int(match[1]), file) for match, file in names if match)
         with ThreadPoolExecutor(READERS) as pool:
             inspected = {
-                start: pool.submit(self._inspect, start, file.size, file.stamp)
+                start: pool.submit(self.inspect, start, file.size, file.stamp)
                 for start, file in listed
                 if (start, file.stamp) not in known
             }
@@ -112,7 +112,8 @@ class Folder:
         lock.replace(self._path(start), data)
         self.files = sorted([*others, File(start, summary, len(data))], key=lambda file: file.start)
 
-    def _inspect(self, start: int, size: int, stamp: str) -> File | None:
+    def inspect(self, start: int, size: int = 0, stamp: str = "") -> File | None:
+        """As its footer has it. None if it is gone."""
         path = self._path(start)
         try:
             footer = self._store.read_end(path, _FOOTER_BYTES)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from liveloop_core.archive.examples import Example
-from liveloop_core.archive.pending import FOUND, REVISED, Pending
+from liveloop_core.archive.pending import CHANGED, FOUND, Pending
 from liveloop_core.log.ledger import TRAINED
 
 
@@ -16,9 +16,9 @@ def merged(row: Example | None, change: Pending) -> Example | None:
         return row if row and not row.is_silent else new
     if row is None or row.is_silent:
         # A revision that needs no batch may be a return to the very word that was trained on.
-        is_final = change.kind != REVISED or new.fate == TRAINED
+        is_final = change.kind != CHANGED or new.fate == TRAINED
         return new if is_final and new.has_feedback else row
-    result = _revised(row, new) if change.kind == REVISED else _settled(row, new)
+    result = _revised(row, new) if change.kind == CHANGED else _settled(row, new)
     return result if result.has_feedback else None
 
 

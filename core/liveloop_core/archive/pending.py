@@ -10,15 +10,16 @@ from liveloop_core.archive.examples import Example
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
+from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.streams import Cursor
-from liveloop_core.redis.transaction import Change
+from liveloop_core.redis.transaction import Change, apply
 from liveloop_proto.v1.archive_pb2 import ArchiveChange
 
 Kind = ArchiveChange.Kind
 SETTLED = ArchiveChange.KIND_SETTLED
-REVISED = ArchiveChange.KIND_REVISED
+CHANGED = ArchiveChange.KIND_CHANGED
 FOUND = ArchiveChange.KIND_FOUND
 
 FIELD = b"change"
@@ -46,6 +47,16 @@ def queue_examples(
     for example in examples:
         entry = ArchiveChange(kind=kind, example=example.to_message())
         change.add("XADD", keys.unarchived, "*", FIELD, encode(entry))
+
+
+def hand_down(client: Redis, stage: str, config: PolicyConfig, changes: Iterable[Pending]) -> None:
+    """From a workflow to one of its stages. `config` is the workflow's."""
+    keys = Keys(stage)
+    change = Change()
+    for kind, example in changes:
+        queue_examples(change, keys, config, [example], kind)
+    if not change.is_empty:
+        apply(client, keys, [change])
 
 
 def has_pending(lease: Lease) -> bool:

@@ -14,8 +14,9 @@ from liveloop_core.versions.store import Store
 class ArchiveReader:
     """It knows the files that were there at its first use. Raises OSError if the store fails."""
 
-    def __init__(self, store: Store, instance: str) -> None:
-        self._folder = Folder(store, instance)
+    def __init__(self, store: Store, instance: str, folder: Folder | None = None) -> None:
+        """A `folder` that was used before saves reading the footers of files that have not changed."""
+        self._folder = folder or Folder(store, instance)
         self._is_listed = False
 
     def __len__(self) -> int:

@@ -3,14 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from liveloop_core.archive.examples import Example, number_of
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.ledger import Ledger
+from liveloop_core.log.revisions import Revision
 from liveloop_core.log.step_rows import as_record
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
+
+if TYPE_CHECKING:
+    from liveloop_core.log.due import JoinedTurn
 
 
 def segment_example(record: Record, **more: Any) -> Example:
@@ -18,26 +22,44 @@ def segment_example(record: Record, **more: Any) -> Example:
 
 
 def unreviewed_examples(
-    ledger: Ledger, config: PolicyConfig, groups: Sequence[ReadyGroup], fates: Sequence[str]
+    ledger: Ledger, config: PolicyConfig, groups: Sequence[ReadyGroup], fate: str
 ) -> Iterator[Example]:
-    """Of groups that leave the queue in no batch, with a fate for each group. What is damaged is left out."""
+    """Of groups that leave the queue in no batch. What is damaged is left out."""
     logged = [choice.entry for group in groups if not group.records for choice in group.choices]
-    records = ledger.records(entry for entry in logged if entry)
+    records = ledger.records(logged)
     records |= {record.id: record for group in groups for record in group.records}
-    for group, fate in zip(groups, fates, strict=True):
+    for group in groups:
         if group.segment.steps:
             with suppress(ValueError, IndexError):
                 yield segment_example(as_record(group.segment), fate=fate)
         for choice in group.choices:
             record = records.get(choice.inference_id)
             if record and choice.index < len(record.outputs):
-                weight = _unreviewed_weight(record, config)
+                weight = unreviewed_weight(record, config)
                 yield Example.of_choice(
                     choice, record, group.unit, fate=fate, reward_weight=weight, correction_weight=weight
                 )
 
 
-def _unreviewed_weight(record: Record, config: PolicyConfig) -> float:
+def revised_examples(ledger: Ledger, turns: Sequence["JoinedTurn"], revision: Revision) -> Iterator[Example]:
+    """With their last word. Those that are queued again have no fate."""
+    by_id = {turn.id: turn for turn in turns}
+    records = ledger.records(by_id[standing.inference_id].header.entry for standing, _, _ in revision.moves)
+    for standing, word, fate in revision.moves:
+        if standing.inference_id in records:
+            told = by_id[standing.inference_id].slots.feedback[standing.choice]
+            yield Example(
+                record=records[standing.inference_id],
+                choice=standing.choice,
+                reward=word.reward,
+                correction=told.correction if word.edit else None,
+                fate=fate or "",
+                group=number_of(standing.inference_id),
+                episode=standing.choice,
+            )
+
+
+def unreviewed_weight(record: Record, config: PolicyConfig) -> float:
     """Nothing was counted against its user's say, so a flood must not come back through replay."""
     if config.train.max_user_share == 1:
         return 1.0

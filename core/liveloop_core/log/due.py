@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from liveloop_core.archive.pending import CHANGED, queue_examples
+from liveloop_core.archive.unbatched import revised_examples
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
@@ -13,6 +15,7 @@ from liveloop_core.log.ledger import (
     ORPHAN,
     REVISED,
     UNIT,
+    Ledger,
     enter_fate,
     lifetime_ms,
     withdraw_fate,
@@ -75,6 +78,7 @@ class DueUnits:
         self._keys = lease.keys
         self._config = config
         self._queued = QueuedGroups(lease)
+        self._ledger = Ledger(lease.client, lease.instance)
 
     def read(self, now_ms: int, limit: int) -> Due:
         found = self._client.zrangebyscore(self._keys.due, "-inf", now_ms, 0, limit)
@@ -142,6 +146,7 @@ class DueUnits:
             return None
         for standing, word, fate in revision.moves:
             standing.move(change, keys, word, fate)
+        queue_examples(change, keys, self._config, revised_examples(self._ledger, turns, revision), CHANGED)
         if not revision.ready:
             return change
         # A group that is replaced in the queue has not been trained on, so its successor keeps its number.

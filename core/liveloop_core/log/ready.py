@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from liveloop_core.archive.pending import queue_examples
+from liveloop_core.archive.unbatched import unreviewed_examples
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
-from liveloop_core.log.ledger import enter_fate, fate_count, lifetime_ms
+from liveloop_core.log.ledger import Ledger, enter_fate, fate_count, lifetime_ms
 from liveloop_core.log.outcomes import INVALID, OUTRUN, Outcomes
 from liveloop_core.log.step_rows import credited
 from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
@@ -106,6 +108,7 @@ class ReadyQueue:
         self._keys = lease.keys
         self._config = config
         self._unlisted = Cursor(lease.client, lease.keys.ready)
+        self._ledger = Ledger(lease.client, lease.instance)
         self._is_in_doubt = False
 
     def groups(self, per_read: int, span: Span = EVERYTHING) -> Iterator[tuple[str, ReadyGroup]]:
@@ -178,7 +181,9 @@ class ReadyQueue:
         while not is_applied:  # else a deletion came between
             fence = wait_at_fence(self._client, self._keys)
             change = Change()
-            for entry, fields in entries_at(self._client, self._keys.ready, entries):
+            found = entries_at(self._client, self._keys.ready, entries)
+            self._archive_outrun(change, found)
+            for entry, fields in found:
                 self._drop(change, entry, fields, OUTRUN)
             is_applied = self._apply(fence, change)
 
@@ -189,7 +194,9 @@ class ReadyQueue:
             outcomes.settle(segment.attempts, OUTRUN)
         change = Change()
         steps = sum(len(segment.attempts) for segment in segments)
-        self.remove_segments(change, [segment.entry for segment in segments], steps, outcomes, None)
+        entries = [segment.entry for segment in segments]
+        self._archive_outrun(change, entries_at(self._client, self._keys.ready, entries))
+        self.remove_segments(change, entries, steps, outcomes, None)
         return self._apply(fence, change)
 
     def remove_groups(
@@ -213,6 +220,13 @@ class ReadyQueue:
             change.add("ZREM", keys.holds, group.unit)
             change.add("HINCRBY", keys.counts, "ready", -len(group.choices))
         change.add_many("HDEL", keys.marks, [_TAKEN + entry for entry in groups])
+
+    def archive_handed(self, change: Change, group: ReadyGroup, fates: Sequence[ChoiceFate]) -> None:
+        """A workflow's own rows. Its stages have the weights that the limit on users left."""
+        by_key = {(inference_id, index): fate for inference_id, index, fate in fates}
+        examples = unreviewed_examples(self._ledger, self._config, [group], "")
+        settled = (replace(example, fate=by_key[example.key]) for example in examples)
+        queue_examples(change, self._keys, self._config, settled)
 
     def remove_segments(
         self, change: Change, entries: list[str], steps: int, outcomes: Outcomes, version: int | None
@@ -253,6 +267,14 @@ class ReadyQueue:
                 add_dead_letter(change, self._keys, "group", entry, error, fields.get(b"group"))
                 self._drop(change, entry, fields, INVALID)
             is_applied = self._apply(fence, change)
+
+    def _archive_outrun(self, change: Change, entries: list[tuple[str, Fields]]) -> None:
+        groups = []
+        for _, fields in entries:
+            with suppress(*UNREADABLE):
+                groups.append(decode(ReadyGroup, fields[b"group"]))
+        examples = unreviewed_examples(self._ledger, self._config, groups, OUTRUN)
+        queue_examples(change, self._keys, self._config, examples)
 
     def _drop(self, change: Change, entry: str, fields: Fields, fate: str) -> None:
         """As much of it as can be made out is counted."""

@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
+from liveloop_core.archive.examples import Example
 from liveloop_core.config import PolicyConfig
+from liveloop_core.errors import Unavailable
 from liveloop_core.graders.grading import failure_report
 from liveloop_core.log.files import files_of
 from liveloop_core.log.ledger import HANDED, JOINED, TRAINED
@@ -29,6 +31,7 @@ from liveloop_core.privacy.subjects import EPISODE, Subject
 from liveloop_core.privacy.tombstones import Tombstones, add_tombstone
 from liveloop_core.privacy.withdrawal import Withdrawal
 from liveloop_core.redis.connection import Redis, entry_position
+from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.redis.keys import RECORDS_GROUP, Keys
 from liveloop_core.redis.streams import Cursor, Fields, entries_at, group_info
 from liveloop_core.redis.transaction import Change
@@ -72,11 +75,13 @@ class Deletion:
         self._targets = {self._keys.episode(self._episode)} if self._episode else set[str]()  # of rewards
         self._files: set[str] = set()
         self._spooled: list[Record] = []
+        self._archived: set[tuple[str, int]] = set()  # choices, which the log may have had too
 
     @property
     def count(self) -> int:
         """Of the choices and steps that were deleted."""
-        return sum(self._choices.values()) + len(self._attempts)
+        only_archived = sum(inference_id not in self._choices for inference_id, _ in self._archived)
+        return sum(self._choices.values()) + len(self._attempts) + only_archived
 
     def run(self, edit_spool: Callable[[Edit], None]) -> None:
         """`edit_spool` goes through what waits on this replica's disk. Raises OSError if the store fails."""
@@ -95,6 +100,7 @@ class Deletion:
             self._erase_spooled()
         if self._episode:
             self._erase_episode(self._episode)
+        self._erase_archived()
         erase_leftovers(self._client, self._keys, self._config)
         self._erase_quotations()
         self._erase_details()
@@ -189,6 +195,24 @@ class Deletion:
             erasure.finish()
 
         own.commit(build)
+
+    def _erase_archived(self) -> None:
+        """After the queue, from which nothing of the subject's can then be committed."""
+        from liveloop_core.privacy.archived import erase_subject  # pyarrow would slow a server's start
+
+        instance, *stages = self._instances
+        try:
+            for example in erase_subject(self._client, self._registry.store, instance, stages, self._subject):
+                self._note_archived(example)
+        except LeaseLost:
+            raise Unavailable("the store was too slow for the deletion to finish; send it again") from None
+
+    def _note_archived(self, example: Example) -> None:
+        steps = len(example.record.outputs[example.choice].rewards)
+        if steps:
+            self._attempts.update(attempts_at(example.record, list(range(steps))))
+        else:
+            self._archived.add(example.key)
 
     def _erase_quotations(self) -> None:
         """A grader's last failure may quote an answer, and a dead letter may hold anything."""

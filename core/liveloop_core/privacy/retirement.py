@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 
+from liveloop_core.archive.lock import ArchiveLock
 from liveloop_core.config import PolicyConfig
 from liveloop_core.errors import Conflict, NotOwner
 from liveloop_core.log.ids import InferenceId
@@ -54,6 +55,8 @@ def retire(client: Redis, registry: Registry, config: PolicyConfig) -> None:
 
     The release goes last, so a retirement that was cut short can be sent again.
     """
+    from liveloop_core.privacy.archived import erase_workflow  # pyarrow would slow a server's start
+
     name = registry.instance
     with _unused(client, name) as lease:
         queued = iter(Cursor(client, lease.keys.ready) if config.stage_names else ())
@@ -63,10 +66,15 @@ def retire(client: Redis, registry: Registry, config: PolicyConfig) -> None:
     stages = list(former_stages(client, registry.store, config))
     for stage in stages:
         stage.decide(partial(_end_loan, name))
+        with suppress(NotOwner):
+            erase_workflow(client, registry.store, stage.instance, name)
         scrub_streams(client, stage.instance)
     with suppress(NotOwner):  # it has moved to another deployment, whose files these are
         registry.store.delete_folder(name)
     with _unused(client, name) as lease:
+        # Again, as a trainer that trims it, or a deletion of copies, may have written a file meanwhile.
+        with suppress(NotOwner), ArchiveLock(client, registry.store, name).held():
+            registry.store.delete_folder(name)
         _remove_keys(lease)
     for own in (registry, *stages):
         rewrite_files(client, own.instance)

@@ -55,10 +55,10 @@ class ArchiveChange(_message.Message):
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_SETTLED: _ClassVar[ArchiveChange.Kind]
-        KIND_REVISED: _ClassVar[ArchiveChange.Kind]
+        KIND_CHANGED: _ClassVar[ArchiveChange.Kind]
         KIND_FOUND: _ClassVar[ArchiveChange.Kind]
     KIND_SETTLED: ArchiveChange.Kind
-    KIND_REVISED: ArchiveChange.Kind
+    KIND_CHANGED: ArchiveChange.Kind
     KIND_FOUND: ArchiveChange.Kind
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]

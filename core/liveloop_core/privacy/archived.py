@@ -1,0 +1,124 @@
+"""Removing rows from archives, with or without their trainers."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from liveloop_core.archive.columns import Table, examples_in
+from liveloop_core.archive.examples import Example
+from liveloop_core.archive.files import READERS, File, Folder
+from liveloop_core.archive.lock import ArchiveLock
+from liveloop_core.archive.pending import FIELD
+from liveloop_core.errors import NotOwner
+from liveloop_core.privacy.subjects import USER, Subject
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.streams import Cursor, salvage
+from liveloop_core.redis.transaction import Change, apply
+from liveloop_core.versions.former import former_config
+from liveloop_core.versions.store import Store
+from liveloop_proto.v1.archive_pb2 import ArchiveChange
+
+Goes = Callable[[Example], bool]
+
+
+def erase_subject(
+    client: Redis, store: Store, instance: str, stages: list[str], subject: Subject
+) -> Iterator[Example]:
+    """From a policy's archive and its stages', and from what others have copied of it. Gives what has gone.
+
+    Call it once the tombstone is there, which keeps the subject's rows from being added again.
+    """
+    columns = ["user", "user_alias"] if subject.kind == USER else ["episode_id"]
+
+    def is_subjects(example: Example) -> bool:
+        return any(getattr(example.record.context, column) == subject.name for column in columns)
+
+    def came_from_here(example: Example) -> bool:
+        return is_subjects(example) and instance in example.origins
+
+    yield from _Eraser(client, store, instance, is_subjects).erase(columns, subject.name)
+    for other in _other_policies(client, store, instance):
+        eraser = _Eraser(client, store, other, came_from_here)
+        yield from eraser.erase(columns, subject.name, only_copies=other not in stages)
+
+
+def erase_workflow(client: Redis, store: Store, stage: str, workflow: str) -> int:
+    """What a stage has archived of a workflow's requests. Returns how much that was."""
+    eraser = _Eraser(client, store, stage, lambda row: row.record.policy == workflow and not row.source)
+    return sum(1 for _ in eraser.erase(["policy"], workflow))
+
+
+def _other_policies(client: Redis, store: Store, instance: str) -> Iterator[str]:
+    """Those of this deployment, in the config or not."""
+    for name in sorted(set(store.names("")) - {instance}):
+        try:
+            if former_config(client, store, name):
+                store.require_owned(name)
+                yield name
+        except NotOwner:
+            continue
+
+
+class _Eraser:
+    def __init__(self, client: Redis, store: Store, instance: str, goes: Goes) -> None:
+        self._client = client
+        self._keys = Keys(instance)
+        self._goes = goes
+        self._folder = Folder(store, instance)
+        self._lock = ArchiveLock(client, store, instance)
+
+    def erase(self, columns: list[str], name: str, only_copies: bool = False) -> Iterator[Example]:
+        """Only rows that have the name in one of these columns are looked at."""
+        if not only_copies:  # a copy is never pending
+            yield from self._erase_pending()
+        # Whoever held the lock has finished, and whoever takes it later sees the tombstone. As rows never
+        # move, the files can then be searched without holding up the trainer.
+        with self._lock.held():
+            pass
+        self._folder.refresh()
+        files = [file for file in self._folder.files if file.summary.has_copies or not only_copies]
+
+        def has_name(file: File) -> bool:
+            return len(_named(self._folder.read(file, columns), columns, name)) > 0
+
+        with ThreadPoolExecutor(READERS) as pool:
+            found = [
+                file for file, is_found in zip(files, pool.map(has_name, files), strict=True) if is_found
+            ]
+        for file in found:
+            yield from self._erase_in(file.start, columns, name)
+
+    def _erase_pending(self) -> Iterator[Example]:
+        for page in Cursor(self._client, self._keys.unarchived).pages():
+            examples = {
+                entry: Example.of_message(salvage(ArchiveChange, fields.get(FIELD)).example)
+                for entry, fields in page
+            }
+            going = {entry: example for entry, example in examples.items() if self._goes(example)}
+            change = Change()
+            change.add_many("XDEL", self._keys.unarchived, list(going))
+            apply(self._client, self._keys, [change])
+            yield from going.values()
+
+    def _erase_in(self, start: int, columns: list[str], name: str) -> list[Example]:
+        with self._lock.held():
+            file = self._folder.inspect(start)  # the newest may have grown
+            if file is None:
+                return []
+            table = self._folder.read(file)
+            going = list(filter(self._goes, examples_in(_named(table, columns, name))))
+            if going:
+                goes = pc.is_in(table["sequence"], pa.array([example.sequence for example in going]))
+                self._folder.write(self._lock, start, file.summary.end, table.filter(pc.invert(goes)))
+            return going
+
+
+def _named(table: Table, columns: list[str], name: str) -> Table:
+    is_named: Any = pa.scalar(False)
+    for column in columns:
+        is_named = pc.or_kleene(is_named, pc.equal(table[column], name))
+    return table.filter(is_named)

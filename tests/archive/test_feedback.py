@@ -1,0 +1,225 @@
+"""From the join to the archive: a row for each piece of feedback, which follows it and its deletion."""
+
+from dataclasses import replace
+
+import pytest
+
+from liveloop_core.archive.reader import ArchiveReader
+from liveloop_core.config import parse_config
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.ready import ReadyQueue
+from liveloop_core.redis.errors import LeaseLost
+from liveloop_core.redis.transaction import Change
+from liveloop_core.versions.registry import Registry
+from liveloop_policies.contents import Contents
+from liveloop_policies.training.samples import Credit
+from liveloop_proto.v1.version_pb2 import Base
+from liveloop_trainer.archiving.archiver import Archiver
+from liveloop_trainer.archiving.samples import sample_of
+from tests.archive.helpers import example, open_archive, rows_in
+from tests.core.helpers import KEYS, POLICY, correction, discard, pick, record, reward
+from tests.privacy.helpers import Admin, places_of
+from tests.trainer.joining import AnyScorer, Join, clock_ahead
+
+SETTLED = 30  # seconds
+
+
+class Site(Join):
+    def __init__(self, redis, store, **sections):
+        super().__init__(redis, train={"batch_size": 2, "max_wait": "1s"}, **sections)
+        self.store = store
+        self.archiver = Archiver(self.lease, store, self.config, Contents())
+
+    def commit(self, *items, fate="trained"):
+        self.run(*items, after=SETTLED)
+        return self.train(after=3 * 86_400, fate=fate)
+
+    def rows(self, *columns):
+        self.archiver.tend()
+        assert not self.client.xlen(KEYS.unarchived)
+        return [tuple(row[column] for column in columns) for row in rows_in(self.store)]
+
+
+@pytest.fixture
+def site(redis, store):
+    return Site(redis, store)
+
+
+@pytest.mark.parametrize("fate", ["trained", "no_signal", "stale", "rejected", "limited"])
+def test_every_answer_that_got_feedback_has_a_row_once_it_is_committed(site, fate):
+    up, greedy, unrated, pair = record(), record(greedy=True), record(), record(n=2)
+    site.run(up, greedy, unrated, pair, reward(up, 1), reward(greedy, -1), pick(pair, 1), after=SETTLED)
+    assert site.rows("id") == []
+    site.commit(fate=fate)
+    wanted = [(up.id, 0, 1), (greedy.id, 0, -1), (pair.id, 0, 0), (pair.id, 1, 1)]
+    assert sorted(site.rows("id", "index", "reward")) == sorted(wanted)
+    assert set(site.rows("fate", "reward_weight")) == {(fate, 0 if fate == "limited" else 1)}
+
+
+def test_outrun_answers_have_rows_in_which_a_named_user_has_no_weight(site):
+    anyones, adas = record(), record(user="ada")
+    site.run(anyones, adas, reward(anyones, 1), reward(adas, 1), after=SETTLED)
+    queue = ReadyQueue(site.lease, site.config)
+    queue.skip_groups(queue.choice_entries())
+    assert set(site.rows("id", "fate", "reward_weight")) == {
+        (anyones.id, "outrun", 1),
+        (adas.id, "outrun", 0),
+    }
+
+
+@pytest.mark.parametrize("fate", ["trained", "no_signal", "stale"])
+def test_a_row_follows_its_feedback(site, fate):
+    own, other = record(), record()
+    site.commit(own, other, reward(own, 1), reward(other, 0), fate=fate)
+    before = dict(site.rows("id", "sequence"))
+
+    def told():
+        return {row[0]: row[1:] for row in site.rows("id", "reward", "correction")}.get(own.id)
+
+    site.commit(reward(own, -1), fate=fate)
+    assert told() == (-1, None)
+    site.commit(correction(own, "better"), fate=fate)
+    assert told() == (-1, "better") and dict(site.rows("id", "sequence")) == before
+    site.run(discard(own), after=2 * 3600)
+    site.commit(fate=fate)
+    assert site.rows("id", "reward") == [(other.id, 0)]
+
+
+def test_a_thumb_that_returns_to_what_was_learned_needs_no_batch(site):
+    own, other = record(), record()
+    site.commit(own, other, reward(own, 1), reward(other, 0))
+    site.run(discard(own), after=SETTLED)
+    assert site.rows("id") == [(other.id,)]
+    site.run(reward(own, 1), after=SETTLED)
+    assert not site.ready() and site.rows("id", "reward") == [(other.id, 0), (own.id, 1)]
+
+
+def test_a_sample_comes_back_as_it_went_in_with_what_the_limit_left(site):
+    turns = [record(episode_id="chat", step=step, episode_end=step) for step in range(2)]
+    site.run(*turns, reward(turns[1], 1), correction(turns[1], "better"), reward("chat", 2), after=SETTLED)
+    with clock_ahead(3 * 86_400):
+        batch = site.batches.next()
+    batch.allowed = {at: replace(own, reward_weight=0.5) for at, own in enumerate(batch.samples)}
+    site.batches.consume(change := Change(), batch, ["trained"] * 2, 7)
+    site.lease.apply(change)
+    assert site.rows("trained_into") == [(7,), (7,)]
+    samples = [sample_of(row, AnyScorer()) for row in site.archiver.archive.scan()]
+    assert [replace(sample, group=0) for sample in samples] == list(batch.allowed.values())
+    assert samples[0].group == samples[1].group and samples[0].credit == Credit(True, 1, 0, 2)
+    (copy,) = site.archiver.archive.read([0])
+    assert not sample_of(replace(copy, source="digest"), AnyScorer()).answer.was_sampled
+    assert sample_of(replace(copy, reward_weight=0, correction_weight=0), AnyScorer()) is None
+
+
+def test_silence_gives_way_to_feedback(site):
+    own, other = record(), record()
+    site.archiver.archive.add([replace(example(0.0), record=own, is_silent=True)])
+    site.commit(own, other, correction(own, "better"), reward(other, 1))
+    assert site.rows("id", "reward", "correction", "is_silent")[0] == (own.id, None, "better", False)
+
+
+@pytest.mark.parametrize("failing", ["write", "move", "acknowledge"])
+def test_a_flush_that_is_cut_short_neither_loses_nor_doubles_a_row(site, store, monkeypatch, failing):
+    answers = [record() for _ in range(4)]
+    site.commit(*answers, *(reward(own, at) for at, own in enumerate(answers)))
+    site.commit(discard(answers[0]), reward(answers[1], -1))
+
+    def fail(*_):
+        raise OSError("it is down")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            *((site.archiver, "_hand_down") if failing == "acknowledge" else (store, failing)), fail
+        )
+        site.archiver.tend()
+    assert site.client.xlen(KEYS.unarchived) and len(rows_in(store)) == 3 * (failing == "acknowledge")
+    site.archiver = Archiver(site.lease, store, site.config, Contents())
+    assert sorted(site.rows("reward")) == [(-1,), (2,), (3,)]
+
+
+def test_what_was_settled_before_there_was_an_archive_reaches_it_once(redis, store):
+    before = Site(redis, store, archive={"retention": "0s"})
+    up, down, withdrawn, waiting = answers = [record() for _ in range(4)]
+    before.commit(*answers, reward(up, 1), reward(down, 0), reward(withdrawn, 1))
+    before.commit(discard(withdrawn))
+    before.run(correction(down, "better"), reward(waiting, 1), after=SETTLED)
+    assert before.rows("id") == [] and store.names(f"{POLICY}/archive") == []
+
+    site = Site(redis, store)
+    site.archiver.backfill()
+    assert site.rows("id", "reward", "trained_into") == [(up.id, 1, 1), (down.id, 0, 1)]
+    site.commit()
+    assert site.rows("reward", "correction") == [(1, None), (0, "better"), (1, None)]
+    store.delete_folder(f"{POLICY}/archive")
+    Archiver(site.lease, store, site.config, Contents()).backfill()
+    assert rows_in(store) == []
+
+
+@pytest.mark.parametrize(
+    ("context", "subject"),
+    [
+        ({"user": "ada-lovelace"}, {"user": "ada-lovelace"}),
+        ({"user": "u", "user_alias": "ada-lovelace"}, {"user": "ada-lovelace"}),
+        ({"episode_id": "ada-lovelace", "episode_end": 1}, {"episode_id": "ada-lovelace"}),
+    ],
+)
+def test_a_deletion_reaches_the_files_what_is_pending_and_copies(
+    site, redis, store, tmp_path, context, subject
+):
+    admin, expired, kept, pending = (
+        Admin(site, store),
+        example(**context),
+        example(user="bo"),
+        record(**context),
+    )
+    site.archiver.archive.add([expired, kept])
+    site.commit(pending, reward(pending, 1))
+    Registry(redis, store, "heir").open(Base(), [])
+    heir = open_archive(redis, store, "heir")
+    only_copied, namesake = example(source=POLICY, **context), example(**context)
+    namesake.record.id = str(InferenceId("heir"))
+    heir.add([replace(expired, source=POLICY), replace(kept, source=POLICY), only_copied, namesake])
+    redis.delete(KEYS.lease)  # no trainer runs
+
+    assert admin.delete(**subject)["deleted"] == 3
+    assert [row["id"] for row in rows_in(store)] == [kept.record.id]
+    assert places_of(redis, tmp_path / "store" / POLICY, "ada-lovelace") == []
+    heir.add([only_copied, example(source=POLICY)])  # it was read before the deletion
+    assert [row["user"] for row in rows_in(store, "heir")] == ["bo", context.get("user"), None]
+    assert admin.delete(**subject)["deleted"] == 0
+
+
+@pytest.mark.parametrize("stalled_in", ["names", "write", "move"])
+def test_a_flush_that_a_deletion_overtakes_brings_nothing_back(site, redis, store, monkeypatch, stalled_in):
+    admin, adas, bos = Admin(site, store), record(user="ada"), record(user="bo")
+    site.archiver.archive.add([example(user="ada")])
+    site.commit(adas, bos, reward(adas, 1), reward(bos, 0))
+    real = getattr(store, stalled_in)
+
+    def stalled(*arguments):
+        monkeypatch.undo()
+        redis.delete(KEYS.archiving)  # the lock lapses
+        assert admin.delete(user="ada")["deleted"] == 2
+        return real(*arguments)
+
+    monkeypatch.setattr(store, stalled_in, stalled)
+    with pytest.raises((LeaseLost, FileNotFoundError)):
+        site.archiver.archive.flush()
+    assert rows_in(store) == [] and site.rows("user") == [("bo",)]
+    assert [row.record.id for row in ArchiveReader(store, POLICY).scan()] == [bos.id]
+
+
+def test_capture_retention_is_the_limit_until_the_archive_has_its_own():
+    def retentions(**tables):
+        stage = {"kind": "diffusion", "model": "m"}
+        policies = {
+            "a": stage,
+            "b": stage,
+            "flow": {"kind": "workflow", "stages": ["a", "b"], "frozen": ["b"]},
+        }
+        config = parse_config({"policies": policies | {"flow": policies["flow"] | tables}})
+        return [policy.archive.retention / 3600 for policy in config.policies.values()]
+
+    assert retentions() == retentions(capture={"rate": 0.5}) == [720, 720, 720]
+    assert retentions(capture={"retention": "2h"}, archive={"max_gib": 1}) == [2, 720, 2]
+    assert retentions(capture={"retention": "2h"}, archive={"retention": "60d"}) == [720, 720, 1440]
