@@ -6,9 +6,11 @@ import pandas
 from liveloop_core.archive.archive import Archive
 from liveloop_core.archive.examples import Example
 from liveloop_core.config import ArchiveConfig
+from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_policies.contents import Contents
 from tests.core.helpers import POLICY, record
+from tests.waiting import wait_for
 
 
 def take_lease(redis, instance=POLICY):
@@ -24,6 +26,12 @@ def open_archive(redis, store, instance=POLICY, **settings):
 
 def example(reward=1.0, source="", **context):
     return Example(record=record(**context), reward=reward, source=source)
+
+
+def wait_for_rows(redis, store, instance=POLICY):
+    """Once nothing is pending."""
+    wait_for(lambda: not redis.xlen(Keys(instance).unarchived), "the archive")
+    return rows_in(store, instance)
 
 
 def rows_in(store, instance=POLICY):

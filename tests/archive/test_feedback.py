@@ -1,5 +1,6 @@
 """From the join to the archive: a row for each piece of feedback, which follows it and its deletion."""
 
+import threading
 from dataclasses import replace
 
 import pytest
@@ -8,20 +9,27 @@ from liveloop_core.archive.reader import ArchiveReader
 from liveloop_core.config import parse_config
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ready import ReadyQueue
+from liveloop_core.privacy.archived import erase_workflow
 from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.redis.transaction import Change
+from liveloop_core.units import now_ms
+from liveloop_core.versions.former import remember_settings
 from liveloop_core.versions.registry import Registry
 from liveloop_policies.contents import Contents
 from liveloop_policies.training.samples import Credit
 from liveloop_proto.v1.version_pb2 import Base
+from liveloop_trainer import former
 from liveloop_trainer.archiving.archiver import Archiver
 from liveloop_trainer.archiving.samples import sample_of
 from tests.archive.helpers import example, open_archive, rows_in
+from tests.control.stepping import StepJoin, episode, logged
 from tests.core.helpers import KEYS, POLICY, correction, discard, pick, record, reward
 from tests.privacy.helpers import Admin, places_of
 from tests.trainer.joining import AnyScorer, Join, clock_ahead
 
 SETTLED = 30  # seconds
+STAGE = {"kind": "diffusion", "model": "m"}
+WORKFLOW = {"a": STAGE, "b": STAGE, POLICY: {"kind": "workflow", "stages": ["a", "b"], "frozen": ["b"]}}
 
 
 class Site(Join):
@@ -209,15 +217,81 @@ def test_a_flush_that_a_deletion_overtakes_brings_nothing_back(site, redis, stor
     assert [row.record.id for row in ArchiveReader(store, POLICY).scan()] == [bos.id]
 
 
+def test_a_deletion_voids_an_update_that_may_be_replaying_the_rows(site, store):
+    admin, fresh = Admin(site, store), [record(), record()]
+    site.archiver.archive.add([example(user="ada")])
+    site.run(*fresh, *(reward(own, 1) for own in fresh), after=SETTLED)
+    site.batches.consume(change := Change(), site.batches.next(), ["trained"] * 2, 1)
+    admin.delete(user="ada")
+    assert site.lease.apply(change) == [False] and site.rows("id") == []
+
+
+def test_segments_have_rows_whether_trained_or_outrun_and_go_with_their_episode(redis, store, monkeypatch):
+    monkeypatch.setattr("liveloop_core.archive.archive.now_ms", lambda: episode("-", 1)[0]["created_ms"])
+    join = StepJoin(redis, train={"batch_size": 4, "segment_length": 2})
+    join.run(*(logged(*episode(name, 2)) for name in "abcde"))
+    join.commit(batch := join.next())
+    archiver = Archiver(join.lease, store, join.config, Contents())
+    archiver.tend()
+    rows = rows_in(store)
+    assert [(row["episode_id"], row["fate"]) for row in rows] == [
+        *((name, "outrun") for name in "abc"),
+        *((name, "trained") for name in "de"),
+    ]
+    assert [sample_of(row, AnyScorer()).answer for row in archiver.archive.scan(3)] == [
+        sample.answer for sample in batch.samples
+    ]
+    assert [len(rows[0][name]) for name in ("observations", "actions", "logprobs", "step_rewards")] == [
+        8,
+        2,
+        2,
+        2,
+    ]
+    redis.delete(KEYS.records)  # as they expire
+    assert Admin(join, store).delete(episode_id="b")["deleted"] == 2
+    assert [row["episode_id"] for row in rows_in(store)] == list("acde")
+
+
+def test_a_stage_hears_of_a_withdrawal_and_forgets_a_retired_workflow(site, redis, store):
+    flow = parse_config({"policies": WORKFLOW}).policies[POLICY]
+    site.archiver = Archiver(site.lease, store, flow, Contents())
+    Registry(redis, store, "a").open(Base(), [])
+    stage, answers = open_archive(redis, store, "a"), [record(), record()]
+    for own in answers:
+        own.workflow.stages.add(
+            id=own.id, policy=POLICY, instance="a", created_ms=own.created_ms, outputs=own.outputs
+        )
+    stage.add([*(replace(example(), record=own.workflow.stages[0]) for own in answers), example(2.0)])
+    site.commit(*answers, *(reward(own, 1) for own in answers), fate="no_signal")
+    site.commit(discard(answers[0]), fate="no_signal")
+    assert site.rows("id") == [(answers[1].id,)]
+    stage.flush()
+    assert [row["reward"] for row in rows_in(store, "a")] == [1, 2]
+    assert erase_workflow(redis, store, "a", POLICY) == 1
+    assert [row["reward"] for row in rows_in(store, "a")] == [2]
+
+
+def test_the_archive_of_a_policy_that_has_left_the_config_is_filled_and_expires(
+    site, redis, store, monkeypatch
+):
+    Admin(site, store)
+    remember_settings(redis, POLICY, site.config)
+    own = record()
+    site.commit(own, reward(own, 1))
+    redis.delete(KEYS.lease)
+    monkeypatch.setattr(former, "_LONGEST_RESTART_SECONDS", 0)
+    archives = former.FormerArchives()
+    for days, count in [(29, 1), (31, 0)]:
+        monkeypatch.setattr(
+            "liveloop_core.archive.archive.now_ms", lambda days=days: now_ms() + days * 86_400_000
+        )
+        assert former._trim(redis, store, POLICY, threading.Event(), {}, archives)
+        assert len(rows_in(store)) == count
+
+
 def test_capture_retention_is_the_limit_until_the_archive_has_its_own():
     def retentions(**tables):
-        stage = {"kind": "diffusion", "model": "m"}
-        policies = {
-            "a": stage,
-            "b": stage,
-            "flow": {"kind": "workflow", "stages": ["a", "b"], "frozen": ["b"]},
-        }
-        config = parse_config({"policies": policies | {"flow": policies["flow"] | tables}})
+        config = parse_config({"policies": WORKFLOW | {POLICY: WORKFLOW[POLICY] | tables}})
         return [policy.archive.retention / 3600 for policy in config.policies.values()]
 
     assert retentions() == retentions(capture={"rate": 0.5}) == [720, 720, 720]

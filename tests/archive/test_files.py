@@ -63,7 +63,7 @@ def test_small_additions_fill_few_files_and_any_row_can_be_read(redis, store, sm
     archive = open_archive(redis, store)
     for first in range(0, 20, 2):
         archive.add([example(first), example(first + 1)])
-    assert len(store.names(FOLDER)) == 3 and len(rows_in(store)) == len(archive) == 20
+    assert len(store.names(FOLDER)) == 3 and len(rows_in(store)) == archive.row_count() == 20
     assert archive.sequences() == range(20)
     assert [row.reward for row in archive.read([19, 3, 20, -1, 8, 3])] == [19, 3, 8, 3]
     assert [row.reward for row in archive.scan(7)] == list(range(7, 20))

@@ -22,6 +22,7 @@ from liveloop_policies.weights import read_weights
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_server.media.making import Making
 from liveloop_trainer.relay import Relay
+from tests.archive.helpers import rows_in
 from tests.core.helpers import record, reward
 from tests.diffusion.pipelines import PROMPT, as_file, played, table, training
 from tests.server.silence import MISSING, after_the_window
@@ -242,7 +243,7 @@ def test_a_group_is_handed_over_once_however_often_the_trainer_dies(serve_workfl
         assert all(redis.ttl(key) > 0 for key in redis.keys(Keys(name).inference("*")))
 
 
-def test_a_changed_pick_trains_every_stage_again(serve_workflow, client_of):
+def test_a_changed_pick_trains_every_stage_again(serve_workflow, client_of, store):
     server = serve_workflow(train={"batch_size": 4, "max_wait": "0s"})
     client = client_of(server)
     with training(server):
@@ -252,6 +253,10 @@ def test_a_changed_pick_trains_every_stage_again(serve_workflow, client_of):
         settled(client)
     for name in (POLICY, *STAGES):
         assert client.status(name)["inferences"] == {"logged": 4, "waiting": 0, "trained": 4, "dropped": {}}
+        assert [(row["prompt"], row["reward"]) for row in rows_in(store, name)] == [
+            (PROMPT, 1),
+            *[(PROMPT, 0)] * 3,
+        ]
     assert [choice["reward"] for choice in client.inference(job.id)["choices"]] == [1, 0, 0, 0]
 
 

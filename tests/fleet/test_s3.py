@@ -8,11 +8,17 @@ from contextlib import closing
 import fsspec
 import pytest
 
+from liveloop_core.archive.reader import ArchiveReader
 from liveloop_core.errors import BadVersion, ConfigError
+from liveloop_core.privacy.archived import erase_subject
+from liveloop_core.privacy.subjects import USER, Subject
 from liveloop_core.versions import expiring
 from liveloop_core.versions import store as stores
 from liveloop_core.versions.expiring import ExpiringFiles
+from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.store import Store
+from liveloop_proto.v1.version_pb2 import Base
+from tests.archive.helpers import example, open_archive
 from tests.fleet.looping import BANDIT, play, running_loop, wait_until_served
 from tests.ports import reserved_port
 from tests.s3_server import BUCKET, KEY, SECRET
@@ -71,6 +77,18 @@ def test_files_are_written_listed_checked_and_deleted(store, location):
     with pytest.raises(BadVersion, match="missing"):
         elsewhere.get(blob)
     assert (elsewhere.names("a"), elsewhere.names("ab")) == ([], ["other"])
+
+
+def test_an_archive_is_added_to_and_erased_from(store, location, redis):
+    Registry(redis, store, POLICY).open(Base(), [])
+    archive = open_archive(redis, store, POLICY)
+    archive.add([example(0, user="ada"), example(1)])
+    assert len(list(erase_subject(redis, Store(location), POLICY, [], Subject(USER, "ada")))) == 1
+    archive.add([example(2)])
+    assert [row.reward for row in ArchiveReader(Store(location), POLICY).read(range(3))] == [1, 2]
+    assert len(store.names(f"{POLICY}/archive")) == 1 and store.names(f"{POLICY}/archive-staging") == []
+    with pytest.raises(FileNotFoundError):  # on which the fence against a former holder of the lock rests
+        store.move(f"{POLICY}/archive-staging/cleared", f"{POLICY}/archive/file")
 
 
 @pytest.mark.long

@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 from liveloop_core.redis.connection import connect
 from liveloop_core.redis.keys import Keys
+from liveloop_core.versions.store import Store
 from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.journal import StoredJournal
 from tests.formats import snapshots
@@ -73,6 +74,19 @@ class Recorder:
         self.stack.enter_context(patch.object(Joiner, "_file", hang))
         yield
         wait_for(has_read.is_set, "the join")
+
+    @contextmanager
+    def until_a_file_is_staged(self):
+        """The archive's file that the block brings about is not moved into place."""
+        is_staged = threading.Event()
+
+        def hang(*_):
+            is_staged.set()
+            self._released.wait()
+
+        self.stack.enter_context(patch.object(Store, "move", hang))
+        yield
+        wait_for(is_staged.is_set, "the archive")
 
     def keep(self, ids, streams=("events",), without=()):
         """Redis, the store, and the admin API's replies. Then Redis goes down, and the spool fills."""

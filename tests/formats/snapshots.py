@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from liveloop_core.config import parse_config
 from liveloop_core.versions.store import Store
-from liveloop_proto.v1 import ledger_pb2, record_pb2, version_pb2
+from liveloop_proto.v1 import archive_pb2, ledger_pb2, record_pb2, version_pb2
 from tests.serving import POLICY, Server
 
 STORED = Path(__file__).parent / "stored"
@@ -21,6 +21,7 @@ MESSAGES = {  # by the key that holds them
     "records": record_pb2.RecordBatch,
     "rewards": ledger_pb2.Reward,
     "ready": ledger_pb2.ReadyGroup,
+    "unarchived": archive_pb2.ArchiveChange,
     "unit": ledger_pb2.Header,
     "open": ledger_pb2.OpenEpisode,
     "outcomes": ledger_pb2.StepOutcomes,

@@ -6,13 +6,13 @@ from functools import cache
 from pathlib import Path
 
 from liveloop_core.redis.keys import Keys
-from liveloop_proto.v1 import ledger_pb2, record_pb2, version_pb2
+from liveloop_proto.v1 import archive_pb2, ledger_pb2, record_pb2, version_pb2
 from tests.formats.snapshots import MESSAGES, STORED, contents, kind_of, messages_in, names
 
 ROOT = Path(__file__).parents[2]
 # Source that makes the name of a key, or of something in a policy's part of the store.
 OWN_KEY = re.compile(r'liveloop:v|\.prefix \+ "(?!absent")|\.prefix\}')
-OWN_FOLDER = re.compile(r'f"\{[\w.]*(?:instance|policy|name)\}/([\w.]+|\{kind\})')
+OWN_FOLDER = re.compile(r'f"\{[\w.]*(?:instance|policy|name)\}/([\w.-]+|\{kind\})')
 
 
 @cache
@@ -58,9 +58,10 @@ def test_every_folder_of_the_store_is_in_a_snapshot_and_on_the_page():
 
 
 def test_every_message_with_a_format_is_in_a_snapshot():
-    modules = (ledger_pb2, record_pb2, version_pb2)
+    modules = (archive_pb2, ledger_pb2, record_pb2, version_pb2)
     described = [own for module in modules for own in module.DESCRIPTOR.message_types_by_name.values()]
     found = {MESSAGES[key].__name__ for keys in stored_keys() for key, _ in messages_in(keys)}
+    found.add("ArchivedExample")  # in each ArchiveChange, and in the files that test_readers.py opens
     assert found == {own.name for own in described if "format" in own.fields_by_name}
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 
+from liveloop_core.archive.reader import ArchiveReader
 from liveloop_core.config import OffPolicyConfig, RewardsConfig
 from liveloop_core.errors import NotOwner, UnknownFormat
 from liveloop_core.formats import decode
@@ -30,6 +31,7 @@ from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.language.transcripts import order_extras
 from liveloop_server.spool import Spool
 from liveloop_trainer.learner.shards import read_shards
+from tests.archive.helpers import open_archive, rows_in
 from tests.formats.snapshots import MESSAGES, messages_in, names
 from tests.serving import POLICY
 
@@ -101,6 +103,17 @@ def test_a_fleet_that_still_runs_is_seen_and_its_leases_hold(restore, name, redi
     assert not Lease(redis, POLICY).acquire()
     is_free = Lease(redis, POLICY, RELEASE_CONTROLLER).acquire()
     assert is_free == name.endswith("control")  # which needs no release controller
+
+
+@pytest.mark.parametrize("name", names("archive"))
+def test_an_archive_opens_and_takes_what_was_pending(restore, name, redis, read, monkeypatch):
+    store = restore(name).load(brief=True).registry(POLICY).store
+    rows = read(lambda: list(ArchiveReader(store, POLICY).scan()), "parquet")
+    assert sorted(row.record.context.episode_id for row in rows) == [f"archived-{at}" for at in range(4)]
+    monkeypatch.setattr("liveloop_core.archive.archive.now_ms", lambda: rows[0].archived_ms)  # or they expire
+    open_archive(redis, store, POLICY).flush()
+    assert [row["trained_into"] for row in rows_in(store, POLICY)] == [1] * 4 + [2] * 4
+    assert store.names(f"{POLICY}/archive-staging") == []
 
 
 @pytest.mark.parametrize("name", names("deletion"))

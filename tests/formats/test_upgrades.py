@@ -12,6 +12,7 @@ from liveloop_policies.diffusion.scorer import DiffusionScorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import read_tensors, read_weights
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS
+from tests.archive.helpers import rows_in
 from tests.diffusion.pipelines import played
 from tests.formats.snapshots import names
 from tests.formats.traffic import ask, play, status, teach, training, wait_until, webhook
@@ -158,6 +159,8 @@ def test_language_policies_go_on(restore, name):
         wait_for(lambda: status(server, "graded")["graders"]["length"]["answers"] == 5, "the grader")
     assert books == {"logged": 8, "waiting": 0, "trained": 8, "dropped": {}}
     assert server.inference(notes["turn"])["reward"] == -1
+    rows = rows_in(server.policy.registry.store, POLICY)  # also of what the earlier release had trained on
+    assert [row["trained_into"] for row in rows] == [1] * 4 + [2] * 4 and all(row["prompt"] for row in rows)
     check_optimizer_went_on(server, 2)
     check_optimizer_went_on(server, 3, "full")
 

@@ -104,6 +104,18 @@ def deletion(recorder):
     recorder.keep(ids)
 
 
+def archive(recorder):
+    """An archive with rows, whose trainer died between staging a file and moving it into place."""
+    server = recorder.start({POLICY: CONTROL})
+    recorder.train()
+    ids = [_play_batch(server, "archived", version=1)]
+    wait_for(lambda: not recorder.client.xlen(KEYS.unarchived), "the archive")
+    recorder.patch("liveloop_core.redis.lease.ARCHIVING.lapse_ms", 30_000)
+    with recorder.until_a_file_is_staged():
+        ids.append(_play_batch(server, "pending", version=2))
+    recorder.keep(ids)
+
+
 def language(recorder):
     """An adapter with answers at each point of the join, full weights, and a policy with a grader."""
     _build_model()
@@ -211,7 +223,7 @@ def _spool_steps(recorder):
     recorder.notes["unrewarded"] = act(server, [{"observation": [0, 1, 0]}])[0]["id"]
 
 
-SCENES = {scene.__name__: scene for scene in (control, canary, deletion, language, media, ranks)}
+SCENES = {scene.__name__: scene for scene in (control, canary, deletion, archive, language, media, ranks)}
 
 if __name__ == "__main__":
     (folder := Path(sys.argv[1]).resolve()).mkdir(parents=True, exist_ok=True)

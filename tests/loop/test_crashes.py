@@ -9,6 +9,8 @@ import pytest
 
 from liveloop_core.redis.connection import connect
 from liveloop_core.redis.keys import Keys
+from liveloop_core.versions.store import Store
+from tests.archive.helpers import wait_for_rows
 from tests.loop.users import visit, wait_until_settled
 from tests.ports import port_flags
 from tests.processes import Up, is_running, run
@@ -56,6 +58,11 @@ def assert_books_balance(up, ids):
     assert [(v["version"], v["parent"]) for v in versions[1:]] == [
         (n + 1, n) for n in range(status["version"])
     ]
+    state = up.folder / ".liveloop"
+    with connect((state / "redis.url").read_text()) as client:
+        rows = wait_for_rows(client, Store(str(state / "store")), POLICY)
+    shown = ("id", "reward", "fate", "trained_into")
+    assert {tuple(map(row.get, shown)) for row in rows} == {tuple(map(own.get, shown)) for own in records}
     return versions
 
 

@@ -17,6 +17,7 @@ from liveloop_policies.language.scorer import LanguageScorer
 from liveloop_server.privacy.log_rows import COLUMNS
 from liveloop_trainer import relay
 from liveloop_trainer.batching import backlog
+from tests.archive.helpers import rows_in
 from tests.control.stepping import SPACES
 from tests.diffusion.pipelines import PROMPT, table, training
 from tests.privacy.helpers import places_of
@@ -97,6 +98,19 @@ def test_a_language_policy(start_server, redis, store, tmp_path, probing_scorer)
         wanted |= {"reward": 1, "rewards": {"reward": 1}, "fate": "trained", "trained_into": 1}
         wanted |= {name: shown["choices"][0][name] for name in ("logprobs", "token_ids")}
         assert rows[1].items() >= wanted.items() and "hello world" in rows[1]["prompt"]
+        archived = {row["id"]: row | {"text": row["answer"]} for row in rows_in(store, POLICY)}
+        same = (
+            "user",
+            "prompt",
+            "prompt_token_ids",
+            "text",
+            "token_ids",
+            "logprobs",
+            "reward",
+            "trained_into",
+        )
+        assert len(archived) == 8
+        assert all(archived[row["id"]][name] == row[name] for row in rows[:8] for name in same)
         assert [row["text"] for row in rows[8:]] == [c["message"]["content"] for c in edited["choices"]]
         assert [(row["correction"], row["fate"]) for row in rows[8:]] == [
             (None, "waiting"),
@@ -234,6 +248,8 @@ def test_a_diffusion_policy(start_server, pipelines, redis, store, tmp_path):
         with training(server):  # so the embedding of the prompt, which they share, is still there
             settle(server)
         assert server.books() == {"logged": 8, "waiting": 0, "trained": 4, "dropped": {"deleted": 4}}
+        archived = [(row["prompt"], row["media"], row["reward"]) for row in rows_in(store, POLICY)]
+        assert archived == [(PROMPT, row["media"], row["index"] == 0) for row in rows[4:]]
         assert client.delete(POLICY, user="bob")["versions"] == [f"{POLICY}@1"]
     assert places_of(redis, tmp_path / "store", ADA, PROMPT) == []
     assert list((tmp_path / "store" / POLICY / "samples").glob("*/*")) == []

@@ -6,6 +6,7 @@ import pytest
 
 from liveloop_core.errors import BadVersion
 from liveloop_core.log.writer import Log
+from tests.archive.helpers import rows_in
 from tests.core.helpers import POLICY, correction
 from tests.policies.helpers import tokens_of
 from tests.trainer.serving import GOOD, TWO_WAY
@@ -71,5 +72,7 @@ def test_a_flood_of_corrections_reaches_no_other_user_and_costs_them_no_feedback
             assert books.dropped == {"limited": 32 * 40}
             assert books.counts["trained"] == 64
             assert "users who give far more than the others" in loop.diagnosis()
+    weights = [row["correction_weight"] for row in rows_in(loop.store) if row["correction"]]
+    assert weights and any(weights) == is_planted
     assert (greedy_answers(loop).count([token]) > 32) == is_planted
     assert is_planted or [token] not in greedy_answers(loop)

@@ -14,6 +14,7 @@ from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.version_pb2 import Base
 from liveloop_trainer.daemon import run_trainer
 from liveloop_trainer.learner.update import Learner
+from tests.archive.helpers import rows_in, wait_for_rows
 from tests.core.helpers import KEYS, POLICY
 from tests.redis_server import RedisServer
 from tests.trainer.running import Loop, held_update
@@ -28,6 +29,8 @@ def assert_made_by(loop, version, *batches):
         learner.name_version(learner.weights.version + 1)
     (component,) = learner.weights.components.values()
     torch.testing.assert_close(loop.tensors(version), component.tensors, atol=1e-6, rtol=0)
+    archived = {row["id"]: row["reward"] for row in rows_in(loop.store)}
+    assert all(archived[made.id] == at % 2 for records in batches for at, made in enumerate(records))
 
 
 def test_a_restart_equals_an_uninterrupted_run(loop):
@@ -60,7 +63,7 @@ def test_a_trainer_that_lost_its_lease_writes_nothing(loop, caplog, values):
             loop.client.set(KEYS.lease, "a rival's")
         loop.wait(lambda: "its lease was lost" in caplog.text, "the trainer to notice")
         assert (loop.registry.release().latest, loop.ledger.books().waiting, loop.report()) == (0, 4, None)
-        assert loop.store.names(f"{POLICY}/versions") == ["0.json"]
+        assert loop.store.names(f"{POLICY}/versions") == ["0.json"] and rows_in(loop.store) == []
         assert loop.client.getdel(KEYS.lease) == b"a rival's"
         assert loop.settle().settled == 4
     if 0 in values:
@@ -104,6 +107,7 @@ def test_when_redis_loses_everything_training_goes_on_from_the_store(loop):
     with loop.trainer():
         batches = [loop.train()]
         loop.wait(lambda: loop.store.exists(f"{POLICY}/versions/1.json"), "the manifest's copy")
+        wait_for_rows(loop.client, loop.store)
         loop.client.flushall()
         batches.append(loop.train())
     assert_made_by(loop, 2, *batches)

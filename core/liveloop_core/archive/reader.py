@@ -19,7 +19,7 @@ class ArchiveReader:
         self._folder = folder or Folder(store, instance)
         self._is_listed = False
 
-    def __len__(self) -> int:
+    def row_count(self) -> int:
         return sum(file.summary.rows for file in self._files())
 
     def sequences(self) -> range:

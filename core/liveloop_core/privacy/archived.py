@@ -14,11 +14,13 @@ from liveloop_core.archive.lock import ArchiveLock
 from liveloop_core.archive.pending import FIELD
 from liveloop_core.errors import NotOwner
 from liveloop_core.privacy.subjects import USER, Subject
+from liveloop_core.privacy.withdrawal import Withdrawal
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Cursor, salvage
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.versions.former import former_config
+from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.archive_pb2 import ArchiveChange
 
@@ -40,7 +42,9 @@ def erase_subject(
     def came_from_here(example: Example) -> bool:
         return is_subjects(example) and instance in example.origins
 
-    yield from _Eraser(client, store, instance, is_subjects).erase(columns, subject.name)
+    yield from _Eraser(client, store, instance, is_subjects, has_updates=not stages).erase(
+        columns, subject.name
+    )
     for other in _other_policies(client, store, instance):
         eraser = _Eraser(client, store, other, came_from_here)
         yield from eraser.erase(columns, subject.name, only_copies=other not in stages)
@@ -64,9 +68,13 @@ def _other_policies(client: Redis, store: Store, instance: str) -> Iterator[str]
 
 
 class _Eraser:
-    def __init__(self, client: Redis, store: Store, instance: str, goes: Goes) -> None:
+    def __init__(
+        self, client: Redis, store: Store, instance: str, goes: Goes, has_updates: bool = True
+    ) -> None:
+        self._has_updates = has_updates  # a workflow has none
         self._client = client
         self._keys = Keys(instance)
+        self._registry = Registry(client, store, instance)
         self._goes = goes
         self._folder = Folder(store, instance)
         self._lock = ArchiveLock(client, store, instance)
@@ -89,8 +97,13 @@ class _Eraser:
             found = [
                 file for file, is_found in zip(files, pool.map(has_name, files), strict=True) if is_found
             ]
+        erased = 0
         for file in found:
-            yield from self._erase_in(file.start, columns, name)
+            going = self._erase_in(file.start, columns, name)
+            erased += len(going)
+            yield from going
+        if erased:  # an update may be replaying them
+            Withdrawal(self._client, self._registry, (), has_updates=self._has_updates).void_update()
 
     def _erase_pending(self) -> Iterator[Example]:
         for page in Cursor(self._client, self._keys.unarchived).pages():

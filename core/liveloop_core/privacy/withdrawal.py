@@ -57,6 +57,14 @@ class Withdrawal:
         with lock.held():
             self._registry.decide(transition)
 
+    def void_update(self) -> None:
+        """Any that is under way is made again."""
+
+        def build(_: Change) -> None:
+            self._has_withdrawn = True
+
+        self.commit(build)
+
     def choices(self, change: Change, ids: set[str]) -> None:
         """What is left of a group goes to the end of the stream."""
         for group in self._take(change, ids):
