@@ -1,6 +1,8 @@
 """A replica on a real socket inside the test's process, and versions for it to serve."""
 
+import ssl
 import threading
+from functools import cached_property
 
 import httpx
 import openai
@@ -24,6 +26,7 @@ POLICY = "tiny"
 NO_MODEL = ("control", "workflow")
 HELLO = [{"role": "user", "content": "hello world"}]
 ENDLESS = {str(token): bias for token, bias in NO_END.items()}
+_TLS = ssl.create_default_context()  # each client would take 25 ms to load the system's certificates
 
 
 class Api:
@@ -31,8 +34,11 @@ class Api:
 
     def __init__(self, url):
         self.url = url
-        self.http = httpx.Client(base_url=url, timeout=60, trust_env=False)
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
+        self.http = httpx.Client(base_url=url, timeout=60, trust_env=False, verify=_TLS)
+
+    @cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
     def post_chat(self, **fields):
         body = {"model": POLICY, "messages": HELLO, "max_tokens": 4} | fields
@@ -70,7 +76,8 @@ class Api:
 
     def close(self):
         self.http.close()
-        self.openai.close()
+        if "openai" in vars(self):
+            self.openai.close()
 
 
 class Server(Api):
