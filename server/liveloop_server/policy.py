@@ -10,6 +10,7 @@ from liveloop_core.config import AnyPolicy, PolicyConfig
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.queries import LogQueries
+from liveloop_core.log.silence import may_infer_silence
 from liveloop_core.redis.connection import Redis
 from liveloop_core.units import now_ms
 from liveloop_core.versions.registry import Registry
@@ -89,7 +90,8 @@ class Policy(StoredPolicy):
 
     @property
     def values_silence(self) -> bool:
-        return self.config.rewards.missing != "drop"
+        """Or may come to, if the feedback turns out to have only one side."""
+        return self.config.rewards.missing != "drop" or may_infer_silence(self.config.rewards)
 
     def note_unread(self, ids: Iterable[str]) -> None:
         """These answers did not reach their client, whatever their records say, so silence is no reward."""

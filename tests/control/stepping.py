@@ -126,7 +126,7 @@ class StepJoin(Join):
         with clock_ahead(after):
             return self.batches.next(begun)
 
-    def _is_idle(self, after):
+    def is_idle(self, after):
         seconds, _ = self.client.time()
         has_expired = self.client.zcount(KEYS.silent, "-inf", (seconds + after) * 1000)
-        return super()._is_idle(after) and not has_expired
+        return super().is_idle(after) and not has_expired

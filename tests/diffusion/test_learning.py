@@ -12,6 +12,7 @@ from liveloop_core.errors import ConfigError
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
 from liveloop_trainer.learner.rows import Rows
+from tests.trainer.sites import Site, as_logged
 
 
 def tensors(learner):
@@ -164,3 +165,23 @@ def test_it_learns_on_stale_records_too_but_not_from_shuffled_rewards(rig, lag, 
     gain = (np.mean(held_out()) - np.mean(before)) / np.std(before)
     print(gain)
     assert gain < 1 if is_shuffled else gain > 2
+
+
+@pytest.mark.parametrize("value", [1, -1])
+def test_thumbs_of_one_side_set_their_pictures_apart_from_the_unrated(rig, redis, value):
+    rig = rig(train={"lora_rank": 2, "batch_size": 8, "learning_rate": 1e-3})
+    site = Site(redis, train={"batch_size": 8})
+    answers = [rig.answer(seed)[0] for seed in range(12)]
+    site.wave(list(map(as_logged, answers[:11])), [value] * 7 + [None] * 4)
+    site.wave([as_logged(answers[11])], [value])
+    samples = site.draw().samples
+    assert [sample.is_silent for sample in samples] == [False] * 8 + [True] * 4
+
+    def lead_of_the_rated():
+        with torch.no_grad():
+            logprobs = rig.scorer.score([sample.answer for sample in samples]).logprobs.view(12, -1)
+        return float(logprobs[:8].mean() - logprobs[8:].mean())
+
+    before = lead_of_the_rated()
+    assert rig.learner.update(samples).outcome == "published"
+    assert (lead_of_the_rated() - before) * value > 0

@@ -12,21 +12,27 @@ from liveloop_core.errors import ConfigError
 from liveloop_core.formats import decode
 from liveloop_core.log.ready import ChoiceFate, ReadyQueue
 from liveloop_core.log.writer import Log
+from liveloop_core.privacy.deletion import erase_copies
+from liveloop_core.privacy.withdrawal import Withdrawal
 from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
+from liveloop_core.versions.registry import Registry
 from liveloop_policies.diffusion.scorer import DiffusionScorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import read_weights
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_server.media.making import Making
+from liveloop_trainer.batching.batches import Batches
 from liveloop_trainer.relay import Relay
 from tests.archive.helpers import rows_in
 from tests.core.helpers import record, reward
 from tests.diffusion.pipelines import PROMPT, as_file, played, table, training
 from tests.server.silence import MISSING, after_the_window
 from tests.serving import POLICY
+from tests.trainer.joining import AnyScorer, clock_ahead
+from tests.trainer.sites import Site, ids_of
 from tests.waiting import wait_for
 
 STAGES = ("still", "motion")
@@ -333,3 +339,31 @@ def test_a_small_picture_is_enlarged_for_the_next_stage(start_server, pipeline_o
         32,
         3,
     )
+
+
+def test_silent_videos_go_to_every_stage_once_and_a_deletion_reaches_them(serve_workflow, redis, store):
+    config = serve_workflow(train={"max_wait": "1h"}).policy.config
+    site = Site(redis)
+    waves = [[record(user=f"user {wave} {at}") for at in range(8)] for wave in range(4)]
+    for wave in waves:
+        for made in wave:
+            for name in STAGES:
+                made.workflow.stages.add(id=made.id, instance=name, outputs=made.outputs)
+        site.wave(wave, [1, None] * 4)
+    with clock_ahead(site.ahead):
+        for _ in range(2):  # the second has taken over from the first
+            relay = Relay(site.lease, site.lease.instance, config, {}, 16, store)
+            wait_for(lambda relay=relay: relay.step() or relay._handed, "the hand-over")
+
+    def silent_in(stage):
+        batches = Batches(Lease(redis, stage), stage, site.config, AnyScorer(), lambda _: True)
+        batch = batches._fill(dict(batches._queue.groups(16)), [])
+        batches.add_silence(batch)
+        assert batch.size == 16 and {sample.reward for sample in batch.samples[16:]} == {0}
+        return sorted(ids_of(batch.samples[16:]))
+
+    passed_over = sorted(made.id for wave in waves[:3] for made in wave[1::2])
+    assert [silent_in(stage) for stage in STAGES] == [passed_over] * 2
+    stage = Withdrawal(redis, Registry(redis, store, "still"), passed_over[:1])
+    stage.commit(lambda change: erase_copies(redis, config, stage, {passed_over[0]: 1}, change))
+    assert silent_in("still") == passed_over[1:]

@@ -28,6 +28,7 @@ MESSAGES = {  # by the key that holds them
     "returns": ledger_pb2.EpisodeReturns,
     "extras": record_pb2.ExtrasJob,
     "checkpoint": ledger_pb2.UpdateCheckpoint,
+    "silence": ledger_pb2.Silence,
     "release": version_pb2.Release,
     "versions": version_pb2.Manifest,
 }

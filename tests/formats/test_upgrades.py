@@ -165,6 +165,17 @@ def test_language_policies_go_on(restore, name):
     check_optimizer_went_on(server, 3, "full")
 
 
+@pytest.mark.parametrize("name", names("clicks"))
+def test_an_update_goes_on_with_the_silent_steps_that_it_had_drawn(restore, name, caplog):
+    server = take_over(restore(name))
+    latest = server.status()["latest_version"]
+    with training(server):
+        report = wait_until(server, latest_version=latest + 1)["last_update"]
+    assert "goes on after step 1" in caplog.text
+    lineage = ok(server.http.get(f"/admin/policies/{POLICY}/versions/{latest + 1}/lineage"))["inferences"]
+    assert report["silent"] and len(lineage) == report["samples"] + report["silent"]
+
+
 @pytest.mark.parametrize("name", names("ranks"))
 def test_one_process_goes_on_from_two_ranks(restore, name, caplog):
     server = take_over(restore(name))

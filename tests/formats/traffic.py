@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -37,6 +38,17 @@ def play(server, names, actions, policy=POLICY, ends=True, first=0, last=None, w
                 step |= opening
         steps.append(last := act(server, asked, policy))
     return steps
+
+
+def click_until(server, is_done):
+    """Lone steps, of which every other one is clicked. Returns their ids."""
+    ids = []
+    while not is_done():
+        wave = [reply["id"] for reply in act(server, [{"observation": [at / 8, 0, 1]} for at in range(8)])]
+        ok(server.http.post("/v1/rewards", json=[{"id": own, "value": 1} for own in wave[::2]]))
+        ids += wave
+        time.sleep(0.5)  # an answer is silent only after a second
+    return ids
 
 
 def ask(server, policy=POLICY, **fields):

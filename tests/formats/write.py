@@ -15,7 +15,7 @@ from redis import RedisError
 from liveloop_core.redis.keys import Keys
 from tests.formats.recorder import recording
 from tests.formats.snapshots import DAMAGED, FOR_GOOD
-from tests.formats.traffic import act, ask, play, status, teach, wait_until, webhook
+from tests.formats.traffic import act, ask, click_until, play, status, teach, wait_until, webhook
 from tests.serving import POLICY, ok
 from tests.tiny_models import build_tiny_model
 from tests.waiting import wait_for
@@ -191,6 +191,16 @@ def ranks(recorder):
     recorder.keep(ids, without=["*.toml"])
 
 
+def clicks(recorder):
+    """A bandit that gets only clicks, in an update that has drawn silent steps."""
+    server = recorder.start({POLICY: CONTROL})
+    recorder.train()
+    ids = click_until(server, lambda: server.status()["latest_version"])
+    with recorder.until_a_checkpoint():
+        ids += click_until(server, lambda: recorder.client.exists(KEYS.checkpoint))
+    recorder.keep(ids[:2])
+
+
 def _build_model():
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 2}
     build_tiny_model(Path("model"), "qwen2", **sizes)
@@ -223,7 +233,9 @@ def _spool_steps(recorder):
     recorder.notes["unrewarded"] = act(server, [{"observation": [0, 1, 0]}])[0]["id"]
 
 
-SCENES = {scene.__name__: scene for scene in (control, canary, deletion, archive, language, media, ranks)}
+SCENES = {
+    scene.__name__: scene for scene in (control, clicks, canary, deletion, archive, language, media, ranks)
+}
 
 if __name__ == "__main__":
     (folder := Path(sys.argv[1]).resolve()).mkdir(parents=True, exist_ok=True)

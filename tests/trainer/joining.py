@@ -23,7 +23,7 @@ PAST_WINDOW, PAST_RETENTION = 3601, 86401  # seconds, for the default config
 def clock_ahead(seconds):
     """The trainer reads Redis's clock as this much later, so that no test waits out a window."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("join.joiner", "batching.batches"):
+        for module in ("join.joiner", "batching.batches", "batching.silence"):
             patch.setattr(
                 f"liveloop_trainer.{module}.server_time_ms",
                 lambda *asked: server_time_ms(*asked) + int(seconds * 1000),
@@ -74,7 +74,7 @@ class Join:
         with clock_ahead(after):
             for _ in range(100):
                 joiner.step()
-                if self._is_idle(after):
+                if self.is_idle(after):
                     return verdicts
         raise AssertionError("the join never comes to rest")
 
@@ -115,7 +115,7 @@ class Join:
         left = self.ready()
         return [choice for group in before if group not in left for choice in group.choices]
 
-    def _is_idle(self, after):
+    def is_idle(self, after):
         for stream in (KEYS.records, KEYS.rewards):
             group = next(g for g in self.client.xinfo_groups(stream) if g["name"] == b"trainer")
             unread = self.client.xrange(stream, b"(" + group["last-delivered-id"], count=1)

@@ -66,6 +66,10 @@ class Intake:
             self._batches.rest()
         return self._batches.next(begun)
 
+    def add_silence(self, batch: Batch) -> None:
+        """Add unrated answers as samples, if the policy's feedback has only one side."""
+        self._batches.add_silence(batch)
+
     def wait_for_batch(self) -> None:
         """Until the join has closed something, but only briefly: a batch also becomes due by its age."""
         self._batches.rest()

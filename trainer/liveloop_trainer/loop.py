@@ -65,6 +65,7 @@ class TrainingLoop:
             # The batch is formed again, or a flood would leave honest answers nothing to be compared with.
             self._intake.drop(batch, limited, LIMITED)
             return True
+        self._intake.add_silence(batch)
         allowed, _ = learner.feedback.influence.limit(batch.samples, learner.config)
         batch.allowed = dict(enumerate(allowed))
         self._archiver.catch_up()

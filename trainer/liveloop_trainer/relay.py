@@ -15,16 +15,17 @@ from liveloop_core.log.ledger import TRAINED, Ledger
 from liveloop_core.log.outcomes import INVALID
 from liveloop_core.log.ready import ChoiceFate, ReadyQueue, Span
 from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
-from liveloop_core.redis.connection import entry_position
+from liveloop_core.redis.connection import entry_position, entry_time_ms, server_time_ms
 from liveloop_core.redis.lease import RENEW_SECONDS, Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.store import Store
 from liveloop_policies.contents import Contents
-from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
+from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup, Silence
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.archiving.archiver import Archiver
 from liveloop_trainer.batching.backlog import GroupBacklog
 from liveloop_trainer.batching.order import Order
+from liveloop_trainer.batching.silence import SilenceDrawer
 from liveloop_trainer.checks.audit import Arrivals
 from liveloop_trainer.join.joiner import Joiner
 
@@ -56,6 +57,9 @@ class Relay:
         self._batch_size = batch_size
         self._handed: dict[str, int] = {}  # the choices in each entry that the stages have, in that order
         self._taken = self._queue.taken()  # entries that are to be handed over, or may be with some stages
+        self._max_wait_ms = config.train.max_wait * 1000
+        self._silence = SilenceDrawer(lease, config)
+        self._drawn = self._silence.interrupted()  # for the groups that were chosen last
 
     def run(self, stop: threading.Event) -> None:
         self._archiver.backfill()
@@ -92,54 +96,82 @@ class Relay:
             return
         most = _HANDED_BATCHES * self._batch_size
         while sum(self._handed.values()) < most or len(self._handed) < _HANDED_BATCHES:
-            entries = self._choose()
+            groups = self._choose()
+            self._draw_silence(groups)
+            entries = list(groups)
             self._queue.take(entries)
             self._taken += entries
             if not entries or not self._hand_over_taken(fences):
                 return
 
-    def _choose(self) -> list[str]:
-        """The entries of up to a batch, oldest first."""
+    def _choose(self) -> dict[str, ReadyGroup]:
+        """Up to a batch, by entry, oldest first."""
         is_newest = self._order.takes_newest(self._queue.inference_count() - sum(self._handed.values()))
         read = self._queue.newest_groups if is_newest else self._queue.groups
-        entries = []
+        groups = {}
         size = 0
         for entry, group in read(_GROUPS_PER_READ):
             if entry not in self._handed:
-                entries.append(entry)
+                groups[entry] = group
                 size += len(group.choices)
             if size >= self._batch_size:
                 break
-        if not entries:
+        entries = sorted(groups, key=entry_position)
+        if not entries or (size < self._batch_size and self._awaits_batch(entries[0])):
             self._order.rest()
-            return []
-        entries.sort(key=entry_position)
+            return {}
         self._order.note_batch(entries[0], size, is_newest)
-        return entries
+        return {entry: groups[entry] for entry in entries}
+
+    def _awaits_batch(self, oldest: str) -> bool:
+        """Silent answers are drawn in proportion to a batch, which one group at a time would not give."""
+        waited_ms = server_time_ms(self._lease.client, self._lease.keys) - entry_time_ms(oldest)
+        return waited_ms < self._max_wait_ms and self._silence.is_one_sided
+
+    def _draw_silence(self, groups: Mapping[str, ReadyGroup]) -> None:
+        if groups:
+            logged = [choice.entry for group in groups.values() for choice in group.choices]
+            self._drawn = self._silence.draw(groups, self._ledger.records(logged)) or Silence()
+
+    def _silent_with(self, entry: str) -> list[ReadyChoice]:
+        """They are shared out among the groups, since a stage may cut its batches elsewhere."""
+        entries = list(self._drawn.entries)
+        return self._drawn.choices[entries.index(entry) :: len(entries)] if entry in entries else []
 
     def _hand_over_taken(self, fences: Mapping[str, Guards]) -> bool:
         """Says whether it is done, which it is not if a deletion came between."""
         while self._taken:
             entry = self._taken[0]
             group = self._group_at(entry)
-            if group and not self._hand_over(group, fences):
+            if group and not self._hand_over(group, self._silent_with(entry), fences):
                 return False
             self._handed[entry] = len(group.choices) if group else 0
             self._taken.pop(0)
+        if not self._handed.keys().isdisjoint(self._drawn.entries):
+            change = Change()
+            self._silence.commit(change, self._drawn)
+            self._lease.apply(change)
+            self._drawn = Silence()
         return True
 
     def _group_at(self, entry: str) -> ReadyGroup | None:
         return dict(self._queue.groups(1, Span(entry, entry))).get(entry)
 
-    def _hand_over(self, group: ReadyGroup, fences: Mapping[str, Guards]) -> bool:
-        records = self._ledger.records(choice.entry for choice in group.choices).values()
+    def _hand_over(self, group: ReadyGroup, silent: list[ReadyChoice], fences: Mapping[str, Guards]) -> bool:
+        records = self._ledger.records(choice.entry for choice in (*group.choices, *silent)).values()
         for name, fence in fences.items():
             own = {r.id: stage for r in records for stage in r.workflow.stages if stage.instance == name}
             choices = [choice for choice in group.choices if _was_sampled(own, choice)]
             if not choices:
                 continue
+            unrated = [choice for choice in self._stages.undeleted(name, silent) if _was_sampled(own, choice)]
+            named = dict.fromkeys(choice.inference_id for choice in (*choices, *unrated))
             handed = ReadyGroup(
-                unit=group.unit, choices=choices, records=own.values(), revision=group.revision
+                unit=group.unit,
+                choices=choices,
+                records=[own[inference_id] for inference_id in named],
+                revision=group.revision,
+                silent=unrated,
             )
             if not self._stages.hand_over(name, handed, fence):
                 return False

@@ -1,12 +1,14 @@
 """The logs of a workflow's stages, as the workflow writes and reads them."""
 
+from collections.abc import Sequence
+
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.ledger import HANDED, lifetime_ms, withdraw_fate
 from liveloop_core.log.ready import enqueue
 from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
-from liveloop_core.redis.transaction import Change, apply, read_hashes
+from liveloop_core.redis.transaction import Change, apply, read_each, read_hashes
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
 
 
@@ -45,6 +47,13 @@ class StageLogs:
         # The empty change has only the fence's guards, which tells a deletion from a repeat.
         is_fence_intact, _ = apply(self._client, keys, fenced(fence, Change(), change))
         return is_fence_intact
+
+    def undeleted(self, stage: str, choices: Sequence[ReadyChoice]) -> list[ReadyChoice]:
+        """A deletion closes a stage's hashes before it takes the workflow's records."""
+        keys = self._trained[stage]
+        hashes = [keys.inference(choice.inference_id) for choice in choices]
+        closed = read_each(self._client, keys, "HEXISTS", hashes, "closed")
+        return [choice for choice, is_closed in zip(choices, closed, strict=True) if not is_closed]
 
     def longest_queue(self) -> int:
         """In groups."""

@@ -19,6 +19,10 @@ def records_in(fields: Fields | None) -> list[Record]:
     return list(salvage(RecordBatch, (fields or {}).get(b"batch")).records)
 
 
+def is_cut_short(output: Output) -> bool:
+    return output.finish_reason == "cancelled" or output.delivered < len(output.logprobs)
+
+
 def has_gradient(record: Record, output: Output) -> bool:
     """Whether a reward could move the policy towards this answer, or away from it.
 

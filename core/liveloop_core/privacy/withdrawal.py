@@ -7,6 +7,7 @@ from contextlib import suppress
 from liveloop_core.log import step_rows
 from liveloop_core.log.ledger import DELETED
 from liveloop_core.log.outcomes import Outcomes
+from liveloop_core.log.silence import withdraw_drawn
 from liveloop_core.privacy.fence import WITHDRAWALS, DeletionLock
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
@@ -67,12 +68,14 @@ class Withdrawal:
 
     def choices(self, change: Change, ids: set[str]) -> None:
         """What is left of a group goes to the end of the stream."""
+        self._has_withdrawn |= withdraw_drawn(self._client, self.keys, change, ids)
         for group in self._take(change, ids):
             left = [choice for choice in group.choices if choice.inference_id not in ids]
             change.add("HINCRBY", self.keys.counts, "ready", len(left) - len(group.choices))
             if left:
                 records = [record for record in group.records if record.id not in ids]
                 rest = ReadyGroup(format=group.format, unit=group.unit, choices=left, records=records)
+                rest.silent.extend(choice for choice in group.silent if choice.inference_id not in ids)
                 change.add("XADD", self.keys.ready, "*", "group", rest.SerializeToString())
             else:
                 change.add("ZREM", self.keys.holds, group.unit)
@@ -111,6 +114,6 @@ class Withdrawal:
             group = salvage(ReadyGroup, fields.get(b"group"))
             if group.segment.episode_id == self._episode:
                 self._entries[group.segment.episode_id].add(entry)
-            for choice in group.choices:
+            for choice in (*group.choices, *group.silent):
                 if choice.inference_id in self._ids:
                     self._entries[choice.inference_id].add(entry)

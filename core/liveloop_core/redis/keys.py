@@ -32,6 +32,8 @@ class Keys:
         self.release = prefix + "release"  # Release; also the channel that announces a change
         self.versions = prefix + "versions"  # Manifest by number
         self.feedback = prefix + "feedback"  # what the trainer remembers of rewards and users, as JSON
+        self.silence = prefix + "silence"  # Silence: whether the feedback has only one side
+        self.milestones = prefix + "milestones"  # the times of some entries of `records`, to sample it by
         self.reports = prefix + "reports"  # the trainer's last update and audit, as JSON
         self.events = prefix + "events"  # stream of the latest optimiser steps, as JSON
         self.history = prefix + "history"  # stream of the latest batches' figures, as JSON

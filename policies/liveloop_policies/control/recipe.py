@@ -10,13 +10,21 @@ from liveloop_policies.training.samples import Sample, any_revised
 from liveloop_policies.training.trajectories import StepRewards, Trajectories, has_spread
 from liveloop_proto.v1.record_pb2 import EpisodeEnd
 
+# So many earn the whole learning rate. Each has an outcome of its own, where an episode's steps share theirs,
+# and they come from people, who would take long to fill a batch that is sized for a simulator.
+_FULL_LONE_STEPS = 256
+
 
 class ControlRecipe(Recipe):
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
         if not _may_teach(samples) and not any_revised(samples):
             return TrainBatch()
+        are_lone = not any(sample.answer.output.rewards for sample in samples)
         return TrainBatch(
-            rewarded=rows_of(samples), trajectories=Segments(samples), logged_values=_logged_values(samples)
+            rewarded=rows_of(samples),
+            trajectories=Segments(samples),
+            logged_values=_logged_values(samples),
+            full_size=min(config.batch_size, _FULL_LONE_STEPS) if are_lone else None,
         )
 
 

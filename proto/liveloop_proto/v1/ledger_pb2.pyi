@@ -58,20 +58,22 @@ class Header(_message.Message):
     def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., context: _Optional[_Union[_record_pb2.Context, _Mapping]] = ..., drop_reasons: _Optional[_Iterable[str]] = ..., created_ms: _Optional[int] = ..., cut_short: _Optional[_Iterable[int]] = ..., rewardable: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReadyGroup(_message.Message):
-    __slots__ = ("format", "unit", "choices", "segment", "records", "revision")
+    __slots__ = ("format", "unit", "choices", "segment", "records", "revision", "silent")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    SILENT_FIELD_NUMBER: _ClassVar[int]
     format: int
     unit: str
     choices: _containers.RepeatedCompositeFieldContainer[ReadyChoice]
     segment: ReadySegment
     records: _containers.RepeatedCompositeFieldContainer[_record_pb2.Record]
     revision: int
-    def __init__(self, format: _Optional[int] = ..., unit: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[ReadyChoice, _Mapping]]] = ..., segment: _Optional[_Union[ReadySegment, _Mapping]] = ..., records: _Optional[_Iterable[_Union[_record_pb2.Record, _Mapping]]] = ..., revision: _Optional[int] = ...) -> None: ...
+    silent: _containers.RepeatedCompositeFieldContainer[ReadyChoice]
+    def __init__(self, format: _Optional[int] = ..., unit: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[ReadyChoice, _Mapping]]] = ..., segment: _Optional[_Union[ReadySegment, _Mapping]] = ..., records: _Optional[_Iterable[_Union[_record_pb2.Record, _Mapping]]] = ..., revision: _Optional[int] = ..., silent: _Optional[_Iterable[_Union[ReadyChoice, _Mapping]]] = ...) -> None: ...
 
 class ReadySegment(_message.Message):
     __slots__ = ("episode_id", "task", "steps", "columns", "rows", "first_ms")
@@ -118,6 +120,46 @@ class ReadyChoice(_message.Message):
     ratings_left: int
     later_ratings: float
     def __init__(self, inference_id: _Optional[str] = ..., index: _Optional[int] = ..., entry: _Optional[str] = ..., episode: _Optional[int] = ..., reward: _Optional[float] = ..., step_reward: _Optional[float] = ..., turn: _Optional[int] = ..., unfinished: bool = ..., correction: _Optional[str] = ..., learned_reward: _Optional[float] = ..., episode_reward: _Optional[float] = ..., ratings_left: _Optional[int] = ..., later_ratings: _Optional[float] = ...) -> None: ...
+
+class Silence(_message.Message):
+    __slots__ = ("format", "batches", "ratings", "kinds", "next_ms", "patience_ms", "rated", "unrated", "reward", "rewarded_ms", "logged_ms", "entries", "choices")
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    BATCHES_FIELD_NUMBER: _ClassVar[int]
+    RATINGS_FIELD_NUMBER: _ClassVar[int]
+    KINDS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_MS_FIELD_NUMBER: _ClassVar[int]
+    PATIENCE_MS_FIELD_NUMBER: _ClassVar[int]
+    RATED_FIELD_NUMBER: _ClassVar[int]
+    UNRATED_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    REWARDED_MS_FIELD_NUMBER: _ClassVar[int]
+    LOGGED_MS_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    format: int
+    batches: int
+    ratings: _containers.RepeatedCompositeFieldContainer[Rating]
+    kinds: _containers.RepeatedScalarFieldContainer[int]
+    next_ms: int
+    patience_ms: int
+    rated: float
+    unrated: float
+    reward: float
+    rewarded_ms: int
+    logged_ms: int
+    entries: _containers.RepeatedScalarFieldContainer[str]
+    choices: _containers.RepeatedCompositeFieldContainer[ReadyChoice]
+    def __init__(self, format: _Optional[int] = ..., batches: _Optional[int] = ..., ratings: _Optional[_Iterable[_Union[Rating, _Mapping]]] = ..., kinds: _Optional[_Iterable[int]] = ..., next_ms: _Optional[int] = ..., patience_ms: _Optional[int] = ..., rated: _Optional[float] = ..., unrated: _Optional[float] = ..., reward: _Optional[float] = ..., rewarded_ms: _Optional[int] = ..., logged_ms: _Optional[int] = ..., entries: _Optional[_Iterable[str]] = ..., choices: _Optional[_Iterable[_Union[ReadyChoice, _Mapping]]] = ...) -> None: ...
+
+class Rating(_message.Message):
+    __slots__ = ("value", "rater", "delay_ms")
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    RATER_FIELD_NUMBER: _ClassVar[int]
+    DELAY_MS_FIELD_NUMBER: _ClassVar[int]
+    value: float
+    rater: int
+    delay_ms: int
+    def __init__(self, value: _Optional[float] = ..., rater: _Optional[int] = ..., delay_ms: _Optional[int] = ...) -> None: ...
 
 class UpdateCheckpoint(_message.Message):
     __slots__ = ("format", "fingerprint", "last_entry", "tensors", "progress", "shards", "first_entry")

@@ -8,9 +8,11 @@ from liveloop_core.gates.decline.returns import Returns
 from liveloop_core.gates.decline.turns import Turn
 from liveloop_core.gates.decline.watch import LOOK_EVERY, WATCH, Ruling, Watch, read_watch, write_watch
 from liveloop_core.log.finality import window_ms
+from liveloop_core.log.silence import read_silence
 from liveloop_core.redis.lease import Lease
 from liveloop_core.versions import release as releases
 from liveloop_core.versions.decisions import Decision
+from liveloop_proto.v1.ledger_pb2 import Silence
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.policy import Policy
 from liveloop_server.release import moving
@@ -31,7 +33,7 @@ class Watcher:
         self._watch = stored or Watch.adopt(self._release)
         # What came while nobody held the lease is passed over, and so nothing counts twice.
         since_ms = now_ms if stored else min(now_ms, policy.started_ms)
-        self._answers = Answers(policy.client, policy.name, policy.config, since_ms)
+        self._answers = self._open_answers(since_ms, self._read_silence())
         self._returns: Returns | None = None
         if policy.config.segmentation:
             self._returns = Returns(policy.client, policy.name, policy.config, since_ms)
@@ -43,6 +45,7 @@ class Watcher:
     def step(self) -> bool:
         """Says whether there is more to read at once. After any fault this object must not be used."""
         now_ms = self._policy.queries.now_ms()
+        self._follow_silence(now_ms)
         observations = self._answers.read(now_ms)
         if self._returns:
             observations += self._returns.read(now_ms, is_urgent=self._watch.comparison is not None)
@@ -63,6 +66,21 @@ class Watcher:
         ):
             self._write(now_ms)
         return self._answers.is_behind or bool(self._returns and self._returns.is_behind)
+
+    def _follow_silence(self, now_ms: int) -> None:
+        silence = self._read_silence()
+        if self._watch.count_silence(silence.reward if silence.HasField("reward") else None):
+            self._answers = self._open_answers(now_ms, silence)
+        elif self._watch.silence is not None:
+            self._answers.follow(silence)
+
+    def _read_silence(self) -> Silence:
+        return read_silence(self._policy.client, self.lease.keys, self._policy.config.rewards)
+
+    def _open_answers(self, since_ms: int, silence: Silence) -> Answers:
+        policy = self._policy
+        counted = None if self._watch.silence is None else silence
+        return Answers(policy.client, policy.name, policy.config, since_ms, counted)
 
     def _carry_out(self, ruling: Ruling, now_ms: int) -> None:
         policy = self._policy

@@ -23,11 +23,12 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.samples import Credit, Revised, Sample
-from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup
+from liveloop_proto.v1.ledger_pb2 import ReadyChoice, ReadyGroup, Silence
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.archiving.examples import examples_of, invalid_examples
 from liveloop_trainer.batching.backlog import GroupBacklog
 from liveloop_trainer.batching.order import Order
+from liveloop_trainer.batching.silence import SilenceDrawer
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of, find_culprits
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ _ENTRIES_PER_READ = 64  # a segment can be large
 @dataclass
 class Batch:
     groups: Groups
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)  # any silent ones come last
     invalid: list[ReadyChoice] = field(default_factory=list)
     faults: dict[str, str] = field(default_factory=dict)  # why each invalid one is so, by id
     guards: Guards = field(default_factory=list)  # they fail once a deletion has changed the stream
@@ -48,15 +49,21 @@ class Batch:
     allowed: dict[int, Sample | None] = field(
         default_factory=dict
     )  # by position: as the limit on users left it
+    silence: Silence | None = None  # what is committed of its draw
+
+    @property
+    def queued(self) -> list[Sample]:
+        """The samples that came from the queue, and get a fate in the books."""
+        return [sample for sample in self.samples if not sample.is_silent]
 
     @property
     def size(self) -> int:
-        """The inferences in its samples."""
-        return len(self.samples)
+        """The inferences in those."""
+        return len(self.queued)
 
     def count(self, fates: list[str]) -> Counter[str]:
         """Inferences by fate, given each sample's."""
-        return Counter(invalid=len(self.invalid)) + Counter(fates)
+        return Counter(invalid=len(self.invalid)) + Counter(fates[: self.size])
 
     def sources(self, fates: list[str]) -> list[Source]:
         """The samples that were trained on, as a version's lineage names them."""
@@ -68,6 +75,7 @@ class Batch:
         settled = [
             ChoiceFate(sample.answer.record.id, sample.answer.index, fate)
             for sample, fate in zip(self.samples, fates, strict=True)
+            if not sample.is_silent
         ]
         settled += [ChoiceFate(choice.inference_id, choice.index, INVALID) for choice in self.invalid]
         queue.remove_groups(change, self.groups, settled, version)
@@ -99,6 +107,7 @@ class Batches:
         self._queue = ReadyQueue(lease, config)
         self._backlog = GroupBacklog(self._queue, config.train.batch_size)
         self._order = Order(config.train.batch_size)
+        self._silence = SilenceDrawer(lease, config)
         self._lock = threading.Lock()  # the join's thread must not skip a group while a batch takes it
         # The batch in hand. The join's thread may call `bound` first, and must spare an interrupted one.
         self._taken: Container[str] = UpdateLog(lease).begun() or ()
@@ -115,6 +124,24 @@ class Batches:
             while not self._take(groups):  # the join has just replaced one
                 groups = self._choose(begun)
         return self._fill(groups, guards) if groups else None
+
+    def add_silence(self, batch: Batch) -> None:
+        """Where the feedback has only one side, unrated answers are the other. Each is a group by itself."""
+        own = {entry: group for entry, group in batch.groups.items() if not group.records}
+        rated = {sample.answer.record.id: sample.answer.record for sample in batch.samples}
+        batch.silence = self._silence.draw(own, rated)
+        choices = list(batch.silence.choices) if batch.silence else []
+        records = self._ledger.records(choice.entry for choice in choices)
+        for group in batch.groups.values():  # a workflow draws for all its stages alike
+            choices += group.silent
+            records |= {record.id: record for record in group.records}
+        versions = {version for sample in batch.samples for version in sample.answer.versions}
+        for number, choice in enumerate(choices, len(batch.groups)):
+            sample = self._sample(choice, records.get(choice.inference_id), number)
+            if not isinstance(sample, Sample):
+                continue
+            if not self._config.train.strict_on_policy or versions.issuperset(sample.answer.versions):
+                batch.samples.append(replace(sample, is_silent=True))
 
     def rest(self) -> None:
         """The trainer is idle, or paused."""
@@ -143,6 +170,8 @@ class Batches:
         self._note_peers(change, batch, fates)
         self._archive(change, batch, fates, version)
         batch.dequeue(change, self._queue, fates, version)
+        if batch.silence:
+            self._silence.commit(change, batch.silence)
 
     def drop(self, batch: Batch, numbers: Container[int], fate: str) -> None:
         """Give the groups with these numbers a fate. The others stay in the queue, for the next batch."""
@@ -170,7 +199,8 @@ class Batches:
             if fates[position] == TRAINED
         ]
         answers = [sample for sample in trained if sample.answer.record.id in queued]  # and no segments
-        rewards = [sample.reward for sample in answers if sample.reward is not None]
+        silent = [sample for sample in trained if sample.is_silent and sample.answer.record.id not in queued]
+        rewards = [sample.reward for sample in (*answers, *silent) if sample.reward is not None]
         if not rewards:
             return
         peers = Peers(fmean(rewards), pstdev(rewards), len(rewards))

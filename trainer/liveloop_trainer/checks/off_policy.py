@@ -83,6 +83,8 @@ def weigh_samples(
     for at, sample in enumerate(samples):
         episodes.setdefault((sample.group, sample.episode), []).append(at)
         owners[sample.group] = owners.get(sample.group) or _owner(sample.answer.record)
+        if sample.is_silent:  # it is of no group in the queue
+            owners[sample.group] = owners[sample.group] or sample.answer.record.id
     return [
         Weighed(
             _digest(salt, owners[group] or group_names[group]),

@@ -51,7 +51,7 @@ class Influence:
         self, samples: Sequence[Sample], config: UpdateConfig
     ) -> tuple[list[Sample | None], "Influence"]:
         """Each sample with its weights, or None if it has no say left; and the influence after them."""
-        if config.max_user_share == 1 or not samples:
+        if config.max_user_share == 1 or all(sample.is_silent for sample in samples):
             return list(samples), self
         burst = max(_LEAST_BURST, config.max_user_share * config.batch_size)
         now_ms = max(self.time_ms, *(sample.answer.record.created_ms for sample in samples))
@@ -60,7 +60,8 @@ class Influence:
         # A group is let through whole or not at all, so that what is left of it can still be compared.
         units: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for position, sample in enumerate(samples):
-            units[user_of(sample)][sample.group].append(position)
+            if not sample.is_silent:  # its user has said nothing
+                units[user_of(sample)][sample.group].append(position)
 
         # This batch's users are a crowd to each other already.
         heard = dict(given)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from liveloop_core.config import RewardsConfig
 from liveloop_core.log.ledger import GREEDY
 from liveloop_core.log.outcomes import UNDELIVERED
-from liveloop_core.log.records import has_gradient
+from liveloop_core.log.records import has_gradient, is_cut_short
 from liveloop_core.log.revisions import CLOSED
 from liveloop_core.log.units import LateWord, OpenUnits
 from liveloop_core.redis.connection import entry_time_ms
@@ -110,10 +110,6 @@ def _header_of(entry: str, record: Record, config: RewardsConfig) -> Header:
         cut_short=[index for index, output in enumerate(record.outputs) if is_cut_short(output)],
         rewardable=[index for index in greedy if has_gradient(record, record.outputs[index])],
     )
-
-
-def is_cut_short(output: Output) -> bool:
-    return output.finish_reason == "cancelled" or output.delivered < len(output.logprobs)
 
 
 def _drop_reason(record: Record, output: Output, config: RewardsConfig) -> str:

@@ -8,6 +8,7 @@ from liveloop_core.errors import UnknownFormat
 from liveloop_core.log.consumer import JoinConsumer, Page
 from liveloop_core.log.ledger import lifetime_ms
 from liveloop_core.log.retention import Retention
+from liveloop_core.log.silence import add_milestones, may_infer_silence, trim_milestones
 from liveloop_core.log.steps import holds_steps
 from liveloop_core.log.unfilled import stop_waiting_for_extras
 from liveloop_core.log.units import OpenUnits
@@ -109,6 +110,8 @@ class Joiner:
             self._notice_repeated_seed(record, units)
             self._on_record(record)
         filing.add_rewards(page.rewards)
+        if may_infer_silence(self._config.rewards):
+            add_milestones(change, self._lease.keys, [entry for entry, _ in page.record_entries])
         has_segments = self._file_steps(steps, change)
         self._consumer.acknowledge(change, page, postponed)
         return has_segments if self._apply(change) else None
@@ -149,6 +152,7 @@ class Joiner:
         self._consumer.drop_postponed(horizon_ms - lifetime_ms(self._config), self._fence)
         change = Change()
         self._retention.trim(change, horizon_ms)
+        trim_milestones(change, self._lease.keys, self._config, horizon_ms)
         self._retention.move_marks(change, self._recent_inferences)
         self._lease.apply(change)
 

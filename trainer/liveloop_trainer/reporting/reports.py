@@ -25,6 +25,7 @@ def describe_update(
         "parent": parent,
         "samples": batch.size,
         "corrections": sum(bool(sample.correction) for sample in batch.samples),
+        "silent": sum(sample.is_silent for sample in batch.samples),
         "fates": batch.count(result.fates),
         "reward_mean": fmean(rewards) if rewards else None,
         "reward_min": min(rewards, default=None),

@@ -24,7 +24,7 @@ from liveloop_trainer.steps.backlog import SegmentBacklog
 
 @dataclass(kw_only=True)
 class StepBatch(Batch):
-    """Its first samples are lone steps, which are answers. The rest are segments."""
+    """Its first samples are lone steps, which are answers. Segments follow, and then any silent steps."""
 
     policy: str
     credited: list[list[int]] = field(default_factory=list)  # for each segment, the attempts of its steps
@@ -35,6 +35,7 @@ class StepBatch(Batch):
         return self._lone_count + sum(len(attempts) for attempts in self.credited)
 
     def count(self, fates: list[str]) -> Counter[str]:
+        fates = fates[: len(self.queued)]
         lone = self._lone_count
         counts = Counter(invalid=len(self.invalid) + len(self.invalid_steps))
         counts.update(fates[:lone])
@@ -43,6 +44,7 @@ class StepBatch(Batch):
         return +counts  # without the zeros
 
     def dequeue(self, change: Change, queue: ReadyQueue, fates: list[str], version: int | None) -> None:
+        fates = fates[: len(self.queued)]
         lone = self._lone_count
         answers = {entry: group for entry, group in self.groups.items() if group.choices}
         Batch(answers, self.samples[:lone], self.invalid).dequeue(change, queue, fates[:lone], version)
@@ -56,7 +58,7 @@ class StepBatch(Batch):
 
     @property
     def _lone_count(self) -> int:
-        return len(self.samples) - len(self.credited)
+        return len(self.queued) - len(self.credited)
 
     @cached_property
     def _segments(self) -> list[ReadySegment]:
@@ -65,9 +67,9 @@ class StepBatch(Batch):
 
     def _source(self, sample: Sample) -> Source:
         source = super()._source(sample)
-        segment = self._segments[sample.group]
-        if not segment.steps:
+        if sample.is_silent or not self._segments[sample.group].steps:
             return source
+        segment = self._segments[sample.group]
         rows = segment_rows(segment)
         nonce = int(rows["attempt"][0]).to_bytes(8)
         first = InferenceId(self.policy, created_ms=segment.first_ms, nonce=nonce, is_step=True)

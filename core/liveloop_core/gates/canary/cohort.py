@@ -40,7 +40,7 @@ class Cohort:
     def __init__(self, keys: Keys, rewards: RewardsConfig, config: CanaryConfig) -> None:
         self.waiting: deque[Unit] = deque()
         self._keys = keys
-        self._rewards = rewards
+        self.rewards = rewards
         self._config = config
         self._span_ms = config.span * 1000
         self._open: dict[str, Unit] = {}
@@ -91,14 +91,14 @@ class Cohort:
 
     def hear(self, target: str, fields: Mapping[bytes, bytes]) -> None:
         for slots in self._slots.get(target, ()):
-            slots.read(fields, self._rewards)
+            slots.read(fields, self.rewards)
 
     def close(self, now_ms: int) -> Iterator[tuple[Unit, Metrics]]:
         """All records and rewards up to this time must have been given."""
         while self.waiting and self._is_final(self.waiting[0], now_ms):
             unit = self.waiting.popleft()
             self._forget(unit)
-            parts = [each.metrics(self._rewards, self._config.guards) for each in unit.dialogues.values()]
+            parts = [each.metrics(self.rewards, self._config.guards) for each in unit.dialogues.values()]
             if unit.run:
                 parts.append(unit.run.metrics())
             names = {name for part in parts for name in part}
@@ -136,19 +136,19 @@ class Cohort:
         Users rate even an answer that cannot be trained on. Only graders pass over one that stands alone.
         """
         is_graded = bool(record.context.episode_id) or has_gradient(record, output)
-        return bool(output.delivered) and (is_graded or not self._rewards.graders)
+        return bool(output.delivered) and (is_graded or not self.rewards.graders)
 
     def _takes(self, unit: Unit, name: str, logged_ms: int) -> bool:
         """An episode that has begun may go on past the span, since its reward tends to come last."""
         patience_ms = self._span_ms
         if name in unit.dialogues:
-            patience_ms += window_ms(self._rewards)
+            patience_ms += window_ms(self.rewards)
         has_room = unit.size < _MAX_UNIT_TURNS and self._size < 2 * MAX_WAITING
         return has_room and logged_ms < unit.began_ms + patience_ms
 
     def _run_ends_ms(self, unit: Unit) -> float:
         """Cut off while it still steps, an episode whose reward comes last would score 0 in both arms."""
-        latest_ms = unit.began_ms + window_ms(self._rewards)
+        latest_ms = unit.began_ms + window_ms(self.rewards)
         return min(max(unit.began_ms, unit.stepped_ms), latest_ms) + self._span_ms
 
     def _is_final(self, unit: Unit, now_ms: int) -> bool:
@@ -157,7 +157,7 @@ class Cohort:
         is_past_span = now_ms >= unit.began_ms + self._span_ms
         may_ask_again = unit.key.startswith("user:") and not is_past_span
         return not may_ask_again and all(
-            each.is_final(now_ms, self._rewards) for each in unit.dialogues.values()
+            each.is_final(now_ms, self.rewards) for each in unit.dialogues.values()
         )
 
     def _forget(self, unit: Unit) -> None:

@@ -12,6 +12,7 @@ from liveloop_core.gates.canary.tally import Tally
 from liveloop_core.log.dead_letters import UNREADABLE
 from liveloop_core.log.ledger import FIRST
 from liveloop_core.log.records import readable_records
+from liveloop_core.log.silence import as_inferred, read_silence
 from liveloop_core.log.step_rows import step_rewards
 from liveloop_core.log.steps import holds_steps, row_episodes
 from liveloop_core.log.writer import target_key
@@ -62,6 +63,7 @@ class Experiment:
         self._keys = keys
         self._name = name
         self._sorting = sorting
+        self._rewards = config.rewards
         self._cohort = Cohort(keys, config.rewards, config.release.canary)
         # Slots are read when their record is, so only rewards from now on are news.
         self._cursors = {keys.records: tally.cursor, keys.rewards: str(server_time_ms(client, keys))}
@@ -83,6 +85,8 @@ class Experiment:
         """Read on. The change stores the tally, and unless it is applied this object must not be used."""
         self._horizon_ms = server_time_ms(self._client, self._keys)
         self.is_behind = False
+        silence = read_silence(self._client, self._keys, self._rewards)
+        self._cohort.rewards = as_inferred(self._rewards, silence)
         rewards = self._read(self._keys.rewards, b"reward")
         batches = self._read(self._keys.records, b"batch")
         self._hear({*self._rewarded(rewards), *self._add_records(batches)})

@@ -19,12 +19,13 @@ from liveloop_core.gates.decline.sampling import Allowance, Tail, is_watched
 from liveloop_core.log.dead_letters import UNREADABLE
 from liveloop_core.log.finality import is_graded, window_ms
 from liveloop_core.log.ledger import Ledger
-from liveloop_core.log.records import readable_records
+from liveloop_core.log.records import is_cut_short, readable_records
+from liveloop_core.log.silence import LEAST_AGE_MS, as_inferred, kind_of
 from liveloop_core.log.slots import Feedback, is_unread, weighted_sum
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Fields
-from liveloop_proto.v1.ledger_pb2 import Reward
+from liveloop_proto.v1.ledger_pb2 import Reward, Silence
 from liveloop_proto.v1.record_pb2 import Record
 
 ENTRIES_PER_SECOND = 200  # of each stream; beyond them it reads a sample
@@ -42,15 +43,27 @@ class _Episode:
 
 
 class Answers:
-    def __init__(self, client: Redis, instance: str, config: PolicyConfig, since_ms: int) -> None:
+    def __init__(
+        self,
+        client: Redis,
+        instance: str,
+        config: PolicyConfig,
+        since_ms: int,
+        silence: Silence | None = None,
+    ) -> None:
+        """With `silence`, the feedback has one side, and an answer that was passed over is the other."""
         self._client = client
         self._keys = Keys(instance)
         self._ledger = Ledger(client, instance)
-        self._config = config.rewards
+        self._config = as_inferred(config.rewards, silence) if silence else config.rewards
         window = window_ms(config.rewards)
         # Where silence has a value, a request counts once its window is over, with or without a reward.
-        self._counts_silence = config.rewards.missing != "drop"
-        self._lag_ms = max(window - _EARLY_MS, window * 9 // 10) if self._counts_silence else 0
+        self._counts_silence = self._config.missing != "drop"
+        self._longest_lag_ms = max(window - _EARLY_MS, window * 9 // 10)
+        self._lag_ms = self._longest_lag_ms if self._counts_silence else 0
+        self._kinds: set[int] | None = None  # of traffic whose silence counts; None: all
+        if silence:
+            self.follow(silence)
         self._quiet_ms = min(window, config.release.canary.span * 1000)
         self._reads_records = self._counts_silence or not config.segmentation
         self._records = Tail(client, self._keys.records, b"batch", since_ms - self._lag_ms)
@@ -66,6 +79,11 @@ class Answers:
     @property
     def is_behind(self) -> bool:
         return self._records.is_behind or self._rewards.is_behind
+
+    def follow(self, silence: Silence) -> None:
+        """Wait as long for feedback as the trainer does, and hear the same traffic."""
+        self._lag_ms = min(self._longest_lag_ms, max(LEAST_AGE_MS, silence.patience_ms))
+        self._kinds = set(silence.kinds)
 
     def read(self, now_ms: int) -> list[Observation]:
         records = list(self._new_records(now_ms)) if self._reads_records else []
@@ -105,6 +123,8 @@ class Answers:
         """Their episodes are remembered, since an episode's own reward names no record."""
         for _, data in self._sample(self._records, now_ms - self._lag_ms):
             for record in readable_records(data):
+                if self._kinds is not None and kind_of(record, 0) not in self._kinds:
+                    continue
                 if is_watched(record) and any(output.delivered for output in record.outputs):
                     if record.context.episode_id:
                         self._episode(record)
@@ -136,8 +156,7 @@ class Answers:
         for index, output in enumerate(record.outputs):
             told = Feedback.read(fields, index, self._config)
             # Silence says nothing of an answer that was cut short, or whose hash is gone.
-            is_cut_short = output.finish_reason == "cancelled" or output.delivered < len(output.logprobs)
-            was_seen = bool(fields) and not is_cut_short and not is_unread(fields, index)
+            was_seen = bool(fields) and not is_cut_short(output) and not is_unread(fields, index)
             if (told.values or was_seen) and not told.discarded and is_graded(told, self._config):
                 shown.append(told)
         return shown

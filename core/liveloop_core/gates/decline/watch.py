@@ -7,6 +7,7 @@ ones seem to earn, and is compared with again whenever the reward lies below wha
 """
 
 import json
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -30,6 +31,7 @@ LOOK_EVERY = 20  # rewards. By count and not by time, so that the same rewards g
 _PERIOD = 100  # rewards that vouch for a version
 _SHORT_PERIOD = 40  # is enough for one that earns clearly more than the good one did
 _MAX_BREAKS = 3
+_ONE_SIDE = 0.9  # of the rewards are one value
 _FIRST_PATIENCE = 500  # rewards from a break until the kept versions are tried again; it doubles
 
 # The chance of a false rollback is a budget, which each comparison takes a share of and each reward refills.
@@ -82,6 +84,7 @@ class Watch:
     restored: Moments = field(default_factory=Moments)  # what the version that was last restored earned
     rollbacks_in_a_row: int = 0
     last_rollback: Json | None = None  # for the status
+    silence: float | None = None  # what an unrated answer counts as, while the feedback has one side
 
     @classmethod
     def adopt(cls, release: Release) -> "Watch":
@@ -149,6 +152,27 @@ class Watch:
             after.comparison.version = self.comparison.version
         after.good[:] = sorted(needed.intersection(release.stored))
         return after
+
+    def count_silence(self, silence: float | None) -> bool:
+        """Measure anew with this as an unrated answer's reward, or with none. Says whether it does.
+
+        Where the rewards that it holds have two sides, it stays with them: the model has become so good that
+        one side is rare, and a decline would bring that back.
+        """
+        counts = Counter(self.trend.window.rewards)
+        has_two_sides = max(counts.values(), default=0) < _ONE_SIDE * (counts.total() - 1)
+        if silence == self.silence or (self.silence is None and has_two_sides):
+            return False
+        self.silence = silence
+        self.trend = Trend()
+        self.good = self.good and Kept(self.good.version, 0.0)
+        self.base = self.peak = self.comparison = None
+        self.breaks = []
+        self.queue = []
+        self.retry_at = 0
+        self.restored = Moments()
+        self._nominate()
+        return True
 
     def abandon(self) -> None:
         """End any comparison undecided. If the reward stays low, another begins."""
@@ -330,7 +354,10 @@ class Watch:
         return [Ruling("resumed", f"{reason}, and new versions are served again", {}, self.live)]
 
     def encode(self) -> str:
-        return json.dumps({"format": FORMAT, **vars(self)}, default=vars, separators=(",", ":"))
+        fields = {"format": FORMAT, **vars(self)}
+        if self.silence is None:  # a replica of an earlier release may yet take the watch over
+            del fields["silence"]
+        return json.dumps(fields, default=vars, separators=(",", ":"))
 
     @classmethod
     def decode(cls, text: bytes) -> "Watch":

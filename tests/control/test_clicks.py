@@ -1,0 +1,88 @@
+"""The bandit of docs/control.md, as it stands, with feedback of one side alone."""
+
+import re
+import tomllib
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import pytest
+
+from liveloop_core.config import parse_config
+from liveloop_core.log.ids import InferenceId
+from liveloop_core.versions.registry import Registry
+from liveloop_policies.control.steps import lone_record
+from liveloop_policies.families import make_scorer
+from liveloop_policies.weights import Weights
+from liveloop_trainer.learner.update import Learner
+from liveloop_trainer.loop import TrainingLoop
+from tests.core.helpers import POLICY
+from tests.samplers import make_sampler
+from tests.trainer.joining import clock_ahead
+from tests.trainer.sites import Site
+
+PAGE = (Path(__file__).parents[2] / "docs/control.md").read_text()
+RECIPE = re.search(r"## A bandit\s+```toml\n(.*?)```", PAGE, re.DOTALL)[1]
+
+
+def shares_right(redis, store, feedback, is_greedy=False, waves=7, steps=128):
+    """In each wave. The best of four items is the one whose first feature is largest."""
+    config = parse_config(tomllib.loads(RECIPE)).policies["shelf"]
+    site = Site(redis)
+    sampler = make_sampler(config)
+    sampler.noise.manual_seed(0)
+    sampler.load(Weights(), [])
+    registry = Registry(redis, store, POLICY)
+    registry.open(sampler.base, sampler.components)
+    learner = Learner(make_scorer(config), config.train)
+    loop = TrainingLoop(learner, registry, site.lease, config)
+    noise = np.random.default_rng(0)
+    shares = []
+    for _ in range(waves):
+        rows = np.zeros(steps, sampler.row_type)
+        rows["observation"] = noise.normal(size=(steps, 8))
+        rows["candidates"][:, :4] = noise.normal(size=(steps, 4, 4))
+        rows["action_mask"][:, :4] = True
+        rows["deterministic"] = is_greedy
+        acted = sampler.act(rows, np.zeros((steps, 0), np.float32), learner.weights.version)
+        records = [lone_record(rows[at : at + 1]) for at in range(steps)]
+        for made in records:
+            made.id = str(InferenceId(POLICY))
+        are_right = acted.actions[:, 0] == rows["candidates"][:, :4, 0].argmax(1)
+        shares.append(fmean(are_right))
+        site.wave(records, [feedback(is_right, noise) for is_right in are_right])
+        with clock_ahead(site.ahead):
+            while not site.is_idle(site.ahead) or not site.ready():
+                loop._intake.join_once()
+            assert loop.step()
+        sampler.load(learner.weights, [])
+    print(np.round(shares, 2), site.ledger.books().inferences)
+    return shares, learner.weights.version
+
+
+FEEDBACK = {
+    "clicks": lambda is_right, _: 1 if is_right else None,
+    "complaints": lambda is_right, _: None if is_right else -1,
+    "clicks at random": lambda _, noise: 1 if noise.random() < 0.4 else None,
+    "a constant": lambda *_: 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_greedy"),
+    [("clicks", False), ("complaints", False), pytest.param("clicks", True, marks=pytest.mark.long)],
+)
+def test_it_learns_from_one_side_alone(redis, store, kind, is_greedy):
+    shares, _ = shares_right(redis, store, FEEDBACK[kind], is_greedy)
+    assert shares[0] < 0.45 and fmean(shares[-2:]) > 0.55
+
+
+@pytest.mark.long
+def test_it_learns_nothing_from_clicks_at_random(redis, store):
+    shares, _ = shares_right(redis, store, FEEDBACK["clicks at random"])
+    assert fmean(shares[-2:]) < 0.45
+
+
+def test_a_click_on_every_item_moves_nothing(redis, store):
+    _, version = shares_right(redis, store, FEEDBACK["a constant"], waves=3, steps=32)
+    assert version == 0

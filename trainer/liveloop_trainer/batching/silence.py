@@ -1,0 +1,167 @@
+"""Drawing the other side of one-sided feedback: unrated answers of the same period as a batch's."""
+
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from liveloop_core.config import PolicyConfig
+from liveloop_core.log.finality import window_ms
+from liveloop_core.log.silence import LEAST_AGE_MS, SilenceLog, kind_of, may_infer_silence
+from liveloop_core.privacy.fence import wait_at_fence
+from liveloop_core.privacy.subjects import USER, Subject
+from liveloop_core.redis.connection import entry_time_ms, server_time_ms
+from liveloop_core.redis.lease import Lease
+from liveloop_core.redis.transaction import Change
+from liveloop_proto.v1.ledger_pb2 import Rating, ReadyChoice, ReadyGroup, Silence
+from liveloop_proto.v1.record_pb2 import Record
+from liveloop_trainer.batching import sides
+
+SILENT_PER_RATED = 2  # at most
+_LEAST_ENTRIES = 512  # that are looked at, if the period has so many
+_ENTRIES_PER_RATED = 4
+_COUNTED = 512  # of the answers that earlier batches have looked at
+_MAX_KINDS = 256
+
+
+class _Rated(NamedTuple):
+    record: Record
+    choice: ReadyChoice
+
+    @property
+    def logged_ms(self) -> int:
+        return entry_time_ms(self.choice.entry)
+
+
+class _Unrated(NamedTuple):
+    choice: ReadyChoice
+    user: str
+
+
+class SilenceDrawer:
+    def __init__(self, lease: Lease, config: PolicyConfig) -> None:
+        self._lease = lease
+        self._config = config
+        self._log = SilenceLog(lease, config)
+
+    @property
+    def is_one_sided(self) -> bool:
+        return sides.silence_reward(self._log.committed().ratings) is not None
+
+    def draw(self, groups: Mapping[str, ReadyGroup], records: Mapping[str, Record]) -> Silence | None:
+        """What the state becomes with this batch, and in `choices` its silent answers. None: it stays.
+
+        Until that is committed, the same groups get the same answers again.
+        """
+        rated = [
+            _Rated(records[choice.inference_id], choice)
+            for group in groups.values()
+            for choice in group.choices
+            if choice.HasField("reward") and choice.inference_id in records
+        ]
+        if not rated or not may_infer_silence(self._config.rewards):
+            return None
+        while True:
+            fence = wait_at_fence(self._lease.client, self._lease.keys)
+            drawn = self._log.drawn()
+            if drawn.entries == list(groups):
+                return drawn
+            drawn = self._draw(rated)
+            drawn.entries.extend(groups)
+            if not drawn.choices or self._log.keep_drawn(drawn, fence):
+                return drawn
+
+    def interrupted(self) -> Silence:
+        """The draw that was last made and not committed. Blank if there is none, or it took no answers."""
+        return self._log.drawn()
+
+    def commit(self, change: Change, drawn: Silence) -> None:
+        self._log.commit(change, drawn)
+
+    def _draw(self, rated: list[_Rated]) -> Silence:
+        before = self._log.committed()
+        rewarded_ms = self._log.rewarded_ms([own.record for own in rated])
+        fresh = [_rating(own, ms) for own, ms in zip(rated, rewarded_ms, strict=True)]
+        ratings = sides.latest([*before.ratings, *fresh])
+        kinds = [*before.kinds, *(kind_of(own.record, own.choice.index) for own in rated)]
+        state = Silence(
+            batches=before.batches + 1,
+            ratings=ratings,
+            kinds=list(dict.fromkeys(reversed(kinds)))[:_MAX_KINDS][::-1],
+            patience_ms=max(sides.patience_ms(ratings), sides.patience_ms(fresh)),
+            rewarded_ms=max(before.rewarded_ms, *rewarded_ms),
+            logged_ms=max(before.logged_ms, *(own.logged_ms for own in rated)),
+        )
+        first_ms, last_ms = self._period(state, rated, before.next_ms)
+        has_looked = len(ratings) >= sides.LEAST_RATINGS
+        state.next_ms = max(before.next_ms or first_ms, last_ms + 1 if has_looked else 0)
+
+        reward = sides.silence_reward(ratings)
+        if reward is None:
+            return state
+        earlier = min(1.0, _COUNTED / max(1.0, before.rated + before.unrated))
+        state.rated = before.rated * earlier
+        state.unrated = before.unrated * earlier
+        if first_ms <= last_ms:
+            self._choose(state, rated, first_ms, last_ms, reward)
+        if state.choices or before.HasField("reward"):
+            state.reward = reward
+        return state
+
+    def _period(self, state: Silence, rated: list[_Rated], next_ms: int) -> tuple[int, int]:
+        """It goes on from the last batch's, or is this one's own if that is taken out of turn.
+
+        It lies between rated answers, so a client that rewards its newest answers first passes over none.
+        """
+        logged = sorted(own.logged_ms for own in rated)
+        early_ms = logged[len(logged) // 10]  # a few very late rewards must not stretch it
+        first_ms = min(next_ms, early_ms) if next_ms else logged[0]
+        now_ms = server_time_ms(self._lease.client, self._lease.keys)
+        # Age is measured up to the latest feedback, and not up to now: a client may have paused its rewards.
+        ripe_ms = max(state.rewarded_ms - state.patience_ms, now_ms - window_ms(self._config.rewards))
+        return first_ms, min(logged[-1], state.logged_ms - 1, ripe_ms - 1, now_ms - LEAST_AGE_MS)
+
+    def _choose(
+        self, state: Silence, rated: list[_Rated], first_ms: int, last_ms: int, reward: float
+    ) -> None:
+        """Fills in the state's counts and choices."""
+        chance = random.Random(f"{self._config.train.seed}:{state.batches}")
+        kinds = set(state.kinds)
+        counts = Counter[bool]()
+        unused = []
+        entries = max(_LEAST_ENTRIES, _ENTRIES_PER_RATED * len(rated))
+        for own in self._log.sample(first_ms, last_ms, entries, chance):
+            if kind_of(own.record, own.choice) not in kinds:
+                continue
+            counts[own.is_rated] += 1
+            if not own.is_rated and own.drawn_by in (None, state.batches):
+                choice = ReadyChoice(
+                    inference_id=own.record.id, index=own.choice, entry=own.entry, reward=reward
+                )
+                unused.append(_Unrated(choice, own.record.context.user))
+        state.rated += counts[True]
+        state.unrated += counts[False]
+        if not sides.is_often_silent(state.rated, state.unrated):
+            return
+        ratio = min(SILENT_PER_RATED, counts[False] / counts[True] if counts[True] else SILENT_PER_RATED)
+        chance.shuffle(unused)
+        state.choices.extend(self._without_floods(unused, rated)[: round(ratio * len(rated))])
+
+    def _without_floods(self, unused: Sequence[_Unrated], rated: list[_Rated]) -> list[ReadyChoice]:
+        """Silence costs no say, so a user who only sends requests could otherwise supply all of one side."""
+        if self._config.train.max_user_share == 1:
+            return [own.choice for own in unused]
+        given = Counter(own.record.context.user for own in rated)
+        taken = Counter[str]()
+        kept = []
+        for choice, user in unused:
+            taken[user] += 1
+            if not user or taken[user] <= SILENT_PER_RATED * (given[user] + 1):
+                kept.append(choice)
+        return kept
+
+
+def _rating(rated: _Rated, rewarded_ms: int) -> Rating:
+    user = rated.record.context.user
+    rater = 1 + int(Subject(USER, user).digest[:4], 16) if user else 0
+    return Rating(value=rated.choice.reward, rater=rater, delay_ms=max(0, rewarded_ms - rated.logged_ms))
