@@ -28,6 +28,7 @@ ADMIN = [
     "lineage p 1",
     "log p log.jsonl",
     "delete p --user u",
+    "learn p --from q",
     "retire p",
     "import p adapter",
     "export p 1 out",

@@ -1,11 +1,13 @@
 """The admin API from a shell."""
 
 import json
+import sys
 import time
 from argparse import Namespace
 from typing import Any
 
-from liveloop import Client
+from liveloop import Client, LiveloopError
+from liveloop_cli.catching_up import ProgressLines, describe_outcome
 
 
 def status(arguments: Namespace) -> None:
@@ -72,10 +74,36 @@ def log(arguments: Namespace) -> None:
 
 
 def delete(arguments: Namespace) -> None:
+    if arguments.accept_loss and not arguments.retrain:
+        raise LiveloopError("--accept-loss goes with --retrain")
+    whose = {"user": arguments.user, "episode_id": arguments.episode}
     with Client(arguments.url) as client:
-        reply = client.delete(arguments.policy, user=arguments.user, episode_id=arguments.episode)
+        if arguments.retrain:
+            reply = client.retrain(
+                arguments.policy, **whose, accept_loss=arguments.accept_loss, on_progress=ProgressLines()
+            )
+        else:
+            reply = client.delete(arguments.policy, **whose)
     learners = ", ".join(reply["versions"]) or "none"
-    _show(arguments, reply, f"{reply['deleted']} inferences deleted; versions trained on them: {learners}")
+    lines = [f"{reply['deleted']} inferences deleted; versions trained on them: {learners}"]
+    lines += map(describe_outcome, reply.get("catch_ups", ()))
+    _show(arguments, reply, "\n".join(lines))
+
+
+def learn(arguments: Namespace) -> None:
+    names = ("input", "output", "reward", "correction", "user", "system")
+    table = {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
+    if (arguments.file is None) == (arguments.source is None):
+        raise LiveloopError("give either FILE or --from OTHER")
+    if arguments.source is not None and table:
+        raise LiveloopError(f"--{next(iter(table))} goes with a FILE, and not with --from")
+    with Client(arguments.url) as client:
+        if arguments.file:
+            print(f"checking {arguments.file}", file=sys.stderr)
+            reply = client.learn(arguments.policy, arguments.file, **table, on_progress=ProgressLines())
+        else:
+            reply = client.learn_from(arguments.policy, arguments.source, on_progress=ProgressLines())
+    _show(arguments, reply, describe_outcome(reply))
 
 
 def retire(arguments: Namespace) -> None:

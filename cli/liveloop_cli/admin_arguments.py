@@ -31,6 +31,17 @@ def add_admin_commands(add: Callable[[str, str], argparse.ArgumentParser]) -> No
     whose = delete.add_mutually_exclusive_group(required=True)
     whose.add_argument("--user", metavar="ID", help="as requests gave it in `user` or `safety_identifier`")
     whose.add_argument("--episode", metavar="ID", help="as requests gave it in `episode_id`")
+    delete.add_argument(
+        "--retrain",
+        action="store_true",
+        help="also go back to a version without them, and learn the rest again",
+    )
+    delete.add_argument(
+        "--accept-loss",
+        action="store_true",
+        help="retrain even if the archive lacks some of what was learned",
+    )
+    _add_learn(_is_admin(add("learn", "learn from a file of old logs, or from another policy's archive")))
     _is_admin(add("retire", "remove for good all that a policy has stored, once it has left the config"))
     importing = _is_admin(add("import", "store weights trained elsewhere as the next version"))
     importing.add_argument("folder", type=Path, metavar="DIR", help="a PEFT adapter or a whole checkpoint")
@@ -38,6 +49,21 @@ def add_admin_commands(add: Callable[[str, str], argparse.ArgumentParser]) -> No
     exporting.add_argument("version", type=int, metavar="N")
     exporting.add_argument("folder", type=Path, metavar="DIR", help="new or empty")
     exporting.add_argument("--merged", action="store_true", help="merge an adapter into the base model")
+
+
+def _add_learn(learn: argparse.ArgumentParser) -> None:
+    learn.add_argument("file", nargs="?", type=Path, metavar="FILE", help="CSV, JSONL or Parquet")
+    learn.add_argument("--from", dest="source", metavar="OTHER", help="a policy in the same store")
+    columns = {
+        "--input": "the prompts",
+        "--output": "the answers",
+        "--reward": "their ratings",
+        "--correction": "what they should have been",
+        "--user": "who gave the feedback; default: one named user or user_id",
+    }
+    for flag, meaning in columns.items():
+        learn.add_argument(flag, metavar="COLUMN", help=f"of a table: {meaning}")
+    learn.add_argument("--system", metavar="TEXT", help="the system prompt of a table's rows")
 
 
 def _is_admin(command: argparse.ArgumentParser, policy: str | None = None) -> argparse.ArgumentParser:

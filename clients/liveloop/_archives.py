@@ -1,4 +1,4 @@
-"""A folder of weights as a tar in transit. No more than a chunk of it is ever in memory."""
+"""Files in transit, and a folder of weights as a tar. No more than a chunk is ever in memory."""
 
 import io
 import os
@@ -20,6 +20,8 @@ _END = bytes(2 * tarfile.BLOCKSIZE)
 class Archive:
     """The weights in `folder`, as a tar whose size is known before it is read."""
 
+    media_type = "application/x-tar"
+
     def __init__(self, folder: Path, given_up: threading.Event) -> None:
         self._given_up = given_up
         try:
@@ -36,6 +38,23 @@ class Archive:
             yield from _until(self._given_up, _content(path, size))
             yield _padding(size)
         yield _END
+
+
+class OneFile:
+    media_type = "application/octet-stream"
+
+    def __init__(self, path: Path, given_up: threading.Event) -> None:
+        self._path = path
+        self._given_up = given_up
+        if not path.is_file():
+            raise LiveloopError(f"{path} {'is not a file' if path.exists() else 'does not exist'}")
+        self.size = path.stat().st_size
+
+    def __iter__(self) -> Iterator[bytes]:
+        return _until(self._given_up, _content(self._path, self.size))
+
+
+Upload = Archive | OneFile
 
 
 def _weights_in(folder: Path) -> list[Path]:

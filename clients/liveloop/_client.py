@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Self, Unpack
 
 from liveloop._carried import Carried
+from liveloop._catching_up import Progress, learn_file, learn_from, retrain
 from liveloop._connecting import (
     PASSING,
     RETRY_PAUSES,
@@ -186,6 +187,42 @@ class Client:
         """Remove a user's or an episode's records. The reply names the versions that learned from them."""
         request = call("DeleteRecords", policy=policy, user=user, episode_id=episode_id)
         return dict(self._transport.send(request))
+
+    def learn(
+        self,
+        policy: str,
+        file: str | os.PathLike[str],
+        *,
+        input: str | None = None,
+        output: str | None = None,
+        reward: str | None = None,
+        correction: str | None = None,
+        user: str | None = None,
+        system: str | None = None,
+        on_progress: Progress | None = None,
+    ) -> Json:
+        """Learn from a file of old logs, and return once that is done. A table needs its columns named."""
+        columns = {"input": input, "output": output, "reward": reward, "correction": correction, "user": user}
+        request = call("Learn", policy=policy, name=Path(file).name, system=system, **columns)
+        return learn_file(self._transport, threading.Event(), request, Path(file), on_progress)
+
+    def learn_from(self, policy: str, source: str, *, on_progress: Progress | None = None) -> Json:
+        """Learn what is new in another policy's archive, and return once that is done."""
+        request = call("LearnFrom", policy=policy, source=source)
+        return learn_from(self._transport, threading.Event(), request, on_progress)
+
+    def retrain(
+        self,
+        policy: str,
+        *,
+        user: str | None = None,
+        episode_id: str | None = None,
+        accept_loss: bool = False,
+        on_progress: Progress | None = None,
+    ) -> Json:
+        """As `delete`, and return once a version that never learned from them is served."""
+        request = call("Retrain", policy=policy, user=user, episode_id=episode_id, accept_loss=accept_loss)
+        return retrain(self._transport, threading.Event(), request, on_progress)
 
     def retire(self, policy: str) -> Json:
         """Remove for good all that a policy has stored, once it has left the config."""

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc import StatusCode, aio
 
-from liveloop._archives import Archive
+from liveloop._archives import Upload
 from liveloop._messages import read_reply, write_request
 from liveloop._transport import TRANSFERS, Call, Target
 from liveloop._types import Json, LiveloopError
@@ -49,16 +49,16 @@ class Grpc:
             for reply in replies:
                 yield read_reply(call, reply)
 
-    def upload(self, call: Call, archive: Archive) -> Json:
-        kind = admin_pb2.ImportVersionRequest
-        first = write_request(Call(call.method, call.fields | {"size": archive.size}), kind)
+    def upload(self, call: Call, body: Upload) -> Json:
+        kind: Any = GetMessageClass(_METHODS[call.method].input_type)
+        first = write_request(Call(call.method, call.fields | {"size": body.size}), kind)
         failures: list[LiveloopError] = []
 
         def messages() -> Iterator[Message]:
             """gRPC would swallow an error. The stream ends short instead, which the server refuses."""
             yield first
             try:
-                yield from (kind(data=chunk) for chunk in archive)
+                yield from (kind(data=chunk) for chunk in body)
             except LiveloopError as error:
                 failures.append(error)
 

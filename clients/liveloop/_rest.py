@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import httpx
 
-from liveloop._archives import Archive
+from liveloop._archives import Upload
 from liveloop._transport import TRANSFERS, Call, Target, encode, without_credentials
 from liveloop._types import Json, LiveloopError
 
@@ -33,6 +33,10 @@ _ROUTES = {
     "GetLineage": "GET /admin/policies/{policy}/versions/{version}/lineage",
     "ExportLog": "GET /admin/policies/{policy}/log",
     "DeleteRecords": "POST /admin/policies/{policy}/delete",
+    "Learn": "POST /admin/policies/{policy}/learn",
+    "LearnFrom": "POST /admin/policies/{policy}/learn-from",
+    "Retrain": "POST /admin/policies/{policy}/retrain",
+    "GetCatchUp": "GET /admin/policies/{policy}/catch-ups/{id}",
     "Retire": "POST /admin/policies/{policy}/retire",
     "Pause": "POST /admin/policies/{policy}/pause",
     "Promote": "POST /admin/policies/{policy}/promote",
@@ -59,9 +63,9 @@ class Rest:
             for data in body:
                 yield from events.feed(data)
 
-    def upload(self, call: Call, archive: Archive) -> Json:
+    def upload(self, call: Call, body: Upload) -> Json:
         with _reaching(self._target):
-            return dict(_read_body(self._http.send(_request(self._target, call, archive))))
+            return dict(_read_body(self._http.send(_request(self._target, call, body))))
 
     def download(self, call: Call) -> Generator[bytes, None, None]:
         with (
@@ -115,14 +119,14 @@ def _streamed(call: Call) -> Call:
     return Call(call.method, call.fields | {"stream": True})
 
 
-def _request(target: Target, call: Call, archive: Archive | None = None) -> httpx.Request:
+def _request(target: Target, call: Call, body: Upload | None = None) -> httpx.Request:
     verb, route = _ROUTES[call.method].split()
     fields = {name: value for name, value in call.fields.items() if value is not None}
     in_path = {name: _segment(fields.pop(name)) for name in list(fields) if f"{{{name}}}" in route}
     headers = target.credentials(call.method, route.startswith("/admin"))
-    content: Archive | str | None = archive
-    if archive:
-        headers |= {"content-type": "application/x-tar", "content-length": str(archive.size)}
+    content: Upload | str | None = body
+    if body:
+        headers |= {"content-type": body.media_type, "content-length": str(body.size)}
     elif verb == "POST":
         headers |= {"content-type": "application/json"}
         content = encode(fields["rewards"] if call.method == "SendRewards" else fields)
@@ -130,7 +134,7 @@ def _request(target: Target, call: Call, archive: Archive | None = None) -> http
     return httpx.Request(
         verb,
         target.url + route.format_map(in_path),
-        params=fields if verb == "GET" else None,
+        params=fields if verb == "GET" or body else None,
         headers=headers,
         content=content,
         extensions={"timeout": httpx.Timeout(patience, connect=min(target.timeout, 5.0)).as_dict()},

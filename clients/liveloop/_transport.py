@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Protocol, SupportsFloat
 from urllib.parse import urlsplit
 
-from liveloop._archives import Archive
+from liveloop._archives import Upload
 from liveloop._types import Json, LiveloopError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 # No timeout: they take as long as the weights or the log are large.
-TRANSFERS = ("ImportVersion", "ExportVersion", "ExportLog", "DeleteRecords", "Retire")
+TRANSFERS = ("ImportVersion", "ExportVersion", "ExportLog", "DeleteRecords", "Retire", "Learn", "Retrain")
 
 
 class Target:
@@ -91,7 +91,7 @@ class Call:
 class Transport(Protocol):
     def send(self, call: Call) -> Any: ...
     def stream(self, call: Call) -> Generator[Json, None, None]: ...
-    def upload(self, call: Call, archive: Archive) -> Json: ...
+    def upload(self, call: Call, body: Upload) -> Json: ...
     def download(self, call: Call) -> Generator[bytes, None, None]: ...
     def close(self) -> None: ...
 

@@ -42,3 +42,35 @@ class Delete(Checked):
         if (self.user is None) == (self.episode_id is None):
             raise ValueError("give either user or episode_id")
         return self
+
+
+class Retrain(Delete):
+    accept_loss: bool = False
+
+
+class LearnFrom(Checked):
+    source: Label
+
+
+class Learn(Checked):
+    name: Label = "file.jsonl"
+    input: Label | None = None
+    output: Label | None = None
+    reward: Label | None = None
+    correction: Label | None = None
+    user: Label | None = None
+    system: str | None = Field(None, max_length=16_384)
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in (self.input, self.output, self.reward, self.correction, self.user) if name]
+
+    @model_validator(mode="after")
+    def _names_a_table(self) -> Self:
+        if (self.columns or self.system) and not (self.input and (self.output or self.correction)):
+            raise ValueError("a table needs its input column named, and its output or its correction")
+        if self.reward and not self.output:
+            raise ValueError("a reward needs the output column, which has the answers that were rated")
+        if len({name.casefold() for name in self.columns}) < len(self.columns):
+            raise ValueError("one column is named twice")
+        return self

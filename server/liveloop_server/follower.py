@@ -91,6 +91,7 @@ class Follower:
             self._look_at_watched()
             release = self._registry.release()
             self._end_stale_arms(release)
+            self._versions.note_withdrawn(release)
             version = served(release)
             if version != self._versions.live and (retry or not self._is_resting(version)):
                 self._swap(release)

@@ -19,7 +19,7 @@ from liveloop_policies.interfaces import Rollout, VersionHost
 from liveloop_policies.openmp import dismiss_helpers
 from liveloop_policies.weights import Weights, read_weights
 from liveloop_proto.v1.record_pb2 import Context
-from liveloop_proto.v1.version_pb2 import Manifest
+from liveloop_proto.v1.version_pb2 import Manifest, Release
 
 MAX_FIXED = 4  # versions that clients name as policy@N
 
@@ -57,6 +57,7 @@ class Versions:
             self._max_arrivals, self._drains = config.max_running + config.max_queue, config.swap == "drain"
         self._held: set[int] = set()
         self._fixed: list[int] = []  # least recently asked for first
+        self._withdrawn: set[int] = set()
         self._uses: set[Use] = set()
         self._kept: Counter[int] = Counter()  # for workflows and gates
         self._arrivals: list[Use] | None = None  # a list while full weights are being swapped
@@ -125,6 +126,12 @@ class Versions:
         finally:
             with self._lock:
                 self._kept -= Counter([version])
+
+    def note_withdrawn(self, release: Release) -> None:
+        """What a retraining has removed cannot be asked for as policy@N, even while it is still held."""
+        with self._lock:
+            self._withdrawn = {own for own in self._held if 0 < own <= release.latest} - set(release.stored)
+            self._fixed = [version for version in self._fixed if version not in self._withdrawn]
 
     def drop_unused(self) -> None:
         with self._loading:
@@ -215,7 +222,7 @@ class Versions:
             if self._sampler.holds_one_version and version != self.live:
                 message = f"version {version} cannot be held beside {self.live}, as they are full weights"
                 raise Conflict(message, param="model")
-            return version in self._held
+            return version in self._held and version not in self._withdrawn
 
     def _load_fixed(self, version: int) -> None:
         with self._loading:

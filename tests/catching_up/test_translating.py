@@ -48,7 +48,7 @@ def test_an_answer_spells_no_control_token_of_the_new_model(writers):
     record = old.composer.free_text(
         chat("a"), [Said(Parts(content=FORGED)), Said(Parts(content="cut"), False)]
     )
-    whole, cut = Translator(old.tokenizer, new.composer).translate(record).outputs
+    whole, cut = (Translator(old.tokenizer, new.composer).translate(record, at).outputs[at] for at in (0, 1))
     assert new.text(whole.language.token_ids) == f"{FORGED}<|eot|>"
     assert not new.tokenizer.added_tokens_decoder.keys() & set(whole.language.token_ids[:-1])
     assert new.text(cut.language.token_ids) == "cut"
@@ -56,7 +56,7 @@ def test_an_answer_spells_no_control_token_of_the_new_model(writers):
 
 def test_a_choice_stays_a_choice(writers):
     old, new = writers
-    record = old.composer.choice(chat("a"), ["yes", "no", "hello world"], [2])
+    record = old.composer.choice(chat("a"), ["yes", "no", "hello world"], 2)
     translated = Translator(old.tokenizer, new.composer).translate(record)
     options = [new.text(option.token_ids) for option in translated.language.options]
     assert options == ["yes<|eot|>", "no<|eot|>", "hello world<|eot|>"]

@@ -6,16 +6,19 @@ from pathlib import Path
 
 import pytest
 
+from liveloop_core.archive.reader import ArchiveReader
+from liveloop_core.imports.jobs import DELETED
 from liveloop_core.redis.keys import Keys
 from liveloop_policies.control.hindsight.replay import from_tensor
 from liveloop_policies.diffusion.scorer import DiffusionScorer
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.language.chat.recovery import read_note
 from liveloop_policies.weights import read_tensors, read_weights
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS
 from tests.archive.helpers import rows_in
 from tests.diffusion.pipelines import played
 from tests.formats.snapshots import names
-from tests.formats.traffic import ask, play, status, teach, training, wait_until, webhook
+from tests.formats.traffic import ask, learn_chats, play, status, teach, training, wait_until, webhook
 from tests.serving import POLICY, ok
 from tests.waiting import wait_for
 
@@ -209,3 +212,17 @@ def test_a_workflows_records_and_videos_open(restore, name, redis, pipeline_of):
     scorer.load(adapter)
     logprobs = scorer.score([Answer(record.workflow.stages[1], at) for at in range(4)]).logprobs
     assert logprobs.shape == (4,) and logprobs.isfinite().all()
+
+
+@pytest.mark.parametrize("name", oldest_first("catching_up"))
+def test_a_queued_file_is_learned_and_an_earlier_one_counts_once(restore, name, redis):
+    server = take_over(restore(name))
+    redis.delete(Keys(POLICY).erased)  # as after 30 days
+    with training(server):
+        wait_until(server, version=3)
+        assert learn_chats(server, "yes")["state"] == "done"
+        assert learn_chats(server, "yes", user="eve")["left_out"] == {DELETED: 4}
+    rows = list(ArchiveReader(server.policy.registry.store, POLICY).scan())
+    assert [row.correction for row in rows if row.source] == ["yes"] * 4 + ["no"] * 4
+    (note,) = {row.record.language.conversation for row in rows if not row.source}
+    assert [message["content"] for message in read_note(note).messages] == ["a", "b"]

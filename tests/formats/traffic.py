@@ -103,3 +103,10 @@ def webhook():
                 yield posted
         finally:
             server.shutdown()
+
+
+def learn_chats(server, answer, user="ann"):
+    """Queue a file of four."""
+    turns = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": answer}]
+    lines = f"{json.dumps({'messages': turns, 'user': user})}\n" * 4
+    return ok(server.http.post(f"/admin/policies/{POLICY}/learn", content=lines))

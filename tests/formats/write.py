@@ -15,7 +15,7 @@ from redis import RedisError
 from liveloop_core.redis.keys import Keys
 from tests.formats.recorder import recording
 from tests.formats.snapshots import DAMAGED, FOR_GOOD
-from tests.formats.traffic import act, ask, click_until, play, status, teach, wait_until, webhook
+from tests.formats.traffic import act, ask, click_until, learn_chats, play, status, teach, wait_until, webhook
 from tests.serving import POLICY, ok
 from tests.tiny_models import build_tiny_model
 from tests.waiting import wait_for
@@ -147,6 +147,23 @@ def language(recorder):
     recorder.notes |= {"unfilled": unfilled, "turn": turn, "unrewarded": ask(server, metadata=group)}
 
 
+def catching_up(recorder):
+    """One file is learned from, and another waits in the store for its turn."""
+    _build_model()
+    server = recorder.start({POLICY: PATIENT | {"train": TEXT, "archive": {"retention": FOR_GOOD}}})
+    recorder.train()
+    wait_until(server, trainer_running=True)
+    ok(server.act("delete", user="eve"))
+    learn_chats(server, "yes")
+    wait_until(server, version=1)
+    recorder.patch("liveloop_trainer.catching_up.catch_up.CatchUp.step", lambda _: False)
+    ids = [server.chat(messages=[{"role": "user", "content": own} for own in "ab"], n=4)["id"]]
+    ok(server.reward(id=ids[0], chosen=1))
+    wait_until(server, version=2)
+    learn_chats(server, "no")
+    recorder.keep(ids)
+
+
 def media(recorder):
     """A workflow of two diffusion policies. Its models are too large to keep."""
     from tests.diffusion.pipelines import PROMPT, build, table
@@ -234,7 +251,8 @@ def _spool_steps(recorder):
 
 
 SCENES = {
-    scene.__name__: scene for scene in (control, clicks, canary, deletion, archive, language, media, ranks)
+    scene.__name__: scene
+    for scene in (control, clicks, canary, deletion, archive, catching_up, language, media, ranks)
 }
 
 if __name__ == "__main__":

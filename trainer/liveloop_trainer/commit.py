@@ -3,16 +3,15 @@
 import logging
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 from liveloop_core.log.updates import UpdateLog
-from liveloop_core.privacy.lineage import write_lineage
+from liveloop_core.privacy.lineage import Source, write_lineage
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.checks.audit import Auditor
-from liveloop_trainer.intake import Intake
 from liveloop_trainer.journal import StoredJournal
 from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
 from liveloop_trainer.publisher import Overtaken, Publisher
@@ -25,9 +24,19 @@ logger = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 
+class BatchOwner(Protocol):
+    """What a batch was taken from: the log's `Intake`, or the archive."""
+
+    noun: str
+
+    def lineage_sources(self, batch: Batch, fates: list[str]) -> list[Source]: ...
+
+    def consume(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None: ...
+
+
 class Committer:
     def __init__(
-        self, registry: Registry, lease: Lease, intake: Intake, publisher: Publisher, auditor: Auditor
+        self, registry: Registry, lease: Lease, intake: BatchOwner, publisher: Publisher, auditor: Auditor
     ) -> None:
         self._registry = registry
         self._lease = lease

@@ -9,7 +9,9 @@ from liveloop_core.log.updates import UpdateLog
 from liveloop_core.redis.lease import RENEW_SECONDS, Lease
 from liveloop_core.versions.registry import Registry
 from liveloop_policies.contents import Contents
+from liveloop_proto.v1.version_pb2 import Release
 from liveloop_trainer.archiving.archiver import Archiver
+from liveloop_trainer.catching_up.catch_up import CatchUp
 from liveloop_trainer.checks.audit import Arrivals, Auditor
 from liveloop_trainer.checks.off_policy import OffPolicyEstimator
 from liveloop_trainer.commit import Committer
@@ -44,6 +46,10 @@ class TrainingLoop:
         self._estimator = OffPolicyEstimator(learner, lease, config)
         self._publisher = Publisher(learner, registry, lease, config)
         self._committer = Committer(registry, lease, self._intake, self._publisher, self._auditor)
+        self._catch_up = CatchUp(
+            learner, registry, lease, config, self._archive, self._publisher, self._auditor
+        )
+        self._is_catch_ups_turn = False
 
     def step(self) -> bool:
         """Says whether there was a batch."""
@@ -52,7 +58,14 @@ class TrainingLoop:
         release = self._registry.release()
         if release.paused:
             return False
+        # Live traffic and a catch-up take turns, so that neither starves the other.
+        had_turn = self._is_catch_ups_turn
+        self._is_catch_ups_turn = not had_turn
+        if had_turn:
+            return self._catch_up.step() or self._take_batch(release)
+        return self._take_batch(release) or self._catch_up.step()
 
+    def _take_batch(self, release: Release) -> bool:
         recipe = self._learner.scorer.recipe
         source = self._offline if recipe.has_offline_work else self._traffic
         batch = source.next_batch()

@@ -1,7 +1,5 @@
 """Making a task of labelled files. All that can be wrong with them is found here, before a model loads."""
 
-import json
-import math
 import random
 import re
 import unicodedata
@@ -15,7 +13,7 @@ from liveloop import Options
 from liveloop_cli.rehearse.scoring import equals_label, load_score
 from liveloop_cli.rehearse.task import Example, Task
 from liveloop_core.errors import InvalidRequest
-from liveloop_core.imports.tables import read_table, tidy
+from liveloop_core.imports.tables import cell_text, read_table, tidy
 
 MAX_CHOICES = 256  # these two are the server's limits on a choice
 MAX_CHOICE_LENGTH = 1024
@@ -80,15 +78,10 @@ def read_examples(path: Path, input_column: str, label_column: str, notes: list[
 
 
 def _as_text(cell: Any, column: str, where: str) -> str:
-    if isinstance(cell, list | dict | bytes):
-        raise InvalidRequest(f"{where}: {column!r} must be text or a number, not {cell!r:.80}")
-    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
-        return ""
-    if isinstance(cell, bool):
-        return json.dumps(cell)
-    if isinstance(cell, float) and cell.is_integer():  # as pandas keeps whole numbers beside a gap
-        return str(int(cell))
-    return tidy(str(cell))
+    try:
+        return tidy(cell_text(cell, column))
+    except ValueError as error:
+        raise InvalidRequest(f"{where}: {error}") from None
 
 
 def _split(examples: list[Example], chance: random.Random, path: Path) -> tuple[list[Example], list[Example]]:

@@ -65,6 +65,13 @@ class Archive(ArchiveReader):
                 deleted = self._deleted(some)
                 self._put(self._lookup.find(some), {row.key: row for row in some if row.key not in deleted})
 
+    def find(self, examples: Sequence[Example]) -> dict[Key, Example]:
+        """The rows that have the keys of these."""
+        if not examples:
+            return {}
+        with self._writing():
+            return self._lookup.find(examples)
+
     def flush(self, on_applied: OnApplied = lambda _: None) -> None:
         """Apply what is pending."""
         if not has_pending(self._lease):

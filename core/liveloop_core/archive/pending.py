@@ -3,6 +3,7 @@
 It leaves only once the files have it, and applying it twice does no harm. So no crash loses or doubles a row.
 """
 
+import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -61,6 +62,15 @@ def hand_down(client: Redis, stage: str, config: PolicyConfig, changes: Iterable
 
 def has_pending(lease: Lease) -> bool:
     return lease.client.xlen(lease.keys.unarchived) > 0
+
+
+def wait_for_pending(client: Redis, instance: str, seconds: float) -> None:
+    """Until the files have what is pending at this moment, or its trainer has had that long."""
+    keys = Keys(instance)
+    deadline = time.monotonic() + seconds
+    for entry, _ in client.xrevrange(keys.unarchived, "+", "-", 1):
+        while client.xrange(keys.unarchived, "-", entry, 1) and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
 def pending_pages(lease: Lease) -> Iterator[Page]:

@@ -8,7 +8,8 @@ from liveloop_core.config.graders import FunctionConfig, JudgeConfig
 from liveloop_core.config.section import Duration, Section
 
 RewardName = Annotated[str, Field(min_length=1, max_length=64)]
-RewardValue = Annotated[float, Field(ge=-1e12, le=1e12, allow_inf_nan=False)]
+MAX_REWARD = 1e12
+RewardValue = Annotated[float, Field(ge=-MAX_REWARD, le=MAX_REWARD, allow_inf_nan=False)]
 
 
 class RewardsConfig(Section):

@@ -2,6 +2,8 @@
 
 import csv
 import io
+import json
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,11 +33,15 @@ class Table:
     notes: list[str] = field(default_factory=list)  # what the user should know of how it was read
 
 
-def read_table(path: Path, columns: Sequence[str]) -> Table:
-    """Each row has `columns` under those very names, however the file spells them."""
-    reader = _READERS.get(path.suffix.lower())
+def read_table(path: Path, columns: Sequence[str], name: Path | None = None) -> Table:
+    """Each row has `columns` under those very names, however the file spells them.
+
+    `name` is what its user calls the file, where `path` is a copy.
+    """
+    name = name or path
+    reader = _READERS.get(name.suffix.lower())
     if reader is None:
-        raise InvalidRequest(f"{path} must end in .csv, .tsv, .jsonl or .parquet: save it as one of those")
+        raise InvalidRequest(f"{name} must end in .csv, .tsv, .jsonl or .parquet: save it as one of those")
     table = Table(path)
     try:
         with path.open("rb") as file:
@@ -45,15 +51,28 @@ def read_table(path: Path, columns: Sequence[str]) -> Table:
         table.rows = list(islice(reader(content, columns, table.notes), MAX_ROWS + 1))
         _name_columns(table, columns)
     except OSError as error:
-        raise InvalidRequest(f"cannot read {path}: {error.strerror or error}") from None
+        raise InvalidRequest(f"cannot read {name}: {error.strerror or error}") from None
     except ValueError as error:
-        raise InvalidRequest(f"{path}: {error}") from None
+        raise InvalidRequest(f"{name}: {error}") from None
     return table
 
 
 def tidy(text: str) -> str:
     """Without the differences that nobody can see."""
     return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").strip()
+
+
+def cell_text(cell: Any, column: str) -> str:
+    """Empty where it has nothing. Raises ValueError."""
+    if isinstance(cell, list | dict | bytes):
+        raise ValueError(f"{column!r} must be text or a number, not {cell!r:.80}")
+    if cell is None or (isinstance(cell, float) and math.isnan(cell)):
+        return ""
+    if isinstance(cell, bool):
+        return json.dumps(cell)
+    if isinstance(cell, float) and cell.is_integer():  # as pandas keeps whole numbers beside a gap
+        return str(int(cell))
+    return str(cell)
 
 
 def _name_columns(table: Table, columns: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from liveloop_core.versions.store import Store
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_proto.v1.tensor_pb2 import Blob
 
@@ -15,6 +16,12 @@ Descriptor = Any  # protobuf has a class of its own for each of its implementati
 def files_of(record: Record) -> Iterator[str]:
     """Such as its pictures, videos and large tensors, as paths in the store."""
     return (blob.path for blob in _blobs_in(record) if blob.sha256)
+
+
+def has_its_files(store: Store, record: Record) -> bool:
+    """They can expire before its row of the archive does. A folder goes as a whole."""
+    one_of_each = {path.rpartition("/")[0]: path for path in files_of(record)}
+    return all(map(store.exists, one_of_each.values()))
 
 
 def media_of(output: Output) -> tuple[Blob, str] | None:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from liveloop_core.errors import BadVersion, NotFound
 from liveloop_core.formats import FORMAT, require_known
 from liveloop_core.log.ids import InferenceId
-from liveloop_core.privacy.subjects import Subject
+from liveloop_core.privacy.subjects import EPISODE, USER, Subject
 from liveloop_core.versions.registry import Registry
+from liveloop_proto.v1.record_pb2 import Record
 from liveloop_proto.v1.version_pb2 import Manifest
 
 VERSIONS_PER_FOLDER = 1000
@@ -31,6 +32,28 @@ class Source(NamedTuple):
     user_alias: str | None = None
 
 
+def source_of(record: Record, choice: int, policy: str) -> Source:
+    """Of a row of the archive. `policy` served it, which the record of a segment does not say."""
+    context = record.context
+    user, episode, alias = (
+        Subject(kind, name).digest if name else None
+        for kind, name in ((USER, context.user), (EPISODE, context.episode_id), (USER, context.user_alias))
+    )
+    source = Source(record.id, choice, user, episode, user_alias=alias)
+    steps = len(record.outputs[choice].rewards)
+    if InferenceId.parse(record.id) or not (steps and context.episode_id):
+        return source
+    # A segment's id ends in the attempt of its first step.
+    nonce = bytes.fromhex(record.id.rpartition("/")[2])
+    first = InferenceId(record.policy or policy, created_ms=record.created_ms, nonce=nonce, is_step=True)
+    return source._replace(id=str(first) if record.created_ms else None, first_step=context.step, steps=steps)
+
+
+def is_import(manifest: Manifest) -> bool:
+    """Such weights do not descend from the version's parent."""
+    return bool(json.loads(manifest.report or "{}").get("outcome") == "imported")
+
+
 def write_lineage(registry: Registry, version: int, sources: list[Source]) -> str:
     """Returns its path. Only the version whose report names that path was trained so."""
     store = registry.store
@@ -48,7 +71,7 @@ def read_lineage(registry: Registry, manifest: Manifest) -> list[Source]:
     """Nothing for the base model and for an import. Raises NotFound where it is not known."""
     report = json.loads(manifest.report or "{}")
     name = f"{registry.instance}@{manifest.version}"
-    if not manifest.version or report.get("outcome") == "imported":
+    if not manifest.version or is_import(manifest):
         return []
     path = report.get("lineage")
     if not path:

@@ -13,6 +13,7 @@ from liveloop_proto.v1.ledger_pb2 import Reward
 from liveloop_proto.v1.record_pb2 import Record
 
 TOMBSTONE_MS = 30 * 86_400_000
+MAX_REMEMBERED = 1_000_000  # deletions, after their tombstones have gone
 
 
 def add_tombstone(client: Redis, keys: Keys, subject: Subject, now_ms: int) -> None:
@@ -21,6 +22,8 @@ def add_tombstone(client: Redis, keys: Keys, subject: Subject, now_ms: int) -> N
     change.add("ZADD", keys.erased, "GT", now_ms, subject.digest)
     change.add("ZREMRANGEBYSCORE", keys.erased, "-inf", now_ms - TOMBSTONE_MS)
     change.add("PEXPIRE", keys.erased, TOMBSTONE_MS)
+    change.add("ZADD", keys.deleted, "GT", now_ms, subject.digest)
+    change.add("ZREMRANGEBYRANK", keys.deleted, 0, -MAX_REMEMBERED - 1)
     apply(client, keys, [change])
 
 
@@ -29,6 +32,14 @@ def deleted_until(client: Redis, keys: Keys, digests: list[str]) -> dict[str, fl
     if not digests or not client.exists(keys.erased):
         return {}
     return {own: ms for own, ms in zip(digests, client.zmscore(keys.erased, digests), strict=True) if ms}
+
+
+def ever_deleted(client: Redis, instance: str, digests: list[str]) -> dict[str, float]:
+    """As `deleted_until`, however long ago."""
+    keys = Keys(instance)
+    times = client.zmscore(keys.deleted, digests) if digests else []
+    remembered = {digest: ms for digest, ms in zip(digests, times, strict=True) if ms}
+    return remembered | deleted_until(client, keys, digests)
 
 
 class Tombstones:

@@ -43,6 +43,9 @@ class Keys:
         self.scrubbing = prefix + "scrubbing"  # held by a deletion while it copies the streams
         self.scrubbed = prefix + "scrubbed"  # the copy of a stream that it is making
         self.erased = prefix + "erased"  # digests of deleted users and episodes, by the time of that
+        self.deleted = prefix + "deleted"  # the same for good, so that no old log brings them back
+        self.catch_ups = prefix + "catch_ups"  # what the trainer is to learn from the archive, as JSON by id
+        self.caught_up = prefix + "caught_up"  # those that have ended
         self.release_controller = prefix + "steward"  # the lease of the replica that takes release decisions
         self.notified = prefix + "notified"  # the last decision that the webhook has had
         self.estimate = prefix + "estimate"  # the trainer's evidence for the off-policy gate

@@ -7,11 +7,13 @@ from typing import Any
 
 from liveloop_core.config import ArchiveConfig, PolicyConfig, RewardsConfig, Segmentation, TrainConfig
 from liveloop_core.config.policies import POLICY_NAME, CaptureConfig
+from liveloop_core.errors import InvalidRequest
 from liveloop_core.formats import FORMAT, require_known
+from liveloop_core.imports.origins import Origin
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.transaction import Change, apply
-from liveloop_core.versions.registry import Registry
+from liveloop_core.versions.registry import Registry, stored_head
 from liveloop_core.versions.store import Store
 from liveloop_core.versions.workflows import stages_in
 
@@ -84,3 +86,12 @@ def former_stages(client: Redis, store: Store, config: PolicyConfig) -> Iterator
     for name in config.stage_names:
         if former_config(client, store, name):
             yield Registry(client, store, name)
+
+
+def find_origin(client: Redis, store: Store, name: str) -> Origin:
+    """It needs only its folder of the store: it may have left the config, or be another deployment's."""
+    head = stored_head(store, name) if re.fullmatch(POLICY_NAME, name) else None
+    if head is None:
+        raise InvalidRequest(f"the store has no policy {name!r:.80}", param="source", code="model_not_found")
+    config = former_config(client, store, name)
+    return Origin(name, head.base, config.revision if config else None)

@@ -79,7 +79,7 @@ def try_publish(
         return None
 
     try:
-        _delete_files(registry, registry.manifests_of(known), release, config)
+        delete_files(registry, registry.manifests_of(known), release, config)
         forget_old_versions(registry, config, release, known)
     except (OSError, RedisError) as error:
         logger.warning("old files of %s stay for now: %s", registry.instance, error)
@@ -91,7 +91,8 @@ def blobs_of(component: Component) -> list[Blob]:
     return [blob for blob in (component.weights, *component.full.deltas) if blob.path]
 
 
-def _delete_files(registry: Registry, known: list[Manifest], release: Release, config: PolicyConfig) -> None:
+def delete_files(registry: Registry, known: list[Manifest], release: Release, config: PolicyConfig) -> None:
+    """Those of the known versions that the release no longer needs."""
     kept = [manifest for manifest in known if manifest.version in release.stored]
     if len(kept) < len(release.stored):
         return  # Redis has just lost its data, so what is needed is not known

@@ -1,7 +1,7 @@
 """Release decisions: pure functions from one release state to the next."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from liveloop_core.config import ReleaseConfig
 from liveloop_core.errors import Conflict, NotFound
@@ -135,7 +135,10 @@ def without_comparison(release: Release) -> Release:
 
 def require_stored(release: Release, version: int) -> None:
     if version and version not in release.stored:
-        message = f"the weights of version {version} have been collected: release.keep says how many stay"
+        message = (
+            f"the weights of version {version} have been collected: release.keep says how many stay, "
+            "and a retraining removes those that it undoes"
+        )
         raise NotFound(message, code="version_collected")
 
 
@@ -176,6 +179,31 @@ def roll_back(release: Release, version: int) -> Release:
     if version != release.version or version < release.comparison.version:
         after.ClearField("comparison")
     after.vouched, after.nominee = (v if v <= version else 0 for v in (release.vouched, release.nominee))
+    return after
+
+
+def withdraw(release: Release, versions: Collection[int], head: int, config: ReleaseConfig) -> Release:
+    """Nothing can bring these back, as they are no longer stored. Training goes on from `head`."""
+
+    def others(numbers: Iterable[int]) -> list[int]:
+        return [number for number in numbers if number not in versions]
+
+    after = skip(release) if release.trial.candidate in versions else _copy(release)
+    after.head = head
+    after.rewinds += 1
+    after.stored[:] = others(release.stored)
+    after.history[:] = others(release.history)
+    after.good[:] = others(release.good)
+    after.vouched, after.nominee = (0 if v in versions else v for v in (release.vouched, release.nominee))
+    for loan in after.lent.values():
+        loan.versions[:] = others(loan.versions)
+    if release.version in versions:
+        # Where a version has to earn its traffic, the head may not have.
+        is_free = config.follows_at_once and not (release.pinned or release.held)
+        after.version = head if is_free else next(reversed(after.history), 0)
+        after.history[:] = [number for number in after.history if number != after.version]
+    if release.version in versions or release.comparison.version in versions:
+        after.ClearField("comparison")
     return after
 
 

@@ -52,8 +52,7 @@ class Composer:
         self.require_fit(framing.prompt, written)
         return Record(language=_input(framing), outputs=list(map(text_output, written)))
 
-    def choice(self, prompt: Prompt, options: Sequence[str], chosen: Sequence[int]) -> Record:
-        """`chosen` has the position of each answer's option."""
+    def choice(self, prompt: Prompt, options: Sequence[str], chosen: int) -> Record:
         framing = self._frame(prompt)
         if framing.layout.thinking == "begun" and isinstance(prompt, Conversation):
             framing = self._frame(replace(prompt, variables=prompt.variables | {"enable_thinking": False}))
@@ -64,7 +63,7 @@ class Composer:
         request = _input(framing)
         for tokens in encoded:
             request.options.add(token_ids=tokens)
-        return Record(language=request, outputs=[option_output(at, encoded) for at in chosen])
+        return Record(language=request, outputs=[option_output(chosen, encoded)])
 
     def require_fit(self, prompt: Sequence[int], answers: Sequence[Sequence[int]]) -> None:
         length = len(prompt) + max(map(len, answers))

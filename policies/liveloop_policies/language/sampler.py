@@ -52,7 +52,7 @@ class LanguageSampler:
         self.sampling_defaults = checkpoint.sampling_defaults() if config.generation_config == "auto" else {}
         if ignored := {} if self.sampling_defaults else checkpoint.sampling_defaults():
             logger.info('%s suggests %s: generation_config = "auto" would apply that', config.model, ignored)
-        self._vocabulary, self._adaptable = (
+        self.vocabulary, self._adaptable = (
             checkpoint.config.vocab_size,
             adaptable_layers(checkpoint.skeleton),
         )
@@ -176,7 +176,7 @@ class LanguageSampler:
         for answer in answers:
             if not answer.record.outputs:
                 raise BadVersion("a probe has no output")
-            if fault := find_fault(answer, self._vocabulary, self._checkpoint.context_limit()):
+            if fault := find_fault(answer, self.vocabulary, self._checkpoint.context_limit()):
                 raise BadVersion(f"a probe is malformed: {fault}")
         expected = [logprob for answer in answers for logprob in answer.behaviour]
         found = self._engine.logprobs(answers, version)
@@ -188,8 +188,8 @@ class LanguageSampler:
             )
 
     def _require_known_tokens(self, tokens: list[int], param: str) -> None:
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
-            raise InvalidRequest(f"{param} has a token id outside 0 to {self._vocabulary - 1}", param=param)
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
+            raise InvalidRequest(f"{param} has a token id outside 0 to {self.vocabulary - 1}", param=param)
 
     def _require_options_fit(self, request: LanguageRequest) -> None:
         for at, option in enumerate(request.options):

@@ -32,26 +32,27 @@ class Translator:
         self._special = {token for token, known in added.items() if known.special}
         self._hidden = {token for token in self._special if added[token].content not in _MARKERS}
 
-    def translate(self, record: Record) -> Record:
-        """With the same labels and as many answers. Raises InvalidRequest if it cannot be done."""
+    def translate(self, record: Record, choice: int = 0) -> Record:
+        """With the same labels, and its other choices blank. Raises InvalidRequest if it cannot be done."""
         request = record.language
+        output = record.outputs[choice]
         prompt = self._prompt(list(request.prompt_token_ids), request.conversation)
         if request.options:
             options = [self._text(option.token_ids[:-1]) for option in request.options]
-            made = self._composer.choice(prompt, options, [own.language.option for own in record.outputs])
+            made = self._composer.choice(prompt, options, output.language.option)
         else:
-            answers = [self._said(output, prompt, request.prompt_token_ids) for output in record.outputs]
-            made = self._composer.free_text(prompt, answers)
-        for new, old in zip(made.outputs, record.outputs, strict=True):
-            new.deterministic = old.deterministic
-            new.finish_reason = old.finish_reason
+            made = self._composer.free_text(prompt, [self._said(output, prompt, request.prompt_token_ids)])
 
         translated = Record()
         translated.CopyFrom(record)
         translated.language.CopyFrom(made.language)
         translated.language.sampling.temperature = request.sampling.temperature
-        del translated.outputs[:]
-        translated.outputs.extend(made.outputs)
+        for each in translated.outputs:
+            each.Clear()
+        own = translated.outputs[choice]
+        own.CopyFrom(made.outputs[0])
+        own.deterministic = output.deterministic
+        own.finish_reason = output.finish_reason
         return translated
 
     def _prompt(self, tokens: list[int], note: bytes) -> Prompt:

@@ -438,6 +438,114 @@ class DeleteRecordsResponse(_message.Message):
     versions: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, policy: _Optional[str] = ..., deleted: _Optional[int] = ..., versions: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class LearnRequest(_message.Message):
+    __slots__ = ("policy", "size", "data", "name", "input", "output", "reward", "correction", "user", "system")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    CORRECTION_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    size: int
+    data: bytes
+    name: str
+    input: str
+    output: str
+    reward: str
+    correction: str
+    user: str
+    system: str
+    def __init__(self, policy: _Optional[str] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ..., name: _Optional[str] = ..., input: _Optional[str] = ..., output: _Optional[str] = ..., reward: _Optional[str] = ..., correction: _Optional[str] = ..., user: _Optional[str] = ..., system: _Optional[str] = ...) -> None: ...
+
+class LearnFromRequest(_message.Message):
+    __slots__ = ("policy", "source")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    source: str
+    def __init__(self, policy: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...
+
+class RetrainRequest(_message.Message):
+    __slots__ = ("policy", "user", "episode_id", "accept_loss")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    ACCEPT_LOSS_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    user: str
+    episode_id: str
+    accept_loss: bool
+    def __init__(self, policy: _Optional[str] = ..., user: _Optional[str] = ..., episode_id: _Optional[str] = ..., accept_loss: bool = ...) -> None: ...
+
+class RetrainResponse(_message.Message):
+    __slots__ = ("policy", "deleted", "versions", "withdrawn", "catch_ups")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
+    CATCH_UPS_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    deleted: int
+    versions: _containers.RepeatedScalarFieldContainer[str]
+    withdrawn: _containers.RepeatedScalarFieldContainer[str]
+    catch_ups: _containers.RepeatedCompositeFieldContainer[CatchUp]
+    def __init__(self, policy: _Optional[str] = ..., deleted: _Optional[int] = ..., versions: _Optional[_Iterable[str]] = ..., withdrawn: _Optional[_Iterable[str]] = ..., catch_ups: _Optional[_Iterable[_Union[CatchUp, _Mapping]]] = ...) -> None: ...
+
+class GetCatchUpRequest(_message.Message):
+    __slots__ = ("policy", "id")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    id: str
+    def __init__(self, policy: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
+
+class CatchUp(_message.Message):
+    __slots__ = ("policy", "id", "state", "examples", "seen", "fates", "left_out", "version", "served", "obstacle", "reason", "notes")
+    class FatesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class LeftOutEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    FATES_FIELD_NUMBER: _ClassVar[int]
+    LEFT_OUT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SERVED_FIELD_NUMBER: _ClassVar[int]
+    OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    id: str
+    state: str
+    examples: int
+    seen: int
+    fates: _containers.ScalarMap[str, int]
+    left_out: _containers.ScalarMap[str, int]
+    version: int
+    served: bool
+    obstacle: str
+    reason: str
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, policy: _Optional[str] = ..., id: _Optional[str] = ..., state: _Optional[str] = ..., examples: _Optional[int] = ..., seen: _Optional[int] = ..., fates: _Optional[_Mapping[str, int]] = ..., left_out: _Optional[_Mapping[str, int]] = ..., version: _Optional[int] = ..., served: bool = ..., obstacle: _Optional[str] = ..., reason: _Optional[str] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class RetireRequest(_message.Message):
     __slots__ = ("policy",)
     POLICY_FIELD_NUMBER: _ClassVar[int]

@@ -95,6 +95,26 @@ class AdminStub(object):
                 request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.DeleteRecordsRequest.SerializeToString,
                 response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.DeleteRecordsResponse.FromString,
                 _registered_method=True)
+        self.Learn = channel.stream_unary(
+                '/liveloop.v1.Admin/Learn',
+                request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.LearnRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.CatchUp.FromString,
+                _registered_method=True)
+        self.LearnFrom = channel.unary_unary(
+                '/liveloop.v1.Admin/LearnFrom',
+                request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.LearnFromRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.CatchUp.FromString,
+                _registered_method=True)
+        self.Retrain = channel.unary_unary(
+                '/liveloop.v1.Admin/Retrain',
+                request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.RetrainRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.RetrainResponse.FromString,
+                _registered_method=True)
+        self.GetCatchUp = channel.unary_unary(
+                '/liveloop.v1.Admin/GetCatchUp',
+                request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.GetCatchUpRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.CatchUp.FromString,
+                _registered_method=True)
         self.Retire = channel.unary_unary(
                 '/liveloop.v1.Admin/Retire',
                 request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.RetireRequest.SerializeToString,
@@ -220,6 +240,34 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Learn(self, request_iterator, context):
+        """Checks a file of old logs, and has the trainer learn from it. This and the next two answer at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LearnFrom(self, request, context):
+        """The same, from another policy's archive.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Retrain(self, request, context):
+        """Deletes a user or an episode, goes back to a version without them, and learns the rest again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetCatchUp(self, request, context):
+        """How far one of those has come.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Retire(self, request, context):
         """Removes all that a policy has stored, once it has left the config.
         """
@@ -337,6 +385,26 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.DeleteRecords,
                     request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.DeleteRecordsRequest.FromString,
                     response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.DeleteRecordsResponse.SerializeToString,
+            ),
+            'Learn': grpc.stream_unary_rpc_method_handler(
+                    servicer.Learn,
+                    request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.LearnRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.CatchUp.SerializeToString,
+            ),
+            'LearnFrom': grpc.unary_unary_rpc_method_handler(
+                    servicer.LearnFrom,
+                    request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.LearnFromRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.CatchUp.SerializeToString,
+            ),
+            'Retrain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Retrain,
+                    request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.RetrainRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.RetrainResponse.SerializeToString,
+            ),
+            'GetCatchUp': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCatchUp,
+                    request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.GetCatchUpRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.CatchUp.SerializeToString,
             ),
             'Retire': grpc.unary_unary_rpc_method_handler(
                     servicer.Retire,
@@ -704,6 +772,114 @@ class Admin(object):
             '/liveloop.v1.Admin/DeleteRecords',
             liveloop__proto_dot_v1_dot_admin__pb2.DeleteRecordsRequest.SerializeToString,
             liveloop__proto_dot_v1_dot_admin__pb2.DeleteRecordsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Learn(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/liveloop.v1.Admin/Learn',
+            liveloop__proto_dot_v1_dot_admin__pb2.LearnRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_admin__pb2.CatchUp.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LearnFrom(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Admin/LearnFrom',
+            liveloop__proto_dot_v1_dot_admin__pb2.LearnFromRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_admin__pb2.CatchUp.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Retrain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Admin/Retrain',
+            liveloop__proto_dot_v1_dot_admin__pb2.RetrainRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_admin__pb2.RetrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCatchUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Admin/GetCatchUp',
+            liveloop__proto_dot_v1_dot_admin__pb2.GetCatchUpRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_admin__pb2.CatchUp.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,6 +4,7 @@ import sqlite3
 from functools import partial
 
 from liveloop_core.errors import Unavailable
+from liveloop_core.imports.staging import erase_staged
 from liveloop_core.privacy.deletion import Deletion
 from liveloop_core.privacy.scrubbing import rewrite_files
 from liveloop_core.privacy.subjects import EPISODE, USER, Subject
@@ -24,6 +25,7 @@ def delete(service: Service, policy: StoredPolicy, user: str | None, episode_id:
     deletion = Deletion(policy.client, policy.registry, policy.config, stages, subject)
     try:
         deletion.run(partial(service.outbox.edit_spool, policy.name))
+        erase_staged(policy.registry.store, policy.name, subject)
         versions = learners(policy, subject, deletion.trained)
     except OSError as error:
         raise Unavailable(f"the store fails, so send the deletion again: {error}") from None

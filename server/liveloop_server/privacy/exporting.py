@@ -47,6 +47,7 @@ def _write_parquet(rows: Iterable[Json], path: Path) -> str:
             f"{name}s": arrow.list_(types[name]),
             f"{name} by name": arrow.map_(types["text"], types[name]),
         }
+    types["lists of integers"] = arrow.list_(types["integers"])
     schema = arrow.schema([(name, types[kind]) for name, kind in COLUMNS.items()])
     with parquet.ParquetWriter(path, schema) as writer:
         for group in _groups(rows):

@@ -42,6 +42,7 @@ COLUMNS = {
     "media": "text",
     "prompt_token_ids": "integers",
     "token_ids": "integers",
+    "option_token_ids": "lists of integers",
     "observation": "numbers",
     "action": "numbers",
     "logprobs": "numbers",
@@ -113,7 +114,8 @@ def _content(policy: StoredPolicy, record: Record) -> tuple[Json, Callable[[Outp
         own = list(output.language.token_ids)
         return {"token_ids": own, "text": decode(own, skip_special_tokens=True)}
 
-    return {"prompt": decode(tokens), "prompt_token_ids": tokens}, answer
+    options = [list(option.token_ids) for option in record.language.options] or None
+    return {"prompt": decode(tokens), "prompt_token_ids": tokens, "option_token_ids": options}, answer
 
 
 def _steps(policy: str, record: Record, deleted: set[int], outcomes: "_Outcomes") -> Iterator[Json]:

@@ -125,6 +125,12 @@ def release(policy: Policy, version: int, step: Step, why: Decision | None) -> J
     return _describe(policy, after, _wait_for_replicas(policy, after.version))
 
 
+def wait_for_release(policy: Policy) -> None:
+    """Until every replica serves what is released, after a decision that was taken elsewhere."""
+    policy.follower.sync()
+    _wait_for_replicas(policy, policy.registry.release().version)
+
+
 def stage_versions(policy: Policy, version: int) -> dict[str, int]:
     return workflows.stage_versions(policy.registry.manifest(version), policy.stages) if policy.stages else {}
 

@@ -11,7 +11,21 @@ from fastapi.responses import StreamingResponse
 from liveloop_core.log.queries import EventKind
 from liveloop_server import admin, inferences, recent, transfer
 from liveloop_server.admin import DEFAULT_EVENTS_LISTED, MAX_EVENTS_LISTED, MAX_VERSIONS_LISTED, Json
-from liveloop_server.admin_requests import Delete, ExportLog, Promote, Recent, Reload, Rollback, Version
+from liveloop_server.admin_requests import (
+    Delete,
+    ExportLog,
+    Learn,
+    LearnFrom,
+    Promote,
+    Recent,
+    Reload,
+    Retrain,
+    Rollback,
+    Version,
+)
+from liveloop_server.learning import starting
+from liveloop_server.learning.progress import catch_up
+from liveloop_server.learning.retraining import retrain
 from liveloop_server.privacy.deleting import delete
 from liveloop_server.privacy.exporting import export_log
 from liveloop_server.privacy.lineage import lineage
@@ -72,6 +86,27 @@ def admin_routes(service: Service) -> APIRouter:
         found = await to_thread(service.find_stored, policy)
         return await to_thread(delete, service, found, asked.user, asked.episode_id)
 
+    @router.post("/policies/{policy:path}/learn", openapi_extra={"requestBody": _FILE})
+    async def learn(policy: str, asked: Annotated[Learn, Query()], request: Request) -> Json:
+        found = service.find(policy)
+        with transfer.scratch_file(found) as path:
+            await _receive(request, path, starting.MAX_FILE_BYTES, starting.TOO_LARGE)
+            return await to_thread(starting.learn_file, found, path, asked)
+
+    @router.post("/policies/{policy:path}/learn-from", openapi_extra=takes(LearnFrom))
+    async def learn_from(policy: str, request: Request) -> Json:
+        asked = LearnFrom.check(await read_json(request))
+        return await to_thread(starting.learn_from, service.find(policy), asked.source)
+
+    @router.post("/policies/{policy:path}/retrain", openapi_extra=takes(Retrain))
+    async def retrain_without(policy: str, request: Request) -> Json:
+        asked = Retrain.check(await read_json(request))
+        return await to_thread(retrain, service, service.find(policy), asked)
+
+    @router.get("/policies/{policy:path}/catch-ups/{id}")
+    def catch_up_state(policy: str, id: str) -> Json:
+        return catch_up(service.find(policy), id)
+
     @router.post("/policies/{policy:path}/retire")
     async def retire(policy: str, request: Request) -> Json:
         Checked.check(await read_json(request, empty={}))
@@ -107,7 +142,10 @@ def admin_routes(service: Service) -> APIRouter:
     async def import_version(policy: str, request: Request) -> Json:
         found = service.find(policy)
         with transfer.scratch_file(found) as archive:
-            await _receive(request, archive, transfer.max_import_bytes(found))
+            limit = transfer.max_import_bytes(found)
+            await _receive(
+                request, archive, limit, f"the archive is larger than {limit} bytes, and so than the model"
+            )
             return await to_thread(transfer.import_archive, found, archive)
 
     @router.get(
@@ -134,11 +172,11 @@ def admin_routes(service: Service) -> APIRouter:
     return router
 
 
-async def _receive(request: Request, path: Path, limit: int) -> None:
+async def _receive(request: Request, path: Path, limit: int, too_large: str) -> None:
     with path.open("wb") as file:
         async for chunk in request.stream():
             if file.tell() + len(chunk) > limit:
-                raise HTTPException(413, f"the archive is larger than {limit} bytes, and so than the model")
+                raise HTTPException(413, too_large)
             await to_thread(file.write, chunk)
 
 

@@ -15,7 +15,10 @@ from liveloop_proto.rest_json import Json
 from liveloop_proto.v1 import admin_pb2 as pb
 from liveloop_server import admin, inferences, recent, transfer
 from liveloop_server.admin import MAX_VERSIONS_LISTED
-from liveloop_server.admin_requests import Delete, ExportLog, Recent
+from liveloop_server.admin_requests import Delete, ExportLog, Learn, LearnFrom, Recent, Retrain
+from liveloop_server.learning import starting
+from liveloop_server.learning.progress import catch_up
+from liveloop_server.learning.retraining import retrain
 from liveloop_server.privacy.deleting import delete
 from liveloop_server.privacy.exporting import export_log
 from liveloop_server.privacy.lineage import lineage
@@ -55,6 +58,26 @@ def admin_methods(service: Service) -> dict[str, Method]:
     def delete_records(request: pb.DeleteRecordsRequest) -> Json:
         asked = Delete.check(_options(request))
         return delete(service, service.find_stored(request.policy), asked.user, asked.episode_id)
+
+    async def learn(first: pb.LearnRequest, call: Call) -> Message:
+        policy = service.find(first.policy)
+        asked = Learn.check(
+            {name: value for name, value in _options(first).items() if name not in ("size", "data")}
+        )
+        if first.size > starting.MAX_FILE_BYTES:
+            raise TooLarge(starting.TOO_LARGE)
+        with transfer.scratch_file(policy) as path:
+            await _receive(first, call, path)
+            return write(pb.CatchUp, await _finish(starting.learn_file, policy, path, asked))
+
+    def learn_from(request: pb.LearnFromRequest) -> Json:
+        return starting.learn_from(service.find(request.policy), LearnFrom.check(_options(request)).source)
+
+    def retrain_without(request: pb.RetrainRequest) -> Json:
+        return retrain(service, service.find(request.policy), Retrain.check(_options(request)))
+
+    def catch_up_state(request: pb.GetCatchUpRequest) -> Json:
+        return catch_up(service.find(request.policy), request.id)
 
     def retire(request: pb.RetireRequest) -> Json:
         return retire_policy(service, request.policy)
@@ -118,6 +141,10 @@ def admin_methods(service: Service) -> dict[str, Method]:
         "GetLineage": _blocking(version_lineage, pb.Lineage),
         "ExportLog": log,
         "DeleteRecords": _blocking(delete_records, pb.DeleteRecordsResponse),
+        "Learn": learn,
+        "LearnFrom": _blocking(learn_from, pb.CatchUp),
+        "Retrain": _blocking(retrain_without, pb.RetrainResponse),
+        "GetCatchUp": _blocking(catch_up_state, pb.CatchUp),
         "Retire": _blocking(retire, pb.RetireResponse),
         "Pause": _blocking(pause, pb.ReleaseStatus),
         "Promote": _blocking(promote, pb.ReleaseStatus),
@@ -153,11 +180,11 @@ def _version(request: pb.ReloadRequest | pb.ExportVersionRequest | pb.GetLineage
     return request.version
 
 
-async def _receive(first: pb.ImportVersionRequest, call: Call, archive: Path) -> None:
+async def _receive(first: pb.ImportVersionRequest | pb.LearnRequest, call: Call, path: Path) -> None:
     """A cancelled stream can look as if it had ended, so only the size tells that all of it came."""
     message = first
     received = 0
-    with archive.open("wb") as file:
+    with path.open("wb") as file:
         while message is not None:
             received += len(message.data)
             if received > first.size:

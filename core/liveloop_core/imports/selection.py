@@ -1,0 +1,106 @@
+"""Which rows of the archive a version holds, by its lineage and that of its ancestors."""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice, takewhile
+
+from liveloop_core.archive.examples import Example
+from liveloop_core.errors import BadVersion, NotFound
+from liveloop_core.privacy.lineage import Source, is_import, read_lineage, source_of
+from liveloop_core.versions.registry import Registry
+from liveloop_proto.v1.version_pb2 import Manifest
+
+_READERS = 16
+_VERSIONS_PER_READ = 256
+
+
+def ancestry(registry: Registry, version: int) -> Iterator[Manifest]:
+    """The version and those that it was trained from, newest first.
+
+    It ends with version 0, with imported weights, or before one that has been forgotten.
+    """
+    page: dict[int, Manifest] = {}
+    while True:
+        if version not in page:
+            numbers = list(range(max(0, version + 1 - _VERSIONS_PER_READ), version + 1))
+            page = {manifest.version: manifest for manifest in registry.manifests_of(numbers)}
+        if version not in page:
+            return
+        yield page[version]
+        if not version or is_import(page[version]):
+            return
+        version = page[version].parent
+
+
+def descends(registry: Registry, version: int, ancestor: int) -> bool:
+    """Or is it. One that has been forgotten most likely was an ancestor."""
+    for manifest in ancestry(registry, version):
+        if manifest.version <= ancestor or is_import(manifest):
+            return manifest.version == ancestor
+    return True
+
+
+def lineages(
+    registry: Registry, manifests: Iterable[Manifest]
+) -> Iterator[tuple[Manifest, list[Source] | None]]:
+    """None where it is not known."""
+
+    def read(manifest: Manifest) -> list[Source] | None:
+        try:
+            return read_lineage(registry, manifest)
+        except (NotFound, BadVersion):
+            return None
+
+    remaining = iter(manifests)
+    with ThreadPoolExecutor(_READERS) as pool:
+        while some := list(islice(remaining, _VERSIONS_PER_READ)):
+            yield from zip(some, pool.map(read, some), strict=True)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Rows by their marks, which are only good within this process."""
+
+    wanted: set[int] | None  # None: all but those that are held
+    held: set[int]
+    is_exact: bool = True  # else the undone versions may have learned from more than is known
+
+    def __contains__(self, example: Example) -> bool:
+        mark = mark_of_row(example)
+        return mark not in self.held if self.wanted is None else mark in self.wanted
+
+
+def mark_of(source: Source) -> int:
+    """A segment that an earlier release began has no id."""
+    return hash((source.id, source.choice) if source.steps is None else (source.episode, source.first_step))
+
+
+def mark_of_row(example: Example) -> int:
+    return mark_of(source_of(example.record, example.choice, ""))
+
+
+def select(
+    registry: Registry,
+    base: int,
+    undone: int | None,
+    keep: Callable[[list[Source]], list[Source]] = lambda sources: sources,
+) -> Selection:
+    """What `base` has not learned from; with `undone`, only what that descendant of it has."""
+    wanted: set[int] = set()
+    is_exact = True
+    if undone is not None:
+        later = takewhile(lambda manifest: manifest.version > base, ancestry(registry, undone))
+        has_reached = undone == base
+        for manifest, sources in lineages(registry, later):
+            has_reached = manifest.parent == base or is_import(manifest)
+            is_exact &= sources is not None
+            wanted.update(map(mark_of, keep(sources or [])))
+        is_exact &= has_reached
+    kept = (
+        mark_of(own) for _, sources in lineages(registry, ancestry(registry, base)) for own in sources or ()
+    )
+    if undone is None or not is_exact:
+        return Selection(None, set(kept), is_exact)
+    wanted.difference_update(kept)  # such a row was only replayed by the later versions
+    return Selection(wanted, set())

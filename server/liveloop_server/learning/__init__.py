@@ -1,0 +1,1 @@
+"""`liveloop learn` and `delete --retrain`: checking what is asked, and queuing it. Every function blocks."""

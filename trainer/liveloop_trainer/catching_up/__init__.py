@@ -1,0 +1,7 @@
+"""Learning from rows of the archive: a file's, another policy's, or the policy's own after a retraining.
+
+1. `gathering.py` puts a job's rows in the archive, a part at a time.
+2. `batches.py` takes them a batch at a time, and moves the job's cursor in the write that names the version.
+
+`catch_up.py` takes one such step between the loop's batches of live traffic.
+"""

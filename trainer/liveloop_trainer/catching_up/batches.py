@@ -1,0 +1,139 @@
+"""Taking a job's next batch from the archive, and moving its cursor as that is committed."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+
+from liveloop_core.archive.archive import Archive
+from liveloop_core.archive.examples import Example, Key
+from liveloop_core.config import PolicyConfig
+from liveloop_core.imports.jobs import Job, Jobs
+from liveloop_core.imports.selection import Selection, select
+from liveloop_core.log.files import has_its_files
+from liveloop_core.log.ledger import TRAINED
+from liveloop_core.log.outcomes import INVALID
+from liveloop_core.privacy.fence import WITHDRAWALS, wait_at_fence
+from liveloop_core.privacy.lineage import Source, source_of
+from liveloop_core.redis.lease import Lease
+from liveloop_core.redis.transaction import Change
+from liveloop_core.versions.registry import Registry
+from liveloop_policies.interfaces import Scorer
+from liveloop_trainer.archiving.samples import sample_of
+from liveloop_trainer.batching.batches import Batch
+from liveloop_trainer.checks.screening import find_culprits
+from liveloop_trainer.feedback.history import LIMITED
+
+_ROWS_PER_READ = 256
+
+
+@dataclass(kw_only=True)
+class ArchiveBatch(Batch):
+    """It takes nothing from the queue."""
+
+    job: Job  # as it is once the batch is committed, but for what the update makes of it
+    examples: list[Example] = field(default_factory=list)  # one for each sample
+
+
+class ArchiveBatches:
+    noun = "archived examples"
+
+    def __init__(
+        self, lease: Lease, registry: Registry, archive: Archive, config: PolicyConfig, scorer: Scorer
+    ) -> None:
+        self._lease = lease
+        self._registry = registry
+        self._archive = archive
+        self._config = config
+        self._scorer = scorer
+        self._jobs = Jobs(lease.client, registry.instance)
+        self._selection: tuple[int, Selection] | None = None  # with the time of its job
+        self._culprits: set[Key] = set()
+
+    def next(self, job: Job) -> ArchiveBatch:
+        """Whole groups. With no samples, only the cursor has to move."""
+        guards = wait_at_fence(self._lease.client, self._lease.keys, WITHDRAWALS)
+        rows, cursor = self._take(job)
+        fates = Counter(job.fates)
+        batch = ArchiveBatch({}, guards=guards, job=job)
+        for row in rows:
+            is_whole = row.key not in self._culprits and has_its_files(self._registry.store, row.record)
+            sample = sample_of(row, self._scorer) if is_whole else None
+            if sample:
+                batch.samples.append(sample)
+                batch.examples.append(row)
+            else:
+                fates[INVALID if row.reward_weight and row.correction_weight else LIMITED] += 1
+        state = "ended" if cursor >= job.end else job.state
+        batch.job = replace(job, state=state, cursor=cursor, fates=dict(fates))
+        return batch
+
+    def screen(self, batch: Batch) -> bool:
+        """After a failed update. Says whether some rows are to blame, which `next` then leaves out."""
+        culprits = find_culprits(self._scorer, batch.samples)
+        self._culprits.update(culprits)
+        return bool(culprits)
+
+    def lineage_sources(self, batch: Batch, fates: list[str]) -> list[Source]:
+        assert isinstance(batch, ArchiveBatch)
+        trained = (row for row, fate in zip(batch.examples, fates, strict=True) if fate == TRAINED)
+        return [source_of(row.record, row.choice, row.source or self._registry.instance) for row in trained]
+
+    def consume(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None:
+        assert isinstance(batch, ArchiveBatch)
+        self._culprits = set()
+        wait_at_fence(self._lease.client, self._lease.keys)
+        change.expect_all(batch.guards)
+        job = batch.job
+        job = replace(job, fates=dict(Counter(job.fates) + Counter(fates)), version=version or job.version)
+        self._jobs.enter(change, replace(job, feedback="") if job.state == "ended" else job)
+
+    def note_fates(self, batch: ArchiveBatch, fates: list[str]) -> None:
+        """After the commit, if it held. Only in copies, as the feedback on traffic may have changed since."""
+        job = self._jobs.find(batch.job.id)
+        if not job or job.cursor != batch.job.cursor:
+            return
+        copies = [
+            replace(row, fate=fate, trained_into=job.version if fate == TRAINED else None)
+            for row, fate in zip(batch.examples, fates, strict=True)
+            if row.source
+        ]
+        present = self._archive.find(copies)  # one that has expired meanwhile must not come back
+        self._archive.add(row for row in copies if row.key in present)
+
+    def _take(self, job: Job) -> tuple[list[Example], int]:
+        """A batch, and the sequence after it. A remainder too small to compare anything goes with it."""
+        full = self._config.train.batch_size
+        rows: list[Example] = []
+        size = 0
+        cut = None  # where the batch was full
+        for _, members in groupby(self._rows(job), key=lambda row: row.group):
+            group = list(members)
+            if cut is None and size >= full:
+                cut = len(rows)
+            rows += group
+            size += sum(
+                len(row.record.outputs[row.choice].rewards) or 1 for row in group
+            )  # a segment's steps
+            if cut is not None and size >= 1.5 * full:
+                return rows[:cut], rows[cut].sequence
+        return rows, job.end
+
+    def _rows(self, job: Job) -> Iterator[Example]:
+        selection = self._select(job)
+        for first in range(max(job.cursor, self._archive.sequences().start), job.end, _ROWS_PER_READ):
+            for row in self._archive.read(range(first, min(first + _ROWS_PER_READ, job.end))):
+                is_own = job.is_retraining or row.source == job.source
+                if is_own and (row.has_feedback or row.is_silent) and (selection is None or row in selection):
+                    yield row
+
+    def _select(self, job: Job) -> Selection | None:
+        if job.base is None:
+            return None
+        if not self._selection or self._selection[0] != job.created_ms:
+            self._selection = job.created_ms, select(self._registry, job.base, job.undone)
+        return self._selection[1]
+
+    def forget(self) -> None:
+        """When no job is queued."""
+        self._selection = None

@@ -1,0 +1,103 @@
+"""One step of the job whose turn it is: a part of its rows into the archive, or one update."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from liveloop_core.archive.archive import Archive
+from liveloop_core.config import PolicyConfig, UpdateConfig
+from liveloop_core.imports.jobs import Job, Jobs
+from liveloop_core.imports.staging import remove_abandoned
+from liveloop_core.log.updates import UpdateLog
+from liveloop_core.redis.lease import Lease
+from liveloop_core.redis.transaction import Change
+from liveloop_core.versions.registry import Registry
+from liveloop_policies.training.samples import Sample
+from liveloop_trainer.catching_up.batches import ArchiveBatches
+from liveloop_trainer.catching_up.gathering import Gatherer
+from liveloop_trainer.checks.audit import Auditor
+from liveloop_trainer.commit import Committer
+from liveloop_trainer.feedback.history import FeedbackHistory
+from liveloop_trainer.feedback.influence import Influence
+from liveloop_trainer.journal import StoredJournal
+from liveloop_trainer.learner.result import PUBLISHED
+from liveloop_trainer.learner.update import Learner
+from liveloop_trainer.publisher import Publisher
+
+_SWEEP_SECONDS = 600.0
+
+
+class CatchUp:
+    def __init__(
+        self,
+        learner: Learner,
+        registry: Registry,
+        lease: Lease,
+        config: PolicyConfig,
+        archive: Archive,
+        publisher: Publisher,
+        auditor: Auditor,
+    ) -> None:
+        self._learner = learner
+        self._registry = registry
+        self._lease = lease
+        self._archive = archive
+        self._log = UpdateLog(lease)
+        self._jobs = Jobs(lease.client, registry.instance)
+        self._gatherer = Gatherer(lease.client, registry, archive, config, learner.scorer)
+        self._batches = ArchiveBatches(lease, registry, archive, config, learner.scorer)
+        self._committer = Committer(registry, lease, self._batches, publisher, auditor)
+        self._sweep_at = time.monotonic() + _SWEEP_SECONDS
+
+    def step(self) -> bool:
+        """Says whether there was anything to do."""
+        queued = self._jobs.queued()
+        if time.monotonic() > self._sweep_at:
+            self._sweep_at = time.monotonic() + _SWEEP_SECONDS
+            remove_abandoned(self._registry.store, self._registry.instance, [job.staged for job in queued])
+        if not queued:
+            self._batches.forget()
+            return False
+        self._archive.flush()  # all that was committed is then among its rows
+        job = queued[0]
+        if job.state == "learning":
+            self._learn(job)
+            return True
+        job = self._gatherer.step(job)
+        self._store(job)
+        if job.staged and job.state != "archiving":
+            self._registry.store.delete_folder(job.staged)
+        return True
+
+    def _learn(self, job: Job) -> None:
+        learner = self._learner
+        batch = self._batches.next(job)
+        if not batch.samples:
+            self._store(batch.job)
+            return
+        learner.feedback = replace(FeedbackHistory.from_json(job.feedback.encode()), influence=_AsArchived())
+        if learner.scorer.recipe.forget(self._log.deleted_until):
+            self._log.discard_checkpoint()
+
+        began = time.monotonic()
+        journal = StoredJournal(self._registry, self._log, batch, learner)
+        result = learner.update(batch.samples, journal)
+        if result.outcome == "rejected" and self._batches.screen(batch):
+            return
+        reason = "" if result.outcome == PUBLISHED else result.report.get("reason", "")
+        batch.job = replace(batch.job, feedback=learner.feedback.to_json(), reason=reason)
+        result.report["catch_up"] = job.id
+        self._committer.commit(batch, result, journal, Change(), began)
+        self._batches.note_fates(batch, result.fates)
+
+    def _store(self, job: Job) -> None:
+        change = Change()
+        self._jobs.enter(change, job)
+        self._lease.apply(change)
+
+
+class _AsArchived(Influence):
+    """A row has its user's limit in its weights already."""
+
+    def limit(self, samples: Sequence[Sample], config: UpdateConfig) -> tuple[list[Sample | None], Influence]:
+        return list(samples), self
