@@ -57,7 +57,8 @@ _FILE_MARK = "FILE######"  # in the ids of the template, where each file puts it
 def template_of(serving):
     """One file's worth of real answers."""
     examples = []
-    for number, record in enumerate(serving.records(ROWS_PER_FILE)):
+    records = (record for _ in range(ROWS_PER_FILE // BATCH) for record in serving.records(BATCH))
+    for number, record in enumerate(records):
         record.id = f"{_FILE_MARK}-{number}"
         record.context.user = f"user-{number % 100}"
         examples.append(Example(sequence=number, record=record, reward=number % 2, group=number))

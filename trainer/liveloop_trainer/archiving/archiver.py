@@ -17,6 +17,7 @@ from liveloop_core.versions.store import Store
 logger = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 1.0
+_STEPS_LOOK_SECONDS = 5.0
 
 
 class Archiver:
@@ -40,7 +41,7 @@ class Archiver:
 
     def catch_up(self) -> None:
         """So that an update can replay all that was committed. Raises OSError if the store fails."""
-        # Streamed steps come in many small updates, and are far cheaper to write a second's worth at a time.
+        # Streamed steps come in many small updates, and are far cheaper to write seconds' worth at a time.
         if not self._config.segmentation:
             self.archive.flush()
 
@@ -57,8 +58,9 @@ class Archiver:
 
     def run(self, ended: threading.Event) -> None:
         """On a thread of its own, until `ended` is set."""
+        seconds = _STEPS_LOOK_SECONDS if self._config.segmentation else _LOOK_SECONDS
         self.tend()
-        while not ended.wait(_LOOK_SECONDS):
+        while not ended.wait(seconds):
             self.tend()
         self.tend()
 
