@@ -65,6 +65,15 @@ def test_thumbs_teach_and_shuffled_ones_do_not(folder, tmp_path, redis, shared_r
     )
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("flag", ["--temperature=0", "--feedback=up"])
+def test_greedy_answers_and_thumbs_up_alone_teach_with_no_setting(flag, folder, tmp_path):
+    result, _ = result_of(command(tmp_path, folder, "--answers=960", "--noise=0.1", flag))
+    print(result)
+    assert result["after"] > result["before"] + 0.2
+    assert result["dropped"].keys() <= {"no_signal"}
+
+
 def test_late_edits_that_are_never_released_leave_the_score_as_it_was(folder, tmp_path):
     flags = ["--feedback=edit", "--temperature=0", "--delay=2h", "--test", tmp_path / "rows.csv"]
     line = command(tmp_path, folder, *flags, last_row="x" * 900 + ",no", release={"mode": "manual"})
@@ -77,7 +86,9 @@ def test_late_edits_that_are_never_released_leave_the_score_as_it_was(folder, tm
 
 
 def test_ctrl_c_leaves_nothing_behind_and_no_signal_does_not_stall(folder, tmp_path):
-    line = command(tmp_path, folder, "--feedback=up", "--answers=1000000", "--score-every=128")
+    (tmp_path / "easy.py").write_text("def f(answer, row): return 1")
+    flags = ["--feedback=up", f"--score={tmp_path / 'easy.py'}:f", "--answers=1000000", "--score-every=128"]
+    line = command(tmp_path, folder, *flags)
     with under_way(line, tmp_path) as process:
         points = [process.stdout.readline().split() for _ in range(2)]
         children = process.children(recursive=True)

@@ -99,6 +99,13 @@ def test_the_config_keeps_what_is_learned_and_reaches_nothing_outside(tmp_path):
     assert all(part in told for part in ("thumb down", "judges are left out", "real clock"))
 
 
+def test_greedy_answers_need_no_caveat_and_thumbs_up_alone_no_setting():
+    policy = parse_config({"policies": {"chat": {"kind": "language", "model": "a/b"}}}).policies["chat"]
+    assert caveats(policy, Users(answers=1, temperature=0)) == []
+    (caveat,) = caveats(policy, Users(answers=1, feedback="up"))
+    assert "real clock" in caveat and "rewards.missing" not in caveat
+
+
 def top(logits):
     values, tokens = logits.log_softmax(0).topk(20)
     return dict(zip(map(str, tokens.tolist()), values.tolist(), strict=True))

@@ -12,7 +12,7 @@ Status = dict[str, Any]
 _POLL_SECONDS = 0.05
 _SLOWEST_POLL_SECONDS = 0.5
 _SPARE_SECONDS = 300.0  # beyond the config's own limits, for a restart and a swap
-_NEVER_IN_A_BATCH = ("greedy", "undelivered", "no_reward")
+_NEVER_IN_A_BATCH = ("greedy", "undelivered", "no_reward")  # a greedy answer loses that fate once rewarded
 
 
 class Pace:

@@ -45,11 +45,8 @@ def caveats(policy: LanguageConfig, users: Users) -> list[str]:
         "the API takes no written feedback, so a complaint is sent as a thumb down, without its words": (
             users.feedback == "text"
         ),
-        "thumbs up alone teach nothing, unless the config gives silence a value with rewards.missing = 0": (
+        "the server tells silence from slow feedback by the real clock, so the result varies a little": (
             users.feedback == "up" and policy.rewards.missing == "drop"
-        ),
-        "greedy answers teach only by edits, or with explore.share": (
-            users.temperature == 0 and users.feedback != "edit" and not policy.explore.share
         ),
         "the users' feedback is the only reward: the config's weights, functions and judges are left out": (
             policy.rewards.weights
