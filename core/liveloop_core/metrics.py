@@ -35,7 +35,7 @@ FIGURES = (
     Figure("inferences_logged_total", "inferences.logged", "Inferences logged."),
     Figure("inferences_trained_total", "inferences.trained", "Inferences trained on."),
     Figure("inferences_waiting", "inferences.waiting", "Inferences that have no fate yet."),
-    # No counter, since a correction takes a greedy answer back.
+    # No counter, since feedback takes a greedy answer back.
     Figure("inferences_dropped", "inferences.dropped.{reason}", "Inferences dropped so far."),
     Figure("rewards_total", "rewards.{status}", "Rewards accepted, too late, or orphaned."),
     Figure("grader_answers_total", "graders.{grader}.answers", "Answers that a grader was given."),

@@ -72,7 +72,7 @@ def test_no_trainer_comes_before_everything_else(join, redis):
             {"last_update": {"outcome": "rejected", "reason": "too far"}},
             "The last update was rejected: too far.",
         ),
-        ({"last_update": no_signal(1.0, 1.0)}, "Every reward is 1: say what silence is worth"),
+        ({"last_update": no_signal(1.0, 1.0)}, "Every reward is 1: nothing to compare so far. Unrated"),
         ({"last_update": no_signal(0.3, 0.1 + 0.2)}, "Every reward is 0.3:"),
         ({"last_update": no_signal(0.0, 1.0)}, "The answers within each group get the same reward"),
         ({"last_update": no_signal(None, None)}, "No rewards have arrived"),
@@ -96,7 +96,6 @@ def test_a_learning_rate_of_zero(redis):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"greedy": True}, "92% of requests use temperature 0"),
         ({"delivered": 0}, "92% of answers never reach"),
     ],
 )
@@ -105,14 +104,15 @@ def test_traffic_that_teaches_nothing(join, options, expected):
     assert sentence(join).startswith(expected)
 
 
-def test_a_few_greedy_requests_are_not_blamed_while_the_rest_wait(join):
-    join.run(record(greedy=True), record(), record())
+@pytest.mark.parametrize("count", [1, 50])
+def test_greedy_requests_are_not_blamed_while_they_await_feedback(join, count):
+    join.run(*(record(greedy=True) for _ in range(count)), record(), record())
     assert sentence(join).startswith("No rewards have arrived")
 
 
 def test_traffic_that_was_put_right_is_no_longer_blamed(join):
-    join.run(*(record(n=100, greedy=True) for _ in range(20)))
-    assert "temperature 0" in sentence(join)
+    join.run(*(record(n=100, delivered=0) for _ in range(20)))
+    assert "never reach" in sentence(join)
     join.run(*(record(n=100) for _ in range(5)))
     assert sentence(join).startswith("No rewards have arrived")
 
@@ -198,12 +198,16 @@ def test_learning_is_claimed_only_where_the_reward_has_risen(join, means, start,
     assert text.startswith(start) and claim in text
 
 
-def test_greedy_requests_whose_corrections_train_are_not_said_to_teach_nothing(join):
+def test_greedy_requests_whose_feedback_trains_are_not_said_to_teach_nothing(join):
     text = with_books(join, {"trained": 100, "dropped:greedy": 900})
     assert text.startswith("Training: 100 answers") and "nothing" not in text
-    assert (
-        "90% of requests use temperature 0 or are otherwise greedy, so only their corrections teach" in text
-    )
+    assert "greedy" not in text
+
+
+def test_unrated_answers_are_no_fault_where_they_are_the_other_side(join):
+    update = {"outcome": "published", "silent": 64}
+    text = with_books(join, {"trained": 100, "dropped:no_reward": 900}, last_update=update)
+    assert text.startswith("Training: 100 answers") and "unrated answers are the other" in text
 
 
 def test_a_batch_that_was_all_right_brings_no_advice(join):

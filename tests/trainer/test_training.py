@@ -43,7 +43,7 @@ def test_a_constant_reward_publishes_nothing(loop):
     with loop.trainer():
         loop.send(loop.serving.records(4), [1] * 4)
         assert loop.settle().dropped == {"no_signal": 4}
-        assert loop.diagnosis().startswith("Every reward is 1: say what silence is worth")
+        assert loop.diagnosis().startswith("Every reward is 1: nothing to compare so far")
     assert (loop.registry.release().latest, loop.store.names(f"{POLICY}/weights")) == (0, [])
 
 

@@ -97,8 +97,6 @@ class _Run:
                 f"nothing will reward these answers, so nothing will be learned: {self._model} has no "
                 "rewards.functions or rewards.judges in its config"
             )
-        if self._arguments.temperature == 0:
-            _say("at temperature 0 answers are greedy, and nothing is learned from them")
         return status
 
     async def _send_all(self) -> None:

@@ -23,7 +23,7 @@ class CaptureConfig(Section):
 
 class ExploreConfig(Section):
     share: float = Field(0.0, ge=0, le=1)
-    """The share of greedy requests that is sampled instead, and so can be trained on."""
+    """The share of greedy requests that is sampled instead, so that other answers are tried."""
     temperature: float = Field(1.0, ge=0.01, le=100)
     """What they are sampled at."""
 

@@ -16,7 +16,8 @@ class RewardsConfig(Section):
     window: Duration = Field(3600.0, gt=0)
     """How long after a request its reward still counts."""
     missing: Literal["drop"] | RewardValue = "drop"
-    """What silence on a wholly delivered answer is worth. With a number, all wait out the window."""
+    """What silence on a wholly delivered answer is worth. With a number, all wait out the window. With
+    `drop` it counts only as the other side of [one-sided feedback](rewards.md#one-sided-feedback)."""
     settle: Duration = 0.0
     """How long a complete reward waits before it is trained on. It can be changed throughout the window."""
     weights: dict[RewardName, RewardValue] = Field({}, max_length=16)

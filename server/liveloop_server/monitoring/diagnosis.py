@@ -10,6 +10,7 @@ from liveloop_core.graders.grading import failed_count, graded_count
 from liveloop_core.log.ledger import DELETED, GREEDY, TRAINED, Books
 from liveloop_core.log.outcomes import OUTRUN
 from liveloop_core.log.shedding import SHED
+from liveloop_core.log.silence import may_infer_silence
 from liveloop_core.units import format_duration, now_ms
 from liveloop_core.versions.replicas import Replica
 from liveloop_proto.v1.version_pb2 import Release
@@ -17,13 +18,11 @@ from liveloop_proto.v1.version_pb2 import Release
 _MOST, _MANY = 0.5, 0.1
 _LONG_QUEUE = 4  # batches
 _FRESH_ROLLBACK = 1000  # rewards, for which one is mentioned
-_NEEDS_NO_WORD = (DELETED, OUTRUN, "limited")
+_NEEDS_NO_WORD = (DELETED, GREEDY, OUTRUN, "limited")
+_AWAITING_SILENCE = "Unrated answers become the other side once later ones have been rewarded."
 
 _DROP_ADVICE = {
-    "greedy": "of requests use temperature 0 or are otherwise greedy, so only their corrections teach: "
-    "to learn from their rewards, sample at a temperature above 0, or set explore.share",
-    "no_reward": "of answers get no reward within the window: send more, or say what silence is worth "
-    "with rewards.missing",
+    "no_reward": "of answers get no reward within the window: send more, or sooner",
     "stale": "of answers are too far from the current policy when their reward comes: reward sooner, "
     "or lower train.learning_rate",
     "off_policy": "of answers fall in batches that train.strict_on_policy refuses: unset it, or wait for "
@@ -37,7 +36,9 @@ _DROP_ADVICE = {
     "spool_full": "of records were lost while Redis was down and the spool was full",
 }
 _CONTROL_DROP_ADVICE = _DROP_ADVICE | {
-    "greedy": "of steps are deterministic, which teaches nothing: leave `deterministic` out",
+    "greedy": "of steps are deterministic, and such a step teaches only if it is discrete, has no episode "
+    "and is rewarded. A Gaussian's mean has no gradient, and a deterministic episode is an evaluation: to "
+    "learn from those, leave `deterministic` out",
     "no_reward": "of steps get no reward within the window: in an episode it comes with the next step, so "
     "count steps from 0 and leave none out; a step with no episode is rewarded by its id",
     "stale": "of steps are too far from the current policy when they are trained on: lower "
@@ -55,8 +56,8 @@ _CONTROL_DROP_ADVICE = _DROP_ADVICE | {
     "hindsight needs episodes whole",
 }
 _MEDIA_DROP_ADVICE = _DROP_ADVICE | {
-    "greedy": "of requests take no stochastic step, so their rewards teach nothing: raise explore.share, "
-    "and check that explore.window holds a step before the last",
+    "greedy": "of requests take no stochastic step, so their rewards give no gradient: raise "
+    "explore.share, and check that explore.window holds a step before the last",
     "undelivered": "of answers are cancelled or fail, or their client disconnects first",
     "evicted": "of answers lose their latents before they are trained on: raise capture.disk_gib, or lower "
     "explore.share",
@@ -83,6 +84,11 @@ class Evidence:
     @property
     def is_control(self) -> bool:
         return isinstance(self.config, ControlConfig)
+
+    @property
+    def learns_from_silence(self) -> bool:
+        """Whether the last batch took unrated answers as the other side of one-sided feedback."""
+        return bool((self.last_update or {}).get("silent"))
 
     @property
     def outrun_share(self) -> float:
@@ -267,18 +273,20 @@ def _arrived(recent: Books) -> int:
 
 
 def _greedy_share(evidence: Evidence) -> float:
+    """0 where it is no fault: a greedy answer in words only awaits its feedback, as a sampled one does."""
+    if GREEDY not in evidence.advice or (evidence.is_control and evidence.learns_from_silence):
+        return 0.0
     return evidence.recent.dropped.get(GREEDY, 0) / _arrived(evidence.recent)
 
 
 def _has_other_signal(evidence: Evidence) -> bool:
-    """Such as the corrections of greedy answers."""
     return bool(evidence.recent.counts[TRAINED] or evidence.books.counts["ready"])
 
 
 def _lacks_other_rewards(evidence: Evidence) -> bool:
     """Whether only one kind of reward seems ever to be sent, as against a batch that was simply all right."""
     rewards = evidence.config.rewards
-    return not evidence.books.counts[TRAINED] and rewards.missing == "drop" and not rewards.graders
+    return not evidence.books.counts[TRAINED] and may_infer_silence(rewards)
 
 
 def _rewards(evidence: Evidence) -> Iterator[str]:
@@ -294,14 +302,13 @@ def _rewards(evidence: Evidence) -> Iterator[str]:
         if evidence.is_control:
             low, high = update["reward_min"], update["reward_max"]
             spread = f"was {high:g}" if low == high else f"lay between {low:g} and {high:g}"
-            yield f"The last batch taught nothing: the reward per step {spread}."
+            is_one_sided = low == high and counts["rewards:accepted"] and _lacks_other_rewards(evidence)
+            hint = f" {_AWAITING_SILENCE}" if is_one_sided else ""
+            yield f"The last batch taught nothing: the reward per step {spread}.{hint}"
         elif not math.isclose(update["reward_min"], update["reward_max"], rel_tol=1e-5, abs_tol=1e-11):
             yield "The answers within each group get the same reward, so there is nothing to compare."
         elif _lacks_other_rewards(evidence):
-            yield (
-                f"Every reward is {update['reward_max']:g}: say what silence is worth with rewards.missing, "
-                "or send other rewards too."
-            )
+            yield f"Every reward is {update['reward_max']:g}: nothing to compare so far. {_AWAITING_SILENCE}"
         elif evidence.books.counts[TRAINED]:
             yield f"Every reward of the last batch was {update['reward_max']:g}, so it had nothing to teach."
         else:
@@ -311,6 +318,8 @@ def _rewards(evidence: Evidence) -> Iterator[str]:
         share = count / evidence.recent.settled
         if reason == "stale" and (evidence.is_behind or release.held or release.comparison.number):
             continue  # that is the cause, and it has a sentence of its own
+        if reason == "no_reward" and evidence.learns_from_silence:
+            continue
         if share > _MOST and reason == "ungraded" and any(_failing_graders(evidence)):
             yield f"{share:.0%} of answers lack a grader's reward, and so are not trained on."
         elif share > _MOST and reason == "no_reward" and rewards.graders:
@@ -342,6 +351,8 @@ def _training(evidence: Evidence) -> str:
     facts = (
         f"{evidence.books.counts[TRAINED]} {kind} trained on, and version {evidence.release.version} is live."
     )
+    if evidence.learns_from_silence:
+        facts += f" The feedback has one side, so unrated {kind} are the other."
     mean = (evidence.episodes or {}).get("recent_mean_return")
     if mean is not None:
         facts += f" Recent episodes return {mean:.4g} on average."
