@@ -172,6 +172,18 @@ def test_no_answer_is_silent_where_all_are_rewarded_afterwards_one_at_a_time(sit
     assert site.ledger.books().counts["trained"] == 80
 
 
+@pytest.mark.parametrize(("seconds", "silent"), [(1, 0), (10, 11)])
+def test_clicks_that_were_sent_in_one_go_have_passed_over_the_rest_once_no_more_come(site, seconds, silent):
+    records = [record() for _ in range(24)]
+    for made in records:
+        site.wait(0.1)
+        site.send(made)
+    site.wait(0.1)
+    site.send(*(reward(made, 1) for made in records[::2]))
+    site.wait(seconds)
+    assert len(site.drain()) == silent
+
+
 def test_nor_where_every_reward_comes_late_and_some_far_later(site):
     chance = random.Random(0)
     due = []

@@ -131,6 +131,9 @@ class SilenceLog:
             times[owner] = max(times[owner], times[own])
         return [times[owner] for owner in owners]
 
+    def has_feedback_since(self, time_ms: int) -> bool:
+        return bool(self._client.xrange(self._keys.rewards, time_ms, count=1))
+
     def sample(self, first_ms: int, last_ms: int, entries: int, chance: random.Random) -> Iterator[Logged]:
         """From about so many of the entries that were logged in this period, each as likely as another."""
         stretches = self._stretches(first_ms, last_ms, entries // _ENTRIES_PER_STRETCH, chance)

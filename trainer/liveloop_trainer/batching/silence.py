@@ -18,6 +18,7 @@ from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.batching import sides
 
 SILENT_PER_RATED = 2  # at most
+_QUIET_MS = 5000  # with no feedback at all, after which a client is taken to have sent what it had
 _LEAST_ENTRIES = 512  # that are looked at, if the period has so many
 _ENTRIES_PER_RATED = 4
 _COUNTED = 512  # of the answers that earlier batches have looked at
@@ -117,8 +118,9 @@ class SilenceDrawer:
         early_ms = logged[len(logged) // 10]  # a few very late rewards must not stretch it
         first_ms = min(next_ms, early_ms) if next_ms else logged[0]
         now_ms = server_time_ms(self._lease.client, self._lease.keys)
-        # Age is measured up to the latest feedback, and not up to now: a client may have paused its rewards.
-        ripe_ms = max(state.rewarded_ms - state.patience_ms, now_ms - window_ms(self._config.rewards))
+        # While feedback still comes, its delays may be growing, so ages are measured up to what is known.
+        clock_ms = state.rewarded_ms if self._log.has_feedback_since(now_ms - _QUIET_MS) else now_ms
+        ripe_ms = max(clock_ms - state.patience_ms, now_ms - window_ms(self._config.rewards))
         return first_ms, min(logged[-1], state.logged_ms - 1, ripe_ms - 1, now_ms - LEAST_AGE_MS)
 
     def _choose(
