@@ -82,8 +82,7 @@ class Site:
         version = own.versions.live if version is None else version
         scorer = LanguageScorer(own.config)
         scorer.load(read_weights(self.store, own.registry.manifest(version), scorer.base_tensors))
-        chat = Conversation([{"role": "user", "content": question}])
-        record = own.sampler.composer.free_text(chat, [Said(Parts(content=answer))])
+        record = own.sampler.composer.free_text(*exchange(question, answer))
         return scorer.score([Answer(record, was_sampled=False)]).logprobs.sum().item()
 
     def _type(self, *words):
@@ -94,6 +93,10 @@ class Site:
             status = ending.code
         output, self.errors = self._capsys.readouterr()
         return status or 0, output
+
+
+def exchange(question, answer):
+    return Conversation([{"role": "user", "content": question}]), [Said(Parts(content=answer))]
 
 
 def chat(question, answer, **more):

@@ -137,6 +137,7 @@ def test_a_bad_file_is_refused_by_its_lines(site):
         ("q,a\na,b\n", COLUMNS, "no column 'stars'"),
         ("q,a\na,b\n", {}, "name its columns with --input"),
         ("", {}, "no rows"),
+        (json.dumps(chat("a", None)), {}, "line 1: an answer that it has to imitate is empty"),
         (json.dumps(foreign), {}, "line 1: it has the tokens of another model"),
         (json.dumps(good) + "\n{", {}, "line 2 is not JSON"),
     ]:

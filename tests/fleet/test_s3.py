@@ -19,6 +19,7 @@ from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.version_pb2 import Base
 from tests.archive.helpers import example, open_archive
+from tests.catching_up.site import TRAIN, Site, chat
 from tests.fleet.looping import BANDIT, play, running_loop, wait_until_served
 from tests.ports import reserved_port
 from tests.s3_server import BUCKET, KEY, SECRET
@@ -165,3 +166,15 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "s3", raising=False)
     with pytest.raises(ConfigError, match=r"install liveloop\[s3\]"):
         Store("s3://bucket")
+
+
+@pytest.mark.long
+def test_a_file_is_learned_and_its_user_unlearned(start_server, store, capsys, tmp_path):
+    site = Site(start_server(train=TRAIN), capsys, tmp_path)
+    path = site.write("a.jsonl", [chat(f"q{at}", "yes", user=f"user{at % 4}") for at in range(16)])
+    with site.client, site.trainer():
+        assert site.run("learn", POLICY, path)["version"] == 2
+        (caught_up,) = site.run("delete", POLICY, "--user", "user0", "--retrain")["catch_ups"]
+    assert caught_up["served"] and len(site.rows()) == 12
+    # This server goes on listing a folder that has no files.
+    assert not any(store.names(f"{POLICY}/imports/{name}") for name in store.names(f"{POLICY}/imports"))

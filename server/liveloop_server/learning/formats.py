@@ -221,6 +221,8 @@ class Formats:
         return earlier, text_adopter(own, self._composer, earlier)
 
     def _imitated(self, prompt: Prompt, answer: Said, context: Context) -> Taught:
+        if not answer.parts:
+            raise ValueError("an answer that it has to imitate is empty")
         if self._policy.config.train.correction_loss == "preference":
             raise ValueError(
                 'it has an answer to imitate, and train.correction_loss = "preference" needs the one '

@@ -25,6 +25,7 @@ from liveloop_trainer.checks.screening import find_culprits
 from liveloop_trainer.feedback.history import LIMITED
 
 _ROWS_PER_READ = 256
+_MOST_BATCHES = 8  # the rows in one, silent ones included, as a multiple of train.batch_size
 
 
 @dataclass(kw_only=True)
@@ -109,13 +110,13 @@ class ArchiveBatches:
         cut = None  # where the batch was full
         for _, members in groupby(self._rows(job), key=lambda row: row.group):
             group = list(members)
-            if cut is None and size >= full:
+            # Silent rows follow those that they are compared with, and fill no batch.
+            may_cut = size >= full and not group[0].is_silent
+            if cut is None and (may_cut or len(rows) >= _MOST_BATCHES * full):
                 cut = len(rows)
             rows += group
-            size += sum(
-                len(row.record.outputs[row.choice].rewards) or 1 for row in group
-            )  # a segment's steps
-            if cut is not None and size >= 1.5 * full:
+            size += sum(map(_size, group))
+            if cut is not None and (size >= 1.5 * full or len(rows) > _MOST_BATCHES * full):
                 return rows[:cut], rows[cut].sequence
         return rows, job.end
 
@@ -137,3 +138,8 @@ class ArchiveBatches:
     def forget(self) -> None:
         """When no job is queued."""
         self._selection = None
+
+
+def _size(row: Example) -> int:
+    """In answers, or in the steps of a segment."""
+    return 0 if row.is_silent else len(row.record.outputs[row.choice].rewards) or 1
