@@ -59,7 +59,7 @@ def decisions(arguments: Namespace) -> None:
 def lineage(arguments: Namespace) -> None:
     with Client(arguments.url) as client:
         reply = client.lineage(arguments.policy, arguments.version)
-    ids = dict.fromkeys(inference["id"] for inference in reply["inferences"])
+    ids = dict.fromkeys(inference["id"] for inference in reply["inferences"] + reply["replayed"])
     _show(
         arguments, reply, "\n".join(ids) or f"version {arguments.version} was trained on no logged inference"
     )

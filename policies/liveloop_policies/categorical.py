@@ -21,6 +21,15 @@ def kl(probabilities: torch.Tensor, logprobs: torch.Tensor) -> torch.Tensor:
     return (terms.sum(-1) + rest * (rest / other_rest).log()).clamp(min=0)
 
 
+def whole_outline(logprobs: torch.Tensor) -> torch.Tensor:
+    ids = torch.arange(logprobs.shape[1], device=logprobs.device).expand_as(logprobs)
+    return torch.stack([ids.float(), logprobs.exp()], -1).flatten(1)
+
+
+def kl_from_outline(outline: torch.Tensor, logprobs: torch.Tensor) -> torch.Tensor:
+    return kl(outline[:, 1::2], logprobs.gather(1, outline[:, ::2].long()))
+
+
 @torch.no_grad()
 def follow(
     logprobs: torch.Tensor, since: torch.Tensor | None, width: int
@@ -30,6 +39,6 @@ def follow(
     Unlike an estimate from the sampled action, this KL does not grow because that action was trained on.
     """
     if since is not None:
-        return since, kl(since[:, 1::2], logprobs.gather(1, since[:, ::2].long()))
+        return since, kl_from_outline(since, logprobs)
     likeliest, ids = logprobs.topk(min(width, logprobs.shape[1]), sorted=False)
     return torch.stack([ids.float(), likeliest.exp()], -1).flatten(1), logprobs.new_zeros(len(logprobs))

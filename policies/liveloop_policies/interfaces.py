@@ -30,6 +30,7 @@ class Answer:
     record: Record
     index: int = 0
     was_sampled: bool = True  # a correction was not, and its log-probabilities mean nothing
+    is_anchor: bool = False  # its `own_loss` is the KL from the outline that it is scored against
 
     @property
     def output(self) -> Output:
@@ -60,11 +61,12 @@ class Answer:
 
 @dataclass(frozen=True)
 class Scores:
-    """One row per delivered action, the answers laid end to end. Only the first two carry a gradient."""
+    """One row per delivered action, the answers laid end to end. The first two carry a gradient."""
 
     logprobs: torch.Tensor
     entropy: torch.Tensor
     # Enough of the distribution to measure a KL from, in the family's own layout. Zeros may be appended.
+    # That of a choice holds every option in order, each as its number and its chance, with a gradient.
     outline: torch.Tensor
     moved: torch.Tensor  # the KL from the outline that was given, else 0
     behaviour_kl: torch.Tensor  # the KL from the logged distribution; NaN unless all of it was logged

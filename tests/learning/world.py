@@ -12,6 +12,7 @@ from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Record, TokenSampling
 from liveloop_trainer.learner.update import Learner
+from liveloop_trainer.replay.draw import draw_sequences
 from tests.policies.helpers import END_OF_TURN_ID, generate, language_config, start_scorer
 from tests.samplers import make_sampler
 
@@ -27,7 +28,7 @@ class World:
         self.learner = Learner(start_scorer(folder, train=config), config)
         self.sampler = make_sampler(language_config(folder, train=config, cache_tokens=16384))
         self.sampler.load(Weights(), [])
-        self.chance, self.reports = random.Random(seed), []
+        self.chance, self.reports, self.kept = random.Random(seed), [], []
         self.letters = self.sampler.tokenizer.convert_tokens_to_ids(list(LETTERS))
         self._options = [
             Option(text, [token, END_OF_TURN_ID]) for text, token in zip(LETTERS, self.letters, strict=True)
@@ -36,11 +37,13 @@ class World:
     def question(self, topic):
         return [self.chance.randrange(100, 200), topic, topic, topic]
 
-    def ask(self, prompts, tasks=None, tokens=0, n=1):
+    def ask(self, prompts, tasks=None, tokens=0, n=1, temperature=1):
         """Answers of the newest version: a choice of the letters, or else so many tokens of free text."""
 
         def request(prompt):
-            settings = TokenSampling(temperature=1, seed=self.chance.getrandbits(48), max_tokens=tokens)
+            settings = TokenSampling(
+                temperature=temperature, seed=self.chance.getrandbits(48), max_tokens=tokens
+            )
             return LanguageRequest(prompt, settings, n, options=() if tokens else self._options)
 
         version = self.learner.weights.version
@@ -49,8 +52,16 @@ class World:
             record.version, record.context.task = version, task
         return [Answer(record, index) for record in records for index in range(n)]
 
-    def learn(self, samples, journal=None):
-        update = self.learner.update(samples, journal)
+    def learn_and_keep(self, samples):
+        def draw(count):
+            return [self.kept[at] for at in draw_sequences(range(len(self.kept)), count, str(len(self.kept)))]
+
+        update = self.learn(samples, draw_kept=draw)
+        self.kept += samples
+        return update
+
+    def learn(self, samples, journal=None, draw_kept=None):
+        update = self.learner.update(samples, journal, draw_kept)
         self.reports.append(update.report | {"outcome": update.outcome})
         if update.outcome == "published":
             before = self.learner.weights.version

@@ -14,8 +14,15 @@ BATCH = 16
 
 @pytest.mark.parametrize(
     ("algorithm", "flipped", "last_reward"),
-    [("reinforce", 1, 1), ("reinforce", BATCH // 2, 1), ("ppo", 1, 1), ("reinforce", 1, 1e12)],
-    ids=["one", "all", "ppo", "beside a wild reward"],
+    [
+        ("reinforce", 1, 1),
+        ("reinforce", BATCH // 2, 1),
+        ("ppo", 1, 1),
+        ("reinforce", 1, 1e12),
+        ("auto", 1, 1),
+        ("auto", BATCH // 2, 1),
+    ],
+    ids=["one", "all", "ppo", "beside a wild reward", "fitted", "all fitted"],
 )
 def test_up_and_then_down_leaves_an_answer_less_likely_than_it_was_before(
     loop, folder, algorithm, flipped, last_reward
@@ -43,7 +50,7 @@ def test_up_and_then_down_leaves_an_answer_less_likely_than_it_was_before(
 
 @pytest.mark.parametrize(("back_to", "expected"), [(0, -1), (1, -2)], ids=["rolled back", "kept"])
 def test_a_changed_thumb_undoes_the_first_only_if_the_weights_still_hold_it(loop, back_to, expected):
-    with loop.trainer(max_wait="0s"):
+    with loop.trainer(max_wait="0s", algorithm="reinforce"):
         liked = loop.train()[1]
         loop.train()
         loop.roll_back(back_to)

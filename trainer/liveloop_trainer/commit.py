@@ -56,6 +56,7 @@ class Committer:
         if result.outcome == PUBLISHED:
             version = self._registry.next_number(self._registry.release())
             sources = self._intake.lineage_sources(batch, result.fates)
+            sources += batch.replayed_sources(result.replayed)
             files["lineage"] = write_lineage(self._registry, version, sources)
         seconds = time.monotonic() - began
         report = describe_update(batch, result, journal.parent, seconds, self._auditor.latest)

@@ -70,6 +70,10 @@ class Intake:
         """Add unrated answers as samples, if the policy's feedback has only one side."""
         self._batches.add_silence(batch)
 
+    @property
+    def is_plentiful(self) -> bool:
+        return self._batches.is_plentiful
+
     def wait_for_batch(self) -> None:
         """Until the join has closed something, but only briefly: a batch also becomes due by its age."""
         self._batches.rest()

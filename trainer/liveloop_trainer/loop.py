@@ -20,6 +20,7 @@ from liveloop_trainer.intake import open_intake
 from liveloop_trainer.journal import StoredJournal
 from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.publisher import Publisher
+from liveloop_trainer.replay.replayer import Replayer
 from liveloop_trainer.sources import OfflineSource, TrafficSource
 
 
@@ -41,7 +42,8 @@ class TrainingLoop:
         self._auditor = Auditor(learner, registry, self._log, arrivals)
         learner.history = self._auditor.weights_of
         self._intake = open_intake(lease, registry, config, learner.scorer, self._auditor.arrivals.notice)
-        self._traffic = TrafficSource(learner, self._intake, self._auditor, self._log)
+        self._replayer = Replayer(learner, self._archive)
+        self._traffic = TrafficSource(learner, self._intake, self._auditor, self._log, self._replayer)
         self._offline = OfflineSource(learner, lease.client)
         self._estimator = OffPolicyEstimator(learner, lease, config)
         self._publisher = Publisher(learner, registry, lease, config)

@@ -12,6 +12,7 @@ from liveloop_trainer.intake import Intake
 from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
 from liveloop_trainer.learner.steps import Journal
 from liveloop_trainer.learner.update import Learner
+from liveloop_trainer.replay.replayer import Replayer
 from liveloop_trainer.steps.logged_episodes import whole_episodes
 
 _FIRST_PAUSE_SECONDS = 0.5
@@ -19,8 +20,11 @@ _LONGEST_PAUSE_SECONDS = 30.0
 
 
 class TrafficSource:
-    def __init__(self, learner: Learner, intake: Intake, auditor: Auditor, log: UpdateLog) -> None:
+    def __init__(
+        self, learner: Learner, intake: Intake, auditor: Auditor, log: UpdateLog, replayer: Replayer
+    ) -> None:
         self._learner = learner
+        self._replayer = replayer
         self._intake = intake
         self._auditor = auditor
         self._log = log
@@ -40,7 +44,11 @@ class TrafficSource:
             if parity and not parity.passed:
                 audited.refuse(parity.refusal())
                 return audited
-        return audited if is_audit_only else self._learner.update(batch.samples, journal)
+        if is_audit_only:
+            return audited
+        if self._learner.config.replays and not self._intake.is_plentiful:
+            return self._replayer.learn(batch.samples, journal)
+        return self._learner.update(batch.samples, journal)
 
 
 class OfflineSource:

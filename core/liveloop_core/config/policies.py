@@ -1,6 +1,6 @@
 """What every policy's table has, and a language policy's."""
 
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
@@ -169,6 +169,19 @@ class LanguageConfig(PolicyConfig):
     @property
     def is_shardable(self) -> bool:
         return True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_the_policy_gradient_for_graders(cls, data: Any) -> Any:
+        """Their rewards are plentiful and fresh, so a replay of old ones would only cost time."""
+        if not isinstance(data, dict):
+            return data
+        rewards = data.get("rewards")
+        train = data.get("train", {})
+        has_graders = isinstance(rewards, dict) and (rewards.get("functions") or rewards.get("judges"))
+        if has_graders and isinstance(train, dict):
+            return data | {"train": {"algorithm": "reinforce"} | train}
+        return data
 
     @model_validator(mode="after")
     def _check_room_for_extras(self) -> Self:

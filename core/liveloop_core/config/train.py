@@ -99,6 +99,15 @@ class UpdateConfig(Section):
         """A pretrained one's own weights, and not an adapter or a small network."""
         return False
 
+    @property
+    def fits_thumbs(self) -> bool:
+        """Whether thumbs on sampled answers go to the likelihood, and not to the policy gradient."""
+        return False
+
+    @property
+    def replays(self) -> float:
+        return 0.0
+
     @field_validator("loss")
     @classmethod
     def _names_a_function(cls, loss: str | None) -> str | None:
@@ -120,8 +129,11 @@ class UpdateConfig(Section):
 
 
 class TrainConfig(UpdateConfig):
-    algorithm: Literal["reinforce", "grpo", "ppo", "vtrace", "cispo", "gspo"] = "reinforce"
-    """See [training](training.md#algorithms)."""
+    algorithm: Literal["auto", "reinforce", "grpo", "ppo", "vtrace", "cispo", "gspo"] = "auto"
+    """See [training](training.md#algorithms). `auto` fits thumbs by their [likelihood](replay.md), and is
+    `reinforce` for other rewards. The default is `reinforce` where there are reward functions or judges."""
+    replay: float = Field(4.0, ge=0, le=64)
+    """The most times that an example is [replayed](replay.md), on average. 0 turns it off."""
     lora_rank: int = Field(16, ge=0, le=512)
     """The rank of the adapter on every linear layer; its alpha is twice this. 0 trains all weights."""
     micro_batch_tokens: int = Field(2048, ge=1)
@@ -134,8 +146,24 @@ class TrainConfig(UpdateConfig):
     def trains_whole_model(self) -> bool:
         return not self.lora_rank
 
+    @property
+    def fits_thumbs(self) -> bool:
+        # These keys describe a policy gradient, so whoever sets one gets that.
+        has_gradient_keys = self.loss or self.strict_on_policy or self.kl_penalty or self.discount < 1
+        return self.algorithm == "auto" and self.is_one_step and not has_gradient_keys
+
+    @property
+    def replays(self) -> float:
+        return self.replay
+
+    def fingerprint(self) -> str:
+        """Only a policy gradient is saved in mid-update, and `auto`'s is that of `reinforce`."""
+        if self.algorithm == "auto":
+            return self.model_copy(update={"algorithm": "reinforce"}).fingerprint()
+        return super().fingerprint()
+
     def _not_in_fingerprint(self) -> set[str]:
-        return super()._not_in_fingerprint() | {"gradient_checkpointing"}
+        return super()._not_in_fingerprint() | {"gradient_checkpointing", "replay"}
 
     @model_validator(mode="before")
     @classmethod

@@ -30,6 +30,7 @@ class Source(NamedTuple):
     first_step: int | None = None
     steps: int | None = None  # that the segment spans
     user_alias: str | None = None
+    is_replayed: bool = False  # from the archive: an earlier update has counted it
 
 
 def source_of(record: Record, choice: int, policy: str) -> Source:

@@ -7,13 +7,20 @@ import torch
 
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Answer
-from liveloop_policies.training.batch import LoggedValues, Recipe, Row, TrainBatch, rows_of
+from liveloop_policies.language.anchors import Anchors
+from liveloop_policies.language.distribution import is_greedy
+from liveloop_policies.training.batch import LoggedValues, Recipe, Row, Shown, TrainBatch, rows_of
 from liveloop_policies.training.samples import Sample, any_revised
 from liveloop_policies.training.trajectories import Turns, has_spread
 from liveloop_proto.v1.record_pb2 import Alternatives, Record
 
 
 class LanguageRecipe(Recipe):
+    has_likelihood = True
+
+    def __init__(self, anchors: Anchors) -> None:
+        self._anchors = anchors
+
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
         rewarded, edits, replaced = [], [], []
         for sample, row in zip(samples, rows_of(samples), strict=True):
@@ -34,6 +41,26 @@ class LanguageRecipe(Recipe):
             imitated=edits,
             dispreferred=replaced if config.correction_loss == "preference" else (),
         )
+
+    def shown(self, answer: Answer) -> Shown:
+        """A choice is scored among all its options at temperature 1, however it was drawn."""
+        request = answer.record.language
+        if not request.options:
+            return super().shown(answer)
+        drawn_from = answer.output.alternatives[0]
+        temperature = 1.0 if is_greedy(request.sampling) else request.sampling.temperature
+        logprobs = (temperature * torch.tensor(drawn_from.logprobs, dtype=torch.float64)).log_softmax(0)
+        logged = logprobs[list(drawn_from.ids).index(answer.output.language.option)].item()
+        whole = self.untruncated(answer)
+        if whole or temperature != 1:
+            source = whole or answer
+            record = Record(context=answer.record.context, language=request, outputs=[source.output])
+            record.language.sampling.temperature = 1
+            return Shown(Answer(record, was_sampled=False), logged if answer.was_sampled else None, True)
+        return Shown(answer, logged if answer.was_sampled else None, is_choice=True)
+
+    def anchors(self, rated: Sequence[Answer] = ()) -> Sequence[Answer]:
+        return self._anchors.beside(rated)
 
     def untruncated(self, answer: Answer) -> Answer | None:
         """Top-k and top-p cut tokens off, or options."""

@@ -10,6 +10,7 @@ from liveloop_core.config import LanguageConfig
 from liveloop_policies.critic import new_critic, values
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.language import full
+from liveloop_policies.language.anchors import Anchors
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
 from liveloop_policies.language.corrections import Corrections
 from liveloop_policies.language.network import Network, shared_length
@@ -35,8 +36,8 @@ class LanguageScorer:
     knows_staleness = False
 
     def __init__(self, config: LanguageConfig, placement: Placement = WHOLE) -> None:
-        self.recipe: Recipe = LanguageRecipe()
         self._checkpoint = checkpoint = Checkpoint(config)
+        self.recipe: Recipe = LanguageRecipe(Anchors(checkpoint))
         self.recipe.tokenizer = checkpoint.tokenizer
         self.base = checkpoint.base
         self.dtype = checkpoint.dtype

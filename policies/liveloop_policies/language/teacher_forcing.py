@@ -123,7 +123,9 @@ def score_answers(
             scores.append(_score_option(answer, totals, outline))
         else:
             scores += parts[first]
-    return replace(Scores.join(scores), features=features[bounds[:-1]])
+    own_losses = [part.own_loss for part in scores if part.own_loss is not None]  # anchors are scored apart
+    own_loss = torch.cat(own_losses) if own_losses else None
+    return replace(Scores.join(scores), features=features[bounds[:-1]], own_loss=own_loss)
 
 
 def _score_tokens(
@@ -140,24 +142,30 @@ def _score_tokens(
     uncut = logprobs = logits.log_softmax(-1)
     if supports := answer.output.language.supports[part]:
         logprobs = distribution.restrict(logits, supports, so_far[part], request.sampling).log_softmax(-1)
+    outline = None if since is None else since[part]
     return Scores(
         _picked(logprobs, so_far[part]),
         # An edit's loss has no entropy in it. With a gradient, the backward pass would compute its logits
         # again and never consume them, so that every block's would be in memory at the end.
         categorical.entropy(logprobs if answer.was_sampled else logprobs.detach()),
-        *categorical.follow(uncut, None if since is None else since[part], _OUTLINED_TOKENS),
+        *categorical.follow(uncut, outline, _OUTLINED_TOKENS),
         behaviour_kl=logprobs.new_full((len(logits),), math.nan),
         features=_NO_FEATURES,
+        own_loss=categorical.kl_from_outline(outline, uncut)
+        if answer.is_anchor and outline is not None
+        else None,
     )
 
 
 def _score_option(answer: Answer, totals: list[torch.Tensor], since: torch.Tensor | None) -> Scores:
     logprobs = option_logprobs(torch.stack(totals), answer.record.language.sampling)[None]
     logged = answer.output.alternatives[0]
+    outline = categorical.whole_outline(logprobs) if since is None else since
     return Scores(
         logprobs[:, list(logged.ids).index(answer.output.language.option)],
         categorical.entropy(logprobs),
-        *categorical.follow(logprobs, since, len(totals)),
+        outline,
+        categorical.follow(logprobs, since, len(totals))[1],
         behaviour_kl=categorical.kl(logprobs.new_tensor([logged.logprobs]).exp(), logprobs.detach()),
         features=_NO_FEATURES,
     )

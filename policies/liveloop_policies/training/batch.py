@@ -114,6 +114,15 @@ def rows_of(samples: Sequence[Sample]) -> list[Row]:
     return rows
 
 
+@dataclass(frozen=True)
+class Shown:
+    """An answer that a user saw, as the likelihood of their feedback is computed from it."""
+
+    answer: Answer
+    logged: float | None  # its whole log-probability when it was shown; None if another model made it
+    is_choice: bool = False  # one of a fixed set of answers, all of which are scored
+
+
 class Recipe(ABC):
     """A family needs only `make_batch`. No method runs the model, so under several ranks one calls them."""
 
@@ -122,6 +131,17 @@ class Recipe(ABC):
     @abstractmethod
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
         """For an update that starts from this version. There are no samples in an offline update."""
+
+    # For a family whose feedback can be fitted by its likelihood, and so replayed.
+
+    has_likelihood: bool = False
+
+    def shown(self, answer: Answer) -> Shown:
+        return Shown(answer, sum(answer.behaviour) if answer.was_sampled else None)
+
+    def anchors(self, rated: Sequence[Answer] = ()) -> Sequence[Answer]:
+        """Inputs on which the model should stay as it is, while it learns from feedback on these answers."""
+        return ()
 
     # For the off-policy gate, which needs the probability of a whole answer.
 

@@ -395,16 +395,18 @@ class GetLineageRequest(_message.Message):
     def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
 
 class Lineage(_message.Message):
-    __slots__ = ("policy", "version", "parent", "inferences_json")
+    __slots__ = ("policy", "version", "parent", "inferences_json", "replayed_json")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
     INFERENCES_JSON_FIELD_NUMBER: _ClassVar[int]
+    REPLAYED_JSON_FIELD_NUMBER: _ClassVar[int]
     policy: str
     version: int
     parent: int
     inferences_json: str
-    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., parent: _Optional[int] = ..., inferences_json: _Optional[str] = ...) -> None: ...
+    replayed_json: str
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., parent: _Optional[int] = ..., inferences_json: _Optional[str] = ..., replayed_json: _Optional[str] = ...) -> None: ...
 
 class ExportLogRequest(_message.Message):
     __slots__ = ("policy", "format", "since_ms", "until_ms")

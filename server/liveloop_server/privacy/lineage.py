@@ -17,15 +17,20 @@ _VERSIONS_PER_READ = 256
 def lineage(policy: StoredPolicy, version: int) -> Json:
     manifest = policy.registry.manifest(version)
     if policy.stages:
-        inferences = [
-            _describe(source) | {"stage": name, "stage_version": own.version}
+        found = [
+            (source, {"stage": name, "stage_version": own.version})
             for name, own in _taken_up(policy, manifest)
             for source in read_lineage(policy.stages[name].registry, own)
         ]
     else:
-        inferences = list(map(_describe, read_lineage(policy.registry, manifest)))
-    parent = manifest.parent if manifest.HasField("parent") else None
-    return {"policy": policy.name, "version": version, "parent": parent, "inferences": inferences}
+        found = [(source, {}) for source in read_lineage(policy.registry, manifest)]
+    return {
+        "policy": policy.name,
+        "version": version,
+        "parent": manifest.parent if manifest.HasField("parent") else None,
+        "inferences": [_describe(source) | stage for source, stage in found if not source.is_replayed],
+        "replayed": [_describe(source) | stage for source, stage in found if source.is_replayed],
+    }
 
 
 def learners(policy: StoredPolicy, subject: Subject, known: Trained) -> list[str]:

@@ -21,6 +21,7 @@ class Algorithm:
 _GROUP_CISPO = Algorithm("group", losses.cispo)
 
 ALGORITHMS = {
+    "auto": Algorithm("batch", losses.cispo),  # for what is not fitted by a likelihood
     "reinforce": Algorithm("batch", losses.cispo),
     "grpo": _GROUP_CISPO,
     "cispo": _GROUP_CISPO,

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
 
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 
 Groups = dict[str, ReadyGroup]  # by stream entry, oldest first
 
+_PLENTIFUL_BATCHES = 32
 _ENTRIES_PER_READ = 64  # a segment can be large
 
 
@@ -69,6 +70,9 @@ class Batch:
         """The samples that were trained on, as a version's lineage names them."""
         pairs = zip(self.samples, fates, strict=True)
         return [self._source(sample) for sample, fate in pairs if fate == TRAINED]
+
+    def replayed_sources(self, replayed: Iterable[Sample]) -> list[Source]:
+        return list(dict.fromkeys(self._source(sample)._replace(is_replayed=True) for sample in replayed))
 
     def dequeue(self, change: Change, queue: ReadyQueue, fates: list[str], version: int | None) -> None:
         """Give each sample its fate, and take the groups out of the queue."""
@@ -142,6 +146,11 @@ class Batches:
                 continue
             if not self._config.train.strict_on_policy or versions.issuperset(sample.answer.versions):
                 batch.samples.append(replace(sample, is_silent=True))
+
+    @property
+    def is_plentiful(self) -> bool:
+        """Whether so much fresh feedback waits that the trainer has no time to spare."""
+        return self._waiting() > _PLENTIFUL_BATCHES * self._config.train.batch_size
 
     def rest(self) -> None:
         """The trainer is idle, or paused."""

@@ -23,6 +23,7 @@ from liveloop_trainer.journal import StoredJournal
 from liveloop_trainer.learner.result import PUBLISHED
 from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.publisher import Publisher
+from liveloop_trainer.replay.replayer import Replayer
 
 _SWEEP_SECONDS = 600.0
 
@@ -42,6 +43,7 @@ class CatchUp:
         self._registry = registry
         self._lease = lease
         self._archive = archive
+        self._replayer = Replayer(learner, archive)
         self._log = UpdateLog(lease)
         self._jobs = Jobs(lease.client, registry.instance)
         self._gatherer = Gatherer(lease.client, registry, archive, config, learner.scorer)
@@ -81,7 +83,7 @@ class CatchUp:
 
         began = time.monotonic()
         journal = StoredJournal(self._registry, self._log, batch, learner)
-        result = learner.update(batch.samples, journal)
+        result = self._replayer.learn(batch.samples, journal, before=batch.examples[0].sequence)
         if result.outcome == "rejected" and self._batches.screen(batch):
             return
         reason = "" if result.outcome == PUBLISHED else result.report.get("reason", "")

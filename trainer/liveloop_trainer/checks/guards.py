@@ -20,13 +20,14 @@ from liveloop_trainer.algorithms.tasks import task_means, worst
 from liveloop_trainer.learner.rows import ForwardPass, Rows
 
 NON_FINITE = "it met non-finite numbers"
+REJECTED = "rejected"
 _TARGET_MARGIN = 1.5
 
 
 class Refusal(Exception):
     """A guard has tripped. The message says which, and the batch gets this fate."""
 
-    def __init__(self, reason: str, fate: str = "rejected") -> None:
+    def __init__(self, reason: str, fate: str = REJECTED) -> None:
         super().__init__(reason)
         self.fate = fate
 
@@ -70,9 +71,9 @@ def limit_passed(new: ForwardPass, config: UpdateConfig) -> str | None:
     return "reject_kl" if largest > config.reject_kl else None
 
 
-def require_within_reject_kl(new: ForwardPass, config: UpdateConfig) -> None:
+def require_within_reject_kl(new: ForwardPass, limit: float) -> None:
     task, kl = worst(new.by_task(new.scores.moved))
-    if kl > config.reject_kl:
+    if kl > limit:
         raise Refusal(
             f"it moved the policy by a KL of {kl:.2g} in the task {task!r}; lower train.learning_rate"
         )

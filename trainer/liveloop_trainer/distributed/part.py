@@ -24,7 +24,9 @@ State = int | Tensors  # the number of one that is kept here, or this rank's row
 
 
 def differentiable(scores: Sequence[Scores]) -> list[torch.Tensor]:
-    found = (tensor for each in scores for tensor in (each.logprobs, each.entropy, each.own_loss))
+    found = (
+        tensor for each in scores for tensor in (each.logprobs, each.entropy, each.outline, each.own_loss)
+    )
     return [tensor for tensor in found if tensor is not None]
 
 

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 from liveloop_core.config import UpdateConfig
 from liveloop_core.formats import FORMAT, require_known
 from liveloop_policies.training.samples import Sample
+from liveloop_trainer.feedback.evidence import ChoiceEvidence, ReplayEvidence
 from liveloop_trainer.feedback.influence import Amount, Influence
 from liveloop_trainer.feedback.scale import MAX_BATCHES, RewardScale
 from liveloop_trainer.feedback.turns import credit_turns, early_praise, fade_revisions
@@ -26,6 +27,8 @@ class FeedbackHistory:
     influence: Influence = field(default_factory=Influence)
     scale: RewardScale = field(default_factory=RewardScale)
     early_praise: tuple[float, ...] = ()  # in each of the latest batches that had early ratings
+    choices: ChoiceEvidence = field(default_factory=ChoiceEvidence)
+    replay: ReplayEvidence = field(default_factory=ReplayEvidence)
 
     def review(self, samples: Sequence[Sample], config: UpdateConfig) -> Review:
         limited, influence = self.influence.limit(samples, config)
@@ -34,7 +37,9 @@ class FeedbackHistory:
         judged, scale = self.scale.judge(fade_revisions(credited, config.discount))
         praise = early_praise(list(kept.values()))
         praises = self.early_praise if praise is None else (*self.early_praise, praise)[-MAX_BATCHES:]
-        return Review(judged, list(kept), FeedbackHistory(influence, scale, praises))
+        return Review(
+            judged, list(kept), replace(self, influence=influence, scale=scale, early_praise=praises)
+        )
 
     def limited_groups(self, samples: Sequence[Sample], config: UpdateConfig) -> set[int]:
         """Those of which nothing would be trained on."""
@@ -43,6 +48,7 @@ class FeedbackHistory:
 
     def to_json(self) -> str:
         own = {"format": FORMAT, "early_praise": self.early_praise}
+        own |= {"choices": vars(self.choices), "replay": vars(self.replay)}
         return json.dumps(own | vars(self.influence) | vars(self.scale), separators=(",", ":"))
 
     @classmethod
@@ -56,6 +62,8 @@ class FeedbackHistory:
         rewards = tuple((reward, rater) for reward, rater in stored["rewards"])
         return cls(
             Influence(given, stored["time_ms"]),
-            RewardScale(rewards, tuple(stored["variances"]), stored["batches"]),
+            RewardScale(rewards, tuple(stored["variances"]), stored["batches"], stored.get("equal", 0)),
             tuple(stored.get("early_praise", ())),
+            ChoiceEvidence(**stored.get("choices", {})),
+            ReplayEvidence(**stored.get("replay", {})),
         )

@@ -17,6 +17,7 @@ from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.feedback.influence import user_of
+from liveloop_trainer.feedback.levels import Levels
 
 Floats = npt.NDArray[np.float64]
 Rated = tuple[float, str]  # a reward, and a tag for who gave it
@@ -39,6 +40,11 @@ class RewardScale:
     rewards: tuple[Rated, ...] = ()  # the latest, as they were sent; of a segment, its largest
     variances: tuple[float, ...] = ()  # within each of the latest batches, as judged
     batches: int = 0
+    equal: int = 0  # how many of the latest rewards are all the same
+
+    @property
+    def levels(self) -> Levels | None:
+        return Levels.of([reward for reward, _ in self.rewards])
 
     def judge(self, samples: Sequence[Sample]) -> tuple[list[Sample], "RewardScale"]:
         """The same samples in the same order, with the rewards to train on; and the scale after them."""
@@ -84,8 +90,10 @@ class RewardScale:
 
         # A long run of equal rewards must not push out all that shows the scale.
         remembered = [*self.rewards, *(rated[:1] if is_flat else rated)][-MAX_REWARDS:]
+        goes_on = self.rewards and self.rewards[-1][0] == rated[0][0]
+        equal = len(rated) + self.equal * bool(goes_on) if is_flat else 0
         return result, RewardScale(
-            tuple(remembered), (*self.variances, variance)[-MAX_BATCHES:], self.batches + 1
+            tuple(remembered), (*self.variances, variance)[-MAX_BATCHES:], self.batches + 1, equal
         )
 
     def _rater(self, sample: Sample) -> str:

@@ -9,6 +9,7 @@ import torch
 
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.training.batch import TrainBatch
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Tensors
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.algorithms.divergence import effective_share
@@ -19,6 +20,8 @@ from liveloop_trainer.learner.loss import LossWeights
 from liveloop_trainer.learner.rows import ForwardPass
 
 PUBLISHED = "published"
+NO_SIGNAL = "no_signal"
+_RANKS = {PUBLISHED: 0, NO_SIGNAL: 2}  # of outcomes, where an update has two
 
 
 @dataclass
@@ -31,11 +34,12 @@ class UpdateResult:
     probes: list[Record] = field(default_factory=list)
     details: Tensors = field(default_factory=dict)  # for inspection
     rewards: dict[int, float | None] = field(default_factory=dict)  # by position, as they were judged
+    replayed: list[Sample] = field(default_factory=list)  # from the archive
 
     @classmethod
     def untrained(cls, batch: TrainBatch, samples: int) -> Self:
         """What holds unless the update gets further."""
-        fates = [batch.dropped.get(position, "no_signal") for position in range(samples)]
+        fates = [batch.dropped.get(position, NO_SIGNAL) for position in range(samples)]
         return cls(batch.empty_outcome, fates, dict(batch.report))
 
     def mark(self, fate: str, positions: Sequence[int]) -> None:
@@ -51,6 +55,15 @@ class UpdateResult:
         if details:
             details["positions"] = torch.tensor(positions)[details["positions"]]
         return replace(self, fates=[fates.get(at, others) for at in range(samples)], details=details)
+
+    def joined(self, later: Self) -> Self:
+        """With the result of a later part of the same update. The fate `no_signal` gives way to any other."""
+        first, second = sorted([later, self], key=lambda part: _RANKS.get(part.outcome, 1))
+        pairs = zip(first.fates, second.fates, strict=True)
+        fates = [other if fate == NO_SIGNAL else fate for fate, other in pairs]
+        # The reason of a part that was refused stays in the report, though the other part is published.
+        report = second.report | first.report
+        return replace(first, fates=fates, report=report, details=first.details or second.details)
 
     def refuse(self, refusal: Refusal, spared: Container[int] = ()) -> None:
         """`spared` are the positions of samples that had no part in the update, and keep their fates."""

@@ -83,7 +83,7 @@ class Steps:
     def whole_gradient(self, old: Scores | None) -> Gradient:
         gradient = self._objective.gradient(self._trained, old, self._is_late)
         if gradient is None:
-            raise _too_slow()
+            raise too_slow()
         return gradient
 
     def take_one(
@@ -131,7 +131,7 @@ class Steps:
                 progress.completed += progress.remaining.pop(0)
                 self._checkpoint()
             if not progress.grad_norms:
-                raise _too_slow()
+                raise too_slow()
             if progress.completed:
                 self._end_pass(old)
         return self._measure(old)
@@ -246,5 +246,5 @@ class Steps:
             self._began = time.monotonic() - self._progress.seconds
 
 
-def _too_slow() -> Refusal:
+def too_slow() -> Refusal:
     return Refusal("train.deadline passed before its first step; raise that, or lower train.batch_size")

@@ -1,9 +1,10 @@
-"""The learner, and one update from top to bottom: review, screen, advantages, loss, steps, audit, result."""
+"""The learner, and one update from top to bottom: review, the policy gradient, and then the fit."""
 
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -17,6 +18,7 @@ from liveloop_trainer.algorithms import ALGORITHMS
 from liveloop_trainer.algorithms.user_loss import load_loss
 from liveloop_trainer.checks.guards import (
     NON_FINITE,
+    REJECTED,
     Refusal,
     is_stale,
     measure_parity,
@@ -25,16 +27,22 @@ from liveloop_trainer.checks.guards import (
 )
 from liveloop_trainer.checks.screening import SCORING_ERRORS
 from liveloop_trainer.feedback.history import LIMITED, FeedbackHistory
+from liveloop_trainer.fitting.anchoring import Anchoring
+from liveloop_trainer.fitting.fit import Fit
+from liveloop_trainer.fitting.plan import Plan, kept_wanted, make_plan
+from liveloop_trainer.fitting.terms import Router, Term
 from liveloop_trainer.learner.advantages import Advantages, compute_advantages
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS, Checkpointer
 from liveloop_trainer.learner.loss import Objective, answer_shares, weigh_loss
 from liveloop_trainer.learner.optimizer import AnyOptimizer
-from liveloop_trainer.learner.result import PUBLISHED, UpdateResult, batch_details, batch_figures
+from liveloop_trainer.learner.result import NO_SIGNAL, PUBLISHED, UpdateResult, batch_details, batch_figures
 from liveloop_trainer.learner.rows import ForwardPass, Rows
 from liveloop_trainer.learner.steps import Journal, Steps
 from liveloop_trainer.learner.values import Critic, refit_critic, starting_values
 
 _CRITIC_STATE = f"{CRITIC}/"  # its optimiser's tensors, among the actor's
+
+DrawKept = Callable[[int], Sequence[Sample]]  # up to so many of the archive's examples
 
 
 class Learner:
@@ -43,6 +51,7 @@ class Learner:
     weights: Weights
     _optimizer: AnyOptimizer
     _critic: Critic
+    _anchoring: Anchoring
 
     def __init__(
         self, scorer: Scorer, config: UpdateConfig, checkpointer: Checkpointer = ONE_PROCESS
@@ -56,19 +65,81 @@ class Learner:
         self._moved_far = False  # then the next step is likely to as well, and a spot check of it is a waste
         self.restore(Weights(), {})
 
-    def update(self, samples: Sequence[Sample], journal: Journal | None = None) -> UpdateResult:
-        """Unless the outcome is `published`, the weights and the optimiser's state are as they were."""
-        # 0. Review. The feedback is weighed against what the policy has had, and from whom.
+    def update(
+        self, samples: Sequence[Sample], journal: Journal | None = None, draw_kept: DrawKept | None = None
+    ) -> UpdateResult:
+        """Unless the outcome is `published`, the weights and the optimiser's state are as they were.
+
+        Without `draw_kept`, nothing is replayed.
+        """
+        began = time.monotonic()
+        journal = journal or Journal()
+
+        # The feedback is weighed against what the policy has had, and from whom.
         review = self.feedback.review(samples, self.config)
         self.feedback = review.history
         if samples and not review.samples:
             return UpdateResult(LIMITED, [LIMITED] * len(samples))
-        result = self._update(review.samples, journal)
+
+        router = Router(self.scorer.recipe, self.feedback, self.config)
+        left = router.for_gradient(review.samples)
+        result = self._follow_gradient(list(left.values()), journal, began)
+        result = result.placed(list(left), len(review.samples), others=NO_SIGNAL)
+
+        fresh = router.fresh_terms(review.samples)
+        if result.outcome != PUBLISHED:  # then an edit that was left to it has not been learned
+            fresh = [term for term in fresh if not term.is_learned]
+        if fresh:
+            for plan in self._plans(router, fresh, draw_kept):
+                fitted = self._fit(plan, len(review.samples), result.outcome != PUBLISHED, journal, began)
+                if REJECTED not in fitted.fates:
+                    break
+            result = result.joined(fitted)
+
         result.rewards = {at: own.reward for at, own in zip(review.positions, review.samples, strict=True)}
         return result.placed(review.positions, len(samples), others=LIMITED)
 
-    def _update(self, samples: Sequence[Sample], journal: Journal | None) -> UpdateResult:
-        began = time.monotonic()
+    def _plans(self, router: Router, fresh: list[Term], draw_kept: DrawKept | None) -> Iterator[Plan]:
+        """The second is for when the first is refused, which a kept example may be to blame for."""
+        replays = self.config.replays if draw_kept else 0.0
+        wanted = 0 if self.feedback.replay.resting else kept_wanted(fresh, replays)
+        kept = router.kept_terms(draw_kept(wanted)) if draw_kept and wanted else []
+        yield make_plan(fresh, kept, replays, self.config, self._seed)
+        if kept:
+            yield make_plan(fresh, [], 0.0, self.config, self._seed)
+
+    def _fit(
+        self, plan: Plan, samples: int, is_as_served: bool, journal: Journal, began: float
+    ) -> UpdateResult:
+        result = UpdateResult(NO_SIGNAL, [NO_SIGNAL] * samples)
+        if not plan.mixed:
+            return result
+        own = {term.position for term in plan.terms if term.position is not None and not term.is_learned}
+        others = dict.fromkeys(set(range(samples)) - own, NO_SIGNAL)
+        with self._undone_unless_published(TrainBatch(dropped=others), result) as undo:
+            fit = Fit(
+                plan=plan,
+                scorer=self.scorer,
+                anchoring=self._anchoring,
+                config=self.config,
+                journal=journal,
+                served_version=self.weights.version if is_as_served else None,
+                under_base=partial(self.forward_under, Weights()),
+                deadline=began + self.config.deadline,
+                seed=self._seed,
+            )
+            self.feedback = fit.run(self._optimizer, undo, self.feedback, result)
+            result.mark("trained", list(own))
+            result.replayed = [term.sample for term in plan.trained if term.position is None]
+            result.probes = self.scorer.probes()
+            result.outcome = PUBLISHED
+        return result
+
+    @property
+    def _seed(self) -> str:
+        return f"{self.config.seed}:{self.weights.version}"
+
+    def _follow_gradient(self, samples: Sequence[Sample], journal: Journal, began: float) -> UpdateResult:
         config = self.config
         version = self.weights.version
         algorithm = ALGORITHMS[config.algorithm]
@@ -97,7 +168,7 @@ class Learner:
             weights = weigh_loss(batch, rows, shares, advantages, config)
             loss = self._user_loss or algorithm.loss
             objective = Objective(batch, rows, advantages, weights, loss, self._optimizer, config)
-            steps = Steps(objective, self._optimizer, config, journal or Journal(), began)
+            steps = Steps(objective, self._optimizer, config, journal, began)
             if first_pass:
                 gradient = None
                 old = first_pass
@@ -130,12 +201,12 @@ class Learner:
                         may_spot_check = gradient is not None and not self._moved_far
                         new = steps.take_one(rate, old, gradient, may_spot_check)
                     else:
-                        new = steps.take_all(rate, old, seed=f"{config.seed}:{version}")
+                        new = steps.take_all(rate, old, seed=self._seed)
                 finally:
                     result.report |= steps.report()
 
                 # 5. Audit. An update that has moved any task too far is refused, and so undone.
-                require_within_reject_kl(new, config)
+                require_within_reject_kl(new, config.reject_kl)
                 self._moved_far = steps.moved_far
 
             # The critic is fitted last, to the features of the actor that it will be served beside.
@@ -154,12 +225,21 @@ class Learner:
         return result
 
     @contextmanager
-    def _undone_unless_published(self, batch: TrainBatch, result: UpdateResult) -> Iterator[None]:
+    def _undone_unless_published(
+        self, batch: TrainBatch, result: UpdateResult
+    ) -> Iterator[Callable[[], AnyOptimizer]]:
         """Turns a Refusal into the result's outcome. Its report keeps all that was known by then."""
         optimizer_state = self._optimizer.state()
         critic = self._critic
+        anchoring = self._anchoring.state()
+
+        def undo() -> AnyOptimizer:
+            self._load(self.weights, optimizer_state)
+            self._critic = critic
+            return self._optimizer
+
         try:
-            yield
+            yield undo
         except Refusal as refusal:
             result.refuse(refusal, spared=batch.dropped)
         except FloatingPointError:
@@ -173,8 +253,8 @@ class Learner:
                 components[CRITIC] = ComponentWeights(self._critic.tensors)
             self.weights = Weights(self.weights.version, components)
         else:
-            self._load(self.weights, optimizer_state)
-            self._critic = critic
+            undo()
+            self._anchoring = Anchoring(self.scorer, anchoring)
         result.report |= self.scorer.recipe.conclude(batch, result.outcome == PUBLISHED)
 
     def name_version(self, version: int) -> None:
@@ -184,7 +264,7 @@ class Learner:
     def optimizer_state(self) -> Tensors:
         """All that a version stores beside its weights: the actor's, the critic's and the recipe's."""
         critic_state = {_CRITIC_STATE + name: tensor for name, tensor in self._critic.optimizer_state.items()}
-        return self._optimizer.state() | critic_state | self.scorer.recipe.state()
+        return self._optimizer.state() | critic_state | self._anchoring.state() | self.scorer.recipe.state()
 
     def restore(self, weights: Weights, optimizer_state: Tensors) -> None:
         self._load(weights, optimizer_state)
@@ -194,6 +274,7 @@ class Learner:
             if name.startswith(_CRITIC_STATE)
         }
         self._critic = Critic(_critic_of(weights), critic_state)
+        self._anchoring = Anchoring(self.scorer, optimizer_state)
         self.scorer.recipe.restore(optimizer_state)
 
     def forward_under(self, weights: Weights, rows: Rows, which: torch.Tensor) -> ForwardPass:

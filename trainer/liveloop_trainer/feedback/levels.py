@@ -1,0 +1,43 @@
+"""What a policy's rewards range over, so that each can be read as the chance that its answer was liked."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Self
+
+import torch
+
+from liveloop_policies.training.trajectories import has_spread
+
+_THUMB_VALUES = (-1.0, 0.0, 1.0)
+_THUMBS_FOR_EACH_OTHER = 4
+_RARE = 50  # of other rewards, one in so many may lie beyond each end
+
+
+@dataclass(frozen=True)
+class Levels:
+    low: float
+    high: float
+    are_thumbs: bool
+    usual: float = 0.5  # the mean target
+
+    @classmethod
+    def of(cls, rewards: Sequence[float]) -> Self | None:
+        """None while they are all equal."""
+        if not has_spread(torch.tensor(rewards, dtype=torch.float64)):
+            return None
+        counts = Counter(rewards)
+        first, second, _ = sorted(_THUMB_VALUES, key=lambda value: -counts[value])
+        others = len(rewards) - counts[first] - counts[second]
+        if counts[second] > _THUMBS_FOR_EACH_OTHER * others:
+            levels = cls(min(first, second), max(first, second), are_thumbs=True)
+        else:
+            ordered = sorted(rewards)
+            margin = len(ordered) // _RARE
+            margin *= ordered[margin] != ordered[-1 - margin]
+            levels = cls(ordered[margin], ordered[-1 - margin], are_thumbs=False)
+        return cls(levels.low, levels.high, levels.are_thumbs, fmean(map(levels.target, rewards)))
+
+    def target(self, reward: float) -> float:
+        return max(0.0, min(1.0, (reward - self.low) / (self.high - self.low)))

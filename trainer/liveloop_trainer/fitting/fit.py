@@ -1,0 +1,193 @@
+"""One fit from top to bottom: parity, the likelihood, steps, audit, and what the feedback has shown."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from liveloop_core.config import UpdateConfig
+from liveloop_policies.interfaces import Scorer
+from liveloop_policies.weights import Tensors
+from liveloop_trainer.algorithms import likelihood as models
+from liveloop_trainer.algorithms.ragged import answer_sums
+from liveloop_trainer.checks.guards import largest_kl, measure_parity, require_within_reject_kl
+from liveloop_trainer.feedback.history import FeedbackHistory
+from liveloop_trainer.fitting.anchoring import Anchoring
+from liveloop_trainer.fitting.objective import Likelihood
+from liveloop_trainer.fitting.plan import Plan
+from liveloop_trainer.fitting.steps import Course, FitSteps
+from liveloop_trainer.fitting.terms import Model
+from liveloop_trainer.learner.optimizer import AnyOptimizer
+from liveloop_trainer.learner.result import UpdateResult
+from liveloop_trainer.learner.rows import ForwardPass, Rows
+from liveloop_trainer.learner.steps import Journal
+
+_ONE_RIGHT_RATE = 4.0  # times train.learning_rate: the worst that a choice can become is another option
+_TRIES = 4  # the last is at the lowest rate
+_AIM = 0.5  # of the KL limit, for a fit that is made again
+_SHORTEST_SHARE = 1 / 16  # of train.learning_rate
+
+
+@dataclass(frozen=True)
+class Fit:
+    """It raises a Refusal with the weights left for its caller to restore."""
+
+    plan: Plan
+    scorer: Scorer
+    anchoring: Anchoring
+    config: UpdateConfig
+    journal: Journal
+    served_version: int | None  # that the weights are, unless this update has moved them already
+    under_base: Callable[[Rows, torch.Tensor], ForwardPass]
+    deadline: float
+    seed: str
+
+    def run(
+        self,
+        optimizer: AnyOptimizer,
+        undo: Callable[[], AnyOptimizer],
+        history: FeedbackHistory,
+        result: UpdateResult,
+    ) -> FeedbackHistory:
+        """Fills in the result's report and details. Returns the history with the evidence of this fit."""
+        plan = self.plan
+        answers = [term.shown.answer for term in plan.terms]
+        fresh = Rows(self.scorer, answers[: plan.fresh])
+        old = fresh.forward(fresh.all)
+        self._require_parity(old, result)
+
+        rows = Rows(self.scorer, answers)
+        levels = history.scale.levels
+        usual = levels.usual if levels else 0.5
+        likelihood = Likelihood(plan, self._references(rows), usual, history.choices, self.config, rows)
+        result.details = _details(plan, likelihood, old)
+        result.report |= _figures(plan, likelihood, old)
+        if result.details:
+            advantages = result.details["advantages"]
+            result.report |= {
+                "advantage_min": advantages.min().item(),
+                "advantage_max": advantages.max().item(),
+            }
+
+        anchors = self.anchoring.prepare(self.scorer.recipe.anchors(answers))
+        steps = FitSteps(
+            plan,
+            likelihood,
+            old,
+            self.anchoring,
+            anchors,
+            self.config,
+            self.journal,
+            self.deadline,
+            self.seed,
+        )
+        is_one_right = plan.is_one_right
+        rate = self.config.learning_rate * (_ONE_RIGHT_RATE if is_one_right else 1)
+        # Such a choice may move by reject_kl in each step, and a KL grows as the square of the way.
+        limit = self.config.reject_kl * (len(plan.minibatches) ** 2 if is_one_right else 1)
+
+        lowest = self.config.learning_rate * _SHORTEST_SHARE
+        for tries in range(1, _TRIES + 1):
+            course = steps.take_all(optimizer, rate)
+            new = fresh.forward(fresh.all, old.scores)
+            kl = largest_kl(new)
+            if not kl > limit or rate == lowest:
+                break
+            rate = max(lowest, rate * math.sqrt(_AIM * limit / kl)) if tries < _TRIES - 1 else lowest
+            optimizer = undo()
+        result.report |= _course_report(course, new, rate, is_shortened=tries > 1)
+        require_within_reject_kl(new, limit)
+        return _with_evidence(history, plan, old, course)
+
+    def _require_parity(self, old: ForwardPass, result: UpdateResult) -> None:
+        """A choice that is fitted at another temperature is scored once more, as it was sampled."""
+        version = self.served_version
+        if version is None:
+            return
+        terms = self.plan.terms[: self.plan.fresh]
+        answers = [term.sample.answer for term in terms if not term.is_edit]
+        sampled = [answer for answer in answers if answer.was_sampled and version in answer.versions]
+        scored = {id(term.shown.answer) for term in terms}
+        if not all(id(answer) in scored for answer in sampled):
+            rows = Rows(self.scorer, sampled)
+            old = rows.forward(rows.all)
+        parity = measure_parity({version: old}, self.config)
+        if parity:
+            result.report |= parity.figures
+            if not parity.passed:
+                raise parity.refusal()
+
+    def _references(self, rows: Rows) -> torch.Tensor:
+        """An answer that another model made is measured from the base model."""
+        terms = self.plan.terms
+        references = torch.tensor([term.shown.logged or 0.0 for term in terms], dtype=torch.float64)
+        unlogged = [term.model is Model.RELATIVE and term.shown.logged is None for term in terms]
+        which = torch.tensor(unlogged).nonzero()[:, 0]
+        if len(which):
+            logprobs = self.under_base(rows, which).scores.logprobs
+            references[which] = answer_sums(logprobs.double(), rows.lengths[which])
+        return references
+
+
+def _with_evidence(history: FeedbackHistory, plan: Plan, old: ForwardPass, course: Course) -> FeedbackHistory:
+    choices = history.choices
+    chances = answer_sums(old.scores.logprobs.double(), old.of.lengths).exp().tolist()
+    for term, chance in zip(plan.terms, chances, strict=False):
+        if term.is_verdict:
+            expected = models.NOISE + (1 - 2 * models.NOISE) * chance
+            choices = choices.after(term.target, expected, len(term.sample.answer.record.language.options))
+    replay = history.replay.after_rest(plan.fresh)
+    if course.gain is not None:
+        replay = replay.after_check(plan.fresh, course.gain)
+    return replace(history, choices=choices, replay=replay)
+
+
+def _details(plan: Plan, likelihood: Likelihood, old: ForwardPass) -> Tensors:
+    """Laid out as the policy gradient's. A value is the chance of a thumb up, as the model had it."""
+    rows = old.of
+    terms = plan.terms[: plan.fresh]
+    rated = torch.tensor([not term.is_edit for term in terms]).nonzero()[:, 0]
+    if not len(rated):
+        return {}
+    values = likelihood.chances(rows.all, old.scores)[rated]
+    return {
+        "positions": torch.tensor([term.position for term in terms])[rated],
+        "lengths": rows.lengths[rated],
+        "weights": likelihood.weights[rated] / likelihood.weights.sum(),
+        "behaviour_logprobs": rows.behaviour[rows.actions(rated)],
+        "rewards": torch.tensor([terms[at].sample.reward for at in rated.tolist()], dtype=torch.float64),
+        "values": values,
+        "advantages": likelihood.targets[rated] - values,
+        "targets": likelihood.targets[rated],
+    }
+
+
+def _figures(plan: Plan, likelihood: Likelihood, old: ForwardPass) -> dict[str, Any]:
+    rows = likelihood.rows
+    by_task = rows.tasks.bincount(likelihood.weights / likelihood.weights.sum()).tolist()
+    showings = [at for minibatch in plan.minibatches for at in minibatch]
+    return {
+        "actions": len(old.scores.logprobs),
+        "loss_mass": dict(zip(rows.task_names, by_task, strict=True)),
+        "entropy": fmean(old.by_task(old.scores.entropy).values()),
+        "replayed": sum(at >= plan.fresh for at in showings),
+    }
+
+
+def _course_report(course: Course, new: ForwardPass, rate: float, is_shortened: bool) -> dict[str, Any]:
+    kl = new.by_task(new.scores.moved)
+    return {
+        "learning_rate": rate,
+        "stop_reason": "deadline" if course.is_late else "shortened" if is_shortened else "completed",
+        "passes_completed": int(not course.is_late),
+        "passes": [{"kl": kl, "entropy": new.by_task(new.scores.entropy)}],
+        "audits": 1,
+        "kl": fmean(kl.values()),
+        "grad_norms": course.grad_norms,
+        "clip_fraction": 0.0,
+        "held_out_gain": course.gain,
+        "drift": fmean(course.drifts) if course.drifts else None,
+    }

@@ -1,0 +1,119 @@
+"""The loss of a fit: the feedback's negative log-likelihood, and a bonus that keeps every option in play."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+import torch
+
+from liveloop_core.config import UpdateConfig
+from liveloop_policies.interfaces import Scores
+from liveloop_trainer.algorithms import likelihood
+from liveloop_trainer.algorithms.ragged import actions_of, answer_sums
+from liveloop_trainer.feedback.evidence import ChoiceEvidence
+from liveloop_trainer.fitting.plan import Plan
+from liveloop_trainer.fitting.terms import Model, Term
+from liveloop_trainer.learner.rows import Rows
+
+# A fresh thumb is believed, and a kept one only as far as the model agrees. So when the right answer changes,
+# new feedback outweighs old.
+_FRESH_NOISE = 0.01
+_LEAST_EXPLORATION = 0.02
+_USUAL_PRIOR = 2  # examples, for which the policy's earlier rewards count in the baseline
+
+
+class Likelihood:
+    """`which` indexes the plan's terms, and `scores` are of their answers."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        references: torch.Tensor,
+        usual: float,
+        choices: ChoiceEvidence,
+        config: UpdateConfig,
+        rows: Rows,
+    ) -> None:
+        """`references` are the whole log-probabilities that gains are measured from."""
+        terms = plan.terms
+        self.rows = rows
+        self.targets = _numbers([term.target for term in terms])
+        self.weights = _numbers([term.weight for term in terms])
+        self._terms = terms
+        self._references = references
+        self._config = config
+        self._is_one_right = torch.tensor([term.model is Model.ONE_RIGHT for term in terms])
+        self._is_imitated = torch.tensor([term.model is Model.IMITATION for term in terms])
+        self._noise = _numbers([_FRESH_NOISE] * plan.fresh + [likelihood.NOISE] * (len(terms) - plan.fresh))
+        self._usual = _baseline(terms, usual)
+        self._ceiling = choices.ceiling(is_one_sided=any(term.sample.is_silent for term in terms))
+        self._exploration = _exploration(terms[: plan.fresh], self._ceiling)
+
+        # Every token weighs alike, as in the policy gradient, and the two have gradients of a like size.
+        lengths = rows.lengths.double()
+        per_token = 1 / lengths.mean()
+        relative = 2 * per_token / likelihood.sharpness(lengths)
+        self._scales = torch.where(self._is_one_right, 1, torch.where(self._is_imitated, per_token, relative))
+
+    def chances(self, which: torch.Tensor, scores: Scores) -> torch.Tensor:
+        """That each answer is liked. For an edit in free text, the chance of a token."""
+        totals = self._totals(which, scores)
+        lengths = self.rows.lengths[which].double()
+        noise = self._noise[which]
+        one_right = likelihood.one_right(totals, noise, self._ceiling)
+        relative = likelihood.relative(totals - self._references[which], lengths, self._usual, noise)
+        rated = torch.where(self._is_one_right[which], one_right, relative)
+        return torch.where(self._is_imitated[which], (totals / lengths).exp(), rated)
+
+    def error(self, which: torch.Tensor, scores: Scores) -> float:
+        """The sum of squares. It is bounded, so one wrong thumb cannot decide whether replay goes on."""
+        return float(self.weights[which] @ (self.chances(which, scores) - self.targets[which]).square())
+
+    def loss(self, which: torch.Tensor, scores: Scores) -> torch.Tensor:
+        """A weighted sum."""
+        is_imitated = self._is_imitated[which]
+        chances = self.chances(which, scores).masked_fill(is_imitated, 0.5)
+        rated = likelihood.cross_entropy(chances, self.targets[which])
+        terms = torch.where(is_imitated, -self._totals(which, scores), rated) * self._scales[which]
+        return self.weights[which] @ (terms - self._entropy_bonus(which, scores)) + self._neglect(
+            which, scores
+        )
+
+    def _totals(self, which: torch.Tensor, scores: Scores) -> torch.Tensor:
+        return answer_sums(scores.logprobs.cpu().double(), self.rows.lengths[which])
+
+    def _entropy_bonus(self, which: torch.Tensor, scores: Scores) -> torch.Tensor:
+        """The policy gradient's, for the answers that are learned as it would learn them."""
+        capped = scores.entropy.cpu().double().clamp(max=self._config.entropy_cap)
+        means = answer_sums(capped, self.rows.lengths[which]) / self.rows.lengths.double().mean()
+        return self._config.entropy_bonus * means * ~(self._is_one_right | self._is_imitated)[which]
+
+    def _neglect(self, which: torch.Tensor, scores: Scores) -> torch.Tensor:
+        by_options = defaultdict[tuple[bytes, ...], list[int]](list)
+        for place, at in enumerate(which.tolist()):
+            if self._is_one_right[at]:
+                options = self._terms[at].shown.answer.record.language.options
+                by_options[tuple(option.SerializeToString() for option in options)].append(place)
+        total = torch.zeros((), dtype=torch.float64)
+        for options, places in by_options.items():
+            actions = actions_of(torch.tensor(places), self.rows.lengths[which])
+            chances = scores.outline[actions, 1 : 2 * len(options) : 2].cpu().double()
+            total = total + self.weights[which[places]].sum() * likelihood.neglect(chances)
+        return self._exploration * total
+
+
+def _baseline(terms: Sequence[Term], usual: float) -> float:
+    rated = [term for term in terms if term.model is not Model.IMITATION]
+    liked = sum(term.weight * term.target for term in rated)
+    return (liked + _USUAL_PRIOR * usual) / (sum(term.weight for term in rated) + _USUAL_PRIOR)
+
+
+def _exploration(fresh: Sequence[Term], ceiling: float) -> float:
+    """As much as the fresh answers fall short of what right ones would earn, so it ends as they improve."""
+    targets = [term.target for term in fresh if term.model is Model.ONE_RIGHT and not term.is_edit]
+    best = ceiling * (1 - likelihood.NOISE)
+    return max(_LEAST_EXPLORATION, best - fmean(targets)) if targets else 0.0
+
+
+def _numbers(values: Sequence[float]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.float64)

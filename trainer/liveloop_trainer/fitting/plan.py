@@ -1,0 +1,101 @@
+"""The minibatches of one fit: first kept examples alone, and then fresh ones among more of those."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+
+import torch
+
+from liveloop_core.config import UpdateConfig
+from liveloop_policies.training.batch import rows_of
+from liveloop_trainer.algorithms.tasks import equal_task_weights
+from liveloop_trainer.algorithms.users import limit_shares
+from liveloop_trainer.fitting.terms import Model, Term
+
+MINIBATCH = 16
+MOST_KEPT = 4096
+MOST_STEPS = 64  # in a part of the plan; a large batch gets larger minibatches
+_FRESH_SHARE = 1 / 4  # of the replays: they go to the fresh examples themselves
+_CHECKED_SHARE = 2 / 3  # of the kept examples: they come before any fresh one
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Minibatches hold places in `terms`, which begins with the fresh ones."""
+
+    terms: list[Term]
+    fresh: int
+    checked: list[list[int]]
+    mixed: list[list[int]]
+
+    @property
+    def minibatches(self) -> list[list[int]]:
+        return [*self.checked, *self.mixed]
+
+    @property
+    def is_one_right(self) -> bool:
+        """Whether it is about choices with one right option, and has no free text."""
+        are_choices = all(term.shown.is_choice for term in self.terms)
+        return are_choices and any(term.model is Model.ONE_RIGHT for term in self.terms[: self.fresh])
+
+    @property
+    def trained(self) -> list[Term]:
+        return [self.terms[at] for at in sorted({at for minibatch in self.minibatches for at in minibatch})]
+
+
+def kept_wanted(fresh: Sequence[Term], replays: float) -> int:
+    """A user who is limited buys less replay too."""
+    return min(round((1 - _FRESH_SHARE) * replays * sum(min(1, term.weight) for term in fresh)), MOST_KEPT)
+
+
+def make_plan(
+    fresh: Sequence[Term], kept: Sequence[Term], replays: float, config: UpdateConfig, seed: str
+) -> Plan:
+    """`replays` is how many more showings there may be for each fresh example."""
+    chance = random.Random(seed)
+    terms = _weighed([*fresh, *kept], config)
+    repeatable = _repeatable(terms, config)
+    first = [at for at, term in enumerate(fresh) if not term.is_learned]
+    own = [at for at in repeatable if at < len(fresh)]
+    again = list(islice(cycle(chance.sample(own, len(own))), round(_FRESH_SHARE * replays * len(own))))
+    older = [at for at in repeatable if at >= len(fresh)] if first or again else []
+    chance.shuffle(older)
+    checked = round(_CHECKED_SHARE * len(older))
+    mixed = [*first, *again, *older[checked:]]
+    chance.shuffle(mixed)
+    return Plan(terms, len(fresh), _cut(older[:checked]), _cut(mixed))
+
+
+def _weighed(terms: Sequence[Term], config: UpdateConfig) -> list[Term]:
+    """Each task has an equal say, and no user more than their share, of fresh and kept examples together."""
+    own = torch.tensor([term.weight for term in terms], dtype=torch.float64)
+    numbers: dict[str, int] = {}
+    tasks = torch.tensor([numbers.setdefault(term.sample.answer.task, len(numbers)) for term in terms])
+    weights = equal_task_weights(tasks, own) * own * own.sum()
+    parties = torch.tensor(_parties(terms))
+    weights = weights * limit_shares(weights, parties, config.max_user_share)
+    return [replace(term, weight=weight) for term, weight in zip(terms, weights.tolist(), strict=True)]
+
+
+def _repeatable(terms: Sequence[Term], config: UpdateConfig) -> list[int]:
+    """Edits in free text pull far harder than thumbs, so they are repeated only if many people make them."""
+    parties = _parties(terms)
+    planted = {at for at, term in enumerate(terms) if _is_users_text(term)}
+    editors = {parties[at] for at in planted}
+    is_crowd = len(editors) >= min(1 / config.max_user_share, len(set(parties)))
+    return [at for at in range(len(terms)) if is_crowd or at not in planted]
+
+
+def _is_users_text(term: Term) -> bool:
+    return term.model is Model.IMITATION and term.sample.answer.was_sampled
+
+
+def _parties(terms: Sequence[Term]) -> list[int]:
+    return [row.party for row in rows_of([term.sample for term in terms])]
+
+
+def _cut(places: list[int]) -> list[list[int]]:
+    count = min(math.ceil(len(places) / MINIBATCH), MOST_STEPS)
+    return [places[at::count] for at in range(count)]

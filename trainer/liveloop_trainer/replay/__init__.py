@@ -1,0 +1,1 @@
+"""Which of the archive's examples an update is shown again."""

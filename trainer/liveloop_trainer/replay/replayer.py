@@ -1,0 +1,41 @@
+"""An update that has the archive to draw on."""
+
+from collections.abc import Sequence
+
+from liveloop_core.archive.reader import ArchiveReader
+from liveloop_policies.training.samples import Sample
+from liveloop_trainer.archiving.samples import sample_of
+from liveloop_trainer.learner.result import UpdateResult
+from liveloop_trainer.learner.steps import Journal
+from liveloop_trainer.learner.update import Learner
+from liveloop_trainer.replay.draw import draw_sequences
+
+_MOST_READS = 8  # times the examples that are wanted: rows may be gone, or a limited user's
+
+
+class Replayer:
+    def __init__(self, learner: Learner, archive: ArchiveReader) -> None:
+        self._learner = learner
+        self._archive = archive
+
+    def learn(self, samples: Sequence[Sample], journal: Journal, before: int | None = None) -> UpdateResult:
+        """`before` is a sequence. No row from there on is replayed."""
+        return self._learner.update(samples, journal, lambda count: self._draw(count, samples, before))
+
+    def _draw(self, count: int, fresh: Sequence[Sample], before: int | None) -> list[Sample]:
+        sequences = self._archive.sequences()
+        if before is not None:
+            sequences = range(sequences.start, min(before, sequences.stop))
+        learner = self._learner
+        seed = f"{learner.config.seed}:{learner.weights.version}:{sequences.stop}"
+        candidates = draw_sequences(sequences, _MOST_READS * count, seed)
+        # A thumb that has changed is in the batch, and its row still has the earlier word.
+        taken = {(sample.answer.record.id, sample.answer.index) for sample in fresh}
+        kept: list[Sample] = []
+        while candidates and len(kept) < count:
+            wanted = max(count - len(kept), count // 4)
+            examples = self._archive.read(candidates[:wanted])
+            del candidates[:wanted]
+            found = (sample_of(example, learner.scorer) for example in examples if example.key not in taken)
+            kept += filter(None, found)
+        return kept[:count]
