@@ -12,7 +12,7 @@ from liveloop_proto.v1.record_pb2 import Record
 
 Key = tuple[str, int]  # a record's id, and a choice
 
-_OPTIONAL = ("reward", "correction", "trained_into", "episode_reward")
+_OPTIONAL = ("reward", "correction", "trained_into", "episode_reward", "standing")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,7 @@ class Example:
     correction_weight: float = 1.0
     is_silent: bool = False  # it got no feedback, and stands for the other side of one-sided feedback
     source: str = ""  # of a copy: the file's digest, or the other policy. Its log-probabilities mean nothing
+    standing: float | None = None  # of a file's rating: from 0 for that file's worst to 1 for its best
     fate: str = ""  # the last that it was given
     trained_into: int | None = None  # the last version that took it as fresh feedback
     archived_ms: int = 0  # given by the archive

@@ -43,7 +43,7 @@ class Job:
     base: int | None = None  # but none that this version holds already
     undone: int | None = None  # and only those that this one held
 
-    feedback: str = ""  # its own history of feedback, so that a file's scale is not taken for the traffic's
+    feedback: str = ""  # its own history of feedback, which leaves that of the traffic as it was
     examples: int = 0
     fates: dict[str, int] = field(default_factory=dict)
     left_out: dict[str, int] = field(default_factory=dict)  # by reason

@@ -86,7 +86,7 @@ def select(
     undone: int | None,
     keep: Callable[[list[Source]], list[Source]] = lambda sources: sources,
 ) -> Selection:
-    """What `base` has not learned from; with `undone`, only what that descendant of it has."""
+    """What `base` has not learned from; with `undone`, what the versions from there to that one have."""
     wanted: set[int] = set()
     is_exact = True
     if undone is not None:
@@ -95,12 +95,14 @@ def select(
         for manifest, sources in lineages(registry, later):
             has_reached = manifest.parent == base or is_import(manifest)
             is_exact &= sources is not None
-            wanted.update(map(mark_of, keep(sources or [])))
-        is_exact &= has_reached
-    kept = (
-        mark_of(own) for _, sources in lineages(registry, ancestry(registry, base)) for own in sources or ()
-    )
-    if undone is None or not is_exact:
-        return Selection(None, set(kept), is_exact)
-    wanted.difference_update(kept)  # such a row was only replayed by the later versions
-    return Selection(wanted, set())
+            wanted.update(map(mark_of, keep(_fresh(sources))))
+        if is_exact and has_reached:
+            return Selection(wanted, set())
+    kept = lineages(registry, ancestry(registry, base))
+    held = {mark_of(source) for _, sources in kept for source in _fresh(sources)}
+    return Selection(None, held, is_exact=undone is None)
+
+
+def _fresh(sources: list[Source] | None) -> list[Source]:
+    """What was replayed is replayed again by itself."""
+    return [source for source in sources or () if not source.is_replayed]

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Opti
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ArchivedExample(_message.Message):
-    __slots__ = ("format", "record", "choice", "reward", "correction", "reward_weight", "correction_weight", "is_silent", "source", "fate", "trained_into", "archived_ms", "group", "episode", "turn", "unfinished", "is_rated", "ratings_left", "later_ratings", "episode_reward")
+    __slots__ = ("format", "record", "choice", "reward", "correction", "reward_weight", "correction_weight", "is_silent", "source", "fate", "trained_into", "archived_ms", "group", "episode", "turn", "unfinished", "is_rated", "ratings_left", "later_ratings", "episode_reward", "standing")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,7 @@ class ArchivedExample(_message.Message):
     RATINGS_LEFT_FIELD_NUMBER: _ClassVar[int]
     LATER_RATINGS_FIELD_NUMBER: _ClassVar[int]
     EPISODE_REWARD_FIELD_NUMBER: _ClassVar[int]
+    STANDING_FIELD_NUMBER: _ClassVar[int]
     format: int
     record: _record_pb2.Record
     choice: int
@@ -48,7 +49,8 @@ class ArchivedExample(_message.Message):
     ratings_left: int
     later_ratings: float
     episode_reward: float
-    def __init__(self, format: _Optional[int] = ..., record: _Optional[_Union[_record_pb2.Record, _Mapping]] = ..., choice: _Optional[int] = ..., reward: _Optional[float] = ..., correction: _Optional[str] = ..., reward_weight: _Optional[float] = ..., correction_weight: _Optional[float] = ..., is_silent: bool = ..., source: _Optional[str] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., archived_ms: _Optional[int] = ..., group: _Optional[int] = ..., episode: _Optional[int] = ..., turn: _Optional[int] = ..., unfinished: bool = ..., is_rated: bool = ..., ratings_left: _Optional[int] = ..., later_ratings: _Optional[float] = ..., episode_reward: _Optional[float] = ...) -> None: ...
+    standing: float
+    def __init__(self, format: _Optional[int] = ..., record: _Optional[_Union[_record_pb2.Record, _Mapping]] = ..., choice: _Optional[int] = ..., reward: _Optional[float] = ..., correction: _Optional[str] = ..., reward_weight: _Optional[float] = ..., correction_weight: _Optional[float] = ..., is_silent: bool = ..., source: _Optional[str] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., archived_ms: _Optional[int] = ..., group: _Optional[int] = ..., episode: _Optional[int] = ..., turn: _Optional[int] = ..., unfinished: bool = ..., is_rated: bool = ..., ratings_left: _Optional[int] = ..., later_ratings: _Optional[float] = ..., episode_reward: _Optional[float] = ..., standing: _Optional[float] = ...) -> None: ...
 
 class ArchiveChange(_message.Message):
     __slots__ = ("format", "kind", "example")

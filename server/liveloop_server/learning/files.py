@@ -18,6 +18,7 @@ from liveloop_server.policy import Policy
 
 MAX_EXAMPLES = 500_000
 MAX_TOKENS = 100_000_000  # each turn of a chat repeats those before it
+_RATINGS_PER_STRAY = 50
 _MAX_NAMED = 10  # bad rows
 _USER_COLUMNS = ("user", "user_id", "user id")
 
@@ -67,13 +68,18 @@ def check_file(policy: Policy, sampler: LanguageSampler, path: Path, asked: Lear
     if skipped:
         notes.append(f"{kind.skipped} are skipped: {len(skipped):,}, from {skipped[0]}")
     ordered = [(name, list(groups[name].values())) for name in sorted(groups)]
-    _require_signal([example for _, group in ordered for example in group], asked.name)
+    everything = [example for _, group in ordered for example in group]
+    _require_signal(everything, asked.name)
+    standing = _standings([own.reward for own in everything if own.reward is not None])
     keys = "".join(f"{own.key}{own.reward}{own.correction!r}" for _, group in ordered for own in group)
     digest = f"file-{hashlib.sha256(keys.encode()).hexdigest()[:32]}"
     # Old logs are often sorted by label or by rating, and each batch would then teach one thing only.
     random.Random(f"{policy.config.train.seed} {digest}").shuffle(ordered)
     numbered = [
-        [replace(own, source=digest, group=number_of(name), episode=at) for at, own in enumerate(group)]
+        [
+            replace(own, source=digest, standing=standing.get(own.reward), group=number_of(name), episode=at)
+            for at, own in enumerate(group)
+        ]
         for name, group in ordered
     ]
     return CheckedFile(digest, numbered, [f"{asked.name}: {note}" for note in notes])
@@ -123,6 +129,19 @@ class _Naming:
 def _tokens(example: Example) -> int:
     record = example.record
     return len(record.language.prompt_token_ids) + len(record.outputs[example.choice].language.token_ids)
+
+
+def _standings(ratings: list[float]) -> dict[float | None, float]:
+    """Each one's place from the worst to the best. A few strays beyond those do not stretch the scale."""
+    ordered = sorted(ratings)
+    if len(set(ordered)) < 2:
+        return {}
+    margin = len(ordered) // _RATINGS_PER_STRAY
+    if ordered[margin] == ordered[-1 - margin]:
+        margin = 0
+    low = ordered[margin]
+    high = ordered[-1 - margin]
+    return {rating: min(1.0, max(0.0, (rating - low) / (high - low))) for rating in ordered}
 
 
 def _require_signal(examples: list[Example], name: str) -> None:

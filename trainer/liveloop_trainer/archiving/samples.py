@@ -4,14 +4,20 @@ from liveloop_core.archive.examples import Example
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.samples import Credit, Sample
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of
+from liveloop_trainer.feedback.levels import Levels
 
 
-def sample_of(example: Example, scorer: Scorer) -> Sample | None:
-    """Without the feedback that has no weight. None if that leaves none, or if it cannot be scored."""
+def sample_of(example: Example, scorer: Scorer, levels: Levels | None = None) -> Sample | None:
+    """Without the feedback that has no weight. None if that leaves none, or if it cannot be scored.
+
+    A file's rating is put on the scale of `levels`, or one star would count as a thumb up.
+    """
     answer = Answer(example.record, example.choice, was_sampled=not example.source)
     if fault_of(scorer, answer):
         return None
     reward = example.reward if example.reward_weight else None
+    if levels and reward is not None and example.standing is not None:
+        reward = levels.low + example.standing * (levels.high - levels.low)
     correction = _pair(answer, example.correction, scorer) if example.correction_weight else None
     is_silence = example.is_silent and example.reward_weight > 0
     if reward is None and correction is None and not is_silence:

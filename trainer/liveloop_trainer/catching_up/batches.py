@@ -23,6 +23,7 @@ from liveloop_trainer.archiving.samples import sample_of
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.checks.screening import find_culprits
 from liveloop_trainer.feedback.history import LIMITED
+from liveloop_trainer.feedback.levels import Levels
 
 _ROWS_PER_READ = 256
 _MOST_BATCHES = 8  # the rows in one, silent ones included, as a multiple of train.batch_size
@@ -51,7 +52,7 @@ class ArchiveBatches:
         self._selection: tuple[int, Selection] | None = None  # with the time of its job
         self._culprits: set[Key] = set()
 
-    def next(self, job: Job) -> ArchiveBatch:
+    def next(self, job: Job, levels: Levels | None = None) -> ArchiveBatch:
         """Whole groups. With no samples, only the cursor has to move."""
         guards = wait_at_fence(self._lease.client, self._lease.keys, WITHDRAWALS)
         rows, cursor = self._take(job)
@@ -59,7 +60,7 @@ class ArchiveBatches:
         batch = ArchiveBatch({}, guards=guards, job=job)
         for row in rows:
             is_whole = row.key not in self._culprits and has_its_files(self._registry.store, row.record)
-            sample = sample_of(row, self._scorer) if is_whole else None
+            sample = sample_of(row, self._scorer, levels) if is_whole else None
             if sample:
                 batch.samples.append(sample)
                 batch.examples.append(row)

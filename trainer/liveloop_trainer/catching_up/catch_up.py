@@ -73,11 +73,14 @@ class CatchUp:
 
     def _learn(self, job: Job) -> None:
         learner = self._learner
-        batch = self._batches.next(job)
+        history = FeedbackHistory.from_json(job.feedback.encode())
+        if not job.feedback:  # the traffic's rows are replayed beside its own, so they share a scale
+            history = replace(history, scale=FeedbackHistory.from_json(self._log.feedback_history()).scale)
+        batch = self._batches.next(job, history.scale.levels)
         if not batch.samples:
             self._store(batch.job)
             return
-        learner.feedback = replace(FeedbackHistory.from_json(job.feedback.encode()), influence=_AsArchived())
+        learner.feedback = replace(history, influence=_AsArchived())
         if learner.scorer.recipe.forget(self._log.deleted_until):
             self._log.discard_checkpoint()
 

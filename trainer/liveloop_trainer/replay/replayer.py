@@ -31,11 +31,14 @@ class Replayer:
         candidates = draw_sequences(sequences, _MOST_READS * count, seed)
         # A thumb that has changed is in the batch, and its row still has the earlier word.
         taken = {(sample.answer.record.id, sample.answer.index) for sample in fresh}
+        levels = learner.feedback.scale.levels
         kept: list[Sample] = []
         while candidates and len(kept) < count:
             wanted = max(count - len(kept), count // 4)
             examples = self._archive.read(candidates[:wanted])
             del candidates[:wanted]
-            found = (sample_of(example, learner.scorer) for example in examples if example.key not in taken)
+            found = (
+                sample_of(example, learner.scorer, levels) for example in examples if example.key not in taken
+            )
             kept += filter(None, found)
         return kept[:count]
