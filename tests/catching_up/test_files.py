@@ -92,6 +92,11 @@ def test_every_kind_of_file_gives_its_examples(site, tmp_path):
         assert record.context.user == "ann"
         assert len(examples[ids[1]].record.language.options) == 2
 
+    # An earlier release exported no options, so its choices are learned as text.
+    rows = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
+    earlier = [{name: value for name, value in row.items() if name != "option_token_ids"} for row in rows]
+    assert shown(site, checked(site, site.write("earlier.jsonl", earlier))) == shown(site, file)
+
 
 def test_another_models_log_is_translated(start_site, other_folder, tmp_path):
     site = start_site(others={"old": {"model": str(other_folder)}})

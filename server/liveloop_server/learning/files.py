@@ -16,7 +16,7 @@ from liveloop_server.admin_requests import Learn
 from liveloop_server.learning.formats import Format, Formats, Taught
 from liveloop_server.policy import Policy
 
-MAX_EXAMPLES = 500_000
+MAX_EXAMPLES = 200_000  # a serving replica holds some 5 kB for each
 MAX_TOKENS = 100_000_000  # each turn of a chat repeats those before it
 _RATINGS_PER_STRAY = 50
 _MAX_NAMED = 10  # bad rows
