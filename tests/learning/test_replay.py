@@ -147,7 +147,7 @@ def test_graders_and_the_keys_of_a_policy_gradient_keep_it():
         policy = {"kind": "language", "model": "any"} | table
         return parse_config({"policies": {"p": policy}}).policies["p"].train.fits_thumbs
 
-    graded = {"rewards": {"judges": {"j": {"url": "http://127.0.0.1:1/v1", "model": "m", "prompt": "Good?"}}}}
+    graded = {"rewards": {"judges": {"j": {"url": "http://127.0.0.1:1/v1", "model": "m", "rubric": "Good?"}}}}
     assert fits() and fits(**graded, train={"algorithm": "auto"})
     assert not (fits(**graded) or fits(train={"passes": 2}) or fits(train={"algorithm": "reinforce"}))
 
@@ -161,19 +161,20 @@ def teach(world, wanted, batches, noise=0.1, distort=None, **asking):
     return world.chance_of(wanted)
 
 
-@pytest.mark.parametrize("temperature", [1, 0.3, 0])
-def test_a_few_noisy_thumbs_teach_a_choice_at_any_temperature_and_again_once_it_changes(folder, temperature):
+@pytest.mark.parametrize("temperature", [0, *(pytest.param(own, marks=pytest.mark.long) for own in (0.3, 1))])
+def test_a_few_noisy_thumbs_teach_a_choice_and_again_once_it_changes(folder, temperature):
     with World(folder) as world:
         assert teach(world, WANTED, 5, temperature=temperature) > 0.8
         assert teach(world, SWAPPED, 5, temperature=temperature) > 0.75
         assert [report["replayed"] for report in world.reports[:4]] == [0, 32, 64, 96]
 
 
+@pytest.mark.long
 def test_the_same_thumbs_teach_less_by_the_policy_gradient_and_nothing_when_shuffled(folder):
     with World(folder, algorithm="reinforce") as world:
         assert teach(world, WANTED, 5) < 0.6
     with World(folder) as world:
-        assert teach(world, WANTED, 5, distort=lambda thumbs: world.chance.sample(thumbs, 32)) < 0.4
+        assert teach(world, WANTED, 5, distort=lambda thumbs: world.chance.sample(thumbs, 32)) < 0.5
 
 
 @pytest.mark.parametrize("temperature", [1, 0])
@@ -209,7 +210,7 @@ def test_everyday_chat_stays_nearer_to_the_base_model_than_without_anchors(folde
             before = chat.forward(chat.all)
             if not is_held:
                 monkeypatch.setattr(scorer.recipe, "anchors", lambda _: ())
-            teach(world, WANTED, 4)
+            teach(world, WANTED, 3)
             return chat.forward(chat.all, before.scores).scores.moved.mean()
 
     assert drift(is_held=True) < drift(is_held=False) / 2

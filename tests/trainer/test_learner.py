@@ -176,6 +176,9 @@ def test_a_batch_whose_only_other_reward_is_stale_has_no_signal(start_learner, s
     assert learner.update(rewarded(records, [0, 1, 1, 1])).fates == ["stale"] + ["no_signal"] * 3
 
 
+EITHER_LOSS = pytest.mark.parametrize("rewards", [None, [0, 1] * 8], ids=["policy gradient", "likelihood"])
+
+
 class TestNothingMoves:
     """After an update that is not published, the learner goes on as if the batch had never come."""
 
@@ -194,6 +197,7 @@ class TestNothingMoves:
             assert (update.outcome, update.fates, update.probes) == (outcome, [fate] * 16, [])
             assert learner.weights is weights
             assert_identical(state_of(learner), state_of(twin))
+            twin.feedback = learner.feedback  # which remembers every batch
             step(learner, last), step(twin, last)
             assert_identical(state_of(learner), state_of(twin))
             return update.report.get("reason")
@@ -205,24 +209,27 @@ class TestNothingMoves:
         rewards = [0.3, 0.1 + 0.2] * 8
         check(lambda *_: None, "no_signal", "no_signal", rewards, algorithm=algorithm, kl_penalty=0.1)
 
+    @EITHER_LOSS
     @pytest.mark.parametrize("number", [math.nan, math.inf])
-    def test_on_a_non_finite_gradient(self, check, number):
+    def test_on_a_non_finite_gradient(self, check, number, rewards):
         def spoil(learner, _, patch):
             hook = next(iter(learner.scorer.parameters().values())).register_hook(
                 lambda gradient: hook.remove() or torch.full_like(gradient, number)
             )
 
-        assert "non-finite" in check(spoil, "rejected", "rejected")
+        assert "non-finite" in check(spoil, "rejected", "rejected", rewards)
 
-    def test_on_failed_parity(self, check):
+    @EITHER_LOSS
+    def test_on_failed_parity(self, check, rewards):
         def spoil(_, answers, patch):
             for answer in answers:
                 answer.output.logprobs[0] -= 0.03
 
-        assert "differ by a KL of 0.00015" in check(spoil, "rejected", "parity_failed")
+        assert "differ by a KL of 0.00015" in check(spoil, "rejected", "parity_failed", rewards)
 
-    def test_on_too_large_a_kl(self, check):
-        reason = check(lambda *_: None, "rejected", "rejected", learning_rate=0.3, reject_kl=0.01)
+    @EITHER_LOSS
+    def test_on_too_large_a_kl(self, check, rewards):
+        reason = check(lambda *_: None, "rejected", "rejected", rewards, learning_rate=0.3, reject_kl=0.01)
         assert "lower train.learning_rate" in reason
 
     def test_when_every_answer_is_stale(self, check):
@@ -232,7 +239,8 @@ class TestNothingMoves:
 
         check(spoil, "stale", "stale", kl_mask=0.01)
 
-    def test_when_memory_runs_out_in_the_middle_of_a_batch(self, check):
+    @EITHER_LOSS
+    def test_when_memory_runs_out_in_the_middle_of_a_batch(self, check, rewards):
         def spoil(learner, _, patch):
             passes = [learner.scorer.score] * 3
 
@@ -243,7 +251,7 @@ class TestNothingMoves:
 
             patch.setattr(learner.scorer, "score", score)
 
-        assert check(spoil, "rejected", "rejected", micro_batch_tokens=8) == "out of memory"
+        assert check(spoil, "rejected", "rejected", rewards, micro_batch_tokens=8) == "out of memory"
 
 
 def test_a_run_restored_from_the_store_equals_an_uninterrupted_one(start_learner, serving, store):

@@ -104,7 +104,8 @@ class Likelihood:
 
 def _baseline(terms: Sequence[Term], usual: float) -> float:
     rated = [term for term in terms if term.model is not Model.IMITATION]
-    liked = sum(term.weight * term.target for term in rated)
+    # A thumb that has changed was on both sides.
+    liked = sum(term.weight * (0.5 if term.sample.revised else term.target) for term in rated)
     return (liked + _USUAL_PRIOR * usual) / (sum(term.weight for term in rated) + _USUAL_PRIOR)
 
 

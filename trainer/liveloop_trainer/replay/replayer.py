@@ -1,5 +1,6 @@
 """An update that has the archive to draw on."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from liveloop_core.archive.reader import ArchiveReader
@@ -11,6 +12,7 @@ from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.replay.draw import draw_sequences
 
 _MOST_READS = 8  # times the examples that are wanted: rows may be gone, or a limited user's
+_STRAY_SHARE = 0.1
 
 
 class Replayer:
@@ -41,4 +43,12 @@ class Replayer:
                 sample_of(example, learner.scorer, levels) for example in examples if example.key not in taken
             )
             kept += filter(None, found)
+        if _has_two_sides([*fresh, *kept]):  # then silence no longer stands for either
+            kept = [sample for sample in kept if not sample.is_silent]
         return kept[:count]
+
+
+def _has_two_sides(samples: Sequence[Sample]) -> bool:
+    given = Counter(sample.reward for sample in samples if sample.reward is not None and not sample.is_silent)
+    others = given.total() - max(given.values(), default=0)
+    return others > _STRAY_SHARE * given.total()
