@@ -25,6 +25,7 @@ from tests.archive.helpers import example, open_archive, rows_in
 from tests.control.stepping import StepJoin, episode, logged
 from tests.core.helpers import KEYS, POLICY, correction, discard, pick, record, reward
 from tests.privacy.helpers import Admin, places_of
+from tests.trainer import sites
 from tests.trainer.joining import AnyScorer, Join, clock_ahead
 
 SETTLED = 30  # seconds
@@ -119,11 +120,20 @@ def test_a_sample_comes_back_as_it_went_in_with_what_the_limit_left(site):
     assert sample_of(replace(copy, reward_weight=0, correction_weight=0), AnyScorer()) is None
 
 
-def test_silence_gives_way_to_feedback(site):
-    own, other = record(), record()
-    site.archiver.archive.add([replace(example(0.0), record=own, is_silent=True)])
-    site.commit(own, other, correction(own, "better"), reward(other, 1))
-    assert site.rows("id", "reward", "correction", "is_silent")[0] == (own.id, None, "better", False)
+def test_silent_answers_have_rows_until_they_get_feedback(redis, store, monkeypatch):
+    monkeypatch.setattr("liveloop_trainer.join.joiner._BLOCK_MS", None)
+    site = sites.Site(redis, train={"batch_size": 16})
+    _, edited, _, unshown, _, unrated, *_ = site.waves(4, [1, None] * 4)
+    assert site.commit(site.draw())
+    site.run(correction(edited, "better"), discard(unshown), after=site.ahead + 2 * 3600)
+    site.train(after=3 * 86_400)
+    Archiver(site.lease, store, site.config, Contents()).tend()
+    rows = {row["id"]: (row["reward"], row["correction"], row["is_silent"]) for row in rows_in(store)}
+    assert [rows.get(own.id) for own in (edited, unshown, unrated)] == [
+        (None, "better", False),
+        None,
+        (0, None, True),
+    ]
 
 
 @pytest.mark.parametrize("failing", ["write", "move", "acknowledge"])

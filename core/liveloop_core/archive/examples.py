@@ -89,8 +89,8 @@ class Example:
     @classmethod
     def of_message(cls, message: ArchivedExample, **more: Any) -> Self:
         values = {name: getattr(message, name) for name in _STORED}
-        absent = {name: None for name in _OPTIONAL if not message.HasField(name)}  # type: ignore[arg-type]
-        return cls(**values | absent | more)
+        values |= {name: None for name in _OPTIONAL if not message.HasField(name)}
+        return cls(**values, **more)
 
     def to_message(self) -> ArchivedExample:
         message = ArchivedExample(**{name: getattr(self, name) for name in _STORED})

@@ -24,7 +24,7 @@ class Lookup:
         """The rows that have the keys of these."""
         keys = {example.key for example in examples}
         hashes = _hashed(record_id for record_id, _ in keys)
-        found = {}
+        found: dict[Key, Example] = {}
         for file in self._candidates(examples):
             if not np.isin(self._hashes_in(file), hashes).any():
                 continue

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.pending import CHANGED, FOUND, Pending
-from liveloop_core.log.ledger import TRAINED
+from liveloop_core.log.ledger import DISCARDED, TRAINED
 
 
 def merged(row: Example | None, change: Pending) -> Example | None:
@@ -12,6 +12,8 @@ def merged(row: Example | None, change: Pending) -> Example | None:
     new = change.example
     if change.kind == FOUND:
         return row or new
+    if new.fate == DISCARDED:
+        return None
     if new.is_silent:
         return row if row and not row.is_silent else new
     if row is None or row.is_silent:

@@ -1,13 +1,13 @@
 """The examples whose rows change with no batch: those that are skipped, and those that are revised."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from liveloop_core.archive.examples import Example, number_of
 from liveloop_core.config import PolicyConfig
-from liveloop_core.log.ledger import Ledger
+from liveloop_core.log.ledger import DISCARDED, Ledger
 from liveloop_core.log.revisions import Revision
 from liveloop_core.log.step_rows import as_record
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
@@ -57,6 +57,18 @@ def revised_examples(ledger: Ledger, turns: Sequence["JoinedTurn"], revision: Re
                 group=number_of(standing.inference_id),
                 episode=standing.choice,
             )
+
+
+def unshown_examples(
+    ledger: Ledger, turns: Mapping[str, "JoinedTurn"], dropped: Sequence[tuple[str, int, str]]
+) -> Iterator[Example]:
+    """Those that were taken as silent, and then turn out to be discarded."""
+    for inference_id, index, fate in dropped:
+        turn = turns[inference_id]
+        if fate == DISCARDED and b"silent:%d" % index in turn.snapshot:
+            record = ledger.records([turn.header.entry]).get(inference_id)
+            if record:
+                yield Example(record=record, choice=index, fate=fate)
 
 
 def unreviewed_weight(record: Record, config: PolicyConfig) -> float:

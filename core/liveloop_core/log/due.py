@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from liveloop_core.archive.pending import CHANGED, queue_examples
-from liveloop_core.archive.unbatched import revised_examples
+from liveloop_core.archive.unbatched import revised_examples, unshown_examples
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
@@ -124,6 +124,9 @@ class DueUnits:
             enter_fate(change, keys, inference_id, index, fate)
         for choice in settlement.ready:
             Word.of(choice).write(change, keys.inference(choice.inference_id), choice.index)
+        queue_examples(
+            change, keys, self._config, unshown_examples(self._ledger, turns, settlement.dropped), CHANGED
+        )
         if settlement.ready:
             enqueue(change, keys, [ReadyGroup(unit=unit, choices=settlement.ready)])
         else:

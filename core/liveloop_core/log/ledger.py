@@ -21,6 +21,7 @@ WAITING = "waiting"
 TRAINED = "trained"
 GREEDY = "greedy"
 DELETED = "deleted"
+DISCARDED = "discarded"
 
 # What a member of the `due` set begins with.
 UNIT = "unit:"
