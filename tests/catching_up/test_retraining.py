@@ -1,10 +1,13 @@
 """`liveloop delete --retrain`."""
 
+from dataclasses import replace
+
 import pytest
 
 from liveloop import Client, LiveloopError
 from liveloop_core.config import ReleaseConfig
 from liveloop_core.privacy.subjects import USER, Subject
+from liveloop_core.privacy.unlearning import Unlearning
 from liveloop_core.versions import release as releases
 from liveloop_proto.v1.version_pb2 import Comparison, Release, Trial
 from tests.catching_up.site import TRAIN, chat
@@ -85,6 +88,26 @@ def test_it_goes_back_past_collected_versions_and_asks_before_a_loss(start_site,
     assert [own["action"] for own in site.client.decisions(POLICY)].count("deleted") == 2
     site.run("delete", POLICY, "--user", "ann", "--retrain", "--accept-loss")
     assert site.server.status()["version"] == 0
+
+
+def test_a_plan_knows_what_cannot_be_learned_again_and_a_stale_one_skips_no_row(site):
+    policy = site.server.policy
+    with site.trainer():
+        for user in ("eve", "bob"):
+            site.run("learn", POLICY, lesson(site, user, "yes", user))
+        site.rows()
+    eve = Subject(USER, "eve")
+    frozen = policy.config.train.model_copy(update={"learning_rate": 0})
+    auditing = policy.config.model_copy(update={"train": frozen})
+    assert Unlearning(policy.client, policy.registry, auditing, eve).plan().lost == 8
+
+    unlearning = Unlearning(policy.client, policy.registry, policy.config, eve)
+    plan = unlearning.plan()
+    assert (plan.lost, plan.examples, plan.start) == (0, 8, 8)
+    site.store.write(f"{POLICY}/checkpoints/1-interrupted.safetensors", b"weights")
+    _, job = unlearning.rewind(replace(plan, head=plan.head - 1))
+    assert job.cursor == 0
+    assert not site.store.names(f"{POLICY}/checkpoints")
 
 
 @pytest.mark.parametrize(("mode", "serves"), [("auto", 3), ("canary", 2)])

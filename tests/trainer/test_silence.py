@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from liveloop_core.config import TrainConfig
+from liveloop_core.log import sides
 from liveloop_proto.v1.ledger_pb2 import Rating, Reward, Slot
-from liveloop_trainer.batching import sides
 from liveloop_trainer.feedback.influence import Influence
 from tests.core.helpers import KEYS, correction, discard, record, reward
 from tests.privacy.helpers import Admin
@@ -33,7 +33,7 @@ def test_unrated_answers_are_the_other_side_and_stay_out_of_the_books(site, valu
     assert set(ids_of(silent)) == {made.id for made in records[1:24:2]}  # nothing has passed the last wave
     assert len({sample.group for sample in batch.samples}) == 28
     fates = ["trained"] * 28
-    assert (batch.size, batch.count(fates), len(batch.sources(fates))) == (16, Counter(trained=16), 28)
+    assert (batch.size, batch.count(fates), len(batch.sources(fates, "p"))) == (16, Counter(trained=16), 28)
     assert site.commit(batch)
     assert site.fates(*records) == ["trained", "greedy" if greedy else "waiting"] * 16
     site.run(after=site.ahead + PAST_WINDOW)

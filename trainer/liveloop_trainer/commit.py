@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from liveloop_core.log.updates import UpdateLog
-from liveloop_core.privacy.lineage import Source, write_lineage
+from liveloop_core.privacy.lineage import Source, source_of, write_lineage
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry
@@ -29,7 +29,7 @@ class BatchOwner(Protocol):
 
     noun: str
 
-    def lineage_sources(self, batch: Batch, fates: list[str]) -> list[Source]: ...
+    def lineage_sources(self, batch: Batch, fates: list[str], policy: str) -> list[Source]: ...
 
     def consume(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None: ...
 
@@ -55,9 +55,7 @@ class Committer:
         files = {"details": journal.save_details(result.details) if result.details else None}
         if result.outcome == PUBLISHED:
             version = self._registry.next_number(self._registry.release())
-            sources = self._intake.lineage_sources(batch, result.fates)
-            sources += batch.replayed_sources(result.replayed)
-            files["lineage"] = write_lineage(self._registry, version, sources)
+            files["lineage"] = write_lineage(self._registry, version, self._sources(batch, result))
         seconds = time.monotonic() - began
         report = describe_update(batch, result, journal.parent, seconds, self._auditor.latest)
         report |= files | {"version": version}
@@ -71,6 +69,13 @@ class Committer:
             self._commit_version(batch, result, report, alongside)
         count_update(self._registry.instance, report)
         journal.delete_checkpoints()
+
+    def _sources(self, batch: Batch, result: UpdateResult) -> list[Source]:
+        policy = self._registry.instance
+        answers = (sample.answer for sample in result.replayed)
+        replayed = dict.fromkeys(source_of(answer.record, answer.index, policy) for answer in answers)
+        fresh = self._intake.lineage_sources(batch, result.fates, policy)
+        return fresh + [source._replace(is_replayed=True) for source in replayed]
 
     def _commit_version(self, batch: Batch, result: UpdateResult, report: Json, alongside: Change) -> None:
         instance = self._registry.instance

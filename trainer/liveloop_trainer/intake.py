@@ -94,9 +94,9 @@ class Intake:
         """Give these groups of the batch a fate at once. The next batch is formed without them."""
         self._batches.drop(batch, groups, fate)
 
-    def lineage_sources(self, batch: Batch, fates: list[str]) -> list[Source]:
+    def lineage_sources(self, batch: Batch, fates: list[str], policy: str) -> list[Source]:
         """The samples that were trained on, as a version's lineage names them."""
-        return batch.sources(fates)
+        return batch.sources(fates, policy)
 
     def _pace(self, started: float) -> None:
         """Answers need no pause: the join's read blocks while nothing comes."""

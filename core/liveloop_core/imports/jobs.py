@@ -4,7 +4,7 @@ A server writes a job only while it is not queued, and the trainer only while it
 """
 
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Literal, Self
 
 from liveloop_core.errors import Conflict
@@ -102,6 +102,8 @@ class Jobs:
 
     def enter(self, change: Change, job: Job) -> None:
         keys = self._keys
+        if job.state == "ended":  # it is kept for good, and its history names users
+            job = replace(job, feedback="")
         left, entered = (
             (keys.catch_ups, keys.caught_up) if job.state == "ended" else (keys.caught_up, keys.catch_ups)
         )

@@ -34,7 +34,7 @@ class Source(NamedTuple):
 
 
 def source_of(record: Record, choice: int, policy: str) -> Source:
-    """Of a row of the archive. `policy` served it, which the record of a segment does not say."""
+    """`policy` served it, which the record of a segment does not say."""
     context = record.context
     user, episode, alias = (
         Subject(kind, name).digest if name else None

@@ -101,7 +101,7 @@ class Unlearning:
         imports = (own.version for own in ancestry(registry, release.head) if is_import(own))
         lost_import = next((version for version in imports if version > base), None)
         lost = len(missing)
-        if self._config.train.strict_on_policy:  # no earlier version's answer may be trained on
+        if not self._can_learn_again:
             lost += examples
             examples = 0
         return Plan(release.head, base, examples, start, lost, selection.is_exact, lost_import)
@@ -117,11 +117,13 @@ class Unlearning:
             tainted = [version for version in before.stored if version not in self._clean]
             after = releases.withdraw(before, tainted, base, self._config.own_release)
             job = None
-            may_have_rows = plan.examples or before.head != plan.head
-            if base != before.head and may_have_rows and not self._config.train.strict_on_policy:
+            # Versions made since the plan may have learned from any row, such as a file's earlier ones.
+            is_as_planned = (before.head, base) == (plan.head, plan.base)
+            may_have_rows = plan.examples or not is_as_planned
+            if base != before.head and may_have_rows and self._can_learn_again:
                 job = Job(
                     id=f"retrain-{before.head}-{before.rewinds}",
-                    cursor=plan.start if base == plan.base else 0,
+                    cursor=plan.start if is_as_planned else 0,
                     base=base,
                     undone=before.head,
                     examples=plan.examples,
@@ -133,7 +135,14 @@ class Unlearning:
             if registry.try_replace(after, change):
                 break
         publishing.delete_files(registry, registry.manifests_of(list(before.stored)), after, self._config)
+        if tainted:  # a checkpoint has weights that descend from the head
+            registry.store.delete_folder(f"{registry.instance}/checkpoints")
         return tainted, job
+
+    @property
+    def _can_learn_again(self) -> bool:
+        train = self._config.train
+        return bool(train.learning_rate) and not train.strict_on_policy
 
     def _base(self, release: Release) -> int:
         """The nearest ancestor of the head that is not tainted and still has its weights."""

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field, replace
 from statistics import fmean, pstdev
 
@@ -16,8 +16,7 @@ from liveloop_core.log.ready import ChoiceFate, ReadyQueue, Span
 from liveloop_core.log.revisions import Peers, trained_into
 from liveloop_core.log.updates import UpdateLog
 from liveloop_core.privacy.fence import WITHDRAWALS, Guards, wait_at_fence
-from liveloop_core.privacy.lineage import Source
-from liveloop_core.privacy.subjects import EPISODE, USER, Subject
+from liveloop_core.privacy.lineage import Source, source_of
 from liveloop_core.redis.connection import entry_time_ms, server_time_ms
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
@@ -66,13 +65,11 @@ class Batch:
         """Inferences by fate, given each sample's."""
         return Counter(invalid=len(self.invalid)) + Counter(fates[: self.size])
 
-    def sources(self, fates: list[str]) -> list[Source]:
+    def sources(self, fates: list[str], policy: str) -> list[Source]:
         """The samples that were trained on, as a version's lineage names them."""
         pairs = zip(self.samples, fates, strict=True)
-        return [self._source(sample) for sample, fate in pairs if fate == TRAINED]
-
-    def replayed_sources(self, replayed: Iterable[Sample]) -> list[Source]:
-        return list(dict.fromkeys(self._source(sample)._replace(is_replayed=True) for sample in replayed))
+        trained = (sample.answer for sample, fate in pairs if fate == TRAINED)
+        return [source_of(answer.record, answer.index, policy) for answer in trained]
 
     def dequeue(self, change: Change, queue: ReadyQueue, fates: list[str], version: int | None) -> None:
         """Give each sample its fate, and take the groups out of the queue."""
@@ -83,14 +80,6 @@ class Batch:
         ]
         settled += [ChoiceFate(choice.inference_id, choice.index, INVALID) for choice in self.invalid]
         queue.remove_groups(change, self.groups, settled, version)
-
-    def _source(self, sample: Sample) -> Source:
-        record = sample.answer.record
-        context = record.context
-        user = Subject(USER, context.user).digest if context.user else None
-        episode = Subject(EPISODE, context.episode_id).digest if context.episode_id else None
-        alias = Subject(USER, context.user_alias).digest if context.user_alias else None
-        return Source(record.id, sample.answer.index, user, episode, user_alias=alias)
 
 
 class Batches:

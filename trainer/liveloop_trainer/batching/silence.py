@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from liveloop_core.config import PolicyConfig
+from liveloop_core.log import sides
 from liveloop_core.log.finality import window_ms
 from liveloop_core.log.silence import LEAST_AGE_MS, SilenceLog, kind_of, may_infer_silence
 from liveloop_core.privacy.fence import wait_at_fence
@@ -15,9 +16,7 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import Rating, ReadyChoice, ReadyGroup, Silence
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_trainer.batching import sides
 
-SILENT_PER_RATED = 2  # at most
 _QUIET_MS = 5000  # with no feedback at all, after which a client is taken to have sent what it had
 _LEAST_ENTRIES = 512  # that are looked at, if the period has so many
 _ENTRIES_PER_RATED = 4
@@ -145,7 +144,9 @@ class SilenceDrawer:
         state.unrated += counts[False]
         if not sides.is_often_silent(state.rated, state.unrated):
             return
-        ratio = min(SILENT_PER_RATED, counts[False] / counts[True] if counts[True] else SILENT_PER_RATED)
+        ratio = min(
+            sides.SILENT_PER_RATED, counts[False] / counts[True] if counts[True] else sides.SILENT_PER_RATED
+        )
         chance.shuffle(unused)
         state.choices.extend(self._without_floods(unused, rated)[: round(ratio * len(rated))])
 
@@ -158,7 +159,7 @@ class SilenceDrawer:
         kept = []
         for choice, user in unused:
             taken[user] += 1
-            if not user or taken[user] <= SILENT_PER_RATED * (given[user] + 1):
+            if not user or taken[user] <= sides.SILENT_PER_RATED * (given[user] + 1):
                 kept.append(choice)
         return kept
 

@@ -76,10 +76,10 @@ class ArchiveBatches:
         self._culprits.update(culprits)
         return bool(culprits)
 
-    def lineage_sources(self, batch: Batch, fates: list[str]) -> list[Source]:
+    def lineage_sources(self, batch: Batch, fates: list[str], policy: str) -> list[Source]:
         assert isinstance(batch, ArchiveBatch)
         trained = (row for row, fate in zip(batch.examples, fates, strict=True) if fate == TRAINED)
-        return [source_of(row.record, row.choice, row.source or self._registry.instance) for row in trained]
+        return [source_of(row.record, row.choice, row.source or policy) for row in trained]
 
     def consume(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None:
         assert isinstance(batch, ArchiveBatch)
@@ -88,7 +88,7 @@ class ArchiveBatches:
         change.expect_all(batch.guards)
         job = batch.job
         job = replace(job, fates=dict(Counter(job.fates) + Counter(fates)), version=version or job.version)
-        self._jobs.enter(change, replace(job, feedback="") if job.state == "ended" else job)
+        self._jobs.enter(change, job)
 
     def note_fates(self, batch: ArchiveBatch, fates: list[str]) -> None:
         """After the commit, if it held. Only in copies, as the feedback on traffic may have changed since."""

@@ -3,21 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from statistics import fmean
 
 from liveloop_core.config import PolicyConfig, Segmentation
-from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.outcomes import INVALID, Outcomes
 from liveloop_core.log.ready import ReadyQueue, Span
-from liveloop_core.log.step_rows import as_record, credited, segment_rows
+from liveloop_core.log.step_rows import as_record, credited
 from liveloop_core.privacy.fence import Guards
-from liveloop_core.privacy.lineage import Source
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.samples import Sample
-from liveloop_proto.v1.ledger_pb2 import ReadyGroup, ReadySegment
+from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_trainer.batching.batches import Batch, Batches, Groups
 from liveloop_trainer.steps.backlog import SegmentBacklog
 
@@ -26,7 +23,6 @@ from liveloop_trainer.steps.backlog import SegmentBacklog
 class StepBatch(Batch):
     """Its first samples are lone steps, which are answers. Segments follow, and then any silent steps."""
 
-    policy: str
     credited: list[list[int]] = field(default_factory=list)  # for each segment, the attempts of its steps
     invalid_steps: list[int] = field(default_factory=list)
 
@@ -53,31 +49,12 @@ class StepBatch(Batch):
         for attempts, fate in zip(self.credited, fates[lone:], strict=True):
             outcomes.settle(attempts, fate)
         entries = [entry for entry in self.groups if entry not in answers]
-        steps = sum(segment.steps for segment in self._segments)
+        steps = sum(group.segment.steps for group in self.groups.values())
         queue.remove_segments(change, entries, steps, outcomes, version)
 
     @property
     def _lone_count(self) -> int:
         return len(self.queued) - len(self.credited)
-
-    @cached_property
-    def _segments(self) -> list[ReadySegment]:
-        """By a sample's group. That of a lone step is blank."""
-        return [group.segment for group in self.groups.values()]
-
-    def _source(self, sample: Sample) -> Source:
-        source = super()._source(sample)
-        if sample.is_silent or not self._segments[sample.group].steps:
-            return source
-        segment = self._segments[sample.group]
-        rows = segment_rows(segment)
-        nonce = int(rows["attempt"][0]).to_bytes(8)
-        first = InferenceId(self.policy, created_ms=segment.first_ms, nonce=nonce, is_step=True)
-        return source._replace(
-            id=str(first) if segment.first_ms else None,  # an earlier release did not note the time
-            first_step=int(rows["step"][0]),
-            steps=len(rows) - 1,
-        )
 
 
 class StepBatches(Batches):
@@ -91,7 +68,6 @@ class StepBatches(Batches):
         is_in_head: Callable[[int], bool],
     ) -> None:
         super().__init__(lease, instance, config, scorer, is_in_head)
-        self._instance = instance
         self._segment_backlog = SegmentBacklog(lease, self._queue)
         self._prefers_fresh = not segmentation.whole_episodes
         self._size = max(config.train.batch_size, segmentation.length)  # a batch holds whole segments
@@ -138,7 +114,7 @@ class StepBatches(Batches):
 
     def _fill(self, groups: Groups, guards: Guards) -> Batch:
         lone = super()._fill(groups, guards)
-        batch = StepBatch(groups, lone.samples, lone.invalid, lone.faults, guards, policy=self._instance)
+        batch = StepBatch(groups, lone.samples, lone.invalid, lone.faults, guards)
         for number, group in enumerate(groups.values()):
             if not group.segment.steps:
                 continue

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from liveloop_proto.v1.ledger_pb2 import Rating
 
+SILENT_PER_RATED = 2  # at most
 MAX_RATINGS = 512
 LEAST_RATINGS = 8  # with fewer, even thumbs of both kinds are often all up
 _MOST_OF_ONE_USER = MAX_RATINGS // 4  # so that nobody can push the others' out
