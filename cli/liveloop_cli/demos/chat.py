@@ -31,6 +31,7 @@ cache_tokens = 8192
 window = "5m"
 
 [policies.{policy}.train]
+algorithm = "reinforce"  # its rewards are graded
 batch_size = {batch_size}
 learning_rate = {learning_rate}
 lora_rank = {lora_rank}
