@@ -86,7 +86,7 @@ def test_a_draw_is_seeded_has_no_repeats_and_favours_the_recent():
     ages = [
         archive[-1] - sequence for seed in range(200) for sequence in draw_sequences(archive, 8, str(seed))
     ]
-    assert fmean(age < 8000 for age in ages) == pytest.approx(0.5, abs=0.04)  # as the logarithms have it
+    assert fmean(age < 11_200 for age in ages) == pytest.approx(0.5, abs=0.04)  # as the logarithms have it
     assert sorted(draw_sequences(range(3, 9), 96, "a")) == list(range(3, 9))
     assert draw_sequences(range(0), 96, "a") == []
 

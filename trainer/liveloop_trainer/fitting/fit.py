@@ -17,6 +17,7 @@ from liveloop_trainer.checks.guards import largest_kl, measure_parity, require_w
 from liveloop_trainer.feedback.history import FeedbackHistory
 from liveloop_trainer.fitting.anchoring import Anchoring
 from liveloop_trainer.fitting.objective import Likelihood
+from liveloop_trainer.fitting.pace import pace_of
 from liveloop_trainer.fitting.plan import Plan
 from liveloop_trainer.fitting.steps import Course, FitSteps
 from liveloop_trainer.fitting.terms import Model
@@ -25,7 +26,6 @@ from liveloop_trainer.learner.result import UpdateResult
 from liveloop_trainer.learner.rows import ForwardPass, Rows
 from liveloop_trainer.learner.steps import Journal
 
-_ONE_RIGHT_RATE = 4.0  # times train.learning_rate: the worst that a choice can become is another option
 _TRIES = 4  # the last is at the lowest rate
 _AIM = 0.5  # of the KL limit, for a fit that is made again
 _SHORTEST_SHARE = 1 / 16  # of train.learning_rate
@@ -62,7 +62,8 @@ class Fit:
         rows = Rows(self.scorer, answers)
         levels = history.scale.levels
         usual = levels.usual if levels else 0.5
-        likelihood = Likelihood(plan, self._references(rows), usual, history.choices, self.config, rows)
+        pace = pace_of(plan, history.choices)
+        likelihood = Likelihood(plan, self._references(rows), usual, pace, self.config, rows)
         result.details = _details(plan, likelihood, old)
         result.report |= _figures(plan, likelihood, old)
         if result.details:
@@ -84,10 +85,9 @@ class Fit:
             self.deadline,
             self.seed,
         )
-        is_one_right = plan.is_one_right
-        rate = self.config.learning_rate * (_ONE_RIGHT_RATE if is_one_right else 1)
-        # Such a choice may move by reject_kl in each step, and a KL grows as the square of the way.
-        limit = self.config.reject_kl * (len(plan.minibatches) ** 2 if is_one_right else 1)
+        rate = self.config.learning_rate * pace.rate
+        # A choice with one right option may move by reject_kl in each step, and a KL grows as the square of the way.
+        limit = self.config.reject_kl * (len(plan.minibatches) ** 2 if plan.is_one_right else 1)
 
         lowest = self.config.learning_rate * _SHORTEST_SHARE
         for tries in range(1, _TRIES + 1):

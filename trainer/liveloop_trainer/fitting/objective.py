@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
 
 import torch
 
@@ -10,15 +9,11 @@ from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Scores
 from liveloop_trainer.algorithms import likelihood
 from liveloop_trainer.algorithms.ragged import actions_of, answer_sums
-from liveloop_trainer.feedback.evidence import ChoiceEvidence
+from liveloop_trainer.fitting.pace import Pace
 from liveloop_trainer.fitting.plan import Plan
 from liveloop_trainer.fitting.terms import Model, Term
 from liveloop_trainer.learner.rows import Rows
 
-# A fresh thumb is believed, and a kept one only as far as the model agrees. So when the right answer changes,
-# new feedback outweighs old.
-_FRESH_NOISE = 0.01
-_LEAST_EXPLORATION = 0.02
 _USUAL_PRIOR = 2  # examples, for which the policy's earlier rewards count in the baseline
 
 
@@ -30,7 +25,7 @@ class Likelihood:
         plan: Plan,
         references: torch.Tensor,
         usual: float,
-        choices: ChoiceEvidence,
+        pace: Pace,
         config: UpdateConfig,
         rows: Rows,
     ) -> None:
@@ -44,10 +39,11 @@ class Likelihood:
         self._config = config
         self._is_one_right = torch.tensor([term.model is Model.ONE_RIGHT for term in terms])
         self._is_imitated = torch.tensor([term.model is Model.IMITATION for term in terms])
-        self._noise = _numbers([_FRESH_NOISE] * plan.fresh + [likelihood.NOISE] * (len(terms) - plan.fresh))
+        self._noise = _numbers(
+            [pace.fresh_noise] * plan.fresh + [likelihood.NOISE] * (len(terms) - plan.fresh)
+        )
         self._usual = _baseline(terms, usual)
-        self._ceiling = choices.ceiling(is_one_sided=any(term.sample.is_silent for term in terms))
-        self._exploration = _exploration(terms[: plan.fresh], self._ceiling)
+        self._pace = pace
 
         # Every token weighs alike, as in the policy gradient, and the two have gradients of a like size.
         lengths = rows.lengths.double()
@@ -60,7 +56,7 @@ class Likelihood:
         totals = self._totals(which, scores)
         lengths = self.rows.lengths[which].double()
         noise = self._noise[which]
-        one_right = likelihood.one_right(totals, noise, self._ceiling)
+        one_right = likelihood.one_right(totals, noise, self._pace.ceiling)
         relative = likelihood.relative(totals - self._references[which], lengths, self._usual, noise)
         rated = torch.where(self._is_one_right[which], one_right, relative)
         return torch.where(self._is_imitated[which], (totals / lengths).exp(), rated)
@@ -99,7 +95,7 @@ class Likelihood:
             actions = actions_of(torch.tensor(places), self.rows.lengths[which])
             chances = scores.outline[actions, 1 : 2 * len(options) : 2].cpu().double()
             total = total + self.weights[which[places]].sum() * likelihood.neglect(chances)
-        return self._exploration * total
+        return self._pace.exploration * total
 
 
 def _baseline(terms: Sequence[Term], usual: float) -> float:
@@ -107,13 +103,6 @@ def _baseline(terms: Sequence[Term], usual: float) -> float:
     # A thumb that has changed was on both sides.
     liked = sum(term.weight * (0.5 if term.sample.revised else term.target) for term in rated)
     return (liked + _USUAL_PRIOR * usual) / (sum(term.weight for term in rated) + _USUAL_PRIOR)
-
-
-def _exploration(fresh: Sequence[Term], ceiling: float) -> float:
-    """As much as the fresh answers fall short of what right ones would earn, so it ends as they improve."""
-    targets = [term.target for term in fresh if term.model is Model.ONE_RIGHT and not term.is_edit]
-    best = ceiling * (1 - likelihood.NOISE)
-    return max(_LEAST_EXPLORATION, best - fmean(targets)) if targets else 0.0
 
 
 def _numbers(values: Sequence[float]) -> torch.Tensor:

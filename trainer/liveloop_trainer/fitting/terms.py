@@ -33,7 +33,7 @@ class Term:
 
     @property
     def is_edit(self) -> bool:
-        return bool(self.sample.correction) and self.shown.answer is self.sample.correction[0]
+        return self.sample.correction is not None and self.shown.answer is self.sample.correction[0]
 
 
 class Router:

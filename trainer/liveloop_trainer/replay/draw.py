@@ -2,7 +2,7 @@
 
 import random
 
-_RECENT = 64  # examples: the chance of one falls as 1 / (its age in examples + this)
+_RECENT = 128  # examples: the chance of one falls as 1 / (its age in examples + this)
 
 
 def draw_sequences(sequences: range, count: int, seed: str) -> list[int]:

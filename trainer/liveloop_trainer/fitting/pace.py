@@ -1,0 +1,44 @@
+"""How boldly a fit goes about it. Choices with one right option tell how much is left to learn."""
+
+from dataclasses import dataclass
+from statistics import fmean
+
+from liveloop_trainer.algorithms.likelihood import NOISE
+from liveloop_trainer.feedback.evidence import ChoiceEvidence
+from liveloop_trainer.fitting.plan import Plan
+from liveloop_trainer.fitting.terms import Model
+
+_FAR_SHORT = 0.4  # of the thumbs up that right answers would earn
+_BY_CHANCE = 0.1  # one batch may fall so much further short than the others
+_RATES = (1.5, 4.0)  # times train.learning_rate: the worst that a choice can become is another option
+_LEAST_NOISE = 0.01
+_LEAST_EXPLORATION = 0.02
+
+
+@dataclass(frozen=True)
+class Pace:
+    rate: float  # times train.learning_rate
+    fresh_noise: float  # the share of fresh thumbs that are taken to be wrong
+    exploration: float
+    ceiling: float  # the share of right answers that are liked
+
+
+def pace_of(plan: Plan, choices: ChoiceEvidence) -> Pace:
+    """While most answers are wrong, or once the right ones change, steps are long and thumbs are believed.
+
+    Once most are right, many a thumb down is a mistake, and long steps would only learn those by heart.
+    """
+    ceiling = choices.ceiling(is_one_sided=any(term.sample.is_silent for term in plan.terms))
+    best = ceiling * (1 - NOISE)
+    fresh = plan.terms[: plan.fresh]
+    thumbs = [term.target for term in fresh if term.model is Model.ONE_RIGHT and not term.is_edit]
+    short_now = best - fmean(thumbs) if thumbs else 0.0
+    short_lately = best - choices.liked / choices.count if thumbs and choices.count else _FAR_SHORT
+    boldness = min(1.0, max(0.0, short_lately, short_now - _BY_CHANCE) / (ceiling * _FAR_SHORT))
+    slowest, fastest = _RATES
+    return Pace(
+        rate=max(slowest, boldness * fastest) if plan.is_one_right else 1.0,
+        fresh_noise=max(_LEAST_NOISE, NOISE * (1 - boldness)),
+        exploration=max(_LEAST_EXPLORATION, short_now) if thumbs else 0.0,
+        ceiling=ceiling,
+    )
