@@ -41,3 +41,11 @@ def test_a_changed_thumb_is_replayed_as_it_now_stands(loop, monkeypatch):
         loop.wait(lambda: loop.registry.release().latest == 2, "the second update")
         loop.train()
     assert liked.id not in replayed[2] and replayed[3][liked.id] == 0
+
+
+def test_what_a_rollback_has_undone_is_not_replayed(loop):
+    with loop.trainer():
+        first, _ = loop.train(), loop.train()
+        loop.roll_back(1)
+        loop.train()
+    assert lineage(loop, 3, True) == ids(first)

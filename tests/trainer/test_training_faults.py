@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from liveloop_core.archive.reader import ArchiveReader
 from liveloop_core.errors import ConfigError
 from liveloop_core.redis.connection import connect
 from liveloop_policies.families import make_scorer
@@ -13,7 +14,9 @@ from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.version_pb2 import Base
 from liveloop_trainer.daemon import run_trainer
+from liveloop_trainer.learner.steps import Journal
 from liveloop_trainer.learner.update import Learner
+from liveloop_trainer.replay.replayer import Replayer
 from tests.archive.helpers import rows_in, wait_for_rows
 from tests.core.helpers import KEYS, POLICY
 from tests.redis_server import RedisServer
@@ -24,8 +27,13 @@ def assert_made_by(loop, version, *batches):
     """The version's weights are those of an undisturbed learner that saw just these batches."""
     policy = loop.config().policies[POLICY]
     learner = Learner(make_scorer(policy), policy.train)
+    sequences = {row["id"]: row["sequence"] for row in rows_in(loop.store)}
+    seen = {made.id for records in batches for made in records}
+    versions = {row["trained_into"] for row in rows_in(loop.store) if row["id"] in seen}
+    replayer = Replayer(learner, ArchiveReader(loop.store, POLICY), versions.__contains__)
     for records in batches:
-        learner.update([Sample(Answer(made), at % 2) for at, made in enumerate(records)])
+        samples = [Sample(Answer(made), at % 2, at) for at, made in enumerate(records)]
+        replayer.learn(samples, Journal(), before=min(sequences[made.id] for made in records))
         learner.name_version(learner.weights.version + 1)
     (component,) = learner.weights.components.values()
     torch.testing.assert_close(loop.tensors(version), component.tensors, atol=1e-6, rtol=0)

@@ -11,6 +11,7 @@ from liveloop_core.versions.registry import Registry
 from liveloop_policies.contents import Contents
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_trainer.archiving.archiver import Archiver
+from liveloop_trainer.batching.ancestry import Ancestry
 from liveloop_trainer.catching_up.catch_up import CatchUp
 from liveloop_trainer.checks.audit import Arrivals, Auditor
 from liveloop_trainer.checks.off_policy import OffPolicyEstimator
@@ -42,7 +43,7 @@ class TrainingLoop:
         self._auditor = Auditor(learner, registry, self._log, arrivals)
         learner.history = self._auditor.weights_of
         self._intake = open_intake(lease, registry, config, learner.scorer, self._auditor.arrivals.notice)
-        self._replayer = Replayer(learner, self._archive)
+        self._replayer = Replayer(learner, self._archive, Ancestry(registry).is_in_head)
         self._traffic = TrafficSource(learner, self._intake, self._auditor, self._log, self._replayer)
         self._offline = OfflineSource(learner, lease.client)
         self._estimator = OffPolicyEstimator(learner, lease, config)

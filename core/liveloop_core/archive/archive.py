@@ -72,6 +72,12 @@ class Archive(ArchiveReader):
         with self._writing():
             return self._lookup.find(examples)
 
+    def edit(self, examples: Sequence[Example], change: Callable[[Example], Example]) -> None:
+        """The rows that have the keys of these, as they now stand. One that has gone does not come back."""
+        with self._writing():
+            stored = self._lookup.find(examples)
+            self._put(stored, {key: change(row) for key, row in stored.items()})
+
     def flush(self, on_applied: OnApplied = lambda _: None) -> None:
         """Apply what is pending."""
         if not has_pending(self._lease):

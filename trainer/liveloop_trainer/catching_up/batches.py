@@ -91,17 +91,21 @@ class ArchiveBatches:
         self._jobs.enter(change, job)
 
     def note_fates(self, batch: ArchiveBatch, fates: list[str]) -> None:
-        """After the commit, if it held. Only in copies, as the feedback on traffic may have changed since."""
+        """After the commit, if it held. Replay goes by the version that a row went into."""
         job = self._jobs.find(batch.job.id)
         if not job or job.cursor != batch.job.cursor:
             return
-        copies = [
-            replace(row, fate=fate, trained_into=job.version if fate == TRAINED else None)
+        marks = {
+            row.key: fate
             for row, fate in zip(batch.examples, fates, strict=True)
-            if row.source
-        ]
-        present = self._archive.find(copies)  # one that has expired meanwhile must not come back
-        self._archive.add(row for row in copies if row.key in present)
+            if row.source or fate == TRAINED
+        }
+
+        def marked(row: Example) -> Example:
+            fate = marks[row.key]
+            return replace(row, fate=fate, trained_into=job.version if fate == TRAINED else None)
+
+        self._archive.edit([row for row in batch.examples if row.key in marks], marked)
 
     def _take(self, job: Job) -> tuple[list[Example], int]:
         """A batch, and the sequence after it. A remainder too small to compare anything goes with it."""

@@ -13,6 +13,7 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry
 from liveloop_policies.training.samples import Sample
+from liveloop_trainer.batching.ancestry import Ancestry
 from liveloop_trainer.catching_up.batches import ArchiveBatches
 from liveloop_trainer.catching_up.gathering import Gatherer
 from liveloop_trainer.checks.audit import Auditor
@@ -43,7 +44,7 @@ class CatchUp:
         self._registry = registry
         self._lease = lease
         self._archive = archive
-        self._replayer = Replayer(learner, archive)
+        self._replayer = Replayer(learner, archive, Ancestry(registry).is_in_head)
         self._log = UpdateLog(lease)
         self._jobs = Jobs(lease.client, registry.instance)
         self._gatherer = Gatherer(lease.client, registry, archive, config, learner.scorer)

@@ -21,6 +21,7 @@ from liveloop_trainer.learner.rows import ForwardPass, Rows
 
 NON_FINITE = "it met non-finite numbers"
 REJECTED = "rejected"
+PARITY_FAILED = "parity_failed"
 _TARGET_MARGIN = 1.5
 
 
@@ -104,7 +105,7 @@ class Parity:
             f"logged and recomputed probabilities differ by a KL of {self.kl:.2g} in the task {self.task!r}, "
             f"past {self.limit:g}"
         )
-        return Refusal(reason, "parity_failed")
+        return Refusal(reason, PARITY_FAILED)
 
 
 def measure_parity(passes: Mapping[int, ForwardPass], config: UpdateConfig) -> Parity | None:

@@ -86,7 +86,7 @@ class Fit:
             self.seed,
         )
         rate = self.config.learning_rate * pace.rate
-        # A choice with one right option may move by reject_kl in each step, and a KL grows as the square of the way.
+        # A choice with one right option may move by reject_kl in each step. A KL grows as the way squared.
         limit = self.config.reject_kl * (len(plan.minibatches) ** 2 if plan.is_one_right else 1)
 
         lowest = self.config.learning_rate * _SHORTEST_SHARE

@@ -1,11 +1,14 @@
 """An update that has the archive to draw on."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
+from liveloop_core.archive.examples import Example
 from liveloop_core.archive.reader import ArchiveReader
 from liveloop_policies.training.samples import Sample
 from liveloop_trainer.archiving.samples import sample_of
+from liveloop_trainer.checks.guards import PARITY_FAILED, REJECTED
 from liveloop_trainer.learner.result import UpdateResult
 from liveloop_trainer.learner.steps import Journal
 from liveloop_trainer.learner.update import Learner
@@ -13,10 +16,13 @@ from liveloop_trainer.replay.draw import draw_sequences
 
 _MOST_READS = 8  # times the examples that are wanted: rows may be gone, or a limited user's
 _STRAY_SHARE = 0.1
+_REFUSED = (REJECTED, PARITY_FAILED)
 
 
 class Replayer:
-    def __init__(self, learner: Learner, archive: ArchiveReader) -> None:
+    def __init__(self, learner: Learner, archive: ArchiveReader, is_in_head: Callable[[int], bool]) -> None:
+        """`is_in_head` says whether the weights in training hold a version's update."""
+        self._is_in_head = is_in_head
         self._learner = learner
         self._archive = archive
 
@@ -34,14 +40,19 @@ class Replayer:
         # A thumb that has changed is in the batch, and its row still has the earlier word.
         taken = {(sample.answer.record.id, sample.answer.index) for sample in fresh}
         levels = learner.feedback.scale.levels
+        is_in_head = cache(self._is_in_head)
+
+        def is_wanted(example: Example) -> bool:
+            # What a guard has refused, or a rollback has undone, must not come back this way.
+            is_undone = example.trained_into is not None and not is_in_head(example.trained_into)
+            return not (is_undone or example.fate in _REFUSED or example.key in taken)
+
         kept: list[Sample] = []
         while candidates and len(kept) < count:
             wanted = max(count - len(kept), count // 4)
             examples = self._archive.read(candidates[:wanted])
             del candidates[:wanted]
-            found = (
-                sample_of(example, learner.scorer, levels) for example in examples if example.key not in taken
-            )
+            found = (sample_of(example, learner.scorer, levels) for example in filter(is_wanted, examples))
             kept += filter(None, found)
         if _has_two_sides([*fresh, *kept]):  # then silence no longer stands for either
             kept = [sample for sample in kept if not sample.is_silent]
