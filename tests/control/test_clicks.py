@@ -51,6 +51,7 @@ def shares_right(redis, store, feedback, is_greedy=False, waves=7, steps=128):
         are_right = acted.actions[:, 0] == rows["candidates"][:, :4, 0].argmax(1)
         shares.append(fmean(are_right))
         site.wave(records, [feedback(is_right, noise) for is_right in are_right])
+        site.wait(6)
         with clock_ahead(site.ahead):
             while not site.is_idle(site.ahead) or not site.ready():
                 loop._intake.join_once()

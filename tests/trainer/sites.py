@@ -37,16 +37,14 @@ class Site(Join):
         return [made for _ in range(count) for made in self.wave([record(**fields) for _ in values], values)]
 
     def draw(self):
-        """The next batch, with its silent samples."""
+        """The next batch, with its silent samples. None too if it waits for them."""
         joiner = self.joiner()
         with clock_ahead(self.ahead + 0.5):
             while joiner.is_busy or not self.is_idle(self.ahead):
                 joiner.step()
                 joiner.is_busy = not self.is_idle(self.ahead)
             batch = self.batches.next()
-            if batch:
-                self.batches.add_silence(batch)
-        return batch
+            return batch if batch and self.batches.add_silence(batch) else None
 
     def commit(self, batch, fates=None):
         """Says whether the write held."""

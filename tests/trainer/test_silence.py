@@ -184,6 +184,59 @@ def test_clicks_that_were_sent_in_one_go_have_passed_over_the_rest_once_no_more_
     assert len(site.drain()) == silent
 
 
+def asked_first(site, count, seconds_each):
+    records = [record() for _ in range(count)]
+    site.wait(1)
+    for made in records:
+        if seconds_each:
+            site.wait(seconds_each)
+        site.send(made)
+    site.wait(0.1)
+    return records
+
+
+@pytest.mark.parametrize("seconds_each", [0, 0.2])
+def test_batches_that_fill_at_once_wait_for_their_silent_answers_in_every_round(site, seconds_each):
+    for _ in range(2):
+        records = asked_first(site, 128, seconds_each)
+        site.send(*(reward(made, 1) for made in records[::2]))
+        assert site.draw() is None and not site.batches._queue.taken()
+        site.wait(60)
+        for _ in range(4):
+            batch = site.draw()
+            assert batch.size == 16 and len(batch.samples) >= 16 + 8
+            assert site.commit(batch)
+
+
+def test_the_wait_ends_once_the_rest_are_rewarded_too(site):
+    records = asked_first(site, 32, 0.01)
+    site.send(*(reward(made, 1) for made in records[::2]))
+    assert site.draw() is None
+    site.send(*(reward(made, 1) for made in records[1::2]))
+    assert not site.drain() and site.ledger.books().counts["trained"] == 32
+
+
+def test_feedback_that_keeps_coming_is_held_up_once_and_briefly(site):
+    records = asked_first(site, 128, 0.4)
+    site.send(*(reward(made, 1) for made in records[:64:2]))
+    trained = []
+    for seconds in (1, 29, 2):
+        site.wait(seconds)
+        site.send(reward(records[seconds + 80], 1))
+        site.drain()
+        trained.append(site.ledger.books().counts["trained"])
+    assert trained == [0, 0, 35]
+
+
+def test_slow_clicks_find_their_silence_in_a_log_that_keeps_only_what_is_open(site):
+    site = Site(site.client, train={"batch_size": 16}, capture={"retention": "1h"})
+    records = asked_first(site, 32, 20)
+    site.wait(2300)
+    site.send(*(reward(made, 1) for made in records[::2]))
+    site.wait(900)
+    assert len(site.drain()) >= 4
+
+
 def test_nor_where_every_reward_comes_late_and_some_far_later(site):
     chance = random.Random(0)
     due = []

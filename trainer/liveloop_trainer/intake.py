@@ -66,9 +66,9 @@ class Intake:
             self._batches.rest()
         return self._batches.next(begun)
 
-    def add_silence(self, batch: Batch) -> None:
-        """Add unrated answers as samples, if the policy's feedback has only one side."""
-        self._batches.add_silence(batch)
+    def add_silence(self, batch: Batch) -> bool:
+        """Add unrated answers as samples, if the feedback has only one side. False: the batch must wait."""
+        return self._batches.add_silence(batch)
 
     @property
     def is_plentiful(self) -> bool:

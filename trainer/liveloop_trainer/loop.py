@@ -81,7 +81,8 @@ class TrainingLoop:
             # The batch is formed again, or a flood would leave honest answers nothing to be compared with.
             self._intake.drop(batch, limited, LIMITED)
             return True
-        self._intake.add_silence(batch)
+        if not self._intake.add_silence(batch):
+            return False
         allowed, _ = learner.feedback.influence.limit(batch.samples, learner.config)
         batch.allowed = dict(enumerate(allowed))
         self._archiver.catch_up()

@@ -25,7 +25,7 @@ from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.archiving.archiver import Archiver
 from liveloop_trainer.batching.backlog import GroupBacklog
 from liveloop_trainer.batching.order import Order
-from liveloop_trainer.batching.silence import SilenceDrawer
+from liveloop_trainer.batching.silence import SilenceDrawer, TooEarly
 from liveloop_trainer.checks.audit import Arrivals
 from liveloop_trainer.join.joiner import Joiner
 
@@ -97,7 +97,11 @@ class Relay:
         most = _HANDED_BATCHES * self._batch_size
         while sum(self._handed.values()) < most or len(self._handed) < _HANDED_BATCHES:
             groups = self._choose()
-            self._draw_silence(groups)
+            try:
+                self._draw_silence(groups)
+            except TooEarly:
+                self._order.rest()
+                return
             entries = list(groups)
             self._queue.take(entries)
             self._taken += entries

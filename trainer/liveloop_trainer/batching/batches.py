@@ -27,7 +27,7 @@ from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.archiving.examples import examples_of, invalid_examples
 from liveloop_trainer.batching.backlog import GroupBacklog
 from liveloop_trainer.batching.order import Order
-from liveloop_trainer.batching.silence import SilenceDrawer
+from liveloop_trainer.batching.silence import SilenceDrawer, TooEarly
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of, find_culprits
 
 logger = logging.getLogger(__name__)
@@ -118,11 +118,20 @@ class Batches:
                 groups = self._choose(begun)
         return self._fill(groups, guards) if groups else None
 
-    def add_silence(self, batch: Batch) -> None:
-        """Where the feedback has only one side, unrated answers are the other. Each is a group by itself."""
+    def add_silence(self, batch: Batch) -> bool:
+        """Where the feedback has only one side, unrated answers are the other. Each is a group by itself.
+
+        False if the batch must wait for them, and is back in the queue.
+        """
         own = {entry: group for entry, group in batch.groups.items() if not group.records}
         rated = {sample.answer.record.id: sample.answer.record for sample in batch.samples}
-        batch.silence = self._silence.draw(own, rated)
+        try:
+            batch.silence = self._silence.draw(own, rated)
+        except TooEarly:
+            with self._lock:
+                self._take({})
+                self._order.rest()
+            return False
         choices = list(batch.silence.choices) if batch.silence else []
         records = self._ledger.records(choice.entry for choice in choices)
         for group in batch.groups.values():  # a workflow draws for all its stages alike
@@ -135,6 +144,7 @@ class Batches:
                 continue
             if not self._config.train.strict_on_policy or versions.issuperset(sample.answer.versions):
                 batch.samples.append(replace(sample, is_silent=True))
+        return True
 
     @property
     def is_plentiful(self) -> bool:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log import sides
 from liveloop_core.log.finality import window_ms
+from liveloop_core.log.ledger import lifetime_ms
 from liveloop_core.log.silence import LEAST_AGE_MS, SilenceLog, kind_of, may_infer_silence
 from liveloop_core.privacy.fence import wait_at_fence
 from liveloop_core.privacy.subjects import USER, Subject
@@ -18,10 +19,17 @@ from liveloop_proto.v1.ledger_pb2 import Rating, ReadyChoice, ReadyGroup, Silenc
 from liveloop_proto.v1.record_pb2 import Record
 
 _QUIET_MS = 5000  # with no feedback at all, after which a client is taken to have sent what it had
+_LONGEST_WAIT_MS = 120_000  # of a batch for its silent answers
+_LONGEST_BUSY_WAIT_MS = 30_000  # while feedback still comes, and so queues behind it
+_LOOK_AGAIN_MS = 1000  # while none does
 _LEAST_ENTRIES = 512  # that are looked at, if the period has so many
 _ENTRIES_PER_RATED = 4
 _COUNTED = 512  # of the answers that earlier batches have looked at
 _MAX_KINDS = 256
+
+
+class TooEarly(Exception):
+    """The batch should stay in the queue: most of its silent answers are too young to be drawn."""
 
 
 class _Rated(NamedTuple):
@@ -43,6 +51,8 @@ class SilenceDrawer:
         self._lease = lease
         self._config = config
         self._log = SilenceLog(lease, config)
+        self._waiting_since_ms = 0
+        self._looked_ms = 0  # at a batch that then had to wait
 
     @property
     def is_one_sided(self) -> bool:
@@ -51,7 +61,7 @@ class SilenceDrawer:
     def draw(self, groups: Mapping[str, ReadyGroup], records: Mapping[str, Record]) -> Silence | None:
         """What the state becomes with this batch, and in `choices` its silent answers. None: it stays.
 
-        Until that is committed, the same groups get the same answers again.
+        Until that is committed, the same groups get the same answers again. Raises TooEarly.
         """
         rated = [
             _Rated(records[choice.inference_id], choice)
@@ -66,7 +76,7 @@ class SilenceDrawer:
             drawn = self._log.drawn()
             if drawn.entries == list(groups):
                 return drawn
-            drawn = self._draw(rated)
+            drawn = self._draw_or_wait(rated)
             drawn.entries.extend(groups)
             if not drawn.choices or self._log.keep_drawn(drawn, fence):
                 return drawn
@@ -78,9 +88,34 @@ class SilenceDrawer:
     def commit(self, change: Change, drawn: Silence) -> None:
         self._log.commit(change, drawn)
 
-    def _draw(self, rated: list[_Rated]) -> Silence:
-        before = self._log.committed()
+    def _draw_or_wait(self, rated: list[_Rated]) -> Silence:
+        """A client that asks for many answers and then clicks on some fills batches before any is ripe."""
+        now_ms = server_time_ms(self._lease.client, self._lease.keys)
+        if now_ms < self._looked_ms + _LOOK_AGAIN_MS and not self._log.has_feedback_since(self._looked_ms):
+            raise TooEarly
+        is_quiet = not self._log.has_feedback_since(now_ms - _QUIET_MS)
         rewarded_ms = self._log.rewarded_ms([own.record for own in rated])
+        drawn = self._draw(rated, rewarded_ms, now_ms, is_quiet)
+        if not self._is_starved(drawn, rated, rewarded_ms, now_ms):
+            self._waiting_since_ms = 0
+            return drawn
+        # The batches of one burst share one wait, so that steady traffic is not held up again and again.
+        if min(rewarded_ms) > self._waiting_since_ms + _LONGEST_WAIT_MS or not self._waiting_since_ms:
+            self._waiting_since_ms = now_ms
+        if now_ms >= self._waiting_since_ms + (_LONGEST_WAIT_MS if is_quiet else _LONGEST_BUSY_WAIT_MS):
+            return drawn
+        self._looked_ms = now_ms if is_quiet else 0
+        raise TooEarly
+
+    def _is_starved(self, drawn: Silence, rated: list[_Rated], rewarded_ms: list[int], now_ms: int) -> bool:
+        """Whether over twice as many could be drawn after the longest wait, if no more feedback came."""
+        if 2 * len(drawn.choices) >= SILENT_PER_RATED * len(rated):
+            return False
+        later = self._draw(rated, rewarded_ms, now_ms + _LONGEST_WAIT_MS, is_quiet=True)
+        return len(later.choices) > 2 * len(drawn.choices)
+
+    def _draw(self, rated: list[_Rated], rewarded_ms: list[int], now_ms: int, is_quiet: bool) -> Silence:
+        before = self._log.committed()
         fresh = [_rating(own, ms) for own, ms in zip(rated, rewarded_ms, strict=True)]
         ratings = sides.latest([*before.ratings, *fresh])
         kinds = [*before.kinds, *(kind_of(own.record, own.choice.index) for own in rated)]
@@ -92,7 +127,7 @@ class SilenceDrawer:
             rewarded_ms=max(before.rewarded_ms, *rewarded_ms),
             logged_ms=max(before.logged_ms, *(own.logged_ms for own in rated)),
         )
-        first_ms, last_ms = self._period(state, rated, before.next_ms)
+        first_ms, last_ms = self._period(state, rated, before.next_ms, now_ms, is_quiet)
         has_looked = len(ratings) >= sides.LEAST_RATINGS
         state.next_ms = max(before.next_ms or first_ms, last_ms + 1 if has_looked else 0)
 
@@ -108,7 +143,9 @@ class SilenceDrawer:
             state.reward = reward
         return state
 
-    def _period(self, state: Silence, rated: list[_Rated], next_ms: int) -> tuple[int, int]:
+    def _period(
+        self, state: Silence, rated: list[_Rated], next_ms: int, now_ms: int, is_quiet: bool
+    ) -> tuple[int, int]:
         """It goes on from the last batch's, or is this one's own if that is taken out of turn.
 
         It lies between rated answers, so a client that rewards its newest answers first passes over none.
@@ -116,11 +153,15 @@ class SilenceDrawer:
         logged = sorted(own.logged_ms for own in rated)
         early_ms = logged[len(logged) // 10]  # a few very late rewards must not stretch it
         first_ms = min(next_ms, early_ms) if next_ms else logged[0]
-        now_ms = server_time_ms(self._lease.client, self._lease.keys)
         # While feedback still comes, its delays may be growing, so ages are measured up to what is known.
-        clock_ms = state.rewarded_ms if self._log.has_feedback_since(now_ms - _QUIET_MS) else now_ms
-        ripe_ms = max(clock_ms - state.patience_ms, now_ms - window_ms(self._config.rewards))
-        return first_ms, min(logged[-1], state.logged_ms - 1, ripe_ms - 1, now_ms - LEAST_AGE_MS)
+        clock_ms = now_ms if is_quiet else state.rewarded_ms
+        # Under a short retention an answer must be ripe well before the log lets go of it.
+        usual_ms = state.patience_ms // 2
+        patience_ms = min(state.patience_ms, (usual_ms + lifetime_ms(self._config)) // 2)
+        ripe_ms = max(clock_ms - patience_ms, now_ms - window_ms(self._config.rewards))
+        # Answers that were logged together have no order, so the rest of them may be about to be rewarded.
+        passed_ms = state.logged_ms if is_quiet else state.logged_ms - 1
+        return first_ms, min(logged[-1], passed_ms, ripe_ms - 1, now_ms - LEAST_AGE_MS)
 
     def _choose(
         self, state: Silence, rated: list[_Rated], first_ms: int, last_ms: int, reward: float
