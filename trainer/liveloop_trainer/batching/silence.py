@@ -109,7 +109,7 @@ class SilenceDrawer:
 
     def _is_starved(self, drawn: Silence, rated: list[_Rated], rewarded_ms: list[int], now_ms: int) -> bool:
         """Whether over twice as many could be drawn after the longest wait, if no more feedback came."""
-        if 2 * len(drawn.choices) >= SILENT_PER_RATED * len(rated):
+        if 2 * len(drawn.choices) >= sides.SILENT_PER_RATED * len(rated):
             return False
         later = self._draw(rated, rewarded_ms, now_ms + _LONGEST_WAIT_MS, is_quiet=True)
         return len(later.choices) > 2 * len(drawn.choices)
