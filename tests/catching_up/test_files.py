@@ -1,6 +1,7 @@
 """Reading and checking a file. No trainer runs here."""
 
 import json
+import shutil
 
 import pyarrow
 import pyarrow.parquet
@@ -98,6 +99,59 @@ def test_every_kind_of_file_gives_its_examples(site, tmp_path):
     assert shown(site, checked(site, site.write("earlier.jsonl", earlier))) == shown(site, file)
 
 
+def examples(file):
+    return [own for group in file.groups for own in group]
+
+
+@pytest.mark.parametrize(("word", "said", "silence"), [("up", 1, 0), ("down", 0, 1)])
+def test_unrated_rows_are_the_other_side_of_one_sided_ratings(site, word, said, silence):
+    rows = [{"q": f"q{at}", "a": f"a{at}", "stars": word if at < 8 else None} for at in range(40)]
+    file, backwards = (checked(site, site.write("t.jsonl", own), **COLUMNS) for own in (rows, rows[::-1]))
+    found = sorted((own.is_silent, own.reward, own.standing) for own in examples(file))
+    assert found == [(False, said, said)] * 8 + [(True, silence, silence)] * 16
+    assert file.digest == backwards.digest
+    assert "16 unrated rows stand for the other" in file.notes[0] and "skipped: 16" in file.notes[1]
+
+    both = [row | {"stars": silence} for row in rows[-4:]]
+    assert len(examples(checked(site, site.write("t.jsonl", rows + both), **COLUMNS))) == 12
+
+
+def test_a_rated_table_of_labels_is_a_choice_and_its_rows_keep_their_ids_as_it_grows(site):
+    rows = [{"q": f"q{at}", "a": ("yes", "no", "hello")[at // 5], "stars": at % 2} for at in range(15)]
+    text, two, three = (
+        examples(checked(site, site.write("t.jsonl", rows[:count]), **COLUMNS)) for count in (7, 10, 15)
+    )
+    assert [{len(own.record.language.options) for own in file} for file in (text, two, three)] == [
+        {0},
+        {2},
+        {3},
+    ]
+    assert {own.key for own in text} < {own.key for own in two} < {own.key for own in three}
+    for own in three:
+        answer = own.record.outputs[0].language
+        assert own.record.language.options[answer.option].token_ids == answer.token_ids
+
+
+def test_a_file_is_the_same_on_another_day_under_a_template_that_writes_the_date(
+    start_site, folder, tmp_path
+):
+    dated = shutil.copytree(folder, tmp_path / "dated")
+    template = dated / "chat_template.jinja"
+    template.write_text("{{ strftime_now('%f') }}" + template.read_text())
+    site = start_site(model=str(dated))
+    first, second = (checked(site, site.write("s.jsonl", [chat("a", "b")])) for _ in range(2))
+    assert shown(site, first) != shown(site, second)
+    assert first.digest == second.digest
+
+
+def test_an_export_keeps_both_names_of_a_user_and_nothing_that_was_discarded(site, tmp_path):
+    ok(site.server.reward(id=site.server.chat(user="ann", safety_identifier="a-1")["id"], correction="yes"))
+    row = json.loads(site.client.export_log(POLICY, tmp_path / "log.jsonl").read_text())
+    path = site.write("both.jsonl", [row, row | {"id": "other", "fate": "discarded"}])
+    (example,) = examples(checked(site, path))
+    assert (example.record.context.user, example.record.context.user_alias) == ("ann", "a-1")
+
+
 def test_another_models_log_is_translated(start_site, other_folder, tmp_path):
     site = start_site(others={"old": {"model": str(other_folder)}})
     asked = site.server.chat(model="old", structured_outputs={"choice": ["yes", "no"]})
@@ -157,6 +211,8 @@ def test_a_bad_file_is_refused_by_its_lines(site):
 
 def test_a_rating_is_read_as_people_write_it():
     cells = {"0,5": 0.5, "\N{MINUS SIGN}1": -1, "TRUE": 1, False: 0, "thumbs_down": 0, " ": None, "N/A": None}
+    cells |= {"thumbsUp": 1, "thumbs-down": 0, "t": 1, "f": 0, "4 stars": 4, "\u2605\u2605\u2606": 2}
+    cells |= {"\N{THUMBS UP SIGN}\U0001f3fd": 1, "\N{THUMBS DOWN SIGN}\N{VARIATION SELECTOR-16}": 0}
     assert {cell: read_rating(cell, "r") for cell in cells} == cells
     for cell in ("1,000", "4/5", "inf", 1e13, [1]):
         with pytest.raises(ValueError, match="'r' must be"):

@@ -53,6 +53,19 @@ def test_a_file_is_learned_from_once_and_again_only_after_a_rollback(start_site)
         assert fresh(site) == [8, 8, 8, 8, 4] and len(site.rows()) == 28
 
 
+def test_a_small_file_of_answers_teaches_and_so_does_one_of_praise_alone(start_site):
+    site = start_site(others={"copied": {"train": TRAIN}})
+    copied = [row | {"r": "5 stars" if row["r"] else ""} for row in RATINGS]
+    with site.trainer():
+        assert site.run("learn", POLICY, site.write("a.jsonl", [chat("q1", "yes")] * 4))["version"] == 1
+        assert site.run("learn", "copied", site.write("b.jsonl", copied), *COLUMNS)["fates"] == {
+            "trained": 24
+        }
+    assert lead(site, "copied") > lead(site, "copied", version=0) + 0.5
+    assert site.client.versions("copied")[1]["report"]["reward_max"] == 1
+    assert site.logprob("q1", "yes") > site.logprob("q1", "yes", version=0) + 6
+
+
 def test_a_files_stars_are_put_on_the_scale_of_the_traffic(site):
     with site.trainer():
         for at in range(8):

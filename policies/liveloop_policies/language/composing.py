@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from liveloop_core.errors import InvalidRequest
@@ -43,6 +44,7 @@ class Composer:
         self._prompts = prompts
         self._dialect = dialect
         self._options = options
+        self._encode_options = lru_cache(8)(options.encode_as)  # row after row has the same
         self._context = context
         self._control_tokens = ControlTokens(tokenizer)
 
@@ -56,9 +58,8 @@ class Composer:
         framing = self._frame(prompt)
         if framing.layout.thinking == "begun" and isinstance(prompt, Conversation):
             framing = self._frame(replace(prompt, variables=prompt.variables | {"enable_thinking": False}))
-        encoded = [
-            option.tokens for option in self._options.encode(options, framing.prompt, _continues(prompt))
-        ]
+        is_joined = _continues(prompt) or self._options.follows_space(framing.prompt)
+        encoded = [option.tokens for option in self._encode_options(tuple(options), is_joined)]
         self.require_fit(framing.prompt, encoded)
         request = _input(framing)
         for tokens in encoded:

@@ -29,10 +29,12 @@ class OptionEncoder:
         self.end = next((token for token in candidates if token in ends), None)
 
     def encode(self, texts: Sequence[str], prompt: list[int], continues_prompt: bool) -> list[Option]:
+        return self.encode_as(texts, is_joined=continues_prompt or self.follows_space(prompt))
+
+    def encode_as(self, texts: Sequence[str], is_joined: bool) -> list[Option]:
         if self.end is None:
             message = "structured_outputs is not supported with this model, which has no end token"
             raise InvalidRequest(message, param="structured_outputs", code="unsupported_parameter")
-        is_joined = continues_prompt or self.follows_space(prompt)
         places: dict[tuple[int, ...], int] = {}
         for at, text in enumerate(texts):
             param = f"{OPTIONS_PARAM}.{at}"

@@ -2,22 +2,23 @@
 
 import hashlib
 import random
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from liveloop_core.archive.examples import Example, number_of
+from liveloop_core.archive.examples import Example, Key, number_of
 from liveloop_core.errors import InvalidRequest
 from liveloop_core.imports.tables import Table, read_table, tidy
-from liveloop_core.log.ids import InferenceId
-from liveloop_core.units import now_ms
+from liveloop_core.log.sides import LEAST_RATINGS
 from liveloop_policies.language.sampler import LanguageSampler
 from liveloop_server.admin_requests import Learn
 from liveloop_server.learning.formats import Format, Formats, Taught
+from liveloop_server.learning.naming import Naming
+from liveloop_server.learning.silence import silent_rows
 from liveloop_server.policy import Policy
 
 MAX_EXAMPLES = 200_000  # a serving replica holds some 5 kB for each
 MAX_TOKENS = 100_000_000  # each turn of a chat repeats those before it
+_TOKENS_PER_OPTION = 16  # what holding one costs, beside its own tokens
 _RATINGS_PER_STRAY = 50
 _MAX_NAMED = 10  # bad rows
 _USER_COLUMNS = ("user", "user_id", "user id")
@@ -34,39 +35,39 @@ def check_file(policy: Policy, sampler: LanguageSampler, path: Path, asked: Lear
     """Raises InvalidRequest, which names the first bad rows."""
     table = read_table(path, asked.columns, Path(asked.name))
     kind = _format_of(table, asked, Formats(policy, sampler))
-    naming = _Naming(policy.name)
-    groups: dict[str, dict[tuple[str, int], Example]] = {}
+    found = _Found(policy.name, asked.name)
     problems = []
-    skipped = []
-    examples = 0
-    tokens = 0
+    skipped = {}
     for place, cells in table.rows:
         try:
-            found = list(kind.read(cells))
+            lessons = list(kind.read(cells))
         except (ValueError, InvalidRequest) as error:
             problems.append(f"{asked.name}, {place}: {error}")
             if len(problems) == _MAX_NAMED:
                 break
             continue
-        if not found:
-            skipped.append(place)
-        for taught in found:
-            naming.name(taught)
-            group = groups.setdefault(taught.group or taught.examples[0].record.id, {})
-            group |= {example.key: example for example in taught.examples}
-            examples += len(taught.examples)
-            tokens += sum(map(_tokens, taught.examples))
-        if examples > MAX_EXAMPLES or tokens > MAX_TOKENS:
-            limits = f"{MAX_EXAMPLES:,} examples or {MAX_TOKENS:,} tokens"
-            raise InvalidRequest(f"{asked.name} has more than {limits} by {place}: split it")
+        if not lessons:
+            skipped[place] = cells
+        for taught in lessons:
+            found.add(place, taught)
     if problems:
         raise InvalidRequest("\n".join([*problems, "nothing was learned"]))
+    groups = found.groups
     if not groups:
         raise InvalidRequest(f"{asked.name} has only {kind.skipped}")
 
+    ratings = [own.reward for group in groups.values() for own in group.values() if own.reward is not None]
+    silent = set()
+    for place, taught in silent_rows(kind, ratings, skipped):
+        found.add(place, taught)
+        silent.add(place)
+    unused = [place for place in skipped if place not in silent]
+
     notes = [*table.notes, *kind.notes]
-    if skipped:
-        notes.append(f"{kind.skipped} are skipped: {len(skipped):,}, from {skipped[0]}")
+    if silent:
+        notes.append(f"its ratings have only one side, so {len(silent):,} unrated rows stand for the other")
+    if unused:
+        notes.append(f"{kind.skipped} are skipped: {len(unused):,}, from {unused[0]}")
     ordered = [(name, list(groups[name].values())) for name in sorted(groups)]
     everything = [example for _, group in ordered for example in group]
     _require_signal(everything, asked.name)
@@ -85,6 +86,27 @@ def check_file(policy: Policy, sampler: LanguageSampler, path: Path, asked: Lear
     return CheckedFile(digest, numbered, [f"{asked.name}: {note}" for note in notes])
 
 
+class _Found:
+    """A file's examples so far, within its limits."""
+
+    def __init__(self, policy: str, file: str) -> None:
+        self.groups: dict[str, dict[Key, Example]] = {}
+        self._naming = Naming(policy)
+        self._file = file
+        self._examples = 0
+        self._tokens = 0
+
+    def add(self, place: str, taught: Taught) -> None:
+        self._naming.name(taught.examples)
+        group = self.groups.setdefault(taught.group or taught.examples[0].record.id, {})
+        group |= {example.key: example for example in taught.examples}
+        self._examples += len(taught.examples)
+        self._tokens += sum(map(_tokens, taught.examples))
+        if self._examples > MAX_EXAMPLES or self._tokens > MAX_TOKENS:
+            limits = f"{MAX_EXAMPLES:,} examples or {MAX_TOKENS:,} tokens"
+            raise InvalidRequest(f"{self._file} has more than {limits} by {place}: split it")
+
+
 def _format_of(table: Table, asked: Learn, formats: Formats) -> Format:
     names = list(dict.fromkeys(name for _, cells in table.rows for name in cells))
     if not asked.columns:
@@ -99,36 +121,17 @@ def _format_of(table: Table, asked: Learn, formats: Formats) -> Format:
     taken = {tidy(column).casefold() for column in asked.columns}
     free = (name for name in names if tidy(name).casefold() in set(_USER_COLUMNS) - taken)
     user = asked.user or next(free, None)
-    kind = formats.table(asked.model_copy(update={"user": user}))
+    kind = formats.table(asked.model_copy(update={"user": user}), [cells for _, cells in table.rows])
     if user and not asked.user:
         kind.notes.append(f"the column {user!r} names each row's user")
     return kind
 
 
-class _Naming:
-    """A row's id comes of what it holds, so one that a later file repeats is known again."""
-
-    def __init__(self, policy: str) -> None:
-        self._policy = policy
-        self._created_ms = now_ms()
-        self._repeats = Counter[bytes]()
-
-    def name(self, taught: Taught) -> None:
-        record = taught.examples[0].record
-        if record.id:
-            return
-        feedback = repr([(example.reward, example.correction) for example in taught.examples])
-        content = hashlib.sha256(record.SerializeToString(deterministic=True) + feedback.encode()).digest()
-        self._repeats[content] += 1  # the same rating twice is two ratings
-        nonce = hashlib.blake2b(content + self._repeats[content].to_bytes(4), digest_size=8).digest()
-        record.id = str(InferenceId(self._policy, len(record.outputs), False, created_ms=0, nonce=nonce))
-        record.policy = self._policy
-        record.created_ms = self._created_ms
-
-
 def _tokens(example: Example) -> int:
-    record = example.record
-    return len(record.language.prompt_token_ids) + len(record.outputs[example.choice].language.token_ids)
+    request = example.record.language
+    answer = example.record.outputs[example.choice].language.token_ids
+    options = sum(_TOKENS_PER_OPTION + len(option.token_ids) for option in request.options)
+    return len(request.prompt_token_ids) + len(answer) + options
 
 
 def _standings(ratings: list[float]) -> dict[float | None, float]:
@@ -148,7 +151,8 @@ def _require_signal(examples: list[Example], name: str) -> None:
     rewards = {example.reward for example in examples}
     if len(rewards) == 1 and all(example.correction is None for example in examples):
         raise InvalidRequest(
-            f"every rating in {name} is {rewards.pop():g}, and equal ratings teach nothing. If those are "
-            "answers to imitate, give a table's --input and --output without --reward",
+            f"every rating in {name} is {rewards.pop():g}, and equal ratings teach nothing. Keep the "
+            f"unrated rows in it, which stand for the other side of {LEAST_RATINGS} ratings or more. "
+            "If these are answers to imitate, give a table's --input and --output without --reward",
             code="no_signal",
         )

@@ -33,7 +33,9 @@ from liveloop_server.policy import Policy
 from liveloop_server.validation import Checked, Label
 
 _MAX_LABEL = 256
-_NOT_LEARNED = ("limited", "invalid", "deleted")  # fates in an export
+_MAX_OPTIONS = 256
+_ROWS_PER_OPTION = 4  # with fewer, a table's answers are free text
+_NOT_LEARNED = ("limited", "invalid", "deleted", "discarded")  # fates in an export
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Format:
 
     read: Callable[[Cells], Iterator[Taught]]
     skipped: str  # what such rows are called
+    reward_column: str | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -75,8 +78,9 @@ class _Logged(Checked, extra="ignore", strict=False, coerce_numbers_to_str=True)
     prompt: str | None = None
     prompt_token_ids: Tokens
     token_ids: Tokens
-    option_token_ids: list[Tokens] = Field([], max_length=256)
+    option_token_ids: list[Tokens] = Field([], max_length=_MAX_OPTIONS)
     user: Label | None = None
+    user_alias: Label | None = None
     task: Label | None = None
     group_id: Label | None = None
     episode_id: Label | None = None
@@ -92,7 +96,7 @@ class Formats:
 
     def recognise(self, first: Cells) -> Format | None:
         if {"prompt_token_ids", "fate"} <= first.keys():
-            return Format(self._logged, "rows with no feedback that counts")
+            return Format(self._logged, "rows with no feedback that counts", "reward")
         if "preferred_output" in first:
             return Format(self._preference, "rows whose two outputs are the same")
         if "messages" in first:
@@ -101,7 +105,9 @@ class Formats:
             return Format(self._completion, "rows with an empty completion")
         return None
 
-    def table(self, columns: Learn) -> Format:
+    def table(self, columns: Learn, rows: Sequence[Cells]) -> Format:
+        options = self._options(columns, rows)
+
         def read(cells: Cells) -> Iterator[Taught]:
             def text(column: str | None) -> str:
                 given = cell_text(cells[column], column) if column else ""
@@ -120,11 +126,33 @@ class Formats:
                 return
             if edit:
                 self._composer.free_text(prompt, [Said(Parts(content=edit))])  # it has to fit too
-            record = self._composer.free_text(prompt, [Said(Parts(content=output))])
+            if options:
+                record = self._composer.choice(prompt, options, options.index(output.strip()))
+            else:
+                record = self._composer.free_text(prompt, [Said(Parts(content=output))])
             record.context.CopyFrom(context)
             yield Taught([_example(record, 0, reward, edit or None)])
 
-        return Format(read, "rows with no prompt, no answer or no feedback")
+        notes = (
+            [f"its {len(options)} different answers are read as a fixed set of choices"] if options else []
+        )
+        return Format(read, "rows with no prompt, no answer or no feedback", columns.reward, notes)
+
+    def _options(self, columns: Learn, rows: Sequence[Cells]) -> list[str]:
+        """The answers of a rated table, if they are a few labels. A thumb then also speaks of the others."""
+        if not (columns.reward and columns.output):
+            return []
+        names = list(filter(None, (columns.output, columns.correction)))
+        try:
+            options = sorted(
+                {cell_text(cells[name], name).strip() for cells in rows for name in names} - {""}
+            )
+            if not 2 <= len(options) <= min(_MAX_OPTIONS, len(rows) / _ROWS_PER_OPTION):
+                return []
+            self._composer.choice(Conversation([{"role": "user", "content": "?"}]), options, 0)
+        except (ValueError, InvalidRequest):  # they cannot be options, and a bad row is named in its turn
+            return []
+        return options
 
     def _fine_tuning(self, cells: Cells) -> Iterator[Taught]:
         given = cells.get("messages")
@@ -174,7 +202,7 @@ class Formats:
         request.sampling.temperature = 1
         record = Record(id=row.id, policy=row.policy, created_ms=row.created_ms, language=request)
         record.context.CopyFrom(
-            Context(user=row.user, task=row.task, group_id=row.group_id, episode_id=row.episode_id)
+            Context(**row.model_dump(include={"user", "user_alias", "task", "group_id", "episode_id"}))
         )
         for _ in range(row.index):
             record.outputs.add()

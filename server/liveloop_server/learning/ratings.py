@@ -7,19 +7,25 @@ from typing import Any
 
 from liveloop_core.config.rewards import MAX_REWARD
 
-_UP = ("true", "yes", "up", "thumbs up", "thumb up", "good", "like", "positive", "\N{THUMBS UP SIGN}")
-_DOWN = (
-    "false",
-    "no",
-    "down",
-    "thumbs down",
-    "thumb down",
-    "bad",
-    "dislike",
-    "negative",
-    "\N{THUMBS DOWN SIGN}",
-)
-_WORDS = dict.fromkeys(_UP, 1.0) | dict.fromkeys(_DOWN, 0.0)
+# Each with its opposite, and without spaces. PostgreSQL exports a boolean as t or f.
+_OPPOSITES = {
+    "true": "false",
+    "t": "f",
+    "yes": "no",
+    "y": "n",
+    "up": "down",
+    "thumbup": "thumbdown",
+    "thumbsup": "thumbsdown",
+    "upvote": "downvote",
+    "good": "bad",
+    "like": "dislike",
+    "liked": "disliked",
+    "positive": "negative",
+    "\N{THUMBS UP SIGN}": "\N{THUMBS DOWN SIGN}",
+}
+_WORDS = dict.fromkeys(_OPPOSITES, 1.0) | dict.fromkeys(_OPPOSITES.values(), 0.0)
+_ORNAMENTS = re.compile("[ _\\-\N{VARIATION SELECTOR-16}\U0001f3fb-\U0001f3ff]")  # the last are skin tones
+_STARS = re.compile("([\N{BLACK STAR}\N{WHITE MEDIUM STAR}]+)\N{WHITE STAR}*")
 _UNRATED = ("", "-", "n/a", "#n/a", "na", "nan", "null", "none", "\\n")
 _DECIMAL_COMMA = re.compile(r"[+-]?(\d+,\d{1,2}|0,\d+)")  # three digits could be thousands
 
@@ -44,6 +50,11 @@ def _from_text(cell: str) -> float | str | None:
     text = unicodedata.normalize("NFKC", cell).casefold().strip().replace("\N{MINUS SIGN}", "-")
     if text in _UNRATED:
         return None
-    return _WORDS.get(
-        text.replace("_", " "), text.replace(",", ".") if _DECIMAL_COMMA.fullmatch(text) else text
-    )
+    word = _ORNAMENTS.sub("", text)
+    if word in _WORDS:
+        return _WORDS[word]
+    stars = _STARS.fullmatch(word)
+    if stars:
+        return len(stars[1])
+    number = re.sub(r" ?stars?$", "", text)
+    return number.replace(",", ".") if _DECIMAL_COMMA.fullmatch(number) else number
