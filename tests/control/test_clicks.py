@@ -16,9 +16,10 @@ from liveloop_policies.families import make_scorer
 from liveloop_policies.weights import Weights
 from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.loop import TrainingLoop
+from liveloop_trainer.steps.batches import StepBatches
 from tests.core.helpers import POLICY
 from tests.samplers import make_sampler
-from tests.trainer.joining import clock_ahead
+from tests.trainer.joining import AnyScorer, clock_ahead
 from tests.trainer.sites import Site
 
 PAGE = (Path(__file__).parents[2] / "docs/control.md").read_text()
@@ -87,3 +88,18 @@ def test_it_learns_nothing_from_clicks_at_random(redis, store):
 def test_a_click_on_every_item_moves_nothing(redis, store):
     _, version = shares_right(redis, store, FEEDBACK["a constant"], waves=3, steps=32)
     assert version == 0
+
+
+@pytest.mark.parametrize(
+    ("values", "waves", "is_due"), [([1, None] * 8, 4, True), ([1, None] * 8, 3, False), ([1] * 8, 4, False)]
+)
+def test_enough_clicks_are_a_batch_before_max_wait(redis, values, waves, is_due):
+    config = parse_config(tomllib.loads(RECIPE)).policies["shelf"]
+    site = Site(redis)
+    site.waves(4, values)
+    site.drain()
+    site.waves(waves, values)
+    site.run(after=site.ahead)
+    batches = StepBatches(site.lease, POLICY, config, config.segmentation, AnyScorer(), lambda _: True)
+    with clock_ahead(2):
+        assert bool(batches.next()) == is_due

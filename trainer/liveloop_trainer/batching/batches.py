@@ -269,7 +269,10 @@ class Batches:
     def _has_waited(self, entry: str, is_alone: bool) -> bool:
         # One episode has nothing to be compared with, but while it waits no later record can be trimmed.
         patience_ms = max(self._config.train.max_wait * 1000, lifetime_ms(self._config) if is_alone else 0)
-        return server_time_ms(self._lease.client, self._lease.keys) - entry_time_ms(entry) >= patience_ms
+        return self._age_ms(entry) >= patience_ms
+
+    def _age_ms(self, entry: str) -> int:
+        return server_time_ms(self._lease.client, self._lease.keys) - entry_time_ms(entry)
 
     def _fill(self, groups: Groups, guards: Guards) -> Batch:
         batch = Batch(groups, guards=guards)

@@ -58,6 +58,11 @@ class SilenceDrawer:
     def is_one_sided(self) -> bool:
         return sides.silence_reward(self._log.committed().ratings) is not None
 
+    @property
+    def is_drawing(self) -> bool:
+        """Unlike a constant reward, which has one side too, this feedback has left answers unrated."""
+        return self._log.committed().HasField("reward")
+
     def draw(self, groups: Mapping[str, ReadyGroup], records: Mapping[str, Record]) -> Silence | None:
         """What the state becomes with this batch, and in `choices` its silent answers. None: it stays.
 

@@ -18,6 +18,10 @@ from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_trainer.batching.batches import Batch, Batches, Groups
 from liveloop_trainer.steps.backlog import SegmentBacklog
 
+# So many clicks, with their silence, already move a bandit about as far as one update may.
+_ENOUGH_CLICKS = 32
+_CLICKS_WAIT_MS = 1000
+
 
 @dataclass(kw_only=True)
 class StepBatch(Batch):
@@ -104,6 +108,12 @@ class StepBatches(Batches):
 
     def _is_alone(self, groups: Groups) -> bool:
         return not any(group.segment.steps for group in groups.values()) and super()._is_alone(groups)
+
+    def _has_waited(self, entry: str, is_alone: bool) -> bool:
+        if super()._has_waited(entry, is_alone):
+            return True
+        are_enough = self._queue.inference_count() >= _ENOUGH_CLICKS
+        return are_enough and self._age_ms(entry) >= _CLICKS_WAIT_MS and self._silence.is_drawing
 
     def _is_due(self) -> bool:
         """Without reading every segment of a batch that is not full yet."""
