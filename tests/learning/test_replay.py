@@ -11,18 +11,22 @@ import torch
 
 from liveloop_core.config import TrainConfig, parse_config
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.language.prompts import Prompts
 from liveloop_policies.training.batch import Shown
 from liveloop_policies.training.samples import Sample
+from liveloop_proto.v1.record_pb2 import LanguageInput, Record
 from liveloop_trainer.algorithms import likelihood
 from liveloop_trainer.feedback.evidence import HELD_OUT, REST, ChoiceEvidence, ReplayEvidence
 from liveloop_trainer.feedback.history import FeedbackHistory
-from liveloop_trainer.feedback.levels import Levels
+from liveloop_trainer.feedback.levels import SILENCE, Levels
+from liveloop_trainer.feedback.scale import RewardScale
 from liveloop_trainer.fitting.plan import kept_wanted, make_plan
 from liveloop_trainer.fitting.terms import Model, Term
 from liveloop_trainer.learner.rows import Rows
 from liveloop_trainer.replay.draw import draw_sequences
 from tests.core.helpers import record
 from tests.learning.world import World, alone, letter_of, topic_of
+from tests.policies.helpers import start_scorer
 
 WANTED = {10: 0, 11: 3, 12: 1}
 SWAPPED = {10: 3, 11: 0, 12: 1}
@@ -73,9 +77,18 @@ def test_on_an_answer_that_has_not_moved_the_gradient_is_that_of_reinforce():
     ],
 )
 def test_thumbs_are_told_from_other_rewards(rewards, levels):
-    found = Levels.of(rewards)
+    found = Levels.of([(reward, str(at)) for at, reward in enumerate(rewards)])
     assert (found.low, found.high, found.are_thumbs) == levels
-    assert Levels.of([0.3, 0.1 + 0.2]) is Levels.of([0, 1e-17]) is Levels.of([]) is None
+
+
+def test_neither_residue_nor_one_user_nor_silence_changes_what_thumbs_mean():
+    assert Levels.of([(0.3, "a"), (0.1 + 0.2, "b")]) is Levels.of([(0, "a"), (1e-17, "b")]) is None
+    honest = [(1.0 if at % 10 else -1.0, str(at)) for at in range(100)]
+    for strays in ([(100.0, "mallory")] * 8, [(0.0, SILENCE)] * 8):
+        found = RewardScale((*honest, *strays)).levels
+        assert (found.low, found.high, found.are_thumbs) == (-1, 1, True)
+    stars = [(float(1 + at % 5), str(at)) for at in range(100)]
+    assert RewardScale((*stars, *[(1e6, "mallory")] * 8)).levels.high < 10
 
 
 def test_a_draw_is_seeded_has_no_repeats_and_favours_the_recent():
@@ -123,6 +136,11 @@ def test_edits_in_free_text_are_replayed_only_if_a_crowd_makes_them(editors, rep
     kept = terms(editors, Model.IMITATION, is_fresh=False)
     plan = make_plan(terms(CROWD), kept, 4, TrainConfig(), "seed")
     assert sum(term.position is None for term in plan.trained) == replayed
+
+
+def test_a_lone_edit_in_free_text_is_not_repeated():
+    plan = make_plan(terms(["mallory"], Model.IMITATION, is_learned=True), [], 4, TrainConfig(), "seed")
+    assert plan.minibatches == []
 
 
 def test_replay_rests_once_it_no_longer_helps_to_predict_fresh_feedback():
@@ -184,6 +202,50 @@ def test_a_constant_reward_moves_nothing_whatever_the_archive_holds(folder, temp
         teach(world, WANTED, 1, temperature=temperature)
         teach(world, WANTED, 1, distort=lambda _: [1.0] * 32, temperature=temperature)
     assert [report["outcome"] for report in world.reports] == ["no_signal"] * 2 + ["published", "no_signal"]
+
+
+@pytest.mark.long
+def test_picks_among_choices_teach_though_the_twins_of_the_right_one_are_passed_over(folder):
+    with World(folder) as world:
+        for _ in range(15):
+            answers = world.ask([world.question(10 + at % 3) for at in range(8)], n=4)
+            samples = []
+            for group in range(8):
+                shown = answers[4 * group : 4 * group + 4]
+                pick = max(shown, key=lambda answer: letter_of(answer) == WANTED[topic_of(answer)])
+                samples += [Sample(answer, float(answer is pick), group, answer.index) for answer in shown]
+            world.learn_and_keep(samples)
+        assert world.chance_of(WANTED) > 0.75
+
+
+@pytest.mark.long
+def test_small_micro_batches_do_not_keep_a_choice_from_becoming_sure(folder):
+    with World(folder, micro_batch_tokens=8) as world:
+        assert teach(world, WANTED, 5) > 0.75
+
+
+def test_an_edit_beside_thumbs_does_not_spare_them_the_parity_check(folder):
+    with World(folder) as world:
+        samples = alone(world.ask([world.question(10)] * 4, tokens=2), [0, 1, 0, 1])
+        samples[0] = replace(samples[0], correction=world.learner.scorer.corrected(samples[0].answer, "C"))
+        samples[1].answer.output.logprobs[0] -= 1
+        assert world.learn(samples).fates == ["parity_failed"] * 4
+
+
+def test_chat_is_held_unless_the_feedback_is_on_chat_with_no_instructions(folder):
+    scorer = start_scorer(folder)
+    prompts = Prompts(scorer.recipe.tokenizer)
+
+    def is_held(*before, lead=""):
+        chats = [[*before, {"role": "user", "content": f"{lead}{at} apples?"}] for at in range(4)]
+        rated = [
+            Answer(Record(language=LanguageInput(prompt_token_ids=prompts.chat(chat)))) for chat in chats
+        ]
+        return bool(scorer.recipe.anchors(rated))
+
+    instruction = "Describe this place in one or two sentences, and state every fact. "
+    assert is_held({"role": "system", "content": instruction}) and is_held(lead=instruction)
+    assert not is_held()
 
 
 def test_two_equal_thumbs_teach_on_a_site_that_has_had_both_kinds(folder):

@@ -90,7 +90,13 @@ def test_a_language_policy(start_server, redis, store, tmp_path, probing_scorer)
         assert found == rpc.lineage(POLICY, 1) and (found["version"], found["parent"]) == (1, 0)
         assert sorted(each["id"] for each in found["inferences"]) == sorted(first)
         assert len({each["user_digest"] for each in found["inferences"]}) == 3
-        assert client.lineage(POLICY, 0) == {"policy": POLICY, "version": 0, "parent": None, "inferences": []}
+        assert client.lineage(POLICY, 0) == {
+            "policy": POLICY,
+            "version": 0,
+            "parent": None,
+            "inferences": [],
+            "replayed": [],
+        }
 
         rows, shown = exported(client, tmp_path), server.inference(first[1])
         assert len(rows) == server.books()["logged"] == 10 and rows == exported(rpc, tmp_path, "rpc")
@@ -119,7 +125,11 @@ def test_a_language_policy(start_server, redis, store, tmp_path, probing_scorer)
         assert exported(client, tmp_path, "new", since_ms=rows[8]["created_ms"]) == rows[8:]
         assert exported(client, tmp_path, "none", until_ms=rows[0]["created_ms"]) == []
 
-        assert rpc.delete(POLICY, user=ADA) == {"policy": POLICY, "deleted": 3, "versions": [f"{POLICY}@1"]}
+        assert rpc.delete(POLICY, user=ADA) == {
+            "policy": POLICY,
+            "deleted": 3,
+            "versions": [f"{POLICY}@1", f"{POLICY}@2"],
+        }
         assert places_of(redis, tmp_path / "store", ADA, "Elm Street") == []
         assert [store.exists(each["report"]["details"]) for each in server.versions()[1:]] == [False, True]
         refusal(server.http.get(f"/admin/inferences/{first[0]}"), 404)

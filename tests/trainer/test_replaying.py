@@ -49,3 +49,13 @@ def test_what_a_rollback_has_undone_is_not_replayed(loop):
         loop.roll_back(1)
         loop.train()
     assert lineage(loop, 3, True) == ids(first)
+
+
+def test_a_thumb_from_a_batch_of_equal_ones_can_be_taken_back(loop):
+    with loop.trainer(max_wait="0s", batch_size=8):
+        loop.train()
+        liked, _ = loop.send(loop.serving.records(2), [1, 1])
+        loop.settle()
+        Log(loop.client).append([(POLICY, reward(liked, discard=True))])
+        loop.wait(lambda: loop.registry.release().latest == 3, "the third update")
+    assert loop.report()["advantage_max"] < 0

@@ -49,7 +49,7 @@ class Committer:
         self, batch: Batch, result: UpdateResult, journal: StoredJournal, alongside: Change, began: float
     ) -> None:
         """`alongside` goes into the same write: the off-policy gate's evidence, the feedback's history."""
-        batch = replace(batch, judged=result.rewards)
+        batch = replace(batch, judged=result.rewards, levels=result.levels)
         # Files go first. Until the write names them they are nobody's, so a crash leaves nothing half done.
         version = None
         files = {"details": journal.save_details(result.details) if result.details else None}

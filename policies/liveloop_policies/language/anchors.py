@@ -1,6 +1,8 @@
 """Everyday chat, on which a model is held to what it said before it learned from feedback."""
 
+from collections import Counter
 from collections.abc import Sequence
+from difflib import SequenceMatcher
 
 from liveloop_core.errors import InvalidRequest
 from liveloop_policies.interfaces import Answer
@@ -10,6 +12,8 @@ from liveloop_policies.language.prompts import Prompts
 from liveloop_proto.v1.record_pb2 import LanguageInput, LanguageOutput, Output, Record, TokenSampling
 
 _REPLY_TOKENS = 14
+_INSTRUCTION_TOKENS = 12
+_ALIKE = 0.8
 
 # A reply is only a path along which whole distributions are compared. Nothing imitates it.
 _CHATS = {
@@ -77,12 +81,19 @@ class Anchors:
 
     def beside(self, rated: Sequence[Answer]) -> Sequence[Answer]:
         """None if most of the feedback is on just such chat, which it then is meant to change."""
-        plain = sum(map(self._is_plain_chat, rated))
-        return () if 2 * plain > len(rated) else self._anchors
+        free = [answer.record.language for answer in rated if not answer.record.language.options]
+        if 2 * len(free) <= len(rated):
+            return self._anchors
+        length = len(self._opening) + _INSTRUCTION_TOKENS
+        starts = Counter(start[:length] for start in {tuple(request.prompt_token_ids) for request in free})
+        # Some templates put a system prompt into the user's turn. It then shows as words that prompts share.
+        plain = sum(count == 1 and self._opens_plainly(start) for start, count in starts.items())
+        return () if 2 * plain > starts.total() else self._anchors
 
-    def _is_plain_chat(self, answer: Answer) -> bool:
-        request = answer.record.language
-        return not request.options and request.prompt_token_ids[: len(self._opening)] == self._opening
+    def _opens_plainly(self, prompt: Sequence[int]) -> bool:
+        """Nearly alike is enough, since a template may write the date."""
+        likeness = SequenceMatcher(None, self._opening, prompt[: len(self._opening)], autojunk=False)
+        return likeness.ratio() >= _ALIKE
 
 
 def _anchor(prompts: Prompts, question: str, reply: str) -> Answer:

@@ -46,7 +46,9 @@ class LanguageRecipe(Recipe):
         """A choice is scored among all its options at temperature 1, however it was drawn."""
         request = answer.record.language
         if not request.options:
-            return super().shown(answer)
+            had_no_choice = {support.size for support in answer.output.language.supports} == {1}
+            whole = self.untruncated(answer) if had_no_choice else None  # which then has no gradient
+            return Shown(replace(whole, was_sampled=False), None) if whole else super().shown(answer)
         drawn_from = answer.output.alternatives[0]
         temperature = 1.0 if is_greedy(request.sampling) else request.sampling.temperature
         logprobs = (temperature * torch.tensor(drawn_from.logprobs, dtype=torch.float64)).log_softmax(0)
@@ -68,7 +70,9 @@ class LanguageRecipe(Recipe):
         lacks_options = options and len(answer.output.alternatives[0].ids) < options
         if not (answer.output.language.supports or lacks_options):
             return None
-        whole = Answer(Record(language=answer.record.language, outputs=[answer.output]))
+        whole = Answer(
+            Record(context=answer.record.context, language=answer.record.language, outputs=[answer.output])
+        )
         whole.output.language.ClearField("supports")
         if options:
             whole.output.alternatives[0].CopyFrom(Alternatives(ids=range(options), logprobs=[0] * options))

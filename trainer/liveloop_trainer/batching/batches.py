@@ -29,6 +29,7 @@ from liveloop_trainer.batching.backlog import GroupBacklog
 from liveloop_trainer.batching.order import Order
 from liveloop_trainer.batching.silence import SilenceDrawer, TooEarly
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of, find_culprits
+from liveloop_trainer.feedback.levels import Levels
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Batch:
     faults: dict[str, str] = field(default_factory=dict)  # why each invalid one is so, by id
     guards: Guards = field(default_factory=list)  # they fail once a deletion has changed the stream
     judged: dict[int, float | None] = field(default_factory=dict)  # by position: the rewards that were used
+    levels: Levels | None = None  # that a fit has held them against
     allowed: dict[int, Sample | None] = field(
         default_factory=dict
     )  # by position: as the limit on users left it
@@ -212,6 +214,8 @@ class Batches:
         if not rewards:
             return
         peers = Peers(fmean(rewards), pstdev(rewards), len(rewards))
+        if batch.levels and not peers.deviation:  # equal thumbs teach a fit, and so can be taken back
+            peers = Peers(batch.levels.mean, (batch.levels.high - batch.levels.low) / 2, len(rewards))
         firsts = [sample for sample in answers if sample.reward is not None and not sample.revised]
         for inference_id in {sample.answer.record.id for sample in firsts}:
             peers.write(change, self._lease.keys, inference_id)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import NamedTuple, Self
 
 from liveloop_core.config import UpdateConfig
@@ -49,7 +49,7 @@ class FeedbackHistory:
     def to_json(self) -> str:
         own = {"format": FORMAT, "early_praise": self.early_praise}
         own |= {"choices": vars(self.choices), "replay": vars(self.replay)}
-        return json.dumps(own | vars(self.influence) | vars(self.scale), separators=(",", ":"))
+        return json.dumps(own | vars(self.influence) | asdict(self.scale), separators=(",", ":"))
 
     @classmethod
     def from_json(cls, text: bytes | None) -> Self:

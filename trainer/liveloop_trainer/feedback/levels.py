@@ -10,6 +10,7 @@ import torch
 
 from liveloop_policies.training.trajectories import has_spread
 
+SILENCE = "-"  # the rater of an answer that nobody rated
 _THUMB_VALUES = (-1.0, 0.0, 1.0)
 _THUMBS_FOR_EACH_OTHER = 4
 _RARE = 50  # of other rewards, one in so many may lie beyond each end
@@ -23,13 +24,19 @@ class Levels:
     usual: float = 0.5  # the mean target
 
     @classmethod
-    def of(cls, rewards: Sequence[float]) -> Self | None:
-        """None while they are all equal."""
+    def of(cls, rated: Sequence[tuple[float, str]]) -> Self | None:
+        """From rewards, each with its rater. None while they are all equal."""
+        rewards = [reward for reward, _ in rated]
         if not has_spread(torch.tensor(rewards, dtype=torch.float64)):
             return None
         counts = Counter(rewards)
         first, second, _ = sorted(_THUMB_VALUES, key=lambda value: -counts[value])
-        others = len(rewards) - counts[first] - counts[second]
+        by_rater = Counter(
+            rater for reward, rater in rated if reward not in (first, second) and rater != SILENCE
+        )
+        others = by_rater.total()
+        if others and len({rater for _, rater in rated} - {SILENCE}) > 2:
+            others -= max(by_rater.values()) - 1  # no one user changes what the others' thumbs mean
         if counts[second] > _THUMBS_FOR_EACH_OTHER * others:
             levels = cls(min(first, second), max(first, second), are_thumbs=True)
         else:
@@ -38,6 +45,10 @@ class Levels:
             margin *= ordered[margin] != ordered[-1 - margin]
             levels = cls(ordered[margin], ordered[-1 - margin], are_thumbs=False)
         return cls(levels.low, levels.high, levels.are_thumbs, fmean(map(levels.target, rewards)))
+
+    @property
+    def mean(self) -> float:
+        return self.low + self.usual * (self.high - self.low)
 
     def target(self, reward: float) -> float:
         return max(0.0, min(1.0, (reward - self.low) / (self.high - self.low)))

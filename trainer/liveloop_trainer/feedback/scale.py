@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import fmean, median_low
 
 import numpy as np
@@ -17,7 +18,7 @@ from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.feedback.influence import user_of
-from liveloop_trainer.feedback.levels import Levels
+from liveloop_trainer.feedback.levels import SILENCE, Levels
 
 Floats = npt.NDArray[np.float64]
 Rated = tuple[float, str]  # a reward, and a tag for who gave it
@@ -42,9 +43,16 @@ class RewardScale:
     batches: int = 0
     equal: int = 0  # how many of the latest rewards are all the same
 
-    @property
+    @cached_property
     def levels(self) -> Levels | None:
-        return Levels.of([reward for reward, _ in self.rewards])
+        if not self.rewards:
+            return None
+        centre = _centre(self.rewards)
+        fence = _FENCE * _typical_distance(self.rewards, centre)
+        # A wild reward is taken in to the fence, but thumbs are what they are.
+        low = min(centre - fence, -1.0)
+        high = max(centre + fence, 1.0)
+        return Levels.of([(max(low, min(reward, high)), rater) for reward, rater in self.rewards])
 
     def judge(self, samples: Sequence[Sample]) -> tuple[list[Sample], "RewardScale"]:
         """The same samples in the same order, with the rewards to train on; and the scale after them."""
@@ -97,6 +105,8 @@ class RewardScale:
         )
 
     def _rater(self, sample: Sample) -> str:
+        if sample.is_silent:
+            return SILENCE
         return user_of(sample)[:_TAG_LENGTH] or f"{self.batches}.{sample.group}"
 
 

@@ -1,7 +1,7 @@
 """One fit from top to bottom: parity, the likelihood, steps, audit, and what the feedback has shown."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
@@ -13,14 +13,14 @@ from liveloop_policies.interfaces import Scorer
 from liveloop_policies.weights import Tensors
 from liveloop_trainer.algorithms import likelihood as models
 from liveloop_trainer.algorithms.ragged import answer_sums
-from liveloop_trainer.checks.guards import largest_kl, measure_parity, require_within_reject_kl
+from liveloop_trainer.checks.guards import Parity, largest_kl, measure_parity, require_within_reject_kl
 from liveloop_trainer.feedback.history import FeedbackHistory
 from liveloop_trainer.fitting.anchoring import Anchoring
 from liveloop_trainer.fitting.objective import Likelihood
 from liveloop_trainer.fitting.pace import pace_of
 from liveloop_trainer.fitting.plan import Plan
 from liveloop_trainer.fitting.steps import Course, FitSteps
-from liveloop_trainer.fitting.terms import Model
+from liveloop_trainer.fitting.terms import Model, Term
 from liveloop_trainer.learner.optimizer import AnyOptimizer
 from liveloop_trainer.learner.result import UpdateResult
 from liveloop_trainer.learner.rows import ForwardPass, Rows
@@ -98,23 +98,16 @@ class Fit:
                 break
             rate = max(lowest, rate * math.sqrt(_AIM * limit / kl)) if tries < _TRIES - 1 else lowest
             optimizer = undo()
-        result.report |= _course_report(course, new, rate, is_shortened=tries > 1)
+        result.report |= _course_report(course, new, is_shortened=tries > 1)
         require_within_reject_kl(new, limit)
         return _with_evidence(history, plan, old, course)
 
     def _require_parity(self, old: ForwardPass, result: UpdateResult) -> None:
-        """A choice that is fitted at another temperature is scored once more, as it was sampled."""
-        version = self.served_version
-        if version is None:
+        if self.served_version is None:
             return
-        terms = self.plan.terms[: self.plan.fresh]
-        answers = [term.sample.answer for term in terms if not term.is_edit]
-        sampled = [answer for answer in answers if answer.was_sampled and version in answer.versions]
-        scored = {id(term.shown.answer) for term in terms}
-        if not all(id(answer) in scored for answer in sampled):
-            rows = Rows(self.scorer, sampled)
-            old = rows.forward(rows.all)
-        parity = measure_parity({version: old}, self.config)
+        parity = parity_of(
+            self.plan.terms[: self.plan.fresh], self.scorer, self.served_version, self.config, old
+        )
         if parity:
             result.report |= parity.figures
             if not parity.passed:
@@ -132,12 +125,29 @@ class Fit:
         return references
 
 
+def parity_of(
+    fresh: Sequence[Term], scorer: Scorer, version: int, config: UpdateConfig, old: ForwardPass | None = None
+) -> Parity | None:
+    """`old` is a pass over the terms, which serves unless some are not fitted as they were sampled."""
+    answers = [term.sample.answer for term in fresh if not term.is_edit]
+    sampled = [answer for answer in answers if answer.was_sampled and version in answer.versions]
+    if not sampled:
+        return None
+    scored = {id(term.shown.answer) for term in fresh}
+    if not (old and all(id(answer) in scored for answer in sampled)):
+        rows = Rows(scorer, sampled)
+        old = rows.forward(rows.all)
+    return measure_parity({version: old}, config)
+
+
 def _with_evidence(history: FeedbackHistory, plan: Plan, old: ForwardPass, course: Course) -> FeedbackHistory:
     choices = history.choices
     chances = answer_sums(old.scores.logprobs.double(), old.of.lengths).exp().tolist()
     for term, chance in zip(plan.terms, chances, strict=False):
         if term.is_verdict:
             expected = models.NOISE + (1 - 2 * models.NOISE) * chance
+            if not term.sample.answer.was_sampled:
+                expected = term.target  # this model did not choose it, and so expects nothing
             choices = choices.after(term.target, expected, len(term.sample.answer.record.language.options))
     replay = history.replay.after_rest(plan.fresh)
     if course.gain is not None:
@@ -177,10 +187,10 @@ def _figures(plan: Plan, likelihood: Likelihood, old: ForwardPass) -> dict[str, 
     }
 
 
-def _course_report(course: Course, new: ForwardPass, rate: float, is_shortened: bool) -> dict[str, Any]:
+def _course_report(course: Course, new: ForwardPass, is_shortened: bool) -> dict[str, Any]:
     kl = new.by_task(new.scores.moved)
     return {
-        "learning_rate": rate,
+        "learning_rate": course.rate,
         "stop_reason": "deadline" if course.is_late else "shortened" if is_shortened else "completed",
         "passes_completed": int(not course.is_late),
         "passes": [{"kl": kl, "entropy": new.by_task(new.scores.entropy)}],

@@ -10,10 +10,11 @@ from liveloop_policies.interfaces import Scores
 from liveloop_trainer.algorithms import likelihood
 from liveloop_trainer.algorithms.ragged import actions_of, answer_sums
 from liveloop_trainer.fitting.pace import Pace
-from liveloop_trainer.fitting.plan import Plan
+from liveloop_trainer.fitting.plan import MINIBATCH, Plan
 from liveloop_trainer.fitting.terms import Model, Term
 from liveloop_trainer.learner.rows import Rows
 
+_LEAST_REQUESTS = 4  # of fewer, it is no sign of neglect that none suits an option
 _USUAL_PRIOR = 2  # examples, for which the policy's earlier rewards count in the baseline
 
 
@@ -44,6 +45,7 @@ class Likelihood:
         )
         self._usual = _baseline(terms, usual)
         self._pace = pace
+        self._recent: dict[tuple[bytes, ...], torch.Tensor] = {}  # the options' chances, by their set
 
         # Every token weighs alike, as in the policy gradient, and the two have gradients of a like size.
         lengths = rows.lengths.double()
@@ -93,8 +95,13 @@ class Likelihood:
         total = torch.zeros((), dtype=torch.float64)
         for options, places in by_options.items():
             actions = actions_of(torch.tensor(places), self.rows.lengths[which])
-            chances = scores.outline[actions, 1 : 2 * len(options) : 2].cpu().double()
-            total = total + self.weights[which[places]].sum() * likelihood.neglect(chances)
+            own = scores.outline[actions, 1 : 2 * len(options) : 2].cpu().double()
+            # Long prompts make small micro-batches, which are filled up with the requests before them.
+            chances = torch.cat([self._recent.get(options, own[:0]), own])[-max(MINIBATCH, len(own)) :]
+            self._recent[options] = chances.detach()
+            if len(chances) >= _LEAST_REQUESTS:
+                weight = self.weights[which[places]].mean() * len(chances)
+                total = total + weight * likelihood.neglect(chances)
         return self._pace.exploration * total
 
 

@@ -37,7 +37,7 @@ class Plan:
     @property
     def is_one_right(self) -> bool:
         """Whether it is about choices with one right option, and has no free text."""
-        are_choices = all(term.shown.is_choice for term in self.terms)
+        are_choices = all(term.shown.is_choice for term in self.trained)
         return are_choices and any(term.model is Model.ONE_RIGHT for term in self.terms[: self.fresh])
 
     @property
@@ -84,7 +84,7 @@ def _repeatable(terms: Sequence[Term], config: UpdateConfig) -> list[int]:
     parties = _parties(terms)
     planted = {at for at, term in enumerate(terms) if _is_users_text(term)}
     editors = {parties[at] for at in planted}
-    is_crowd = len(editors) >= min(1 / config.max_user_share, len(set(parties)))
+    is_crowd = len(editors) >= 1 / config.max_user_share
     return [at for at in range(len(terms)) if is_crowd or at not in planted]
 
 

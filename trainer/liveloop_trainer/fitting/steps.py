@@ -26,6 +26,7 @@ class Course:
     grad_norms: list[float] = field(default_factory=list)
     drifts: list[float] = field(default_factory=list)
     gain: float | None = None  # by how much the kept examples lowered the error on the fresh ones
+    rate: float = 0.0  # of the longest step
     is_late: bool = False
 
 
@@ -81,6 +82,7 @@ class FitSteps:
             course.drifts.append(self.anchoring.accumulate(self.anchors, optimizer, seed))
         norm = optimizer.step(rate * fullness, self.config.max_grad_norm)
         course.grad_norms.append(norm)
+        course.rate = max(course.rate, rate * fullness)
         figures = {
             "answers": len(minibatch),
             "loss": loss,

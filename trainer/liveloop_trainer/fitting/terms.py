@@ -79,7 +79,9 @@ class Router:
                 weight *= min(_REVISED_WEIGHT, abs(sample.revised.advantage))
             credit = sample.credit
             is_own = credit.episode_reward is None and (credit.is_rated or not credit.ratings_left)
-            is_verdict = shown.is_choice and is_own and self.levels.are_thumbs and target in (0, 1)
+            is_thumb = self.levels.are_thumbs and target in (0, 1)
+            # Among several answers a 0 may only mean that another was picked, even one that says the same.
+            is_verdict = shown.is_choice and is_own and is_thumb and len(sample.answer.record.outputs) == 1
             model = Model.ONE_RIGHT if is_verdict and self._has_one_right else Model.RELATIVE
             if weight:
                 yield Term(sample, position, shown, model, target, weight, is_verdict=is_verdict)

@@ -15,6 +15,7 @@ from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.algorithms.divergence import effective_share
 from liveloop_trainer.algorithms.losses import importance_weights
 from liveloop_trainer.checks.guards import Refusal, staleness
+from liveloop_trainer.feedback.levels import Levels
 from liveloop_trainer.learner.advantages import Advantages
 from liveloop_trainer.learner.loss import LossWeights
 from liveloop_trainer.learner.rows import ForwardPass
@@ -35,6 +36,7 @@ class UpdateResult:
     details: Tensors = field(default_factory=dict)  # for inspection
     rewards: dict[int, float | None] = field(default_factory=dict)  # by position, as they were judged
     replayed: list[Sample] = field(default_factory=list)  # from the archive
+    levels: Levels | None = None  # that a fit has held the rewards against
 
     @classmethod
     def untrained(cls, batch: TrainBatch, samples: int) -> Self:
@@ -63,7 +65,13 @@ class UpdateResult:
         fates = [other if fate == NO_SIGNAL else fate for fate, other in pairs]
         # The reason of a part that was refused stays in the report, though the other part is published.
         report = second.report | first.report
-        return replace(first, fates=fates, report=report, details=first.details or second.details)
+        return replace(
+            first,
+            fates=fates,
+            report=report,
+            details=first.details or second.details,
+            replayed=later.replayed,
+        )
 
     def refuse(self, refusal: Refusal, spared: Container[int] = ()) -> None:
         """`spared` are the positions of samples that had no part in the update, and keep their fates."""

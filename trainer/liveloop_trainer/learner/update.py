@@ -3,7 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -28,7 +29,7 @@ from liveloop_trainer.checks.guards import (
 from liveloop_trainer.checks.screening import SCORING_ERRORS
 from liveloop_trainer.feedback.history import LIMITED, FeedbackHistory
 from liveloop_trainer.fitting.anchoring import Anchoring
-from liveloop_trainer.fitting.fit import Fit
+from liveloop_trainer.fitting.fit import Fit, parity_of
 from liveloop_trainer.fitting.plan import Plan, kept_wanted, make_plan
 from liveloop_trainer.fitting.terms import Router, Term
 from liveloop_trainer.learner.advantages import Advantages, compute_advantages
@@ -82,22 +83,39 @@ class Learner:
             return UpdateResult(LIMITED, [LIMITED] * len(samples))
 
         router = Router(self.scorer.recipe, self.feedback, self.config)
-        left = router.for_gradient(review.samples)
-        result = self._follow_gradient(list(left.values()), journal, began)
-        result = result.placed(list(left), len(review.samples), others=NO_SIGNAL)
-
-        fresh = router.fresh_terms(review.samples)
-        if result.outcome != PUBLISHED:  # then an edit that was left to it has not been learned
-            fresh = [term for term in fresh if not term.is_learned]
-        if fresh:
-            for plan in self._plans(router, fresh, draw_kept):
-                fitted = self._fit(plan, len(review.samples), result.outcome != PUBLISHED, journal, began)
-                if REJECTED not in fitted.fates:
-                    break
-            result = result.joined(fitted)
-
+        result = self._learn(review.samples, router, draw_kept, journal, began)
         result.rewards = {at: own.reward for at, own in zip(review.positions, review.samples, strict=True)}
         return result.placed(review.positions, len(samples), others=LIMITED)
+
+    def _learn(
+        self,
+        samples: Sequence[Sample],
+        router: Router,
+        draw_kept: DrawKept | None,
+        journal: Journal,
+        began: float,
+    ) -> UpdateResult:
+        left = router.for_gradient(samples)
+        fresh = router.fresh_terms(samples)
+        if left and fresh:  # once the gradient has moved the weights, the log cannot be held against them
+            with suppress(*SCORING_ERRORS):  # the fit will meet them too
+                parity = parity_of(fresh, self.scorer, self.weights.version, self.config)
+                if parity and not parity.passed:
+                    result = UpdateResult(NO_SIGNAL, [NO_SIGNAL] * len(samples), dict(parity.figures))
+                    result.refuse(parity.refusal())
+                    return result
+
+        result = self._follow_gradient(list(left.values()), journal, began)
+        result = result.placed(list(left), len(samples), others=NO_SIGNAL)
+        has_moved = result.outcome == PUBLISHED
+        fresh = [term for term in fresh if has_moved or not term.is_learned]
+        if not fresh:
+            return result
+        for plan in self._plans(router, fresh, draw_kept):
+            fitted = self._fit(plan, len(samples), not has_moved, journal, began)
+            if REJECTED not in fitted.fates:
+                break
+        return replace(result.joined(fitted), levels=router.levels)
 
     def _plans(self, router: Router, fresh: list[Term], draw_kept: DrawKept | None) -> Iterator[Plan]:
         """The second is for when the first is refused, which a kept example may be to blame for."""
