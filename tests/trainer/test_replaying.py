@@ -5,7 +5,7 @@ import pytest
 from liveloop_core.log.writer import Log
 from liveloop_core.privacy.lineage import read_lineage
 from liveloop_trainer.learner.update import Learner
-from tests.core.helpers import POLICY, reward
+from tests.core.helpers import POLICY, discard, reward
 
 
 def lineage(loop, version, is_replayed):
@@ -56,6 +56,6 @@ def test_a_thumb_from_a_batch_of_equal_ones_can_be_taken_back(loop):
         loop.train()
         liked, _ = loop.send(loop.serving.records(2), [1, 1])
         loop.settle()
-        Log(loop.client).append([(POLICY, reward(liked, discard=True))])
+        Log(loop.client).append([(POLICY, discard(liked))])
         loop.wait(lambda: loop.registry.release().latest == 3, "the third update")
     assert loop.report()["advantage_max"] < 0
