@@ -28,7 +28,7 @@ from tests.trainer.serving import Serving
 from tests.trainer.test_learner import step
 from tests.waiting import wait_for
 
-FULL = {"lora_rank": 0, "learning_rate": 1e-4, "batch_size": 4, "max_wait": "1h"}
+FULL = {"lora_rank": 0, "learning_rate": 1e-4, "batch_size": 4, "max_wait": "1h", "replay": 0}
 CONTROL = """
 [policies.pole]
 kind = "control"

@@ -24,8 +24,12 @@ def start_learner(folder, device="cpu", **train):
 @pytest.mark.parametrize("train", [{}, {"algorithm": "cispo", "lora_rank": 0}], ids=["one step", "several"])
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_the_micro_batch_is_halved_until_it_fits_and_the_update_is_the_same(
-    folder, store, caplog, train, where
+    folder, store, caplog, monkeypatch, train, where
 ):
+    # The greedy answers are fitted beside everyday chats, so each of those must fit in this memory too.
+    monkeypatch.setattr(
+        "liveloop_policies.language.anchors._CHATS", {"hello": "yes", "yes": "no", "no": "hello"}
+    )
     learner, twin, failures = start_learner(folder, **train), start_learner(folder, **train), []
 
     def check(tensor):

@@ -253,7 +253,9 @@ def test_older_versions_are_read_and_one_that_does_not_fit_is_refused(job, start
 )
 def test_when_one_rank_runs_out_of_memory_both_go_on_with_half(job, start, name, rank, where):
     learner, twin, samples = start(name)
-    samples, learner.scorer.micro_batch_limit = samples[:-3], 128
+    # A greedy answer would be fitted beside everyday chats, of which not even one fits in this memory.
+    samples = [sample for sample in samples[:-3] if not sample.answer.output.deterministic]
+    learner.scorer.micro_batch_limit = 128
     with watched(learner, rank, memory=40, where=where):
         assert_same_update(learner, twin, samples)
     assert 20 <= learner.scorer.micro_batch_limit < 64
@@ -309,7 +311,7 @@ def test_an_update_goes_on_at_another_world_size(job, start, name, sizes):
     second.restore(Weights(), {})
     journal.checkpointer, journal.note_step = second.checkpointer, (events := []).append
     assert second.update(samples, journal).outcome == "published"
-    assert [event["step"] for event in events] == [5, 6]
+    assert [event["step"] for event in events] == [5, 6, 1]  # the last one fits the greedy answers
     assert largest_gap(weights_of(second), expected) <= (0 if first is second else LIMIT)
 
 

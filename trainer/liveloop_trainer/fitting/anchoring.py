@@ -21,6 +21,7 @@ class Anchoring:
     def __init__(self, scorer: Scorer, state: Tensors) -> None:
         self._scorer = scorer
         self._outline = state.get(_OUTLINE)
+        self._is_at_outline = False  # no step has been taken since it was made
 
     def state(self) -> Tensors:
         return {} if self._outline is None else {_OUTLINE: self._outline}
@@ -31,11 +32,16 @@ class Anchoring:
         rows = Rows(self._scorer, anchors)
         if self._outline is None or len(self._outline) != len(rows.behaviour):
             self._outline = rows.forward(rows.all).scores.outline
+            self._is_at_outline = True
         return rows
 
     def accumulate(self, rows: Rows, optimizer: AnyOptimizer, seed: str) -> float:
         """Add the gradient of a few of them. Returns their mean KL per token."""
         assert self._outline is not None
+        if self._is_at_outline:
+            # The gradient would be rounding alone, which Adam makes a full step of where there is no other.
+            self._is_at_outline = False
+            return 0.0
         drawn = torch.tensor(random.Random(seed).sample(rows.all.tolist(), min(_PER_STEP, len(rows.all))))
         tokens = int(rows.lengths[drawn].sum())
         drift = 0.0

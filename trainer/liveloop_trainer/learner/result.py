@@ -65,6 +65,8 @@ class UpdateResult:
         fates = [other if fate == NO_SIGNAL else fate for fate, other in pairs]
         # The reason of a part that was refused stays in the report, though the other part is published.
         report = second.report | first.report
+        if self.outcome == later.outcome == PUBLISHED:  # the version then holds the steps of both
+            report["grad_norms"] = self.report.get("grad_norms", []) + later.report["grad_norms"]
         return replace(
             first,
             fates=fates,
