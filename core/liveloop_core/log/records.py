@@ -2,6 +2,7 @@
 
 from liveloop_core.formats import decode
 from liveloop_core.log.dead_letters import UNREADABLE
+from liveloop_core.log.steps import has_only_continuous_actions
 from liveloop_core.redis.streams import Fields, salvage
 from liveloop_proto.v1.record_pb2 import Output, Record, RecordBatch
 
@@ -31,5 +32,4 @@ def has_gradient(record: Record, output: Output) -> bool:
     """
     if not output.deterministic:
         return True
-    is_gaussian = any(own.name == "action_mask" and not any(own.shape) for own in record.control.columns)
-    return bool(output.logprobs) and not is_gaussian
+    return bool(output.logprobs) and not has_only_continuous_actions(record)

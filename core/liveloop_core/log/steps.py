@@ -27,6 +27,11 @@ def row_episodes(record: Record) -> Sequence[str]:
     return record.control.episode_ids
 
 
+def has_only_continuous_actions(record: Record) -> bool:
+    """Its mask of discrete actions is then empty."""
+    return any(own.name == "action_mask" and not any(own.shape) for own in record.control.columns)
+
+
 def blank_rows(record: Record, rows: list[int]) -> Record:
     """Returns what they held. They keep their places, since a step's id names its row."""
     packed = record.control

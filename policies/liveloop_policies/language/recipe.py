@@ -49,6 +49,7 @@ class LanguageRecipe(Recipe):
             had_no_choice = {support.size for support in answer.output.language.supports} == {1}
             whole = self.untruncated(answer) if had_no_choice else None  # which then has no gradient
             return Shown(replace(whole, was_sampled=False), None) if whole else super().shown(answer)
+        options = tuple(option.SerializeToString() for option in request.options)
         drawn_from = answer.output.alternatives[0]
         temperature = 1.0 if is_greedy(request.sampling) else request.sampling.temperature
         logprobs = (temperature * torch.tensor(drawn_from.logprobs, dtype=torch.float64)).log_softmax(0)
@@ -58,8 +59,8 @@ class LanguageRecipe(Recipe):
             source = whole or answer
             record = Record(context=answer.record.context, language=request, outputs=[source.output])
             record.language.sampling.temperature = 1
-            return Shown(Answer(record, was_sampled=False), logged if answer.was_sampled else None, True)
-        return Shown(answer, logged if answer.was_sampled else None, is_choice=True)
+            return Shown(Answer(record, was_sampled=False), logged if answer.was_sampled else None, options)
+        return Shown(answer, logged if answer.was_sampled else None, options)
 
     def anchors(self, rated: Sequence[Answer] = ()) -> Sequence[Answer]:
         return self._anchors.beside(rated)

@@ -120,7 +120,11 @@ class Shown:
 
     answer: Answer
     logged: float | None  # its whole log-probability when it was shown; None if another model made it
-    is_choice: bool = False  # one of a fixed set of answers, all of which are scored
+    options: tuple[bytes, ...] = ()  # of a choice: the fixed set of answers, all of which are scored
+
+    @property
+    def is_choice(self) -> bool:
+        return bool(self.options)
 
 
 class Recipe(ABC):

@@ -85,7 +85,7 @@ class Fit:
             self.deadline,
             self.seed,
         )
-        rate = self.config.learning_rate * pace.rate
+        rate = self.config.learning_rate * pace.rate * plan.undoing
         # A choice with one right option may move by reject_kl in each step. A KL grows as the way squared.
         limit = self.config.reject_kl * (len(plan.minibatches) ** 2 if plan.is_one_right else 1)
 
@@ -148,7 +148,7 @@ def _with_evidence(history: FeedbackHistory, plan: Plan, old: ForwardPass, cours
             expected = models.NOISE + (1 - 2 * models.NOISE) * chance
             if not term.sample.answer.was_sampled:
                 expected = term.target  # this model did not choose it, and so expects nothing
-            choices = choices.after(term.target, expected, len(term.sample.answer.record.language.options))
+            choices = choices.after(term.target, expected, len(term.shown.options))
     replay = history.replay.after_rest(plan.fresh)
     if course.gain is not None:
         replay = replay.after_check(plan.fresh, course.gain)

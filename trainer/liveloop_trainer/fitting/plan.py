@@ -5,6 +5,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
+from statistics import fmean
 
 import torch
 
@@ -12,7 +13,7 @@ from liveloop_core.config import UpdateConfig
 from liveloop_policies.training.batch import rows_of
 from liveloop_trainer.algorithms.tasks import equal_task_weights
 from liveloop_trainer.algorithms.users import limit_shares
-from liveloop_trainer.fitting.terms import Model, Term
+from liveloop_trainer.fitting.terms import Model, Term, thumbs_worth
 
 MINIBATCH = 16
 MOST_KEPT = 4096
@@ -41,6 +42,11 @@ class Plan:
         return are_choices and any(term.model is Model.ONE_RIGHT for term in self.terms[: self.fresh])
 
     @property
+    def undoing(self) -> float:
+        """Times the rate. Adam's steps do not grow with the weights, so changed thumbs lengthen them."""
+        return max(1.0, fmean(thumbs_worth(term.sample) for term in self.terms[: self.fresh]))
+
+    @property
     def trained(self) -> list[Term]:
         return [self.terms[at] for at in sorted({at for minibatch in self.minibatches for at in minibatch})]
 
@@ -62,7 +68,9 @@ def make_plan(
     again = list(islice(cycle(chance.sample(own, len(own))), round(_FRESH_SHARE * replays * len(own))))
     older = [at for at in repeatable if at >= len(fresh)] if first or again else []
     chance.shuffle(older)
-    checked = round(_CHECKED_SHARE * len(older))
+    # Changed thumbs have been trained on, so they can check nothing, and they need the longest steps.
+    is_held_out = any(not term.sample.revised for term in fresh)
+    checked = round(_CHECKED_SHARE * len(older)) if is_held_out else 0
     mixed = [*first, *again, *older[checked:]]
     chance.shuffle(mixed)
     return Plan(terms, len(fresh), _cut(older[:checked]), _cut(mixed))

@@ -36,6 +36,11 @@ class Term:
         return self.sample.correction is not None and self.shown.answer is self.sample.correction[0]
 
 
+def thumbs_worth(sample: Sample) -> float:
+    """How many thumbs its reward counts for, which is one unless it has changed."""
+    return min(_REVISED_WEIGHT, abs(sample.revised.advantage)) if sample.revised else 1.0
+
+
 class Router:
     def __init__(self, recipe: Recipe, history: FeedbackHistory, config: UpdateConfig) -> None:
         """`history` includes the batch."""
@@ -74,9 +79,7 @@ class Router:
         if self._fits_reward(sample) and self.levels and sample.reward is not None:
             shown = self._recipe.shown(sample.answer)
             target = self.levels.target(sample.reward)
-            weight = sample.reward_weight
-            if sample.revised:
-                weight *= min(_REVISED_WEIGHT, abs(sample.revised.advantage))
+            weight = sample.reward_weight * thumbs_worth(sample)
             credit = sample.credit
             is_own = credit.episode_reward is None and (credit.is_rated or not credit.ratings_left)
             is_thumb = self.levels.are_thumbs and target in (0, 1)
