@@ -15,12 +15,14 @@ from tests.waiting import wait_for
 
 TRAIN = {"batch_size": 16, "learning_rate": 1e-3}
 ENDINGS = {"yes": " hello hello hello", "no": " world world world"}
+# Shuffled thumbs leave each ending with a label by chance. Of two, both would be right in one run of four.
+FOUR_ENDINGS = ENDINGS | {"user": " the the the", "system": " and and and"}
 
 
-def command(tmp_path, folder, *flags, last_row="", **settings):
+def command(tmp_path, folder, *flags, last_row="", endings=ENDINGS, **settings):
     chance = random.Random(0)
-    labels = chance.choices(list(ENDINGS), k=200)
-    rows = "".join(f"{at}{ENDINGS[label]},{label}\n" for at, label in enumerate(labels))
+    labels = chance.choices(list(endings), k=200)
+    rows = "".join(f"{at}{endings[label]},{label}\n" for at, label in enumerate(labels))
     (tmp_path / "rows.csv").write_text(f"text,label\n{rows}{last_row}")
     config = write_config(tmp_path / "liveloop.toml", folder, **{"train": TRAIN} | settings)
     return ["rehearse", str(config), str(tmp_path / "rows.csv"), "--input=text", "--label=label", *flags]
@@ -46,7 +48,7 @@ def under_way(line, tmp_path):
 
 
 def test_thumbs_teach_and_shuffled_ones_do_not(folder, tmp_path, redis, shared_redis):
-    line = command(tmp_path, folder, "--answers=320", "--noise=0.1")
+    line = command(tmp_path, folder, "--answers=320", "--noise=0.1", endings=FOUR_ENDINGS)
     real = {"LIVELOOP_REDIS_URL": shared_redis.url, "LIVELOOP_REWARD_KEY": "real", "TMPDIR": str(tmp_path)}
     result, drawn = result_of(line, cwd=tmp_path, **real)
     control, _ = result_of([*line, "--shuffle-rewards"])

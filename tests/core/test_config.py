@@ -27,7 +27,7 @@ def load(tmp_path):
 
 def test_only_kind_and_model_are_required(load):
     policy = load(MINIMAL).policies["assistant"]
-    assert (policy.model, policy.train.algorithm, policy.release.mode) == ("owner/name", "reinforce", "auto")
+    assert (policy.model, policy.train.algorithm, policy.release.mode) == ("owner/name", "auto", "auto")
     assert (policy.rewards.window, policy.rewards.missing) == (3600, "drop")
 
 

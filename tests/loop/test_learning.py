@@ -8,6 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from liveloop import Client
+from tests.control.live import training
 from tests.loop.users import visit, wait_until_settled
 from tests.policies.helpers import MIXED_SETTINGS
 from tests.processes import Up
@@ -142,7 +143,8 @@ def test_an_episode_reward_reaches_every_turn(up):
     assert up.inference(discarded)["fate"] == "discarded"
 
 
-def test_training_continues_from_an_import(up, folder, tmp_path):
+def train_from_an_import(up, folder, tmp_path):
+    """Returns the update's steps, and how far each tensor has moved."""
     save_adapter(folder, tmp_path, r=3)
     with Client(up.url) as client:
         imported = client.import_version(POLICY, tmp_path)["version"]
@@ -156,4 +158,16 @@ def test_training_continues_from_an_import(up, folder, tmp_path):
         load_file(path / "adapter_model.safetensors") for path in (tmp_path, tmp_path / "trained")
     )
     assert before.keys() == after.keys()
-    assert all(0 < (after[name] - before[name]).abs().max() < 2 * TRAIN["learning_rate"] for name in before)
+    return len(report["grad_norms"]), [(after[name] - before[name]).abs().max() for name in before]
+
+
+def test_training_continues_from_an_import(start_server, folder, tmp_path):
+    server = start_server(train=TRAIN | {"algorithm": "reinforce"})
+    with training(server):
+        _, moves = train_from_an_import(server, folder, tmp_path)
+    assert all(0 < move < 2 * TRAIN["learning_rate"] for move in moves)
+
+
+def test_so_does_a_fit_of_several_steps(up, folder, tmp_path):
+    steps, moves = train_from_an_import(up, folder, tmp_path)
+    assert all(0 < move < steps * TRAIN["learning_rate"] for move in moves)

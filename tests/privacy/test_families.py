@@ -359,15 +359,25 @@ def ask_each(client, capture):
     return answer.id
 
 
+def stored_files(store):
+    """At a moment when none is half written."""
+
+    def listed():
+        paths = set(store.rglob("*"))
+        return not any(path.suffix == ".partial" for path in paths) and paths
+
+    return wait_for(listed, "a write to end")
+
+
 def test_opting_out_leaves_nothing(every_family, redis, tmp_path):
     server, client = every_family()
     with client:
-        files_before = set((tmp_path / "store").rglob("*"))
+        files_before = stored_files(tmp_path / "store")
         inference_id = ask_each(client, capture=False)
         assert server.reward(id=inference_id, correction="her house").status_code >= 400
         assert [client.status(name)["inferences"]["logged"] for name in (POLICY, "pole", "still")] == [0] * 3
     assert places_of(redis, tmp_path, ADA, "chat-of-ada", "her house", SECRET_BYTES, inference_id) == []
-    assert set((tmp_path / "store").rglob("*")) == files_before
+    assert stored_files(tmp_path / "store") == files_before
     assert not any(redis.exists(Keys(name).records) for name in (POLICY, "pole", "still"))
 
 

@@ -111,7 +111,9 @@ def test_a_language_user_keeps_an_arm_and_a_damaged_adapter_is_undone(start_serv
     wait_for(lambda: server.policy.versions.held() == [0], "the adapter to be unloaded")
 
 
-def test_the_holdback_shows_the_lift_and_catches_a_decline(serve):
+def test_the_holdback_shows_the_lift_and_catches_a_decline(serve, monkeypatch):
+    # The watch would see this decline too, and on a busy machine sooner.
+    monkeypatch.setattr("liveloop_core.gates.decline.watch.LOOK_EVERY", 10**9)
     release = {"holdback": {"share": 0.3, "period": "1ms"}, "canary": {"min_units": 20}, "keep": 1}
     server = serve(release=release)
     server.wait_for_version(good := publish(server, lean=9))

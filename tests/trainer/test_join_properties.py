@@ -7,7 +7,9 @@ from contextlib import suppress
 import pytest
 
 from liveloop_core.redis.keys import RECORDS_GROUP
+from liveloop_policies.contents import Contents
 from liveloop_proto.v1.record_pb2 import Record
+from liveloop_trainer.archiving.archiver import Archiver
 from tests.core.helpers import KEYS, correction, discard, pick, record, reward
 from tests.trainer.joining import PAST_RETENTION, PAST_WINDOW, Join, lesson
 
@@ -120,7 +122,7 @@ def crash(_):
 
 
 @pytest.mark.parametrize("seed", range(36))
-def test_every_choice_gets_one_fate_and_the_right_reward_and_correction(redis, seed):
+def test_every_choice_gets_one_fate_and_the_right_reward_and_correction(redis, store, seed):
     rng = random.Random(seed)
     timing = [{}, {"settle": "30m"}, {"missing": -0.5}][seed % 3]
     weights = [{}, {"reward": 2.0, "cost": -1.0}, {"cost": 3.0}, {}][seed % 4]
@@ -166,6 +168,8 @@ def test_every_choice_gets_one_fate_and_the_right_reward_and_correction(redis, s
 
     join.run(after=PAST_RETENTION)
     assert redis.xpending(KEYS.records, RECORDS_GROUP)["pending"] == 0
-    assert [redis.xlen(stream) for stream in (KEYS.records, KEYS.rewards, KEYS.ready)] == [0, 0, 0]
+    Archiver(join.lease, store, join.config, Contents()).tend()
+    streams = (KEYS.records, KEYS.rewards, KEYS.ready, KEYS.unarchived)
+    assert [redis.xlen(stream) for stream in streams] == [0] * 4
     lasting = {key.decode() for key in redis.scan_iter() if redis.ttl(key) < 0}
-    assert lasting <= {KEYS.records, KEYS.rewards, KEYS.ready, KEYS.counts, KEYS.lease}
+    assert lasting <= {*streams, KEYS.counts, KEYS.lease, KEYS.archive}

@@ -31,12 +31,14 @@ def test_each_full_batch_becomes_a_version_that_a_server_can_verify(loop):
     loop.serve(2)
 
 
-def test_a_small_batch_is_trained_on_after_max_wait_at_a_smaller_rate(loop):
+@pytest.mark.parametrize("train", [{"algorithm": "reinforce"}, {}], ids=["policy gradient", "fit"])
+def test_a_small_batch_is_trained_on_after_max_wait_at_a_smaller_rate(loop, train):
+    """A fit's rate goes by the root of how full a minibatch is, which holds each answer twice."""
     loop.send(loop.serving.records(2))
-    with loop.trainer(batch_size=8, max_wait="50ms"):
+    with loop.trainer(batch_size=8, max_wait="50ms", **train):
         loop.settle()
     assert (loop.report()["samples"], loop.report()["version"]) == (2, 1)
-    assert loop.report()["learning_rate"] == pytest.approx(3e-3 / 4)
+    assert loop.report()["learning_rate"] == pytest.approx(3e-3 / 4 if train else 3e-3 / 2)
 
 
 def test_a_constant_reward_publishes_nothing(loop):
