@@ -51,6 +51,19 @@ def test_what_a_rollback_has_undone_is_not_replayed(loop):
     assert lineage(loop, 3, True) == ids(first)
 
 
+@pytest.mark.parametrize("back_to", [0, 1], ids=["undone", "kept"])
+def test_thumbs_that_made_no_version_go_with_the_version_that_they_were_on(loop, back_to):
+    with loop.trainer():
+        first = loop.train()
+        loop.serve(1)
+        equal = loop.send(loop.serving.records(4, 1), [1] * 4)
+        assert loop.settle().dropped == {"no_signal": 4}
+        loop.train(1)
+        loop.roll_back(back_to)
+        loop.train(1)
+    assert lineage(loop, 3, True) == (ids(first + equal) if back_to else set())
+
+
 def test_a_thumb_from_a_batch_of_equal_ones_can_be_taken_back(loop):
     with loop.trainer(max_wait="0s", batch_size=8):
         loop.train()

@@ -6,6 +6,7 @@ from functools import cache
 
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.reader import ArchiveReader
+from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_trainer.archiving.samples import sample_of
 from liveloop_trainer.checks.guards import PARITY_FAILED, REJECTED
@@ -44,7 +45,7 @@ class Replayer:
 
         def is_wanted(example: Example) -> bool:
             # What a guard has refused, or a rollback has undone, must not come back this way.
-            is_undone = example.trained_into is not None and not is_in_head(example.trained_into)
+            is_undone = not all(map(is_in_head, _versions_of(example)))
             return not (is_undone or example.fate in _REFUSED or example.key in taken)
 
         kept: list[Sample] = []
@@ -57,6 +58,13 @@ class Replayer:
         if _has_two_sides([*fresh, *kept]):  # then silence no longer stands for either
             kept = [sample for sample in kept if not sample.is_silent]
         return kept[:count]
+
+
+def _versions_of(example: Example) -> set[int]:
+    """Those that it stands or falls with. One that taught nothing when fresh goes with those that made it."""
+    if example.trained_into is not None:
+        return {example.trained_into}
+    return set() if example.source else Answer(example.record, example.choice).versions
 
 
 def _has_two_sides(samples: Sequence[Sample]) -> bool:
