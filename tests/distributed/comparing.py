@@ -3,6 +3,7 @@
 import torch
 
 from liveloop_policies.weights import Weights
+from liveloop_trainer.feedback.history import FeedbackHistory
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS
 from tests.policies.helpers import generate, mixed_requests, prompt, request
 from tests.trainer.serving import Serving
@@ -23,6 +24,7 @@ def afresh(learner, **train):
     learner.first_config = getattr(learner, "first_config", learner.config)
     learner.config = learner.first_config.model_copy(update=train)
     learner.restore(Weights(), {})
+    learner.feedback = FeedbackHistory()
     return learner
 
 

@@ -269,6 +269,7 @@ def test_an_answer_that_fits_on_no_rank_is_refused_and_the_next_batch_is_not(job
         update = learner.update(samples)
     assert (update.outcome, update.report["reason"]) == ("rejected", "rank 1: out of memory")
     assert learner.scorer.micro_batch_limit == 64
+    twin.feedback = learner.feedback  # a refused batch still tells what rewards are usual
     assert_same_update(learner, twin, samples)
     assert_alike(learner, twin, job.store, "after a refusal")
 
@@ -300,15 +301,16 @@ class Interrupted(Journal):
 @pytest.mark.parametrize("name", [long("lora"), "full"])
 @pytest.mark.parametrize("sizes", [(2, 1), long((1, 2)), long((2, 2))], ids=str)
 def test_an_update_goes_on_at_another_world_size(job, start, name, sizes):
-    sharded, alone, samples = start(name, algorithm="cispo", **SEVERAL_STEPS)
+    train = {"algorithm": "cispo"} | SEVERAL_STEPS
+    sharded, alone, samples = start(name, **train)
     first, second = ({1: alone, 2: sharded}[size] for size in sizes)
     step(second, samples)
     expected, journal = weights_of(second), Interrupted(job.store, first.checkpointer)
-    second.restore(Weights(), {})
+    afresh(second, **train)
     with pytest.raises(InterruptedError):
         first.update(samples, journal)
     assert len(journal.saved[1][1]) == (2 if first is sharded else 0)
-    second.restore(Weights(), {})
+    afresh(second, **train)
     journal.checkpointer, journal.note_step = second.checkpointer, (events := []).append
     assert second.update(samples, journal).outcome == "published"
     assert [event["step"] for event in events] == [5, 6, 1]  # the last one fits the greedy answers

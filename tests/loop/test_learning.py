@@ -101,7 +101,9 @@ def test_a_constant_reward_publishes_nothing_and_moves_nothing(up):
         return {path: path.read_bytes() for path in files}
 
     def served():
-        return up.chat(seed=0, logprobs=True, metadata={"capture": False})["choices"]
+        # By its number, since the watch may give half of the traffic to an earlier version.
+        model = f"{POLICY}@{up.status()['version']}"
+        return up.chat(model=model, seed=0, logprobs=True, metadata={"capture": False})["choices"]
 
     visit(up, TRAIN["batch_size"], next(SEEDS))  # so that the optimiser has a state that could move them
     before = wait_until_settled(up)
