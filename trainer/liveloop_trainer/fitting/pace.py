@@ -10,9 +10,10 @@ from liveloop_trainer.fitting.terms import Model
 
 _FAR_SHORT = 0.4  # of the thumbs up that right answers would earn
 _BY_CHANCE = 0.1  # one batch may fall so much further short than the others
-_RATES = (1.5, 4.0)  # times train.learning_rate: the worst that a choice can become is another option
+_RATES = (0.5, 4.0)  # times train.learning_rate: the worst that a choice can become is another option
 _LEAST_NOISE = 0.01
-_LEAST_EXPLORATION = 0.02
+_EXPLORES_BEYOND = 0.2  # a batch that falls less short than this has no option left untried
+_EXPLORATION = 1.5
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ def pace_of(plan: Plan, choices: ChoiceEvidence) -> Pace:
     boldness = min(1.0, max(0.0, short_lately, short_now - _BY_CHANCE) / (ceiling * _FAR_SHORT))
     slowest, fastest = _RATES
     return Pace(
-        rate=max(slowest, boldness * fastest) if plan.is_one_right else 1.0,
-        fresh_noise=max(_LEAST_NOISE, NOISE * (1 - boldness)),
-        exploration=max(_LEAST_EXPLORATION, short_now) if thumbs else 0.0,
+        rate=max(slowest, boldness**2 * fastest) if plan.is_one_right else 1.0,
+        fresh_noise=max(_LEAST_NOISE, NOISE * (1 - boldness**2)),
+        exploration=_EXPLORATION * max(0.0, short_now - ceiling * _EXPLORES_BEYOND),
         ceiling=ceiling,
     )
