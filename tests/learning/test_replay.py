@@ -125,6 +125,13 @@ def test_a_plan_shows_each_fresh_example_and_replays_no_more_than_is_allowed(rep
     assert all(at >= 32 for minibatch in plan.checked for at in minibatch)  # the fresh ones are held out
 
 
+def test_at_rest_no_kept_example_is_trained_on_before_the_fresh_ones():
+    fresh = terms(CROWD)
+    kept = terms(CROWD[: kept_wanted(fresh, 4, is_resting=True)], is_fresh=False)
+    plan = make_plan(fresh, kept, 4, TrainConfig(), "seed", is_resting=True)
+    assert (plan.checked, sum(map(len, plan.mixed))) == ([], 96)
+
+
 def test_a_user_who_fills_the_archive_has_no_more_than_their_share_of_a_replay():
     plan = make_plan(terms(CROWD), terms(["mallory"] * 96, is_fresh=False), 4, TrainConfig(), "seed")
     weights = [term.weight for term in plan.terms]

@@ -10,7 +10,7 @@ from liveloop_trainer.fitting.terms import Model
 
 _FAR_SHORT = 0.4  # of the thumbs up that right answers would earn
 _BY_CHANCE = 0.1  # one batch may fall so much further short than the others
-_RATES = (0.5, 4.0)  # times train.learning_rate: the worst that a choice can become is another option
+_RATES = (1.0, 4.0)  # times train.learning_rate: the worst that a choice can become is another option
 _LEAST_NOISE = 0.01
 _EXPLORES_BEYOND = 0.2  # a batch that falls less short than this has no option left untried
 _EXPLORATION = 1.5

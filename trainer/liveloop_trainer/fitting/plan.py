@@ -51,13 +51,20 @@ class Plan:
         return [self.terms[at] for at in sorted({at for minibatch in self.minibatches for at in minibatch})]
 
 
-def kept_wanted(fresh: Sequence[Term], replays: float) -> int:
-    """A user who is limited buys less replay too."""
-    return min(round((1 - _FRESH_SHARE) * replays * sum(min(1, term.weight) for term in fresh)), MOST_KEPT)
+def kept_wanted(fresh: Sequence[Term], replays: float, is_resting: bool = False) -> int:
+    """At rest, those among the fresh ones are left, since without them each batch swings the model."""
+    share = (1 - _FRESH_SHARE) * (1 - _CHECKED_SHARE if is_resting else 1)
+    size = sum(min(1, term.weight) for term in fresh)  # a user who is limited buys less replay too
+    return min(round(share * replays * size), MOST_KEPT)
 
 
 def make_plan(
-    fresh: Sequence[Term], kept: Sequence[Term], replays: float, config: UpdateConfig, seed: str
+    fresh: Sequence[Term],
+    kept: Sequence[Term],
+    replays: float,
+    config: UpdateConfig,
+    seed: str,
+    is_resting: bool = False,
 ) -> Plan:
     """`replays` is how many more showings there may be for each fresh example."""
     chance = random.Random(seed)
@@ -70,7 +77,7 @@ def make_plan(
     chance.shuffle(older)
     # Changed thumbs have been trained on, so they can check nothing, and they need the longest steps.
     is_held_out = any(not term.sample.revised for term in fresh)
-    checked = round(_CHECKED_SHARE * len(older)) if is_held_out else 0
+    checked = round(_CHECKED_SHARE * len(older)) if is_held_out and not is_resting else 0
     mixed = [*first, *again, *older[checked:]]
     chance.shuffle(mixed)
     return Plan(terms, len(fresh), _cut(older[:checked]), _cut(mixed))

@@ -120,9 +120,10 @@ class Learner:
     def _plans(self, router: Router, fresh: list[Term], draw_kept: DrawKept | None) -> Iterator[Plan]:
         """The second is for when the first is refused, which a kept example may be to blame for."""
         replays = self.config.replays if draw_kept else 0.0
-        wanted = 0 if self.feedback.replay.resting else kept_wanted(fresh, replays)
+        is_resting = bool(self.feedback.replay.resting)
+        wanted = kept_wanted(fresh, replays, is_resting)
         kept = router.kept_terms(draw_kept(wanted)) if draw_kept and wanted else []
-        yield make_plan(fresh, kept, replays, self.config, self._seed)
+        yield make_plan(fresh, kept, replays, self.config, self._seed, is_resting)
         if kept:
             yield make_plan(fresh, [], 0.0, self.config, self._seed)
 
