@@ -279,7 +279,7 @@ def test_everyday_chat_stays_nearer_to_the_base_model_than_without_anchors(folde
             before = chat.forward(chat.all)
             if not is_held:
                 monkeypatch.setattr(scorer.recipe, "anchors", lambda _: ())
-            teach(world, WANTED, 3)
+            teach(world, WANTED, 4)
             return chat.forward(chat.all, before.scores).scores.moved.mean()
 
     assert drift(is_held=True) < drift(is_held=False) / 2

@@ -68,6 +68,7 @@ class SilenceDrawer:
 
         Until that is committed, the same groups get the same answers again. Raises TooEarly.
         """
+        has_edits = any(choice.correction for group in groups.values() for choice in group.choices)
         rated = [
             _Rated(records[choice.inference_id], choice)
             for group in groups.values()
@@ -81,7 +82,7 @@ class SilenceDrawer:
             drawn = self._log.drawn()
             if drawn.entries == list(groups):
                 return drawn
-            drawn = self._draw_or_wait(rated)
+            drawn = self._draw_or_wait(rated, has_edits)
             drawn.entries.extend(groups)
             if not drawn.choices or self._log.keep_drawn(drawn, fence):
                 return drawn
@@ -93,15 +94,18 @@ class SilenceDrawer:
     def commit(self, change: Change, drawn: Silence) -> None:
         self._log.commit(change, drawn)
 
-    def _draw_or_wait(self, rated: list[_Rated]) -> Silence:
-        """A client that asks for many answers and then clicks on some fills batches before any is ripe."""
+    def _draw_or_wait(self, rated: list[_Rated], has_edits: bool) -> Silence:
+        """A client that asks for many answers and then clicks on some fills batches before any is ripe.
+
+        A batch with edits teaches as it is.
+        """
         now_ms = server_time_ms(self._lease.client, self._lease.keys)
         if now_ms < self._looked_ms + _LOOK_AGAIN_MS and not self._log.has_feedback_since(self._looked_ms):
             raise TooEarly
         is_quiet = not self._log.has_feedback_since(now_ms - _QUIET_MS)
         rewarded_ms = self._log.rewarded_ms([own.record for own in rated])
         drawn = self._draw(rated, rewarded_ms, now_ms, is_quiet)
-        if not self._is_starved(drawn, rated, rewarded_ms, now_ms):
+        if has_edits or not self._is_starved(drawn, rated, rewarded_ms, now_ms):
             self._waiting_since_ms = 0
             return drawn
         # The batches of one burst share one wait, so that steady traffic is not held up again and again.

@@ -53,6 +53,10 @@ class Likelihood:
         relative = 2 * per_token / likelihood.sharpness(lengths)
         self._scales = torch.where(self._is_one_right, 1, torch.where(self._is_imitated, per_token, relative))
 
+    def begin(self) -> None:
+        """Before the first step, of each try."""
+        self._recent.clear()
+
     def chances(self, which: torch.Tensor, scores: Scores) -> torch.Tensor:
         """That each answer is liked. For an edit in free text, the chance of a token."""
         totals = self._totals(which, scores)
@@ -90,8 +94,7 @@ class Likelihood:
         by_options = defaultdict[tuple[bytes, ...], list[int]](list)
         for place, at in enumerate(which.tolist()):
             if self._is_one_right[at]:
-                options = self._terms[at].shown.answer.record.language.options
-                by_options[tuple(option.SerializeToString() for option in options)].append(place)
+                by_options[self._terms[at].shown.options].append(place)
         total = torch.zeros((), dtype=torch.float64)
         for options, places in by_options.items():
             actions = actions_of(torch.tensor(places), self.rows.lengths[which])

@@ -48,6 +48,7 @@ class FitSteps:
         course = Course()
         minibatches = self.plan.minibatches
         optimizer.reset_momentum()
+        self.likelihood.begin()
         for number, minibatch in enumerate(minibatches):
             is_fresh_part = number >= len(self.plan.checked)
             # Replay gets half of the time at most, so that the fresh examples have their turn.
