@@ -2,11 +2,16 @@
 
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+from pyarrow import parquet
 
+from liveloop_core.archive.columns import SCHEMA
+from liveloop_core.archive.pending import queue_examples
 from liveloop_core.archive.reader import ArchiveReader
 from liveloop_core.config import parse_config
+from liveloop_core.imports import staging
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ready import ReadyQueue
 from liveloop_core.privacy.archived import erase_workflow
@@ -155,6 +160,22 @@ def test_a_flush_that_is_cut_short_neither_loses_nor_doubles_a_row(site, store, 
     assert sorted(site.rows("reward")) == [(-1,), (2,), (3,)]
 
 
+@pytest.mark.parametrize(("days", "kept"), [(0, ["outrun", "trained"]), (2, ["trained"]), (31, [])])
+def test_what_waits_for_a_failing_store_is_bounded(site, store, monkeypatch, days, kept):
+    change = Change()
+    queue_examples(change, KEYS, site.config, [replace(example(), fate=own) for own in ("outrun", "trained")])
+    site.lease.apply(change)
+
+    def fail(*_):
+        raise OSError("it is full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "write", fail)
+        patch.setattr("liveloop_core.archive.pending.server_time_ms", lambda *_: now_ms() + days * 86_400_000)
+        site.archiver.tend()
+    assert [fate for (fate,) in site.rows("fate")] == kept
+
+
 def test_what_was_settled_before_there_was_an_archive_reaches_it_once(redis, store):
     before = Site(redis, store, archive={"retention": "0s"})
     up, down, withdrawn, waiting = answers = [record() for _ in range(4)]
@@ -227,6 +248,22 @@ def test_a_flush_that_a_deletion_overtakes_brings_nothing_back(site, redis, stor
     assert [row.record.id for row in ArchiveReader(store, POLICY).scan()] == [bos.id]
 
 
+@pytest.mark.parametrize("column", ["user", "logprobs", None])
+def test_a_deletion_removes_a_damaged_file_that_may_hold_the_user(site, store, column):
+    admin = Admin(site, store)
+    site.archiver.archive.add([example(user="ada")])
+    (path,) = Path(store.name, POLICY, "archive").iterdir()
+    data = bytearray(path.read_bytes())
+    end = len(data)  # of the footer
+    if column:
+        chunk = parquet.read_metadata(path).row_group(0).column(SCHEMA.names.index(column))
+        end = chunk.data_page_offset + chunk.total_compressed_size
+    data[end - 1] ^= 0xFF
+    path.write_bytes(data)
+    admin.delete(user="ada")
+    assert rows_in(store) == []
+
+
 def test_a_deletion_voids_an_update_that_may_be_replaying_the_rows(site, store):
     admin, fresh = Admin(site, store), [record(), record()]
     site.archiver.archive.add([example(user="ada")])
@@ -297,6 +334,19 @@ def test_the_archive_of_a_policy_that_has_left_the_config_is_filled_and_expires(
         )
         assert former._trim(redis, store, POLICY, threading.Event(), {}, archives)
         assert len(rows_in(store)) == count
+
+
+def test_a_file_that_waits_for_a_policy_that_has_left_the_config_expires(site, redis, store, monkeypatch):
+    Admin(site, store)
+    remember_settings(redis, POLICY, site.config)
+    folder = staging.new_folder(POLICY)
+    staging.write_part(store, folder, 0, [example(source="digest")])
+    redis.delete(KEYS.lease)
+    monkeypatch.setattr(former, "_LONGEST_RESTART_SECONDS", 0)
+    for days, count in [(29, 1), (31, 0)]:
+        monkeypatch.setattr(staging, "now_ms", lambda days=days: now_ms() + days * 86_400_000)
+        assert former._trim(redis, store, POLICY, threading.Event(), {}, former.FormerArchives())
+        assert len(store.names(folder)) == count
 
 
 def test_capture_retention_is_the_limit_until_the_archive_has_its_own():

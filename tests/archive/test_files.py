@@ -4,6 +4,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+import pyarrow
 import pytest
 
 from liveloop_core.archive import archive as archive_module
@@ -140,6 +141,19 @@ def test_a_damaged_file_costs_only_its_own_rows(redis, store, small_files, caplo
     archive.trim()
     assert [row["reward"] for row in rows_in(store)] == [*range(8), *range(16, 20)]
     assert f"{damaged.name} is damaged" in caplog.text
+
+
+def test_a_lack_of_memory_is_not_taken_for_damage(redis, store, monkeypatch):
+    archive = open_archive(redis, store)
+    archive.add([example(0)])
+
+    def fail(*_, **__):
+        raise pyarrow.ArrowMemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(files.pq, "ParquetFile", fail)
+        archive.add([example(1)])
+    assert [row["reward"] for row in rows_in(store)] == [0]
 
 
 def test_a_file_of_a_later_format_is_left_alone(redis, store, monkeypatch):

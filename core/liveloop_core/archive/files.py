@@ -85,6 +85,8 @@ class Folder:
             if sequences is None:
                 return parquet.read(columns, use_threads=False)
             return _rows_at(parquet, sequences, columns)
+        except MemoryError:  # Arrow's would pass for damage, and the file be written anew without its rows
+            raise
         except _DAMAGE as error:
             logger.error("%s is damaged, and its rows are lost: %s", self._path(file.start), error)
             return nothing

@@ -11,10 +11,12 @@ from liveloop_core.archive.examples import Example
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
-from liveloop_core.redis.connection import Redis
+from liveloop_core.log.ledger import lifetime_ms
+from liveloop_core.log.outcomes import OUTRUN
+from liveloop_core.redis.connection import Redis, entry_position, server_time_ms
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
-from liveloop_core.redis.streams import Cursor
+from liveloop_core.redis.streams import Cursor, salvage
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_proto.v1.archive_pb2 import ArchiveChange
 
@@ -62,6 +64,27 @@ def hand_down(client: Redis, stage: str, config: PolicyConfig, changes: Iterable
 
 def has_pending(lease: Lease) -> bool:
     return lease.client.xlen(lease.keys.unarchived) > 0
+
+
+def trim_pending(lease: Lease, config: PolicyConfig) -> None:
+    """While the files take nothing. What is past the archive's retention goes.
+
+    Outrun examples keep coming with no update, and would fill Redis, so they stay only as long as the log.
+    """
+    keys = lease.keys
+    now_ms = server_time_ms(lease.client, keys)
+    expired_ms = max(0, now_ms - int(config.archive.retention * 1000))
+    lease.apply(Change(commands=[("XTRIM", keys.unarchived, "MINID", expired_ms)]))
+    until_ms = now_ms - lifetime_ms(config)
+    for page in Cursor(lease.client, keys.unarchived).pages():
+        old = [(entry, fields) for entry, fields in page if entry_position(entry)[0] < until_ms]
+        outrun = [
+            entry for entry, fields in old if salvage(ArchiveChange, fields.get(FIELD)).example.fate == OUTRUN
+        ]
+        if outrun:
+            lease.apply(Change(commands=[("XDEL", keys.unarchived, *outrun)]))
+        if len(old) < len(page):
+            return
 
 
 def wait_for_pending(client: Redis, instance: str, seconds: float) -> None:

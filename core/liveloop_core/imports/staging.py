@@ -55,11 +55,13 @@ def erase_staged(store: Store, instance: str, subject: Subject) -> None:
                     write_part(store, folder, number, kept)
 
 
-def remove_abandoned(store: Store, instance: str, in_use: Collection[str]) -> None:
-    """What a server or a trainer left behind as it died."""
+def remove_abandoned(
+    store: Store, instance: str, in_use: Collection[str], age_ms: int = _ABANDONED_MS
+) -> None:
+    """What a server or a trainer left behind as it died, or a policy as it left the config."""
     for folder in _folders(store, instance):
         began = folder.rpartition("/")[2].partition("-")[0]
-        if folder not in in_use and began.isdecimal() and now_ms() - int(began) > _ABANDONED_MS:
+        if folder not in in_use and began.isdecimal() and now_ms() - int(began) > age_ms:
             store.delete_folder(folder)
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from liveloop_core.archive.columns import Table, examples_in
+from liveloop_core.archive.columns import EMPTY, Table, examples_in
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.files import READERS, File, Folder
 from liveloop_core.archive.lock import ArchiveLock
@@ -90,13 +91,12 @@ class _Eraser:
         self._folder.refresh()
         files = [file for file in self._folder.files if file.summary.has_copies or not only_copies]
 
-        def has_name(file: File) -> bool:
-            return len(_named(self._folder.read(file, columns), columns, name)) > 0
+        def may_have_name(file: File) -> bool:
+            table = self._folder.read(file, columns)
+            return _is_unreadable(file, table) or len(_named(table, columns, name)) > 0
 
         with ThreadPoolExecutor(READERS) as pool:
-            found = [
-                file for file, is_found in zip(files, pool.map(has_name, files), strict=True) if is_found
-            ]
+            found = list(compress(files, pool.map(may_have_name, files)))
         erased = 0
         for file in found:
             going = self._erase_in(file.start, columns, name)
@@ -123,11 +123,19 @@ class _Eraser:
             if file is None:
                 return []
             table = self._folder.read(file)
+            if _is_unreadable(file, table):  # its rows are lost, but its bytes may still show the subject's
+                self._folder.write(self._lock, start, file.summary.end, EMPTY)
+                return []
             going = list(filter(self._goes, examples_in(_named(table, columns, name))))
             if going:
                 goes = pc.is_in(table["sequence"], pa.array([example.sequence for example in going]))
                 self._folder.write(self._lock, start, file.summary.end, table.filter(pc.invert(goes)))
             return going
+
+
+def _is_unreadable(file: File, table: Table) -> bool:
+    """`table` is what reading it gave."""
+    return file.is_damaged or (file.summary.rows > 0 and not len(table))
 
 
 def _named(table: Table, columns: list[str], name: str) -> Table:

@@ -9,6 +9,7 @@ from itertools import islice
 from liveloop_core.archive.lock import ArchiveLock
 from liveloop_core.config import PolicyConfig
 from liveloop_core.errors import Conflict, NotOwner
+from liveloop_core.imports.staging import remove_abandoned
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ready import ReadyQueue
 from liveloop_core.privacy.deletion import erase_copies
@@ -43,11 +44,12 @@ def expire_queue(lease: Lease, registry: Registry, config: PolicyConfig) -> None
 
 
 def expire_files(registry: Registry, config: PolicyConfig) -> None:
-    """Latents, pictures and videos."""
+    """Latents, pictures, videos, and old logs that were still to be learned from."""
     with suppress(NotOwner):  # it has moved to another deployment, which sweeps them
         lifetime = config.capture.retention + config.rewards.window
         for kind in ("samples", "videos"):
             remove_expired(registry.store, f"{registry.instance}/{kind}", lifetime)
+        remove_abandoned(registry.store, registry.instance, (), int(config.archive.retention * 1000))
 
 
 def retire(client: Redis, registry: Registry, config: PolicyConfig) -> None:

@@ -9,7 +9,7 @@ from liveloop_core.archive.archive import Archive
 from liveloop_core.archive.backfill import backfill_pages
 from liveloop_core.archive.contents import ContentOf
 from liveloop_core.archive.files import Folder
-from liveloop_core.archive.pending import SETTLED, Pending, hand_down
+from liveloop_core.archive.pending import SETTLED, Pending, hand_down, trim_pending
 from liveloop_core.config import PolicyConfig
 from liveloop_core.redis.lease import Lease
 from liveloop_core.versions.store import Store
@@ -46,7 +46,7 @@ class Archiver:
             self.archive.flush()
 
     def tend(self) -> None:
-        """While the store fails, what is pending waits in Redis."""
+        """While the store fails, what is pending waits in Redis, within limits."""
         try:
             self.archive.trim()  # first, since it may make room on a full disk
             self.archive.flush(self._hand_down)
@@ -55,6 +55,7 @@ class Archiver:
             if not self._failure:
                 logger.warning("the archive of %s waits: the store fails: %s", self._lease.instance, error)
             self._failure = str(error)
+            trim_pending(self._lease, self._config)
 
     def run(self, ended: threading.Event) -> None:
         """On a thread of its own, until `ended` is set."""
