@@ -13,10 +13,13 @@ from tests.tiny_models import build_tiny_model
 
 
 @pytest.mark.long
-def test_the_model_from_before_inverted_thumbs_comes_back(tmp_path):
+@pytest.mark.parametrize("algorithm", ["reinforce", "auto"])
+def test_the_model_from_before_inverted_thumbs_comes_back(tmp_path, algorithm):
     folder = build_tiny_model(tmp_path / "model", hidden_size=64)
     seeds = count()
-    with Up(tmp_path, folder, train=TRAIN | {"max_wait": "3s"}, release={"keep": 2}) as up:
+    with Up(
+        tmp_path, folder, train=TRAIN | {"max_wait": "3s", "algorithm": algorithm}, release={"keep": 2}
+    ) as up:
 
         def share_liked(rounds, is_inverted):
             shares = []
@@ -35,5 +38,6 @@ def test_the_model_from_before_inverted_thumbs_comes_back(tmp_path):
     print("\n".join(entry["text"] for entry in entries))
     restored = [entry["serving"] for entry in entries if entry["action"] == "rolled_back"]
     assert fmean(during[-4:]) < 0.3 < 0.7 < fmean(before[-4:])
-    assert restored and 0 < restored[-1] <= good
+    assert restored or algorithm == "auto"  # a fit may learn it again before the comparison ends
+    assert not restored or 0 < restored[-1] <= good
     assert fmean(after[-4:]) > 0.85
