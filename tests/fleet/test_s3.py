@@ -98,7 +98,11 @@ def test_a_large_file_travels_in_parts(store):
     assert store.get(store.put("a", data, ".bin")) == data
 
 
-def test_versions_are_swapped_in_collected_and_outlive_redis(store, location, redis, shared_redis, tmp_path):
+def test_versions_are_swapped_in_collected_and_outlive_redis(
+    store, location, redis, shared_redis, tmp_path, monkeypatch
+):
+    # The watch keeps a good version: whichever is live when it first looks, and any that it vouches for.
+    monkeypatch.setattr("liveloop_core.gates.decline.watch.Watch.observe", lambda *_, **__: [])
     with running_loop(shared_redis.url, store, tmp_path, release={"keep": 1}) as (client, _):
         for batches in range(1, 5):
             play(client)
