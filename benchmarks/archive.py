@@ -86,7 +86,7 @@ def train(url, location, model, pipe):
         config = site.config(batch_size=BATCH, learning_rate=1e-4).policies[POLICY]
         scorer = make_scorer(config)
         loop = TrainingLoop(Learner(scorer, config.train), site.registry, take_lease(client), config)
-        archive = loop._archive
+        archive = loop._archiver.archive
         began = time.perf_counter()
         archive.sequences()
         pipe.send(time.perf_counter() - began)

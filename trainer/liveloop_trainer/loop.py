@@ -39,18 +39,18 @@ class TrainingLoop:
         self._lease = lease
         self._log = UpdateLog(lease)
         self._archiver = Archiver(lease, registry.store, config, Contents(learner.scorer.recipe.tokenizer))
-        self._archive = self._archiver.archive
+        archive = self._archiver.archive
         self._auditor = Auditor(learner, registry, self._log, arrivals)
         learner.history = self._auditor.weights_of
         self._intake = open_intake(lease, registry, config, learner.scorer, self._auditor.arrivals.notice)
-        self._replayer = Replayer(learner, self._archive, Ancestry(registry).is_in_head)
-        self._traffic = TrafficSource(learner, self._intake, self._auditor, self._log, self._replayer)
+        replayer = Replayer(learner, archive, Ancestry(registry).is_in_head)
+        self._traffic = TrafficSource(learner, self._intake, self._auditor, self._log, replayer)
         self._offline = OfflineSource(learner, lease.client)
         self._estimator = OffPolicyEstimator(learner, lease, config)
         self._publisher = Publisher(learner, registry, lease, config)
         self._committer = Committer(registry, lease, self._intake, self._publisher, self._auditor)
         self._catch_up = CatchUp(
-            learner, registry, lease, config, self._archive, self._publisher, self._auditor
+            learner, registry, lease, config, archive, replayer, self._publisher, self._auditor
         )
         self._is_catch_ups_turn = False
 

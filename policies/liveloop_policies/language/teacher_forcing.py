@@ -160,12 +160,16 @@ def _score_tokens(
 def _score_option(answer: Answer, totals: list[torch.Tensor], since: torch.Tensor | None) -> Scores:
     logprobs = option_logprobs(torch.stack(totals), answer.record.language.sampling)[None]
     logged = answer.output.alternatives[0]
-    outline = categorical.whole_outline(logprobs) if since is None else since
+    if since is None:
+        outline = categorical.whole_outline(logprobs)
+        moved = logprobs.new_zeros(1)
+    else:
+        outline, moved = categorical.follow(logprobs, since, len(totals))
     return Scores(
         logprobs[:, list(logged.ids).index(answer.output.language.option)],
         categorical.entropy(logprobs),
         outline,
-        categorical.follow(logprobs, since, len(totals))[1],
+        moved,
         behaviour_kl=categorical.kl(logprobs.new_tensor([logged.logprobs]).exp(), logprobs.detach()),
         features=_NO_FEATURES,
     )

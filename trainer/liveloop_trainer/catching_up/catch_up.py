@@ -13,7 +13,6 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry
 from liveloop_policies.training.samples import Sample
-from liveloop_trainer.batching.ancestry import Ancestry
 from liveloop_trainer.catching_up.batches import ArchiveBatches
 from liveloop_trainer.catching_up.gathering import Gatherer
 from liveloop_trainer.catching_up.repeats import repeat_small_files
@@ -40,6 +39,7 @@ class CatchUp:
         lease: Lease,
         config: PolicyConfig,
         archive: Archive,
+        replayer: Replayer,
         publisher: Publisher,
         auditor: Auditor,
     ) -> None:
@@ -47,7 +47,7 @@ class CatchUp:
         self._registry = registry
         self._lease = lease
         self._archive = archive
-        self._replayer = Replayer(learner, archive, Ancestry(registry).is_in_head)
+        self._replayer = replayer
         self._log = UpdateLog(lease)
         self._jobs = Jobs(lease.client, registry.instance)
         self._gatherer = Gatherer(lease.client, registry, archive, config, learner.scorer)

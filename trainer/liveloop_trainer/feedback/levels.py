@@ -12,7 +12,7 @@ from liveloop_policies.training.trajectories import has_spread
 
 SILENCE = "-"  # the rater of an answer that nobody rated
 _THUMB_VALUES = (-1.0, 0.0, 1.0)
-_THUMBS_FOR_EACH_OTHER = 4
+THUMBS_FOR_EACH_OTHER = 4
 _RARE = 50  # of other rewards, one in so many may lie beyond each end
 
 
@@ -37,7 +37,7 @@ class Levels:
         others = by_rater.total()
         if others and len({rater for _, rater in rated} - {SILENCE}) > 2:
             others -= max(by_rater.values()) - 1  # no one user changes what the others' thumbs mean
-        if counts[second] > _THUMBS_FOR_EACH_OTHER * others:
+        if counts[second] > THUMBS_FOR_EACH_OTHER * others:
             levels = cls(min(first, second), max(first, second), are_thumbs=True)
         else:
             ordered = sorted(rewards)

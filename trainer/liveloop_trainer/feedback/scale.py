@@ -18,7 +18,7 @@ from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.feedback.influence import user_of
-from liveloop_trainer.feedback.levels import SILENCE, Levels
+from liveloop_trainer.feedback.levels import SILENCE, THUMBS_FOR_EACH_OTHER, Levels
 
 Floats = npt.NDArray[np.float64]
 Rated = tuple[float, str]  # a reward, and a tag for who gave it
@@ -32,7 +32,6 @@ _STEP_FENCE = 1000  # a goal may well pay far more than the steps on the way
 _BEYOND_FENCE = 0.01  # of the typical distance: enough to keep the order in a group that lies out there
 _RESIDUE = 1e-6  # of the typical distance
 _LARGEST_RESIDUE = 1e-3  # so that no run of wild rewards can make thumbs look like residue
-_THUMBS_FOR_EACH_OTHER = 4
 _QUIET = 0.25  # of the usual deviation. One thumb down among 32 up has 0.35 of the most that thumbs can have
 
 
@@ -134,7 +133,7 @@ def _are_thumbs(rewards: Sequence[Rated]) -> bool:
     """Whether the few others are strangers among them, and not the sales among a shop's many zeros."""
     thumbs = sum(abs(reward) == 1 for reward, _ in rewards)
     others = sum(reward not in (-1, 0, 1) for reward, _ in rewards)
-    return thumbs > _THUMBS_FOR_EACH_OTHER * others
+    return thumbs > THUMBS_FOR_EACH_OTHER * others
 
 
 def _without_residue(rewards: Floats, residue: float) -> Floats:

@@ -142,12 +142,12 @@ def parity_of(
 
 def _with_evidence(history: FeedbackHistory, plan: Plan, old: ForwardPass, course: Course) -> FeedbackHistory:
     choices = history.choices
-    chances = answer_sums(old.scores.logprobs.double(), old.of.lengths).exp().tolist()
+    logprobs = answer_sums(old.scores.logprobs.double(), old.of.lengths)
+    chances = models.one_right(logprobs, torch.full_like(logprobs, models.NOISE)).tolist()
     for term, chance in zip(plan.terms, chances, strict=False):
         if term.is_verdict:
-            expected = models.NOISE + (1 - 2 * models.NOISE) * chance
-            if not term.sample.answer.was_sampled:
-                expected = term.target  # this model did not choose it, and so expects nothing
+            # Of an answer that this model did not choose, it expects nothing.
+            expected = chance if term.sample.answer.was_sampled else term.target
             choices = choices.after(term.target, expected, len(term.shown.options))
     replay = history.replay.after_rest(plan.fresh)
     if course.gain is not None:

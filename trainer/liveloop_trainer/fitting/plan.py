@@ -68,8 +68,9 @@ def make_plan(
 ) -> Plan:
     """`replays` is how many more showings there may be for each fresh example."""
     chance = random.Random(seed)
-    terms = _weighed([*fresh, *kept], config)
-    repeatable = _repeatable(terms, config)
+    parties = [row.party for row in rows_of([term.sample for term in (*fresh, *kept)])]
+    terms = _weighed([*fresh, *kept], parties, config)
+    repeatable = _repeatable(terms, parties, config)
     first = [at for at, term in enumerate(fresh) if not term.is_learned]
     own = [at for at in repeatable if at < len(fresh)]
     again = list(islice(cycle(chance.sample(own, len(own))), round(_FRESH_SHARE * replays * len(own))))
@@ -83,20 +84,18 @@ def make_plan(
     return Plan(terms, len(fresh), _cut(older[:checked]), _cut(mixed))
 
 
-def _weighed(terms: Sequence[Term], config: UpdateConfig) -> list[Term]:
+def _weighed(terms: Sequence[Term], parties: list[int], config: UpdateConfig) -> list[Term]:
     """Each task has an equal say, and no user more than their share, of fresh and kept examples together."""
     own = torch.tensor([term.weight for term in terms], dtype=torch.float64)
     numbers: dict[str, int] = {}
     tasks = torch.tensor([numbers.setdefault(term.sample.answer.task, len(numbers)) for term in terms])
     weights = equal_task_weights(tasks, own) * own * own.sum()
-    parties = torch.tensor(_parties(terms))
-    weights = weights * limit_shares(weights, parties, config.max_user_share)
+    weights = weights * limit_shares(weights, torch.tensor(parties), config.max_user_share)
     return [replace(term, weight=weight) for term, weight in zip(terms, weights.tolist(), strict=True)]
 
 
-def _repeatable(terms: Sequence[Term], config: UpdateConfig) -> list[int]:
+def _repeatable(terms: Sequence[Term], parties: list[int], config: UpdateConfig) -> list[int]:
     """Edits in free text pull far harder than thumbs, so they are repeated only if many people make them."""
-    parties = _parties(terms)
     planted = {at for at, term in enumerate(terms) if _is_users_text(term)}
     editors = {parties[at] for at in planted}
     is_crowd = len(editors) >= 1 / config.max_user_share
@@ -105,10 +104,6 @@ def _repeatable(terms: Sequence[Term], config: UpdateConfig) -> list[int]:
 
 def _is_users_text(term: Term) -> bool:
     return term.model is Model.IMITATION and term.sample.answer.was_sampled
-
-
-def _parties(terms: Sequence[Term]) -> list[int]:
-    return [row.party for row in rows_of([term.sample for term in terms])]
 
 
 def _cut(places: list[int]) -> list[list[int]]:

@@ -48,7 +48,7 @@ class Router:
         self._config = config
         self._has_one_right = history.choices.has_one_right
         self._is_constant = history.scale.equal >= config.batch_size
-        self.levels = history.scale.levels
+        self.levels = history.scale.levels if recipe.has_likelihood else None
 
     def for_gradient(self, samples: Sequence[Sample]) -> dict[int, Sample]:
         """By position, without the feedback that is fitted."""
