@@ -7,7 +7,7 @@ are tokens, denoising steps or controls.
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch.nn.functional import pad
@@ -193,3 +193,11 @@ class Scorer(Model, Protocol):
 
     def probes(self) -> list[Record]:
         """Fixed inputs and actions, free of users' data, with log-probabilities that identify the weights."""
+
+
+@runtime_checkable
+class Whitening(Protocol):
+    """A scorer whose recipe has a likelihood, and which may train an adapter."""
+
+    def whitened(self, answers: Sequence[Answer]) -> Weights:
+        """Version 0, as an adapter that learns quickly on such inputs. No components without an adapter."""

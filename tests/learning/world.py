@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 from statistics import fmean
 
 from liveloop_core.config import TrainConfig
@@ -54,7 +55,8 @@ class World:
 
     def learn_and_keep(self, samples):
         def draw(count):
-            return [self.kept[at] for at in draw_sequences(range(len(self.kept)), count, str(len(self.kept)))]
+            drawn = draw_sequences(range(len(self.kept)), count, str(len(self.kept)))
+            return [replace(self.kept[at], age=len(samples) + len(self.kept) - 1 - at) for at in drawn]
 
         update = self.learn(samples, draw_kept=draw)
         self.kept += samples

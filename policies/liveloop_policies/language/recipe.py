@@ -9,6 +9,7 @@ from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.anchors import Anchors
 from liveloop_policies.language.distribution import is_greedy
+from liveloop_policies.language.words import Words
 from liveloop_policies.training.batch import LoggedValues, Recipe, Row, Shown, TrainBatch, rows_of
 from liveloop_policies.training.samples import Sample, any_revised
 from liveloop_policies.training.trajectories import Turns, has_spread
@@ -18,7 +19,8 @@ from liveloop_proto.v1.record_pb2 import Alternatives, Record
 class LanguageRecipe(Recipe):
     has_likelihood = True
 
-    def __init__(self, anchors: Anchors) -> None:
+    def __init__(self, anchors: Anchors, words: Words) -> None:
+        self._words = words
         self._anchors = anchors
 
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
@@ -53,17 +55,23 @@ class LanguageRecipe(Recipe):
         drawn_from = answer.output.alternatives[0]
         temperature = 1.0 if is_greedy(request.sampling) else request.sampling.temperature
         logprobs = (temperature * torch.tensor(drawn_from.logprobs, dtype=torch.float64)).log_softmax(0)
-        logged = logprobs[list(drawn_from.ids).index(answer.output.language.option)].item()
+        chosen = answer.output.language.option
+        logged = logprobs[list(drawn_from.ids).index(chosen)].item() if answer.was_sampled else None
         whole = self.untruncated(answer)
         if whole or temperature != 1:
             source = whole or answer
             record = Record(context=answer.record.context, language=request, outputs=[source.output])
             record.language.sampling.temperature = 1
-            return Shown(Answer(record, was_sampled=False), logged if answer.was_sampled else None, options)
-        return Shown(answer, logged if answer.was_sampled else None, options)
+            return Shown(Answer(record, was_sampled=False), logged, options, chosen)
+        return Shown(answer, logged, options, chosen)
 
     def anchors(self, rated: Sequence[Answer] = ()) -> Sequence[Answer]:
         return self._anchors.beside(rated)
+
+    def embed(self, choices: Sequence[Answer]) -> tuple[torch.Tensor, torch.Tensor]:
+        prompts = [choice.record.language.prompt_token_ids for choice in choices]
+        options = [option.token_ids for option in choices[0].record.language.options]
+        return self._words.of_prompts(prompts), self._words.of_options(options)
 
     def untruncated(self, answer: Answer) -> Answer | None:
         """Top-k and top-p cut tokens off, or options."""

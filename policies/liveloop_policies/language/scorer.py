@@ -24,6 +24,7 @@ from liveloop_policies.language.teacher_forcing import (
     score_answers,
 )
 from liveloop_policies.language.trainable import AllWeights, OneAdapter, recompute_activations
+from liveloop_policies.language.words import Words
 from liveloop_policies.micro_batches import Cost, cut, positions
 from liveloop_policies.placement import WHOLE, Placement
 from liveloop_policies.training.batch import Recipe
@@ -37,8 +38,6 @@ class LanguageScorer:
 
     def __init__(self, config: LanguageConfig, placement: Placement = WHOLE) -> None:
         self._checkpoint = checkpoint = Checkpoint(config)
-        self.recipe: Recipe = LanguageRecipe(Anchors(checkpoint))
-        self.recipe.tokenizer = checkpoint.tokenizer
         self.base = checkpoint.base
         self.dtype = checkpoint.dtype
         self.components = [COMPONENT]
@@ -48,6 +47,8 @@ class LanguageScorer:
         self._context = checkpoint.context_limit()
         self._corrections = Corrections(checkpoint, config.train.micro_batch_tokens)
         model = checkpoint.read_model(self.dtype).requires_grad_(not config.train.lora_rank)
+        self.recipe: Recipe = LanguageRecipe(Anchors(checkpoint), Words(model, checkpoint.tokenizer))
+        self.recipe.tokenizer = checkpoint.tokenizer
         if config.train.gradient_checkpointing:
             recompute_activations(model)
         self._network = network = Network(placement.place(model, checkpoint.device))
@@ -97,6 +98,10 @@ class LanguageScorer:
     ) -> Scores:
         with self._trained.base_network() if base else nullcontext(self._network) as network:
             return score_answers(network, answers, self._checkpoint.grammars, since)
+
+    def whitened(self, answers: Sequence[Answer]) -> Weights:
+        most = max(self.split(answers), key=len)
+        return self._trained.whitened(lambda: self.score([answers[at] for at in most]))
 
     def corrected(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:
         return self._corrections.pair(answer, correction)

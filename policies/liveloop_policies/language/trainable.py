@@ -17,6 +17,7 @@ from liveloop_policies.language.lora import adaptable_layers, component_of
 from liveloop_policies.language.network import Network
 from liveloop_policies.placement import Placement, blocks_of
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
+from liveloop_policies.whitening import whiten_adapter
 
 
 def recompute_activations(model: Any) -> None:
@@ -55,6 +56,9 @@ class AllWeights:
         live = self._placement.read(full.live_state(self._model))
         return ComponentWeights(full.as_stored(self._checkpoint, live) if live else {})
 
+    def whitened(self, run: Callable[[], object]) -> Weights:
+        return Weights()
+
     @contextmanager
     def base_network(self) -> Iterator[Network]:
         yield self._base
@@ -80,6 +84,10 @@ class OneAdapter:
     def copy(self) -> ComponentWeights:
         tensors = {name: tensor.detach().to("cpu", copy=True) for name, tensor in self.parameters.items()}
         return ComponentWeights(tensors, self._lora)
+
+    def whitened(self, run: Callable[[], object]) -> Weights:
+        adapter = whiten_adapter(self._initial, self._network.model, self._adaptable.shapes, run)
+        return Weights(0, {COMPONENT: adapter})
 
     @contextmanager
     def base_network(self) -> Iterator[Network]:

@@ -121,6 +121,7 @@ class Shown:
     answer: Answer
     logged: float | None  # its whole log-probability when it was shown; None if another model made it
     options: tuple[bytes, ...] = ()  # of a choice: the fixed set of answers, all of which are scored
+    chosen: int = 0  # among those
 
     @property
     def is_choice(self) -> bool:
@@ -146,6 +147,10 @@ class Recipe(ABC):
     def anchors(self, rated: Sequence[Answer] = ()) -> Sequence[Answer]:
         """Inputs on which the model should stay as it is, while it learns from feedback on these answers."""
         return ()
+
+    def embed(self, choices: Sequence[Answer]) -> tuple[torch.Tensor, torch.Tensor]:
+        """For a family with choices: a row for each one's prompt, and for each option of the first."""
+        raise NotImplementedError
 
     # For the off-policy gate, which needs the probability of a whole answer.
 

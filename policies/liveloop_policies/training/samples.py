@@ -47,6 +47,7 @@ class Sample:
     revised: Revised | None = None  # then it needs no others to be compared with
     credit: Credit = field(default=Credit(), kw_only=True)
     is_silent: bool = field(default=False, kw_only=True)  # unrated: the other side of one-sided feedback
+    age: int = field(default=0, kw_only=True)  # of a kept one: the examples that have come since
     # What each counts for in the loss and in the length of the step, where a whole answer has 1.
     reward_weight: float = field(default=1.0, kw_only=True)
     correction_weight: float = field(default=1.0, kw_only=True)

@@ -17,6 +17,22 @@ def one_right(logprobs: torch.Tensor, noise: torch.Tensor, ceiling: float = 1.0)
     return ceiling * (noise + (1 - 2 * noise) * logprobs.exp())
 
 
+def pooled(policy: torch.Tensor, model: torch.Tensor, trust: torch.Tensor | float) -> torch.Tensor:
+    """Two opinions as one, in logits. The policy's counts for less, as the reward model has taught it."""
+    return (1 - trust / 2) * policy + trust * model
+
+
+def evidence(
+    is_shown: torch.Tensor, liked: torch.Tensor, noise: torch.Tensor, ceiling: float = 1.0
+) -> torch.Tensor:
+    """The log-likelihood of each row's thumb, if each option in turn were the right one.
+
+    With the policy as the prior, the cross-entropy to the posterior has the gradient of `one_right`'s loss.
+    """
+    chances = one_right(is_shown.double().log(), noise[:, None], ceiling)
+    return -cross_entropy(chances, liked[:, None])
+
+
 def relative(gains: torch.Tensor, lengths: torch.Tensor, usual: float, noise: torch.Tensor) -> torch.Tensor:
     """As in KTO (arXiv 2402.01306): an answer is liked the more, the likelier it has since become.
 

@@ -9,7 +9,7 @@ import torch
 from liveloop_core.config import PolicyConfig
 from liveloop_core.versions.store import Store
 from liveloop_policies.families import make_scorer
-from liveloop_policies.interfaces import Answer, Scores
+from liveloop_policies.interfaces import Answer, Scores, Whitening
 from liveloop_policies.micro_batches import DivisibleScorer
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Record
@@ -70,6 +70,12 @@ class Part:
         probes = self.scorer.probes()
         self.settle()
         return probes
+
+    def whitened(self, answers: list[Answer], limit: int) -> Weights:
+        self.scorer.micro_batch_limit = limit
+        weights = cast(Whitening, self.scorer).whitened(answers)
+        self.settle()
+        return Weights() if self._link.rank else weights
 
     def score(self, batches: list[MicroBatch], limit: int, base: bool, with_gradient: bool) -> list[Scores]:
         self.settle()

@@ -61,6 +61,9 @@ class ShardedScorer:
     def probes(self) -> list[Record]:
         return self.call(Part.probes)[0]
 
+    def whitened(self, answers: Sequence[Answer]) -> Weights:
+        return self.call(Part.whitened, list(answers), self.micro_batch_limit)[0]
+
     def split(self, answers: Sequence[Answer]) -> list[list[int]]:
         return [[at for batch in each for at in positions(batch)] for each in self._deal(answers)]
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from liveloop_core.config import UpdateConfig
-from liveloop_policies.interfaces import Scorer
-from liveloop_policies.weights import Tensors
+from liveloop_policies.interfaces import Scorer, Whitening
+from liveloop_policies.weights import Tensors, Weights
 from liveloop_trainer.algorithms import likelihood as models
 from liveloop_trainer.algorithms.ragged import answer_sums
 from liveloop_trainer.checks.guards import Parity, largest_kl, measure_parity, require_within_reject_kl
@@ -19,6 +19,7 @@ from liveloop_trainer.fitting.anchoring import Anchoring
 from liveloop_trainer.fitting.objective import Likelihood
 from liveloop_trainer.fitting.pace import pace_of
 from liveloop_trainer.fitting.plan import Plan
+from liveloop_trainer.fitting.priors import priors_of
 from liveloop_trainer.fitting.steps import Course, FitSteps
 from liveloop_trainer.fitting.terms import Model, Term
 from liveloop_trainer.learner.optimizer import AnyOptimizer
@@ -29,6 +30,8 @@ from liveloop_trainer.learner.steps import Journal
 _TRIES = 4  # the last is at the lowest rate
 _AIM = 0.5  # of the KL limit, for a fit that is made again
 _SHORTEST_SHARE = 1 / 16  # of train.learning_rate
+_WHITENED = 32  # fresh answers, whose inputs a new adapter is made to suit
+_WHITENED_ANCHORS = 8
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Fit:
     config: UpdateConfig
     journal: Journal
     served_version: int | None  # that the weights are, unless this update has moved them already
+    is_untrained: bool
     under_base: Callable[[Rows, torch.Tensor], ForwardPass]
     deadline: float
     seed: str
@@ -63,9 +67,12 @@ class Fit:
         levels = history.scale.levels
         usual = levels.usual if levels else 0.5
         pace = pace_of(plan, history.choices)
-        likelihood = Likelihood(plan, self._references(rows), usual, pace, self.config, rows)
+        priors = priors_of(plan.consulted, _foreseen(plan, old), self.scorer.recipe, pace.ceiling)
+        likelihood = Likelihood(plan, self._references(rows), priors, usual, pace, self.config, rows)
         result.details = _details(plan, likelihood, old)
         result.report |= _figures(plan, likelihood, old)
+        if priors:
+            result.report["reward_model_trust"] = fmean(prior.trust for prior in priors.values())
         if result.details:
             advantages = result.details["advantages"]
             result.report |= {
@@ -90,7 +97,10 @@ class Fit:
         limit = self.config.reject_kl * (len(plan.minibatches) ** 2 if plan.is_one_right else 1)
 
         lowest = self.config.learning_rate * _SHORTEST_SHARE
+        start = self._start(fresh, anchors)
         for tries in range(1, _TRIES + 1):
+            if start.components:
+                self.scorer.load(start)
             course = steps.take_all(optimizer, rate)
             new = fresh.forward(fresh.all, old.scores)
             kl = largest_kl(new)
@@ -101,6 +111,13 @@ class Fit:
         result.report |= _course_report(course, new, is_shortened=tries > 1)
         require_within_reject_kl(new, limit)
         return _with_evidence(history, plan, old, course)
+
+    def _start(self, fresh: Rows, anchors: Rows | None) -> Weights:
+        """Only before the first update, after which the adapter has to stay as it was trained."""
+        if not (self.is_untrained and isinstance(self.scorer, Whitening)):
+            return Weights()
+        chats = anchors.answers[:_WHITENED_ANCHORS] if anchors else ()
+        return self.scorer.whitened([*fresh.answers[:_WHITENED], *chats])
 
     def _require_parity(self, old: ForwardPass, result: UpdateResult) -> None:
         if self.served_version is None:
@@ -138,6 +155,11 @@ def parity_of(
         rows = Rows(scorer, sampled)
         old = rows.forward(rows.all)
     return measure_parity({version: old}, config)
+
+
+def _foreseen(plan: Plan, old: ForwardPass) -> list[float | None]:
+    fresh = answer_sums(old.scores.logprobs.double(), old.of.lengths).tolist()
+    return [*fresh, *(term.shown.logged for term in plan.consulted[plan.fresh :])]
 
 
 def _with_evidence(history: FeedbackHistory, plan: Plan, old: ForwardPass, course: Course) -> FeedbackHistory:

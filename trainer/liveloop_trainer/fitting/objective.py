@@ -11,10 +11,12 @@ from liveloop_trainer.algorithms import likelihood
 from liveloop_trainer.algorithms.ragged import actions_of, answer_sums
 from liveloop_trainer.fitting.pace import Pace
 from liveloop_trainer.fitting.plan import MINIBATCH, Plan
+from liveloop_trainer.fitting.priors import Prior
 from liveloop_trainer.fitting.terms import Model, Term
 from liveloop_trainer.learner.rows import Rows
 
 _LEAST_REQUESTS = 4  # of fewer, it is no sign of neglect that none suits an option
+_LEAST_CHANCE = 1e-30  # so that one which float32 has lost has a logarithm
 _USUAL_PRIOR = 2  # examples, for which the policy's earlier rewards count in the baseline
 
 
@@ -25,6 +27,7 @@ class Likelihood:
         self,
         plan: Plan,
         references: torch.Tensor,
+        priors: dict[int, Prior],
         usual: float,
         pace: Pace,
         config: UpdateConfig,
@@ -37,6 +40,7 @@ class Likelihood:
         self.weights = _numbers([term.weight for term in terms])
         self._terms = terms
         self._references = references
+        self._priors = priors
         self._config = config
         self._is_one_right = torch.tensor([term.model is Model.ONE_RIGHT for term in terms])
         self._is_imitated = torch.tensor([term.model is Model.IMITATION for term in terms])
@@ -77,9 +81,26 @@ class Likelihood:
         chances = self.chances(which, scores).masked_fill(is_imitated, 0.5)
         rated = likelihood.cross_entropy(chances, self.targets[which])
         terms = torch.where(is_imitated, -self._totals(which, scores), rated) * self._scales[which]
-        return self.weights[which] @ (terms - self._entropy_bonus(which, scores)) + self._neglect(
-            which, scores
-        )
+        for place, at in enumerate(which.tolist()):
+            if at in self._priors:
+                terms[place] = self._to_posterior(at, self._options(which, [place], scores)[0])
+        bonus = self._entropy_bonus(which, scores)
+        return self.weights[which] @ (terms - bonus) + self._neglect(which, scores)
+
+    def _to_posterior(self, at: int, chances: torch.Tensor) -> torch.Tensor:
+        """The cross-entropy to what the thumb, the reward model and the policy together take to be right."""
+        prior = self._priors[at]
+        logprobs = (chances + _LEAST_CHANCE).log()
+        is_shown = torch.arange(len(chances)) == self._terms[at].shown.chosen
+        told = likelihood.evidence(is_shown[None], self.targets[[at]], self._noise[[at]], self._pace.ceiling)
+        believed = likelihood.pooled(logprobs.detach(), prior.logprobs, prior.trust)
+        return -(believed + prior.relevance * told[0]).softmax(0) @ logprobs
+
+    def _options(self, which: torch.Tensor, places: list[int], scores: Scores) -> torch.Tensor:
+        """Each option's chance, at these places of `which`."""
+        count = len(self._terms[int(which[places[0]])].shown.options)
+        actions = actions_of(torch.tensor(places), self.rows.lengths[which])
+        return scores.outline[actions, 1 : 2 * count : 2].cpu().double()
 
     def _totals(self, which: torch.Tensor, scores: Scores) -> torch.Tensor:
         return answer_sums(scores.logprobs.cpu().double(), self.rows.lengths[which])
@@ -97,8 +118,7 @@ class Likelihood:
                 by_options[self._terms[at].shown.options].append(place)
         total = torch.zeros((), dtype=torch.float64)
         for options, places in by_options.items():
-            actions = actions_of(torch.tensor(places), self.rows.lengths[which])
-            own = scores.outline[actions, 1 : 2 * len(options) : 2].cpu().double()
+            own = self._options(which, places, scores)
             # Long prompts make small micro-batches, which are filled up with the requests before them.
             chances = torch.cat([self._recent.get(options, own[:0]), own])[-max(MINIBATCH, len(own)) :]
             self._recent[options] = chances.detach()

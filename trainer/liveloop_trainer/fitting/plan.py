@@ -17,6 +17,7 @@ from liveloop_trainer.fitting.terms import Model, Term, thumbs_worth
 
 MINIBATCH = 16
 MOST_KEPT = 4096
+CONSULTED = 1024  # kept examples that the reward model is fitted to, unless more are replayed
 MOST_STEPS = 64  # in a part of the plan; a large batch gets larger minibatches
 _FRESH_SHARE = 1 / 4  # of the replays: they go to the fresh examples themselves
 _CHECKED_SHARE = 2 / 3  # of the kept examples: they come before any fresh one
@@ -30,6 +31,7 @@ class Plan:
     fresh: int
     checked: list[list[int]]
     mixed: list[list[int]]
+    consulted: list[Term]  # by the reward model: `terms` and then more kept ones, weighed all together
 
     @property
     def minibatches(self) -> list[list[int]]:
@@ -45,6 +47,11 @@ class Plan:
     def undoing(self) -> float:
         """Times the rate. Adam's steps do not grow with the weights, so changed thumbs lengthen them."""
         return max(1.0, fmean(thumbs_worth(term.sample) for term in self.terms[: self.fresh]))
+
+    @property
+    def used(self) -> list[Term]:
+        """All that have a say in the weights."""
+        return [*self.trained, *(term for term in self.consulted if term.model is Model.ONE_RIGHT)]
 
     @property
     def trained(self) -> list[Term]:
@@ -65,11 +72,13 @@ def make_plan(
     config: UpdateConfig,
     seed: str,
     is_resting: bool = False,
+    others: Sequence[Term] = (),
 ) -> Plan:
-    """`replays` is how many more showings there may be for each fresh example."""
+    """`replays` is how many more showings there may be for each fresh example. `others` get none."""
     chance = random.Random(seed)
-    parties = [row.party for row in rows_of([term.sample for term in (*fresh, *kept)])]
-    terms = _weighed([*fresh, *kept], parties, config)
+    pool = [*fresh, *kept, *others]
+    parties = [row.party for row in rows_of([term.sample for term in pool])]
+    terms = _weighed([*fresh, *kept], parties[: len(fresh) + len(kept)], config)
     repeatable = _repeatable(terms, parties, config)
     first = [at for at, term in enumerate(fresh) if not term.is_learned]
     own = [at for at in repeatable if at < len(fresh)]
@@ -81,7 +90,7 @@ def make_plan(
     checked = round(_CHECKED_SHARE * len(older)) if is_held_out and not is_resting else 0
     mixed = [*first, *again, *older[checked:]]
     chance.shuffle(mixed)
-    return Plan(terms, len(fresh), _cut(older[:checked]), _cut(mixed))
+    return Plan(terms, len(fresh), _cut(older[:checked]), _cut(mixed), _weighed(pool, parties, config))
 
 
 def _weighed(terms: Sequence[Term], parties: list[int], config: UpdateConfig) -> list[Term]:

@@ -30,8 +30,8 @@ from liveloop_trainer.checks.screening import SCORING_ERRORS
 from liveloop_trainer.feedback.history import LIMITED, FeedbackHistory
 from liveloop_trainer.fitting.anchoring import Anchoring
 from liveloop_trainer.fitting.fit import Fit, parity_of
-from liveloop_trainer.fitting.plan import Plan, kept_wanted, make_plan
-from liveloop_trainer.fitting.terms import Router, Term
+from liveloop_trainer.fitting.plan import CONSULTED, Plan, kept_wanted, make_plan
+from liveloop_trainer.fitting.terms import Model, Router, Term
 from liveloop_trainer.learner.advantages import Advantages, compute_advantages
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS, Checkpointer
 from liveloop_trainer.learner.loss import Objective, answer_shares, weigh_loss
@@ -122,8 +122,10 @@ class Learner:
         replays = self.config.replays if draw_kept else 0.0
         is_resting = bool(self.feedback.replay.resting)
         wanted = kept_wanted(fresh, replays, is_resting)
-        kept = router.kept_terms(draw_kept(wanted)) if draw_kept and wanted else []
-        yield make_plan(fresh, kept, replays, self.config, self._seed, is_resting)
+        has_choices = any(term.model is Model.ONE_RIGHT for term in fresh)
+        drawn = draw_kept(max(wanted, CONSULTED * has_choices)) if draw_kept and wanted else []
+        kept, others = router.kept_terms(drawn[:wanted]), router.kept_terms(drawn[wanted:])
+        yield make_plan(fresh, kept, replays, self.config, self._seed, is_resting, others)
         if kept:
             yield make_plan(fresh, [], 0.0, self.config, self._seed)
 
@@ -143,13 +145,14 @@ class Learner:
                 config=self.config,
                 journal=journal,
                 served_version=self.weights.version if is_as_served else None,
+                is_untrained=not self.weights.components,
                 under_base=partial(self.forward_under, Weights()),
                 deadline=began + self.config.deadline,
                 seed=self._seed,
             )
             self.feedback = fit.run(self._optimizer, undo, self.feedback, result)
             result.mark("trained", list(own))
-            result.replayed = [term.sample for term in plan.trained if term.position is None]
+            result.replayed = [term.sample for term in plan.used if term.position is None]
             result.probes = self.scorer.probes()
             result.outcome = PUBLISHED
         return result

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache
 
 from liveloop_core.archive.examples import Example
@@ -53,8 +54,9 @@ class Replayer:
             wanted = max(count - len(kept), count // 4)
             examples = self._archive.read(candidates[:wanted])
             del candidates[:wanted]
-            found = (sample_of(example, learner.scorer, levels) for example in filter(is_wanted, examples))
-            kept += filter(None, found)
+            for example in filter(is_wanted, examples):
+                if sample := sample_of(example, learner.scorer, levels):
+                    kept.append(replace(sample, age=len(fresh) + sequences[-1] - example.sequence))
         if _has_two_sides([*fresh, *kept]):  # then silence no longer stands for either
             kept = [sample for sample in kept if not sample.is_silent]
         return kept[:count]
