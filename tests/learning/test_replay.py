@@ -198,8 +198,13 @@ def test_a_few_noisy_thumbs_teach_a_choice_and_again_once_it_changes(folder, tem
 def test_the_same_thumbs_teach_less_by_the_policy_gradient_and_nothing_when_shuffled(folder):
     with World(folder, algorithm="reinforce") as world:
         assert teach(world, WANTED, 5) < 0.6
-    with World(folder) as world:
-        assert teach(world, WANTED, 5, distort=lambda thumbs: world.chance.sample(thumbs, 32)) < 0.5
+
+    def shuffled(seed):
+        with World(folder, seed) as world:
+            return teach(world, WANTED, 5, distort=lambda thumbs: world.chance.sample(thumbs, 32))
+
+    # Of only three topics, one run may get two right by luck.
+    assert fmean(map(shuffled, range(6))) < 0.4
 
 
 @pytest.mark.parametrize("temperature", [1, 0])
@@ -283,3 +288,18 @@ def test_everyday_chat_stays_nearer_to_the_base_model_than_without_anchors(folde
             return chat.forward(chat.all, before.scores).scores.moved.mean()
 
     assert drift(is_held=True) < drift(is_held=False) / 2
+
+
+def test_an_adapter_is_whitened_once_and_that_changes_no_answer(folder):
+    with World(folder, learning_rate=0.0) as world:
+        scorer = world.learner.scorer
+        first = scorer.weights()["transformer"].tensors
+        rows = Rows(scorer, world.ask([world.question(10), world.question(11)]))
+        before = rows.forward(rows.all).scores.logprobs
+        teach(world, WANTED, 1)
+        second = scorer.weights()["transformer"].tensors
+        teach(world, SWAPPED, 1)
+        third = scorer.weights()["transformer"].tensors
+        assert torch.equal(rows.forward(rows.all).scores.logprobs, before)
+    assert all(torch.equal(first[name], second[name]) == ("lora_B" in name) for name in first)
+    assert all(torch.equal(second[name], third[name]) for name in first)

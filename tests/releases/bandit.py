@@ -4,6 +4,7 @@ from itertools import count
 
 import torch
 
+from liveloop_core.gates.decline.watch import read_watch
 from liveloop_core.versions import publishing
 from liveloop_policies.control.scorer import ControlScorer
 from liveloop_policies.weights import ComponentWeights, write_component, write_tensors
@@ -94,7 +95,14 @@ def until(server, action, traffic):
         seen.extend(traffic())
         return next((entry for entry in decisions(server)[before:] if entry["action"] == action), None)
 
-    return wait_for(found, action, 120), seen
+    def is_stored():
+        stored = read_watch(server.policy.client, POLICY)
+        number = stored.comparison.number if stored and stored.comparison else 0
+        return number == server.policy.registry.release().comparison.number
+
+    decision = wait_for(found, action, 120)
+    wait_for(is_stored, "the watch, which is stored just after its decision")
+    return decision, seen
 
 
 def watch(server):

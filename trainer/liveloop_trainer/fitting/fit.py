@@ -17,7 +17,7 @@ from liveloop_trainer.checks.guards import Parity, largest_kl, measure_parity, r
 from liveloop_trainer.feedback.history import FeedbackHistory
 from liveloop_trainer.fitting.anchoring import Anchoring
 from liveloop_trainer.fitting.objective import Likelihood
-from liveloop_trainer.fitting.pace import pace_of
+from liveloop_trainer.fitting.pace import ceiling_of, pace_of
 from liveloop_trainer.fitting.plan import Plan
 from liveloop_trainer.fitting.priors import priors_of
 from liveloop_trainer.fitting.steps import Course, FitSteps
@@ -66,13 +66,15 @@ class Fit:
         rows = Rows(self.scorer, answers)
         levels = history.scale.levels
         usual = levels.usual if levels else 0.5
-        pace = pace_of(plan, history.choices)
-        priors = priors_of(plan.consulted, _foreseen(plan, old), self.scorer.recipe, pace.ceiling)
+        ceiling = ceiling_of(plan, history.choices)
+        priors = priors_of(plan.consulted, _foreseen(plan, old), self.scorer.recipe, ceiling)
+        trust = fmean(priors[at].trust if at in priors else 0.0 for at in range(len(plan.terms)))
+        pace = pace_of(plan, history.choices, trust)
         likelihood = Likelihood(plan, self._references(rows), priors, usual, pace, self.config, rows)
         result.details = _details(plan, likelihood, old)
         result.report |= _figures(plan, likelihood, old)
         if priors:
-            result.report["reward_model_trust"] = fmean(prior.trust for prior in priors.values())
+            result.report["reward_model_trust"] = trust
         if result.details:
             advantages = result.details["advantages"]
             result.report |= {

@@ -24,12 +24,17 @@ class Pace:
     ceiling: float  # the share of right answers that are liked
 
 
-def pace_of(plan: Plan, choices: ChoiceEvidence) -> Pace:
+def ceiling_of(plan: Plan, choices: ChoiceEvidence) -> float:
+    return choices.ceiling(is_one_sided=any(term.sample.is_silent for term in plan.terms))
+
+
+def pace_of(plan: Plan, choices: ChoiceEvidence, trust: float) -> Pace:
     """While most answers are wrong, or once the right ones change, steps are long and thumbs are believed.
 
     Once most are right, many a thumb down is a mistake, and long steps would only learn those by heart.
+    They stay long as far as there is `trust` in a reward model, which finds those out.
     """
-    ceiling = choices.ceiling(is_one_sided=any(term.sample.is_silent for term in plan.terms))
+    ceiling = ceiling_of(plan, choices)
     best = ceiling * (1 - NOISE)
     fresh = plan.terms[: plan.fresh]
     thumbs = [term.target for term in fresh if term.model is Model.ONE_RIGHT and not term.is_edit]
@@ -38,7 +43,7 @@ def pace_of(plan: Plan, choices: ChoiceEvidence) -> Pace:
     boldness = min(1.0, max(0.0, short_lately, short_now - _BY_CHANCE) / (ceiling * _FAR_SHORT))
     slowest, fastest = _RATES
     return Pace(
-        rate=max(slowest, boldness**2 * fastest) if plan.is_one_right else 1.0,
+        rate=max(slowest + trust * (fastest - slowest), boldness**2 * fastest) if plan.is_one_right else 1.0,
         fresh_noise=max(_LEAST_NOISE, NOISE * (1 - boldness**2)),
         exploration=_EXPLORATION * max(0.0, short_now - ceiling * _EXPLORES_BEYOND),
         ceiling=ceiling,

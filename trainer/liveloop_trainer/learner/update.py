@@ -1,6 +1,5 @@
 """The learner, and one update from top to bottom: review, the policy gradient, and then the fit."""
 
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,16 +14,10 @@ from liveloop_policies.interfaces import Scorer
 from liveloop_policies.training.batch import TrainBatch
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
-from liveloop_trainer.algorithms import ALGORITHMS
-from liveloop_trainer.algorithms.user_loss import load_loss
 from liveloop_trainer.checks.guards import (
     NON_FINITE,
     REJECTED,
     Refusal,
-    is_stale,
-    measure_parity,
-    require_on_policy,
-    require_within_reject_kl,
 )
 from liveloop_trainer.checks.screening import SCORING_ERRORS
 from liveloop_trainer.feedback.history import LIMITED, FeedbackHistory
@@ -32,14 +25,13 @@ from liveloop_trainer.fitting.anchoring import Anchoring
 from liveloop_trainer.fitting.fit import Fit, parity_of
 from liveloop_trainer.fitting.plan import CONSULTED, Plan, kept_wanted, make_plan
 from liveloop_trainer.fitting.terms import Model, Router, Term
-from liveloop_trainer.learner.advantages import Advantages, compute_advantages
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS, Checkpointer
-from liveloop_trainer.learner.loss import Objective, answer_shares, weigh_loss
+from liveloop_trainer.learner.gradient import PolicyGradient
 from liveloop_trainer.learner.optimizer import AnyOptimizer
-from liveloop_trainer.learner.result import NO_SIGNAL, PUBLISHED, UpdateResult, batch_details, batch_figures
+from liveloop_trainer.learner.result import NO_SIGNAL, PUBLISHED, UpdateResult
 from liveloop_trainer.learner.rows import ForwardPass, Rows
-from liveloop_trainer.learner.steps import Journal, Steps
-from liveloop_trainer.learner.values import Critic, refit_critic, starting_values
+from liveloop_trainer.learner.steps import Journal
+from liveloop_trainer.learner.values import Critic
 
 _CRITIC_STATE = f"{CRITIC}/"  # its optimiser's tensors, among the actor's
 
@@ -62,8 +54,7 @@ class Learner:
         self.checkpointer = checkpointer
         self.history: Callable[[int], Weights | None] = lambda version: None  # earlier versions' weights
         self.feedback = FeedbackHistory()
-        self._user_loss = load_loss(config) if config.loss else None
-        self._moved_far = False  # then the next step is likely to as well, and a spot check of it is a waste
+        self._gradient = PolicyGradient(scorer, config)
         self.restore(Weights(), {})
 
     def update(
@@ -162,88 +153,23 @@ class Learner:
         return f"{self.config.seed}:{self.weights.version}"
 
     def _follow_gradient(self, samples: Sequence[Sample], journal: Journal, began: float) -> UpdateResult:
-        config = self.config
         version = self.weights.version
-        algorithm = ALGORITHMS[config.algorithm]
-
-        # 1. Screen. The family makes the batch, and leaves it empty if the feedback holds no signal.
-        batch = self.scorer.recipe.make_batch(samples, config, version)
+        # The family makes the batch, and leaves it empty if the feedback holds no signal.
+        batch = self.scorer.recipe.make_batch(samples, self.config, version)
         result = UpdateResult.untrained(batch, len(samples))
-        if not batch.rows:
-            return result
-
-        with self._undone_unless_published(batch, result):
-            require_on_policy(batch, version, config)
-            # A new normalisation of the inputs changes the policy, which the log then cannot vouch for.
-            is_as_served = not self.scorer.observe(batch.answers)
-            rows = Rows(self.scorer, batch.answers)
-            first_pass = rows.forward(rows.all) if _needs_first_pass(batch, rows, config) else None
-
-            # 2. Advantages, from the rewards and the critic's values.
-            values = torch.zeros(len(batch.rewarded), dtype=torch.float64)
-            if algorithm.has_critic and first_pass and batch.rewarded:
-                values = starting_values(batch, first_pass, self._critic.tensors, self._critic_at, config)
-            shares = answer_shares(batch, rows, first_pass, config)
-            advantages = compute_advantages(batch, rows, first_pass, shares, values, config)
-
-            # 3. Loss. Its weights give each task an equal say, and no user more than their share.
-            weights = weigh_loss(batch, rows, shares, advantages, config)
-            loss = self._user_loss or algorithm.loss
-            objective = Objective(batch, rows, advantages, weights, loss, self._optimizer, config)
-            steps = Steps(objective, self._optimizer, config, journal, began)
-            if first_pass:
-                gradient = None
-                old = first_pass
-            elif len(weights.nonzero_rows):
-                # A single-step update takes its old log-probabilities from the gradient's own forward pass.
-                gradient = steps.whole_gradient(None)
-                old = gradient.forward
-            else:
-                return result
-
-            # Before any step: leave out what is stale, and hold the server's probabilities against ours.
-            stale = is_stale(rows, batch.rewarded_rows, old.scores, config)
-            fresh = weights.without(batch.rewarded_rows[stale], advantages)
-            result.details = batch_details(batch, fresh, advantages)
-            result.report |= batch_figures(batch, fresh, advantages, old, config)
-            parity = measure_parity({version: old}, config) if is_as_served else None
-            if parity:
-                result.report |= parity.figures
-                if not parity.passed:
-                    raise parity.refusal()
-            result.mark("stale", batch.positions(batch.rewarded_rows[stale]))
-
-            # 4. Steps. They stop early at a KL limit or at the deadline.
-            trained = fresh.nonzero_rows
-            new = old
-            if len(trained):
-                rate = _learning_rate(batch, samples, trained, config)
-                try:
-                    if config.is_one_step:
-                        may_spot_check = gradient is not None and not self._moved_far
-                        new = steps.take_one(rate, old, gradient, may_spot_check)
-                    else:
-                        new = steps.take_all(rate, old, seed=self._seed)
-                finally:
-                    result.report |= steps.report()
-
-                # 5. Audit. An update that has moved any task too far is refused, and so undone.
-                require_within_reject_kl(new, config.reject_kl)
-                self._moved_far = steps.moved_far
-
-            # The critic is fitted last, to the features of the actor that it will be served beside.
-            used = trained if len(trained) else _rows_for_critic_alone(batch, stale, advantages)
-            is_fitted = False
-            if algorithm.has_critic and len(used):
-                self._critic, figures = refit_critic(self._critic, batch, advantages, used, new, config)
-                result.report["critic"] = figures
-                is_fitted = figures["outcome"] == "fitted"
-
-            # 6. Result. `commit.py` makes a version of it.
-            if len(trained) or is_fitted:
-                result.mark("trained", [*batch.positions(used), *batch.pooled])
-                result.probes = self.scorer.probes()
-                result.outcome = PUBLISHED
+        if batch.rows:
+            with self._undone_unless_published(batch, result):
+                self._critic = self._gradient.follow(
+                    batch,
+                    samples,
+                    result,
+                    version=version,
+                    optimizer=self._optimizer,
+                    critic=self._critic,
+                    critic_at=self._critic_at,
+                    journal=journal,
+                    began=began,
+                )
         return result
 
     @contextmanager
@@ -327,40 +253,6 @@ class Learner:
         if earlier and _critic_of(earlier):
             return _critic_of(earlier), self.forward_under(earlier, present.of, which).scores.features
         return self._critic.tensors, present.scores.features[which]
-
-
-def _needs_first_pass(batch: TrainBatch, rows: Rows, config: UpdateConfig) -> bool:
-    """One step on the rewards of one task can be weighed without it, which saves a pass through the model."""
-    is_mixed = len(rows.task_names) > 1 or bool(batch.imitated)
-    return is_mixed or ALGORITHMS[config.algorithm].has_critic or not config.is_one_step
-
-
-def _learning_rate(
-    batch: TrainBatch, samples: Sequence[Sample], trained: torch.Tensor, config: UpdateConfig
-) -> float:
-    # Adam's steps are as long for two answers as for a full batch, which is far less noisy.
-    fullness = min(1.0, batch.size(trained) / (batch.full_size or config.batch_size))
-    # Of a step that n answers share, each gets about its advantage over the root of n, and a revision must
-    # undo that. Two full steps undo and reverse a whole batch.
-    own = [samples[position] for position in set(batch.positions(trained))]
-    missed_steps = max(1, config.minibatches / len(trained))  # few rows cannot fill every minibatch
-    undoing = [
-        sample.reward_weight * sample.revised.advantage * math.sqrt(sample.revised.peers * missed_steps)
-        for sample in own
-        if sample.revised
-    ]
-    return (
-        config.learning_rate
-        * batch.rate_scale
-        * min(2.0, math.hypot(fullness, math.hypot(*undoing) / config.batch_size))
-    )
-
-
-def _rows_for_critic_alone(batch: TrainBatch, stale: torch.Tensor, advantages: Advantages) -> torch.Tensor:
-    """Where rewards come at every step, the critic may have something to learn though the actor has not."""
-    is_dense = batch.trajectories is not None and batch.trajectories.is_dense
-    has_errors = bool((advantages.targets != advantages.values).any())
-    return batch.rewarded_rows[~stale & (is_dense and has_errors)]
 
 
 def _critic_of(weights: Weights) -> Tensors:
