@@ -71,9 +71,9 @@ def test_each_thumb_is_predicted_as_by_a_slow_fit_to_the_other_folds(monkeypatch
         word_slope, likeness_slope = 0.5 * by_word, by_likeness
         for at in (at for at in range(24) if at % reward_model.FOLDS != 1):
             p = (words[at] @ by_word + by_likeness * likeness[at]).softmax(0)
-            q = 0.8 * (0.1 + 0.8 * p[shown[at]])
+            q = 0.8 * (0.2 + 0.6 * p[shown[at]])
             by_chance = -1 / q if liked[at] else 1 / (1 - q)
-            slope = weights[at] * by_chance * 0.64 * p[shown[at]] * (torch.eye(3)[shown[at]] - p)
+            slope = weights[at] * by_chance * 0.8 * 0.6 * p[shown[at]] * (torch.eye(3)[shown[at]] - p)
             word_slope = word_slope + words[at].outer(slope)
             likeness_slope = likeness_slope + likeness[at] @ slope
         by_word, by_likeness = by_word - 0.2 * word_slope, by_likeness - 0.2 * likeness_slope

@@ -12,7 +12,8 @@ from torch.nn.functional import normalize, pad
 from liveloop_trainer.algorithms import likelihood
 
 FOLDS = 6
-PENALTY = 0.05  # on the squares of the words' weights
+PENALTY = 0.025  # on the squares of the words' weights
+_NOISE = 0.2  # beside wrong thumbs, there are prompts whose words mislead
 _INTERCEPT = 0.2  # the feature that every prompt has
 _ITERATIONS = 30
 
@@ -30,7 +31,7 @@ class Thumbs:
     def losses(self, logprobs: torch.Tensor) -> torch.Tensor:
         """From (..., thumbs, options) to (..., thumbs)."""
         own = logprobs[..., torch.arange(len(self.shown)), self.shown]
-        chances = likelihood.one_right(own, torch.tensor(likelihood.NOISE), self.ceiling)
+        chances = likelihood.one_right(own, torch.tensor(_NOISE), self.ceiling)
         return likelihood.cross_entropy(chances, self.liked)
 
 

@@ -35,8 +35,11 @@ class Anchoring:
             self._is_at_outline = True
         return rows
 
-    def accumulate(self, rows: Rows, optimizer: AnyOptimizer, seed: str) -> float:
-        """Add the gradient of a few of them. Returns their mean KL per token."""
+    def accumulate(self, rows: Rows, optimizer: AnyOptimizer, seed: str, pace: float) -> float:
+        """Add the gradient of a few of them. Returns their mean KL per token.
+
+        `pace` is the rate's multiple. A pull that grew with it would overshoot, and so itself cause drift.
+        """
         assert self._outline is not None
         if self._is_at_outline:
             # The gradient would be rounding alone, which Adam makes a full step of where there is no other.
@@ -49,6 +52,6 @@ class Anchoring:
             scores = self._scorer.score(rows.answers_at(some), since=self._outline[rows.actions(some)])
             assert scores.own_loss is not None
             share = scores.own_loss.sum() / tokens
-            optimizer.accumulate(_WEIGHT * share)
+            optimizer.accumulate(_WEIGHT / pace * share)
             drift += share.item()
         return drift

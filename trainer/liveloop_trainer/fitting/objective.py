@@ -48,7 +48,7 @@ class Likelihood:
             [pace.fresh_noise] * plan.fresh + [likelihood.NOISE] * (len(terms) - plan.fresh)
         )
         self._usual = _baseline(terms, usual)
-        self._pace = pace
+        self.pace = pace
         self._recent: dict[tuple[bytes, ...], torch.Tensor] = {}  # the options' chances, by their set
 
         # Every token weighs alike, as in the policy gradient, and the two have gradients of a like size.
@@ -66,7 +66,7 @@ class Likelihood:
         totals = self._totals(which, scores)
         lengths = self.rows.lengths[which].double()
         noise = self._noise[which]
-        one_right = likelihood.one_right(totals, noise, self._pace.ceiling)
+        one_right = likelihood.one_right(totals, noise, self.pace.ceiling)
         relative = likelihood.relative(totals - self._references[which], lengths, self._usual, noise)
         rated = torch.where(self._is_one_right[which], one_right, relative)
         return torch.where(self._is_imitated[which], (totals / lengths).exp(), rated)
@@ -92,7 +92,7 @@ class Likelihood:
         prior = self._priors[at]
         logprobs = (chances + _LEAST_CHANCE).log()
         is_shown = torch.arange(len(chances)) == self._terms[at].shown.chosen
-        told = likelihood.evidence(is_shown[None], self.targets[[at]], self._noise[[at]], self._pace.ceiling)
+        told = likelihood.evidence(is_shown[None], self.targets[[at]], self._noise[[at]], self.pace.ceiling)
         believed = likelihood.pooled(logprobs.detach(), prior.logprobs, prior.trust)
         return -(believed + prior.relevance * told[0]).softmax(0) @ logprobs
 
@@ -125,7 +125,7 @@ class Likelihood:
             if len(chances) >= _LEAST_REQUESTS:
                 weight = self.weights[which[places]].mean() * len(chances)
                 total = total + weight * likelihood.neglect(chances)
-        return self._pace.exploration * total
+        return self.pace.exploration * total
 
 
 def _baseline(terms: Sequence[Term], usual: float) -> float:

@@ -11,6 +11,7 @@ from liveloop_trainer.fitting.terms import Model
 _FAR_SHORT = 0.4  # of the thumbs up that right answers would earn
 _BY_CHANCE = 0.1  # one batch may fall so much further short than the others
 _RATES = (1.0, 4.0)  # times train.learning_rate: the worst that a choice can become is another option
+_TRUSTED_RATE = 3.0
 _LEAST_NOISE = 0.01
 _EXPLORES_BEYOND = 0.2  # a batch that falls less short than this has no option left untried
 _EXPLORATION = 1.5
@@ -43,7 +44,9 @@ def pace_of(plan: Plan, choices: ChoiceEvidence, trust: float) -> Pace:
     boldness = min(1.0, max(0.0, short_lately, short_now - _BY_CHANCE) / (ceiling * _FAR_SHORT))
     slowest, fastest = _RATES
     return Pace(
-        rate=max(slowest + trust * (fastest - slowest), boldness**2 * fastest) if plan.is_one_right else 1.0,
+        rate=max(slowest + trust * (_TRUSTED_RATE - slowest), boldness**2 * fastest)
+        if plan.is_one_right
+        else 1.0,
         fresh_noise=max(_LEAST_NOISE, NOISE * (1 - boldness**2)),
         exploration=_EXPLORATION * max(0.0, short_now - ceiling * _EXPLORES_BEYOND),
         ceiling=ceiling,
