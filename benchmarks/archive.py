@@ -4,13 +4,12 @@
     python -m benchmarks.archive control [--steps 100000]
 
 `size` gives each archive a trainer's process and a Redis of its own, with a tiny model. They take turns, so
-that other work on the machine slows them alike. An update reads 128 rows at random, three quarters of them
-from the newest 4,096, and then trains on 32 new answers, which it commits and archives.
+that other work on the machine slows them alike. An update draws as many rows as a fit on choices does,
+and then trains on 32 new answers, which it commits and archives.
 """
 
 import argparse
 import multiprocessing
-import random
 import tempfile
 import time
 from contextlib import ExitStack
@@ -34,9 +33,12 @@ from liveloop_core.redis.connection import connect
 from liveloop_core.versions.store import Store
 from liveloop_policies.contents import Contents
 from liveloop_policies.families import make_scorer
-from liveloop_trainer.archiving.samples import sample_of
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.samples import Sample
+from liveloop_trainer.fitting.plan import CONSULTED
 from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.loop import TrainingLoop
+from liveloop_trainer.replay.replayer import Replayer
 from tests import serving as served
 from tests.archive.helpers import take_lease
 from tests.core.helpers import POLICY
@@ -48,9 +50,6 @@ from tests.trainer.serving import Serving
 from tests.waiting import wait_for
 
 BATCH = 32
-RECENT_READS = 96
-RECENT_ROWS = 4096
-OLD_READS = 32
 _FILE_MARK = "FILE######"  # in the ids of the template, where each file puts its number
 
 
@@ -80,13 +79,15 @@ def fill(client, store, template, rows):
 
 def train(url, location, model, pipe):
     """A trainer's process, which makes one update each time that it is asked to."""
-    noise = random.Random(0)
     with connect(url) as client, Serving(model) as serving:
         site = Loop(client, Store(location), model, serving)
         config = site.config(batch_size=BATCH, learning_rate=1e-4).policies[POLICY]
         scorer = make_scorer(config)
-        loop = TrainingLoop(Learner(scorer, config.train), site.registry, take_lease(client), config)
+        learner = Learner(scorer, config.train)
+        loop = TrainingLoop(learner, site.registry, take_lease(client), config)
         archive = loop._archiver.archive
+        replayer = Replayer(learner, archive, lambda version: True)
+        fresh = [Sample(Answer(record), 1.0) for record in serving.records(BATCH)]
         began = time.perf_counter()
         archive.sequences()
         pipe.send(time.perf_counter() - began)
@@ -97,8 +98,7 @@ def train(url, location, model, pipe):
             began = time.perf_counter()
             began_cpu = time.process_time()
             held = archive.sequences()
-            chosen = noise.sample(held[-RECENT_ROWS:], RECENT_READS) + noise.sample(held, OLD_READS)
-            assert all(sample_of(example, scorer) for example in archive.read(chosen))
+            assert len(replayer._draw(CONSULTED, fresh, None)) == CONSULTED
             read = time.perf_counter() - began
             assert loop.step() and archive.sequences().stop == held.stop + BATCH
             pipe.send((read, time.perf_counter() - began, time.process_time() - began_cpu))

@@ -18,6 +18,7 @@ from liveloop_policies.weights import ComponentWeights, Tensors
 _DIRECTIONS = 32
 _SPARE = 8  # directions that are followed only so that the others are found sooner
 _ROUNDS = 3
+_WEAKEST = 1e-5  # of the strongest direction; a weaker one is rounding
 _GAIN = 3.0  # for the strength that is taken out
 
 
@@ -54,7 +55,9 @@ def whiten(a: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
     for _ in range(_ROUNDS):
         basis = torch.linalg.qr(inputs.T @ torch.linalg.qr(inputs @ basis).Q).Q
     _, strengths, turns = torch.linalg.svd(inputs @ basis, full_matrices=False)
+    # Few distinct tokens span few directions, which must not be cut down to nothing.
+    count = max(0, min(count, int((strengths > _WEAKEST * strengths[0]).sum()) - 1))
     directions = (turns[:count] @ basis.T).cpu()
-    excess = (1 - strengths[count] / strengths[:count]).nan_to_num(0).cpu()
+    excess = (1 - strengths[count] / strengths[:count]).cpu()
     whitened: torch.Tensor = (a - (a @ directions.T * excess) @ directions) * scales.cpu()
     return whitened

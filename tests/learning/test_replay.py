@@ -23,7 +23,7 @@ from liveloop_trainer.feedback.scale import RewardScale
 from liveloop_trainer.fitting.plan import kept_wanted, make_plan
 from liveloop_trainer.fitting.terms import Model, Term
 from liveloop_trainer.learner.rows import Rows
-from liveloop_trainer.replay.draw import draw_sequences
+from liveloop_trainer.replay.draw import draw_sequences, nearest_first
 from tests.core.helpers import record
 from tests.learning.world import World, alone, letter_of, topic_of
 from tests.policies.helpers import start_scorer
@@ -104,6 +104,14 @@ def test_a_draw_is_seeded_has_no_repeats_and_favours_the_recent():
     assert draw_sequences(range(0), 96, "a") == []
 
 
+def test_beyond_what_is_replayed_a_large_archive_is_read_only_at_its_end():
+    archive = range(1_000_000)
+    drawn = draw_sequences(archive, 8192, "a")
+    ordered = nearest_first(drawn, archive, 128)
+    assert ordered[:128] == drawn[:128] and sorted(ordered) == sorted(drawn)
+    assert min(ordered[128:1024]) >= len(archive) - 4096
+
+
 def terms(users, model=Model.RELATIVE, is_fresh=True, **more):
     samples = [Sample(Answer(record(user=user)), 1.0, at) for at, user in enumerate(users)]
     return [
@@ -123,6 +131,12 @@ def test_a_plan_shows_each_fresh_example_and_replays_no_more_than_is_allowed(rep
     showings = Counter(at for minibatch in plan.minibatches for at in minibatch)
     assert showings.total() == 32 * (1 + replay) and all(showings[at] for at in range(32))
     assert all(at >= 32 for minibatch in plan.checked for at in minibatch)  # the fresh ones are held out
+
+
+@pytest.mark.parametrize(("model", "showings"), [(Model.ONE_RIGHT, 160), (Model.RELATIVE, 64)])
+def test_only_thumbs_on_choices_make_up_for_an_empty_archive(model, showings):
+    plan = make_plan(terms(CROWD, model, is_verdict=True), [], 4, TrainConfig(), "seed")
+    assert sum(map(len, plan.minibatches)) == showings
 
 
 def test_at_rest_no_kept_example_is_trained_on_before_the_fresh_ones():
@@ -191,7 +205,7 @@ def test_a_few_noisy_thumbs_teach_a_choice_and_again_once_it_changes(folder, tem
     with World(folder) as world:
         assert teach(world, WANTED, 5, temperature=temperature) > 0.8
         assert teach(world, SWAPPED, 5, temperature=temperature) > 0.75
-        assert [report["replayed"] for report in world.reports[:4]] == [0, 32, 64, 96]
+        assert [report["replayed"] for report in world.reports[:4]] == [0, 64, 64, 96]
 
 
 @pytest.mark.long

@@ -8,9 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from liveloop_core.config import TrainConfig
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.language.words import Words
 from liveloop_policies.training.batch import Shown
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.record_pb2 import LanguageInput, Record
@@ -42,14 +45,14 @@ def traffic(count, right_of, shuffles=False):
         answer = Answer(Record(language=LanguageInput(prompt_token_ids=[topic, chance.randrange(3, 64)])))
         options = tuple(random.Random(age).sample(OPTIONS, 3)) if shuffles else OPTIONS
         view = Shown(answer, None, options, options.index(shown))
-        term = Term(Sample(answer, liked, age=age), None, view, Model.ONE_RIGHT, liked, 1.0)
+        term = Term(Sample(answer, liked, group=age, age=age), None, view, Model.ONE_RIGHT, liked, 1.0)
         found.append((term, options.index(right)))
     return found
 
 
-def consult(found, foresee=lambda term, right: 1 / 3):
+def consult(found, foresee=lambda term, right: 1 / 3, share=0.25):
     foreseen = [math.log(foresee(*pair)) for pair in found]
-    return priors_of([term for term, _ in found], foreseen, SimpleNamespace(embed=embed), 1.0)
+    return priors_of([term for term, _ in found], foreseen, SimpleNamespace(embed=embed), 1.0, share)
 
 
 def accuracy(found, priors):
@@ -124,10 +127,31 @@ def test_each_task_has_its_own_and_a_few_thumbs_have_none():
     assert sorted(consult(found)) == list(range(10, 40))
 
 
-def test_a_user_who_fills_the_archive_has_no_more_than_their_share_of_it():
-    fresh, others = terms(CROWD, Model.ONE_RIGHT), terms(["mallory"] * 900, Model.ONE_RIGHT, is_fresh=False)
-    weights = [term.weight for term in make_plan(fresh, [], 4, TrainConfig(), "", others=others).consulted]
-    assert sum(weights[32:]) / sum(weights) == pytest.approx(0.25)
+@pytest.mark.parametrize("run", [96, 600])
+def test_one_user_cannot_pass_a_run_of_contrary_thumbs_off_as_a_change(run):
+    found = traffic(1000, lambda topic, age, _: topic if age >= run else (topic + 1) % 3)
+    for age, (term, _) in enumerate(found):
+        term.sample.answer.record.context.user = "mallory" if age < run else f"user {age % 10}"
+    limited, unlimited = consult(found), consult(found, share=1.0)
+    assert accuracy(found[:run], limited) < 1 / 3 < accuracy(found[:run], unlimited)  # by Mallory's labels
+    assert limited[999].relevance == 1
+
+
+def test_a_rare_task_keeps_its_own_weights_and_other_questions_are_not_consulted():
+    common, rare, unasked = (terms(CROWD[:count], Model.ONE_RIGHT) for count in (30, 2, 20))
+    for task, own in (("rare", rare), ("unasked", unasked)):
+        for term in own:
+            term.sample.answer.record.context.task = task
+    plan = make_plan(common + rare, [], 4, TrainConfig(), "", others=unasked)
+    assert [term.weight for term in plan.consulted] == [1] * 32
+
+
+def test_an_option_that_the_vocabulary_cannot_spell_as_words_is_embedded_by_its_own_tokens():
+    vocabulary = Tokenizer(models.WordLevel({"turn_left": 0, "turn_right": 1, "go": 2}))
+    vocabulary.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    model = SimpleNamespace(get_input_embeddings=lambda: SimpleNamespace(weight=WORDS))
+    words = Words(model, PreTrainedTokenizerFast(tokenizer_object=vocabulary))
+    assert torch.equal(words.of_options([[0], [1]]), words.of_prompts([[0], [1]]))
 
 
 def test_the_examples_that_only_it_has_read_are_named_with_those_that_were_replayed(folder):

@@ -38,3 +38,8 @@ def test_what_all_inputs_share_no_longer_swamps_what_tells_them_apart():
 def test_inputs_with_hardly_any_directions_leave_it_finite_and_alive(inputs):
     whitened = whiten(random(4, inputs.shape[1]), inputs)
     assert whitened.isfinite().all() and whitened.norm(dim=1).min() > 0.1
+
+
+def test_a_few_distinct_tokens_still_reach_the_adapter():
+    inputs, a = random(12, 256).repeat(30, 1), random(4, 256)
+    assert (inputs @ whiten(a, inputs).T).norm() > (inputs @ a.T).norm() / 2

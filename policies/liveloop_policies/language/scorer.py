@@ -100,7 +100,7 @@ class LanguageScorer:
             return score_answers(network, answers, self._checkpoint.grammars, since)
 
     def whitened(self, answers: Sequence[Answer]) -> Weights:
-        most = max(self.split(answers), key=len)
+        most = max(self.split(answers), key=lambda own: sum(not answers[at].is_anchor for at in own))
         return self._trained.whitened(lambda: self.score([answers[at] for at in most]))
 
     def corrected(self, answer: Answer, correction: str) -> tuple[Answer, Answer]:

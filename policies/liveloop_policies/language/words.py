@@ -1,11 +1,11 @@
 """Texts as sums of their tokens' embeddings, which takes no pass through the model."""
 
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.nn.functional import embedding_bag, normalize
+from torch.nn.functional import normalize
 
 _WIDTH = 512  # of a wider embedding, so many columns tell words apart well enough
 
@@ -18,15 +18,15 @@ class Words:
         self._tokenizer = tokenizer
 
     def of_prompts(self, prompts: Sequence[Sequence[int]]) -> torch.Tensor:
-        used, places = torch.tensor(list(chain(*prompts)), dtype=torch.long).unique(return_inverse=True)
-        starts = torch.tensor([0, *accumulate(map(len, prompts[:-1]))])
-        return embedding_bag(places, self._table[used].float(), starts, mode="sum")
+        return torch.stack([self._table[list(prompt)].sum(0, dtype=torch.float32) for prompt in prompts])
 
     def of_options(self, options: Sequence[Sequence[int]]) -> torch.Tensor:
-        """As their words would be spelt within a prompt, which takes other tokens than an answer's start."""
-        texts = self._tokenizer.batch_decode(list(map(list, options)), skip_special_tokens=True)
-        spelt = (
-            self._tokenizer.encode(" " + text.replace("_", " ").strip(), add_special_tokens=False)
-            for text in texts
-        )
-        return self.of_prompts([[token for token in own if token < len(self._table)] for own in spelt])
+        return self.of_prompts(list(map(self._within_a_prompt, options)))
+
+    def _within_a_prompt(self, option: Sequence[int]) -> Sequence[int]:
+        """Words take other tokens there than at an answer's start. A closed vocabulary may lack those."""
+        with suppress(Exception):  # the library's only kind
+            text = self._tokenizer.decode(list(option), skip_special_tokens=True).replace("_", " ")
+            tokens = self._tokenizer.encode(" " + text.strip(), add_special_tokens=False)
+            return [token for token in tokens if token < len(self._table)]
+        return option

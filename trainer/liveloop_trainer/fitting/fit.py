@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -24,7 +25,7 @@ from liveloop_trainer.fitting.steps import Course, FitSteps
 from liveloop_trainer.fitting.terms import Model, Term
 from liveloop_trainer.learner.optimizer import AnyOptimizer
 from liveloop_trainer.learner.result import UpdateResult
-from liveloop_trainer.learner.rows import ForwardPass, Rows
+from liveloop_trainer.learner.rows import ForwardPass, Rows, within_memory
 from liveloop_trainer.learner.steps import Journal
 
 _TRIES = 4  # the last is at the lowest rate
@@ -67,7 +68,9 @@ class Fit:
         levels = history.scale.levels
         usual = levels.usual if levels else 0.5
         ceiling = ceiling_of(plan, history.choices)
-        priors = priors_of(plan.consulted, _foreseen(plan, old), self.scorer.recipe, ceiling)
+        priors = priors_of(
+            plan.consulted, _foreseen(plan, old), self.scorer.recipe, ceiling, self.config.max_user_share
+        )
         trust = fmean(priors[at].trust if at in priors else 0.0 for at in range(len(plan.terms)))
         pace = pace_of(plan, history.choices, trust)
         likelihood = Likelihood(plan, self._references(rows), priors, usual, pace, self.config, rows)
@@ -119,7 +122,8 @@ class Fit:
         if not (self.is_untrained and isinstance(self.scorer, Whitening)):
             return Weights()
         chats = anchors.answers[:_WHITENED_ANCHORS] if anchors else ()
-        return self.scorer.whitened([*fresh.answers[:_WHITENED], *chats])
+        answers = [*fresh.answers[:_WHITENED], *chats]
+        return within_memory(self.scorer, answers, partial(self.scorer.whitened, answers))
 
     def _require_parity(self, old: ForwardPass, result: UpdateResult) -> None:
         if self.served_version is None:

@@ -31,7 +31,8 @@ class Plan:
     fresh: int
     checked: list[list[int]]
     mixed: list[list[int]]
-    consulted: list[Term]  # by the reward model: `terms` and then more kept ones, weighed all together
+    # For the reward model: `terms` with the weights that they came with, and then more kept ones.
+    consulted: list[Term]
 
     @property
     def minibatches(self) -> list[list[int]]:
@@ -51,7 +52,7 @@ class Plan:
     @property
     def used(self) -> list[Term]:
         """All that have a say in the weights."""
-        return [*self.trained, *(term for term in self.consulted if term.model is Model.ONE_RIGHT)]
+        return [*self.trained, *(term for term in self.consulted if term.question)]
 
     @property
     def trained(self) -> list[Term]:
@@ -76,9 +77,8 @@ def make_plan(
 ) -> Plan:
     """`replays` is how many more showings there may be for each fresh example. `others` get none."""
     chance = random.Random(seed)
-    pool = [*fresh, *kept, *others]
-    parties = [row.party for row in rows_of([term.sample for term in pool])]
-    terms = _weighed([*fresh, *kept], parties[: len(fresh) + len(kept)], config)
+    parties = [row.party for row in rows_of([term.sample for term in (*fresh, *kept)])]
+    terms = _weighed([*fresh, *kept], parties, config)
     repeatable = _repeatable(terms, parties, config)
     first = [at for at, term in enumerate(fresh) if not term.is_learned]
     own = [at for at in repeatable if at < len(fresh)]
@@ -89,8 +89,19 @@ def make_plan(
     is_held_out = any(not term.sample.revised for term in fresh)
     checked = round(_CHECKED_SHARE * len(older)) if is_held_out and not is_resting else 0
     mixed = [*first, *again, *older[checked:]]
+    # While the archive is short, a choice's few examples take up the rest: four steps would only swing it.
+    if len(fresh) >= MINIBATCH and all(term.is_verdict and term.question for term in fresh):
+        mixed += islice(cycle(own + older), max(0, kept_wanted(fresh, replays, is_resting) - len(kept)))
     chance.shuffle(mixed)
-    return Plan(terms, len(fresh), _cut(older[:checked]), _cut(mixed), _weighed(pool, parties, config))
+    return Plan(
+        terms, len(fresh), _cut(older[:checked]), _cut(mixed), [*fresh, *kept, *_beside(others, terms)]
+    )
+
+
+def _beside(others: Sequence[Term], terms: Sequence[Term]) -> list[Term]:
+    """Those that ask what one of these terms does."""
+    questions = {term.question for term in terms}
+    return [term for term in others if term.question and term.question in questions]
 
 
 def _weighed(terms: Sequence[Term], parties: list[int], config: UpdateConfig) -> list[Term]:

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 import torch
 
-from liveloop_policies.training.batch import Recipe
+from liveloop_policies.training.batch import Recipe, rows_of
 from liveloop_trainer.algorithms import likelihood
 from liveloop_trainer.algorithms.reward_model import Thumbs, held_out_logprobs
-from liveloop_trainer.fitting.terms import Model, Term
+from liveloop_trainer.algorithms.users import limit_shares
+from liveloop_trainer.fitting.terms import Term
 
 _LEAST_THUMBS = 16  # on one set of options, in one task
 _MEMORIES = torch.tensor([math.inf, 256, 48])  # examples, over which a thumb's weight falls to 1 / e
@@ -21,6 +22,7 @@ _DOUBT = torch.tensor([0.0, 2.0, 3.0])  # nats, by which a shorter memory must p
 _TRUSTS = torch.linspace(0, 1, 5)
 _JUDGED_ON = 128  # about so many of the latest thumbs decide the trust
 _SUREST = 0.01
+_FAINTEST = 1e-4  # so that older users' thumbs can take up what a limited one loses
 
 
 @dataclass(frozen=True)
@@ -31,23 +33,28 @@ class Prior:
 
 
 def priors_of(
-    terms: Sequence[Term], foreseen: Sequence[float | None], recipe: Recipe, ceiling: float
+    terms: Sequence[Term], foreseen: Sequence[float | None], recipe: Recipe, ceiling: float, share: float
 ) -> dict[int, Prior]:
-    """By place. `foreseen` is the policy's log-probability of each answer, from before it had the thumb."""
-    by_options = defaultdict[tuple[object, ...], list[int]](list)
+    """By place. `foreseen` is the policy's log-probability of each answer, from before it had the thumb.
+
+    `share` is the most that one user may have of any weighing here.
+    """
+    by_question = defaultdict[object, list[int]](list)
     for at, term in enumerate(terms):
-        if term.model is Model.ONE_RIGHT:
-            by_options[term.sample.answer.task, *sorted(term.shown.options)].append(at)
-    priors = {}
-    for places in by_options.values():
+        if term.question:
+            by_question[term.question].append(at)
+    priors: dict[int, Prior] = {}
+    for places in by_question.values():
         if len(places) >= _LEAST_THUMBS:
-            own = _priors([terms[at] for at in places], [foreseen[at] for at in places], recipe, ceiling)
+            own = _priors(
+                [terms[at] for at in places], [foreseen[at] for at in places], recipe, ceiling, share
+            )
             priors |= dict(zip(places, own, strict=True))
     return priors
 
 
 def _priors(
-    terms: Sequence[Term], foreseen: Sequence[float | None], recipe: Recipe, ceiling: float
+    terms: Sequence[Term], foreseen: Sequence[float | None], recipe: Recipe, ceiling: float, share: float
 ) -> list[Prior]:
     numbers = {option: at for at, option in enumerate(terms[0].shown.options)}
     orders = torch.tensor([[numbers[option] for option in term.shown.options] for term in terms])
@@ -59,11 +66,18 @@ def _priors(
     )
     weights = torch.tensor([term.weight for term in terms])
     ages = torch.tensor([term.sample.age for term in terms])
+    parties = torch.tensor([row.party for row in rows_of([term.sample for term in terms])])
+
+    def limited(fade: torch.Tensor) -> torch.Tensor:
+        faded = weights * fade.clamp(min=_FAINTEST)
+        return faded * limit_shares(faded, parties, share).float()
+
     fades = (-ages / _MEMORIES[:, None]).exp()
-    by_memory = held_out_logprobs(thumbs, weights * fades)
-    memory = int((thumbs.losses(by_memory) @ (weights * fades[-1]) + _DOUBT).argmin())
+    weighings = torch.stack(list(map(limited, fades)))
+    by_memory = held_out_logprobs(thumbs, weighings)
+    memory = int((thumbs.losses(by_memory) @ weighings[-1] + _DOUBT).argmin())
     logprobs = by_memory[memory]
-    trust = _trust(thumbs, logprobs, foreseen, weights * (-ages / _JUDGED_ON).exp())
+    trust = _trust(thumbs, logprobs, foreseen, limited((-ages / _JUDGED_ON).exp()))
     own = zip(logprobs.gather(1, orders).double(), fades[memory].tolist(), strict=True)
     return [Prior(row, trust, relevance) for row, relevance in own]
 

@@ -32,6 +32,15 @@ class Term:
     is_verdict: bool = False  # a thumb on a choice, and on nothing else
 
     @property
+    def question(self) -> tuple[str, frozenset[bytes]] | None:
+        """Of a choice with one right option: its task and options, which share a reward model."""
+        return (
+            (self.sample.answer.task, frozenset(self.shown.options))
+            if self.model is Model.ONE_RIGHT
+            else None
+        )
+
+    @property
     def is_edit(self) -> bool:
         return self.sample.correction is not None and self.shown.answer is self.sample.correction[0]
 

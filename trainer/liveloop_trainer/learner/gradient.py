@@ -102,7 +102,7 @@ class PolicyGradient:
                     may_spot_check = gradient is not None and not self._moved_far
                     new = steps.take_one(rate, old, gradient, may_spot_check)
                 else:
-                    new = steps.take_all(rate, old, seed=self._seed)
+                    new = steps.take_all(rate, old, seed=f"{config.seed}:{version}")
             finally:
                 result.report |= steps.report()
 

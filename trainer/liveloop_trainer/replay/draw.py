@@ -3,6 +3,7 @@
 import random
 
 _RECENT = 128  # examples: the chance of one falls as 1 / (its age in examples + this)
+_NEAR = 4096  # examples, which lie in a few files
 
 
 def draw_sequences(sequences: range, count: int, seed: str) -> list[int]:
@@ -17,3 +18,8 @@ def draw_sequences(sequences: range, count: int, seed: str) -> list[int]:
         age = int(_RECENT * ((1 + size / _RECENT) ** chance.random() - 1))
         drawn[sequences[-1 - min(age, size - 1)]] = None
     return list(drawn)
+
+
+def nearest_first(drawn: list[int], sequences: range, spared: int) -> list[int]:
+    """Past the first few, old ones go last, so that the files to be read do not grow with the archive."""
+    return drawn[:spared] + sorted(drawn[spared:], key=lambda sequence: sequence < sequences.stop - _NEAR)

@@ -14,7 +14,7 @@ from liveloop_trainer.checks.guards import PARITY_FAILED, REJECTED
 from liveloop_trainer.learner.result import UpdateResult
 from liveloop_trainer.learner.steps import Journal
 from liveloop_trainer.learner.update import Learner
-from liveloop_trainer.replay.draw import draw_sequences
+from liveloop_trainer.replay.draw import draw_sequences, nearest_first
 
 _MOST_READS = 8  # times the examples that are wanted: rows may be gone, or a limited user's
 _STRAY_SHARE = 0.1
@@ -39,6 +39,7 @@ class Replayer:
         learner = self._learner
         seed = f"{learner.config.seed}:{learner.weights.version}:{sequences.stop}"
         candidates = draw_sequences(sequences, _MOST_READS * count, seed)
+        candidates = nearest_first(candidates, sequences, round(learner.config.replays * len(fresh)))
         # A thumb that has changed is in the batch, and its row still has the earlier word.
         taken = {(sample.answer.record.id, sample.answer.index) for sample in fresh}
         levels = learner.feedback.scale.levels
