@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from liveloop_core.log.fates import GREEDY
 from liveloop_core.log.ledger import ChoiceState
 from liveloop_proto.v1.record_pb2 import DenoisingStep, Output, Record
 from liveloop_server.policy import Policy
@@ -25,7 +26,7 @@ def _stage(workflow: Policy, record: Record, states: list[ChoiceState]) -> Json:
     own_states = stage.ledger.states(record.id, len(record.outputs), stage.config.rewards)
     choices = []
     for output, own, overall in zip(record.outputs, own_states, states, strict=True):
-        fate = "greedy" if output.deterministic and output.delivered else own.fate
+        fate = GREEDY if output.deterministic and output.delivered else own.fate
         fate = overall.fate if fate == "waiting" else fate
         choices.append(_choice(output) | {"fate": fate, "trained_into": own.trained_into})
     return {

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from liveloop_core.config import PolicyConfig
+from liveloop_core.log.fates import LIMITED
 from liveloop_core.log.updates import UpdateLog
 from liveloop_core.redis.lease import RENEW_SECONDS, Lease
 from liveloop_core.versions.registry import Registry
@@ -16,7 +17,7 @@ from liveloop_trainer.catching_up.catch_up import CatchUp
 from liveloop_trainer.checks.audit import Arrivals, Auditor
 from liveloop_trainer.checks.off_policy import OffPolicyEstimator
 from liveloop_trainer.commit import Committer
-from liveloop_trainer.feedback.history import LIMITED, FeedbackHistory
+from liveloop_trainer.feedback.history import FeedbackHistory
 from liveloop_trainer.intake import open_intake
 from liveloop_trainer.journal import StoredJournal
 from liveloop_trainer.learner.update import Learner

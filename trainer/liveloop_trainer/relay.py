@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from liveloop_core.config import PolicyConfig
+from liveloop_core.log.fates import INVALID, TRAINED
 from liveloop_core.log.handover import StageLogs
-from liveloop_core.log.ledger import TRAINED, Ledger
-from liveloop_core.log.outcomes import INVALID
+from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.ready import ChoiceFate, ReadyQueue, Span
 from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
 from liveloop_core.redis.connection import entry_position, entry_time_ms, server_time_ms

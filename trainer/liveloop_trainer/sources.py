@@ -4,6 +4,7 @@ import time
 from functools import partial
 
 from liveloop_core.errors import ConfigError
+from liveloop_core.log.fates import INVALID
 from liveloop_core.log.updates import UpdateLog
 from liveloop_core.redis.connection import Redis
 from liveloop_trainer.batching.batches import Batch
@@ -35,7 +36,7 @@ class TrafficSource:
 
     def learn(self, batch: Batch, journal: Journal) -> UpdateResult:
         if not batch.samples:
-            return UpdateResult("invalid", [])
+            return UpdateResult(INVALID, [])
         # An update audits only the answers of its own version. In doubt, all are audited under theirs.
         is_audit_only = self._learner.config.learning_rate == 0
         audited = UpdateResult("audited", ["audit_only"] * len(batch.samples))

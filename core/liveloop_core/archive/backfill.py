@@ -6,9 +6,8 @@ from liveloop_core.archive.examples import Example, number_of
 from liveloop_core.archive.pending import FOUND, Pending
 from liveloop_core.archive.unbatched import unreviewed_weight
 from liveloop_core.config import PolicyConfig
+from liveloop_core.log.fates import GREEDY, INVALID, OUTRUN, TRAINED
 from liveloop_core.log.finality import is_graded
-from liveloop_core.log.ledger import GREEDY, TRAINED
-from liveloop_core.log.outcomes import INVALID, OUTRUN
 from liveloop_core.log.records import records_in
 from liveloop_core.log.revisions import CLOSED, Standing
 from liveloop_core.log.slots import Feedback, weighted_sum

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.pending import CHANGED, FOUND, Pending
-from liveloop_core.log.ledger import DISCARDED, TRAINED
+from liveloop_core.log.fates import DISCARDED, TRAINED
 
 
 def merged(row: Example | None, change: Pending) -> Example | None:

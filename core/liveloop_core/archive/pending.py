@@ -11,8 +11,8 @@ from liveloop_core.archive.examples import Example
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
+from liveloop_core.log.fates import OUTRUN
 from liveloop_core.log.ledger import lifetime_ms
-from liveloop_core.log.outcomes import OUTRUN
 from liveloop_core.redis.connection import Redis, entry_position, server_time_ms
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease

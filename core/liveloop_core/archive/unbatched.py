@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from liveloop_core.archive.examples import Example, number_of
 from liveloop_core.config import PolicyConfig
-from liveloop_core.log.ledger import DISCARDED, Ledger
+from liveloop_core.log.fates import DISCARDED
+from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.revisions import Revision
 from liveloop_core.log.step_rows import as_record
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup

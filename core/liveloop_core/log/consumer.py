@@ -11,8 +11,8 @@ from liveloop_core import formats
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
+from liveloop_core.log.fates import INVALID
 from liveloop_core.log.ledger import JOINED, enter_fate, fate_count, lifetime_ms
-from liveloop_core.log.outcomes import INVALID
 from liveloop_core.log.records import records_in
 from liveloop_core.log.steps import count_inferences, holds_steps
 from liveloop_core.log.writer import CORRECTION_HOLD

@@ -7,10 +7,10 @@ from liveloop_core.archive.unbatched import revised_examples, unshown_examples
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
+from liveloop_core.log.fates import GREEDY, INVALID
 from liveloop_core.log.finality import Turn, turn_order, window_end
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ledger import (
-    GREEDY,
     HOLD,
     ORPHAN,
     REVISED,
@@ -20,7 +20,6 @@ from liveloop_core.log.ledger import (
     lifetime_ms,
     withdraw_fate,
 )
-from liveloop_core.log.outcomes import INVALID
 from liveloop_core.log.ready import QueuedGroups, enqueue
 from liveloop_core.log.revisions import CLOSED, Revision, Word, grace_ms, hold_records
 from liveloop_core.log.slots import Slots, is_unread

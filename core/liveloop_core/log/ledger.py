@@ -8,6 +8,7 @@ from typing import Any
 
 from liveloop_core.config import PolicyConfig, RewardsConfig
 from liveloop_core.formats import decode
+from liveloop_core.log.fates import TRAINED, WAITING
 from liveloop_core.log.records import readable_records
 from liveloop_core.log.slots import Feedback, weighted_sum
 from liveloop_core.privacy.tombstones import Tombstones
@@ -16,12 +17,6 @@ from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import SKEW_MS, Cursor, Fields, entries_at
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
-
-WAITING = "waiting"
-TRAINED = "trained"
-GREEDY = "greedy"
-DELETED = "deleted"
-DISCARDED = "discarded"
 
 # What a member of the `due` set begins with.
 UNIT = "unit:"

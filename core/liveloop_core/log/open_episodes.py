@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
+from liveloop_core.log.fates import INVALID
 from liveloop_core.log.ledger import fate_count
-from liveloop_core.log.outcomes import INVALID, Outcomes
+from liveloop_core.log.outcomes import Outcomes
 from liveloop_core.log.ready import enqueue
 from liveloop_core.log.records import readable_records
 from liveloop_core.log.returns import enter_returns

@@ -4,19 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from liveloop_core.formats import decode, encode
-from liveloop_core.log.ledger import GREEDY, TRAINED, WAITING, fate_count
+from liveloop_core.log.fates import GREEDY, TRAINED, WAITING
+from liveloop_core.log.ledger import fate_count
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
-
-NO_REWARD = "no_reward"
-UNDELIVERED = "undelivered"
-INVALID = "invalid"
-RETRIED = "retried"
-OVERRIDDEN = "overridden"
-CUT_OFF = "cut_off"
-OUTRUN = "outrun"
 
 _ENTRIES_PER_READ = 256
 

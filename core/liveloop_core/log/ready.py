@@ -10,8 +10,9 @@ from liveloop_core.archive.unbatched import unreviewed_examples
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
+from liveloop_core.log.fates import INVALID, OUTRUN
 from liveloop_core.log.ledger import Ledger, enter_fate, fate_count, lifetime_ms
-from liveloop_core.log.outcomes import INVALID, OUTRUN, Outcomes
+from liveloop_core.log.outcomes import Outcomes
 from liveloop_core.log.step_rows import credited
 from liveloop_core.privacy.fence import Guards, fenced, wait_at_fence
 from liveloop_core.redis.connection import entry_position

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from liveloop_core.config import PolicyConfig, RewardsConfig
+from liveloop_core.log.fates import TRAINED
 from liveloop_core.log.finality import window_ms
-from liveloop_core.log.ledger import HOLD, TRAINED, enter_fate, withdraw_fate
+from liveloop_core.log.ledger import HOLD, enter_fate, withdraw_fate
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Fields

@@ -13,8 +13,9 @@ from liveloop_core.archive.examples import Example
 from liveloop_core.config import PolicyConfig
 from liveloop_core.errors import Unavailable
 from liveloop_core.graders.grading import failure_report
+from liveloop_core.log.fates import TRAINED
 from liveloop_core.log.files import files_of
-from liveloop_core.log.ledger import HANDED, JOINED, TRAINED
+from liveloop_core.log.ledger import HANDED, JOINED
 from liveloop_core.log.step_rows import attempts_at
 from liveloop_core.log.steps import blank_rows, holds_steps, row_episodes
 from liveloop_core.log.writer import target_key

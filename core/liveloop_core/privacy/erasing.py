@@ -3,8 +3,9 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from liveloop_core.config import PolicyConfig
+from liveloop_core.log.fates import DELETED
 from liveloop_core.log.files import files_of
-from liveloop_core.log.ledger import DELETED, FIRST, JOINED, MOVED, ORPHAN, UNIT, fate_count, lifetime_ms
+from liveloop_core.log.ledger import FIRST, JOINED, MOVED, ORPHAN, UNIT, fate_count, lifetime_ms
 from liveloop_core.log.records import records_in
 from liveloop_core.log.steps import blank_rows, count_inferences, holds_steps, row_episodes
 from liveloop_core.log.writer import CORRECTION_HOLD, target_key

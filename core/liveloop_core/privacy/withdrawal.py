@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
 from liveloop_core.log import step_rows
-from liveloop_core.log.ledger import DELETED
+from liveloop_core.log.fates import DELETED
 from liveloop_core.log.outcomes import Outcomes
 from liveloop_core.log.silence import withdraw_drawn
 from liveloop_core.privacy.fence import WITHDRAWALS, DeletionLock

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from liveloop_core.config import UpdateConfig
+from liveloop_core.log.fates import NO_SIGNAL
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.training.trajectories import Trajectories
@@ -57,7 +58,7 @@ class TrainBatch:
 
     dropped: Mapping[int, str] = field(default_factory=dict)  # the fates of samples that were left out
     pooled: Sequence[int] = ()  # samples with no row of their own, which any published update has trained on
-    empty_outcome: str = "no_signal"  # of the update, if there are no rows
+    empty_outcome: str = NO_SIGNAL  # of the update, if there are no rows
     report: Mapping[str, Any] = field(default_factory=dict)  # added to the update's
 
     @cached_property

@@ -10,6 +10,7 @@ from pydantic import Field
 from liveloop_core.archive.examples import Example
 from liveloop_core.errors import InvalidRequest
 from liveloop_core.imports.tables import Cells, cell_text
+from liveloop_core.log.fates import DELETED, DISCARDED, INVALID, LIMITED
 from liveloop_core.versions.former import find_origin
 from liveloop_policies.adoption import Adopt, as_it_is, require_fit, text_adopter
 from liveloop_policies.language.chat.conversation import Call, Conversation, Json
@@ -35,7 +36,7 @@ from liveloop_server.validation import Checked, Label
 _MAX_LABEL = 256
 _MAX_OPTIONS = 256
 _ROWS_PER_OPTION = 4  # with fewer, a table's answers are free text
-_NOT_LEARNED = ("limited", "invalid", "deleted", "discarded")  # fates in an export
+_NOT_LEARNED = (LIMITED, INVALID, DELETED, DISCARDED)  # fates in an export
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 from liveloop_core.config import ControlConfig, MediaConfig, PolicyConfig, WorkflowConfig
 from liveloop_core.graders.grading import failed_count, graded_count
-from liveloop_core.log.ledger import DELETED, GREEDY, TRAINED, Books
-from liveloop_core.log.outcomes import OUTRUN
+from liveloop_core.log.fates import DELETED, GREEDY, LIMITED, NO_SIGNAL, OUTRUN, TRAINED
+from liveloop_core.log.ledger import Books
 from liveloop_core.log.shedding import SHED
 from liveloop_core.log.silence import may_infer_silence
 from liveloop_core.units import format_duration, now_ms
@@ -18,7 +18,7 @@ from liveloop_proto.v1.version_pb2 import Release
 _MOST, _MANY = 0.5, 0.1
 _LONG_QUEUE = 4  # batches
 _FRESH_ROLLBACK = 1000  # rewards, for which one is mentioned
-_NEEDS_NO_WORD = (DELETED, GREEDY, OUTRUN, "limited")
+_NEEDS_NO_WORD = (DELETED, GREEDY, OUTRUN, LIMITED)
 _AWAITING_SILENCE = "Unrated answers become the other side once later ones have been rewarded."
 
 _DROP_ADVICE = {
@@ -297,7 +297,7 @@ def _rewards(evidence: Evidence) -> Iterator[str]:
     if counts["rewards:orphan"] > counts["rewards:accepted"] * _MOST:
         yield "Most rewards name an episode or inference that was never logged: check the ids."
     update = evidence.last_update
-    if update and update["outcome"] == "no_signal" and update["reward_max"] is not None:
+    if update and update["outcome"] == NO_SIGNAL and update["reward_max"] is not None:
         # Rewards that differ only by rounding count as equal, as they do for the trainer.
         if evidence.is_control:
             low, high = update["reward_min"], update["reward_max"]

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from liveloop_core.log import step_rows
+from liveloop_core.log.fates import GREEDY, TRAINED, WAITING
 from liveloop_core.log.ids import InferenceId
-from liveloop_core.log.ledger import GREEDY, TRAINED, WAITING, ChoiceState
+from liveloop_core.log.ledger import ChoiceState
 from liveloop_core.log.steps import holds_steps
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
 from liveloop_proto.v1.record_pb2 import Output, Record

@@ -5,11 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from liveloop_core.archive.examples import Example, number_of
 from liveloop_core.archive.unbatched import segment_example
-from liveloop_core.log.ledger import TRAINED
-from liveloop_core.log.outcomes import INVALID
+from liveloop_core.log.fates import INVALID, LIMITED, TRAINED
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.record_pb2 import Record
-from liveloop_trainer.feedback.history import LIMITED
 
 if TYPE_CHECKING:
     from liveloop_trainer.batching.batches import Batch

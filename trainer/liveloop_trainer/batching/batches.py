@@ -10,8 +10,8 @@ from statistics import fmean, pstdev
 from liveloop_core.archive.pending import queue_examples
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.dead_letters import add_dead_letter
-from liveloop_core.log.ledger import TRAINED, Ledger, lifetime_ms
-from liveloop_core.log.outcomes import INVALID
+from liveloop_core.log.fates import INVALID, TRAINED
+from liveloop_core.log.ledger import Ledger, lifetime_ms
 from liveloop_core.log.ready import ChoiceFate, ReadyQueue, Span
 from liveloop_core.log.revisions import Peers, trained_into
 from liveloop_core.log.updates import UpdateLog

@@ -10,9 +10,8 @@ from liveloop_core.archive.examples import Example, Key
 from liveloop_core.config import PolicyConfig
 from liveloop_core.imports.jobs import Job, Jobs
 from liveloop_core.imports.selection import Selection, select
+from liveloop_core.log.fates import INVALID, LIMITED, TRAINED
 from liveloop_core.log.files import has_its_files
-from liveloop_core.log.ledger import TRAINED
-from liveloop_core.log.outcomes import INVALID
 from liveloop_core.privacy.fence import WITHDRAWALS, wait_at_fence
 from liveloop_core.privacy.lineage import Source, source_of
 from liveloop_core.redis.lease import Lease
@@ -22,7 +21,6 @@ from liveloop_policies.interfaces import Scorer
 from liveloop_trainer.archiving.samples import sample_of
 from liveloop_trainer.batching.batches import Batch
 from liveloop_trainer.checks.screening import find_culprits
-from liveloop_trainer.feedback.history import LIMITED
 from liveloop_trainer.feedback.levels import Levels
 
 _ROWS_PER_READ = 256

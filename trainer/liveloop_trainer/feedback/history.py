@@ -13,8 +13,6 @@ from liveloop_trainer.feedback.influence import Amount, Influence
 from liveloop_trainer.feedback.scale import MAX_BATCHES, RewardScale
 from liveloop_trainer.feedback.turns import credit_turns, early_praise, fade_revisions
 
-LIMITED = "limited"  # the fate of a sample whose user had had their say
-
 
 class Review(NamedTuple):
     samples: list[Sample]  # with the rewards and weights to train on

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from liveloop_core.config import RewardsConfig
-from liveloop_core.log.ledger import GREEDY
-from liveloop_core.log.outcomes import UNDELIVERED
+from liveloop_core.log.fates import GREEDY, UNDELIVERED
 from liveloop_core.log.records import has_gradient, is_cut_short
 from liveloop_core.log.revisions import CLOSED
 from liveloop_core.log.units import LateWord, OpenUnits

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from liveloop_core.config import RewardsConfig
 from liveloop_core.log.due import JoinedEpisode, JoinedTurn, Settlement
+from liveloop_core.log.fates import GREEDY, NO_REWARD, UNDELIVERED
 from liveloop_core.log.finality import is_graded
-from liveloop_core.log.ledger import GREEDY
-from liveloop_core.log.outcomes import NO_REWARD, UNDELIVERED
 from liveloop_core.log.slots import SILENCE, Feedback, weighted_sum
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice
 from liveloop_proto.v1.record_pb2 import EPISODE_END_TRUNCATED

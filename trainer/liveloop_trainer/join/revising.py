@@ -1,11 +1,9 @@
 """What the last word changes in a unit that has closed before. Pure functions."""
 
 from liveloop_core.log.due import JoinedEpisode, Settlement
-from liveloop_core.log.ledger import TRAINED
+from liveloop_core.log.fates import NO_SIGNAL, TRAINED
 from liveloop_core.log.revisions import Revision, Standing, Word
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice
-
-_NO_SIGNAL = "no_signal"
 
 
 def revise(episodes: list[JoinedEpisode], settlement: Settlement) -> Revision:
@@ -26,7 +24,7 @@ def revise(episodes: list[JoinedEpisode], settlement: Settlement) -> Revision:
             is_changed = word != standing.word or fate not in (None, TRAINED, standing.fate)
             has_changed |= is_changed
             # Rewards that were all equal have taught nothing yet, and a changed one is compared with them.
-            if is_changed or standing.fate in (None, _NO_SIGNAL):
+            if is_changed or standing.fate in (None, NO_SIGNAL):
                 revision.moves.append((standing, word, fate))
                 revision.ready += [lesson] if lesson else []
     return revision if has_changed else Revision()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from liveloop_core.config import UpdateConfig
+from liveloop_core.log.fates import TRAINED
 from liveloop_policies.interfaces import Scorer
 from liveloop_policies.training.batch import TrainBatch
 from liveloop_policies.training.samples import Sample
@@ -120,7 +121,7 @@ class PolicyGradient:
 
         # 5. Result. `commit.py` makes a version of it.
         if len(trained) or is_fitted:
-            result.mark("trained", [*batch.positions(used), *batch.pooled])
+            result.mark(TRAINED, [*batch.positions(used), *batch.pooled])
             result.probes = self._scorer.probes()
             result.outcome = PUBLISHED
         return critic

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 
 from liveloop_core.config import UpdateConfig
+from liveloop_core.log.fates import NO_SIGNAL
 from liveloop_policies.training.batch import TrainBatch
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Tensors
@@ -21,7 +22,6 @@ from liveloop_trainer.learner.loss import LossWeights
 from liveloop_trainer.learner.rows import ForwardPass
 
 PUBLISHED = "published"
-NO_SIGNAL = "no_signal"
 _RANKS = {PUBLISHED: 0, NO_SIGNAL: 2}  # of outcomes, where an update has two
 
 

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from liveloop_core.config import UpdateConfig
+from liveloop_core.log.fates import LIMITED, NO_SIGNAL, TRAINED
 from liveloop_policies.critic import CRITIC
 from liveloop_policies.interfaces import Scorer
 from liveloop_policies.training.batch import TrainBatch
@@ -20,7 +21,7 @@ from liveloop_trainer.checks.guards import (
     Refusal,
 )
 from liveloop_trainer.checks.screening import SCORING_ERRORS
-from liveloop_trainer.feedback.history import LIMITED, FeedbackHistory
+from liveloop_trainer.feedback.history import FeedbackHistory
 from liveloop_trainer.fitting.anchoring import Anchoring
 from liveloop_trainer.fitting.fit import Fit, parity_of
 from liveloop_trainer.fitting.plan import CONSULTED, Plan, kept_wanted, make_plan
@@ -28,7 +29,7 @@ from liveloop_trainer.fitting.terms import Model, Router, Term
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS, Checkpointer
 from liveloop_trainer.learner.gradient import PolicyGradient
 from liveloop_trainer.learner.optimizer import AnyOptimizer
-from liveloop_trainer.learner.result import NO_SIGNAL, PUBLISHED, UpdateResult
+from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
 from liveloop_trainer.learner.rows import ForwardPass, Rows
 from liveloop_trainer.learner.steps import Journal
 from liveloop_trainer.learner.values import Critic
@@ -142,7 +143,7 @@ class Learner:
                 seed=self._seed,
             )
             self.feedback = fit.run(self._optimizer, undo, self.feedback, result)
-            result.mark("trained", list(own))
+            result.mark(TRAINED, list(own))
             result.replayed = [term.sample for term in plan.used if term.position is None]
             result.probes = self.scorer.probes()
             result.outcome = PUBLISHED

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from liveloop_core.config import PolicyConfig, Segmentation
-from liveloop_core.log.outcomes import INVALID, Outcomes
+from liveloop_core.log.fates import INVALID
+from liveloop_core.log.outcomes import Outcomes
 from liveloop_core.log.ready import ReadyQueue, Span
 from liveloop_core.log.step_rows import as_record, credited
 from liveloop_core.privacy.fence import Guards

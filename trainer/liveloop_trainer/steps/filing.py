@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from liveloop_core.config import PolicyConfig, Segmentation
+from liveloop_core.log.fates import INVALID
 from liveloop_core.log.finality import window_ms
 from liveloop_core.log.open_episodes import EpisodeState, OpenEpisodes
-from liveloop_core.log.outcomes import INVALID
 from liveloop_core.log.step_rows import Layout, Row, layout_of, read_steps
 from liveloop_core.redis.connection import entry_time_ms
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadySegment

@@ -6,7 +6,7 @@ chain of confirmed steps: a whole episode, unless rows are missing.
 
 from collections.abc import Iterable
 
-from liveloop_core.log.outcomes import NO_REWARD, RETRIED
+from liveloop_core.log.fates import NO_REWARD, RETRIED
 from liveloop_core.log.step_rows import Row
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode
 from liveloop_trainer.steps.segmenting import Segmenter

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from liveloop_core.config import Segmentation
-from liveloop_core.log.outcomes import CUT_OFF, OVERRIDDEN, Outcomes
+from liveloop_core.log.fates import CUT_OFF, OVERRIDDEN
+from liveloop_core.log.outcomes import Outcomes
 from liveloop_core.log.step_rows import Layout, Row
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadySegment
 

@@ -9,6 +9,7 @@ import torch
 
 from liveloop_core.config import ControlConfig, HindsightConfig, UpdateConfig
 from liveloop_core.errors import ConfigError
+from liveloop_core.log.fates import GREEDY, INVALID
 from liveloop_core.privacy.subjects import EPISODE, Subject
 from liveloop_policies.control.blueprint import Blueprint
 from liveloop_policies.control.hindsight.logged_episodes import relabelled_episodes
@@ -63,7 +64,7 @@ class HindsightRecipe(Recipe):
             else:
                 fresh[position] = found
         if not fresh:
-            return TrainBatch(dropped=dropped, empty_outcome="invalid")
+            return TrainBatch(dropped=dropped, empty_outcome=INVALID)
 
         episodes = list(fresh.values())
         totals = [episode.total for episode in episodes]
@@ -164,14 +165,14 @@ class HindsightRecipe(Recipe):
         """Or its fate."""
         rows = self._blueprint.rows_of(sample.answer)
         if rows["deterministic"][: sample.answer.output.delivered].any():
-            return "greedy"
+            return GREEDY
         if len(rows) == 1:  # a lone step, rewarded by its id
             rows = rows.repeat(2)
             rows["reward"] = sample.reward or 0
             rows["overridden"] = False
         episode = relabel(rows, sample.answer.task)
         if episode is None:
-            return "invalid"
+            return INVALID
         record = sample.answer.record
         digest = Subject(EPISODE, record.context.episode_id).digest if record.context.episode_id else ""
         return replace(episode, digest=digest, began_ms=record.created_ms)

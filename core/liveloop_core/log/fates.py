@@ -1,0 +1,17 @@
+"""The fates that several modules give or read. It imports nothing, so that the learner can name them."""
+
+WAITING = "waiting"
+TRAINED = "trained"
+
+CUT_OFF = "cut_off"
+DELETED = "deleted"
+DISCARDED = "discarded"
+GREEDY = "greedy"
+INVALID = "invalid"
+LIMITED = "limited"
+NO_REWARD = "no_reward"
+NO_SIGNAL = "no_signal"
+OUTRUN = "outrun"
+OVERRIDDEN = "overridden"
+RETRIED = "retried"
+UNDELIVERED = "undelivered"
