@@ -15,6 +15,7 @@ from liveloop_policies.weights import Tensors, Weights
 from liveloop_trainer.algorithms import likelihood as models
 from liveloop_trainer.algorithms.ragged import answer_sums
 from liveloop_trainer.checks.guards import Parity, largest_kl, measure_parity, require_within_reject_kl
+from liveloop_trainer.feedback.evidence import ReplayEvidence
 from liveloop_trainer.feedback.history import FeedbackHistory
 from liveloop_trainer.fitting.anchoring import Anchoring
 from liveloop_trainer.fitting.objective import Likelihood
@@ -115,7 +116,10 @@ class Fit:
             optimizer = undo()
         result.report |= _course_report(course, new, is_shortened=tries > 1)
         require_within_reject_kl(new, limit)
-        return _with_evidence(history, plan, old, course)
+        history = _with_evidence(history, plan, old, course)
+        if any(prior.has_changed for prior in priors.values()):  # every kept example has news again
+            history = replace(history, replay=ReplayEvidence())
+        return history
 
     def _start(self, fresh: Rows, anchors: Rows | None) -> Weights:
         """Only before the first update, after which the adapter has to stay as it was trained."""

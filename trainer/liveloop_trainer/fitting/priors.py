@@ -12,6 +12,7 @@ import torch
 
 from liveloop_policies.training.batch import Recipe, rows_of
 from liveloop_trainer.algorithms import likelihood
+from liveloop_trainer.algorithms.change import changed_logprobs, since_change
 from liveloop_trainer.algorithms.reward_model import Thumbs, held_out_logprobs
 from liveloop_trainer.algorithms.users import limit_shares
 from liveloop_trainer.fitting.terms import Term
@@ -30,6 +31,30 @@ class Prior:
     logprobs: torch.Tensor  # the reward model's, in the order of the term's options
     trust: float  # at 0, the policy is left to itself
     relevance: float  # of the term's own thumb: below 1 if the right answers have changed since
+    has_changed: bool = False  # they have, so what the policy has ruled out may be right
+
+
+@dataclass(frozen=True)
+class _Weighing:
+    """The thumbs' weights under a fade, with no user above `share`."""
+
+    weights: torch.Tensor
+    parties: torch.Tensor
+    share: float
+
+    def limited(self, fade: torch.Tensor) -> torch.Tensor:
+        """The others take up what a user loses."""
+        faded, factors = self._factors(fade)
+        return faded * factors
+
+    def cut(self, fade: torch.Tensor) -> torch.Tensor:
+        """Nobody takes it up, so a stretch of one user's thumbs is no evidence."""
+        faded, factors = self._factors(fade)
+        return faded * factors / factors.max()
+
+    def _factors(self, fade: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        faded = self.weights * fade.clamp(min=_FAINTEST)
+        return faded, limit_shares(faded, self.parties, self.share).float()
 
 
 def priors_of(
@@ -67,19 +92,28 @@ def _priors(
     weights = torch.tensor([term.weight for term in terms])
     ages = torch.tensor([term.sample.age for term in terms])
     parties = torch.tensor([row.party for row in rows_of([term.sample for term in terms])])
+    weighing = _Weighing(weights, parties, share)
 
-    def limited(fade: torch.Tensor) -> torch.Tensor:
-        faded = weights * fade.clamp(min=_FAINTEST)
-        return faded * limit_shares(faded, parties, share).float()
+    logprobs, relevances, has_changed = _opinion(thumbs, ages, weighing)
+    trust = _trust(thumbs, logprobs, foreseen, weighing.limited((-ages / _JUDGED_ON).exp()))
+    own = zip(logprobs.gather(1, orders).double(), relevances.tolist(), strict=True)
+    return [Prior(row, trust, relevance, has_changed) for row, relevance in own]
 
+
+def _opinion(
+    thumbs: Thumbs, ages: torch.Tensor, weighing: _Weighing
+) -> tuple[torch.Tensor, torch.Tensor, bool]:
+    """The best model's log-probabilities, each thumb's relevance, and whether it has found a change."""
     fades = (-ages / _MEMORIES[:, None]).exp()
-    weighings = torch.stack(list(map(limited, fades)))
-    by_memory = held_out_logprobs(thumbs, weighings)
-    memory = int((thumbs.losses(by_memory) @ weighings[-1] + _DOUBT).argmin())
-    logprobs = by_memory[memory]
-    trust = _trust(thumbs, logprobs, foreseen, limited((-ages / _JUDGED_ON).exp()))
-    own = zip(logprobs.gather(1, orders).double(), fades[memory].tolist(), strict=True)
-    return [Prior(row, trust, relevance) for row, relevance in own]
+    oldest = (ages.argsort(stable=True).argsort() / len(ages)) ** 3
+    weighings = torch.stack(list(map(weighing.limited, [*fades, oldest])))
+    logprobs = held_out_logprobs(thumbs, weighings)
+    losses = thumbs.losses(logprobs)
+    memory = int((losses[:-1] @ weighings[-2] + _DOUBT).argmin())
+
+    is_after = since_change((losses[-1] - losses[1:-1]) * weighings[0], ages)
+    changed = changed_logprobs(thumbs, is_after, logprobs[memory], weighing.cut)
+    return (logprobs[memory], fades[memory], False) if changed is None else (changed, is_after, True)
 
 
 def _trust(
