@@ -33,7 +33,6 @@ CriticAt = Callable[[int, ForwardPass, torch.Tensor], tuple[Tensors, torch.Tenso
 class PolicyGradient:
     def __init__(self, scorer: Scorer, config: UpdateConfig) -> None:
         self._scorer = scorer
-        self._config = config
         self._user_loss = load_loss(config) if config.loss else None
         self._moved_far = False  # then the next step is likely to as well, and a spot check of it is a waste
 
@@ -43,6 +42,7 @@ class PolicyGradient:
         samples: Sequence[Sample],
         result: UpdateResult,
         *,
+        config: UpdateConfig,
         version: int,
         optimizer: AnyOptimizer,
         critic: Critic,
@@ -51,7 +51,6 @@ class PolicyGradient:
         began: float,
     ) -> Critic:
         """Fills in the result, and returns the new critic. A Refusal leaves the weights moved."""
-        config = self._config
         algorithm = ALGORITHMS[config.algorithm]
         require_on_policy(batch, version, config)
         # A new normalisation of the inputs changes the policy, which the log then cannot vouch for.

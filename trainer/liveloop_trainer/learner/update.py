@@ -164,6 +164,7 @@ class Learner:
                     batch,
                     samples,
                     result,
+                    config=self.config,
                     version=version,
                     optimizer=self._optimizer,
                     critic=self._critic,
