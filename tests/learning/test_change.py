@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -54,6 +55,43 @@ def test_the_thumbs_from_before_a_change_teach_the_new_answers_however_long_ago_
     assert accuracy(traffic(1000, lambda topic, *_: swapped[topic]), priors) > 0.9
 
 
+@pytest.mark.parametrize("shift", [0, 2], ids=["back", "onward"])
+def test_a_second_change_is_not_hidden_by_the_first(shift):
+    found = traffic(1000, lambda topic, age, _: (topic + (shift if age < 96 else 1 if age < 500 else 0)) % 3)
+    priors = consult(found)
+    assert priors[300].relevance == 0
+    assert accuracy(traffic(1000, lambda topic, *_: (topic + shift) % 3), priors) > 0.9
+
+
+def test_thumbs_on_prompts_that_nobody_has_asked_since_keep_their_say():
+    found = traffic(1000, lambda topic, age, _: 1 if topic == 0 and age < 400 else topic)
+    found = [(term, right) for term, right in found if term.sample.age >= 400 or topic_of(term) == 0]
+    priors = consult(found)
+    others = [at for at, (term, _) in enumerate(found) if topic_of(term) != 0]
+    assert priors[0].logprobs.argmax() == 1
+    assert fmean(priors[at].relevance for at in others) > 0.9
+    assert accuracy([found[at] for at in others], [priors[at] for at in others]) > 0.9
+
+
+@pytest.mark.parametrize(("witnesses", "is_believed"), [(1, False), (5, True)])
+def test_a_change_takes_more_than_one_users_word(witnesses, is_believed):
+    found = traffic(1000, lambda topic, age, _: 1 if topic == 0 and age < 200 else topic)
+    for age, (term, _) in enumerate(found):
+        user = f"witness {age % witnesses}" if moved(term) else f"user {age % 10}"
+        term.sample.answer.record.context.user = user
+    assert consult(found)[0].has_changed == is_believed
+
+
+@pytest.mark.parametrize("users", [1, 2, 3])
+def test_a_passer_by_does_not_keep_a_sites_few_users_from_a_change(users):
+    found = traffic(1000, lambda topic, age, _: (topic + (age < 200)) % 3)
+    for age, (term, _) in enumerate(found):
+        term.sample.answer.record.context.user = "once" if age == 700 else f"user {age % users}"
+    priors = consult(found)
+    assert priors[500].relevance < 0.01
+    assert accuracy(traffic(1000, lambda topic, *_: (topic + 1) % 3), priors) > 0.9
+
+
 def test_an_option_that_has_not_been_shown_since_the_change_is_kept_in_play():
     found = traffic(1000, lambda topic, age, _: 1 if topic == 0 and age < 200 else topic)
     found = [(term, right) for term, right in found if not (right == 1 == term.shown.chosen and moved(term))]
@@ -63,7 +101,11 @@ def test_an_option_that_has_not_been_shown_since_the_change_is_kept_in_play():
 
 
 def moved(term):
-    return term.sample.answer.record.language.prompt_token_ids[0] == 0 and term.sample.age < 200
+    return topic_of(term) == 0 and term.sample.age < 200
+
+
+def topic_of(term):
+    return term.sample.answer.record.language.prompt_token_ids[0]
 
 
 def test_a_change_ends_a_rest_of_replay(folder):

@@ -3,9 +3,31 @@
 `parties` holds a number for each row: a user's is 0 or more, and that of a request with no user is below.
 """
 
+from dataclasses import dataclass
+
 import torch
 
 _ROUNDING = 1e-9
+_FAINTEST = 1e-4
+
+
+@dataclass(frozen=True)
+class Weighing:
+    """Rows' weights under a fade, with no user above `share`."""
+
+    weights: torch.Tensor
+    parties: torch.Tensor
+    share: float
+
+    def limited(self, fade: torch.Tensor) -> torch.Tensor:
+        """The others take up what a user loses, however faded they are."""
+        faded = self.weights * fade.clamp(min=_FAINTEST)
+        return faded * limit_shares(faded, self.parties, self.share).float()
+
+    def among(self, is_taken: torch.Tensor) -> torch.Tensor:
+        """No row gains weight, so that a sum over them is still evidence."""
+        taken = self.weights * is_taken
+        return taken * limit_shares(taken, self.parties, self.share).float().clamp(max=1)
 
 
 def limit_shares(weights: torch.Tensor, parties: torch.Tensor, share: float) -> torch.Tensor:

@@ -17,7 +17,7 @@ from liveloop_trainer.learner.rows import Rows
 
 _LEAST_REQUESTS = 4  # of fewer, it is no sign of neglect that none suits an option
 _LEAST_CHANCE = 1e-30  # so that one which float32 has lost has a logarithm
-_SPREAD = 0.25  # added evenly to the policy's chances once the right answers have changed
+_SPREAD = 0.25  # added evenly to the policy's chances once the right answers have changed, at full trust
 _USUAL_PRIOR = 2  # examples, for which the policy's earlier rewards count in the baseline
 
 
@@ -94,7 +94,8 @@ class Likelihood:
         logprobs = (chances + _LEAST_CHANCE).log()
         is_shown = torch.arange(len(chances)) == self._terms[at].shown.chosen
         told = likelihood.evidence(is_shown[None], self.targets[[at]], self._noise[[at]], self.pace.ceiling)
-        own = (chances + _SPREAD / len(chances)).log() if prior.has_changed else logprobs
+        spread = _SPREAD * prior.trust * prior.has_changed
+        own = (chances + _LEAST_CHANCE + spread / len(chances)).log()
         believed = likelihood.pooled(own.detach(), prior.logprobs, prior.trust)
         return -(believed + prior.relevance * told[0]).softmax(0) @ logprobs
 

@@ -12,9 +12,9 @@ import torch
 
 from liveloop_policies.training.batch import Recipe, rows_of
 from liveloop_trainer.algorithms import likelihood
-from liveloop_trainer.algorithms.change import changed_logprobs, since_change
+from liveloop_trainer.algorithms.change import is_still_asked, latest_change
 from liveloop_trainer.algorithms.reward_model import Thumbs, held_out_logprobs
-from liveloop_trainer.algorithms.users import limit_shares
+from liveloop_trainer.algorithms.users import Weighing
 from liveloop_trainer.fitting.terms import Term
 
 _LEAST_THUMBS = 16  # on one set of options, in one task
@@ -23,7 +23,6 @@ _DOUBT = torch.tensor([0.0, 2.0, 3.0])  # nats, by which a shorter memory must p
 _TRUSTS = torch.linspace(0, 1, 5)
 _JUDGED_ON = 128  # about so many of the latest thumbs decide the trust
 _SUREST = 0.01
-_FAINTEST = 1e-4  # so that older users' thumbs can take up what a limited one loses
 
 
 @dataclass(frozen=True)
@@ -32,29 +31,6 @@ class Prior:
     trust: float  # at 0, the policy is left to itself
     relevance: float  # of the term's own thumb: below 1 if the right answers have changed since
     has_changed: bool = False  # they have, so what the policy has ruled out may be right
-
-
-@dataclass(frozen=True)
-class _Weighing:
-    """The thumbs' weights under a fade, with no user above `share`."""
-
-    weights: torch.Tensor
-    parties: torch.Tensor
-    share: float
-
-    def limited(self, fade: torch.Tensor) -> torch.Tensor:
-        """The others take up what a user loses."""
-        faded, factors = self._factors(fade)
-        return faded * factors
-
-    def cut(self, fade: torch.Tensor) -> torch.Tensor:
-        """Nobody takes it up, so a stretch of one user's thumbs is no evidence."""
-        faded, factors = self._factors(fade)
-        return faded * factors / factors.max()
-
-    def _factors(self, fade: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        faded = self.weights * fade.clamp(min=_FAINTEST)
-        return faded, limit_shares(faded, self.parties, self.share).float()
 
 
 def priors_of(
@@ -92,28 +68,33 @@ def _priors(
     weights = torch.tensor([term.weight for term in terms])
     ages = torch.tensor([term.sample.age for term in terms])
     parties = torch.tensor([row.party for row in rows_of([term.sample for term in terms])])
-    weighing = _Weighing(weights, parties, share)
+    weighing = Weighing(weights, parties, share)
 
     logprobs, relevances, has_changed = _opinion(thumbs, ages, weighing)
     trust = _trust(thumbs, logprobs, foreseen, weighing.limited((-ages / _JUDGED_ON).exp()))
-    own = zip(logprobs.gather(1, orders).double(), relevances.tolist(), strict=True)
-    return [Prior(row, trust, relevance, has_changed) for row, relevance in own]
+    own = zip(logprobs.gather(1, orders).double(), relevances.tolist(), has_changed.tolist(), strict=True)
+    return [Prior(row, trust, relevance, changed) for row, relevance, changed in own]
 
 
 def _opinion(
-    thumbs: Thumbs, ages: torch.Tensor, weighing: _Weighing
-) -> tuple[torch.Tensor, torch.Tensor, bool]:
-    """The best model's log-probabilities, each thumb's relevance, and whether it has found a change."""
-    fades = (-ages / _MEMORIES[:, None]).exp()
+    thumbs: Thumbs, ages: torch.Tensor, weighing: Weighing
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """By thumb: the best model's log-probabilities, its relevance, and whether a change has reached it."""
+    by_age = (-ages / _MEMORIES[:, None]).exp()
+    fades = [
+        fade.where(is_still_asked(thumbs, weighing, ages < memory), 1.0)
+        for fade, memory in zip(by_age, _MEMORIES, strict=True)
+    ]
     oldest = (ages.argsort(stable=True).argsort() / len(ages)) ** 3
-    weighings = torch.stack(list(map(weighing.limited, [*fades, oldest])))
-    logprobs = held_out_logprobs(thumbs, weighings)
-    losses = thumbs.losses(logprobs)
-    memory = int((losses[:-1] @ weighings[-2] + _DOUBT).argmin())
+    logprobs = held_out_logprobs(thumbs, torch.stack(list(map(weighing.limited, [*fades, oldest]))))
+    memory = int((thumbs.losses(logprobs[:-1]) @ weighing.limited(by_age[-1]) + _DOUBT).argmin())
 
-    is_after = since_change((losses[-1] - losses[1:-1]) * weighings[0], ages)
-    changed = changed_logprobs(thumbs, is_after, logprobs[memory], weighing.cut)
-    return (logprobs[memory], fades[memory], False) if changed is None else (changed, is_after, True)
+    change = latest_change(thumbs, ages, weighing, logprobs[memory], logprobs[[0, -1]], logprobs[1:-1])
+    if not change:
+        return logprobs[memory], fades[memory], torch.zeros(len(ages), dtype=torch.bool)
+    is_reached = is_still_asked(thumbs, weighing, change.is_after)
+    opinion = change.logprobs.where(is_reached[:, None], logprobs[memory])
+    return opinion, change.is_after.float().where(is_reached, fades[memory]), is_reached
 
 
 def _trust(
