@@ -229,8 +229,11 @@ class TestNothingMoves:
 
     @EITHER_LOSS
     def test_on_too_large_a_kl(self, check, rewards):
-        reason = check(lambda *_: None, "rejected", "rejected", rewards, learning_rate=0.3, reject_kl=0.01)
-        assert "lower train.learning_rate" in reason
+        def spoil(learner, _, patch):
+            harsh = learner.config.model_copy(update={"learning_rate": 0.3, "reject_kl": 0.01})
+            patch.setattr(learner, "config", harsh)
+
+        assert "lower train.learning_rate" in check(spoil, "rejected", "rejected", rewards)
 
     def test_when_every_answer_is_stale(self, check):
         def spoil(_, answers, patch):
