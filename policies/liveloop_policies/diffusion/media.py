@@ -4,7 +4,6 @@ import io
 import struct
 from fractions import Fraction
 
-import av
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
@@ -44,6 +43,8 @@ def encode_png(frames: Frames) -> bytes:
 
 def encode_mp4(frames: Frames, fps: int) -> bytes:
     """H.264 in 4:2:0, which every browser plays."""
+    import av  # which brings all of FFmpeg, and only videos need
+
     with av.open(file := io.BytesIO(), "w", "mp4") as container:
         stream = container.add_stream("h264", Fraction(fps), {"crf": "17"})
         stream.height, stream.width = frames.shape[1:3]

@@ -1,0 +1,128 @@
+"""One check's model and traffic: `python -m benchmarks.gpu_check.checks CHECK SIZE FIGURES`."""
+
+import asyncio
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.gpu_check.random_models import BYTES, DEVICE, save_qwen3, save_sd3
+from benchmarks.gpu_check.rounds import Rounds
+from liveloop_core.log.step_rows import segment_record
+from liveloop_core.versions.expiring import ExpiringFiles
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.language.option_encoder import Option
+from liveloop_policies.language.rollout import LanguageRequest
+from liveloop_policies.training.samples import Sample
+from liveloop_policies.weights import Weights
+from liveloop_proto.v1.record_pb2 import Record, TokenSampling
+
+BATCH = 32
+CHANCE = random.Random(0)
+
+
+def chat(rounds: Rounds, folder: Path, is_tiny: bool) -> None:
+    """Graded rewards on free text, which the policy gradient learns."""
+    prompt, answer = (16, 4) if is_tiny else (512, 128)
+
+    def generate(sampler: Any, served: Weights) -> list[Sample]:
+        answers = _ask(sampler, served.version, prompt, answer)
+        return [Sample(each, CHANCE.random(), at) for at, each in enumerate(answers)]
+
+    rounds.run(_language_table(folder, is_tiny), generate)
+
+
+def choices(rounds: Rounds, folder: Path, is_tiny: bool) -> None:
+    """Thumbs on choices, which are fitted, with whitening, a reward model and anchors."""
+    options = [Option(f"option {at}", [at, BYTES]) for at in range(5)]
+
+    def generate(sampler: Any, served: Weights) -> list[Sample]:
+        answers = _ask(sampler, served.version, 16 if is_tiny else 128, 0, options)
+        return [Sample(each, float(at % 2), at) for at, each in enumerate(answers)]
+
+    rounds.run(_language_table(folder, is_tiny), generate)
+
+
+def diffusion(rounds: Rounds, folder: Path, is_tiny: bool) -> None:
+    from liveloop_policies.diffusion.abilities import Wish  # diffusers takes seconds to import
+    from liveloop_policies.diffusion.sampler import Run
+    from liveloop_policies.diffusion.tensors import spill
+
+    files = ExpiringFiles(rounds.store, "check/samples", 3600, 2**32)
+    pictures = 4
+
+    def generate(sampler: Any, served: Weights) -> list[Sample]:
+        samples = []
+        for at in range(pictures):
+            _, output = sampler.generate(Run(sampler.abilities.plan(Wish("a red wall")), served, at, at))
+            for step in output.diffusion.steps:
+                spill(step, files.put)
+            output.delivered = len(output.logprobs)
+            record = Record(version=served.version, dtype=sampler.dtype, outputs=[output])
+            samples.append(Sample(Answer(record), CHANCE.random(), 0, at))
+        return samples
+
+    save_sd3(folder, is_tiny)
+    torch.cuda.empty_cache()
+    sizes = {"size": "32x32", "steps": 3} if is_tiny else {"size": "512x512", "steps": 10}
+    table = {"kind": "diffusion", "model": str(folder), "device": DEVICE, "train": {"batch_size": pictures}}
+    rounds.run(table | sizes, generate)
+
+
+def control(rounds: Rounds, folder: Path, is_tiny: bool) -> None:
+    """Episodes of a humanoid's sizes, on the CPU, where control policies run."""
+    episodes, steps, observed, controlled = (4, 8, 3, 2) if is_tiny else (64, 64, 348, 17)
+    noise = np.random.default_rng(0)
+
+    def generate(sampler: Any, served: Weights) -> list[Sample]:
+        rows = np.zeros((steps + 1, episodes), sampler.row_type)
+        rows["observation"] = noise.normal(size=rows["observation"].shape)
+        rows["reward"][1:] = noise.normal(size=(steps, episodes))
+        rows["step"] = np.arange(steps + 1)[:, None]
+        rows["truncated"][-1] = True
+        states = np.zeros((episodes, sampler.state_size), np.float32)
+        for step in rows:
+            states = sampler.act(step, states, served.version).states
+        records = [segment_record(episode.copy()) for episode in rows.T]
+        return [Sample(Answer(each), np.mean(each.outputs[0].rewards), at) for at, each in enumerate(records)]
+
+    spaces = {
+        "observation_space": {"type": "box", "shape": [observed]},
+        "action_space": {"type": "box", "shape": [controlled], "low": -1, "high": 1},
+    }
+    rounds.run({"kind": "control", "train": {"batch_size": episodes * steps}} | spaces, generate)
+
+
+def _language_table(folder: Path, is_tiny: bool) -> dict[str, Any]:
+    save_qwen3(folder, is_tiny)
+    torch.cuda.empty_cache()
+    return {"kind": "language", "model": str(folder), "engine": "transformers", "device": DEVICE}
+
+
+def _ask(sampler: Any, version: int, prompt: int, answer: int, options: Any = ()) -> list[Answer]:
+    async def ask() -> Answer:
+        no_end = {} if options else {BYTES: -100}
+        settings = TokenSampling(
+            temperature=1, seed=CHANCE.getrandbits(48), max_tokens=answer, logit_bias=no_end
+        )
+        request = LanguageRequest(CHANCE.choices(range(BYTES), k=prompt), settings, options=options)
+        rollout = sampler.begin(request, version)
+        async for _ in rollout.events():
+            rollout.mark_delivered()
+        record = rollout.close()
+        record.version = version
+        return Answer(record)
+
+    async def ask_all() -> list[Answer]:
+        return await asyncio.gather(*(ask() for _ in range(BATCH)))
+
+    return asyncio.run(ask_all())
+
+
+if __name__ == "__main__":
+    name, size, figures = sys.argv[1:]
+    check = {each.__name__: each for each in (chat, choices, diffusion, control)}[name]
+    check(Rounds(Path(figures)), Path(figures).with_name("model"), size == "tiny")
