@@ -1,17 +1,41 @@
 """Where a model runs, in what precision, and how closely two runs of it can agree."""
 
+import os
+from pathlib import Path
+
 import torch
 
 from liveloop_core.errors import ConfigError
 
+_DEVICE_FILES = Path("/dev")
+
 
 def choose_device(name: str) -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name.startswith(("auto", "cuda")) and not available["cuda"] and _has_visible_card():
+        raise ConfigError(
+            f"this machine has a GPU that PyTorch {torch.__version__} cannot use: {_cuda_fault()}. To run on "
+            'the CPU, set device = "cpu", or CUDA_VISIBLE_DEVICES to nothing'
+        )
     device = torch.device(next(kind for kind in available if available[kind]) if name == "auto" else name)
     beyond_last_card = device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count()
     if not available[device.type] or beyond_last_card:
         raise ConfigError(f"device = {name!r}, but PyTorch finds no such device")
     return device
+
+
+def _has_visible_card() -> bool:
+    """The driver's files are there whatever its version, and whichever build of PyTorch this is."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(_DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def _cuda_fault() -> str:
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        return " ".join(str(error).split()).rstrip(".")
+    return "it finds no CUDA device"
 
 
 def choose_dtype(name: str, device: torch.device) -> str:

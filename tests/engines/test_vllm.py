@@ -12,13 +12,15 @@ import pytest
 from liveloop_core.errors import BadVersion, ConfigError, InvalidRequest, Unavailable
 from liveloop_policies import watchdog
 from liveloop_policies.language.chat.conversation import Conversation
-from liveloop_policies.language.checkpoint import COMPONENT
+from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
+from liveloop_policies.language.vllm import arguments
 from liveloop_policies.weights import ComponentWeights, Weights
 from tests.engines.driving import NEEDS_VLLM, files_of, generate, process_of, start_sampler
 from tests.policies.helpers import (
     END_OF_TURN_ID,
     assert_match_reference,
     finish,
+    language_config,
     merged,
     prompt,
     random_weights,
@@ -177,3 +179,16 @@ def test_full_weights_outlive_a_death_and_a_broken_load_and_closing_leaves_nothi
     assert not (sampler.is_ready or folder.exists())
     # vLLM kills a process that is slow to end, and does not wait for the kill to take effect.
     wait_for(lambda: not is_running(process), "the engine's process to end")
+
+
+def test_a_batch_is_as_large_as_under_vllm_serve(model, monkeypatch):
+    config = language_config(model, engine="vllm", max_context=256)
+    checkpoint = Checkpoint(config)
+    arguments.prepare_environment(checkpoint.device)  # which vLLM reads as it is imported
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    limits = ({UsageContext.OPENAI_API_SERVER: 8192}, {UsageContext.OPENAI_API_SERVER: 1024})  # an H100's
+    monkeypatch.setattr(EngineArgs, "get_batch_defaults", lambda *_: limits)
+    built = arguments.build_config(arguments.engine_arguments(checkpoint, config))
+    assert built.scheduler_config.max_num_batched_tokens == 8192

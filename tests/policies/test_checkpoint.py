@@ -10,6 +10,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from liveloop_core.errors import ConfigError, InvalidRequest
+from liveloop_policies import precision
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.precision import choose_device
 from tests.policies.helpers import (
@@ -112,8 +113,29 @@ def test_end_tokens_come_from_every_file_that_names_one(copy):
     assert Checkpoint(language_config(copy)).end_token_ids() == {END_OF_TEXT_ID, 5}
 
 
+def test_a_gpu_that_cannot_be_used_is_an_error_unless_the_cpu_is_asked_for(monkeypatch, tmp_path):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old.")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    monkeypatch.setattr(precision, "_DEVICE_FILES", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    (tmp_path / "nvidiactl").touch()
+    assert choose_device("auto").type != "cuda"
+
+    (tmp_path / "nvidia3").touch()
+    for name in ("auto", "cuda:0"):
+        with pytest.raises(ConfigError, match=r"cannot use: The NVIDIA driver .* too old\. To run"):
+            choose_device(name)
+    assert choose_device("cpu").type == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert choose_device("auto").type != "cuda"
+
+
 @pytest.mark.parametrize(("cards", "name"), [(0, "cuda"), (1, "cuda:1")])
 def test_a_device_that_is_not_there_is_a_config_error(monkeypatch, cards, name):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cards > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
     with pytest.raises(ConfigError, match="no such device"):

@@ -4,6 +4,7 @@ import json
 import struct
 
 import pytest
+import torch
 from pyarrow import parquet
 
 from liveloop import Client, LiveloopError
@@ -191,14 +192,17 @@ def test_an_update_that_holds_a_deleted_user_is_made_again_without_them(start_se
         assert len(store.names(f"{POLICY}/updates")) == 1
 
 
-@pytest.mark.parametrize("error", [IndexError, pytest.param(RuntimeError, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("error", "only_for_a_gradient"), [(IndexError, False), (torch.OutOfMemoryError, True)]
+)
 def test_a_record_that_makes_the_scorer_raise_costs_no_other_its_update(
-    start_server, redis, monkeypatch, error
+    start_server, redis, monkeypatch, error, only_for_a_gradient
 ):
     score = LanguageScorer.score
 
     def score_or_raise(scorer, answers, **options):
-        if any(answer.record.context.user == "odd" for answer in answers):
+        is_odd = any(answer.record.context.user == "odd" for answer in answers)
+        if is_odd and (torch.is_grad_enabled() or not only_for_a_gradient):
             raise error("out of its depth")
         return score(scorer, answers, **options)
 

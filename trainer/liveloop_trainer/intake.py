@@ -18,6 +18,7 @@ from liveloop_policies.interfaces import Scorer
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.batching.ancestry import Ancestry
 from liveloop_trainer.batching.batches import Batch, Batches
+from liveloop_trainer.checks.screening import Culprits
 from liveloop_trainer.join.joiner import Joiner
 from liveloop_trainer.steps.batches import StepBatches
 from liveloop_trainer.steps.joiner import StepJoiner
@@ -82,9 +83,8 @@ class Intake:
         self._batch_may_be_ready.clear()
         self._trainer_is_idle.clear()
 
-    def screen(self, batch: Batch) -> bool:
-        """After a failed update. Says whether some samples are to blame, which the next batch leaves out."""
-        return self._batches.screen(batch)
+    def leave_out(self, culprits: Culprits) -> None:
+        self._batches.leave_out(culprits)
 
     def consume(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None:
         """Add to the change what gives each sample its fate, and takes the batch out of the queue."""

@@ -16,6 +16,7 @@ from liveloop_trainer.batching.ancestry import Ancestry
 from liveloop_trainer.catching_up.catch_up import CatchUp
 from liveloop_trainer.checks.audit import Arrivals, Auditor
 from liveloop_trainer.checks.off_policy import OffPolicyEstimator
+from liveloop_trainer.checks.screening import find_culprits
 from liveloop_trainer.commit import Committer
 from liveloop_trainer.feedback.history import FeedbackHistory
 from liveloop_trainer.intake import open_intake
@@ -94,7 +95,8 @@ class TrainingLoop:
         began = time.monotonic()
         journal = StoredJournal(self._registry, self._log, batch, self._learner)
         result = source.learn(batch, journal)
-        if result.outcome == "rejected" and self._intake.screen(batch):
+        if result.outcome == "rejected" and (culprits := find_culprits(learner.try_alone, batch.samples)):
+            self._intake.leave_out(culprits)
             return True  # the batch is formed again, without the answers that cannot be scored
         self._log.keep_feedback_history(alongside, learner.feedback.to_json())
         self._committer.commit(batch, result, journal, alongside, began)

@@ -28,7 +28,7 @@ from liveloop_trainer.archiving.examples import examples_of, invalid_examples
 from liveloop_trainer.batching.backlog import GroupBacklog
 from liveloop_trainer.batching.order import Order
 from liveloop_trainer.batching.silence import SilenceDrawer, TooEarly
-from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of, find_culprits
+from liveloop_trainer.checks.screening import SCORING_ERRORS, Culprits, fault_of
 from liveloop_trainer.feedback.levels import Levels
 
 logger = logging.getLogger(__name__)
@@ -164,11 +164,9 @@ class Batches:
             self._backlog.skip_before(self._order.outrun_before, self._taken)
             self._backlog.thin(self._taken)
 
-    def screen(self, batch: Batch) -> bool:
-        """After a failed update. Says whether some answers are to blame, which `next` then leaves out."""
-        culprits = find_culprits(self._scorer, batch.samples)
+    def leave_out(self, culprits: Culprits) -> None:
+        """Of the batch that `next` forms again."""
         self._culprits |= culprits
-        return bool(culprits)
 
     def consume(self, change: Change, batch: Batch, fates: list[str], version: int | None) -> None:
         self._culprits = {}

@@ -20,7 +20,7 @@ from liveloop_core.versions.registry import Registry
 from liveloop_policies.interfaces import Scorer
 from liveloop_trainer.archiving.samples import sample_of
 from liveloop_trainer.batching.batches import Batch
-from liveloop_trainer.checks.screening import find_culprits
+from liveloop_trainer.checks.screening import Culprits
 from liveloop_trainer.feedback.levels import Levels
 
 _ROWS_PER_READ = 256
@@ -68,11 +68,9 @@ class ArchiveBatches:
         batch.job = replace(job, state=state, cursor=cursor, fates=dict(fates))
         return batch
 
-    def screen(self, batch: Batch) -> bool:
-        """After a failed update. Says whether some rows are to blame, which `next` then leaves out."""
-        culprits = find_culprits(self._scorer, batch.samples)
+    def leave_out(self, culprits: Culprits) -> None:
+        """Of the batch that `next` forms again."""
         self._culprits.update(culprits)
-        return bool(culprits)
 
     def lineage_sources(self, batch: Batch, fates: list[str], policy: str) -> list[Source]:
         assert isinstance(batch, ArchiveBatch)

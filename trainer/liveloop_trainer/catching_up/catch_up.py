@@ -17,6 +17,7 @@ from liveloop_trainer.catching_up.batches import ArchiveBatches
 from liveloop_trainer.catching_up.gathering import Gatherer
 from liveloop_trainer.catching_up.repeats import repeat_small_files
 from liveloop_trainer.checks.audit import Auditor
+from liveloop_trainer.checks.screening import find_culprits
 from liveloop_trainer.commit import Committer
 from liveloop_trainer.feedback.history import FeedbackHistory
 from liveloop_trainer.feedback.influence import Influence
@@ -91,7 +92,8 @@ class CatchUp:
         began = time.monotonic()
         journal = StoredJournal(self._registry, self._log, batch, learner)
         result = self._replayer.learn(batch.samples, journal, before=batch.examples[0].sequence)
-        if result.outcome == "rejected" and self._batches.screen(batch):
+        if result.outcome == "rejected" and (culprits := find_culprits(learner.try_alone, batch.samples)):
+            self._batches.leave_out(culprits)
             return
         repeat_small_files(learner, self._jobs, batch, result)
         reason = "" if result.outcome == PUBLISHED else result.report.get("reason", "")

@@ -11,7 +11,7 @@ import torch
 from liveloop_core.config import UpdateConfig
 from liveloop_core.log.fates import LIMITED, NO_SIGNAL, TRAINED
 from liveloop_policies.critic import CRITIC
-from liveloop_policies.interfaces import Scorer
+from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.batch import TrainBatch
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
@@ -206,6 +206,16 @@ class Learner:
             undo()
             self._anchoring = Anchoring(self.scorer, anchoring)
         result.report |= self.scorer.recipe.conclude(batch, result.outcome == PUBLISHED)
+
+    def try_alone(self, answer: Answer) -> None:
+        """Raises what training on it would. The gradient takes far more memory than scoring does."""
+        try:
+            scores = self.scorer.score([answer])
+            loss = scores.logprobs.sum() + scores.entropy.sum()
+            if loss.requires_grad:
+                self._optimizer.accumulate(loss)
+        finally:
+            self._optimizer.discard()
 
     def name_version(self, version: int) -> None:
         """Give the weights that the last update made their number."""

@@ -98,6 +98,7 @@ def engine_arguments(checkpoint: Checkpoint, config: LanguageConfig) -> dict[str
 def build_config(arguments: dict[str, Any]) -> Any:
     from vllm.config import StructuredOutputsConfig
     from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
 
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs) if not field.name.startswith("_")]
     for name in sorted(arguments.keys() - known):
@@ -106,7 +107,9 @@ def build_config(arguments: dict[str, Any]) -> Any:
         raise ConfigError(f"vllm.{name} is not one of vLLM's engine arguments{hint}")
     grammars = StructuredOutputsConfig(**arguments["structured_outputs_config"])
     try:
-        built = AsyncEngineArgs(**arguments | {"structured_outputs_config": grammars}).create_engine_config()
+        engine = AsyncEngineArgs(**arguments | {"structured_outputs_config": grammars})
+        # As `vllm serve`. With no context, vLLM takes its smallest limits on a batch.
+        built = engine.create_engine_config(UsageContext.OPENAI_API_SERVER)
     except Exception as error:  # pydantic's, assertions and more
         raise ConfigError(f"vLLM refuses its arguments: {' '.join(str(error).split())[:600]}") from None
     # Only now is it known which of its two schedulers vLLM would have chosen.
