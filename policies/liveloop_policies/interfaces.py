@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
 import torch
 from torch.nn.functional import pad
 
+from liveloop_policies.language.distribution import is_greedy
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_proto.v1.version_pb2 import Base
@@ -39,6 +40,12 @@ class Answer:
     @property
     def task(self) -> str:
         return self.record.context.task or "default"
+
+    @property
+    def temperature(self) -> float:
+        """That its logged log-probabilities are at. A greedy answer's, and another family's, are at 1."""
+        sampling = self.record.language.sampling
+        return 1.0 if is_greedy(sampling) else sampling.temperature
 
     @property
     def behaviour(self) -> list[float]:

@@ -1,5 +1,6 @@
 """Where a model runs, in what precision, and how closely two runs of it can agree."""
 
+import math
 import os
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from liveloop_core.errors import ConfigError
 
 _DEVICE_FILES = Path("/dev")
+_HALF_PRECISION_KL = 1e-2
 
 
 def choose_device(name: str) -> torch.device:
@@ -50,7 +52,19 @@ def parity_kl_limit(*dtypes: str) -> float:
 
     Large models and mixtures of experts round worse, which the limit for half precision leaves room for.
     """
-    return 1e-4 if all(dtype == "float32" for dtype in dtypes) else 1e-2
+    return 1e-4 if all(dtype == "float32" for dtype in dtypes) else _HALF_PRECISION_KL
+
+
+def rounding_gain(temperature: float, *dtypes: str) -> float:
+    """How many times as large a KL rounding explains, at this temperature as at 1.
+
+    A temperature divides the logits' errors. The KL grows as their square while they are small, and then in
+    proportion. The limit for float32 has room enough as it is.
+    """
+    if all(dtype == "float32" for dtype in dtypes):
+        return 1.0
+    error = math.sqrt(2 * _HALF_PRECISION_KL)
+    return (math.hypot(1, error / min(1.0, temperature)) - 1) / (math.hypot(1, error) - 1)
 
 
 def agreement_limit(*dtypes: str) -> float:

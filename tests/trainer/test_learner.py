@@ -1,3 +1,4 @@
+import copy
 import math
 import random
 from statistics import fmean
@@ -289,6 +290,35 @@ def test_an_audit_under_older_weights_leaves_training_as_it_was(start_learner, s
     assert parity(Weights()).error < 1e-4
     step(learner, rewarded(records)), step(twin, rewarded(records))
     assert_identical(state_of(learner), state_of(twin))
+
+
+@pytest.mark.parametrize("temperature", [1, 0.2, 0.1])
+def test_parity_in_bfloat16_allows_for_the_temperature_and_still_finds_faults(
+    start_learner, folder, temperature
+):
+    learner = start_learner(dtype="bfloat16")
+    with Serving(folder, dtype="bfloat16") as serving:
+        records = serving.records(32, max_tokens=8, temperature=temperature, top_p=0.9)
+
+    def passes():
+        rows = Rows(learner.scorer, answers_of(records))
+        return measure_parity({0: rows.forward(rows.all)}, learner.config).passed
+
+    honest = list(map(copy.deepcopy, records))
+    noise = random.Random(0)
+    for answer in answers_of(records):  # as far as a real model's logits round
+        logged = answer.output.logprobs
+        logged[:] = [min(0, each + noise.gauss(0, 0.04 / temperature)) if each else 0 for each in logged]
+    assert passes()
+
+    records[:] = honest
+    learner.scorer.load(random_weights(learner.scorer, 1, size=0.1))  # which the server has not bound
+    assert not passes()
+
+    learner.scorer.load(Weights())
+    for record in records:  # whose cache held another prompt
+        record.language.prompt_token_ids[0] += 1
+    assert not passes()
 
 
 NEEDS_CUDA = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")]

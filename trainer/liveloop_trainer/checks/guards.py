@@ -12,7 +12,7 @@ import torch
 
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.interfaces import Scores
-from liveloop_policies.precision import parity_kl_limit
+from liveloop_policies.precision import parity_kl_limit, rounding_gain
 from liveloop_policies.training.batch import TrainBatch
 from liveloop_trainer.algorithms.divergence import binary_kl, estimated_kl
 from liveloop_trainer.algorithms.ragged import answer_sums
@@ -87,7 +87,7 @@ class Parity:
     """Whether the server and the trainer compute the same policy from the same weights."""
 
     error: float  # the mean absolute gap between logged and recomputed log-probabilities
-    kl: float  # in the task where it is largest
+    kl: float  # in the task where it is largest; in half precision, scaled to a temperature of 1
     task: str
     limit: float
     actions: int
@@ -119,7 +119,8 @@ def measure_parity(passes: Mapping[int, ForwardPass], config: UpdateConfig) -> P
         gaps.append((scores.logprobs - logged)[made])
         # The exact KL where the whole distribution was logged, and else an estimate from the sampled action.
         estimate = estimated_kl(logged, scores.logprobs)
-        distances.append(torch.where(scores.behaviour_kl.isnan(), estimate, scores.behaviour_kl)[made])
+        distance = torch.where(scores.behaviour_kl.isnan(), estimate, scores.behaviour_kl)
+        distances.append((distance / _rounding_gains(forward))[made])
         counted.append(scores.entropy[made] != 0)
         tasks.append(forward.tasks[made])
     if not sum(map(len, gaps)):
@@ -129,6 +130,14 @@ def measure_parity(passes: Mapping[int, ForwardPass], config: UpdateConfig) -> P
     limit = config.parity_kl or parity_kl_limit(*dtypes)
     gap = torch.cat(gaps)
     return Parity(gap.abs().mean().item(), kl, rows.task_names[task], limit, len(gap))
+
+
+def _rounding_gains(forward: ForwardPass) -> torch.Tensor:
+    """Per action."""
+    rows = forward.of
+    answers = rows.answers_at(forward.rows)
+    gains = [rounding_gain(each.temperature, rows.scorer.dtype, each.record.dtype) for each in answers]
+    return torch.tensor(gains).repeat_interleave(rows.lengths[forward.rows])
 
 
 def _made_by(version: int, forward: ForwardPass) -> torch.Tensor:
