@@ -25,7 +25,7 @@ _RARER = 3  # times, by which prompts must have become so to count as no longer 
 
 
 @dataclass(frozen=True)
-class Change:
+class ChangePoint:
     logprobs: torch.Tensor  # that each option is right now: (thumbs, options)
     is_after: torch.Tensor
 
@@ -37,7 +37,7 @@ def latest_change(
     unchanged: torch.Tensor,
     old: torch.Tensor,
     recent: torch.Tensor,
-) -> Change | None:
+) -> ChangePoint | None:
     """The last three are log-probabilities: of the best memory, of each old model and of each recent one."""
     found = None
     window = torch.ones(len(ages))
@@ -47,7 +47,7 @@ def latest_change(
         logprobs = _confirmed(thumbs, weighing, window - is_after, is_after, unchanged)
         if logprobs is None:
             return found
-        found = Change(logprobs, is_after.bool())
+        found = ChangePoint(logprobs, is_after.bool())
         # The answers may have changed again since.
         window, unchanged, old = is_after, logprobs, logprobs[None]
 
