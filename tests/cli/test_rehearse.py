@@ -59,8 +59,11 @@ def test_thumbs_teach_and_shuffled_ones_do_not(folder, tmp_path, redis, shared_r
     assert result["drift"] > 0
     assert result["dropped"].keys() <= {"no_signal"} and not result["unbatched"]
     # Each batch was learned from before the next users came, however slow this machine is.
-    points = [(point["feedback"], point["version"]) for point in control["curve"]]
-    assert points == [(0, 0), (48, 3), (80, 5), (160, 10), (240, 15), (320, 20)]
+    assert [point["feedback"] for point in control["curve"]] == [0, 48, 80, 160, 240, 320]
+    behind = [point["feedback"] - 16 * point["version"] for point in control["curve"]]
+    assert behind == sorted(behind) and behind[-1] == control["dropped"].get(
+        "no_signal", 0
+    )  # all thumbs down
     assert f"{result['after']:.1%} " in drawn
     assert (
         not redis.keys() and not list(tmp_path.glob("*liveloop-*")) and not (tmp_path / ".liveloop").exists()

@@ -46,18 +46,19 @@ def up(running):
 
 
 def mean_reward_by_round(up, rounds, **options):
-    means = []
+    means, diagnoses = [], []
     for _ in range(rounds):
         means.append(fmean(visit(up, TRAIN["batch_size"], next(SEEDS), **options)[1]))
-        wait_until_settled(up)
-    return means
+        diagnoses.append(wait_until_settled(up)["diagnosis"])
+    return means, diagnoses
 
 
 def test_it_learns_from_prompts_seen_once_but_not_from_shuffled_rewards(up):
-    real = mean_reward_by_round(up, 24)
-    assert "Learning" in up.status()["diagnosis"]
+    real, diagnoses = mean_reward_by_round(up, 24)
+    # Once every answer is liked, a batch has nothing to teach, and the diagnosis says that instead.
+    assert "Learning" in [own for own in diagnoses if "nothing to teach" not in own][-1]
     ok(up.act("rollback", to=0))
-    shuffled = mean_reward_by_round(up, 24, shuffle=True)
+    shuffled, _ = mean_reward_by_round(up, 24, shuffle=True)
     print(f"first {fmean(real[:2]):.2f}, last {fmean(real[-4:]):.2f}, shuffled {fmean(shuffled[-4:]):.2f}")
     assert fmean(real[:2]) < 0.7 < 0.9 < fmean(real[-4:])
     assert fmean(shuffled[-4:]) < 0.8
@@ -80,11 +81,8 @@ def test_logged_and_recomputed_logprobs_agree_under_mixed_settings(up, reference
     with ThreadPoolExecutor(32) as pool:
         answers = list(pool.map(ask, range(32)))
     gap = max(largest_gap(up.inference(answer.id), reference) for answer in answers)
-    ok(
-        up.http.post(
-            "/v1/rewards", json=[{"id": answer.id, "value": at} for at, answer in enumerate(answers)]
-        )
-    )
+    thumbs = [{"id": answer.id, "value": at % 2} for at, answer in enumerate(answers)]
+    ok(up.http.post("/v1/rewards", json=thumbs))
     status = wait_until_settled(up)
     print(f"largest gap {gap:.2g}, parity_error {status['last_update']['parity_error']:.2g}")
     assert gap < 1e-4
