@@ -67,7 +67,7 @@ def diffusion(rounds: Rounds, folder: Path, is_tiny: bool) -> None:
 
     save_sd3(folder, is_tiny)
     torch.cuda.empty_cache()
-    sizes = {"size": "32x32", "steps": 3} if is_tiny else {"size": "512x512", "steps": 10}
+    sizes = {"size": "32x32", "steps": 6} if is_tiny else {"size": "512x512", "steps": 10}
     table = {"kind": "diffusion", "model": str(folder), "device": DEVICE, "train": {"batch_size": pictures}}
     rounds.run(table | sizes, generate)
 

@@ -74,6 +74,7 @@ def test_only_one_steps_activations_are_held(rig):
         rig.scorer.score([samples[0].answer])
         for_three_steps, most[0] = most[0], 0
         assert rig.learner.update(samples).outcome == "published"
+        rig.learner.try_alone(samples[0].answer)  # or screening would blame a picture that training can hold
     assert most[0] < for_three_steps / 2
 
 

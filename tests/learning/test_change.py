@@ -73,6 +73,17 @@ def test_thumbs_on_prompts_that_nobody_has_asked_since_keep_their_say():
     assert accuracy([found[at] for at in others], [priors[at] for at in others]) > 0.9
 
 
+@pytest.mark.parametrize("days", [2, 6])
+def test_a_date_in_the_instructions_does_not_make_old_questions_new(days):
+    swapped = [1, 0, 2]
+    found = traffic(600, lambda topic, age, _: swapped[topic] if age < 150 else topic)
+    for age, (term, _) in enumerate(found):
+        term.sample.answer.record.language.prompt_token_ids.append(40 + (age + 150) * days // 600)
+    priors = consult(found)
+    assert fmean(priors[age].relevance for age in range(170, 600)) < 0.05
+    assert accuracy(traffic(600, lambda topic, *_: swapped[topic]), priors) > 0.9
+
+
 @pytest.mark.parametrize(("witnesses", "is_believed"), [(1, False), (5, True)])
 def test_a_change_takes_more_than_one_users_word(witnesses, is_believed):
     found = traffic(1000, lambda topic, age, _: 1 if topic == 0 and age < 200 else topic)

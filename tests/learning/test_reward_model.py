@@ -9,12 +9,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from liveloop_core.config import TrainConfig
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.language.chat.conversation import Conversation
+from liveloop_policies.language.chat.recovery import Recovery
+from liveloop_policies.language.prompts import Prompts
 from liveloop_policies.language.words import Words
-from liveloop_policies.training.batch import Shown
+from liveloop_policies.training.batch import Embeddings, Shown
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.record_pb2 import LanguageInput, Record
 from liveloop_trainer.algorithms import likelihood, reward_model
@@ -24,14 +27,16 @@ from liveloop_trainer.fitting.priors import priors_of
 from liveloop_trainer.fitting.terms import Model, Term
 from tests.learning.test_replay import CROWD, WANTED, teach, terms
 from tests.learning.world import World
+from tests.tiny_models import plain_model
 
 OPTIONS = (b"a", b"b", b"c")
 WORDS = torch.randn(64, 24, generator=torch.Generator().manual_seed(0))
 
 
 def embed(choices):
-    prompts = [WORDS[list(choice.record.language.prompt_token_ids)].sum(0) for choice in choices]
-    return torch.stack(prompts), torch.ones(3, 24)
+    """A prompt's first two tokens are the user's."""
+    words = WORDS[torch.tensor([list(choice.record.language.prompt_token_ids) for choice in choices])]
+    return Embeddings(words.sum(1), words[:, :2].sum(1), torch.ones(3, 24))
 
 
 def traffic(count, right_of, shuffles=False):
@@ -65,7 +70,7 @@ def test_each_thumb_is_predicted_as_by_a_slow_fit_to_the_other_folds(monkeypatch
     found = [term for term, _ in traffic(24, lambda topic, *_: topic)]
     shown = torch.tensor([term.shown.chosen for term in found])
     liked = torch.tensor([term.target for term in found])
-    thumbs = Thumbs(embed([term.shown.answer for term in found])[0], WORDS[:3], shown, liked, 0.8)
+    thumbs = Thumbs(embed([term.shown.answer for term in found]).prompts, WORDS[:3], shown, liked, 0.8)
     weights = torch.linspace(0.2, 1, 24)
     words, likeness = reward_model.features_of(thumbs)
 
@@ -152,6 +157,29 @@ def test_an_option_that_the_vocabulary_cannot_spell_as_words_is_embedded_by_its_
     model = SimpleNamespace(get_input_embeddings=lambda: SimpleNamespace(weight=WORDS))
     words = Words(model, PreTrainedTokenizerFast(tokenizer_object=vocabulary))
     assert torch.equal(words.of_options([[0], [1]]), words.of_prompts([[0], [1]]))
+
+
+@pytest.mark.parametrize("opening", ["", "{{ strftime_now('%f') }}"], ids=["plain", "dated by its template"])
+def test_a_question_is_the_users_last_message_or_else_the_whole_prompt(folder, opening):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = opening + tokenizer.chat_template
+    prompts = Prompts(tokenizer)
+    words = Words(plain_model(folder), tokenizer)
+
+    def request(*contents):
+        roles = ["system", "user", "assistant", "user"]
+        chat = [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
+        note = Recovery(tokenizer, prompts).note(Conversation(chat))
+        return LanguageInput(prompt_token_ids=prompts.chat(chat), conversation=note)
+
+    bare = tokenizer.encode("hello world")
+    requests = [
+        request("It is May.", "hello world"),
+        request("It is June.", "yes", "no", "hello world"),
+        LanguageInput(prompt_token_ids=bare),
+    ]
+    assert torch.equal(words.of_questions(requests), words.of_prompts([bare] * 3))
+    assert not words.of_questions([request("It is May.", "")]).any()
 
 
 def test_the_examples_that_only_it_has_read_are_named_with_those_that_were_replayed(folder):

@@ -1,7 +1,7 @@
 """A diffusion policy's batch. Each denoising step is a row, so that only one's activations are in memory."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from liveloop_core.config import UpdateConfig
@@ -27,8 +27,8 @@ class DiffusionRecipe(Recipe):
 
         steps, positions = [], []
         for at in kept:
-            for step in _steps_of(samples[at]):
-                steps.append(step)
+            for step in self.parts(samples[at].answer):
+                steps.append(replace(samples[at], answer=step))
                 positions.append(at)
         turns = Turns(steps)  # the steps of one picture share its cell, and so its advantage
         if not has_spread(turns.rewards) and not any_revised(steps):
@@ -40,6 +40,17 @@ class DiffusionRecipe(Recipe):
             has_own_kl_penalty=True,  # between two Gaussians it is known exactly
             dropped=dropped,
         )
+
+    def parts(self, answer: Answer) -> Sequence[Answer]:
+        record, output = answer.record, answer.output
+        outputs = (
+            Output(logprobs=[logprob], delivered=1, diffusion={"steps": [step]})
+            for step, logprob in zip(output.diffusion.steps, output.logprobs, strict=True)
+        )
+        return [
+            Answer(Record(version=record.version, dtype=record.dtype, context=record.context, outputs=[own]))
+            for own in outputs
+        ]
 
     def action_dimensions(self, answer: Answer) -> list[int]:
         return [math.prod(step.after.shape) for step in answer.output.diffusion.steps]
@@ -54,12 +65,3 @@ class DiffusionRecipe(Recipe):
         except Evicted:
             return True
         return False
-
-
-def _steps_of(sample: Sample) -> Iterator[Sample]:
-    record = sample.answer.record
-    output = sample.answer.output
-    for step, logprob in zip(output.diffusion.steps, output.logprobs, strict=True):
-        alone = Output(logprobs=[logprob], delivered=1, diffusion={"steps": [step]})
-        own = Record(version=record.version, dtype=record.dtype, context=record.context, outputs=[alone])
-        yield replace(sample, answer=Answer(own))

@@ -10,7 +10,7 @@ from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.anchors import Anchors
 from liveloop_policies.language.distribution import is_greedy
 from liveloop_policies.language.words import Words
-from liveloop_policies.training.batch import LoggedValues, Recipe, Row, Shown, TrainBatch, rows_of
+from liveloop_policies.training.batch import Embeddings, LoggedValues, Recipe, Row, Shown, TrainBatch, rows_of
 from liveloop_policies.training.samples import Sample, any_revised
 from liveloop_policies.training.trajectories import Turns, has_spread
 from liveloop_proto.v1.record_pb2 import Alternatives, Record
@@ -68,10 +68,13 @@ class LanguageRecipe(Recipe):
     def anchors(self, rated: Sequence[Answer] = ()) -> Sequence[Answer]:
         return self._anchors.beside(rated)
 
-    def embed(self, choices: Sequence[Answer]) -> tuple[torch.Tensor, torch.Tensor]:
-        prompts = [choice.record.language.prompt_token_ids for choice in choices]
-        options = [option.token_ids for option in choices[0].record.language.options]
-        return self._words.of_prompts(prompts), self._words.of_options(options)
+    def embed(self, choices: Sequence[Answer]) -> Embeddings:
+        requests = [choice.record.language for choice in choices]
+        return Embeddings(
+            prompts=self._words.of_prompts([request.prompt_token_ids for request in requests]),
+            questions=self._words.of_questions(requests),
+            options=self._words.of_options([option.token_ids for option in requests[0].options]),
+        )
 
     def untruncated(self, answer: Answer) -> Answer | None:
         """Top-k and top-p cut tokens off, or options."""

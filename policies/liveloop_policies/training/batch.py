@@ -129,6 +129,13 @@ class Shown:
         return bool(self.options)
 
 
+@dataclass(frozen=True)
+class Embeddings:
+    prompts: torch.Tensor  # a row for each choice
+    questions: torch.Tensor  # the same, of the user's own part of the prompt
+    options: torch.Tensor  # a row for each, in the first choice's order
+
+
 class Recipe(ABC):
     """A family needs only `make_batch`. No method runs the model, so under several ranks one calls them."""
 
@@ -137,6 +144,10 @@ class Recipe(ABC):
     @abstractmethod
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
         """For an update that starts from this version. There are no samples in an offline update."""
+
+    def parts(self, answer: Answer) -> Sequence[Answer]:
+        """The rows that it is trained on as. Only one's activations have to fit in memory."""
+        return [answer]
 
     # For a family whose feedback can be fitted by its likelihood, and so replayed.
 
@@ -149,8 +160,8 @@ class Recipe(ABC):
         """Inputs on which the model should stay as it is, while it learns from feedback on these answers."""
         return ()
 
-    def embed(self, choices: Sequence[Answer]) -> tuple[torch.Tensor, torch.Tensor]:
-        """For a family with choices: a row for each one's prompt, and for each option of the first."""
+    def embed(self, choices: Sequence[Answer]) -> Embeddings:
+        """For a family with choices. These all have the same options."""
         raise NotImplementedError
 
     # For the off-policy gate, which needs the probability of a whole answer.

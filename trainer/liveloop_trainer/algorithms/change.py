@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import normalize
 
 from liveloop_trainer.algorithms import likelihood
-from liveloop_trainer.algorithms.reward_model import Thumbs, features_of, held_out_logprobs
+from liveloop_trainer.algorithms.reward_model import Thumbs, centred, held_out_logprobs
 from liveloop_trainer.algorithms.users import Weighing
 
 _LEAST_AFTER = 16  # thumbs
@@ -60,12 +60,12 @@ def since_change(gains: torch.Tensor, ages: torch.Tensor) -> torch.Tensor:
     return is_since.float()
 
 
-def is_still_asked(thumbs: Thumbs, weighing: Weighing, is_recent: torch.Tensor) -> torch.Tensor:
-    """Whether prompts like each one are among the recent ones, which otherwise say nothing of its answer.
+def is_still_asked(questions: torch.Tensor, weighing: Weighing, is_recent: torch.Tensor) -> torch.Tensor:
+    """Whether questions like each one are among the recent ones, which otherwise say nothing of its answer.
 
-    Recent and earlier prompts are told apart along the line between their means, by linear discriminant.
+    Recent and earlier ones are told apart along the line between their means, by linear discriminant.
     """
-    words, _ = features_of(thumbs)
+    words = centred(questions)
     sides = normalize(torch.stack([weighing.among(is_recent), weighing.among(~is_recent)]), p=1)
     signs = sides[0] - sides[1]
     along = words @ (signs @ words) - signs * words.square().sum(1)  # each leaves itself out

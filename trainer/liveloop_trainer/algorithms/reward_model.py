@@ -35,9 +35,14 @@ class Thumbs:
         return likelihood.cross_entropy(chances, self.liked)
 
 
+def centred(embeddings: torch.Tensor) -> torch.Tensor:
+    """What sets each row apart from the others, at a length of 1."""
+    return normalize(embeddings - embeddings.mean(0), eps=1e-3)
+
+
 def features_of(thumbs: Thumbs) -> tuple[torch.Tensor, torch.Tensor]:
-    """What sets each prompt apart from the others, and how like each option's own words that is."""
-    words = normalize(thumbs.prompts - thumbs.prompts.mean(0), eps=1e-3)
+    """Each prompt's words, and how like each option's own they are."""
+    words = centred(thumbs.prompts)
     options = normalize(thumbs.options)
     likeness = words @ (options - options.mean(0)).T
     return pad(words, (0, 1), value=_INTERCEPT), likeness / likeness.std().clamp(min=1e-3)

@@ -59,8 +59,10 @@ def _priors(
 ) -> list[Prior]:
     numbers = {option: at for at, option in enumerate(terms[0].shown.options)}
     orders = torch.tensor([[numbers[option] for option in term.shown.options] for term in terms])
+    embedded = recipe.embed([term.shown.answer for term in terms])
     thumbs = Thumbs(
-        *recipe.embed([term.shown.answer for term in terms]),
+        embedded.prompts,
+        embedded.options,
         shown=orders[range(len(terms)), [term.shown.chosen for term in terms]],
         liked=torch.tensor([term.target for term in terms], dtype=torch.float32),
         ceiling=ceiling,
@@ -70,19 +72,19 @@ def _priors(
     parties = torch.tensor([row.party for row in rows_of([term.sample for term in terms])])
     weighing = Weighing(weights, parties, share)
 
-    logprobs, relevances, has_changed = _opinion(thumbs, ages, weighing)
+    logprobs, relevances, has_changed = _opinion(thumbs, embedded.questions, ages, weighing)
     trust = _trust(thumbs, logprobs, foreseen, weighing.limited((-ages / _JUDGED_ON).exp()))
     own = zip(logprobs.gather(1, orders).double(), relevances.tolist(), has_changed.tolist(), strict=True)
     return [Prior(row, trust, relevance, changed) for row, relevance, changed in own]
 
 
 def _opinion(
-    thumbs: Thumbs, ages: torch.Tensor, weighing: Weighing
+    thumbs: Thumbs, questions: torch.Tensor, ages: torch.Tensor, weighing: Weighing
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """By thumb: the best model's log-probabilities, its relevance, and whether a change has reached it."""
     by_age = (-ages / _MEMORIES[:, None]).exp()
     fades = [
-        fade.where(is_still_asked(thumbs, weighing, ages < memory), 1.0)
+        fade.where(is_still_asked(questions, weighing, ages < memory), 1.0)
         for fade, memory in zip(by_age, _MEMORIES, strict=True)
     ]
     oldest = (ages.argsort(stable=True).argsort() / len(ages)) ** 3
@@ -92,7 +94,7 @@ def _opinion(
     change = latest_change(thumbs, ages, weighing, logprobs[memory], logprobs[[0, -1]], logprobs[1:-1])
     if not change:
         return logprobs[memory], fades[memory], torch.zeros(len(ages), dtype=torch.bool)
-    is_reached = is_still_asked(thumbs, weighing, change.is_after)
+    is_reached = is_still_asked(questions, weighing, change.is_after)
     opinion = change.logprobs.where(is_reached[:, None], logprobs[memory])
     return opinion, change.is_after.float().where(is_reached, fades[memory]), is_reached
 

@@ -210,10 +210,11 @@ class Learner:
     def try_alone(self, answer: Answer) -> None:
         """Raises what training on it would. The gradient takes far more memory than scoring does."""
         try:
-            scores = self.scorer.score([answer])
-            loss = scores.logprobs.sum() + scores.entropy.sum()
-            if loss.requires_grad:
-                self._optimizer.accumulate(loss)
+            for part in self.scorer.recipe.parts(answer):
+                scores = self.scorer.score([part])
+                loss = scores.logprobs.sum() + scores.entropy.sum()
+                if loss.requires_grad:
+                    self._optimizer.accumulate(loss)
         finally:
             self._optimizer.discard()
 
