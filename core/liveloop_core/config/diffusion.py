@@ -132,7 +132,8 @@ class DiffusionConfig(MediaConfig):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU that has it, else float32."""
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
-    """`auto` (CUDA, else MPS, else the CPU), `cpu`, `mps`, `cuda` or `cuda:N`."""
+    """`auto` (CUDA, else MPS, else the CPU), `cpu`, `mps`, `cuda` or `cuda:N`. With `auto`, an NVIDIA card
+    that PyTorch cannot use is an error."""
     size: str | None = Field(None, pattern=SIZE)
     """`WIDTHxHEIGHT`. This and the next three are for requests that leave them out. Unset: the pipeline's."""
     steps: int | None = Field(None, ge=1)

@@ -141,7 +141,8 @@ class LanguageConfig(PolicyConfig):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU that has it, else float32."""
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
-    """`auto` (CUDA, else MPS, else the CPU), `cpu`, `mps`, `cuda` or `cuda:N`."""
+    """`auto` (CUDA, else MPS, else the CPU), `cpu`, `mps`, `cuda` or `cuda:N`. With `auto`, an NVIDIA card
+    that PyTorch cannot use is an error."""
     max_context: int | None = Field(None, ge=2)
     """Tokens in a prompt and its answer. Unset: the model's limit, or what the cache holds if less."""
     cache_tokens: int | None = Field(None, ge=2)

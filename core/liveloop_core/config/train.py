@@ -70,8 +70,8 @@ class UpdateConfig(Section):
     """An update that moves any task further than this is undone."""
     parity_kl: float | None = Field(None, gt=0)
     """No batch is trained on while, in any task, the server and the trainer differ by more than this in KL.
-    Unset: 1e-4 in float32, 0.01 in half precision. A larger one, as a quantised engine needs, also
-    loosens the probes."""
+    Unset: 1e-4 in float32, 0.01 in half precision, where the KL is first scaled to a temperature of 1.
+    A larger one, as a quantised engine needs, also loosens the probes."""
     deadline: Duration = Field(1800.0, gt=0)
     """After this long an update ends with the steps that it has taken."""
     checkpoint_interval: Duration = 60.0
