@@ -152,6 +152,8 @@ class LanguageConfig(PolicyConfig):
     """How the model writes tool calls. `auto` finds out from its chat template."""
     reasoning_parser: Literal["auto", "think", "none"] = "auto"
     """Whether a `<think>` block is returned as `reasoning`. `auto`: if the chat template has such blocks."""
+    image_hosts: list[str] = Field([])
+    """The hosts from which an `image_url` may be fetched. With none, pictures come only as data URLs."""
     max_running: int = Field(64, ge=1)
     """Sequences generated at once."""
     max_queue: int = Field(256, ge=0)

@@ -9,6 +9,7 @@ import torch
 
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.cache_scope import CacheScope
+from liveloop_policies.language.vision import Pictures
 from liveloop_policies.weights import Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Alternatives, Support, TokenSampling
 
@@ -52,6 +53,7 @@ class Job:
     emit: Callable[[Event], None]  # called on the event loop that submitted the job
     scope: CacheScope
     options: Sequence[list[int]] = ()  # with these, the one event is Totals
+    pictures: Pictures | None = None  # those of the prompt
     appraise: Appraise | None = None  # called, by an engine that has features, before the first event
     value: float | None = None  # what that gave
     cached_tokens: int = 0  # of the prompt; set by the engine

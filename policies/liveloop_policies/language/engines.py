@@ -28,6 +28,7 @@ def start_samplers(configs: Mapping[str, LanguageConfig]) -> dict[str, LanguageS
                 *PolicyConfig.model_fields,
                 "swap",
                 "generation_config",
+                "image_hosts",
                 "tool_call_parser",
                 "reasoning_parser",
             }
