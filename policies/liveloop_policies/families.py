@@ -42,7 +42,7 @@ def make_scorer(config: PolicyConfig, store: Store | None = None, placement: Pla
 def _(config: LanguageConfig, store: Store | None = None, placement: Placement = WHOLE) -> Scorer:
     from liveloop_policies.language.scorer import LanguageScorer
 
-    return LanguageScorer(config, placement)
+    return LanguageScorer(config, placement, store)
 
 
 @make_scorer.register

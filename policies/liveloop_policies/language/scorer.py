@@ -7,6 +7,7 @@ from itertools import pairwise, starmap
 import torch
 
 from liveloop_core.config import LanguageConfig
+from liveloop_core.versions.store import Store
 from liveloop_policies.critic import new_critic, values
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.language import full
@@ -36,7 +37,11 @@ from liveloop_proto.v1.record_pb2 import Record
 class LanguageScorer:
     knows_staleness = False
 
-    def __init__(self, config: LanguageConfig, placement: Placement = WHOLE) -> None:
+    def __init__(
+        self, config: LanguageConfig, placement: Placement = WHOLE, store: Store | None = None
+    ) -> None:
+        """The store has the pictures of prompts."""
+        self._store = store
         self._checkpoint = checkpoint = Checkpoint(config)
         self.base = checkpoint.base
         self.dtype = checkpoint.dtype
