@@ -1,5 +1,6 @@
 """Tiny real models built offline, and slow references for them that share no code with liveloop."""
 
+import copy
 from itertools import pairwise
 from pathlib import Path
 
@@ -49,6 +50,70 @@ ARCHITECTURES = {
     | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "qwen3_moe": _DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_5": _DECODER
+    | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+    | {f"linear_{side}_head_dim": 8 for side in ("key", "value")}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+    "gemma3": _DECODER | _MIXED | {"query_pre_attn_scalar": 8},
+    # Its last two layers use the keys of the first two, and each layer has an embedding of its own.
+    "gemma4": _DECODER
+    | _MIXED
+    | {"num_hidden_layers": 4, "layer_types": _MIXED["layer_types"] * 2, "num_kv_shared_layers": 2}
+    | {"global_head_dim": 16, "hidden_size_per_layer_input": 8, "final_logit_softcapping": 30.0}
+    | {"vocab_size_per_layer_input": 512, "use_bidirectional_attention": "vision"},
+    "mistral3": _DECODER | {"model_type": "ministral3"},
+    "idefics3": _DECODER | {"model_type": "llama"},
+    "lfm2": _DECODER | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "nemotron_h": _DECODER
+    | {"num_hidden_layers": 4, "layers_block_type": ["mamba", "mlp", "attention", "moe"]}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16}
+    | {"n_routed_experts": 4, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32},
+}
+
+_TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+_SQUARE = {"image_size": 32, "patch_size": 8}
+# Of the vision-language ones: the config beside the language model's, and the tokens by their key in it.
+VISION = {
+    "qwen3_5": (
+        {"vision_config": _TOWER | {"out_hidden_size": 32, "patch_size": 8, "num_position_embeddings": 16}},
+        {
+            "image_token_id": "<|image_pad|>",
+            "video_token_id": "<|video_pad|>",
+            "vision_start_token_id": "<|vision_start|>",
+            "vision_end_token_id": "<|vision_end|>",
+        },
+    ),
+    "gemma3": (
+        {"vision_config": _TOWER | _SQUARE, "mm_tokens_per_image": 4},
+        {
+            "image_token_index": "<image_soft_token>",
+            "boi_token_index": "<start_of_image>",
+            "eoi_token_index": "<end_of_image>",
+        },
+    ),
+    "gemma4": (
+        {
+            "vision_config": _TOWER
+            | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 8, "position_embedding_size": 64}
+        },
+        {
+            "image_token_id": "<|image|>",
+            "boi_token_id": "<|image>",
+            "eoi_token_id": "<image|>",
+            "video_token_id": "<|video|>",
+            "audio_token_id": "<|audio|>",
+        },
+    ),
+    "mistral3": (
+        {"vision_config": _TOWER | _SQUARE | {"model_type": "pixtral", "head_dim": 8}},
+        {"image_token_index": "[IMG]", "row_end": "[IMG_BREAK]", "picture_end": "[IMG_END]"},
+    ),
+    "idefics3": (
+        {"vision_config": _TOWER | _SQUARE},
+        {"image_token_id": "<image>", "around": "<fake_token_around_image>", "whole": "<global-img>"},
+    ),
 }
 
 
@@ -56,17 +121,19 @@ def build_tiny_model(folder: Path, architecture: str = "llama", seed: int = 0, *
     """Save a two-layer model with random weights, and its tokenizer, in `folder`."""
     tokenizer = _build_tokenizer()
     end, end_of_turn = tokenizer.convert_tokens_to_ids([END_OF_TEXT, END_OF_TURN])
-    config = transformers.AutoConfig.for_model(
-        architecture,
-        vocab_size=len(tokenizer),
-        bos_token_id=None,
-        eos_token_id=end,
-        pad_token_id=end,
-        **ARCHITECTURES[architecture] | sizes,
-    )
+    outer, markers = copy.deepcopy(VISION.get(architecture, ({}, {})))
+    tokenizer.add_tokens(list(markers.values()), special_tokens=True)
+    settings = {"vocab_size": len(tokenizer), "bos_token_id": None, "eos_token_id": end, "pad_token_id": end}
+    settings |= copy.deepcopy(ARCHITECTURES[architecture]) | sizes
+    if outer:
+        if "out_hidden_size" in outer["vision_config"]:
+            outer["vision_config"]["out_hidden_size"] = settings["hidden_size"]
+        ids = {key: tokenizer.convert_tokens_to_ids(text) for key, text in markers.items() if "token" in key}
+        settings = {"text_config": settings, **outer, **ids}
+    config = transformers.AutoConfig.for_model(architecture, **settings)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = _loader(config).from_config(config)
         # The usual 0.02 gives near-uniform outputs that ignore the context, which would hide most faults.
         for name, parameter in model.named_parameters():
             if parameter.dim() > 1 and "A_log" not in name:
@@ -75,6 +142,11 @@ def build_tiny_model(folder: Path, architecture: str = "llama", seed: int = 0, *
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return Path(folder)
+
+
+def _loader(config):
+    sees = config.model_type in VISION
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
 def _build_tokenizer():
@@ -95,7 +167,8 @@ def _build_tokenizer():
 
 def plain_model(model_folder):
     """With eager attention, the only kind that honours every option of every architecture."""
-    return transformers.AutoModelForCausalLM.from_pretrained(model_folder, attn_implementation="eager").eval()
+    loader = _loader(transformers.AutoConfig.from_pretrained(model_folder))
+    return loader.from_pretrained(model_folder, attn_implementation="eager").eval()
 
 
 def with_adapter(model_folder, tensors, rank, alpha):

@@ -12,12 +12,14 @@ import torch
 from torch.nn.functional import linear
 
 from liveloop_core.errors import BadVersion
-from liveloop_policies.weights import ComponentWeights, require_finite
+from liveloop_policies.weights import ComponentWeights, Tensors, require_finite
 from liveloop_proto.v1.version_pb2 import Lora
 
 Shapes = dict[str, tuple[int, int]]  # each layer's inputs and outputs
 
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+_TOWER = re.compile(r"\.(visual|vision_\w+|audio_tower|embed_vision|embed_audio|multi_modal_projector)\.")
+_TEXT_PARTS = ("model.language_model.", "model.language_model.model.", "language_model.model.")
 
 
 def tensor_name(layer: str, side: str) -> str:
@@ -34,8 +36,8 @@ def initial_adapter(shapes: Shapes, rank: int, seed: int) -> ComponentWeights:
     return ComponentWeights(tensors, Lora(rank=rank, alpha=2 * rank))
 
 
-def adapted_layers(weights: ComponentWeights, shapes: Shapes) -> list[str]:
-    """The layers that an adapter binds to. Raises unless every one of its tensors fits the model."""
+def adapted_layers(weights: ComponentWeights, shapes: Shapes) -> dict[str, str]:
+    """The layers that an adapter binds to, each with the adapter's name for it. Raises unless all fit."""
     if weights.lora is None:
         raise BadVersion("it holds full weights, which need train.lora_rank = 0")
     rank, alpha = weights.lora.rank, weights.lora.alpha
@@ -44,22 +46,44 @@ def adapted_layers(weights: ComponentWeights, shapes: Shapes) -> list[str]:
     if not 0 < alpha < math.inf:
         raise BadVersion(f"the adapter's alpha is {alpha}, and must be positive and finite")
     require_finite(weights.tensors)
-    layers = set()
+    layers: dict[str, str] = {}
     for name in weights.tensors:
         match = _TENSOR_NAME.fullmatch(name)
-        if not match or match[1] not in shapes:
+        layer = _layer_named(match[1], shapes) if match else None
+        if not layer and is_of_a_tower(name):
+            continue
+        if not (match and layer) or layers.setdefault(layer, match[1]) != match[1]:
             raise BadVersion(f"the adapter's tensor {name} binds to no layer of the model")
-        layers.add(match[1])
     if not layers:
-        raise BadVersion("the adapter has no tensors, so it binds nothing")
-    for layer in layers:
+        raise BadVersion("the adapter has no tensors for this model, so it binds nothing")
+    for layer, own in layers.items():
         inputs, outputs = shapes[layer]
         for side, shape in (("A", (rank, inputs)), ("B", (outputs, rank))):
-            tensor = weights.tensors.get(name := tensor_name(layer, side))
+            tensor = weights.tensors.get(name := tensor_name(own, side))
             if tensor is None or tensor.shape != shape:
                 found = "is missing" if tensor is None else f"has the shape {tuple(tensor.shape)}"
                 raise BadVersion(f"the adapter's tensor {name} {found}, and the model needs {shape}")
-    return sorted(layers)
+    return dict(sorted(layers.items()))
+
+
+def bound_tensors(weights: ComponentWeights, shapes: Shapes) -> Tensors:
+    """Under the model's own names for its layers."""
+    return {
+        tensor_name(layer, side): weights.tensors[tensor_name(own, side)]
+        for layer, own in adapted_layers(weights, shapes).items()
+        for side in "AB"
+    }
+
+
+def is_of_a_tower(name: str) -> bool:
+    """A vision or audio tower is never adapted. Stored versions may have tensors for one, which text skips."""
+    return bool(_TOWER.search(name))
+
+
+def _layer_named(name: str, shapes: Shapes) -> str | None:
+    """An adapter that was made on a vision-language model's text part alone has that part's names."""
+    names = [name, *(re.sub(r"^model\.", prefix, name) for prefix in _TEXT_PARTS)]
+    return next((layer for layer in names if layer in shapes), None)
 
 
 class Adaptable:
@@ -79,15 +103,21 @@ class Adaptable:
 
         Each rank has its own, which are reused: the optimiser holds on to them while other versions are read.
         """
-        adapted_layers(weights, self.shapes)
+        layers = adapted_layers(weights, self.shapes)
         parameters, device = {}, self.model.device
-        for name, tensor in sorted(weights.tensors.items()):
+        for name in sorted(tensor_name(own, side) for own in layers.values() for side in "AB"):
+            tensor = weights.tensors[name]
             if (name, tensor.shape) not in self._parameters:
                 empty = torch.empty(tensor.shape, dtype=torch.float32, device=device)
                 self._parameters[name, tensor.shape] = torch.nn.Parameter(empty)
             parameters[name] = self._parameters[name, tensor.shape]
             parameters[name].data.copy_(tensor)
-        self.adapter = replace(weights, tensors=dict(parameters))
+        bound = {
+            tensor_name(layer, side): parameters[tensor_name(own, side)]
+            for layer, own in layers.items()
+            for side in "AB"
+        }
+        self.adapter = replace(weights, tensors=dict(bound))
         return parameters
 
     @contextmanager

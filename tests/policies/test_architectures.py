@@ -24,7 +24,7 @@ from tests.policies.helpers import (
 )
 from tests.tiny_models import ARCHITECTURES, WINDOW, plain_model
 
-UNPACKED = {"bloom", "mamba"}
+UNPACKED = {"bloom", "mamba", "qwen3_5", "lfm2", "nemotron_h"}
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -32,6 +32,7 @@ def test_sampler_and_scorer_match_plain_transformers(start_sampler, folder_of, a
     folder = folder_of(architecture)
     sampler, scorer = start_sampler(folder), start_scorer(folder)
     assert sampler._engine._network.packed == scorer._network.packed == (architecture not in UNPACKED)
+    assert architecture not in UNPACKED or sampler._engine._runner.is_batched
     assert scorer._network.head.is_separable
     limit_logits(scorer, 7)
     weights = random_weights(scorer, 1)

@@ -4,7 +4,9 @@ It plugs into transformers' AttentionInterface, so the model's own code does eve
 addressed by slot: a row of the same pass when scoring, a place in the cache when generating.
 """
 
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +14,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
 
 IMPLEMENTATION = "liveloop_packed"
+# The same, for a model whose passes with pictures are unpacked and need the model's own masks.
+WITH_OWN_MASKS = "liveloop_packed_or_masked"
 
 Slots = NDArray[np.int64]
 # Takes a layer's new keys and values, shaped (rows, heads, width), and returns all that it holds, by slot.
@@ -102,15 +107,19 @@ def _packed_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: None,
+    attention_mask: torch.Tensor | None,
     *,
-    liveloop_plan: Plan,
+    liveloop_plan: Plan | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     plan = liveloop_plan
+    if plan is None:
+        if attention_mask is None:
+            raise ValueError("attention got neither a plan nor a mask")
+        return _attend(query, key, value, attention_mask, scaling, softcap, s_aux).transpose(1, 2), None
     keys, values = key[0].transpose(0, 1), value[0].transpose(0, 1)
     if plan.cache:
         keys, values = plan.cache(keys, values)
@@ -156,4 +165,27 @@ def _attend(
     return scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(value.dtype) @ value
 
 
+class _Masks(threading.local):
+    are_wanted = False
+
+
+_masks = _Masks()
+
+
+@contextmanager
+def own_masks() -> Iterator[None]:
+    """For this thread's unpacked passes. A packed one would pay for a mask of all its rows, and not use it."""
+    _masks.are_wanted = True
+    try:
+        yield
+    finally:
+        _masks.are_wanted = False
+
+
+def _mask(*arguments: Any, **options: Any) -> Any:
+    return eager_mask(*arguments, **options) if _masks.are_wanted else None
+
+
 AttentionInterface.register(IMPLEMENTATION, _packed_attention)
+AttentionInterface.register(WITH_OWN_MASKS, _packed_attention)
+AttentionMaskInterface.register(WITH_OWN_MASKS, _mask)

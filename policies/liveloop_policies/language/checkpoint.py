@@ -1,6 +1,5 @@
 """Finding, fingerprinting and loading a base model."""
 
-import copy
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +11,7 @@ import transformers
 from liveloop_core.config import LanguageConfig
 from liveloop_core.errors import ConfigError
 from liveloop_policies.folders import BUILDING, fingerprint, gist, locate
+from liveloop_policies.language import architecture
 from liveloop_policies.language.grammar import Grammars
 from liveloop_policies.language.prompts import ordinary_tokens
 from liveloop_policies.precision import choose_device, choose_dtype
@@ -30,14 +30,16 @@ class Checkpoint:
         self.name = config.model
         self.device = choose_device(config.device)
         self.dtype = choose_dtype(config.dtype, self.device)
+        self._whole_config = read_config(config)
+        self.config = self._whole_config.get_text_config()
+        # Full weights hold every tensor of the model, so theirs has no tower that it can do without.
+        self._with_vision = bool(config.train.lora_rank)
         self.folder = locate(config.model, config.revision, _DOWNLOADS, ["*/*", "consolidated*"])
         weights = sorted(self.folder.glob("*.safetensors"))
         if not weights:
             raise ConfigError(f"{self.name} has no .safetensors weights; pickled ones are never loaded")
         hashes = {"weights": fingerprint(weights), "tokenizer": _vocabulary_hash(self.folder)}
         self.base = Base(kind="language", model=self.name, hashes=hashes)
-        self._whole_config = self._read(transformers.AutoConfig)
-        self.config = self._whole_config.get_text_config()
         # Where mistral_common is installed, as it is with vLLM, transformers would take its tokenizer.
         # That has no chat template or added tokens, and a trainer without it would read text otherwise.
         self.tokenizer = self._read(transformers.AutoTokenizer, mistral_format=False)
@@ -51,10 +53,11 @@ class Checkpoint:
 
     @cached_property
     def skeleton(self) -> Any:
-        """The model's modules and shapes, with no memory behind them."""
-        with BUILDING, torch.device("meta"):
-            config = copy.deepcopy(self._whole_config)
-            return transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, self.dtype))
+        return architecture.skeleton(self._whole_config, self.dtype, self._with_vision)
+
+    @property
+    def sees(self) -> bool:
+        return architecture.has_vision(self.skeleton)
 
     def load_model(self) -> Any:
         return self.read_model(self.dtype).to(self.device)
@@ -62,10 +65,11 @@ class Checkpoint:
     def read_model(self, dtype: str) -> Any:
         """On the CPU."""
         model, report = self._read(
-            transformers.AutoModelForCausalLM,
+            architecture.model_class(self._whole_config, self._with_vision),
             dtype=getattr(torch, dtype),
             use_safetensors=True,
             output_loading_info=True,
+            **architecture.loading_options(self._whole_config),
         )
         # transformers fills these at random, and differently in every process.
         if missing := sorted(report["missing_keys"]):
@@ -88,18 +92,32 @@ class Checkpoint:
 
     def end_token_ids(self) -> frozenset[int]:
         """Every id that ends an answer. Chat models often have two, named in different files."""
-        sources = [self.config, self.tokenizer, self._generation]
+        sources = [self._whole_config, self.config, self.tokenizer, self._generation]
         named = [getattr(source, "eos_token_id", None) for source in sources]
         return frozenset(
             token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])
         )
 
     def _read(self, loader: Any, **options: Any) -> Any:
-        try:
-            with BUILDING:
-                return loader.from_pretrained(self.folder, trust_remote_code=False, **options)
-        except Exception as error:  # transformers raises a dozen kinds for a damaged or foreign folder
-            raise ConfigError(f"cannot load {self.name} as a causal language model: {gist(error)}") from None
+        return _read(self.name, self.folder, loader, **options)
+
+
+def read_config(config: LanguageConfig) -> Any:
+    """The model's own config, for which no weights are downloaded. One that cannot be used is refused."""
+    folder = locate(config.model, config.revision, ["config.json"], [])
+    own = _read(config.model, folder, transformers.AutoConfig)
+    architecture.require_supported(config.model, own)
+    if architecture.quantisation_of(own) and not config.train.lora_rank:
+        raise ConfigError(f"{config.model} is quantised, so it needs an adapter: set train.lora_rank above 0")
+    return own
+
+
+def _read(name: str, folder: Path, loader: Any, **options: Any) -> Any:
+    try:
+        with BUILDING:
+            return loader.from_pretrained(folder, trust_remote_code=False, **options)
+    except Exception as error:  # transformers raises a dozen kinds for a damaged or foreign folder
+        raise ConfigError(f"cannot load {name} as a causal language model: {gist(error)}") from None
 
 
 def tokenizer_of(base: Base, revision: str | None) -> Any:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import transformers
 from transformers.pytorch_utils import Conv1D
 
 from liveloop_core.errors import BadVersion
-from liveloop_policies.adapters import adapted_layers, tensor_name
+from liveloop_policies.adapters import adapted_layers, bound_tensors, is_of_a_tower, tensor_name
 from liveloop_policies.language import full
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
 from liveloop_policies.language.lora import adaptable_layers, component_of
@@ -61,12 +62,14 @@ def write_folder(checkpoint: Checkpoint, weights: Weights, folder: Path, merged:
     model = full.build_model(checkpoint, full.as_full(checkpoint, weights).components[COMPONENT].tensors)
     model.save_pretrained(folder)
     checkpoint.tokenizer.save_pretrained(folder)
-    if (generation := checkpoint.folder / "generation_config.json").exists():
-        (folder / generation.name).write_bytes(generation.read_bytes())
+    for name in ("generation_config.json", "processor_config.json", "preprocessor_config.json"):
+        if (checkpoint.folder / name).exists():
+            shutil.copyfile(checkpoint.folder / name, folder / name)
 
 
 def _write_adapter(checkpoint: Checkpoint, adapter: ComponentWeights, lora: Lora, folder: Path) -> None:
-    layers = adapted_layers(adapter, adaptable_layers(checkpoint.skeleton))
+    shapes = adaptable_layers(checkpoint.skeleton)
+    layers = list(adapted_layers(adapter, shapes))
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -78,7 +81,7 @@ def _write_adapter(checkpoint: Checkpoint, adapter: ComponentWeights, lora: Lora
         "bias": "none",
     }
     (folder / _ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2), "utf-8")
-    safetensors.torch.save_file(adapter.tensors, folder / _ADAPTER, {"format": "pt"})
+    safetensors.torch.save_file(bound_tensors(adapter, shapes), folder / _ADAPTER, {"format": "pt"})
 
 
 def _require_same_architecture(checkpoint: Checkpoint, path: Path) -> None:
@@ -99,6 +102,10 @@ def _read_adapter(folder: Path) -> ComponentWeights:
     tensors = read_file(folder / _ADAPTER)
     for name, tensor in tensors.items():
         require_unquantised(name, tensor)
+        if is_of_a_tower(name) and ".lora_B." in name and tensor.any():
+            raise BadVersion(
+                f"the adapter's tensor {name} changes a vision or audio tower, which is never adapted"
+            )
         tensors[name] = tensor.to(torch.float32, copy=True)
     try:
         settings = json.loads((folder / _ADAPTER_CONFIG).read_bytes())

@@ -104,9 +104,9 @@ def live_state(model: Any) -> Tensors:
 def _merged(checkpoint: Checkpoint, adapter: ComponentWeights) -> Any:
     layers = adapted_layers(adapter, adaptable_layers(checkpoint.skeleton))
     model = checkpoint.read_model(checkpoint.dtype)
-    for name in layers:
+    for name, own in layers.items():
         layer = model.get_submodule(name)
-        a, b = (adapter.tensors[tensor_name(name, side)].float() for side in "AB")
+        a, b = (adapter.tensors[tensor_name(own, side)].float() for side in "AB")
         change = adapter.scale * b @ a
         layer.weight.data = (layer.weight + (change.T if type(layer) is Conv1D else change)).to(
             layer.weight.dtype

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from liveloop_core.errors import BadVersion
 from liveloop_policies.adapters import Shapes, adapted_layers, tensor_name
 from liveloop_policies.critic import CRITIC
+from liveloop_policies.language.architecture import text_prefix
 from liveloop_policies.language.checkpoint import COMPONENT
 from liveloop_policies.weights import ComponentWeights, Weights
 
@@ -20,12 +21,13 @@ Adapter = dict[str, tuple[torch.Tensor, torch.Tensor]]
 
 
 def adaptable_layers(model: Any) -> Shapes:
-    """The (inputs, outputs) of each linear layer that sees every token, but for the output head."""
+    """The (inputs, outputs) of each linear layer of the language model that sees every token, but the head."""
     shapes = {}
+    prefix = text_prefix(model)
     for name, module in model.named_modules():
         # Experts see only the tokens routed to them, and Mamba's kernels read a mixer's weights directly.
         bypassed = re.search(r"\.experts\.|\.(mixer|mamba)\.(out|dt)_proj$", name)
-        if module is model.get_output_embeddings() or bypassed:
+        if module is model.get_output_embeddings() or bypassed or not name.startswith(prefix):
             continue
         if type(module) is Conv1D:
             shapes[name] = (module.nx, module.nf)
@@ -64,7 +66,7 @@ class LoraHost:
         def side(layer: str, name: str, factor: float) -> torch.Tensor:
             return (weights.tensors[tensor_name(layer, name)].T * factor).to(self._device, self._dtype)
 
-        return {layer: (side(layer, "A", 1), side(layer, "B", scale)) for layer in layers}
+        return {layer: (side(own, "A", 1), side(own, "B", scale)) for layer, own in layers.items()}
 
     def _forward(self, layer: str, own: Callable[..., torch.Tensor], inputs: torch.Tensor) -> torch.Tensor:
         output, parts = own(inputs), self.active.parts

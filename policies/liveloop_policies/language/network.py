@@ -9,8 +9,11 @@ import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from liveloop_policies.language.attention import IMPLEMENTATION, Cache, Plan, Slots, Strand
+from liveloop_policies.language import attention
+from liveloop_policies.language.architecture import has_vision
+from liveloop_policies.language.attention import Cache, Plan, Slots, Strand
 from liveloop_policies.language.head import Head, Rows
+from liveloop_policies.language.vision import Pictures, Vision
 
 logger = logging.getLogger(__name__)
 
@@ -26,22 +29,27 @@ class Network:
         self.model, self.head = model, Head(model)
         self.device: torch.device = model.device
         self.logits_at_once = 1 << (24 if self.device.type == "cpu" else 26)
+        self.vision = Vision(model) if has_vision(model) else None
         with torch.no_grad():
             self.head.calibrate(self._plain(_SAMPLE))
         self.packed = self._switch_to_packed()
         if not self.packed:
-            logger.warning("%s runs one sequence at a time, with no shared prefixes", type(model).__name__)
+            logger.info("%s cannot share prefixes between sequences", type(model).__name__)
 
     def read_last(
-        self, sequences: Sequence[list[int]], counts: Sequence[int], read: Reader[T]
+        self,
+        sequences: Sequence[list[int]],
+        counts: Sequence[int],
+        read: Reader[T],
+        pictures: Sequence[Pictures | None] | None = None,
     ) -> tuple[list[list[T]], torch.Tensor]:
         """What `read` makes of the last `count` positions of each sequence, and the features at their first.
 
         A shared prefix is computed once. Where the logits are many, `read` gets them in parts, and is called
-        again in the backward pass.
+        again in the backward pass. A sequence with pictures has its prompt end at the first of its positions.
         """
         with self.head.deferred():
-            rows = (self._packed_last_rows if self.packed else self._plain_last_rows)(sequences, counts)
+            rows = self._last_rows(sequences, counts, pictures or [None] * len(sequences))
         *starts, total = accumulate(counts, initial=0)
         size = max(1, self.logits_at_once // self.head.vocabulary) if self.head.is_separable else total
 
@@ -81,14 +89,45 @@ class Network:
         """Of a few tokens, to compare two ways of computing them."""
         return self._packed_last_rows([_NEIGHBOUR, _SAMPLE], [1, 4]).logits[1:]
 
-    def _plain(self, tokens: list[int]) -> Rows:
-        logits: torch.Tensor = self.model(torch.tensor([tokens], device=self.device), use_cache=False).logits
-        return self.head.rows(logits[0])
+    def unpacked(self, tokens: list[list[int]], pictures: Pictures | None = None, **options: Any) -> Any:
+        """The model's own pass and output. Pictures are for a batch of one."""
+        ids = torch.tensor(tokens, device=self.device)
+        with attention.own_masks():
+            if pictures is None:
+                return self.model(ids, **options)
+            if self.vision is None:
+                raise ValueError("this model takes no pictures")
+            with self.vision.inputs(pictures, len(tokens[0])) as inputs:
+                return self.model(ids, **inputs, **options)
 
-    def _plain_last_rows(self, sequences: Sequence[list[int]], counts: Sequence[int]) -> Rows:
-        passes = zip(map(self._plain, sequences), counts, strict=True)
-        last = [(rows.logits[-count:], rows.features[-count:].clone()) for rows, count in passes]
-        return Rows(*map(torch.cat, zip(*last, strict=True)))
+    def as_read(self, answer: list[int], pictures: Pictures | None) -> list[int]:
+        """The tokens that the model reads in place of an answer's."""
+        return self.vision.without_placeholders(answer) if self.vision and pictures else answer
+
+    def _plain(self, tokens: list[int], pictures: Pictures | None = None) -> Rows:
+        return self.head.rows(self.unpacked([tokens], pictures, use_cache=False).logits[0])
+
+    def _last_rows(
+        self, sequences: Sequence[list[int]], counts: Sequence[int], pictures: Sequence[Pictures | None]
+    ) -> Rows:
+        together = [at for at, own in enumerate(pictures) if self.packed and own is None]
+        if len(together) == len(sequences):
+            return self._packed_last_rows(sequences, counts)
+        found: dict[int, Rows] = {}
+        if together:
+            sizes = [counts[at] for at in together]
+            logits, features = self._packed_last_rows([sequences[at] for at in together], sizes)
+            # Deferred logits have no rows, and then neither has any sequence's part of them.
+            bounds = list(accumulate(sizes, initial=0))
+            for at, start, end in zip(together, bounds, bounds[1:], strict=False):
+                found[at] = Rows(logits[start:end], features[start:end])
+        for at, (sequence, count) in enumerate(zip(sequences, counts, strict=True)):
+            if at not in found:
+                prompt = len(sequence) - count + 1
+                tokens = sequence[:prompt] + self.as_read(sequence[prompt:], pictures[at])
+                logits, features = self._plain(tokens, pictures[at])
+                found[at] = Rows(logits[-count:], features[-count:].clone())
+        return Rows(*map(torch.cat, zip(*(found[at] for at in range(len(sequences))), strict=True)))
 
     def _packed_last_rows(self, sequences: Sequence[list[int]], counts: Sequence[int]) -> Rows:
         tokens, strands, paths = pack(sequences)
@@ -100,20 +139,24 @@ class Network:
         """Trust packing only where it reproduces the model's own output, which recurrent layers do not."""
         config = self.model.config.get_text_config()
         kinds = set(getattr(config, "layer_types", None) or ())
-        if not self.model.is_backend_compatible() or kinds - {"full_attention", "sliding_attention"}:
+        # Only the language model's attention is changed, and not a tower's.
+        text = self.model if config is self.model.config else self.model.get_decoder()
+        if not text.is_backend_compatible() or kinds - {"full_attention", "sliding_attention"}:
             return False
-        original = self.model.config._attn_implementation  # transformers has a public setter, but no getter
+        original = config._attn_implementation  # transformers has a public setter, but no getter
         if getattr(config, "attn_logit_softcapping", None):
-            self.model.set_attn_implementation(original := "eager")  # the fused kernel has no soft cap
+            text.set_attn_implementation(original := "eager")  # the fused kernel has no soft cap
         expected = self._plain(_SAMPLE).logits.float().log_softmax(-1)
         try:
-            self.model.set_attn_implementation(IMPLEMENTATION)
+            text.set_attn_implementation(
+                attention.WITH_OWN_MASKS if self.vision else attention.IMPLEMENTATION
+            )
             packed = self.sample_logits().float().log_softmax(-1)
             if (packed - expected).abs().mean() < (1e-4 if self.model.dtype == torch.float32 else 0.1):
                 return True
         except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):
             logger.debug("packed attention does not fit this model", exc_info=True)
-        self.model.set_attn_implementation(original)
+        text.set_attn_implementation(original)
         return False
 
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from liveloop_policies.language.architecture import text_prefix
+
 logger = logging.getLogger(__name__)
 
 _TYPICAL_ROWS = 32  # a hint; any number works
@@ -16,7 +18,15 @@ def prepack(model: Any, trial: Callable[[], torch.Tensor]) -> bool:
     """For a model that is never trained or overwritten. Undone unless `trial` gives the same after."""
     if model.device.type != "cpu" or model.dtype != torch.float32 or not torch.backends.mkldnn.is_available():
         return False
-    expected, layers = trial(), [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
+    expected = trial()
+    # `trial` runs no vision tower, so it could not show that one reads a weight itself.
+    prefix = text_prefix(model)
+    own = [layer for name, layer in model.named_modules() if name.startswith(prefix)]
+    layers = [
+        layer
+        for layer in dict.fromkeys([*own, model.get_output_embeddings()])
+        if type(layer) is torch.nn.Linear
+    ]
     try:
         for layer in layers:
             # In place of the plain weights, which are freed unless an embedding is tied to them.

@@ -1,9 +1,8 @@
 """One step of the transformers engine: from the running sequences to their next logits."""
 
-import copy
 import random
 from array import array
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby, islice
 from typing import Any, Protocol
 
@@ -36,7 +35,6 @@ class Running:
     state: Any = None  # the runner's own
     constraint: Constraint | None = None
     totals: list[float] = field(default_factory=list)  # of the job's options that are scored so far
-    opening: Rows | None = None  # at the prompt's last position, kept by a runner that cannot get it again
     is_suspect: bool = False  # of having spoilt a pass, so it gets the next ones to itself
 
     @property
@@ -235,51 +233,3 @@ def _share_options(sequences: list[Running]) -> dict[Running, list[list[int]]]:
                 return shares
             shares.setdefault(sequence, []).append(option)
     return shares
-
-
-class PlainRunner:
-    """For models that cannot be packed: the sequences take turns, each with the model's own cache."""
-
-    def __init__(self, network: Network, lora: LoraHost, capacity: int | None) -> None:
-        self._network, self._lora = network, lora
-        self.capacity = capacity or 8192
-
-    def step(self, running: list[Running]) -> tuple[list[Running], Rows]:
-        rows = [self._score_option(each) if each.job.options else self._advance(each) for each in running]
-        ready = [at for at, sequence in enumerate(running) if not sequence.unscored]
-        logits, features = (torch.cat(parts)[ready] for parts in zip(*rows, strict=True))
-        return [running[at] for at in ready], Rows(logits, features)
-
-    def _score_option(self, sequence: Running) -> Rows:
-        """One a step, on a copy of the prompt's cache, and token by token as recurrent layers need."""
-        if sequence.opening is None:
-            sequence.opening = self._advance(sequence)
-        option, logits = sequence.unscored[0], [sequence.opening.logits]
-        branch = replace(sequence, tokens=list(sequence.tokens), state=copy.deepcopy(sequence.state))
-        for token in option[:-1]:
-            branch.tokens.append(token)
-            logits.append(self._advance(branch).logits)
-        logprobs = torch.cat(logits).float().log_softmax(-1)
-        sequence.totals.append(logprobs[list(range(len(option))), option].sum().item())
-        return sequence.opening
-
-    def _advance(self, sequence: Running) -> Rows:
-        self._lora.active.parts = [(sequence.adapter, slice(None))]
-        tokens = torch.tensor([sequence.tokens[-1:] if sequence.state else sequence.tokens])
-        output = self._network.model(
-            tokens.to(self._network.device), use_cache=True, **(sequence.state or {})
-        )
-        # The cache's name depends on the model and the release of transformers. It goes back in as it came.
-        names = ("cache", "past_key_values", "cache_params")
-        sequence.state = {name: held for name, held in output.items() if name in names}
-        logits, features = self._network.head.rows(output.logits[0])
-        return Rows(logits[-1:].clone(), features[-1:].clone())  # a view would keep the whole prompt's
-
-    def release(self, sequence: Running) -> None:
-        sequence.state = sequence.opening = None
-
-    def forget(self, version: int) -> None:
-        """Nothing is cached beyond a sequence's life."""
-
-    def reset(self) -> None:
-        """Nothing is shared between sequences."""

@@ -28,8 +28,9 @@ from liveloop_policies.language.grammar import BadGrammar
 from liveloop_policies.language.head import Rows
 from liveloop_policies.language.lora import Adapter, LoraHost, component_of
 from liveloop_policies.language.network import Network
+from liveloop_policies.language.plain_runner import PlainRunner, WithPictures
 from liveloop_policies.language.prepacking import prepack
-from liveloop_policies.language.runners import PackedRunner, PlainRunner, Runner, Running
+from liveloop_policies.language.runners import PackedRunner, Runner, Running
 from liveloop_policies.language.teacher_forcing import score_answers
 from liveloop_policies.watchdog import HUNG, Watchdog
 from liveloop_policies.weights import Tensors, Weights
@@ -54,6 +55,9 @@ class TransformersEngine:
         if self._network.packed:
             context = config.max_context or checkpoint.context_limit()
             self._runner = PackedRunner(self._network, self._lora, config.cache_tokens, context)
+            if self._network.vision:
+                plain = PlainRunner(self._network, self._lora, config.cache_tokens)
+                self._runner = WithPictures(self._runner, plain)
         else:
             self._runner = PlainRunner(self._network, self._lora, config.cache_tokens)
         limit = min(checkpoint.context_limit() or self._runner.capacity, self._runner.capacity)
@@ -114,6 +118,8 @@ class TransformersEngine:
             for sequence in self._sequences.values():
                 sequence.totals.clear()  # options are compared under one version
             write_into(self._network.model, self._checkpoint, tensors)
+            if self._network.vision:
+                self._network.vision.forget()
             self._full_version = version
 
         self._call(overwrite)

@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 
 from liveloop_core.errors import BadVersion, Unavailable
-from liveloop_policies.adapters import adapted_layers, tensor_name
+from liveloop_policies.adapters import adapted_layers, bound_tensors, tensor_name
 from liveloop_policies.language import full
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.lora import adaptable_layers
@@ -66,7 +66,8 @@ class Versions:
         """The files stay until it is removed: vLLM reads them again after it has evicted the adapter."""
         from vllm.lora.request import LoRARequest
 
-        layers = adapted_layers(weights, adaptable_layers(self._checkpoint.skeleton))
+        shapes = adaptable_layers(self._checkpoint.skeleton)
+        layers = list(adapted_layers(weights, shapes))
         assert weights.lora is not None and self._max_rank
         if (rank := weights.lora.rank) > self._max_rank:
             raise BadVersion(f"the adapter's rank is {rank}, and vllm.max_lora_rank is {self._max_rank}")
@@ -76,7 +77,7 @@ class Versions:
         try:
             settings = {"r": rank, "lora_alpha": weights.lora.alpha, "target_modules": layers}
             (folder / "adapter_config.json").write_text(json.dumps(settings), "utf-8")
-            _save(weights.tensors, folder / "adapter_model.safetensors")
+            _save(bound_tensors(weights, shapes), folder / "adapter_model.safetensors")
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
