@@ -85,6 +85,10 @@ def _reshape_chat(fields: Json) -> None:
         if isinstance(message.get("content"), list):
             message["content_parts"] = message.pop("content")
         _drop_type(message.get("content_parts"), "text")
+        _drop_type(message.get("content_parts"), "image_url")
+        for part in message.get("content_parts") or []:
+            if isinstance(part.get("image_url"), str):
+                part["image_url"] = {"url": part["image_url"]}
         _drop_type(message.get("tool_calls"), "function")
         reasoning = message.pop("reasoning_content", None)
         if reasoning:

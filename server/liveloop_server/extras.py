@@ -69,7 +69,8 @@ async def _next_job(policy: LanguagePolicy) -> _Job | None:
 async def _sample(policy: LanguagePolicy, job: _Job, put_off: list[_Job]) -> None:
     try:
         with suppress(Overloaded, Unavailable):
-            if not await policy.sample_extras(order_extras(job.record)):
+            pictures = await policy.pictures.recall(job.record.language)
+            if not await policy.sample_extras(order_extras(job.record, pictures)):
                 put_off.append(job)
     except asyncio.CancelledError:
         put_off.append(job)

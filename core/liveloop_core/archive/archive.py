@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import accumulate, islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -19,6 +19,7 @@ from liveloop_core.archive.lock import ArchiveLock
 from liveloop_core.archive.lookup import Lookup
 from liveloop_core.archive.merging import merged
 from liveloop_core.archive.pending import Pending, has_pending, pending_pages
+from liveloop_core.archive.pictures import picture_bytes
 from liveloop_core.archive.reader import ArchiveReader
 from liveloop_core.config import ArchiveConfig
 from liveloop_core.privacy.tombstones import Tombstones
@@ -29,6 +30,7 @@ from liveloop_core.versions.store import Store
 
 _FILE_BYTES = 4 << 20  # before compression. The newest file is written anew with each addition
 _FILES_PER_QUOTA = 4  # at the least, so that making room never takes most of the archive
+_FOLDERS_PER_QUOTA = 16  # likewise, of a file's pictures
 # A file is written anew when a row of it expires, and loses those that are about to as well.
 _EARLY_SHARE = 1 / 16
 _EARLIEST_MS = 3_600_000
@@ -53,6 +55,7 @@ class Archive(ArchiveReader):
         self._retention_ms = int(config.retention * 1000)
         self._max_bytes = config.max_bytes
         self._file_bytes = min(_FILE_BYTES, config.max_bytes // _FILES_PER_QUOTA)
+        self._picture_bytes = config.max_bytes // _FOLDERS_PER_QUOTA
         self._lookup = Lookup(self._folder)
         self._lock = ArchiveLock(lease.client, store, lease.instance, lease)
         self._turn = threading.RLock()  # among this process's threads
@@ -116,6 +119,7 @@ class Archive(ArchiveReader):
         with self._turn, self._lock.held() as has_changed:
             if has_changed or not self._is_listed:
                 self._list()
+                self._folder.pictures.remove_strays(self._lock, {file.start for file in self._folder.files})
             try:
                 yield
             except BaseException:
@@ -166,7 +170,7 @@ class Archive(ArchiveReader):
         for file, sequences in by_file.items():
             table = self._folder.read(file)
             others = table.filter(pc.invert(pc.is_in(table["sequence"], pa.array(sequences))))
-            new = table_of([row for row in map(rows.get, sequences) if row], self._content_of)
+            new = self._table_in(file.start, [row for row in map(rows.get, sequences) if row])
             self._rewrite(file, pa.concat_tables([others, new]).sort_by("sequence"))
 
     def _append(self, rows: Sequence[Example]) -> None:
@@ -178,18 +182,32 @@ class Archive(ArchiveReader):
         waiting = table_of(numbered, self._content_of)
         start = newest.start if newest else 0
         table = self._folder.read(newest) if newest else EMPTY
+        held_pictures = newest.summary.picture_bytes if newest else 0
         while len(waiting):
             row_bytes = waiting.nbytes / len(waiting)
             room = min(start + ROWS_PER_FILE - end, int((self._file_bytes - table.nbytes) / row_bytes))
+            pictures = list(accumulate(map(picture_bytes, numbered)))
+            if pictures[-1]:
+                room = min(room, bisect_right(pictures, self._picture_bytes - held_pictures))
             if room <= 0 and start < end:
                 start = end
                 table = EMPTY
+                held_pictures = 0
                 continue
             count = min(max(room, 1), len(waiting))  # a row that is larger than a file gets one to itself
             end += count
-            table = pa.concat_tables([table, waiting.slice(0, count)])
+            has_pictures = pictures[count - 1] > 0
+            new = self._table_in(start, numbered[:count]) if has_pictures else waiting.slice(0, count)
+            table = pa.concat_tables([table, new])
+            held_pictures += pictures[count - 1]
             waiting = waiting.slice(count)
+            del numbered[:count]
             self._folder.write(self._lock, start, end, table)
+
+    def _table_in(self, start: int, rows: Sequence[Example]) -> Table:
+        """Of rows for that file, whose folder gets their pictures."""
+        housed = [self._folder.pictures.with_copies(self._lock, start, row) for row in rows]
+        return table_of(housed, self._content_of)
 
     def _is_due(self, file: File) -> bool:
         if not file.summary.rows:
@@ -205,7 +223,8 @@ class Archive(ArchiveReader):
 
     def _is_over_size(self) -> bool:
         files = self._folder.files
-        return sum(file.size for file in files) > self._max_bytes and any(file.summary.rows for file in files)
+        size = sum(file.size + file.summary.picture_bytes for file in files)
+        return size > self._max_bytes and any(file.summary.rows for file in files)
 
     def _make_room(self) -> None:
         while self._is_over_size():

@@ -8,6 +8,7 @@ import pyarrow as pa
 from liveloop_core.archive.contents import ContentOf
 from liveloop_core.archive.examples import Example
 from liveloop_core.formats import decode, encode
+from liveloop_core.log.files import picture_paths
 from liveloop_proto.v1.archive_pb2 import ArchivedExample
 
 Table = Any  # pyarrow has no annotations
@@ -95,6 +96,7 @@ def _row(example: Example, content_of: ContentOf) -> dict[str, Any]:
         "prompt": example.prompt or content.prompt,
         "answer": example.answer or content.answer,
         "options": example.options or content.options,
+        "media": picture_paths(record) or content.media,  # a picture that no row names here is removed
         "logprobs": output.logprobs[:],
         "reward": example.reward,
         "step_rewards": output.rewards[:] or None,

@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from liveloop_core.archive.columns import EMPTY, SCHEMA, Table
 from liveloop_core.archive.lock import ArchiveLock, archive_folder
+from liveloop_core.archive.pictures import ArchivedPictures
 from liveloop_core.formats import FORMAT, require_known
 from liveloop_core.versions.store import Store
 
@@ -43,6 +44,7 @@ class Summary(NamedTuple):
     first_created_ms: int = 0
     last_created_ms: int = 0
     has_copies: bool = False
+    picture_bytes: int = 0  # in its folder of pictures
 
 
 class File(NamedTuple):
@@ -57,6 +59,7 @@ class Folder:
     def __init__(self, store: Store, instance: str) -> None:
         self._store = store
         self._folder = archive_folder(instance)
+        self.pictures = ArchivedPictures(store, instance)
         self.files: list[File] = []  # oldest first. Replaced and never changed, so any thread may read it
 
     def refresh(self) -> None:
@@ -93,12 +96,15 @@ class Folder:
 
     def write(self, lock: ArchiveLock, start: int, end: int, table: Table) -> None:
         """In place of the file that starts there, if there is one."""
+        named = {path for paths in table["media"].drop_null().to_pylist() for path in paths.splitlines()}
+        picture_bytes = self.pictures.keep_only(lock, start, named)
         others = [file for file in self.files if file.start != start]
         if not len(table) and others and others[-1].start > start:
             lock.remove(self._path(start))
             self.files = others
+            self.pictures.remove(start)
             return
-        summary = _summarise(table, end)
+        summary = _summarise(table, end)._replace(picture_bytes=picture_bytes)
         metadata = {_SUMMARY: json.dumps({"format": FORMAT} | summary._asdict())}
         sink = pa.BufferOutputStream()
         pq.write_table(
@@ -124,7 +130,8 @@ class Folder:
         with suppress(*_DAMAGE):
             stored = json.loads(pq.read_metadata(pa.BufferReader(footer)).metadata[_SUMMARY])
             require_known(path, stored["format"])
-            return File(start, Summary(*(stored[name] for name in Summary._fields)), size, stamp)
+            known = {name: stored[name] for name in Summary._fields if name in stored}
+            return File(start, Summary(**known), size, stamp)
         return File(start, Summary(end=start + ROWS_PER_FILE), size, stamp, is_damaged=True)
 
     def _path(self, start: int) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from liveloop_core.config import RewardsConfig
 from liveloop_core.formats import FORMAT, require_known
 from liveloop_core.graders.grades import Failure, Grade
-from liveloop_core.log.files import media_of
+from liveloop_core.log.files import media_of, pictures_of
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import GRADERS_GROUP, Keys
 from liveloop_core.redis.streams import group_info
@@ -44,9 +44,12 @@ def read_transcript(record: Record) -> list[Json]:
 
 
 def with_media(answers: Sequence[Json], record: Record, store: Store) -> list[Json]:
-    """Each with its picture or video, if it has one. Raises BadVersion if that is gone."""
+    """Each with its picture or video, and the request's pictures. Raises BadVersion if one is gone."""
+    pictures = [base64.b64encode(store.get(file)).decode() for file in pictures_of(record)]
     completed = []
     for answer, output in zip(answers, record.outputs, strict=True):
+        if pictures:
+            answer = answer | {"pictures": pictures}
         media = media_of(output)
         if media:
             blob, media_type = media

@@ -2,24 +2,35 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
 from liveloop_core.versions.store import Store
-from liveloop_proto.v1.record_pb2 import Output, Record
+from liveloop_proto.v1.record_pb2 import Output, Picture, Record
 from liveloop_proto.v1.tensor_pb2 import Blob
 
 Descriptor = Any  # protobuf has a class of its own for each of its implementations
+M = TypeVar("M", bound=Message)
 
 
 def files_of(record: Record) -> Iterator[str]:
     """Such as its pictures, videos and large tensors, as paths in the store."""
-    return (blob.path for blob in _blobs_in(record) if blob.sha256)
+    return (blob.path for blob in _found_in(record, Blob) if blob.sha256)
+
+
+def pictures_of(record: Record) -> list[Blob]:
+    """The files that came with its request. They are the record's own messages, and not copies."""
+    return [picture.file for picture in _found_in(record, Picture)]
+
+
+def picture_paths(record: Record) -> str | None:
+    """As the column `media` shows them: a line each."""
+    return "\n".join(file.path for file in pictures_of(record)) or None
 
 
 def has_its_files(store: Store, record: Record) -> bool:
-    """They can expire before its row of the archive does. A folder goes as a whole."""
+    """Latents can expire before their row of the archive does. A folder goes as a whole."""
     one_of_each = {path.rpartition("/")[0]: path for path in files_of(record)}
     return all(map(store.exists, one_of_each.values()))
 
@@ -32,10 +43,10 @@ def media_of(output: Output) -> tuple[Blob, str] | None:
     return (actions.media, media_type) if actions and media_type else None
 
 
-def _blobs_in(message: Message) -> Iterator[Blob]:
-    if isinstance(message, Blob):
+def _found_in(message: Message, wanted: type[M]) -> Iterator[M]:
+    if isinstance(message, wanted):
         yield message
-    for name in _fields_with_blobs(message.DESCRIPTOR):
+    for name in _fields_with(message.DESCRIPTOR, wanted.DESCRIPTOR):
         value = getattr(message, name)
         parts: Iterable[Message]
         if isinstance(value, Message):
@@ -43,18 +54,18 @@ def _blobs_in(message: Message) -> Iterator[Blob]:
         else:
             parts = value.values() if isinstance(value, Mapping) else value
         for part in parts:
-            yield from _blobs_in(part)
+            yield from _found_in(part, wanted)
 
 
 @cache
-def _fields_with_blobs(kind: Descriptor) -> list[str]:
+def _fields_with(kind: Descriptor, wanted: Descriptor) -> list[str]:
     """Only these are looked into, so that a long answer's tokens cost nothing."""
-    return [field.name for field in kind.fields if _may_hold_blobs(field.message_type, ())]
+    return [field.name for field in kind.fields if _may_hold(field.message_type, wanted, ())]
 
 
-def _may_hold_blobs(kind: Descriptor | None, around: tuple[Descriptor, ...]) -> bool:
+def _may_hold(kind: Descriptor | None, wanted: Descriptor, around: tuple[Descriptor, ...]) -> bool:
     if kind is None or kind in around:  # a workflow's record holds records
         return False
-    if kind is Blob.DESCRIPTOR:
+    if kind is wanted:
         return True
-    return any(_may_hold_blobs(field.message_type, (*around, kind)) for field in kind.fields)
+    return any(_may_hold(field.message_type, wanted, (*around, kind)) for field in kind.fields)

@@ -27,6 +27,7 @@ from liveloop_core.privacy.erasing import (
     reward_targets,
 )
 from liveloop_core.privacy.leftovers import erase_leftovers
+from liveloop_core.privacy.pictures import erase_pictures
 from liveloop_core.privacy.scrubbing import scrub_streams
 from liveloop_core.privacy.subjects import EPISODE, Subject
 from liveloop_core.privacy.tombstones import Tombstones, add_tombstone
@@ -101,6 +102,7 @@ class Deletion:
             self._erase_spooled()
         if self._episode:
             self._erase_episode(self._episode)
+        erase_pictures(self._registry.store, self._registry.instance, self._subject)
         self._erase_archived()
         erase_leftovers(self._client, self._keys, self._config)
         self._erase_quotations()

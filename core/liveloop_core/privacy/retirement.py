@@ -47,7 +47,7 @@ def expire_files(registry: Registry, config: PolicyConfig) -> None:
     """Latents, pictures, videos, and old logs that were still to be learned from."""
     with suppress(NotOwner):  # it has moved to another deployment, which sweeps them
         lifetime = config.capture.retention + config.rewards.window
-        for kind in ("samples", "videos"):
+        for kind in ("samples", "videos", "pictures"):
             remove_expired(registry.store, f"{registry.instance}/{kind}", lifetime)
         remove_abandoned(registry.store, registry.instance, (), int(config.archive.retention * 1000))
 

@@ -3,7 +3,7 @@
 import hashlib
 from typing import NamedTuple
 
-from liveloop_proto.v1.record_pb2 import Record
+from liveloop_proto.v1.record_pb2 import Context, Record
 
 USER = "user"
 EPISODE = "episode"
@@ -21,7 +21,10 @@ class Subject(NamedTuple):
 
 def subjects_of(record: Record) -> list[Subject]:
     """Those whose deletion takes a record of answers, or a segment, with it."""
-    context = record.context
+    return subjects_in(record.context)
+
+
+def subjects_in(context: Context) -> list[Subject]:
     named = (
         Subject(USER, context.user),
         Subject(USER, context.user_alias),

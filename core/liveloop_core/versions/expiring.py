@@ -7,6 +7,7 @@ by their checksums. So equal contents are kept once in a generation, and removal
 import hashlib
 import secrets
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 from liveloop_core.errors import NotOwner
@@ -32,23 +33,33 @@ class ExpiringFiles:
 
     def put(self, data: bytes) -> Blob:
         """Raises OSError."""
+        blob, write = self.reserve(data)
+        write()
+        return blob
+
+    def reserve(self, data: bytes, suffix: str = "") -> tuple[Blob, Callable[[], None]]:
+        """Its name, with no call to the store, and a function that writes it or raises OSError."""
         digest = hashlib.sha256(data).hexdigest()
+        name = digest + suffix
         with self._lock:
             is_full = self._size > self._quota // _GENERATIONS or len(self._written) >= _MAX_FILES
             if is_full or now_ms() - self._began_ms > self._span_ms:
                 self._begin()
-            blob = Blob(path=f"{self._folder}/{self._current}/{digest}", sha256=digest, size=len(data))
+            blob = Blob(path=f"{self._folder}/{self._current}/{name}", sha256=digest, size=len(data))
             written = self._written
-            is_new = digest not in self._written
+            is_new = name not in self._written
             self._size += is_new * max(len(data), _SMALLEST_FILE)
-        # A replica that starts while Redis is down cannot tell whose the store is, and still serves.
-        if is_full:
-            with suppress(NotOwner):
-                self.sweep()
-        if is_new or not self._store.exists(blob.path):  # a deletion may have removed it
-            self._store.write_unfenced(blob.path, data, durably=False)
-            written.add(digest)
-        return blob
+
+        def write() -> None:
+            # A replica that starts while Redis is down cannot tell whose the store is, and still serves.
+            if is_full:
+                with suppress(NotOwner):
+                    self.sweep()
+            if is_new or not self._store.exists(blob.path):  # a deletion may have removed it
+                self._store.write_unfenced(blob.path, data, durably=False)
+                written.add(name)
+
+        return blob, write
 
     def sweep(self) -> None:
         """Remove every writer's generations that have expired, and then the oldest past the quota."""

@@ -2,6 +2,7 @@
 
 import io
 import struct
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -15,7 +16,7 @@ Frames = NDArray[np.uint8]  # frame, row, column, channel
 PNG, MP4 = "image/png", "video/mp4"
 MAX_UPLOAD_PIXELS = 32_000_000
 MAX_UPLOAD_SIDE = 65_535  # JPEG's own; resampling takes memory by the length of a side
-_UPLOAD_FORMATS = ("PNG", "JPEG", "WEBP")
+_UPLOAD_FORMATS = ("PNG", "JPEG", "WebP")
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -55,12 +56,12 @@ def encode_mp4(frames: Frames, fps: int) -> bytes:
     return file.getvalue()
 
 
-def decode_upload(data: bytes, param: str) -> Image.Image:
-    """Upright, and on white where it is transparent."""
+def decode_upload(data: bytes, param: str, formats: Sequence[str] = _UPLOAD_FORMATS) -> Image.Image:
+    """Upright, and on white where it is transparent. Of an animation, the first frame."""
     limits = f"{MAX_UPLOAD_PIXELS} pixels, or {MAX_UPLOAD_SIDE} a side"
     too_large = InvalidRequest(f"{param} has more than {limits}", param=param)
     try:
-        with Image.open(io.BytesIO(data), formats=_UPLOAD_FORMATS) as found:
+        with Image.open(io.BytesIO(data), formats=[name.upper() for name in formats]) as found:
             if found.width * found.height > MAX_UPLOAD_PIXELS or max(found.size) > MAX_UPLOAD_SIDE:
                 raise too_large
             image = _upright(found)
@@ -71,7 +72,8 @@ def decode_upload(data: bytes, param: str) -> Image.Image:
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, ValueError, SyntaxError, EOFError):
-        raise InvalidRequest(f"{param} is not a whole PNG, JPEG or WebP file", param=param) from None
+        kinds = f"{', '.join(formats[:-1])} or {formats[-1]}"
+        raise InvalidRequest(f"{param} is not a whole {kinds} file", param=param) from None
 
 
 def _upright(image: Image.Image) -> Image.Image:

@@ -81,7 +81,8 @@ class Anchors:
 
     def beside(self, rated: Sequence[Answer]) -> Sequence[Answer]:
         """None if most of the feedback is on just such chat, which it then is meant to change."""
-        free = [answer.record.language for answer in rated if not answer.record.language.options]
+        requests = [answer.record.language for answer in rated]
+        free = [request for request in requests if not (request.options or request.pictures)]
         if 2 * len(free) <= len(rated):
             return self._anchors
         length = len(self._opening) + _INSTRUCTION_TOKENS

@@ -32,7 +32,10 @@ class Corrections:
         """The edit and the answer, under the model's own distribution: top-k might rule the edit out."""
         request = answer.record.language
         plain = LanguageInput(
-            prompt_token_ids=request.prompt_token_ids, sampling=TokenSampling(temperature=1)
+            prompt_token_ids=request.prompt_token_ids,
+            pictures=request.pictures,
+            pixels_digest=request.pixels_digest,
+            sampling=TokenSampling(temperature=1),
         )
         texts = [
             self._tokenizer.decode(o.token_ids, skip_special_tokens=True).strip() for o in request.options

@@ -30,6 +30,7 @@ class OptionRollout:
             emit=self._receive,
             scope=request.scope,
             options=[option.tokens for option in request.options],
+            pictures=request.pictures,
             appraise=appraise,
         )
         engine.submit([self._job])

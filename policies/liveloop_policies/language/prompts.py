@@ -3,12 +3,17 @@
 import inspect
 import sys
 from collections.abc import Mapping
-from typing import Any
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from liveloop_core.errors import InvalidRequest
 from liveloop_policies.language.chat.control_tokens import SEAM
+from liveloop_policies.language.chat.parts import in_parts
+
+if TYPE_CHECKING:
+    from liveloop_policies.language.sight import Seen
 
 # The markers before the prefix, the suffix and the middle.
 _FILL_IN_MARKERS = [
@@ -39,6 +44,7 @@ class Prompts:
         # A variable under one of these names would be taken for an argument, such as the template itself.
         renderers = (tokenizer.apply_chat_template, render_jinja_template)
         self._reserved = {"self", "messages"}.union(*(inspect.signature(f).parameters for f in renderers))
+        self._needs_parts = lru_cache(4)(self._reads_only_parts)
 
     def require_might_fit(self, characters: int) -> None:
         """Refuse text that no tokenisation could fit, without the seconds that tokenising it would take."""
@@ -47,13 +53,20 @@ class Prompts:
             raise InvalidRequest(message, param="prompt", code="context_length_exceeded")
 
     def chat(
-        self, messages: list[dict[str, Any]], variables: Mapping[str, Any] | None = None, **options: Any
+        self,
+        messages: list[dict[str, Any]],
+        variables: Mapping[str, Any] | None = None,
+        seen: "Seen | None" = None,
+        **options: Any,
     ) -> list[int]:
         if reserved := sorted(self._reserved.intersection(variables or ())):
             raise InvalidRequest(
                 f"chat_template_kwargs may not set {reserved[0]}", param="chat_template_kwargs"
             )
-        return self.rendered(self.render(messages, **options, **(variables or {})))
+        if seen and seen.template:
+            options["chat_template"] = seen.template
+        text = self.render(messages, **options, **(variables or {}))
+        return self.rendered(seen.written_into(text) if seen else text)
 
     def rendered(self, text: str) -> list[int]:
         """The tokens of what a template wrote."""
@@ -68,9 +81,11 @@ class Prompts:
         return tokens
 
     def render(self, messages: list[dict[str, Any]], /, **options: Any) -> str:
-        if not self._tokenizer.chat_template:
+        template = options.get("chat_template")
+        if not (template or self._tokenizer.chat_template):
             raise InvalidRequest("this model has no chat template: use /v1/completions", param="messages")
         try:
+            messages = [in_parts(message, always=self._needs_parts(template)) for message in messages]
             options = {"add_generation_prompt": True} | options
             text: str = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except Exception as error:  # a template is a program, and can fail in any way
@@ -79,6 +94,19 @@ class Prompts:
                 param="messages",
             ) from None
         return text
+
+    def _reads_only_parts(self, template: str | None) -> bool:
+        """The templates of some vision-language models would drop, in silence, a message that is a string."""
+
+        def shows(content: Any) -> bool:
+            chat = [{"role": "user", "content": content}]
+            try:
+                text = self._tokenizer.apply_chat_template(chat, chat_template=template, tokenize=False)
+            except Exception:  # a template is a program, and can fail in any way
+                return False
+            return "probe_text" in text
+
+        return not shows("probe_text") and shows([{"type": "text", "text": "probe_text"}])
 
     def completion(self, prompt: str | list[int], suffix: str | None) -> list[int]:
         if not suffix:

@@ -62,8 +62,8 @@ class LanguageRecipe(Recipe):
             source = whole or answer
             record = Record(context=answer.record.context, language=request, outputs=[source.output])
             record.language.sampling.temperature = 1
-            return Shown(Answer(record, was_sampled=False), logged, options, chosen)
-        return Shown(answer, logged, options, chosen)
+            answer = Answer(record, was_sampled=False)
+        return Shown(answer, logged, options, chosen, is_all_words=not request.pictures)
 
     def anchors(self, rated: Sequence[Answer] = ()) -> Sequence[Answer]:
         return self._anchors.beside(rated)

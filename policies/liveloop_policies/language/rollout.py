@@ -15,6 +15,7 @@ from liveloop_policies.language.distribution import is_greedy
 from liveloop_policies.language.engine import Appraise, Engine, Event, Job, Token, is_last
 from liveloop_policies.language.option_encoder import Option
 from liveloop_policies.language.text import TextStream
+from liveloop_policies.language.vision import Pictures
 from liveloop_proto.v1.record_pb2 import LanguageInput, Output, Record, TokenSampling, VersionSpan
 
 
@@ -39,6 +40,7 @@ class LanguageRequest:
     options: Sequence[Option] = ()  # the answer is one of these
     scope: CacheScope = field(default_factory=CacheScope)
     conversation: bytes = b""  # for the record
+    pictures: Pictures | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def new_record(request: LanguageRequest, dtype: str, version: int) -> Record:
             sampling=request.settings,
             options=options,
             conversation=request.conversation,
+            pixels_digest=request.pictures.digest if request.pictures else None,
         ),
         outputs=[Output(spans=[VersionSpan(version=version)]) for _ in range(request.n)],
     )
@@ -111,6 +114,7 @@ class LanguageRollout:
                 top_logprobs=request.top_logprobs,
                 emit=partial(self._receive, index),
                 scope=request.scope,
+                pictures=request.pictures,
                 appraise=appraise,
             )
             for index in range(request.n)
@@ -196,4 +200,6 @@ def _noise_id(request: LanguageRequest) -> int:
     if not request.settings.HasField("seed"):
         return 0
     digest = hashlib.blake2b(array("q", [request.settings.seed, *request.prompt]).tobytes(), digest_size=8)
+    if request.pictures:
+        digest.update(request.pictures.digest.encode())
     return int.from_bytes(digest.digest()) >> 2 or 1

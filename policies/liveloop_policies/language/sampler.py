@@ -24,6 +24,7 @@ from liveloop_policies.language.option_encoder import OPTIONS_PARAM, OptionEncod
 from liveloop_policies.language.option_rollout import OptionRollout
 from liveloop_policies.language.prompts import Prompts
 from liveloop_policies.language.rollout import LanguageRequest, LanguageRollout
+from liveloop_policies.language.sight import Sight
 from liveloop_policies.language.teacher_forcing import find_fault, make_probes
 from liveloop_policies.precision import agreement_limit
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
@@ -40,6 +41,7 @@ class LanguageSampler:
         self.tokenizer = checkpoint.tokenizer
         self.prompts = Prompts(self.tokenizer, engine.max_context)
         self.dialect = Dialect(checkpoint, self.prompts, config)
+        self.sight = Sight(checkpoint)
         self.options = OptionEncoder(checkpoint, self.prompts)
         self.composer = Composer(self.tokenizer, self.prompts, self.dialect, self.options, engine.max_context)
         checkpoint.grammars.prepare()

@@ -16,6 +16,8 @@ from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
 from liveloop_policies.language.corrections import Corrections
 from liveloop_policies.language.network import Network, shared_length
 from liveloop_policies.language.recipe import LanguageRecipe
+from liveloop_policies.language.sight import Sight
+from liveloop_policies.language.stored_pictures import StoredPictures
 from liveloop_policies.language.teacher_forcing import (
     continuations,
     find_fault,
@@ -41,7 +43,6 @@ class LanguageScorer:
         self, config: LanguageConfig, placement: Placement = WHOLE, store: Store | None = None
     ) -> None:
         """The store has the pictures of prompts."""
-        self._store = store
         self._checkpoint = checkpoint = Checkpoint(config)
         self.base = checkpoint.base
         self.dtype = checkpoint.dtype
@@ -50,6 +51,7 @@ class LanguageScorer:
         self.micro_batch_limit = config.train.micro_batch_tokens
         self._vocabulary = checkpoint.config.vocab_size
         self._context = checkpoint.context_limit()
+        self._pictures = StoredPictures(Sight(checkpoint), store)
         self._corrections = Corrections(checkpoint, config.train.micro_batch_tokens)
         model = checkpoint.read_model(self.dtype).requires_grad_(not config.train.lora_rank)
         self.recipe: Recipe = LanguageRecipe(Anchors(checkpoint), Words(model, checkpoint.tokenizer))
@@ -77,7 +79,8 @@ class LanguageScorer:
 
     def fault(self, answer: Answer) -> str | None:
         fault = find_fault(answer, self._vocabulary, self._context)
-        return fault or find_grammar_fault(answer, self._checkpoint.grammars)
+        fault = fault or find_grammar_fault(answer, self._checkpoint.grammars)
+        return fault or self._pictures.fault(answer.record.language)
 
     def split(self, answers: Sequence[Answer]) -> list[list[int]]:
         return list(map(positions, cut(self.costs(answers), self.micro_batch_limit)))
@@ -87,12 +90,18 @@ class LanguageScorer:
         costs = []
         is_packed = self._network.packed
         previous: list[int] = []
-        for inputs, index in sorted((sorted(model_inputs(answer)), at) for at, answer in enumerate(answers)):
+        texts = [at for at, answer in enumerate(answers) if not answer.record.language.pictures]
+        for inputs, index in sorted((sorted(model_inputs(answers[at])), at) for at in texts):
             logits = sum(map(len, continuations(answers[index])))
             alone, added = (max(self._new_tokens(before, inputs), logits) for before in ([], previous))
             # Unpacked, each sequence is a pass of its own, and nothing is saved by keeping several.
             costs.append(Cost(index, alone, added, 1) if is_packed else Cost(index, alone, None, len(inputs)))
             previous = inputs[-1]
+        # These share no pass. Equal pictures are neighbours, and so find the vision tower's output cached.
+        digests = [answer.record.language.pixels_digest for answer in answers]
+        for index in sorted(set(range(len(answers))) - set(texts), key=lambda at: (digests[at], at)):
+            inputs = model_inputs(answers[index])
+            costs.append(Cost(index, sum(map(len, inputs)), None, ("pictures", len(inputs))))
         return costs
 
     def observe(self, answers: Sequence[Answer]) -> bool:
@@ -102,7 +111,7 @@ class LanguageScorer:
         self, answers: Sequence[Answer], *, base: bool = False, since: torch.Tensor | None = None
     ) -> Scores:
         with self._trained.base_network() if base else nullcontext(self._network) as network:
-            return score_answers(network, answers, self._checkpoint.grammars, since)
+            return score_answers(network, answers, self._checkpoint.grammars, since, self._pictures.of)
 
     def whitened(self, answers: Sequence[Answer]) -> Weights:
         most = max(self.split(answers), key=lambda own: sum(not answers[at].is_anchor for at in own))

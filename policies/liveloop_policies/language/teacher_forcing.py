@@ -3,7 +3,7 @@
 import math
 import random
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -18,6 +18,7 @@ from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.grammar import BadGrammar, Grammars
 from liveloop_policies.language.network import Network
 from liveloop_policies.language.options import option_logprobs
+from liveloop_policies.language.vision import Pictures
 from liveloop_proto.v1.record_pb2 import LanguageInput, LanguageOutput, Output, Record, TokenSampling
 
 _OUTLINED_TOKENS = 32
@@ -101,7 +102,11 @@ def find_grammar_fault(answer: Answer, grammars: Grammars) -> str | None:
 
 
 def score_answers(
-    network: Network, answers: Sequence[Answer], grammars: Grammars, since: torch.Tensor | None = None
+    network: Network,
+    answers: Sequence[Answer],
+    grammars: Grammars,
+    since: torch.Tensor | None = None,
+    pictures_of: Callable[[LanguageInput], Pictures | None] = lambda _: None,
 ) -> Scores:
     counts = [answer.output.delivered for answer in answers]
     outlines = [None] * len(answers) if since is None else since.to(network.device).split(counts)
@@ -115,7 +120,9 @@ def score_answers(
         return _score_tokens(answers[at], tokens[: part.stop], logits, grammars, outlines[at])
 
     inputs = [sequence for answer in answers for sequence in model_inputs(answer)]
-    parts, features = network.read_last(inputs, [len(tokens) for _, tokens in endings], read)
+    seen = [pictures_of(answer.record.language) for answer in answers]
+    pictures = [seen[at] for at, _ in endings]
+    parts, features = network.read_last(inputs, [len(tokens) for _, tokens in endings], read, pictures)
     bounds, scores = list(accumulate(map(len, by_answer), initial=0)), []
     for answer, outline, (first, end) in zip(answers, outlines, pairwise(bounds), strict=True):
         if answer.record.language.options:

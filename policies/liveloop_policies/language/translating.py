@@ -35,6 +35,8 @@ class Translator:
     def translate(self, record: Record, choice: int = 0) -> Record:
         """With the same labels, and its other choices blank. Raises InvalidRequest if it cannot be done."""
         request = record.language
+        if request.pictures:
+            raise InvalidRequest("it has pictures, which only a model with the same tokenizer can inherit")
         output = record.outputs[choice]
         prompt = self._prompt(list(request.prompt_token_ids), request.conversation)
         if request.options:

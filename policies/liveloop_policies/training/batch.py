@@ -123,6 +123,7 @@ class Shown:
     logged: float | None  # its whole log-probability when it was shown; None if another model made it
     options: tuple[bytes, ...] = ()  # of a choice: the fixed set of answers, all of which are scored
     chosen: int = 0  # among those
+    is_all_words: bool = True  # else the prompt has pictures, which `Recipe.embed` cannot tell apart
 
     @property
     def is_choice(self) -> bool:

@@ -153,16 +153,26 @@ class Alternatives(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., complete: bool = ...) -> None: ...
 
 class LanguageInput(_message.Message):
-    __slots__ = ("prompt_token_ids", "sampling", "options", "conversation")
+    __slots__ = ("prompt_token_ids", "sampling", "options", "conversation", "pictures", "pixels_digest")
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_FIELD_NUMBER: _ClassVar[int]
+    PICTURES_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     prompt_token_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: TokenSampling
     options: _containers.RepeatedCompositeFieldContainer[Option]
     conversation: bytes
-    def __init__(self, prompt_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ..., options: _Optional[_Iterable[_Union[Option, _Mapping]]] = ..., conversation: _Optional[bytes] = ...) -> None: ...
+    pictures: _containers.RepeatedCompositeFieldContainer[Picture]
+    pixels_digest: str
+    def __init__(self, prompt_token_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[TokenSampling, _Mapping]] = ..., options: _Optional[_Iterable[_Union[Option, _Mapping]]] = ..., conversation: _Optional[bytes] = ..., pictures: _Optional[_Iterable[_Union[Picture, _Mapping]]] = ..., pixels_digest: _Optional[str] = ...) -> None: ...
+
+class Picture(_message.Message):
+    __slots__ = ("file",)
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    file: _tensor_pb2.Blob
+    def __init__(self, file: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ...) -> None: ...
 
 class Option(_message.Message):
     __slots__ = ("token_ids",)

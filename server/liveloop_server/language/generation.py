@@ -8,6 +8,7 @@ from typing import cast
 
 from liveloop_core.errors import InvalidRequest
 from liveloop_core.log.ids import InferenceId
+from liveloop_core.units import now_ms
 from liveloop_policies.language.distribution import is_greedy
 from liveloop_policies.language.rollout import LanguageRollout
 from liveloop_policies.language.sampler import LanguageSampler
@@ -49,17 +50,20 @@ async def generate(service: Service, request: SamplingRequest) -> AsyncIterator[
         request = _sampling(request, explore.temperature)
     try:
         sampler.prompts.require_might_fit(characters := request.characters)
-        is_quick = request.is_plain and characters <= _LONG_TEXT
-        work = request.work(sampler) if is_quick else await asyncio.to_thread(request.work, sampler)
-        if work.n > (room := policy.config.max_running + policy.config.max_queue):
-            raise InvalidRequest(f"n is {work.n}, but max_running and max_queue allow {room}", param="n")
-        inference_id = InferenceId(policy.name, work.n, is_captured, not is_sampled)
-        order = Order(work, inference_id, request.context(), fixed_version, chance)
-        async with policy.infer(for_graders(order, request, policy)) as inference:
-            rollout = cast(LanguageRollout, inference.rollout)
-            yield Generation(
-                inference_id, inference.version, request, len(work.prompt), rollout, sampler, policy
-            )
+        began_ms = now_ms()
+        async with policy.pictures.taken(request.pictures, is_captured) as (seen, uploads):
+            is_quick = request.is_plain and characters <= _LONG_TEXT and not seen
+            work = request.work(sampler) if is_quick else await asyncio.to_thread(request.work, sampler, seen)
+            if work.n > (room := policy.config.max_running + policy.config.max_queue):
+                raise InvalidRequest(f"n is {work.n}, but max_running and max_queue allow {room}", param="n")
+            # A deletion that is sent while its pictures are fetched must cover it.
+            inference_id = InferenceId(policy.name, work.n, is_captured, not is_sampled, created_ms=began_ms)
+            order = Order(work, inference_id, request.context(), fixed_version, chance, uploads=uploads)
+            async with policy.infer(for_graders(order, request, policy)) as inference:
+                rollout = cast(LanguageRollout, inference.rollout)
+                yield Generation(
+                    inference_id, inference.version, request, len(work.prompt), rollout, sampler, policy
+                )
     except InvalidRequest as error:
         raise request.reword(error) from None
     if is_captured:

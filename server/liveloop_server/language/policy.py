@@ -1,10 +1,10 @@
 """A language policy as a replica serves it, and the capture of its requests."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, cast
 
 from liveloop_core.config import LanguageConfig
 from liveloop_core.gates.canary.arms import Arm
@@ -12,8 +12,12 @@ from liveloop_core.log.ids import InferenceId
 from liveloop_policies.interfaces import Rollout, Sampler, VersionHost
 from liveloop_policies.precision import choose_device
 from liveloop_proto.v1.record_pb2 import Context, Record
+from liveloop_proto.v1.tensor_pb2 import Blob
 from liveloop_server.capacity import Capacity
 from liveloop_server.policy import Policy, Surroundings
+
+if TYPE_CHECKING:
+    from liveloop_policies.language.sampler import LanguageSampler
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Order:
     fixed_version: int | None = None
     explore_probability: float = 1.0
     watch: Callable[[Rollout[Any]], Rollout[Any]] = lambda rollout: rollout  # may add to the record
+    files: Sequence[Blob] = ()  # of its pictures, if the store has them
+    uploads: Sequence[bytes] = ()  # else their PNGs
 
 
 class LanguagePolicy(Policy):
@@ -43,6 +49,10 @@ class LanguagePolicy(Policy):
         super().__init__(name, config, sampler, around)
         # A GPU decodes a few more sequences almost for free. Elsewhere each one slows the others.
         self.capacity = Capacity(config.max_running, is_shared=choose_device(config.device).type == "cuda")
+        from liveloop_server.language.pictures import RequestPictures  # what reads text is slow to import
+
+        sight = cast("LanguageSampler", sampler).sight
+        self.pictures = RequestPictures(name, config, sight, around.store)
 
     @asynccontextmanager
     async def infer(self, order: Order) -> AsyncIterator[Inference]:
@@ -53,12 +63,15 @@ class LanguagePolicy(Policy):
             hurry.cancel()
             with self.capacity.taken(order.id.choices):
                 use.rollout = order.watch(self.sampler.begin(order.work, use.version))
+                # Only now is it sure to have a record. The files are written while the model answers.
+                files, written = self.pictures.keep(order.uploads, order.context)
                 try:
                     yield Inference(order.id, use.version, use.rollout)
+                    await written()
                 finally:
                     record = use.rollout.close()
                     if order.id.captured:
-                        self._capture(record, order, use.arm)
+                        self._capture(record, replace(order, files=files), use.arm)
 
     async def sample_extras(self, order: Order) -> bool:
         """Says whether there was room. A request that needs it cancels this, and then nothing is logged."""
@@ -75,10 +88,16 @@ class LanguagePolicy(Policy):
             self._capture(record, order, Arm("extra", use.version))
             return True
 
+    def close(self) -> None:
+        self.pictures.close()
+        super().close()
+
     def _capture(self, record: Record, order: Order, arm: Arm) -> None:
         record.id, record.created_ms = str(order.id), order.id.created_ms
         record.policy = record.instance = self.name
         record.version = arm.version
         record.context.CopyFrom(order.context)
         record.assignment.CopyFrom(arm.assignment(order.explore_probability))
+        for file in order.files:
+            record.language.pictures.add(file=file)
         self._outbox.send([(self.name, record)])

@@ -11,8 +11,10 @@ from liveloop_policies.language.chat.conversation import Conversation, Json
 from liveloop_policies.language.chat.dialect import Framing
 from liveloop_policies.language.rollout import LanguageRequest, Reading
 from liveloop_policies.language.sampler import LanguageSampler
+from liveloop_policies.language.sight import Seen
 from liveloop_proto.v1.record_pb2 import TokenSampling
-from liveloop_server.language.messages import MAX_MESSAGES, Message
+from liveloop_server.language.messages import MAX_MESSAGES, Message, picture_urls
+from liveloop_server.language.picture_urls import PictureUrl
 from liveloop_server.language.tools import (
     MAX_TOOLS,
     ChatTool,
@@ -104,8 +106,12 @@ class SamplingRequest(LabelledRequest):
         """Whether that text is all there is to prepare: no schema or options, nor more for the template."""
         raise NotImplementedError
 
-    def work(self, sampler: LanguageSampler) -> LanguageRequest:
-        """Blocks."""
+    @property
+    def pictures(self) -> list[PictureUrl]:
+        return []
+
+    def work(self, sampler: LanguageSampler, seen: Seen | None = None) -> LanguageRequest:
+        """Blocks. `seen` is what the model makes of its pictures."""
         raise NotImplementedError
 
     def reword(self, error: InvalidRequest) -> InvalidRequest:
@@ -144,6 +150,7 @@ class SamplingRequest(LabelledRequest):
             reading=reading,
             scope=scope,
             conversation=framing.note,
+            pictures=framing.pictures,
         )
 
     def _among(
@@ -161,7 +168,12 @@ class SamplingRequest(LabelledRequest):
             settings.temperature = 0  # so that it is counted as greedy from the start
         options = sampler.options.encode(texts, framing.prompt, continues)
         return LanguageRequest(
-            framing.prompt, settings, options=options, scope=self._scope(framing), conversation=framing.note
+            framing.prompt,
+            settings,
+            options=options,
+            scope=self._scope(framing),
+            conversation=framing.note,
+            pictures=framing.pictures,
         )
 
     def _scope(self, framing: Framing) -> CacheScope:
@@ -260,7 +272,11 @@ class ChatRequest(TextRequest):
         has_more = any(m.tool_calls or m.reasoning or m.reasoning_content for m in self.messages)
         return super().is_plain and not (has_more or self.tools or self.chat_template_kwargs)
 
-    def work(self, sampler: LanguageSampler) -> LanguageRequest:
+    @property
+    def pictures(self) -> list[PictureUrl]:
+        return picture_urls(self.messages)
+
+    def work(self, sampler: LanguageSampler, seen: Seen | None = None) -> LanguageRequest:
         if self.add_generation_prompt and self.continue_final_message:
             message = "continue_final_message needs add_generation_prompt to be false"
             raise InvalidRequest(message, param="continue_final_message")
@@ -276,7 +292,7 @@ class ChatRequest(TextRequest):
             self.continue_final_message,
             self.shared_messages,
         )
-        return self._choices(sampler, sampler.dialect.chat(conversation), self.continue_final_message)
+        return self._choices(sampler, sampler.dialect.chat(conversation, seen), self.continue_final_message)
 
     def _free_text_features(self) -> dict[str, object]:
         return super()._free_text_features() | {"tools": self.tools and self.tool_choice.mode != "none"}
@@ -316,7 +332,7 @@ class CompletionRequest(TextRequest):
     def characters(self) -> int:
         return len(self.prompt) + len(self.suffix)
 
-    def work(self, sampler: LanguageSampler) -> LanguageRequest:
+    def work(self, sampler: LanguageSampler, seen: Seen | None = None) -> LanguageRequest:
         prompt = sampler.prompts.completion(self.prompt, self.suffix)
         framing = sampler.dialect.completion(prompt, self.response_format.enforced_schema)
         return self._choices(sampler, framing, continues=True)

@@ -14,6 +14,7 @@ from liveloop_core.log.ids import InferenceId
 from liveloop_policies.interfaces import Rollout
 from liveloop_policies.language.rollout import LanguageRequest, LanguageRollout, Piece
 from liveloop_policies.language.sampler import LanguageSampler
+from liveloop_policies.language.vision import Pictures
 from liveloop_proto.v1.record_pb2 import Context, Record, TokenSampling
 from liveloop_server.language.policy import Order
 from liveloop_server.language.requests import ChatRequest, CompletionRequest, SamplingRequest
@@ -24,7 +25,7 @@ from liveloop_server.policy import Policy
 _RECIPE: dict[str, TypeAdapter[Any]] = {
     part.name: TypeAdapter(get_type_hints(LanguageRequest)[part.name])
     for part in fields(LanguageRequest)
-    if part.name not in ("prompt", "settings", "n", "conversation")
+    if part.name not in ("prompt", "settings", "n", "conversation", "pictures")
 }
 
 
@@ -47,7 +48,7 @@ def for_graders(order: Order, request: SamplingRequest, policy: Policy) -> Order
     return replace(order, context=context, watch=partial(_Transcribed, asked, work.n, recipe))
 
 
-def order_extras(record: Record) -> Order:
+def order_extras(record: Record, pictures: Pictures | None = None) -> Order:
     """The rest of the record's group: the same tokens and settings, with fresh noise."""
     recipe, count = json.loads(record.recipe), record.context.group_size - len(record.outputs)
     require_known("a recipe", recipe["format"])
@@ -56,12 +57,14 @@ def order_extras(record: Record) -> Order:
     settings.ClearField("seed")
     parts = {name: _RECIPE[name].validate_python(value) for name, value in recipe["request"].items()}
     parts["conversation"] = record.language.conversation
+    parts["pictures"] = pictures
     return Order(
         LanguageRequest(list(record.language.prompt_token_ids), settings, count, **parts),
         InferenceId(record.policy, count),
         # With their own number as the size, extras that come after the group has closed are a full one.
         _in_group(record.context, record.context.group_id, count),
         watch=partial(_Transcribed, json.loads(record.transcript)["request"], count, ""),
+        files=[picture.file for picture in record.language.pictures],
     )
 
 

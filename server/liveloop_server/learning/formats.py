@@ -97,7 +97,7 @@ class Formats:
 
     def recognise(self, first: Cells) -> Format | None:
         if {"prompt_token_ids", "fate"} <= first.keys():
-            return Format(self._logged, "rows with no feedback that counts", "reward")
+            return Format(self._logged, "rows with pictures, or with no feedback that counts", "reward")
         if "preferred_output" in first:
             return Format(self._preference, "rows whose two outputs are the same")
         if "messages" in first:
@@ -196,7 +196,7 @@ class Formats:
             return
         if cells.get("prompt_token_ids") is None:
             raise ValueError("it is from the log of a policy that writes no text")
-        if not cells.get("token_ids"):
+        if not cells.get("token_ids") or cells.get("media"):  # an export only names a prompt's pictures
             return
         row = _Logged.check(cells)
         request = LanguageInput(prompt_token_ids=row.prompt_token_ids)

@@ -12,6 +12,7 @@ import numpy as np
 
 from liveloop_core.log import step_rows
 from liveloop_core.log.fates import GREEDY, TRAINED, WAITING
+from liveloop_core.log.files import picture_paths
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ledger import ChoiceState
 from liveloop_core.log.steps import holds_steps
@@ -118,7 +119,8 @@ def _content(policy: StoredPolicy, record: Record) -> tuple[Json, Callable[[Outp
         return {"token_ids": own, "text": decode(own, skip_special_tokens=True)}
 
     options = [list(option.token_ids) for option in record.language.options] or None
-    return {"prompt": decode(tokens), "prompt_token_ids": tokens, "option_token_ids": options}, answer
+    asked = {"prompt": decode(tokens), "prompt_token_ids": tokens, "option_token_ids": options}
+    return asked | {"media": picture_paths(record)}, answer
 
 
 def _steps(policy: str, record: Record, deleted: set[int], outcomes: "_Outcomes") -> Iterator[Json]:

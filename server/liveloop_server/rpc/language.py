@@ -46,7 +46,7 @@ def _message(fields: Json, at: int) -> Json:
         if "content" in fields:
             param = f"messages.{at}.content_parts"
             raise InvalidRequest(f"{param} does not go with content", param=param)
-        fields["content"] = [{"type": "text"} | part for part in parts]
+        fields["content"] = [{"type": "image_url" if "image_url" in own else "text"} | own for own in parts]
     for call in fields.get("tool_calls", []):
         call.update(type="function", function={"arguments": ""} | call.get("function", {}))
     return {"content": ""} | fields

@@ -13,7 +13,7 @@ from liveloop_core.errors import ConfigError, InvalidRequest
 from liveloop_core.imports.deleted import without_deleted
 from liveloop_core.imports.jobs import DELETED, KNOWN, Job
 from liveloop_core.imports.staging import read_part
-from liveloop_core.log.files import has_its_files
+from liveloop_core.log.files import has_its_files, pictures_of
 from liveloop_core.redis.connection import Redis
 from liveloop_core.versions.former import find_origin
 from liveloop_core.versions.registry import Registry
@@ -86,7 +86,8 @@ class Gatherer:
                 left_out[KNOWN] += 1
                 continue
             if not has_its_files(self._registry.store, row.record):
-                left_out["their latents have expired"] += 1
+                lack = "their pictures are gone" if pictures_of(row.record) else "their latents have expired"
+                left_out[lack] += 1
                 continue
             try:
                 record, correction = adopt(row.record, row.choice, row.correction)

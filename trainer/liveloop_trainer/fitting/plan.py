@@ -52,7 +52,7 @@ class Plan:
     @property
     def used(self) -> list[Term]:
         """All that have a say in the weights."""
-        return [*self.trained, *(term for term in self.consulted if term.question)]
+        return [*self.trained, *(term for term in self.consulted if term.is_consulted)]
 
     @property
     def trained(self) -> list[Term]:
@@ -101,7 +101,7 @@ def make_plan(
 def _beside(others: Sequence[Term], terms: Sequence[Term]) -> list[Term]:
     """Those that ask what one of these terms does."""
     questions = {term.question for term in terms}
-    return [term for term in others if term.question and term.question in questions]
+    return [term for term in others if term.is_consulted and term.question in questions]
 
 
 def _weighed(terms: Sequence[Term], parties: list[int], config: UpdateConfig) -> list[Term]:

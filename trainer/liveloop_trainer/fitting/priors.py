@@ -42,7 +42,7 @@ def priors_of(
     """
     by_question = defaultdict[object, list[int]](list)
     for at, term in enumerate(terms):
-        if term.question:
+        if term.is_consulted:
             by_question[term.question].append(at)
     priors: dict[int, Prior] = {}
     for places in by_question.values():

@@ -41,6 +41,11 @@ class Term:
         )
 
     @property
+    def is_consulted(self) -> bool:
+        """Whether a reward model is fitted to it."""
+        return self.question is not None and self.shown.is_all_words
+
+    @property
     def is_edit(self) -> bool:
         return self.sample.correction is not None and self.shown.answer is self.sample.correction[0]
 

@@ -14,7 +14,7 @@ from liveloop_core.graders.functions import Function
 from liveloop_core.graders.grades import Failure, Grade
 from liveloop_core.graders.grading import Json, enter_grades, read_transcript, with_media
 from liveloop_core.log.extras import JOB_MS, ask_for_extras
-from liveloop_core.log.files import media_of
+from liveloop_core.log.files import media_of, pictures_of
 from liveloop_core.log.grading_consumer import GradingConsumer
 from liveloop_core.log.records import has_gradient
 from liveloop_core.log.unfilled import wait_for_extras
@@ -162,7 +162,7 @@ class _Consumer:
             return {name: dict.fromkeys(choices, _BEHIND) for name in self._graders}
         try:
             answers = read_transcript(record)
-            if self._store and any(map(media_of, record.outputs)):
+            if self._store and (pictures_of(record) or any(map(media_of, record.outputs))):
                 answers = await asyncio.to_thread(with_media, answers, record, self._store)
         except (ValueError, LookupError, TypeError, BadVersion, OSError) as error:
             return {name: dict.fromkeys(choices, Failure(str(error))) for name in self._graders}

@@ -11,11 +11,14 @@ from liveloop_policies.language.chat.call_formats import FORMATS, CallFormat
 from liveloop_policies.language.chat.control_tokens import ControlTokens
 from liveloop_policies.language.chat.conversation import Conversation, Json, Tool
 from liveloop_policies.language.chat.parser import END_THINK, THINK, Layout, Thinking
+from liveloop_policies.language.chat.parts import with_marks
 from liveloop_policies.language.chat.recovery import Recovery
 from liveloop_policies.language.chat.template import ToolTemplate
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.network import shared_length
 from liveloop_policies.language.prompts import Prompts
+from liveloop_policies.language.sight import Seen
+from liveloop_policies.language.vision import Pictures
 
 _TAIL_TOKENS = 16  # enough for a marker that is spelled byte by byte, and the white space after it
 _USERS_TEXT = str(10**38 + secrets.randbits(120))  # digits, which a template leaves as they are
@@ -28,6 +31,7 @@ class Framing:
     layout: Layout
     shared: int = 0  # how many of the prompt's first tokens no user wrote
     note: bytes = b""  # what of the conversation its record has to carry
+    pictures: Pictures | None = None
 
 
 class Dialect:
@@ -44,11 +48,15 @@ class Dialect:
         mentioned = any(marker in str(self._tokenizer.chat_template) for marker in (THINK, END_THINK))
         self._reasons = mentioned if config.reasoning_parser == "auto" else config.reasoning_parser == "think"
 
-    def chat(self, conversation: Conversation) -> Framing:
+    def chat(self, conversation: Conversation, seen: Seen | None = None) -> Framing:
+        """`seen` are the pictures that its messages have."""
+        if not seen and any("parts" in message for message in conversation.messages):
+            message = "image_url is not supported here: pictures are learned only from requests"
+            raise InvalidRequest(message, param="messages", code="unsupported_parameter")
         calls = self._call_format(conversation)
         # Before they are adapted, which writes markers of its own into them.
         escape = self._control_tokens.escape
-        messages = [self._control_tokens.escape_message(message) for message in conversation.messages]
+        messages = [self._control_tokens.escape_message(with_marks(own)) for own in conversation.messages]
         tools = [
             replace(tool, description=escape(tool.description), parameters=escape(tool.parameters))
             for tool in conversation.tools
@@ -58,15 +66,18 @@ class Dialect:
         prompt = self._prompts.chat(
             adapted,
             variables,
+            seen,
             tools=listed,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
         )
         names = frozenset(tool.name for tool in conversation.callable_tools)
         layout = Layout(self._thinking(prompt, conversation), calls, names)
+        framing = replace(self._frame(prompt, conversation, layout), note=self._recovery.note(conversation))
+        if seen:  # such a prompt is not cached, as its tokens do not tell one picture from another
+            return replace(framing, pictures=seen.within(prompt))
         opening = self._opening(_applications_own(messages, conversation.shared_messages), tools, variables)
-        framing = self._frame(prompt, conversation, layout)
-        return replace(framing, shared=shared_length(opening, prompt), note=self._recovery.note(conversation))
+        return replace(framing, shared=shared_length(opening, prompt))
 
     def completion(self, prompt: list[int], schema: Json | None) -> Framing:
         return self._frame(prompt, Conversation([], schema=schema), Layout())

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from liveloop_core.config import LanguageConfig
-from liveloop_core.errors import BadVersion, ConfigError, LiveloopError, Unavailable
+from liveloop_core.errors import BadVersion, ConfigError, InvalidRequest, LiveloopError, Unavailable
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.engine import Job
@@ -141,6 +141,9 @@ class VllmEngine:
         return self._change(score_all)
 
     def submit(self, jobs: Sequence[Job]) -> None:
+        if any(job.pictures for job in jobs):
+            message = 'image_url is not supported on vLLM: set engine = "transformers" for this policy'
+            raise InvalidRequest(message, param="messages", code="unsupported_parameter")
         with self._closing:
             self._require_open()
             if not (process := self._process).is_alive:

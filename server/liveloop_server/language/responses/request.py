@@ -1,20 +1,24 @@
 """A request to /v1/responses, read as a conversation."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from liveloop_core.errors import InvalidRequest
 from liveloop_policies.language.chat.conversation import Conversation, Json
+from liveloop_policies.language.chat.parts import content_of
 from liveloop_policies.language.rollout import LanguageRequest
 from liveloop_policies.language.sampler import LanguageSampler
+from liveloop_policies.language.sight import Seen
 from liveloop_server.language.messages import (
     MAX_MESSAGES,
     Arguments,
     call_for_template,
     reasoning_for_template,
+    require_may_have_pictures,
     text_or_parts,
 )
+from liveloop_server.language.picture_urls import Detail, PictureUrl
 from liveloop_server.language.requests import (
     Effort,
     SamplingRequest,
@@ -46,8 +50,17 @@ _PARAMS = {
 class ContentPart(Checked):
     HARMLESS: ClassVar = {"annotations": None, "logprobs": None, "parsed": None}
 
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
-    text: str
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "input_image"]
+    text: str = ""
+    image_url: str | None = None
+    detail: Detail = "auto"
+
+    @model_validator(mode="after")
+    def _fit_type(self) -> Self:
+        needed, *optional = ("image_url", "detail") if self.type == "input_image" else ("text",)
+        if self.model_fields_set - {"type", *optional} != {needed}:
+            raise ValueError(f"a part of the type {self.type} needs {needed}, and nothing else")
+        return self
 
 
 Content = Annotated[list[ContentPart], text_or_parts(ContentPart, "input_text")]
@@ -63,11 +76,23 @@ class MessageItem(Item):
     role: Literal["system", "developer", "user", "assistant"]
     content: Content
 
+    @model_validator(mode="after")
+    def _fit_pictures(self) -> Self:
+        if any(part.image_url is not None for part in self.content):
+            require_may_have_pictures(self.role)
+        return self
+
 
 class ReasoningItem(Item):
     type: Literal["reasoning"]
     content: Content = Field([])
     summary: Content = Field([])
+
+    @model_validator(mode="after")
+    def _fit_pictures(self) -> Self:
+        if any(part.image_url is not None for part in (*self.content, *self.summary)):
+            require_may_have_pictures("assistant")
+        return self
 
 
 class CallItem(Item):
@@ -181,7 +206,17 @@ class ResponsesRequest(SamplingRequest):
         is_constrained = self.structured_outputs or self.text.format.type != "text"
         return not (has_calls or self.tools or self.chat_template_kwargs or is_constrained)
 
-    def work(self, sampler: LanguageSampler) -> LanguageRequest:
+    @property
+    def pictures(self) -> list[PictureUrl]:
+        return [
+            PictureUrl(part.image_url, part.detail, f"input.{at}.{name}.{place}.image_url")
+            for at, item in enumerate(self.input)
+            for name in ("content", "output")
+            for place, part in enumerate(getattr(item, name, ()))
+            if part.image_url is not None
+        ]
+
+    def work(self, sampler: LanguageSampler, seen: Seen | None = None) -> LanguageRequest:
         conversation = Conversation(
             self.messages(),
             [tool.tool() for tool in self.tools],
@@ -191,7 +226,7 @@ class ResponsesRequest(SamplingRequest):
             self.text.format.enforced_schema,
             template_variables(self.chat_template_kwargs, self.reasoning.effort),
         )
-        return self._work(sampler, sampler.dialect.chat(conversation))
+        return self._work(sampler, sampler.dialect.chat(conversation, seen))
 
     def reword(self, error: InvalidRequest) -> InvalidRequest:
         if error.param not in _PARAMS:
@@ -212,10 +247,10 @@ class ResponsesRequest(SamplingRequest):
         previous: AnyItem | None = None
         for item in self.input:
             if isinstance(item, CallOutputItem):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)})
+                messages.append({"role": "tool", "tool_call_id": item.call_id} | _content(item.output))
             elif isinstance(item, MessageItem) and item.role != "assistant":
                 role = "system" if item.role == "developer" else item.role
-                messages.append({"role": role, "content": _text(item.content)})
+                messages.append({"role": role} | _content(item.content))
             else:
                 if not (messages and messages[-1]["role"] == "assistant" and _continues(previous, item)):
                     messages.append({"role": "assistant", "content": ""})
@@ -238,6 +273,10 @@ def _add(item: MessageItem | ReasoningItem | CallItem, message: Json) -> None:
         message |= reasoning_for_template(_text(item.content or item.summary))
     else:
         message["content"] += _text(item.content)
+
+
+def _content(parts: list[ContentPart]) -> Json:
+    return content_of([part.text if part.image_url is None else None for part in parts])
 
 
 def _text(parts: list[ContentPart]) -> str:
