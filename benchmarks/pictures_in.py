@@ -89,9 +89,9 @@ def run(arguments, arm):
             curve.append(score(client, held_out))
             update = pace.status["last_update"]
             print(
-                f"{arm}: {sum(thumbs):.0f} of {size} thumbs up, the update is {update['outcome']} with a parity "
-                f"error of {update.get('parity_error')}; held out: {curve[-2]:.0%} to {curve[-1]:.0%}, "
-                f"at {time.monotonic() - began:.0f} s",
+                f"{arm}: {sum(thumbs):.0f} of {size} thumbs up, the update is {update['outcome']} with a "
+                f"parity error of {update.get('parity_error')}; "
+                f"held out: {curve[-2]:.0%} to {curve[-1]:.0%}, at {time.monotonic() - began:.0f} s",
                 file=sys.stderr,
             )
     return curve

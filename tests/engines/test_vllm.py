@@ -13,6 +13,7 @@ from liveloop_core.errors import BadVersion, ConfigError, InvalidRequest, Unavai
 from liveloop_policies import watchdog
 from liveloop_policies.language.chat.conversation import Conversation
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
+from liveloop_policies.language.vision import Pictures
 from liveloop_policies.language.vllm import arguments
 from liveloop_policies.weights import ComponentWeights, Weights
 from tests.engines.driving import NEEDS_VLLM, files_of, generate, process_of, start_sampler
@@ -120,6 +121,11 @@ def test_a_cancelled_request_is_aborted_in_vllm(narrow):
             return narrow._engine._process.llm.get_num_unfinished_requests()
 
     assert asyncio.run(run()) == 0
+
+
+def test_pictures_are_refused_and_not_ignored(narrow):
+    with pytest.raises(InvalidRequest, match='set engine = "transformers"'):
+        generate(narrow, [replace(request(prompt(8)), pictures=Pictures("digest", {}, {}))])
 
 
 def test_it_listens_on_loopback_only(narrow):

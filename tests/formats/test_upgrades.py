@@ -19,6 +19,7 @@ from tests.archive.helpers import rows_in
 from tests.diffusion.pipelines import played
 from tests.formats.snapshots import names
 from tests.formats.traffic import ask, learn_chats, play, status, teach, training, wait_until, webhook
+from tests.pictures.models import about, plain
 from tests.serving import POLICY, ok
 from tests.waiting import wait_for
 
@@ -226,3 +227,15 @@ def test_a_queued_file_is_learned_and_an_earlier_one_counts_once(restore, name, 
     assert [row.correction for row in rows if row.source] == ["yes"] * 4 + ["no"] * 4
     (note,) = {row.record.language.conversation for row in rows if not row.source}
     assert [message["content"] for message in read_note(note).messages] == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", oldest_first("pictures"))
+def test_pictures_that_waited_and_archived_ones_are_trained_on(restore, name):
+    server = take_over(restore(name))
+    ok(server.reward(id=server.chat(messages=about(plain("green")), n=2)["id"], chosen=0))
+    with training(server):
+        assert wait_until(server, version=2)["inferences"]["trained"] == 8
+    lineage = ok(server.http.get(f"/admin/policies/{POLICY}/versions/2/lineage"))
+    assert len(lineage["replayed"]) == 4
+    ok(server.act("delete", user="ann"))
+    assert len(list(Path("store").rglob("*.png"))) == 2 * 2  # the others', in the log and in the archive

@@ -38,6 +38,7 @@ IMITATOR = CONTROL | {
 }
 TEXT = {"batch_size": 4, "max_wait": FOR_GOOD, "lora_rank": 1}
 FULL = PATIENT | {"train": TEXT | {"lora_rank": 0}}
+_SMALLEST = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 2}
 
 
 def control(recorder):
@@ -164,6 +165,23 @@ def catching_up(recorder):
     recorder.keep(ids)
 
 
+def pictures(recorder):
+    """Answers about pictures: a batch that is archived, and half of one that waits."""
+    from tests.pictures.models import about, build_seeing_model, plain
+
+    build_seeing_model(Path("model"), **_SMALLEST)
+    server = recorder.start({POLICY: PATIENT | {"train": TEXT, "archive": {"retention": FOR_GOOD}}})
+    recorder.train()
+    ids = [server.chat(messages=about(plain("red")), n=4, user="ann")["id"]]
+    ok(server.reward(id=ids[0], chosen=1))
+    wait_until(server, version=1)
+    wait_for(lambda: not recorder.client.xlen(KEYS.unarchived), "the archive")
+    ids.append(server.chat(messages=about(plain("blue")), n=2, user="bob")["id"])
+    ok(server.reward(id=ids[1], chosen=1))
+    wait_for(lambda: server.status()["backlog"]["ready"] == 2, "the join")
+    recorder.keep(ids)
+
+
 def media(recorder):
     """A workflow of two diffusion policies. Its models are too large to keep."""
     from tests.diffusion.pipelines import PROMPT, build, table
@@ -219,8 +237,7 @@ def clicks(recorder):
 
 
 def _build_model():
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "head_dim": 2}
-    build_tiny_model(Path("model"), "qwen2", **sizes)
+    build_tiny_model(Path("model"), "qwen2", **_SMALLEST)
 
 
 def _play_batch(server, name, **outcome):
@@ -252,7 +269,7 @@ def _spool_steps(recorder):
 
 SCENES = {
     scene.__name__: scene
-    for scene in (control, clicks, canary, deletion, archive, catching_up, language, media, ranks)
+    for scene in (control, clicks, canary, deletion, archive, catching_up, language, pictures, media, ranks)
 }
 
 if __name__ == "__main__":

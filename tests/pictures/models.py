@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from pathlib import Path
 
 import transformers
 from PIL import Image
@@ -88,3 +89,12 @@ def about(*pictures, text="hello"):
     urls = [own if isinstance(own, str) else data_url(own) for own in pictures]
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
     return [{"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+
+
+def record_of(server, inference_id):
+    return server.policy.ledger.look_up(inference_id, server.policy.config.rewards)[0]
+
+
+def stored(store, folder="*"):
+    """The pictures that are in a folder of any policy."""
+    return sorted(Path(store.name).glob(f"*/{folder}/*/*.png"))

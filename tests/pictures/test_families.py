@@ -6,7 +6,7 @@ import torch
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.processors import load_processor
 from liveloop_policies.language.scorer import LanguageScorer
-from tests.pictures.models import FAMILIES, about, plain
+from tests.pictures.models import FAMILIES, about, plain, record_of
 from tests.tiny_models import plain_model
 
 
@@ -17,7 +17,7 @@ def test_the_engine_and_the_trainer_agree_with_the_plain_model(start_server, see
     pictures = [plain("red"), plain("blue", (24, 17))]
     messages = [{"role": "system", "content": "yes"}, *about(*pictures)]
     reply = server.chat(messages=messages, ignore_eos=True, seed=1)
-    record, _ = server.policy.ledger.look_up(reply["id"], server.policy.config.rewards)
+    record = record_of(server, reply["id"])
     answer = Answer(record)
 
     model = plain_model(folder)

@@ -1,5 +1,7 @@
 """A language policy's answer to a row."""
 
+import base64
+
 from liveloop_core.datasets import Prompt
 from liveloop_core.graders.grading import Json
 from liveloop_server.language.generation import generate
@@ -15,7 +17,10 @@ async def answer_prompt(service: Service, policy: str, row: Prompt, seed: int, v
         if isinstance(row.content, str)
         else ChatRequest.check(fields | {"messages": row.content})
     )
-    async with generate(service, request) as generation:
+    async with generate(service, request, is_graded=True) as generation:
         pieces = [piece async for piece in generation.rollout.events()]
     ending = {"id": str(generation.id), "finish_reason": pieces[-1].finish_reason}
-    return describe_request(request, generation.sampler) | describe_answer(pieces) | ending
+    asked = describe_request(request, generation.sampler)
+    if generation.pictures:
+        asked["pictures"] = [base64.b64encode(file).decode() for file in generation.pictures]
+    return asked | describe_answer(pieces) | ending

@@ -32,13 +32,16 @@ class Generation:
     rollout: LanguageRollout
     sampler: LanguageSampler
     policy: Policy
+    pictures: list[bytes]  # a PNG of each, if it is captured or graded
 
     def note_unread(self) -> None:
         self.policy.note_unread([str(self.id)])
 
 
 @asynccontextmanager
-async def generate(service: Service, request: SamplingRequest) -> AsyncIterator[Generation]:
+async def generate(
+    service: Service, request: SamplingRequest, *, is_graded: bool = False
+) -> AsyncIterator[Generation]:
     policy, fixed_version = service.resolve_language(request.model)
     sampler = cast(LanguageSampler, policy.sampler)
     if unset := {k: v for k, v in sampler.sampling_defaults.items() if k not in request.model_fields_set}:
@@ -51,18 +54,26 @@ async def generate(service: Service, request: SamplingRequest) -> AsyncIterator[
     try:
         sampler.prompts.require_might_fit(characters := request.characters)
         began_ms = now_ms()
-        async with policy.pictures.taken(request.pictures, is_captured) as (seen, uploads):
+        async with policy.pictures.taken(request.pictures, is_captured or is_graded) as (seen, files):
             is_quick = request.is_plain and characters <= _LONG_TEXT and not seen
             work = request.work(sampler) if is_quick else await asyncio.to_thread(request.work, sampler, seen)
             if work.n > (room := policy.config.max_running + policy.config.max_queue):
                 raise InvalidRequest(f"n is {work.n}, but max_running and max_queue allow {room}", param="n")
             # A deletion that is sent while its pictures are fetched must cover it.
             inference_id = InferenceId(policy.name, work.n, is_captured, not is_sampled, created_ms=began_ms)
+            uploads = files if is_captured else []
             order = Order(work, inference_id, request.context(), fixed_version, chance, uploads=uploads)
             async with policy.infer(for_graders(order, request, policy)) as inference:
                 rollout = cast(LanguageRollout, inference.rollout)
                 yield Generation(
-                    inference_id, inference.version, request, len(work.prompt), rollout, sampler, policy
+                    inference_id,
+                    inference.version,
+                    request,
+                    len(work.prompt),
+                    rollout,
+                    sampler,
+                    policy,
+                    files,
                 )
     except InvalidRequest as error:
         raise request.reword(error) from None

@@ -1,4 +1,4 @@
-"""From an `image_url` to the bytes of its file. The server fetches only from hosts that its operator lists."""
+"""From an `image_url` to the bytes of its file. Only hosts that the operator lists are ever asked."""
 
 import base64
 import re
@@ -37,12 +37,11 @@ def read_data_url(picture: PictureUrl) -> bytes:
     """Whatever media type it claims, as clients often call every picture a JPEG."""
     head = _DATA_URL.match(picture.url)
     if not head:
-        raise picture.refusal("must begin as data:image/png;base64, does")
+        raise picture.refusal('must be in base64, and so begin like "data:image/png;base64,"')
     try:
         text = b"".join(unquote_to_bytes(picture.url[head.end() :]).split())
-        return base64.b64decode(
-            text.rstrip(b"=") + b"=" * (-len(text.rstrip(b"=")) % 4), b"-_", validate=True
-        )
+        digits = text.rstrip(b"=")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), b"-_", validate=True)
     except ValueError:
         raise picture.refusal("is not valid base64") from None
 

@@ -47,7 +47,7 @@ _SWEEP_SECONDS = 60.0
 
 class Taken(NamedTuple):
     seen: Seen | None
-    uploads: list[bytes]  # a PNG of each, if they are to be kept
+    uploads: list[bytes]  # a PNG of each, if they were asked for
 
 
 class RequestPictures:
@@ -72,7 +72,7 @@ class RequestPictures:
             threading.Thread(target=self._keep_sweeping, daemon=True).start()
 
     @asynccontextmanager
-    async def taken(self, urls: Sequence[PictureUrl], is_captured: bool) -> AsyncIterator[Taken]:
+    async def taken(self, urls: Sequence[PictureUrl], with_files: bool) -> AsyncIterator[Taken]:
         """They count towards the policy's memory until the block ends."""
         if not urls:
             yield Taken(None, [])
@@ -84,7 +84,7 @@ class RequestPictures:
             async with self._fetchers:
                 fetched = await self._fetch(urls)
                 taken = await asyncio.wrap_future(
-                    self._decoders.submit(self._read, urls, fetched, is_captured)
+                    self._decoders.submit(self._read, urls, fetched, with_files)
                 )
                 del fetched
             assert taken.seen
@@ -163,7 +163,7 @@ class RequestPictures:
                 raise url.refusal(f"brings the fetched pictures past {MAX_FETCHED_BYTES >> 20} MiB")
         return fetched
 
-    def _read(self, urls: Sequence[PictureUrl], fetched: dict[str, bytes], is_captured: bool) -> Taken:
+    def _read(self, urls: Sequence[PictureUrl], fetched: dict[str, bytes], with_files: bool) -> Taken:
         images = []
         for url in urls:
             image = decode_upload(read_data_url(url) if url.is_data else fetched[url.url], url.param, FORMATS)
@@ -172,7 +172,7 @@ class RequestPictures:
             images.append(image)
             if sum(own.width * own.height for own in images) > MAX_PIXELS:
                 raise url.refusal(f'brings the pictures past {MAX_PIXELS} pixels: set its detail to "low"')
-        return Taken(self._sight.look(images), list(map(_as_png, images)) if is_captured else [])
+        return Taken(self._sight.look(images), list(map(_as_png, images)) if with_files else [])
 
     def _write(self, write: Callable[[], None]) -> None:
         try:
@@ -197,7 +197,7 @@ class RequestPictures:
 
 
 def _as_png(image: Image.Image) -> bytes:
-    """Without loss, so that the trainer has the same pixels, and without the camera's tags, such as a place."""
+    """Lossless, so that the trainer has the same pixels. It has no tags, such as where a photo was taken."""
     file = io.BytesIO()
     image.save(file, "PNG", compress_level=3, icc_profile=None)
     return file.getvalue()

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import re
+from collections.abc import Sequence
 
 import httpx
 
@@ -52,7 +53,7 @@ class Judge:
         config = self._config
         messages = [
             {"role": "system", "content": _INSTRUCTIONS.format(rubric=config.rubric)},
-            {"role": "user", "content": _exhibit(answer)},
+            {"role": "user", "content": _with_pictures(_exhibit(answer), answer.get("pictures", ()))},
         ]
         try:
             async with self._turns, asyncio.timeout(config.timeout):
@@ -96,6 +97,12 @@ class Judge:
         if response.status_code in (408, 429) or response.is_server_error:
             raise _TransientError(reason)
         return Failure(reason)
+
+
+def _with_pictures(text: str, pictures: Sequence[str]) -> str | list[Json]:
+    """A judge that reads only text then fails, which is better than a grade for what it has not seen."""
+    parts = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{own}"}} for own in pictures]
+    return [*parts, {"type": "text", "text": text}] if parts else text
 
 
 def _exhibit(answer: Json) -> str:
