@@ -71,6 +71,18 @@ ARCHITECTURES = {
     | {"mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16}
     | {"n_routed_experts": 4, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32},
 }
+TODAYS = [
+    "qwen3",
+    "qwen3_moe",
+    "qwen3_5",
+    "llama",
+    "gemma3",
+    "gemma4",
+    "gpt_oss",
+    "mistral3",
+    "lfm2",
+    "nemotron_h",
+]
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SQUARE = {"image_size": 32, "patch_size": 8}

@@ -76,7 +76,7 @@ def bound_tensors(weights: ComponentWeights, shapes: Shapes) -> Tensors:
 
 
 def is_of_a_tower(name: str) -> bool:
-    """A vision or audio tower is never adapted. Stored versions may have tensors for one, which text skips."""
+    """A vision or audio tower is never adapted, but a stored version may have tensors for one."""
     return bool(_TOWER.search(name))
 
 

@@ -1,7 +1,7 @@
 """A vLLM plugin under which the official wheel, which has only CUDA kernels, runs on a CPU.
 
 The scheduler, the sampler, the prefix cache, adapter slots and weight loading are vLLM's own. The few
-kernels that they call for a plain decoder are written here in PyTorch.
+kernels that they call for a decoder are written here in PyTorch.
 """
 
 import os
@@ -20,6 +20,7 @@ def install():
     from vllm.engine.arg_utils import EngineArgs
     from vllm.lora.ops.torch_ops import lora_ops
     from vllm.lora.punica_wrapper import punica_cpu
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
     from vllm.utils import cpu_triton_utils
 
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
@@ -32,6 +33,7 @@ def install():
     _custom_ops.cpu_attention_with_kv_cache = attend
     for module in (lora_ops, punica_cpu):  # vLLM's own copy a whole adapter for each token
         module.bgmv_shrink, module.bgmv_expand_slice = lora_down, lora_up
+    TritonExperts.apply = mix_experts
     native = torch.ops._C
     native.init_cpu_memory_env = lambda _: None
     native.greedy_argmax = lambda logits: torch.argmax(logits, dim=1)
@@ -66,10 +68,10 @@ def store_in_cache(keys, values, key_cache, value_cache, slots, *_, **__):
 
 
 def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, scale, **options):
-    is_windowed = options["sliding_window"] not in (None, -1, (-1, -1))
+    window = options["sliding_window"]
     has_extras = options["softcap"] or any(options[name] is not None for name in ("alibi_slopes", "s_aux"))
-    if is_windowed or has_extras or not options["causal"]:
-        raise NotImplementedError("the rig has only full causal attention")
+    if has_extras or not options["causal"]:
+        raise NotImplementedError("the rig has only plain causal attention")
     block_size, bounds = key_cache.size(2), query_start_loc.tolist()
     for blocks, length, start, end in zip(block_table, seq_lens.tolist(), bounds, bounds[1:], strict=False):
         used = blocks[: (length + block_size - 1) // block_size]
@@ -79,7 +81,8 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, blo
             .reshape(1, cache.size(1), -1, cache.size(3))[:, :, :length]
             for cache in (key_cache, value_cache)
         )
-        visible = torch.arange(length) <= torch.arange(length - (end - start), length)[:, None]
+        distances = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
+        visible = (distances >= 0) & (distances < (window if window and window > 0 else length))
         mixed = torch.nn.functional.scaled_dot_product_attention(
             query[None, start:end].movedim(2, 1), keys, values, visible, scale=scale, enable_gqa=True
         )
@@ -98,6 +101,14 @@ def draw(logits, seeds):
 def gated_silu(output, both):
     width = output.size(-1)
     output.copy_(torch.nn.functional.silu(both[..., :width]) * both[..., width:])
+
+
+def mix_experts(_, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, **__):
+    if activation.value != "silu":
+        raise NotImplementedError("the rig's experts have only a gated SiLU")
+    gate, up = torch.einsum("tkoi,ti->tko", w1[topk_ids], hidden_states).chunk(2, dim=-1)
+    each = torch.einsum("tkoi,tki->tko", w2[topk_ids], torch.nn.functional.silu(gate) * up)
+    output.copy_((each * topk_weights[..., None]).sum(1))
 
 
 def lora_down(inputs, slots, output, slot_of_row, scaling=1.0):

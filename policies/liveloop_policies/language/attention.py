@@ -174,7 +174,7 @@ _masks = _Masks()
 
 @contextmanager
 def own_masks() -> Iterator[None]:
-    """For this thread's unpacked passes. A packed one would pay for a mask of all its rows, and not use it."""
+    """For this thread's unpacked passes. A packed one would pay for a mask that it does not use."""
     _masks.are_wanted = True
     try:
         yield

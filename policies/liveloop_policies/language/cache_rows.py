@@ -50,7 +50,7 @@ def sizes_of(cache: Any) -> tuple[int, int]:
 def _rebuilt(
     pattern: Any, sources: Sequence[Any], make: Callable[[str, list[torch.Tensor]], torch.Tensor], fewer: int
 ) -> Any:
-    """A cache like `pattern` that has seen `fewer` tokens, with each tensor made from those of the sources."""
+    """A cache like `pattern` that has seen `fewer` tokens, with each tensor made from the sources'."""
 
     def made(name: str, values: list[Any]) -> Any:
         if isinstance(values[0], dict):

@@ -21,7 +21,7 @@ Adapter = dict[str, tuple[torch.Tensor, torch.Tensor]]
 
 
 def adaptable_layers(model: Any) -> Shapes:
-    """The (inputs, outputs) of each linear layer of the language model that sees every token, but the head."""
+    """The (inputs, outputs) of the language model's linear layers that see every token, but the head."""
     shapes = {}
     prefix = text_prefix(model)
     for name, module in model.named_modules():

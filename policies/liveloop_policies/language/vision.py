@@ -62,7 +62,7 @@ class Vision:
         return [self._stand_in if token in self._placeholders else token for token in answer]
 
     def position_shift(self) -> int:
-        """Of the tokens after the pictures just read. Under M-RoPE, a picture has fewer positions than tokens."""
+        """Of the text after the pictures just read. Under M-RoPE they take fewer positions than tokens."""
         shift = getattr(self._model.base_model, "rope_deltas", None)
         return 0 if shift is None else int(shift)
 
