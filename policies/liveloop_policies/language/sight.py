@@ -14,7 +14,6 @@ from liveloop_core.errors import InvalidRequest
 from liveloop_policies.folders import gist
 from liveloop_policies.language.chat.control_tokens import SEAM
 from liveloop_policies.language.checkpoint import Checkpoint
-from liveloop_policies.language.processors import load_processor
 from liveloop_policies.language.vision import Pictures
 
 _OF_EACH_TOKEN = ("token_type_ids", "mm_token_type_ids")
@@ -104,6 +103,8 @@ class Sight:
 
     @cached_property
     def _processor(self) -> Any:
+        from liveloop_policies.language.processors import load_processor  # it takes a second to import
+
         checkpoint = self._checkpoint
         try:
             processor = load_processor(checkpoint.folder, checkpoint.skeleton.config, checkpoint.tokenizer)
