@@ -43,12 +43,17 @@ def largest_gap(first, second):
     return max((first[name].float() - second[name].float()).abs().max().item() for name in first)
 
 
+def _comparable(name, tensor):
+    if name == "anchors/outline":  # ids and their chances by turns, in an order that rounding decides
+        return tensor[:, 1::2].sort().values
+    return tensor.sqrt() if name.endswith(("_sq", "row_means", "column_sums")) else tensor
+
+
 def assert_alike(learner, twin, store, label=""):
     """Adam's step says little of a gradient's size, so its second moments are compared as well."""
     states = [stored_state(each, store) for each in (learner, twin)]
-    squares = ("_sq", "row_means", "column_sums")
     sizes = [
-        {name: t.sqrt() if name.endswith(squares) else t for name, t in state.items() if "critic" not in name}
+        {name: _comparable(name, tensor) for name, tensor in state.items() if "critic" not in name}
         for state in states
     ]
     gap = largest_gap(weights_of(learner), weights_of(twin))
