@@ -41,7 +41,7 @@ def save_qwen3(folder: Path, is_tiny: bool) -> None:
         **sizes, tie_word_embeddings=True, max_position_embeddings=40_960, eos_token_id=BYTES
     )
     _made(lambda: transformers.Qwen3ForCausalLM(config)).save_pretrained(folder)
-    _tokenizer(sizes["vocab_size"], chat_template=_CHAT_TEMPLATE).save_pretrained(folder)
+    byte_tokenizer(sizes["vocab_size"], chat_template=_CHAT_TEMPLATE).save_pretrained(folder)
 
 
 def save_sd3(folder: Path, is_tiny: bool) -> None:
@@ -82,7 +82,7 @@ def save_sd3(folder: Path, is_tiny: bool) -> None:
             shift_factor=0.0,
         )
     )
-    words = _tokenizer(BYTES + 1, model_max_length=77)
+    words = byte_tokenizer(BYTES + 1, model_max_length=77)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
     first, second = encoders
     pipeline = diffusers.StableDiffusion3Pipeline(
@@ -102,7 +102,7 @@ def _made(build: Callable[[], Any]) -> Any:
         torch.set_default_dtype(torch.float32)
 
 
-def _tokenizer(size: int, **settings: Any) -> Any:
+def byte_tokenizer(size: int, **settings: Any) -> Any:
     """A token for each byte, and made-up words for the rest of the vocabulary."""
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), END, *(f"w{at}" for at in range(BYTES + 1, size))]
     backend = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, []))

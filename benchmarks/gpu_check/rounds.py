@@ -11,7 +11,7 @@ import torch
 
 from liveloop_core.config import parse_config
 from liveloop_core.versions.store import Store
-from liveloop_policies.families import make_samplers, make_scorer
+from liveloop_policies.families import make_samplers, make_scorer, plan_scorers
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
 from liveloop_trainer.learner.update import Learner
@@ -31,7 +31,8 @@ class Rounds:
         """`generate` takes the sampler, and the staged version that it is to answer with."""
         config = parse_config({"policies": {"check": table}}).policies["check"]
         with self._measured("load"):
-            learner = Learner(make_scorer(config, self.store), config.train)
+            planned, placement = plan_scorers({"check": config})["check"]
+            learner = Learner(make_scorer(planned, self.store, placement), config.train)
             sampler = make_samplers({"check": config})["check"]
             served = sampler.stage(Weights())
             sampler.load(served, [])

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from liveloop_cli import startup
+from liveloop_cli import sharing, startup
 from liveloop_core.config import Config
 from liveloop_core.gates.evaluation_sets import require_evaluation_sets
 from liveloop_core.graders.functions import require_functions
@@ -37,6 +37,7 @@ def serve(arguments: Namespace) -> None:
     with startup.claim_ports(arguments) as (listener, grpc_claim):
         client, store = _connect(arguments), Store(startup.store_location(arguments))
         logger.info("loading %s", ", ".join(config.policies))  # or the first minute may be silent
+        sharing.require_room_for_both(config)
 
         from liveloop_server import replica
         from liveloop_server.hangs import ending_if_hung
@@ -66,6 +67,7 @@ def train(arguments: Namespace) -> None:
     with _trainer_metrics(arguments, config, client):
         from liveloop_trainer.daemon import run_trainer
 
+        sharing.take_turn(config)
         run_trainer(config, client, store, stop, on_loaded=lambda: _loaded(stop))
 
 

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import socket
 import sys
 import threading
 from argparse import Namespace
@@ -13,6 +12,7 @@ from typing import IO
 from liveloop_cli import startup
 from liveloop_cli.embedded_redis import EmbeddedRedis
 from liveloop_cli.main import REFUSED
+from liveloop_cli.sharing import SERVER_ADDRESS, is_listening
 from liveloop_cli.supervisor import Child, Supervisor
 from liveloop_core.errors import ConfigError
 from liveloop_core.redis.connection import connect, require_reachable
@@ -65,14 +65,15 @@ def up(arguments: Namespace) -> None:
             stack.callback(_publish_url(folder, url := embedded.url).unlink, missing_ok=True)
         claims.close()
         listening = ["--host", arguments.host, "--port", str(port), "--grpc-port", str(grpc_port)]
+        environment = _environment(url) | {SERVER_ADDRESS: f"{arguments.host}:{port}"}
         daemons = [
-            supervisor.start(Child("server", _command("serve", arguments) + listening, _environment(url))),
-            supervisor.start(Child("trainer", _command("train", arguments) + metrics, _environment(url))),
+            supervisor.start(Child("server", _command("serve", arguments) + listening, environment)),
+            supervisor.start(Child("trainer", _command("train", arguments) + metrics, environment)),
         ]
         has_served = False
         while not stop.wait(_POLL_SECONDS):
             supervisor.revive()
-            if not has_served and _is_listening(arguments.host, port):
+            if not has_served and is_listening(arguments.host, port):
                 has_served = True
                 if embedded:  # only now, as the server has not been refused the store
                     with suppress(OSError):
@@ -91,12 +92,6 @@ def _metrics_flags(arguments: Namespace, access: Access, claims: ExitStack) -> l
     access.require_safe(host)
     claim = claims.enter_context(startup.claim_port(host, arguments.metrics_port, "--metrics-port"))
     return [f"--metrics-host={host}", f"--metrics-port={claim.getsockname()[1]}"]
-
-
-def _is_listening(host: str, port: int) -> bool:
-    with suppress(OSError), socket.create_connection((host, port), _POLL_SECONDS):
-        return True
-    return False
 
 
 def _lock(folder: Path, stack: ExitStack) -> IO[bytes]:

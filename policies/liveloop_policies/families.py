@@ -1,13 +1,21 @@
 """From a policy's config to its family's sampler or scorer."""
 
+import logging
 from collections.abc import Mapping
 from functools import singledispatch
+from typing import TYPE_CHECKING
 
 from liveloop_core.config import AnyPolicy, ControlConfig, DiffusionConfig, LanguageConfig, PolicyConfig
 from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import Scorer, VersionHost
 from liveloop_policies.onednn import bound_kernel_caches
 from liveloop_policies.placement import WHOLE, Placement
+from liveloop_policies.precision import choose_device, choose_dtype
+
+if TYPE_CHECKING:
+    from liveloop_policies.language.memory.plan import Plan
+
+logger = logging.getLogger(__name__)
 
 # Imports are local, since a server has no need of the training libraries, which take seconds to load.
 
@@ -15,6 +23,8 @@ from liveloop_policies.placement import WHOLE, Placement
 def make_samplers(configs: Mapping[str, AnyPolicy]) -> dict[str, VersionHost]:
     """All at once, since some may share a model. A workflow has none."""
     bound_kernel_caches()
+    language = {name: config for name, config in configs.items() if isinstance(config, LanguageConfig)}
+    plan = _plan(configs, serves=True)  # before anything is downloaded
     samplers: dict[str, VersionHost] = {}
     for name, config in configs.items():
         if isinstance(config, ControlConfig):
@@ -25,11 +35,42 @@ def make_samplers(configs: Mapping[str, AnyPolicy]) -> dict[str, VersionHost]:
             from liveloop_policies.diffusion.sampler import DiffusionSampler
 
             samplers[name] = DiffusionSampler(config)
-    if language := {name: config for name, config in configs.items() if isinstance(config, LanguageConfig)}:
+    if language:
         from liveloop_policies.language.engines import start_samplers
 
-        samplers |= start_samplers(language)
+        samplers |= start_samplers(language, plan)
     return {name: samplers[name] for name in configs if name in samplers}
+
+
+def plan_scorers(configs: Mapping[str, PolicyConfig]) -> dict[str, tuple[PolicyConfig, Placement]]:
+    """What each policy's scorer is to be made with, so that it fits beside the others and the server."""
+    planned: dict[str, tuple[PolicyConfig, Placement]] = {}
+    plan = _plan(configs, serves=False)
+    for trainer in plan.trainers if plan else ():
+        logger.info("%s", trainer.describe())
+        planned[trainer.name] = (trainer.scorer_config(), trainer.placement)
+    for name, config in configs.items():
+        if isinstance(config, LanguageConfig) and name not in planned:
+            device = choose_device(config.device)
+            logger.info("%s: trained on %s in %s", name, device, choose_dtype(config.dtype, device))
+    return {name: planned.get(name, (config, WHOLE)) for name, config in configs.items()}
+
+
+def for_several_ranks(config: PolicyConfig) -> PolicyConfig:
+    """They have no plan, so on cards they take the safe side."""
+    if not isinstance(config, LanguageConfig) or config.train.gradient_checkpointing is not None:
+        return config
+    on_cuda = choose_device(config.device).type == "cuda"
+    train = config.train.model_copy(update={"gradient_checkpointing": on_cuda})
+    return config.model_copy(update={"train": train})
+
+
+def _plan(configs: Mapping[str, PolicyConfig], *, serves: bool) -> "Plan | None":
+    if not any(isinstance(config, LanguageConfig) for config in configs.values()):
+        return None
+    from liveloop_policies.language.memory.start import plan_for_one_process
+
+    return plan_for_one_process(configs, serves=serves)
 
 
 @singledispatch

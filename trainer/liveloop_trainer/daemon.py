@@ -23,7 +23,8 @@ from liveloop_core.versions.ownership import owning
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.store import Store
 from liveloop_core.versions.workflows import workflow_base
-from liveloop_policies.families import make_scorer
+from liveloop_policies.families import make_scorer, plan_scorers
+from liveloop_policies.interfaces import Scorer
 from liveloop_proto.v1.version_pb2 import Base
 from liveloop_trainer.algorithms.user_loss import LossFailure
 from liveloop_trainer.checks.audit import Arrivals
@@ -87,8 +88,15 @@ def _train_all(
     ranks: "Ranks | None",
 ) -> None:
     arrivals = {name: Arrivals() for name in config.policies}
+    unsharded = {name: own for name, own in config.policies.items() if not ranks or name not in ranks.parts}
+    scorers = {
+        name: make_scorer(planned, store, placement)
+        for name, (planned, placement) in plan_scorers(unsharded).items()
+        if not planned.stage_names
+    }
     jobs = {
-        name: _make_job(Registry(client, store, name), config, arrivals, ranks) for name in config.policies
+        name: _make_job(Registry(client, store, name), config, arrivals, scorers, ranks)
+        for name in config.policies
     }
     if ranks:
         ranks.announce_loaded()
@@ -106,7 +114,11 @@ def _train_all(
 
 
 def _make_job(
-    registry: Registry, whole: Config, arrivals: Mapping[str, Arrivals], ranks: "Ranks | None"
+    registry: Registry,
+    whole: Config,
+    arrivals: Mapping[str, Arrivals],
+    scorers: Mapping[str, Scorer],
+    ranks: "Ranks | None",
 ) -> _Job:
     name = registry.instance
     config = whole.policies[name]
@@ -126,7 +138,7 @@ def _make_job(
 
         learner = sharded_learner(ranks, name)
     else:
-        learner = Learner(make_scorer(config, registry.store), config.train)
+        learner = Learner(scorers[name], config.train)
     loop = partial(TrainingLoop, learner, registry, config=config, arrivals=arrivals[name])
     return _Job(registry, config, learner.scorer.base, learner.scorer.components, loop)
 

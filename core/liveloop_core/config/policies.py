@@ -142,12 +142,17 @@ class LanguageConfig(PolicyConfig):
     """`auto` is bfloat16 on a GPU that has it, else float32."""
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """`auto` (CUDA, else MPS, else the CPU), `cpu`, `mps`, `cuda` or `cuda:N`. With `auto`, an NVIDIA card
-    that PyTorch cannot use is an error."""
+    that PyTorch cannot use is an error. With `auto` and `cuda`, a second card goes to the trainer."""
+    quantization: Literal["auto", "none"] = "auto"
+    """What is done to the trainer's frozen base where two copies do not fit on a card. `auto`
+    [keeps it in host memory](memory.md#where-two-copies-do-not-fit), and rounds no weight. With `none` it
+    stays whole on the card, with a shorter context, or the policy is refused."""
     max_context: int | None = Field(None, ge=2)
-    """Tokens in a prompt and its answer. Unset: the model's limit, or what the cache holds if less."""
+    """Tokens in a prompt and its answer. Unset: the model's limit, or less if the cache holds less or
+    [the plan](memory.md) could not train on as many."""
     cache_tokens: int | None = Field(None, ge=2)
-    """The [cache's size](models.md#memory). Unset: 40% of free CUDA memory; on other devices 2 GiB, up to
-    65,536 tokens or one context."""
+    """The [cache's size](models.md#memory). Unset: on CUDA, what [the plan](memory.md) gives it; on other
+    devices 2 GiB, up to 65,536 tokens or one context."""
     tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = "auto"
     """How the model writes tool calls. `auto` finds out from its chat template."""
     reasoning_parser: Literal["auto", "think", "none"] = "auto"

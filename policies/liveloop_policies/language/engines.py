@@ -1,17 +1,17 @@
-"""Starting engines: which kind, and which policies share one."""
+"""Starting engines: as the plan has them, and with one for several policies where they can share it."""
 
-import importlib.util
 import logging
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 
-from liveloop_core.config import LanguageConfig, PolicyConfig
-from liveloop_core.errors import ConfigError
+from liveloop_core.config import LanguageConfig
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.engine import Engine, Job
+from liveloop_policies.language.memory.cards import has_vllm
+from liveloop_policies.language.memory.groups import choose_engine, engine_groups, leading_config
+from liveloop_policies.language.memory.plan import Plan
 from liveloop_policies.language.sampler import LanguageSampler
 from liveloop_policies.language.transformers_engine import TransformersEngine
 from liveloop_policies.weights import Tensors, Weights
@@ -19,28 +19,27 @@ from liveloop_policies.weights import Tensors, Weights
 logger = logging.getLogger(__name__)
 
 
-def start_samplers(configs: Mapping[str, LanguageConfig]) -> dict[str, LanguageSampler]:
-    """LoRA policies whose model and engine settings are equal get one engine between them."""
-    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for name, config in configs.items():
-        settings = config.model_dump_json(
-            exclude={
-                *PolicyConfig.model_fields,
-                "swap",
-                "generation_config",
-                "image_hosts",
-                "tool_call_parser",
-                "reasoning_parser",
-            }
-        )
-        groups[settings, "" if config.train.lora_rank else name].append(name)
+def start_samplers(configs: Mapping[str, LanguageConfig], plan: Plan | None) -> dict[str, LanguageSampler]:
+    """The plan is for those that are on a card."""
+    planned = {}
+    if plan:
+        planned = {engine.names: engine.engine_config(plan.machine) for engine in plan.engines}
+        for line in plan.describe():
+            logger.info("%s", line)
     samplers = {}
     with ExitStack() as on_failure:
-        for names in groups.values():
-            config = max((configs[name] for name in names), key=lambda config: config.train.lora_rank)
+        for group in engine_groups(configs):
+            names = tuple(group)
+            config = planned.get(names) or leading_config(group)
             checkpoint = Checkpoint(config)
-            engine = _start_engine(checkpoint, config)
+            on_cuda = checkpoint.device.type == "cuda"
+            kind = choose_engine(config, checkpoint.dtype, on_cuda=on_cuda, has_vllm=has_vllm())
+            engine = _start_engine(kind, checkpoint, config)
             on_failure.callback(engine.close)
+            if names not in planned:
+                where = f"{kind} on {checkpoint.device} in {checkpoint.dtype}"
+                context = f"{engine.max_context:,} tokens"
+                logger.info("%s: served by %s, with a context of %s", " and ".join(names), where, context)
             if len(names) > 1:
                 logger.info("%s share one copy of %s", " and ".join(names), config.model)
             for position, name in enumerate(names):
@@ -50,24 +49,9 @@ def start_samplers(configs: Mapping[str, LanguageConfig]) -> dict[str, LanguageS
     return {name: samplers[name] for name in configs}
 
 
-def _start_engine(checkpoint: Checkpoint, config: LanguageConfig) -> Engine:
-    is_installed = importlib.util.find_spec("vllm") is not None
-    on_cuda = checkpoint.device.type == "cuda"
-    lacks_kernels = on_cuda and config.train.lora_rank and checkpoint.dtype == "float32"
-    suits_vllm = is_installed and on_cuda and not lacks_kernels
-    if config.engine == "transformers" or (config.engine == "auto" and not suits_vllm):
-        if config.vllm:
-            raise ConfigError(
-                f"vllm.{min(config.vllm)} has no effect, as the engine here is transformers: remove it, "
-                'or set engine = "vllm"'
-            )
+def _start_engine(kind: str, checkpoint: Checkpoint, config: LanguageConfig) -> Engine:
+    if kind == "transformers":
         return TransformersEngine(checkpoint, config)
-    if not is_installed:
-        raise ConfigError('engine = "vllm" needs vLLM: install liveloop[vllm]')
-    if lacks_kernels:
-        raise ConfigError(
-            'vLLM has no float32 LoRA on a GPU: use dtype = "bfloat16" or engine = "transformers"'
-        )
     from liveloop_policies.language.vllm.engine import VllmEngine
 
     return VllmEngine(checkpoint, config)

@@ -8,7 +8,7 @@ import torch
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.versions.store import Store
-from liveloop_policies.families import make_scorer
+from liveloop_policies.families import for_several_ranks, make_scorer
 from liveloop_policies.interfaces import Answer, Scores, Whitening
 from liveloop_policies.micro_batches import DivisibleScorer
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
@@ -44,7 +44,8 @@ class Part:
 
     def open(self) -> dict[str, str]:
         """Loads the model, and returns what must be the same on every rank."""
-        self.scorer = cast(DivisibleScorer, make_scorer(self.config, self._store, self._placement))
+        config = for_several_ranks(self.config)
+        self.scorer = cast(DivisibleScorer, make_scorer(config, self._store, self._placement))
         self.settle()
         model = str(sorted(self.scorer.base.hashes.items()))
         return {

@@ -13,9 +13,9 @@ from liveloop_core.errors import ConfigError
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.distribution import MAX_SUPPORT_IDS
 from liveloop_policies.language.lora import adaptable_layers
+from liveloop_policies.language.memory.serving import card_count, lora_rank_for
 from liveloop_policies.language.vllm.allowed import require_allowed
 
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for
 _CPU_CACHE_BYTES = 2 << 30
 _CPU_BLOCK = 32
 
@@ -40,6 +40,7 @@ def prepare_environment(device: torch.device) -> None:
 
 
 def engine_arguments(checkpoint: Checkpoint, config: LanguageConfig) -> dict[str, Any]:
+    """On a card, the plan has put the sizes of the cache and of the adapters into the config."""
     require_allowed(config)
     limit = checkpoint.context_limit()
     if limit and (config.max_context or 0) > limit:
@@ -59,18 +60,14 @@ def engine_arguments(checkpoint: Checkpoint, config: LanguageConfig) -> dict[str
         defaults |= {"block_size": _CPU_BLOCK}
         if "gpu_memory_utilization" not in config.vllm:
             defaults |= {"kv_cache_memory_bytes": _CPU_CACHE_BYTES}
-    else:
-        defaults |= {
-            "gpu_memory_utilization": _gpu_share(checkpoint, config.vllm.get("tensor_parallel_size"))
-        }
-        if checkpoint.device.index is not None:
-            defaults |= {"device_ids": [checkpoint.device.index]}
+    elif checkpoint.device.index is not None:
+        first = checkpoint.device.index
+        defaults |= {"device_ids": list(range(first, first + card_count(config)))}
     if config.cache_tokens:
         defaults |= {"kv_cache_memory_bytes": _cache_bytes(checkpoint, config.cache_tokens)}
     if rank := config.train.lora_rank:
         # Room for imported adapters. Each is padded to this rank, which a CPU pays for in full.
-        wanted = max(rank, 16 if on_cpu else 64)
-        defaults |= {"max_lora_rank": min(r for r in _LORA_RANKS if r >= wanted), "max_loras": 4}
+        defaults |= {"max_lora_rank": lora_rank_for(max(rank, 16)), "max_loras": 4}
         if on_cpu:  # where vLLM dies of a probe if the output head can be adapted
             names = {layer.rpartition(".")[2] for layer in adaptable_layers(checkpoint.skeleton)}
             defaults |= {"lora_target_modules": sorted(names)}
@@ -116,14 +113,6 @@ def build_config(arguments: dict[str, Any]) -> Any:
     kind = "ProbingAsyncScheduler" if built.scheduler_config.async_scheduling else "ProbingScheduler"
     built.scheduler_config.scheduler_cls = f"{__package__}.scheduler.{kind}"
     return built
-
-
-def _gpu_share(checkpoint: Checkpoint, cards: object) -> float:
-    """The weights and 40% of the rest. vLLM's own default would leave nothing for a trainer beside it."""
-    size = checkpoint.skeleton.num_parameters() * getattr(torch, checkpoint.dtype).itemsize
-    memory = torch.cuda.get_device_properties(checkpoint.device).total_memory
-    weights: float = size / memory / (cards if isinstance(cards, int) and cards > 0 else 1)
-    return min(0.9, weights + 0.4 * (1 - weights))
 
 
 def _cache_bytes(checkpoint: Checkpoint, tokens: int) -> int:

@@ -1,0 +1,68 @@
+"""The plan that a process follows as it starts."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+
+import torch
+
+from liveloop_core.config import DiffusionConfig, LanguageConfig, PolicyConfig
+from liveloop_core.errors import ConfigError
+from liveloop_policies.language.memory.cards import Machine, this_machine
+from liveloop_policies.language.memory.groups import read_groups
+from liveloop_policies.language.memory.plan import CUDA_CONTEXT, Plan
+from liveloop_policies.language.memory.planning import Wish, find_plan
+from liveloop_policies.language.memory.refusal import explain
+from liveloop_policies.precision import choose_device
+
+logger = logging.getLogger(__name__)
+
+
+def make_wish(
+    configs: Mapping[str, PolicyConfig],
+    machine: Machine | None = None,
+    *,
+    serves: bool = True,
+    trains: bool = True,
+) -> Wish | None:
+    """For this machine, unless one is given. None if no language policy is on a card."""
+
+    def is_on_a_card(device: str) -> bool:
+        return device not in ("cpu", "mps") if machine else choose_device(device).type == "cuda"
+
+    language = {
+        name: config
+        for name, config in configs.items()
+        if isinstance(config, LanguageConfig) and is_on_a_card(config.device)
+    }
+    if not language:
+        return None
+    has_neighbours = any(isinstance(c, DiffusionConfig) and is_on_a_card(c.device) for c in configs.values())
+    machine = machine or this_machine()
+    return Wish(read_groups(language, machine, serves=serves), machine, trains, has_neighbours)
+
+
+def require_plan(wish: Wish | None) -> Plan | None:
+    if wish is None:
+        return None
+    plan = find_plan(wish)
+    if plan is None:
+        raise ConfigError(explain(wish))
+    return plan
+
+
+def plan_for_one_process(configs: Mapping[str, PolicyConfig], *, serves: bool) -> Plan | None:
+    """A server or a trainer leaves room for the other. If both cannot fit, that must be elsewhere."""
+    with suppress(ConfigError):  # if the fault concerns this process, it comes up again
+        return require_plan(make_wish(configs))
+    plan = require_plan(make_wish(configs, serves=serves, trains=not serves))
+    logger.warning("no %s fits on these cards too: run it on others", "trainer" if serves else "server")
+    return plan
+
+
+def keep_out_of_servers_share(plan: Plan) -> None:
+    """An answer that is too long must fail in the trainer, and a server that restarts must find room."""
+    for card in plan.shared_cards:
+        whole = plan.machine.cards[card].bytes
+        own = whole - plan.serving_bytes()[card] - CUDA_CONTEXT
+        torch.cuda.set_per_process_memory_fraction(own / whole, card)
