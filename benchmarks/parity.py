@@ -4,7 +4,7 @@
 
 Each round samples 16 answers of up to 24 tokens at top-p 0.9, and ends with an update on arbitrary rewards.
 One faulty server logs the probabilities of another prompt. The other logs the base model's, where the trainer
-has a random adapter.
+has a random adapter. Last come the gaps on a version's probes, with the trainer's side in float32.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from liveloop_core.config import LanguageConfig
 from liveloop_policies.families import make_samplers, make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.rollout import LanguageRequest
+from liveloop_policies.precision import probe_limit
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Record, TokenSampling
@@ -75,6 +76,21 @@ def shake(learner: Learner) -> None:
             weight.copy_(ADAPTER_SIZE * torch.randn(weight.shape, generator=noise))
 
 
+def probe_gaps(learner: Learner, sampler: Any, config: LanguageConfig) -> None:
+    """Another engine rounds in its own way, for which float32 stands in here."""
+    shake(learner)
+    weights = Weights(1000, learner.scorer.weights())
+    sampler.load(weights, [])
+    exact = make_scorer(config.model_copy(update={"dtype": "float32"}))
+    exact.load(weights)
+    probes = list(map(Answer, exact.probes()))
+    expected = torch.tensor([logprob for probe in probes for logprob in probe.behaviour])
+    print(f"probes, with a limit of {probe_limit(config.dtype):g}")
+    for name, version in (("honest", weights.version), ("an unbound adapter", 0)):
+        gap = (torch.tensor(sampler._engine.logprobs(probes, version)) - expected).abs().mean()
+        print(f"  {name:<26}{gap:.2g}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
@@ -99,6 +115,7 @@ def main() -> None:
             shake(learner)
             audit(learner, "an unbound adapter", ask(sampler, 0, temperature))
             learner.restore(learner.weights, learner.optimizer_state())
+        probe_gaps(learner, sampler, config)
     finally:
         sampler.close()
 

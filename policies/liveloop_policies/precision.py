@@ -10,6 +10,7 @@ from liveloop_core.errors import ConfigError
 
 _DEVICE_FILES = Path("/dev")
 _HALF_PRECISION_KL = 1e-2
+_LARGEST_LOGIT = 32
 
 
 def choose_device(name: str) -> torch.device:
@@ -65,6 +66,15 @@ def rounding_gain(temperature: float, *dtypes: str) -> float:
         return 1.0
     error = math.sqrt(2 * _HALF_PRECISION_KL)
     return (math.hypot(1, error / min(1.0, temperature)) - 1) / (math.hypot(1, error) - 1)
+
+
+def probe_limit(*dtypes: str) -> float:
+    """The mean gap that rounding explains on a language model's few probe tokens, between two engines.
+
+    Logits reach about 32, and each engine rounds them in its own way. In bfloat16 that gives 0.25.
+    """
+    spacing = torch.finfo(torch.float32 if set(dtypes) == {"float32"} else torch.bfloat16).eps
+    return max(agreement_limit("float32"), _LARGEST_LOGIT * spacing)
 
 
 def agreement_limit(*dtypes: str) -> float:

@@ -19,7 +19,14 @@ from tests.tiny_models import build_tiny_model, plain_model, reference_logprobs
 
 _TORCHVISION = ["", ".transforms", ".transforms.functional", ".transforms.v2", ".transforms.v2.functional"]
 # What real configs have beside transformers' own fields, and sizes that vLLM's kernels take.
-_EXTRAS = {"lfm2": {"conv_dim": 64, "block_dim": 64}, "gemma4": {"global_head_dim": 64}}
+_YARN = {"factor": 2.0, "original_max_position_embeddings": 128, "beta_fast": 32.0, "beta_slow": 1.0}
+_EXTRAS = {
+    "lfm2": {"conv_dim": 64, "block_dim": 64},
+    "gemma4": {"global_head_dim": 64},
+    "gpt_oss": {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, **_YARN}},
+    # vLLM builds experts with no gate only on a GPU.
+    "nemotron_h": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "mlp", "attention"]},
+}
 
 
 def main(folder, architecture, runs):

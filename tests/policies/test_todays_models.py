@@ -1,4 +1,4 @@
-"""What today's families need beyond a plain decoder: batches with recurrent state, towers, and their names."""
+"""What today's families need beyond a plain decoder: batches with recurrent state, towers, and names."""
 
 import asyncio
 import json
@@ -123,7 +123,7 @@ def test_an_adapter_covers_the_language_model_alone(folder_of, architecture):
 def test_an_adapter_of_the_first_release_is_served_and_trained_on(
     start_sampler, folder_of, architecture, tmp_path
 ):
-    """It had every linear layer of the causal class: Qwen3.5's text part alone, and Gemma 3 with its tower."""
+    """It had each linear layer of the causal class: Qwen3.5's text part alone, and Gemma 3's tower too."""
     folder = folder_of(architecture)
     causal = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
     layers = {
