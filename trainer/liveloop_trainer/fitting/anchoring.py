@@ -13,6 +13,7 @@ from liveloop_trainer.learner.rows import Rows
 _OUTLINE = "anchors/outline"  # in a version, among the optimiser's tensors
 _PER_STEP = 2
 _WEIGHT = 2.0  # of their mean KL per token, beside the mean loss of the feedback
+_SMALL_DRIFT = 0.004  # nats a token
 
 
 class Anchoring:
@@ -36,10 +37,7 @@ class Anchoring:
         return rows
 
     def accumulate(self, rows: Rows, optimizer: AnyOptimizer, seed: str, pace: float) -> float:
-        """Add the gradient of a few of them. Returns their mean KL per token.
-
-        `pace` is the rate's multiple. A pull that grew with it would overshoot, and so itself cause drift.
-        """
+        """Add the gradient of a few of them. Returns their mean KL per token."""
         assert self._outline is not None
         if self._is_at_outline:
             # The gradient would be rounding alone, which Adam makes a full step of where there is no other.
@@ -52,6 +50,15 @@ class Anchoring:
             scores = self._scorer.score(rows.answers_at(some), since=self._outline[rows.actions(some)])
             assert scores.own_loss is not None
             share = scores.own_loss.sum() / tokens
-            optimizer.accumulate(_WEIGHT / pace * share)
+            optimizer.accumulate(pull(scores.own_loss.mean().item(), pace) * share)
             drift += share.item()
         return drift
+
+
+def pull(drift: float, pace: float) -> float:
+    """The weight of the anchors' KL, where `pace` is the rate's multiple.
+
+    Near the base, a pull that grew with the rate would overshoot, and so itself cause drift. Further off
+    there is room for it, and a hard task keeps the rate high for long enough to need it.
+    """
+    return _WEIGHT * min(1.0, max(1.0, drift / _SMALL_DRIFT) / pace)
