@@ -14,9 +14,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 from transformers import masking_utils
 
 from benchmarks.gpu_check.random_models import BYTES, byte_tokenizer
@@ -51,9 +50,11 @@ class Peak(TorchDispatchMode):
         self._live: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:  # most calls, and slow through the modes below
+            return args[0].fake_device
         result = func(*args, **kwargs or {})
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and tensor.device == self._device:
+        for tensor in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(tensor, torch.Tensor) and _device_of(tensor) == self._device:
                 self._note(tensor.untyped_storage())
         return result
 
@@ -68,6 +69,10 @@ class Peak(TorchDispatchMode):
     def _forget(self, key: int, size: int) -> None:
         self._live.remove(key)
         self._now -= size
+
+
+def _device_of(tensor: torch.Tensor) -> torch.device:
+    return tensor.fake_device if isinstance(tensor, FakeTensor) else tensor.device
 
 
 class _AllIsWell(TorchDispatchMode):
@@ -89,21 +94,26 @@ class _HostGenerator(torch.Generator):
 
 
 def trace_training(config: LanguageConfig, placement: Placement, tokens: int) -> int:
-    """The peak in bytes, over loading, two updates on an answer of so many tokens, and undoing them."""
+    """The peak in bytes, over loading, an update on an answer of so many tokens, and undoing it."""
     folder = Path(config.model)
     byte_tokenizer(BYTES + 1).save_pretrained(folder)
     (folder / "model.safetensors").touch()
     with _fake_card(), Peak(CARD) as peak:
         learner = Learner(make_scorer(config, None, placement), config.train)
         optimizer = learner._optimizer
-        # The first pass and step make the gradient and Adam's moments, which a later pass finds in place.
-        _accumulate(learner, 16)
+        # A pass finds Adam's moments in place from earlier updates, and the gradient of earlier passes.
+        _give_gradient(learner)
         optimizer.step(1e-4, 1.0)
-        _accumulate(learner, 16)
+        _give_gradient(learner)
         _accumulate(learner, tokens)
         optimizer.step(1e-4, 1.0)
         learner.restore(learner.weights, learner.optimizer_state())
     return peak.bytes
+
+
+def _give_gradient(learner: Learner) -> None:
+    for master in learner._optimizer._masters.values():
+        master.grad = torch.zeros_like(master)
 
 
 def _accumulate(learner: Learner, tokens: int) -> None:

@@ -104,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     _listens(_is_daemon(add("serve", "daemons", "run one server replica")))
     _trains(_is_daemon(add("train", "daemons", "run the trainer")))
     _has_state(add("check", "check", "validate a config, and print it resolved as JSON"))
+    _is_examination(add("doctor", "doctor.command", "check that a config fits and runs on this machine"))
     _is_rehearsal(
         add("rehearse", "rehearse.command", "play a labelled file as users, to see what is learned")
     )
@@ -157,6 +158,17 @@ def _trains(command: argparse.ArgumentParser) -> None:
         "--metrics-port", type=_port, metavar="PORT", help="serve the trainer's /metrics on this port"
     )
     command.add_argument("--metrics-host", default="127.0.0.1", metavar="HOST", help="default: %(default)s")
+
+
+def _is_examination(command: argparse.ArgumentParser) -> None:
+    _takes_config(command)
+    command.add_argument(
+        "--gpu-memory",
+        type=_within(float, 1, 4096),
+        metavar="GIB",
+        help="only plan, for a card of this size that need not be there",
+    )
+    command.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
 
 
 def _is_rehearsal(command: argparse.ArgumentParser) -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 from liveloop import Client, LiveloopError
 from liveloop_cli.embedded_redis import free_port
 from liveloop_core.errors import ConfigError
+from liveloop_core.redaction import conceal
 
 MOST_FAILURES = 3  # of the trainer, before it is given up on
 _STATE = ("up.lock", "redis", "store", "spool.sqlite")  # what the daemons leave in a state folder
@@ -73,6 +74,7 @@ def running(place: Path, config: str) -> Iterator[Sandbox]:
         key=secrets.token_hex(16),
         log=place.with_name(_LOG),
     )
+    conceal(sandbox.key)
     command = [sys.executable, "-P", "-m", "liveloop_cli", "up", str(place)]
     command += [f"--dir={place.parent}", f"--port={port}", f"--grpc-port={grpc_port}"]
     with sandbox.log.open("wb") as output:

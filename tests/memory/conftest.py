@@ -1,0 +1,25 @@
+from functools import cache
+
+import pytest
+import torch
+
+from benchmarks.memory_plan.models import save_config
+from liveloop_policies.language.memory import start
+from liveloop_policies.language.memory.cards import imagined_machine
+
+
+@pytest.fixture(scope="session")
+def config_folder(tmp_path_factory):
+    """Of a published model, with nothing but its config.json."""
+    return cache(lambda name: str(save_config(name, tmp_path_factory.mktemp("configs"))))
+
+
+@pytest.fixture
+def install_cards(monkeypatch):
+    """As far as a plan can tell, this machine then has them."""
+
+    def install(gib, count=1):
+        monkeypatch.setattr(start, "this_machine", lambda: imagined_machine(gib, count))
+        monkeypatch.setattr(start, "choose_device", lambda name: torch.device(name.replace("auto", "cuda")))
+
+    return install

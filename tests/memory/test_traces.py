@@ -1,0 +1,50 @@
+"""The plan against the trainer's real code on fake tensors."""
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.memory_plan.comparing import TARGETS, compare, plan_on
+from benchmarks.memory_plan.models import save_config
+from benchmarks.memory_plan.tracing import Peak
+from liveloop_core.config import LanguageConfig
+from liveloop_policies.language.memory.training import Mode
+
+
+def assert_holds(config, gib):
+    (trainer,) = plan_on(config, gib).trainers
+    result = compare(trainer)
+    assert result.traced <= result.planned <= 1.15 * result.traced
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("model", "gib", "mode"), [("Qwen3-8B", 80, Mode.CHECKPOINTED), ("Qwen3-30B-A3B", 9, Mode.OFFLOADED)]
+)
+def test_two_layers_of_real_width(tmp_path, model, gib, mode):
+    folder = save_config(model, tmp_path, num_hidden_layers=2)
+    settings = {"max_context": 4096, "train": {"gradient_checkpointing": True}}
+    assert assert_holds(LanguageConfig(kind="language", model=str(folder), **settings), gib).mode is mode
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("model", "gib", "context"), TARGETS)
+def test_whole_models(config_folder, model, gib, context):
+    assert assert_holds(LanguageConfig(kind="language", model=config_folder(model)), gib).context >= context
+
+
+def test_the_count_is_what_an_allocator_sees():
+    def run():
+        weights = [torch.ones(256, 256, requires_grad=True) for _ in range(3)]
+        hidden = torch.ones(1024, 256)
+        for weight in weights:
+            hidden = (hidden @ weight).tanh()
+        hidden.square().sum().backward()
+
+    with Peak(torch.device("cpu")) as counted:
+        run()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
+        run()
+    events = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    assert counted.bytes == pytest.approx(torch.tensor(changes).cumsum(0).max().item(), rel=0.01)
