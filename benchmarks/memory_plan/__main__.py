@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from benchmarks.memory_plan.comparing import TARGETS, compare, plan_on
+from benchmarks.memory_plan.comparing import TARGETS, Comparison, compare, compare_serving, plan_on
 from benchmarks.memory_plan.models import MODELS, save_config
 from liveloop_core.config import LanguageConfig
 from liveloop_policies.language.memory.cards import GIB
@@ -44,7 +44,7 @@ def print_cards(folder: Path) -> None:
 
 
 def print_traces(folder: Path, names: list[str]) -> bool:
-    print("| model | card | tokens | the trainer | planned GiB | traced GiB | excess |")
+    print("| model | card | tokens | | planned GiB | traced GiB | excess |")
     print("|---" * 7 + "|")
     holds = True
     cases = [(name, size, {}, context) for name, size, context in TARGETS]
@@ -64,9 +64,22 @@ def print_traces(folder: Path, names: list[str]) -> bool:
         mode = "activations kept" if trainer.mode is Mode.KEPT else trainer.mode.name.lower()
         if not trainer.config.train.lora_rank:
             mode += ", full weights"
-        figures = f"{result.planned / GIB:.2f} | {result.traced / GIB:.2f} | {result.excess:+.1%}"
-        print(f"| {name} | {size} GB | {trainer.context:,} | {mode} | {figures} |", flush=True)
+        _print_row(name, size, trainer.context, f"the trainer, {mode}", result)
+    for name, size, least in TARGETS:
+        if names and name not in names:
+            continue
+        config = LanguageConfig(kind="language", model=str(save_config(name, folder)), engine="transformers")
+        plan = plan_on(config, size)
+        assert plan and plan.engines[0].context >= least
+        result = compare_serving(plan)
+        holds &= result.holds
+        _print_row(name, size, plan.engines[0].context, "the transformers engine", result)
     return holds
+
+
+def _print_row(name: str, size: int, tokens: int, traced: str, result: Comparison) -> None:
+    figures = f"{result.planned / GIB:.2f} | {result.traced / GIB:.2f} | {result.excess:+.1%}"
+    print(f"| {name} | {size} GB | {tokens:,} | {traced} | {figures} |", flush=True)
 
 
 def main() -> None:

@@ -1,12 +1,13 @@
-"""A plan's figure for the trainer, beside a trace of the trainer that the plan would start."""
+"""A plan's figures, beside traces of what the plan would start."""
 
 from dataclasses import dataclass
 
-from benchmarks.memory_plan.tracing import trace_training
+from benchmarks.memory_plan.tracing import trace_serving, trace_training
 from liveloop_core.config import LanguageConfig
 from liveloop_policies.language.memory.cards import imagined_machine
 from liveloop_policies.language.memory.plan import Plan, Training
 from liveloop_policies.language.memory.planning import find_plan
+from liveloop_policies.language.memory.serving import ADAPTERS_PER_SLOT
 from liveloop_policies.language.memory.start import make_wish
 
 TOLERANCE = 0.15
@@ -42,3 +43,10 @@ def plan_on(config: LanguageConfig, gib: float, cards: int = 1) -> Plan | None:
 def compare(trainer: Training) -> Comparison:
     config = trainer.scorer_config().model_copy(update={"dtype": trainer.dtype})
     return Comparison(trainer.tensors, trace_training(config, trainer.placement, trainer.context))
+
+
+def compare_serving(plan: Plan) -> Comparison:
+    """Of the transformers engine, with a model that it packs."""
+    (engine,) = plan.engines
+    config = engine.engine_config(plan.machine).model_copy(update={"dtype": engine.dtype})
+    return Comparison(engine.bytes, trace_serving(config, ADAPTERS_PER_SLOT * engine.slots.adapters))

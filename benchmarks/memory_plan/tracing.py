@@ -1,15 +1,17 @@
-"""The trainer's real scorer, adapter and optimiser on fake tensors, with the card's peak memory counted.
+"""The real trainer and the transformers engine's steps on fake tensors, with the card's peak memory counted.
 
 A build of PyTorch for the CPU cannot run a backward pass on a fake `cuda`, so `meta` stands for the card.
 """
 
 import copy
+import random
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -20,9 +22,14 @@ from transformers import masking_utils
 
 from benchmarks.gpu_check.random_models import BYTES, byte_tokenizer
 from liveloop_core.config import LanguageConfig
+from liveloop_policies.adapters import initial_adapter
 from liveloop_policies.families import make_scorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language import architecture, checkpoint
+from liveloop_policies.language.cache_scope import CacheScope
+from liveloop_policies.language.lora import LoraHost, adaptable_layers
+from liveloop_policies.language.network import Network
+from liveloop_policies.language.runners import PackedRunner, Running
 from liveloop_policies.placement import Placement
 from liveloop_proto.v1.record_pb2 import (
     LanguageInput,
@@ -95,9 +102,7 @@ class _HostGenerator(torch.Generator):
 
 def trace_training(config: LanguageConfig, placement: Placement, tokens: int) -> int:
     """The peak in bytes, over loading, an update on an answer of so many tokens, and undoing it."""
-    folder = Path(config.model)
-    byte_tokenizer(BYTES + 1).save_pretrained(folder)
-    (folder / "model.safetensors").touch()
+    _complete(Path(config.model))
     with _fake_card(), Peak(CARD) as peak:
         learner = Learner(make_scorer(config, None, placement), config.train)
         optimizer = learner._optimizer
@@ -109,6 +114,29 @@ def trace_training(config: LanguageConfig, placement: Placement, tokens: int) ->
         optimizer.step(1e-4, 1.0)
         learner.restore(learner.weights, learner.optimizer_state())
     return peak.bytes
+
+
+def trace_serving(config: LanguageConfig, versions: int) -> int:
+    """The peak in bytes, over loading so many adapters and reading a prompt that fills the context."""
+    assert config.max_context
+    _complete(Path(config.model))
+    with _fake_card(), Peak(CARD) as peak, torch.no_grad():
+        network = Network(checkpoint.Checkpoint(config).load_model())
+        lora = LoraHost(network.model)
+        runner = PackedRunner(network, lora, config.cache_tokens, config.max_context)
+        adapter = initial_adapter(adaptable_layers(network.model), config.train.lora_rank, seed=0)
+        adapters = [lora.prepare(adapter) for _ in range(versions)]
+        job = SimpleNamespace(prompt=[1] * config.max_context, version=1, options=(), scope=CacheScope())
+        sequence = Running(job, adapters[0], list(job.prompt), random.Random(0))
+        while len(sequence.slots) < config.max_context:
+            runner.step([sequence])
+    return peak.bytes
+
+
+def _complete(folder: Path) -> None:
+    """With the files that a checkpoint is not opened without."""
+    byte_tokenizer(BYTES + 1).save_pretrained(folder)
+    (folder / "model.safetensors").touch()
 
 
 def _give_gradient(learner: Learner) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -36,10 +35,9 @@ def test_it_plans_for_a_card_that_is_not_there(config_folder, capsys):
 
 @pytest.mark.parametrize("flags", [["--gpu-memory", 80], []])
 def test_it_names_a_quantised_checkpoint(config_folder, capsys, tmp_path, flags):
-    file = Path(shutil.copy(Path(config_folder("Qwen3-8B"), "config.json"), tmp_path))
-    file.write_text(
-        json.dumps(json.loads(file.read_text()) | {"quantization_config": {"quant_method": "awq"}})
-    )
+    settings = json.loads(Path(config_folder("Qwen3-8B"), "config.json").read_bytes())
+    settings["quantization_config"] = {"quant_method": "awq"}
+    (tmp_path / "config.json").write_text(json.dumps(settings), "utf-8")
     status, report, _ = doctor(capsys, "--model", tmp_path, *flags)
     assert (status, report["fits"]) == (1, False) and "AWQ" in report["problems"][0]
 

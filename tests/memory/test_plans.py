@@ -3,17 +3,21 @@
 import logging
 
 import pytest
+import torch
 
 from benchmarks.memory_plan.comparing import TARGETS
 from liveloop_core.config import parse_config
 from liveloop_core.errors import ConfigError
 from liveloop_policies.families import make_samplers, plan_scorers
+from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.memory.cards import GIB, imagined_machine
 from liveloop_policies.language.memory.offloading import Offloaded
 from liveloop_policies.language.memory.start import make_wish, plan_for_one_process, require_plan
 from liveloop_policies.language.memory.training import Mode
 from liveloop_policies.language.vllm.allowed import require_allowed
+from liveloop_policies.language.vllm.arguments import engine_arguments
 from liveloop_policies.placement import WHOLE
+from tests.policies.helpers import language_config
 
 
 @pytest.fixture
@@ -147,6 +151,18 @@ def test_a_server_or_a_trainer_may_have_its_card_to_itself(policies, install_car
     assert "no trainer fits" in caplog.text
     training = plan_for_one_process(configs, serves=False)
     assert not training.engines and training.trainers[0].mode is Mode.CHECKPOINTED
+
+
+def test_vllm_gets_the_plans_sizes_and_no_room_for_adapters_on_experts(folder_of):
+    config = language_config(folder_of("qwen3_moe"), device="auto", dtype="bfloat16")
+    plan = plan_on({"a": config}, 24)
+    checkpoint = Checkpoint(language_config(config.model))
+    checkpoint.device = torch.device("cuda")
+    arguments = engine_arguments(checkpoint, plan.engines[0].engine_config(plan.machine))
+    assert arguments["kv_cache_memory_bytes"] == plan.engines[0].cache
+    assert arguments["max_model_len"] == plan.trainers[0].context
+    assert (arguments["max_loras"], arguments["max_lora_rank"], arguments["max_cpu_loras"]) == (4, 64, 16)
+    assert arguments["lora_target_modules"] == ["k_proj", "o_proj", "q_proj", "v_proj"]
 
 
 def test_on_a_cpu_nothing_is_changed_and_the_device_is_printed(folder, caplog):

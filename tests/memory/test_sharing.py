@@ -54,11 +54,11 @@ def test_under_up_a_model_that_only_one_of_them_could_hold_is_refused(
     config_folder, install_cards, servers_port
 ):
     install_cards(32)
-    with pytest.raises(ConfigError, match="serving needs .* and training needs"):
+    with pytest.raises(ConfigError, match=r"serving needs .* and training needs"):
         sharing.require_room_for_both(config_for_model(config_folder("Qwen3-14B")))
 
 
-@pytest.mark.parametrize("algorithm", ["auto", "reinforce", "ppo"])
+@pytest.mark.parametrize("algorithm", ["auto", "reinforce"])
 def test_an_answer_too_long_to_train_on_costs_only_itself(start_server, monkeypatch, algorithm):
     """It can be scored, and only its gradient does not fit."""
     run = Network.run

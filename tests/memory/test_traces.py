@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.memory_plan.comparing import TARGETS, compare, plan_on
+from benchmarks.memory_plan.comparing import TARGETS, compare, compare_serving, plan_on
 from benchmarks.memory_plan.models import save_config
 from benchmarks.memory_plan.tracing import Peak
 from liveloop_core.config import LanguageConfig
@@ -25,6 +25,13 @@ def test_two_layers_of_real_width(tmp_path, model, gib, mode):
     folder = save_config(model, tmp_path, num_hidden_layers=2)
     settings = {"max_context": 4096, "train": {"gradient_checkpointing": True}}
     assert assert_holds(LanguageConfig(kind="language", model=str(folder), **settings), gib).mode is mode
+
+
+def test_the_transformers_engine(tmp_path):
+    folder = save_config("Qwen3-8B", tmp_path, num_hidden_layers=2)
+    config = LanguageConfig(kind="language", model=str(folder), engine="transformers", max_context=8192)
+    result = compare_serving(plan_on(config, 24))
+    assert result.traced <= result.planned <= 1.15 * result.traced
 
 
 @pytest.mark.long

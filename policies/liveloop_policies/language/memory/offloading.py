@@ -53,7 +53,7 @@ def is_offloaded(model: Any) -> bool:
     return hasattr(model, _MARKER)
 
 
-def host_tables(model: Any) -> list[Embedding]:
+def host_tables(model: Any) -> list[Module]:
     """The embeddings of tokens, which are looked up on the host, unless the output head is made of one."""
     tokens = len(model.get_input_embeddings().weight)
     head = model.get_output_embeddings().weight

@@ -46,10 +46,10 @@ class Serving:
             changes["cache_tokens"] = config.cache_tokens or self.needs.tokens_in(self.cache) or self.context
             return config.model_copy(update=changes)
         planned: dict[str, Any] = {}
-        if self.slots.count:
-            planned["max_loras"] = self.slots.count
+        if self.slots.adapters:
+            planned["max_loras"] = self.slots.adapters
             planned["max_lora_rank"] = self.slots.rank
-            planned["max_cpu_loras"] = max(_HOST_ADAPTERS, self.slots.count)
+            planned["max_cpu_loras"] = max(_HOST_ADAPTERS, self.slots.adapters)
         if "gpu_memory_utilization" not in config.vllm:
             # Told its cache's size, vLLM does not profile the card, which a busy trainer would upset at any
             # restart. Its share is then only what must be free as it starts.
@@ -112,6 +112,7 @@ class Plan:
     machine: Machine
     engines: tuple[Serving, ...]
     trainers: tuple[Training, ...]
+    has_neighbours: bool
 
     def serving_bytes(self) -> Counter[int]:
         """By card."""
@@ -141,7 +142,8 @@ class Plan:
         used = self.serving_bytes() + self.training_bytes()
         for index in sorted(used):
             card = self.machine.cards[index]
-            lines.append(f"cuda:{index}, {card.name}: {gib(used[index])} of {gib(card.bytes)} planned")
+            planned = f"{gib(used[index])} of {gib(card.bytes)}"
+            lines.append(f"cuda:{index}, {card.name}: {planned} planned, with CUDA's own share")
         return lines
 
 

@@ -87,7 +87,7 @@ def _least(wish: Wish, economy: _Economy) -> Plan:
             card = training_card(config, wish.groups, wish.machine)
             mode = _mode(config, group, economy.offloads)
             trainers.append(_training(name, config, group.sizes, group.dtype, card, context, mode))
-    return Plan(wish.machine, tuple(engines), tuple(trainers))
+    return Plan(wish.machine, tuple(engines), tuple(trainers), wish.has_neighbours)
 
 
 def _given_context(config: LanguageConfig) -> int:

@@ -7,6 +7,7 @@ from liveloop_core.config import LanguageConfig
 from liveloop_policies.language.memory.cards import GIB, Card
 from liveloop_policies.language.memory.sizes import FLOAT, Block, Sizes
 
+ADAPTERS_PER_SLOT = 2  # the transformers engine keeps every version that it holds on the card
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for
 _VLLM_FIXED = 3 * GIB // 4  # CUDA graphs, and attention's workspace, which is 394 MiB for FlashInfer
 _VLLM_SCORED_ROWS = 1024  # of a prompt's logits at once
@@ -15,13 +16,14 @@ _VLLM_STATES = 4  # for one sequence: a prefix cache takes two or three, in padd
 _PER_SAMPLED_LOGIT = 32  # copies in float32, and top-p's sort
 _STEP_TOKENS = 4096  # of the transformers engine
 _OPTION_TOKENS = 512
+_ALLOCATOR = 1.25  # steps of many sizes leave gaps in what it holds
 _MOST_TOKENS = 1 << 20  # in its cache, whose index is in host memory
 
 
 class Slots(NamedTuple):
     """The adapters that an engine has room for."""
 
-    count: int
+    adapters: int
     rank: int
 
 
@@ -36,7 +38,7 @@ def adapter_slots(config: LanguageConfig, is_lean: bool) -> Slots:
         return Slots(0, 0)
     usual = Slots(2, lora_rank_for(rank)) if is_lean else Slots(4, lora_rank_for(max(rank, 64)))
     return Slots(
-        count=int(vllm_number(config, "max_loras") or usual.count),
+        adapters=int(vllm_number(config, "max_loras") or usual.adapters),
         rank=int(vllm_number(config, "max_lora_rank") or usual.rank),
     )
 
@@ -74,7 +76,7 @@ def vllm_needs(sizes: Sizes, config: LanguageConfig, card: Card, context: int, s
     if config.vllm.get("quantization") and not sizes.packed_away:  # to 8 bits or fewer
         weights -= sum(block.weights for block in sizes.blocks) * (sizes.number - 1) // sizes.number
     weights = max(0, weights // cards - int(vllm_number(config, "cpu_offload_gb") * GIB))
-    adapters = slots.count * slots.rank * sizes.adapter * sizes.number
+    adapters = slots.adapters * slots.rank * sizes.adapter * sizes.number
 
     sequences = int(vllm_number(config, "max_num_seqs")) or config.max_running
     step = int(vllm_number(config, "max_num_batched_tokens")) or _vllm_step_tokens(card)
@@ -99,7 +101,7 @@ def vllm_needs(sizes: Sizes, config: LanguageConfig, card: Card, context: int, s
 
 
 def transformers_needs(sizes: Sizes, config: LanguageConfig, context: int, slots: Slots) -> EngineNeeds:
-    adapters = 2 * slots.count * config.train.lora_rank * sizes.adapter * sizes.number
+    adapters = ADAPTERS_PER_SLOT * slots.adapters * config.train.lora_rank * sizes.adapter * sizes.number
     is_packed = all(block.attention for block in sizes.blocks)
     # Without packing a prompt is read whole, and a batch's cache is copied when a sequence comes or goes.
     rows = min(context, _STEP_TOKENS) if is_packed and not sizes.has_vision else context
@@ -112,7 +114,7 @@ def transformers_needs(sizes: Sizes, config: LanguageConfig, context: int, slots
     least = context * per_token + spare
     return EngineNeeds(
         weights=sizes.weights + adapters,
-        working=max(blocks, logits),
+        working=int(_ALLOCATOR * max(blocks, logits)),
         per_token=per_token,
         least_cache=least,
         most_cache=max(least, min(config.max_running * context, _MOST_TOKENS) * per_token + spare),

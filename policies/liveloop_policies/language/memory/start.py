@@ -62,7 +62,8 @@ def plan_for_one_process(configs: Mapping[str, PolicyConfig], *, serves: bool) -
 
 def keep_out_of_servers_share(plan: Plan) -> None:
     """An answer that is too long must fail in the trainer, and a server that restarts must find room."""
+    if plan.has_neighbours:  # whose trainer's needs are not known
+        return
     for card in plan.shared_cards:
-        whole = plan.machine.cards[card].bytes
-        own = whole - plan.serving_bytes()[card] - CUDA_CONTEXT
-        torch.cuda.set_per_process_memory_fraction(own / whole, card)
+        own = plan.training_bytes()[card] - CUDA_CONTEXT + plan.spare(card) // 2
+        torch.cuda.set_per_process_memory_fraction(own / plan.machine.cards[card].bytes, card)

@@ -68,9 +68,10 @@ def engine_arguments(checkpoint: Checkpoint, config: LanguageConfig) -> dict[str
     if rank := config.train.lora_rank:
         # Room for imported adapters. Each is padded to this rank, which a CPU pays for in full.
         defaults |= {"max_lora_rank": lora_rank_for(max(rank, 16)), "max_loras": 4}
-        if on_cpu:  # where vLLM dies of a probe if the output head can be adapted
-            names = {layer.rpartition(".")[2] for layer in adaptable_layers(checkpoint.skeleton)}
-            defaults |= {"lora_target_modules": sorted(names)}
+        # Or every slot would have room for a mixture's experts, which takes gigabytes. And on a CPU, vLLM
+        # dies of a probe if the output head can be adapted.
+        names = {layer.rpartition(".")[2] for layer in adaptable_layers(checkpoint.skeleton)}
+        defaults |= {"lora_target_modules": sorted(names)}
         if "max_loras" not in config.vllm:
             defaults |= {"max_cpu_loras": 16}
     arguments = defaults | config.vllm
