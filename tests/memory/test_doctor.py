@@ -61,6 +61,7 @@ def test_it_reads_the_drivers_own_tool(tmp_path, monkeypatch):
     assert machine.card_states() == []
 
 
+@pytest.mark.long
 def test_it_trains_and_swaps_in_a_sandbox(folder, tmp_path, capsys, monkeypatch):
     def as_on_a_card(sandbox, name, policy, fills_context):
         return trial.run_trial(sandbox, name, policy, fills_context=True)
