@@ -58,6 +58,10 @@ def test_a_rewarded_token_is_learned_through_up(architecture, tmp_path):
     with Up(tmp_path, model, engine="transformers", train=TRAIN) as up:
         control = liked_share(3, reward=lambda *_: 0.0)
         assert up.status()["version"] == 0
-        learned = liked_share(ROUNDS)
+        if control > 0.5:  # the rarer kind of token is rewarded, so that there is something to learn
+            control = 1 - control
+            learned = 1 - liked_share(ROUNDS, reward=lambda *answer: 1 - liking(*answer))
+        else:
+            learned = liked_share(ROUNDS)
     print(f"\n{architecture}: {control:.2f} to {learned:.2f}")
     assert learned > control + 0.2
