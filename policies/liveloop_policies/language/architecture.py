@@ -44,6 +44,15 @@ def text_prefix(model: Any) -> str:
     return next((f"{name}." for name, module in model.named_modules() if name and module is decoder), "")
 
 
+def context_limit(text_config: Any) -> int | None:
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length such a model changes the frequencies of every position in the pass,
+        # and of a probe that runs beside it.
+        return int(rope["original_max_position_embeddings"])
+    return getattr(text_config, "max_position_embeddings", None)
+
+
 def require_supported(name: str, config: Any) -> None:
     method = quantisation_of(config)
     if method and method != _UNPACKED:

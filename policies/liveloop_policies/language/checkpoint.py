@@ -77,12 +77,7 @@ class Checkpoint:
         return model.eval().requires_grad_(False)
 
     def context_limit(self) -> int | None:
-        rope = getattr(self.config, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            # Past this length such a model changes the frequencies of every position in the pass,
-            # and of a probe that runs beside it.
-            return int(rope["original_max_position_embeddings"])
-        return getattr(self.config, "max_position_embeddings", None)
+        return architecture.context_limit(self.config)
 
     def sampling_defaults(self) -> dict[str, float]:
         """What the model's own generation_config.json sets."""

@@ -17,6 +17,7 @@ from liveloop_policies.language.vision import Pictures, Vision
 
 logger = logging.getLogger(__name__)
 
+GPU_LOGITS_AT_ONCE = 1 << 26
 _SAMPLE, _NEIGHBOUR = [1, 2, 5, 6], [1, 2, 3, 4]
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class Network:
     def __init__(self, model: Any) -> None:
         self.model, self.head = model, Head(model)
         self.device: torch.device = model.device
-        self.logits_at_once = 1 << (24 if self.device.type == "cpu" else 26)
+        self.logits_at_once = 1 << 24 if self.device.type == "cpu" else GPU_LOGITS_AT_ONCE
         self.vision = Vision(model) if has_vision(model) else None
         with torch.no_grad():
             self.head.calibrate(self._plain(_SAMPLE))

@@ -94,20 +94,13 @@ def read_sizes(config: LanguageConfig, dtype: str) -> Sizes:
         vocabulary=len(model.get_output_embeddings().weight),
         has_soft_cap=bool(getattr(text, "final_logit_softcapping", None)),
         has_vision=architecture.has_vision(model),
-        context=_context_limit(text),
+        context=architecture.context_limit(text),
         blocks=tuple(_measure(block, text, width, number) for block in blocks or [model.get_decoder()]),
         side_inputs=len(blocks) * getattr(text, "hidden_size_per_layer_input", 0) * (FLOAT + 3 * number),
         has_blocks=bool(blocks),
         offloadable=on_host * number,
         packed_away=int(experts * (number - _PACKED_EXPERT)) if architecture.quantisation_of(whole) else 0,
     )
-
-
-def _context_limit(text: Any) -> int | None:
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return int(rope["original_max_position_embeddings"])
-    return getattr(text, "max_position_embeddings", None)
 
 
 def _measure(block: Module, text: Any, width: int, number: int) -> Block:

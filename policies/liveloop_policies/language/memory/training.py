@@ -5,8 +5,8 @@ from enum import Enum
 from liveloop_core.config import TrainConfig
 from liveloop_policies.language.memory import offloading
 from liveloop_policies.language.memory.sizes import FLOAT, Block, Sizes
+from liveloop_policies.language.network import GPU_LOGITS_AT_ONCE
 
-_LOGITS_AT_ONCE = 1 << 26
 _PER_LOGIT = 24  # six copies in float32, from the temperature to the entropy's gradient
 _PER_SCORE = 3 * FLOAT  # of unfused attention: the softmax, and a gradient on either side of it
 _MARGIN = 1.06  # on activations
@@ -68,7 +68,7 @@ def _block_inputs(sizes: Sizes, tokens: int) -> int:
 
 
 def _head(sizes: Sizes, mode: Mode, tokens: int) -> int:
-    at_once = offloading.LOGITS_AT_ONCE if mode is Mode.OFFLOADED else _LOGITS_AT_ONCE
+    at_once = offloading.LOGITS_AT_ONCE if mode is Mode.OFFLOADED else GPU_LOGITS_AT_ONCE
     logits = min(tokens * sizes.vocabulary, at_once)
     per_logit = _PER_LOGIT + sizes.has_soft_cap * sizes.number
     return logits * per_logit + tokens * sizes.width * (FLOAT + 3 * sizes.number)
