@@ -81,8 +81,9 @@ def is_of_a_tower(name: str) -> bool:
 
 
 def _layer_named(name: str, shapes: Shapes) -> str | None:
-    """An adapter that was made on a vision-language model's text part alone has that part's names."""
+    """A vision-language model may be loaded whole or as its text part, and an adapter made on either."""
     names = [name, *(re.sub(r"^model\.", prefix, name) for prefix in _TEXT_PARTS)]
+    names += [f"model.{name.removeprefix(prefix)}" for prefix in _TEXT_PARTS if name.startswith(prefix)]
     return next((layer for layer in names if layer in shapes), None)
 
 

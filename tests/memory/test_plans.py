@@ -47,6 +47,19 @@ def test_the_defaults_fit_and_whatever_is_served_can_be_trained_on(policies, mod
     assert cache >= served.max_context
 
 
+def test_vllm_runs_no_more_sequences_than_its_cache_has_recurrent_states_for(policies):
+    plan = plan_on(policies("Qwen3.5-9B", a={"engine": "vllm"}), 24, cards=2)
+    arguments = plan.engines[0].engine_config(plan.machine).vllm
+    block = 528 * 8 * 2 * 4 * 256 * 2  # vLLM's: the tokens whose keys take as much room as a layer's state
+    assert 16 <= arguments["max_num_seqs"] <= arguments["kv_cache_memory_bytes"] // block < 64
+
+
+def test_as_much_as_fits_means_as_much_as_can_be_trained_on(policies):
+    plan = plan_on(policies("Qwen3-4B", a={"engine": "vllm", "vllm": {"max_model_len": -1}}), 24)
+    served = plan.engines[0].engine_config(plan.machine)
+    assert served.max_context == plan.trainers[0].context and "max_model_len" not in served.vllm
+
+
 def test_the_sizes_are_the_published_ones(policies):
     (trainer,) = plan_on(policies("Qwen3-8B"), 80).trainers
     assert trainer.sizes.parameters == 8_190_735_360

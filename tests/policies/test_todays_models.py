@@ -166,6 +166,17 @@ def test_full_weights_of_a_vision_language_model_are_swapped(start_sampler, fold
     assert Checkpoint(language_config(folder, train={"lora_rank": 0})).sees == (architecture != "qwen3_5")
 
 
+def test_qwen3_5_goes_from_an_adapter_to_full_weights_with_its_checkpoints_names(start_sampler, folder_of):
+    folder = folder_of("qwen3_5")
+    weights = random_weights(start_scorer(folder), 1)
+    sampler = start_sampler(folder, train={"lora_rank": 0})
+    sampler.load(staged := sampler.stage(weights), [])
+    assert_match_reference(generate(sampler, uneven_requests()[-1:], [1]), merged(folder, weights))
+    names = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    for_vllm = sampler._checkpoint.whole_names(staged.components[COMPONENT].tensors)
+    assert set(for_vllm) == {name for name in names if ".visual." not in name}
+
+
 def test_an_imported_adapter_that_changes_a_tower_is_refused(start_sampler, folder_of, tmp_path):
     folder = folder_of("gemma3")
     settings = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)

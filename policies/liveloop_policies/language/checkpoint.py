@@ -1,5 +1,6 @@
 """Finding, fingerprinting and loading a base model."""
 
+import re
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from liveloop_policies.language import architecture
 from liveloop_policies.language.grammar import Grammars
 from liveloop_policies.language.prompts import ordinary_tokens
 from liveloop_policies.precision import choose_device, choose_dtype
+from liveloop_policies.weights import Tensors
 from liveloop_proto.v1.version_pb2 import Base
 
 COMPONENT = "transformer"
@@ -55,9 +57,21 @@ class Checkpoint:
     def skeleton(self) -> Any:
         return architecture.skeleton(self._whole_config, self.dtype, self._with_vision)
 
+    @cached_property
+    def _whole_skeleton(self) -> Any:
+        return architecture.skeleton(self._whole_config, self.dtype)
+
     @property
     def sees(self) -> bool:
         return architecture.has_vision(self.skeleton)
+
+    def whole_names(self, tensors: Tensors) -> Tensors:
+        """Under the names that vLLM knows, which loads a vision-language model whole even where we do not."""
+        whole = self._whole_skeleton
+        prefix = architecture.text_prefix(whole)
+        if type(whole) is type(self.skeleton) or not prefix.startswith("model."):
+            return tensors
+        return {re.sub(rf"^(?!{re.escape(prefix)})model\.", prefix, name): tensors[name] for name in tensors}
 
     def load_model(self) -> Any:
         return self.read_model(self.dtype).to(self.device)

@@ -130,7 +130,9 @@ class Optimizer:
         norm = self._norm([master.grad for master in self._masters.values() if master.grad is not None])
         torch.nn.utils.clip_grads_with_norm_(self._masters.values(), max_grad_norm, norm)
         self._adam.param_groups[0]["lr"] = rate
-        self._adam.step()
+        # Adam asks for the current card's stream, and would so open a CUDA context on the server's card.
+        with torch.cuda.device_of(next(iter(self._masters.values()))):
+            self._adam.step()
         self._adam.zero_grad()
         self._follow()
         return norm.item()

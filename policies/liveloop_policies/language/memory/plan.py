@@ -40,7 +40,9 @@ class Serving:
     def engine_config(self, machine: Machine) -> LanguageConfig:
         config = self.config
         changes: dict[str, Any] = {"engine": self.engine}
-        if "max_model_len" not in config.vllm:
+        # With -1, vLLM would serve as much as its cache holds, which may be too long to train on.
+        given = {name: value for name, value in config.vllm.items() if (name, value) != ("max_model_len", -1)}
+        if "max_model_len" not in given:
             changes["max_context"] = self.context
         if self.engine != "vllm":
             changes["cache_tokens"] = config.cache_tokens or self.needs.tokens_in(self.cache) or self.context
@@ -50,13 +52,15 @@ class Serving:
             planned["max_loras"] = self.slots.adapters
             planned["max_lora_rank"] = self.slots.rank
             planned["max_cpu_loras"] = max(_HOST_ADAPTERS, self.slots.adapters)
+        if self.needs.per_sequence:
+            planned["max_num_seqs"] = max(1, min(config.max_running, self.cache // self.needs.per_sequence))
         if "gpu_memory_utilization" not in config.vllm:
             # Told its cache's size, vLLM does not profile the card, which a busy trainer would upset at any
             # restart. Its share is then only what must be free as it starts.
             planned["kv_cache_memory_bytes"] = self.cache
             share = (self.needs.weights + self.cache) / machine.cards[self.cards[0]].bytes
             planned["gpu_memory_utilization"] = round(max(0.01, share), 3)
-        return config.model_copy(update=changes | {"cache_tokens": None, "vllm": planned | config.vllm})
+        return config.model_copy(update=changes | {"cache_tokens": None, "vllm": planned | given})
 
     def describe(self) -> str:
         tokens = self.needs.tokens_in(self.cache)

@@ -62,6 +62,7 @@ class EngineNeeds:
     least_cache: int  # for one whole context
     most_cache: int  # beyond which it would go unused
     spare_cache: int  # the part of the cache that holds no tokens
+    per_sequence: int = 0  # of the cache, for each that vLLM may run at once, or it does not start
 
     def cache_for(self, tokens: int) -> int:
         return tokens * self.per_token + self.spare_cache
@@ -97,7 +98,14 @@ def vllm_needs(sizes: Sizes, config: LanguageConfig, card: Card, context: int, s
         least_cache=least,
         most_cache=sequences * least,
         spare_cache=spare,
+        per_sequence=_vllm_state_block(sizes) // cards,
     )
+
+
+def _vllm_state_block(sizes: Sizes) -> int:
+    """A block has a page for each attention layer, and a page holds one layer's state with some padding."""
+    pages = sum(bool(block.attention) for block in sizes.blocks) or len(sizes.blocks)
+    return pages * max(block.state for block in sizes.blocks) * 5 // 4
 
 
 def transformers_needs(sizes: Sizes, config: LanguageConfig, context: int, slots: Slots) -> EngineNeeds:

@@ -107,7 +107,7 @@ class Versions:
         if not self._staged or self._staged[0] is not tensors:
             self._unstage()
             try:
-                await asyncio.to_thread(_save, tensors, self._staging)
+                await asyncio.to_thread(lambda: _save(self._checkpoint.whole_names(tensors), self._staging))
                 self._staged = tensors, await asyncio.to_thread(self._checksum, tensors)
             except BaseException:
                 self._unstage()
