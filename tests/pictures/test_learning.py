@@ -13,6 +13,7 @@ from PIL import Image
 
 from liveloop_core.config import JudgeConfig
 from liveloop_core.datasets import Prompt
+from liveloop_core.log.files import has_its_files
 from liveloop_server.gates.language import answer_prompt
 from liveloop_trainer.graders.judges import Judge
 from tests.pictures.models import about, build_seeing_model, plain, record_of, stored
@@ -151,4 +152,29 @@ def test_pictures_with_no_feedback_expire(start_site, store):
     site = start_site(capture={"retention": "0.5s"}, rewards={"window": "0.5s"})
     ask(site, "red")
     assert stored(store)
+    with site.trainer():
+        wait_for(lambda: not stored(store), "the sweep")
+
+
+def test_feedback_that_waits_past_the_retention_keeps_its_pictures_for_the_archive(start_site, store):
+    site = start_site(capture={"retention": "1s"}, rewards={"window": "2s"}, archive={"retention": "1d"})
+    items = []
+    for at, user in enumerate("abcdefgh"):
+        items.append({"id": ask(site, "red", user=user, **CHOICE)[0], "value": at % 2})
+        ok(site.server.http.post("/v1/rewards", json=items[-1:]))
+    files = site.server.policy.pictures._files
+    files._lifetime_ms = 0
+    files._begin()
+    files.sweep()
+    assert stored(store)
+    with site.trainer():
+        wait_for(lambda: site.server.books()["trained"] == len(items), "the update")
+        wait_for(lambda: not stored(store, "pictures"), "the sweep")
+        assert [has_its_files(store, row.record) for row in site.rows()] == [True] * len(items)
+
+
+def test_pictures_expire_after_their_policy_has_turned_to_full_weights(start_site, store):
+    store.write_unfenced(f"{POLICY}/pictures/1-00/old.png", b"old", durably=False)
+    assert stored(store)
+    start_site(train={"lora_rank": 0})
     wait_for(lambda: not stored(store), "the sweep")

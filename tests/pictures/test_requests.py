@@ -122,6 +122,11 @@ def test_text_that_spells_an_image_token_stays_text_and_a_thumbnail_is_one_tile(
     assert prompt(about(plain("red", (64, 64)))).count(placeholder) == 5 * 4
 
 
+def test_small_pictures_beside_a_large_one_are_refused_before_they_become_many_tiles(server):
+    messages = about(plain("red", (64, 64)), *[RED] * 15)
+    assert "80 tiles, and may make 68" in refusal(server.post_chat(messages=messages), 400)["message"]
+
+
 def test_every_api_makes_the_same_prompt(start_server, seeing):
     server = start_server(model=seeing(), grpc=True)
     parts = [{"type": "input_image", "image_url": data_url(RED)}, {"type": "input_text", "text": "hello"}]
@@ -192,6 +197,7 @@ def test_only_listed_hosts_are_asked_and_within_limits(start_server, seeing, sta
     assert "not in the policy's image_hosts" in reason_for(f"http://{listed}@{other}/red.png")
     assert "redirects to another host" in reason_for(f"http://{listed}/moved?http://{other}/red.png")
     assert not others_asked
+    assert "cannot be fetched" in reason_for(f"http://{listed}/moved?http://xn--/a")
     assert "redirects more than 3 times" in reason_for(f"http://{listed}/loop")
     assert "answers 404" in reason_for(f"http://{listed}/missing")
     assert "past 20 MiB" in reason_for(f"http://{listed}/endless")

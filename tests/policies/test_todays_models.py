@@ -16,6 +16,7 @@ from liveloop_policies import folders
 from liveloop_policies.adapters import initial_adapter, tensor_name
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
+from liveloop_policies.precision import probe_limit
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_trainer.learner.update import Learner
@@ -163,7 +164,10 @@ def test_full_weights_of_a_vision_language_model_are_swapped(start_sampler, fold
     records = generate(sampler, uneven_requests(), [1] * 4)
     assert scored(scorer, records) == pytest.approx(logged(records), abs=1e-4)
     # Qwen3.5's stored versions have no tower.
-    assert Checkpoint(language_config(folder, train={"lora_rank": 0})).sees == (architecture != "qwen3_5")
+    assert any("vision" in name or "visual" in name for name in scorer.parameters()) == (
+        architecture != "qwen3_5"
+    )
+    assert not sampler.sight.sees
 
 
 def test_qwen3_5_goes_from_an_adapter_to_full_weights_with_its_checkpoints_names(start_sampler, folder_of):
@@ -254,3 +258,16 @@ def test_gpt_oss_is_served_and_trained_from_its_mxfp4_checkpoint(start_sampler, 
     assert found == pytest.approx(expected, abs=1e-4)
     with pytest.raises(ConfigError, match="needs an adapter"):
         start_scorer(folder, train={"lora_rank": 0})
+
+
+def test_in_bfloat16_the_probes_allow_rounding_and_refuse_an_adapter_that_binds_nothing(
+    start_sampler, folder
+):
+    """The trainer is in float32, and so rounds otherwise than the engine."""
+    sampler, scorer = start_sampler(folder, dtype="bfloat16"), start_scorer(folder)
+    weights = random_weights(scorer, 1, size=0.1)
+    probes = probes_of(scorer, weights)
+    sampler.load(weights, probes)
+    with pytest.raises(BadVersion, match="its probes are"):
+        sampler.load(Weights(2), probes)
+    assert (probe_limit("float32"), probe_limit("float32", "bfloat16")) == (0.001, 0.25)

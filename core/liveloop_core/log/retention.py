@@ -7,7 +7,8 @@ from liveloop_core.log.ledger import lifetime_ms
 from liveloop_core.log.records import records_in
 from liveloop_core.log.steps import holds_steps
 from liveloop_core.redis.commands import RawEntry
-from liveloop_core.redis.connection import entry_position
+from liveloop_core.redis.connection import Redis, entry_position
+from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 
@@ -32,9 +33,11 @@ class Retention:
         expired = (max(0, now_ms - int(self._config.capture.retention * 1000)), 0)
         oldest_hold = self._client.zrange(keys.holds, 0, 0, withscores=True)
         held = [(int(logged_ms), 0) for _, logged_ms in oldest_hold]
-        wanted = min([expired, *self._unfinished(keys.records)])
+        wanted = min([expired, *_unfinished(self._client, keys.records)])
         change.add("XTRIM", keys.records, "MINID", _entry(min([wanted, *held])))
-        change.add("XTRIM", keys.rewards, "MINID", _entry(min([expired, *self._unfinished(keys.rewards)])))
+        change.add(
+            "XTRIM", keys.rewards, "MINID", _entry(min([expired, *_unfinished(self._client, keys.rewards)]))
+        )
         change.add("XTRIM", keys.outcomes, "MINID", _entry(expired))
         if held and held[0] < wanted:  # one record that waits must not keep all that came after it
             change.add_many("XDEL", keys.records, self._sweep(wanted, now_ms))
@@ -47,17 +50,6 @@ class Retention:
         mark = self._client.hget(self._keys.marks, "new") or b"{}"
         if counts.get("logged", 0) - json.loads(mark).get("logged", 0) >= span:
             change.add("HSET", self._keys.marks, "old", mark, "new", json.dumps(counts))
-
-    def _unfinished(self, stream: str) -> list[Position]:
-        """For each group of readers: the first entry that it has not read, and not acknowledged."""
-        positions = []
-        for group in self._client.xinfo_groups(stream):
-            logged_ms, sequence = entry_position(group["last-delivered-id"].decode())
-            positions.append((logged_ms, sequence + 1))
-            pending = self._client.xpending(stream, group["name"])["min"] if group["pending"] else None
-            if pending:
-                positions.append(entry_position(pending.decode()))
-        return positions
 
     def _sweep(self, end: Position, now_ms: int) -> list[bytes]:
         """Entries before `end` that nothing needs. Each call goes on from the last, for a bounded time."""
@@ -92,3 +84,48 @@ class Retention:
 
 def _entry(position: Position) -> str:
     return "-".join(map(str, position))
+
+
+class Awaited:
+    """Which spans of time have a record that is unread, or waits for its update or for the archive."""
+
+    def __init__(self, client: Redis, keys: Keys) -> None:
+        self._client = client
+        self._keys = keys
+        # By a span's start, if it has waited: once it no longer does, the last entry that may archive it.
+        self._until: dict[int, bytes | None] = {}
+
+    def __call__(self, first_ms: int, last_ms: int) -> bool:
+        client, keys = self._client, self._keys
+        # In the order in which a record passes through them, so that none slips by between two reads.
+        if self._is_unread(first_ms, last_ms) or client.zcount(keys.holds, first_ms, last_ms):
+            self._until[first_ms] = None
+            return True
+        if first_ms not in self._until:
+            return False
+        newest = client.xrevrange(keys.unarchived, "+", "-", 1)
+        last = self._until[first_ms] or (newest[0][0] if newest else None)
+        if last and client.xrange(keys.unarchived, "-", last, 1):
+            self._until[first_ms] = last
+            return True
+        del self._until[first_ms]
+        return False
+
+    def _is_unread(self, first_ms: int, last_ms: int) -> bool:
+        records = self._keys.records
+        if not self._client.exists(records):
+            return False
+        unread = min(_unfinished(self._client, records), default=(0, 0))
+        return bool(self._client.xrange(records, _entry(max(unread, (first_ms, 0))), last_ms, 1))
+
+
+def _unfinished(client: Redis, stream: str) -> list[Position]:
+    """For each group of readers: the first entry that it has not read, and not acknowledged."""
+    positions = []
+    for group in client.xinfo_groups(stream):
+        logged_ms, sequence = entry_position(group["last-delivered-id"].decode())
+        positions.append((logged_ms, sequence + 1))
+        pending = client.xpending(stream, group["name"])["min"] if group["pending"] else None
+        if pending:
+            positions.append(entry_position(pending.decode()))
+    return positions

@@ -17,11 +17,18 @@ from liveloop_proto.v1.tensor_pb2 import Blob
 
 _GENERATIONS = 16  # in a lifetime, and in a quota
 _MAX_FILES = 50_000  # in a generation
+_REQUEST_MS = 60_000
 _SMALLEST_FILE = 4096  # what one takes on a disk
+
+Needed = Callable[[int, int], bool]  # from the first and last milliseconds of a generation's records
 
 
 class ExpiringFiles:
-    def __init__(self, store: Store, folder: str, seconds: float, quota: int) -> None:
+    def __init__(
+        self, store: Store, folder: str, seconds: float, quota: int, is_needed: Needed = lambda *_: False
+    ) -> None:
+        """A generation that is needed outlasts its lifetime, but not the quota."""
+        self._is_needed = is_needed
         self._store = store
         self._folder = folder
         self._quota = quota
@@ -71,10 +78,15 @@ class ExpiringFiles:
                 if name == self._current and now_ms() - _began_ms(name) <= self._span_ms:
                     continue
                 # The first that does not fit stays, so that one larger than the quota is not lost at once.
-                if _has_expired(name, self._lifetime_ms) or capacity < 0:
+                if capacity < 0 or self._is_done_with(name):
                     self._store.delete_folder(f"{self._folder}/{name}")
                 else:
                     capacity -= self._store.size_of_folder(f"{self._folder}/{name}")
+
+    def _is_done_with(self, name: str) -> bool:
+        # A record is logged as its request ends, which may be after the next generation has begun.
+        last_ms = _began_ms(name) + self._span_ms + max(self._span_ms, _REQUEST_MS)
+        return _has_expired(name, self._lifetime_ms) and not self._is_needed(_began_ms(name), last_ms)
 
     def _begin(self) -> None:
         self._began_ms = now_ms()

@@ -63,7 +63,11 @@ class Checkpoint:
 
     @property
     def sees(self) -> bool:
-        return architecture.has_vision(self.skeleton)
+        return self._with_vision and self.has_tower
+
+    @property
+    def has_tower(self) -> bool:
+        return hasattr(self._whole_config, "vision_config") and architecture.has_vision(self._whole_skeleton)
 
     def whole_names(self, tensors: Tensors) -> Tensors:
         """Under the names that vLLM knows, which loads a vision-language model whole even where we do not."""

@@ -26,7 +26,7 @@ from liveloop_policies.language.prompts import Prompts
 from liveloop_policies.language.rollout import LanguageRequest, LanguageRollout
 from liveloop_policies.language.sight import Sight
 from liveloop_policies.language.teacher_forcing import find_fault, make_probes
-from liveloop_policies.precision import agreement_limit
+from liveloop_policies.precision import probe_limit
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import Record, TokenSampling
 
@@ -183,7 +183,7 @@ class LanguageSampler:
         expected = [logprob for answer in answers for logprob in answer.behaviour]
         found = self._engine.logprobs(answers, version)
         error = sum(abs(a - b) for a, b in zip(expected, found, strict=True)) / len(expected)
-        if not error <= max(agreement_limit(self.dtype, probes[0].dtype), self._allowed_gap):
+        if not error <= max(probe_limit(self.dtype, probes[0].dtype), self._allowed_gap):
             raise BadVersion(
                 f"its probes are {error:.2g} away from the trainer's log-probabilities; "
                 "if the engine is quantised, raise train.parity_kl"

@@ -16,6 +16,7 @@ from liveloop_policies.language.chat.control_tokens import SEAM
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.vision import Pictures
 
+MAX_TILES = 68  # of a request: four of SmolVLM's largest pictures
 _OF_EACH_TOKEN = ("token_type_ids", "mm_token_type_ids")
 _OF_THE_TEXT = ("input_ids", "attention_mask", *_OF_EACH_TOKEN)
 
@@ -59,6 +60,7 @@ class Sight:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self.sees: bool = checkpoint.sees
+        self.has_tower: bool = checkpoint.has_tower
 
     def require_able(self) -> None:
         if not self.sees:
@@ -123,7 +125,13 @@ def _without_enlarging(image_processor: Any, images: Sequence[Image.Image]) -> d
         return {}
     side = tile["longest_edge"]
     needed = side * math.ceil(max(max(image.size) for image in images) / side)
-    return {"size": {"longest_edge": min(needed, image_processor.size["longest_edge"])}}
+    edge = min(needed, image_processor.size["longest_edge"])
+    # Each picture is scaled to that edge, so a few bytes beside one large picture can become many tiles.
+    grids = [edge // side * math.ceil(edge * min(image.size) / max(image.size) / side) for image in images]
+    tiles = sum(grid + (grid > 1) for grid in grids)
+    if tiles > MAX_TILES:
+        raise ValueError(f'the pictures make {tiles} tiles, and may make {MAX_TILES}: set detail to "low"')
+    return {"size": {"longest_edge": edge}}
 
 
 def _digest(tensors: Mapping[str, torch.Tensor]) -> str:

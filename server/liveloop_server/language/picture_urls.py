@@ -79,7 +79,7 @@ class Hosts:
                     if moved.raw_host != url.raw_host or not self._allows(moved):
                         raise picture.refusal("redirects to another host")
                     url = moved
-            except (httpx.HTTPError, httpx.InvalidURL) as error:
+            except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
                 raise picture.refusal(f"cannot be fetched: {type(error).__name__}") from None
         raise picture.refusal(f"redirects more than {MAX_REDIRECTS} times")
 

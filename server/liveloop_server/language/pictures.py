@@ -6,14 +6,18 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import NamedTuple
 
 from PIL import Image
 
 from liveloop_core.config import LanguageConfig
 from liveloop_core.errors import InvalidRequest, Overloaded
+from liveloop_core.log.retention import Awaited
 from liveloop_core.privacy.pictures import picture_suffix, pictures_folder
+from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.errors import RedisError
+from liveloop_core.redis.keys import Keys
 from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_core.versions.store import Store
 from liveloop_policies.diffusion.media import decode_upload
@@ -53,13 +57,16 @@ class Taken(NamedTuple):
 class RequestPictures:
     """On the server's event loop."""
 
-    def __init__(self, name: str, config: LanguageConfig, sight: Sight, store: Store) -> None:
+    def __init__(self, name: str, config: LanguageConfig, sight: Sight, store: Store, client: Redis) -> None:
         self._name = name
+        self._is_awaited = Awaited(client, Keys(name))
         self._sight = sight
         self._store = store
         self._hosts = Hosts(config.image_hosts)
         self._lifetime = config.capture.retention + config.rewards.window
-        self._files = ExpiringFiles(store, pictures_folder(name), self._lifetime, MAX_STORED_BYTES)
+        self._files = ExpiringFiles(
+            store, pictures_folder(name), self._lifetime, MAX_STORED_BYTES, self._is_needed
+        )
         self._fetchers = asyncio.Semaphore(_FETCHERS)
         self._decoders = ThreadPoolExecutor(_DECODERS, f"{name}-pictures")
         self._writers = ThreadPoolExecutor(_WRITERS, f"{name}-picture-files")
@@ -68,7 +75,7 @@ class RequestPictures:
         self._unwritten: dict[Future[None], int] = {}  # with their bytes
         self._is_failing = False
         self._closing = threading.Event()
-        if sight.sees:
+        if sight.has_tower:  # even if it takes no pictures now, it may have before
             threading.Thread(target=self._keep_sweeping, daemon=True).start()
 
     @asynccontextmanager
@@ -81,7 +88,8 @@ class RequestPictures:
         self._places -= 1
         size = 0
         try:
-            async with self._fetchers:
+            # A slow host must not hold up those that need no host.
+            async with nullcontext() if all(url.is_data for url in urls) else self._fetchers:
                 fetched = await self._fetch(urls)
                 taken = await asyncio.wrap_future(
                     self._decoders.submit(self._read, urls, fetched, with_files)
@@ -185,6 +193,13 @@ class RequestPictures:
         if not self._is_failing:
             logger.warning("pictures of %s cannot be trained on, as the store fails: %s", self._name, reason)
         self._is_failing = True
+
+    def _is_needed(self, first_ms: int, last_ms: int) -> bool:
+        """Feedback outlasts a pause or the trainer's absence, and would be of no use without its pictures."""
+        try:
+            return self._is_awaited(first_ms, last_ms)
+        except RedisError:
+            return True
 
     def _keep_sweeping(self) -> None:
         while True:

@@ -52,7 +52,7 @@ class LanguagePolicy(Policy):
         from liveloop_server.language.pictures import RequestPictures  # what reads text is slow to import
 
         sight = cast("LanguageSampler", sampler).sight
-        self.pictures = RequestPictures(name, config, sight, around.store)
+        self.pictures = RequestPictures(name, config, sight, around.store, around.client)
 
     @asynccontextmanager
     async def infer(self, order: Order) -> AsyncIterator[Inference]:

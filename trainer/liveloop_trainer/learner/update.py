@@ -114,7 +114,7 @@ class Learner:
         replays = self.config.replays if draw_kept else 0.0
         is_resting = bool(self.feedback.replay.resting)
         wanted = kept_wanted(fresh, replays, is_resting)
-        has_choices = any(term.model is Model.ONE_RIGHT for term in fresh)
+        has_choices = any(term.model is Model.ONE_RIGHT and term.shown.is_all_words for term in fresh)
         drawn = draw_kept(max(wanted, CONSULTED * has_choices)) if draw_kept and wanted else []
         kept, others = router.kept_terms(drawn[:wanted]), router.kept_terms(drawn[wanted:])
         yield make_plan(fresh, kept, replays, self.config, self._seed, is_resting, others)
