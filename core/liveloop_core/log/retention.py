@@ -89,9 +89,9 @@ def _entry(position: Position) -> str:
 class Awaited:
     """Which spans of time have a record that is unread, or waits for its update or for the archive."""
 
-    def __init__(self, client: Redis, keys: Keys) -> None:
+    def __init__(self, client: Redis, instance: str) -> None:
         self._client = client
-        self._keys = keys
+        self._keys = Keys(instance)
         # By a span's start, if it has waited: once it no longer does, the last entry that may archive it.
         self._until: dict[int, bytes | None] = {}
 

@@ -38,7 +38,9 @@ class Vision:
         self._lock = threading.Lock()
         self._pass = _Pass()
         self._compute = model.base_model.get_image_features
-        if not any(parameter.requires_grad for parameter in model.parameters()):
+        # Ranks gather a sharded tower together, so none may skip it.
+        is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+        if is_alone and not any(parameter.requires_grad for parameter in model.parameters()):
             model.base_model.get_image_features = self._remembered
 
     @contextmanager

@@ -17,7 +17,6 @@ from liveloop_core.log.retention import Awaited
 from liveloop_core.privacy.pictures import picture_suffix, pictures_folder
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import RedisError
-from liveloop_core.redis.keys import Keys
 from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_core.versions.store import Store
 from liveloop_policies.diffusion.media import decode_upload
@@ -59,7 +58,7 @@ class RequestPictures:
 
     def __init__(self, name: str, config: LanguageConfig, sight: Sight, store: Store, client: Redis) -> None:
         self._name = name
-        self._is_awaited = Awaited(client, Keys(name))
+        self._is_awaited = Awaited(client, name)
         self._sight = sight
         self._store = store
         self._hosts = Hosts(config.image_hosts)
