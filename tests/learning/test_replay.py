@@ -20,6 +20,7 @@ from liveloop_trainer.feedback.evidence import HELD_OUT, REST, ChoiceEvidence, R
 from liveloop_trainer.feedback.history import FeedbackHistory
 from liveloop_trainer.feedback.levels import SILENCE, Levels
 from liveloop_trainer.feedback.scale import RewardScale
+from liveloop_trainer.fitting.anchoring import pull
 from liveloop_trainer.fitting.plan import kept_wanted, make_plan
 from liveloop_trainer.fitting.terms import Model, Term
 from liveloop_trainer.learner.rows import Rows
@@ -288,6 +289,12 @@ def test_a_kept_example_that_breaks_the_update_does_not_cost_the_fresh_ones(fold
         world.kept[0].answer.record.language.prompt_token_ids[0] = 10**6
         teach(world, WANTED, 1)
     assert (world.reports[-1]["outcome"], world.reports[-1]["replayed"]) == ("published", 0)
+
+
+def test_the_pull_to_the_base_is_weakened_for_long_steps_only_while_the_drift_is_small():
+    whole = pull(0.0, pace=1)
+    assert [pull(drift, pace=4) / whole for drift in (0.0, 0.004, 0.008, 1.0)] == [0.25, 0.25, 0.5, 1]
+    assert pull(1.0, pace=1) == whole
 
 
 def test_everyday_chat_stays_nearer_to_the_base_model_than_without_anchors(folder, monkeypatch):
