@@ -119,6 +119,7 @@ def test_the_example_holds_together(capsys):
         assert bare > wordy > wrong
 
 
+@pytest.mark.long
 def test_a_file_and_a_function_teach_a_model_and_a_constant_reward_does_not(folder, tmp_path, capsys):
     def share_of_letters():
         asked = [{"role": "user", "content": "held out"}]

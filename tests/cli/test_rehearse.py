@@ -79,6 +79,7 @@ def test_greedy_answers_and_thumbs_up_alone_teach_with_no_setting(flag, folder, 
     assert result["dropped"].keys() <= {"no_signal"}
 
 
+@pytest.mark.long
 def test_late_edits_that_are_never_released_leave_the_score_as_it_was(folder, tmp_path):
     flags = ["--feedback=edit", "--temperature=0", "--delay=2h", "--test", tmp_path / "rows.csv"]
     line = command(tmp_path, folder, *flags, last_row="x" * 900 + ",no", release={"mode": "manual"})

@@ -20,13 +20,8 @@ TRAIN = {"batch_size": 32, "learning_rate": 5e-3, "lora_rank": 4, "max_wait": "3
 ROUNDS = 12
 
 
-@pytest.mark.parametrize(
-    "architecture",
-    [
-        pytest.param(name, marks=NEEDS_VLLM if name == "qwen3_5" else [*NEEDS_VLLM, pytest.mark.long])
-        for name in TODAYS
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("architecture", [pytest.param(name, marks=NEEDS_VLLM) for name in TODAYS])
 def test_vllm_binds_an_adapter_and_computes_what_the_trainer_does(architecture, tmp_path):
     runs = architecture not in NEEDS_A_GPU
     command = [sys.executable, "-m", "tests.engines.one_architecture", tmp_path, architecture, str(runs)]

@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 
 from liveloop_core.log.ids import InferenceId
@@ -93,9 +91,7 @@ def test_a_reward_may_come_before_its_answer_ends(server):
 
 def test_the_window_opens_when_a_slow_answer_ends(server, monkeypatch):
     began_ms = now_ms() - 2 * 3600 * 1000
-    monkeypatch.setattr(
-        "liveloop_server.language.generation.InferenceId", partial(InferenceId, created_ms=began_ms)
-    )
+    monkeypatch.setattr("liveloop_server.language.generation.now_ms", lambda: began_ms)
     answer = server.chat()["id"]
     assert InferenceId.parse(answer).created_ms == began_ms
     assert ok(server.reward(id=answer, value=1))["status"] == "accepted"

@@ -174,15 +174,18 @@ class PlainRunner:
         cache = _join(branches) if self.is_batched else copy.deepcopy(state.cache)
         totals = [0.0] * len(options)
         logits = state.opening.logits.expand(len(options), -1)
+        live = list(range(len(options)))  # the option in each row
         for place in range(max(map(len, options))):
             if place:
-                # An option that has ended reads its last token again, and its row is not looked at.
-                tokens = [option[min(place, len(option)) - 1] for option in read]
-                cache, (logits, _) = self._decode(cache, branches, tokens)
-            logprobs = logits.float().log_softmax(-1)
-            for row, option in enumerate(options):
-                if place < len(option):
-                    totals[row] += logprobs[row, option[place]].item()
+                rows = [row for row, at in enumerate(live) if place < len(options[at])]
+                if len(rows) < len(live):
+                    cache.reorder_cache(torch.tensor(rows, device=self._network.device))
+                    live = [live[row] for row in rows]
+                tokens = [read[at][place - 1] for at in live]
+                cache, (logits, _) = self._decode(cache, [branches[at] for at in live], tokens)
+            picked = logits.float().log_softmax(-1)[range(len(live)), [options[at][place] for at in live]]
+            for at, logprob in zip(live, picked.tolist(), strict=True):
+                totals[at] += logprob
         sequence.totals += totals
         return sum(map(len, options))
 
