@@ -7,6 +7,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from liveloop_cli.main import main
 from liveloop_core.datasets import Dataset
 from liveloop_core.formats import decode
