@@ -37,6 +37,7 @@ def test_the_demo_runs_to_its_end(folder, tmp_path):
     assert not list(tmp_path.glob("*liveloop*"))
 
 
+@pytest.mark.long
 def test_the_cartpole_demo_learns(tmp_path):
     """With no limit of time, it ends once it balances the pole or has used its steps."""
     done = run("demo", "cartpole", "--json", "--seconds", "inf", cwd=tmp_path, TMPDIR=str(tmp_path))

@@ -47,6 +47,7 @@ def under_way(line, tmp_path):
                 process.terminate()
 
 
+@pytest.mark.long
 def test_thumbs_teach_and_shuffled_ones_do_not(folder, tmp_path, redis, shared_redis):
     line = command(tmp_path, folder, "--answers=320", "--noise=0.1", endings=FOUR_ENDINGS)
     real = {"LIVELOOP_REDIS_URL": shared_redis.url, "LIVELOOP_REWARD_KEY": "real", "TMPDIR": str(tmp_path)}
