@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -66,11 +66,11 @@ def adapted_layers(weights: ComponentWeights, shapes: Shapes) -> dict[str, str]:
     return dict(sorted(layers.items()))
 
 
-def bound_tensors(weights: ComponentWeights, shapes: Shapes) -> Tensors:
-    """Under the model's own names for its layers."""
+def bound_tensors(tensors: Mapping[str, torch.Tensor], layers: dict[str, str]) -> Tensors:
+    """Under the model's own names for the layers that `adapted_layers` has found."""
     return {
-        tensor_name(layer, side): weights.tensors[tensor_name(own, side)]
-        for layer, own in adapted_layers(weights, shapes).items()
+        tensor_name(layer, side): tensors[tensor_name(own, side)]
+        for layer, own in layers.items()
         for side in "AB"
     }
 
@@ -113,12 +113,7 @@ class Adaptable:
                 self._parameters[name, tensor.shape] = torch.nn.Parameter(empty)
             parameters[name] = self._parameters[name, tensor.shape]
             parameters[name].data.copy_(tensor)
-        bound = {
-            tensor_name(layer, side): parameters[tensor_name(own, side)]
-            for layer, own in layers.items()
-            for side in "AB"
-        }
-        self.adapter = replace(weights, tensors=dict(bound))
+        self.adapter = replace(weights, tensors=bound_tensors(parameters, layers))
         return parameters
 
     @contextmanager

@@ -59,7 +59,7 @@ class Checkpoint:
 
     @cached_property
     def _whole_skeleton(self) -> Any:
-        return architecture.skeleton(self._whole_config, self.dtype)
+        return self.skeleton if self._with_vision else architecture.skeleton(self._whole_config, self.dtype)
 
     @property
     def sees(self) -> bool:

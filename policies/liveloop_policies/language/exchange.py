@@ -68,20 +68,19 @@ def write_folder(checkpoint: Checkpoint, weights: Weights, folder: Path, merged:
 
 
 def _write_adapter(checkpoint: Checkpoint, adapter: ComponentWeights, lora: Lora, folder: Path) -> None:
-    shapes = adaptable_layers(checkpoint.skeleton)
-    layers = list(adapted_layers(adapter, shapes))
+    layers = adapted_layers(adapter, adaptable_layers(checkpoint.skeleton))
     settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": checkpoint.name,
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha.is_integer() else lora.alpha,
-        "target_modules": layers,
-        "fan_in_fan_out": type(checkpoint.skeleton.get_submodule(layers[0])) is Conv1D,
+        "target_modules": list(layers),
+        "fan_in_fan_out": type(checkpoint.skeleton.get_submodule(min(layers))) is Conv1D,
         "bias": "none",
     }
     (folder / _ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2), "utf-8")
-    safetensors.torch.save_file(bound_tensors(adapter, shapes), folder / _ADAPTER, {"format": "pt"})
+    safetensors.torch.save_file(bound_tensors(adapter.tensors, layers), folder / _ADAPTER, {"format": "pt"})
 
 
 def _require_same_architecture(checkpoint: Checkpoint, path: Path) -> None:

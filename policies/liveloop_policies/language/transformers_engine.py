@@ -118,8 +118,6 @@ class TransformersEngine:
             for sequence in self._sequences.values():
                 sequence.totals.clear()  # options are compared under one version
             write_into(self._network.model, self._checkpoint, tensors)
-            if self._network.vision:
-                self._network.vision.forget()
             self._full_version = version
 
         self._call(overwrite)

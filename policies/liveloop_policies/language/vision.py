@@ -68,10 +68,6 @@ class Vision:
         shift = getattr(self._model.base_model, "rope_deltas", None)
         return 0 if shift is None else int(shift)
 
-    def forget(self) -> None:
-        with self._lock:
-            self._features.clear()
-
     def _remembered(self, *arguments: Any, **options: Any) -> Any:
         digest = self._pass.digest
         assert digest is not None

@@ -66,8 +66,7 @@ class Versions:
         """The files stay until it is removed: vLLM reads them again after it has evicted the adapter."""
         from vllm.lora.request import LoRARequest
 
-        shapes = adaptable_layers(self._checkpoint.skeleton)
-        layers = list(adapted_layers(weights, shapes))
+        layers = adapted_layers(weights, adaptable_layers(self._checkpoint.skeleton))
         assert weights.lora is not None and self._max_rank
         if (rank := weights.lora.rank) > self._max_rank:
             raise BadVersion(f"the adapter's rank is {rank}, and vllm.max_lora_rank is {self._max_rank}")
@@ -75,9 +74,9 @@ class Versions:
         folder = self.folder / f"adapter-{number}"
         folder.mkdir(parents=True)
         try:
-            settings = {"r": rank, "lora_alpha": weights.lora.alpha, "target_modules": layers}
+            settings = {"r": rank, "lora_alpha": weights.lora.alpha, "target_modules": list(layers)}
             (folder / "adapter_config.json").write_text(json.dumps(settings), "utf-8")
-            _save(bound_tensors(weights, shapes), folder / "adapter_model.safetensors")
+            _save(bound_tensors(weights.tensors, layers), folder / "adapter_model.safetensors")
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
