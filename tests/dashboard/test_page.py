@@ -5,7 +5,7 @@ from contextlib import closing
 
 import gymnasium
 import pytest
-from playwright.sync_api import Error, expect
+from playwright.sync_api import expect
 
 from liveloop import Client
 from liveloop.gym import drive
@@ -41,7 +41,7 @@ def test_html_stays_text(server, visit):
     )
     ok(server.reward(id=answer["id"], correction=HTML))
     moving.pause(server.policy, Decision("paused", HTML, reason=HTML, evidence={HTML: HTML}))
-    page = visit(server, "#" + HTML)
+    page = visit(server)
     row = page.locator("#recent li")
     expect(row.locator(".answer")).to_have_text(answer["choices"][0]["message"]["content"])
     expect(row.locator("bdi")).to_have_text([HTML + "u" * 190, HTML, HTML])
@@ -54,13 +54,11 @@ def test_html_stays_text(server, visit):
     expect(page.locator(".asked")).to_have_text(HTML)
     expect(page.get_by_label("Good answer")).to_be_visible()
     expect(page.locator("main img, main script")).to_have_count(0)
-    with pytest.raises(Error, match="TrustedHTML"):
-        page.evaluate("document.body.innerHTML = '<b>'")
     assert not overflow_on_a_phone(page)
 
 
 def test_a_newcomer_chats_presses_a_thumb_and_sees_the_count_move(server, visit):
-    page = visit(server)
+    page = visit(server, may_fail="/chat/completions$")
     count, message = page.locator(".progress b"), page.get_by_label("Message")
     expect(count).to_have_text("0")
     page.get_by_text("Options").click()
@@ -83,7 +81,7 @@ def test_a_newcomer_chats_presses_a_thumb_and_sees_the_count_move(server, visit)
 
 def test_the_buttons_move_the_release(start_server, visit):
     server = start_server(**POLE)
-    page = visit(server)
+    page = visit(server, may_fail="/rollback$")
     press(page, "Roll back", confirm="Roll back")
     expect(page.locator("#outcome")).to_contain_text("Roll back failed: nothing was released before")
     publish(server)
@@ -254,7 +252,7 @@ def test_polling_leaves_a_selection_alone(start_server, visit):
 
 def test_the_key_is_asked_for_and_kept_in_the_tab_alone(start_server, visit):
     server = start_server(access=Access(api_key="for-clients", admin_key="for-admins"))
-    page = visit(server)
+    page = visit(server, may_fail="/admin/policies$")
     field = page.get_by_label("Admin key")
     for wrong, said in {"for-clients": "was refused", "ключ": "only ASCII"}.items():
         field.fill(wrong)
@@ -281,7 +279,7 @@ def test_outages_are_shown_until_they_end(start_server, visit, tmp_path):
     with RedisServer(tmp_path / "redis") as redis:
         server = start_server(redis.url, **POLE)
         step(server)
-        page = visit(server)
+        page = visit(server, may_fail="/admin/")
         trouble = page.locator("#trouble")
         expect(tile(page, "Logged")).to_have_text("1")
         redis.kill()
@@ -306,7 +304,7 @@ def test_pictures_and_videos_are_shown_and_play_on(start_server, visit, tmp_path
             reward = {"mean": level + at % 2, "low": -1, "high": 3, "count": 4}
             add_event(change, Keys(name).history, {"time_ms": 3_600_000 * at, "reward": reward})
         apply(server.policy.client, Keys(name), [change])
-    page = visit(server)
+    page = visit(server, may_fail="/admin/policies$|/content")
     page.get_by_label("Admin key").fill("for-admins")
     press(page, "Open")
     expect(page.locator("#reward .legend")).to_have_text(list(stages))

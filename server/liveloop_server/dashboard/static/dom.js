@@ -77,7 +77,9 @@ function update(node, own) {
 }
 
 function assign(node, name, value) {
-  if (name.startsWith("on") || name === "selected") node[name] = value;
+  if (name.startsWith("on") || name === "selected" || name === "checked") node[name] = value;
+  else if (name === "value" && node.matches("input, textarea"))
+    node.value = value ?? ""; // only when the description changes, so what is typed outlasts a poll
   else if (name === "style")
     Object.assign(node.style, value); // the page's policy forbids the attribute
   else if (value === null || value === undefined || value === false) node.removeAttribute(name);

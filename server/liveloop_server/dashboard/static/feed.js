@@ -19,15 +19,11 @@ export class Feed {
   }
 
   /** Takes whatever can be had, and then throws the first failure. */
-  async refresh(status) {
-    this.status = status;
-    const models = status.stages ? Object.keys(status.stages) : [this.name];
-    const reads = [
-      ...models.map((model) => this.#history(model)),
-      this.#decisions(),
-      this.#recent(),
-      this.#versions(),
-    ];
+  async refresh(isOverview) {
+    const models = this.status.stages ? Object.keys(this.status.stages) : [this.name];
+    const reads = [this.#decisions(), this.#versions()];
+    if (isOverview) reads.push(...models.map((model) => this.#history(model)));
+    if (isOverview || !this.output) reads.push(this.#recent());
     const failed = (await Promise.allSettled(reads)).find((read) => read.status === "rejected");
     if (failed) throw failed.reason;
   }

@@ -1,0 +1,5 @@
+export class Compare {
+  view() {
+    return null;
+  }
+}

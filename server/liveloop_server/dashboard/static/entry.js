@@ -1,0 +1,5 @@
+export class Entry {
+  view() {
+    return null;
+  }
+}

@@ -1,0 +1,5 @@
+export class Explore {
+  view() {
+    return null;
+  }
+}

@@ -1,0 +1,5 @@
+export class Version {
+  view() {
+    return null;
+  }
+}
