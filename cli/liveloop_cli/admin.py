@@ -6,7 +6,7 @@ import time
 from argparse import Namespace
 from typing import Any
 
-from liveloop import Client, LiveloopError
+from liveloop import Client, Conditions, LiveloopError
 from liveloop_cli.catching_up import ProgressLines, describe_outcome
 
 
@@ -27,22 +27,31 @@ def versions(arguments: Namespace) -> None:
 
 def reload(arguments: Namespace) -> None:
     with Client(arguments.url) as client:
-        _show_release(arguments, client.reload(arguments.policy, arguments.version))
+        reply = client.reload(arguments.policy, arguments.version, **_conditions(arguments))
+    _show_release(arguments, reply)
 
 
 def rollback(arguments: Namespace) -> None:
     with Client(arguments.url) as client:
-        _show_release(arguments, client.rollback(arguments.policy, to=arguments.to, stage=arguments.stage))
+        reply = client.rollback(
+            arguments.policy,
+            to=arguments.to,
+            stage=arguments.stage,
+            pin=arguments.pin,
+            **_conditions(arguments),
+        )
+    _show_release(arguments, reply)
 
 
 def resume(arguments: Namespace) -> None:
     with Client(arguments.url) as client:
-        _show_release(arguments, client.resume(arguments.policy))
+        _show_release(arguments, client.resume(arguments.policy, **_conditions(arguments)))
 
 
 def promote(arguments: Namespace) -> None:
     with Client(arguments.url) as client:
-        _show_release(arguments, client.promote(arguments.policy, arguments.version))
+        reply = client.promote(arguments.policy, arguments.version, **_conditions(arguments))
+    _show_release(arguments, reply)
 
 
 def pause(arguments: Namespace) -> None:
@@ -125,6 +134,10 @@ def export(arguments: Namespace) -> None:
             arguments.policy, arguments.version, arguments.folder, merged=arguments.merged
         )
     _show(arguments, {"files": list(map(str, paths))}, "\n".join(map(str, paths)))
+
+
+def _conditions(arguments: Namespace) -> Conditions:
+    return {"if_live": arguments.if_live, "if_candidate": arguments.if_candidate}
 
 
 def _show(arguments: Namespace, reply: dict[str, Any], text: str) -> None:

@@ -16,9 +16,17 @@ def add_admin_commands(add: Callable[[str, str], argparse.ArgumentParser]) -> No
     rollback.add_argument(
         "--stage", metavar="NAME", help="only this stage of a workflow; N is a version of it"
     )
-    _is_admin(add("resume", "lift the pin and the pause, and follow new versions again"))
+    rollback.add_argument(
+        "--pin", action="store_true", help="stay there until `resume`, or else a new version may replace it"
+    )
+    resume = _is_admin(add("resume", "lift the pin and the pause, and follow new versions again"))
     promote = _is_admin(add("promote", "serve the candidate, or the newest version, to everyone"))
     promote.add_argument("version", nargs="?", type=int, metavar="N")
+    for action in (reload, rollback, resume, promote):
+        action.add_argument("--if-live", type=int, metavar="N", help="do nothing unless N is live")
+        action.add_argument(
+            "--if-candidate", type=int, metavar="N", help="do nothing unless N is the candidate; 0 for none"
+        )
     _is_admin(add("pause", "stop training until `resume`; serving and logging go on"))
     _is_admin(add("decisions", "show the audit log"))
     lineage = _is_admin(add("lineage", "list the records that a version was trained on"))

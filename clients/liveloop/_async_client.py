@@ -24,6 +24,7 @@ from liveloop._transport import Call, Target
 from liveloop._types import (
     Acted,
     Answer,
+    Conditions,
     Delta,
     Images,
     Json,
@@ -175,36 +176,52 @@ class AsyncClient:
         request = call("ListVersions", policy=policy, limit=limit, before=before)
         return list((await self._transport.send(request))["versions"])
 
-    async def events(self, policy: str, *, after: str | None = None, limit: int | None = None) -> list[Json]:
-        """The trainer's optimiser steps, oldest first: those after an event's id, or else the newest."""
-        request = call("ListEvents", policy=policy, after=after, limit=limit)
+    async def events(
+        self, policy: str, *, after: str | None = None, before: str | None = None, limit: int | None = None
+    ) -> list[Json]:
+        """The optimiser's steps, oldest first: those after or before an event's id, or else the newest."""
+        request = call("ListEvents", policy=policy, after=after, before=before, limit=limit)
         return list((await self._transport.send(request))["events"])
 
     async def inference(self, id: str) -> Json:
         return dict(await self._transport.send(call("GetInference", id=id)))
 
-    async def reload(self, policy: str, version: int) -> Json:
-        return dict(await self._transport.send(call("Reload", policy=policy, version=version)))
+    async def reload(self, policy: str, version: int, **conditions: Unpack[Conditions]) -> Json:
+        request = call("Reload", policy=policy, version=version, **conditions)
+        return dict(await self._transport.send(request))
 
-    async def rollback(self, policy: str, *, to: int | None = None, stage: str | None = None) -> Json:
-        return dict(await self._transport.send(call("Rollback", policy=policy, to=to, stage=stage)))
+    async def rollback(
+        self,
+        policy: str,
+        *,
+        to: int | None = None,
+        stage: str | None = None,
+        pin: bool = False,
+        **conditions: Unpack[Conditions],
+    ) -> Json:
+        """With `pin` it stays there until `resume`. Otherwise the next version may replace it."""
+        request = call("Rollback", policy=policy, to=to, stage=stage, pin=pin or None, **conditions)
+        return dict(await self._transport.send(request))
 
-    async def resume(self, policy: str) -> Json:
-        return dict(await self._transport.send(call("Resume", policy=policy)))
+    async def resume(self, policy: str, **conditions: Unpack[Conditions]) -> Json:
+        return dict(await self._transport.send(call("Resume", policy=policy, **conditions)))
 
-    async def promote(self, policy: str, version: int | None = None) -> Json:
+    async def promote(
+        self, policy: str, version: int | None = None, **conditions: Unpack[Conditions]
+    ) -> Json:
         """Serve the candidate, or else the newest version, to everyone."""
-        return dict(await self._transport.send(call("Promote", policy=policy, version=version)))
+        request = call("Promote", policy=policy, version=version, **conditions)
+        return dict(await self._transport.send(request))
 
     async def pause(self, policy: str) -> Json:
         """Stop training until `resume`."""
         return dict(await self._transport.send(call("Pause", policy=policy)))
 
     async def decisions(
-        self, policy: str, *, after: str | None = None, limit: int | None = None
+        self, policy: str, *, after: str | None = None, before: str | None = None, limit: int | None = None
     ) -> list[Json]:
-        """The audit log, oldest first: what came after an entry's id, or else the newest."""
-        request = call("ListDecisions", policy=policy, after=after, limit=limit)
+        """The audit log, oldest first: what came after or before an entry's id, or else the newest."""
+        request = call("ListDecisions", policy=policy, after=after, before=before, limit=limit)
         return list((await self._transport.send(request))["decisions"])
 
     async def lineage(self, policy: str, version: int) -> Json:

@@ -77,6 +77,33 @@ class MediaOptions(TypedDict, total=False):
     metadata: Mapping[str, str | int | bool]
 
 
+class Conditions(TypedDict, total=False):
+    """What must still be so for an action on a release. Otherwise nothing is done, and the error is a 409."""
+
+    if_live: int | None
+    if_candidate: int | None  # 0: that no trial is under way
+    if_pinned: bool | None
+    if_standing: str | None  # of the version that the action would serve
+
+
+class Filters(TypedDict, total=False):
+    """Which inferences to list, and in what order, as in the REST API."""
+
+    q: str | None  # text to search for
+    task: str | None
+    user: str | None
+    episode_id: str | None
+    fate: str | None
+    version: int | None
+    trained_into: int | None
+    min_reward: float | None
+    max_reward: float | None
+    since_ms: int | None
+    until_ms: int | None
+    metadata: Mapping[str, Any] | None  # of the caller's own keys
+    sort: Literal["newest", "worst", "best"]
+
+
 @dataclass(frozen=True)
 class Named:
     """In place of an id: the request that was made with this `request_id`."""

@@ -4,23 +4,25 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from liveloop_server.release.conditions import Conditions
 from liveloop_server.validation import Checked, Label
 
 Version = Annotated[int, Field(ge=0, lt=2**32)]
 Time = Annotated[int, Field(ge=0, lt=2**62)]
 
 
-class Reload(Checked):
+class Reload(Conditions):
     version: Version
 
 
-class Promote(Checked):
+class Promote(Conditions):
     version: Version | None = None
 
 
-class Rollback(Checked):
+class Rollback(Conditions):
     to: Version | None = None
     stage: Label | None = None
+    pin: bool = False
 
 
 class Recent(Checked, strict=False):

@@ -22,7 +22,7 @@ class GetPolicyRequest(_message.Message):
     def __init__(self, policy: _Optional[str] = ...) -> None: ...
 
 class PolicyStatus(_message.Message):
-    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis", "graders", "backlog", "episodes", "stages_json", "mode", "paused", "trial_json", "holdback_json", "set_aside_json", "next_message", "teacher", "watch_json")
+    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis", "graders", "backlog", "episodes", "stages_json", "mode", "paused", "trial_json", "holdback_json", "set_aside_json", "next_message", "teacher", "watch_json", "previous_version")
     class Inferences(_message.Message):
         __slots__ = ("logged", "waiting", "trained", "dropped")
         class DroppedEntry(_message.Message):
@@ -158,6 +158,7 @@ class PolicyStatus(_message.Message):
     NEXT_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     TEACHER_FIELD_NUMBER: _ClassVar[int]
     WATCH_JSON_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_VERSION_FIELD_NUMBER: _ClassVar[int]
     policy: str
     version: int
     components: _containers.ScalarMap[str, int]
@@ -183,7 +184,8 @@ class PolicyStatus(_message.Message):
     next_message: PolicyStatus.NextMessage
     teacher: PolicyStatus.Teacher
     watch_json: str
-    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ..., graders: _Optional[_Mapping[str, PolicyStatus.Grader]] = ..., backlog: _Optional[_Union[PolicyStatus.Backlog, _Mapping]] = ..., episodes: _Optional[_Union[PolicyStatus.Episodes, _Mapping]] = ..., stages_json: _Optional[str] = ..., mode: _Optional[str] = ..., paused: bool = ..., trial_json: _Optional[str] = ..., holdback_json: _Optional[str] = ..., set_aside_json: _Optional[str] = ..., next_message: _Optional[_Union[PolicyStatus.NextMessage, _Mapping]] = ..., teacher: _Optional[_Union[PolicyStatus.Teacher, _Mapping]] = ..., watch_json: _Optional[str] = ...) -> None: ...
+    previous_version: int
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ..., graders: _Optional[_Mapping[str, PolicyStatus.Grader]] = ..., backlog: _Optional[_Union[PolicyStatus.Backlog, _Mapping]] = ..., episodes: _Optional[_Union[PolicyStatus.Episodes, _Mapping]] = ..., stages_json: _Optional[str] = ..., mode: _Optional[str] = ..., paused: bool = ..., trial_json: _Optional[str] = ..., holdback_json: _Optional[str] = ..., set_aside_json: _Optional[str] = ..., next_message: _Optional[_Union[PolicyStatus.NextMessage, _Mapping]] = ..., teacher: _Optional[_Union[PolicyStatus.Teacher, _Mapping]] = ..., watch_json: _Optional[str] = ..., previous_version: _Optional[int] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
     __slots__ = ("id", "version", "failed_version", "error", "held")
@@ -216,7 +218,7 @@ class ListVersionsResponse(_message.Message):
     def __init__(self, versions: _Optional[_Iterable[_Union[VersionInfo, _Mapping]]] = ...) -> None: ...
 
 class VersionInfo(_message.Message):
-    __slots__ = ("version", "parent", "created_ms", "components", "bytes", "stored", "report_json", "stage_versions")
+    __slots__ = ("version", "parent", "created_ms", "components", "bytes", "stored", "report_json", "stage_versions", "standing")
     class ComponentsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -239,6 +241,7 @@ class VersionInfo(_message.Message):
     STORED_FIELD_NUMBER: _ClassVar[int]
     REPORT_JSON_FIELD_NUMBER: _ClassVar[int]
     STAGE_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    STANDING_FIELD_NUMBER: _ClassVar[int]
     version: int
     parent: int
     created_ms: int
@@ -247,17 +250,20 @@ class VersionInfo(_message.Message):
     stored: bool
     report_json: str
     stage_versions: _containers.ScalarMap[str, int]
-    def __init__(self, version: _Optional[int] = ..., parent: _Optional[int] = ..., created_ms: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., bytes: _Optional[int] = ..., stored: bool = ..., report_json: _Optional[str] = ..., stage_versions: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    standing: str
+    def __init__(self, version: _Optional[int] = ..., parent: _Optional[int] = ..., created_ms: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., bytes: _Optional[int] = ..., stored: bool = ..., report_json: _Optional[str] = ..., stage_versions: _Optional[_Mapping[str, int]] = ..., standing: _Optional[str] = ...) -> None: ...
 
 class ListEventsRequest(_message.Message):
-    __slots__ = ("policy", "limit", "after")
+    __slots__ = ("policy", "limit", "after", "before")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
+    BEFORE_FIELD_NUMBER: _ClassVar[int]
     policy: str
     limit: int
     after: str
-    def __init__(self, policy: _Optional[str] = ..., limit: _Optional[int] = ..., after: _Optional[str] = ...) -> None: ...
+    before: str
+    def __init__(self, policy: _Optional[str] = ..., limit: _Optional[int] = ..., after: _Optional[str] = ..., before: _Optional[str] = ...) -> None: ...
 
 class ListEventsResponse(_message.Message):
     __slots__ = ("events_json",)
@@ -619,36 +625,70 @@ class PauseRequest(_message.Message):
     def __init__(self, policy: _Optional[str] = ...) -> None: ...
 
 class PromoteRequest(_message.Message):
-    __slots__ = ("policy", "version")
+    __slots__ = ("policy", "version", "if_live", "if_candidate", "if_pinned", "if_standing")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    IF_LIVE_FIELD_NUMBER: _ClassVar[int]
+    IF_CANDIDATE_FIELD_NUMBER: _ClassVar[int]
+    IF_PINNED_FIELD_NUMBER: _ClassVar[int]
+    IF_STANDING_FIELD_NUMBER: _ClassVar[int]
     policy: str
     version: int
-    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+    if_live: int
+    if_candidate: int
+    if_pinned: bool
+    if_standing: str
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., if_live: _Optional[int] = ..., if_candidate: _Optional[int] = ..., if_pinned: bool = ..., if_standing: _Optional[str] = ...) -> None: ...
 
 class ReloadRequest(_message.Message):
-    __slots__ = ("policy", "version")
+    __slots__ = ("policy", "version", "if_live", "if_candidate", "if_pinned", "if_standing")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    IF_LIVE_FIELD_NUMBER: _ClassVar[int]
+    IF_CANDIDATE_FIELD_NUMBER: _ClassVar[int]
+    IF_PINNED_FIELD_NUMBER: _ClassVar[int]
+    IF_STANDING_FIELD_NUMBER: _ClassVar[int]
     policy: str
     version: int
-    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+    if_live: int
+    if_candidate: int
+    if_pinned: bool
+    if_standing: str
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., if_live: _Optional[int] = ..., if_candidate: _Optional[int] = ..., if_pinned: bool = ..., if_standing: _Optional[str] = ...) -> None: ...
 
 class RollbackRequest(_message.Message):
-    __slots__ = ("policy", "to", "stage")
+    __slots__ = ("policy", "to", "stage", "pin", "if_live", "if_candidate", "if_pinned", "if_standing")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     TO_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    IF_LIVE_FIELD_NUMBER: _ClassVar[int]
+    IF_CANDIDATE_FIELD_NUMBER: _ClassVar[int]
+    IF_PINNED_FIELD_NUMBER: _ClassVar[int]
+    IF_STANDING_FIELD_NUMBER: _ClassVar[int]
     policy: str
     to: int
     stage: str
-    def __init__(self, policy: _Optional[str] = ..., to: _Optional[int] = ..., stage: _Optional[str] = ...) -> None: ...
+    pin: bool
+    if_live: int
+    if_candidate: int
+    if_pinned: bool
+    if_standing: str
+    def __init__(self, policy: _Optional[str] = ..., to: _Optional[int] = ..., stage: _Optional[str] = ..., pin: bool = ..., if_live: _Optional[int] = ..., if_candidate: _Optional[int] = ..., if_pinned: bool = ..., if_standing: _Optional[str] = ...) -> None: ...
 
 class ResumeRequest(_message.Message):
-    __slots__ = ("policy",)
+    __slots__ = ("policy", "if_live", "if_candidate", "if_pinned", "if_standing")
     POLICY_FIELD_NUMBER: _ClassVar[int]
+    IF_LIVE_FIELD_NUMBER: _ClassVar[int]
+    IF_CANDIDATE_FIELD_NUMBER: _ClassVar[int]
+    IF_PINNED_FIELD_NUMBER: _ClassVar[int]
+    IF_STANDING_FIELD_NUMBER: _ClassVar[int]
     policy: str
-    def __init__(self, policy: _Optional[str] = ...) -> None: ...
+    if_live: int
+    if_candidate: int
+    if_pinned: bool
+    if_standing: str
+    def __init__(self, policy: _Optional[str] = ..., if_live: _Optional[int] = ..., if_candidate: _Optional[int] = ..., if_pinned: bool = ..., if_standing: _Optional[str] = ...) -> None: ...
 
 class ReleaseStatus(_message.Message):
     __slots__ = ("policy", "version", "pinned", "replicas", "paused")

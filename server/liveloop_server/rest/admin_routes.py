@@ -31,6 +31,7 @@ from liveloop_server.privacy.exporting import export_log
 from liveloop_server.privacy.lineage import lineage
 from liveloop_server.privacy.retiring import retire_policy
 from liveloop_server.release import moving
+from liveloop_server.release.conditions import Conditions
 from liveloop_server.rest.bodies import read_json, takes
 from liveloop_server.service import Service
 from liveloop_server.validation import Checked
@@ -120,23 +121,22 @@ def admin_routes(service: Service) -> APIRouter:
     @router.post("/policies/{policy:path}/promote", openapi_extra=takes(Promote, required=False))
     async def promote(policy: str, request: Request) -> Json:
         asked = Promote.check(await read_json(request, empty={}))
-        return await to_thread(moving.promote, service.find(policy), asked.version)
+        return await to_thread(moving.promote, service.find(policy), asked.version, asked)
 
     @router.post("/policies/{policy:path}/reload", openapi_extra=takes(Reload))
     async def reload(policy: str, request: Request) -> Json:
-        return await to_thread(
-            moving.reload, service.find(policy), Reload.check(await read_json(request)).version
-        )
+        asked = Reload.check(await read_json(request))
+        return await to_thread(moving.reload, service.find(policy), asked.version, asked)
 
     @router.post("/policies/{policy:path}/rollback", openapi_extra=takes(Rollback, required=False))
     async def rollback(policy: str, request: Request) -> Json:
         asked = Rollback.check(await read_json(request, empty={}))
-        return await to_thread(moving.rollback, service.find(policy), asked.to, asked.stage)
+        return await to_thread(moving.rollback, service.find(policy), asked.to, asked.stage, asked.pin, asked)
 
-    @router.post("/policies/{policy:path}/resume")
+    @router.post("/policies/{policy:path}/resume", openapi_extra=takes(Conditions, required=False))
     async def resume(policy: str, request: Request) -> Json:
-        Checked.check(await read_json(request, empty={}))
-        return await to_thread(moving.resume, service.find(policy))
+        asked = Conditions.check(await read_json(request, empty={}))
+        return await to_thread(moving.resume, service.find(policy), asked)
 
     @router.post("/policies/{policy:path}/import", openapi_extra={"requestBody": _TAR})
     async def import_version(policy: str, request: Request) -> Json:

@@ -43,7 +43,10 @@ def envelope(status: int, message: str, code: str, param: str | None = None) -> 
 
 def explain(error: Exception) -> tuple[int, dict[str, Any]]:
     if isinstance(error, RequestValidationError):
-        error = errors.InvalidRequest(describe_problem(error.errors()[0]))
+        problem = error.errors()[0]
+        # The place begins with "query" or "path", which is no part of the parameter's name.
+        param = ".".join(str(part)[:80] for part in problem["loc"][1:])
+        error = errors.InvalidRequest(describe_problem(problem), param=param or None)
     elif isinstance(error, RedisError):
         error = errors.Unavailable(f"Redis fails: {error}")
     elif isinstance(error, ClientDisconnect):

@@ -15,7 +15,17 @@ from liveloop_proto.rest_json import Json
 from liveloop_proto.v1 import admin_pb2 as pb
 from liveloop_server import admin, inferences, recent, transfer
 from liveloop_server.admin import MAX_VERSIONS_LISTED
-from liveloop_server.admin_requests import Delete, ExportLog, Learn, LearnFrom, Recent, Retrain
+from liveloop_server.admin_requests import (
+    Delete,
+    ExportLog,
+    Learn,
+    LearnFrom,
+    Promote,
+    Recent,
+    Reload,
+    Retrain,
+    Rollback,
+)
 from liveloop_server.learning import starting
 from liveloop_server.learning.progress import catch_up
 from liveloop_server.learning.retraining import retrain
@@ -24,6 +34,7 @@ from liveloop_server.privacy.exporting import export_log
 from liveloop_server.privacy.lineage import lineage
 from liveloop_server.privacy.retiring import retire_policy
 from liveloop_server.release import moving
+from liveloop_server.release.conditions import Conditions
 from liveloop_server.rpc.calls import Call, Method
 from liveloop_server.rpc.errors import TooLarge
 from liveloop_server.rpc.messages import CHUNK_BYTES, read, write
@@ -86,19 +97,22 @@ def admin_methods(service: Service) -> dict[str, Method]:
         return moving.pause(service.find(request.policy))
 
     def promote(request: pb.PromoteRequest) -> Json:
-        return moving.promote(service.find(request.policy), **_options(request))
+        asked = Promote.check(_options(request))
+        return moving.promote(service.find(request.policy), asked.version, asked)
 
     def inference(request: pb.GetInferenceRequest) -> Json:
         return inferences.look_up(service, request.id)
 
     def reload(request: pb.ReloadRequest) -> Json:
-        return moving.reload(service.find(request.policy), _version(request))
+        asked = Reload.check(_options(request))
+        return moving.reload(service.find(request.policy), asked.version, asked)
 
     def rollback(request: pb.RollbackRequest) -> Json:
-        return moving.rollback(service.find(request.policy), **_options(request))
+        asked = Rollback.check(_options(request))
+        return moving.rollback(service.find(request.policy), asked.to, asked.stage, asked.pin, asked)
 
     def resume(request: pb.ResumeRequest) -> Json:
-        return moving.resume(service.find(request.policy))
+        return moving.resume(service.find(request.policy), Conditions.check(_options(request)))
 
     async def import_version(first: pb.ImportVersionRequest, call: Call) -> Message:
         policy = service.find(first.policy)
@@ -174,7 +188,7 @@ async def _send_file(call: Call, file: BinaryIO, media_type: str) -> None:
         await call.send(pb.FileChunk(data=data))
 
 
-def _version(request: pb.ReloadRequest | pb.ExportVersionRequest | pb.GetLineageRequest) -> int:
+def _version(request: pb.ExportVersionRequest | pb.GetLineageRequest) -> int:
     if not request.HasField("version"):
         raise InvalidRequest("version is required", param="version")
     return request.version
