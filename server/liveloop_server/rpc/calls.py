@@ -17,6 +17,7 @@ from liveloop_server.access import Access, Role
 from liveloop_server.monitoring.traffic import Traffic, Visit, note_status
 from liveloop_server.rpc.errors import refuse
 from liveloop_server.rpc.messages import Generating, add_labels
+from liveloop_server.tracing import start_notes, trace_rpc
 
 
 class Call:
@@ -26,6 +27,7 @@ class Call:
         self._context, self._route, self._takes, self._calls = context, route, takes, calls
         self.metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         self._visit: Visit | None = Visit()
+        self._notes = start_notes()
 
     async def receive(self) -> Any:
         """The next request, or None after the last."""
@@ -59,6 +61,7 @@ class Call:
     def count(self) -> None:
         if self._visit:
             self._calls.traffic.count(self._route, self._visit)
+            trace_rpc(self._notes, self._visit, self._route, self.metadata)
             self._visit = None
 
     async def send(self, message: Message) -> None:
