@@ -145,13 +145,13 @@ def _show(arguments: Namespace, reply: dict[str, Any], text: str) -> None:
 
 
 def _show_release(arguments: Namespace, reply: dict[str, Any]) -> None:
-    _show(arguments, reply, _describe_release(reply))
+    _show(arguments, reply, f"{reply['policy']}: {_describe_release(reply)}")
 
 
 def _describe_release(reply: dict[str, Any]) -> str:
     replicas = f"{len(reply['replicas'])} replica{'' if len(reply['replicas']) == 1 else 's'}"
     pinned, paused = " (pinned)" * reply["pinned"], ", training paused" * reply.get("paused", False)
-    return f"{reply['policy']}: version {reply['version']}{pinned} on {replicas}{paused}"
+    return f"version {reply['version']}{pinned} on {replicas}{paused}"
 
 
 def _describe_decision(decision: dict[str, Any]) -> str:
@@ -166,25 +166,18 @@ def _describe_status(status: dict[str, Any]) -> str:
     books = status["inferences"]
     fates = [f"{books[fate]} {fate}" for fate in ("logged", "waiting", "trained")]
     fates += [f"{count} dropped as {reason}" for reason, count in books["dropped"].items()]
-    heading = f"{_describe_release(status)}; the latest is {status['latest_version']}"
+    sentence = (status.get("standing") or {}).get("sentence")
+    release = f"{_describe_release(status)}; the latest is {status['latest_version']}"
     stages = ", ".join(f"{name}@{stage['version']}" for name, stage in (status["stages"] or {}).items())
-    lift = _describe_lift(status.get("holdback"))
     good = _describe_watch(status.get("watch"))
-    return "\n  ".join(filter(None, [heading, stages, ", ".join(fates), lift, good, status["diagnosis"]]))
+    lines = [sentence, release, stages, ", ".join(fates), good, status["diagnosis"]]
+    return f"{status['policy']}: " + "\n  ".join(filter(None, lines))
 
 
 def _describe_watch(watch: dict[str, Any] | None) -> str:
     if not watch or watch["good_version"] is None:
         return ""
     return f"the last good version is {watch['good_version']}"
-
-
-def _describe_lift(holdback: dict[str, Any] | None) -> str:
-    if not holdback or holdback["reward"]["difference"] is None:
-        return ""
-    return "lift over the base model: {difference:+.3g} (from {low:+.3g} to {high:+.3g})".format_map(
-        holdback["reward"]
-    )
 
 
 def _version_row(version: dict[str, Any]) -> tuple[str, ...]:
