@@ -166,7 +166,7 @@ def _describe_status(status: dict[str, Any]) -> str:
     books = status["inferences"]
     fates = [f"{books[fate]} {fate}" for fate in ("logged", "waiting", "trained")]
     fates += [f"{count} dropped as {reason}" for reason, count in books["dropped"].items()]
-    sentence = (status.get("standing") or {}).get("sentence")
+    sentence = (status.get("verdict") or {}).get("sentence")
     release = f"{_describe_release(status)}; the latest is {status['latest_version']}"
     stages = ", ".join(f"{name}@{stage['version']}" for name, stage in (status["stages"] or {}).items())
     good = _describe_watch(status.get("watch"))

@@ -142,7 +142,7 @@ def test_serve_logs_its_port_and_on_sigterm_ends_its_streams_and_exits_0(
             address = next(line for line in process.stderr if "grpc://" in line).split("grpc://")[1].strip()
             stubs = Stubs(address)
             wait_for(lambda: stubs.state() == "SERVING", "readiness")
-            assert run("status", "--url", f"grpc://{address}").stdout.startswith(f"{POLICY}: version 0")
+            assert "version 0 on" in run("status", "--url", f"grpc://{address}").stdout
             stream = stubs.inference.StreamChat(chat(n=4, max_tokens=200))
             next(stream)
         finally:

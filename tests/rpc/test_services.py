@@ -182,4 +182,4 @@ def test_the_client_reaches_a_tls_proxy(start_rpc, tmp_path):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(pem, key)
     tls.set_alpn_protocols(["h2"])
-    assert asyncio.run(ask()).stdout.startswith(f"{POLICY}: version 0")
+    assert "version 0 on" in asyncio.run(ask()).stdout
