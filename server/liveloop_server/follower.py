@@ -3,8 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from liveloop_core.config import ReleaseConfig
@@ -12,6 +12,7 @@ from liveloop_core.errors import BadVersion, ConfigError, LiveloopError, NotFoun
 from liveloop_core.gates.canary.arms import Split
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import RedisError
+from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.announcements import WaitForAnnouncement, release_announcements
 from liveloop_core.versions.registry import Registry, Transition
 from liveloop_core.versions.release import served
@@ -101,21 +102,36 @@ class Follower:
         self._versions.drop_unused()
 
     def lead(self, version: int, decision: Transition) -> Release:
-        """Swap first and decide after, so that a version that this replica refuses is never released."""
+        """Load first and decide after, so that a version that this replica refuses is never released."""
         with self._syncing:
-            before = None if self._versions.live is None else self._registry.manifest(self._versions.live)
-            self._versions.swap(self._versions.manifest(version))
-            try:
+            manifest = self._registry.manifest(version)
+            decision(self._registry.release(), Change())  # not applied: what is refused already loads nothing
+            with self._trying(version):
                 release = self._registry.decide(decision)
-            except (RedisError, LiveloopError):
-                if before:
-                    self._versions.swap(before)
-                raise
+                if served(release) == version:  # else the release has moved on, and the next look follows it
+                    self._versions.swap(manifest)
+                    logger.info("serving %s@%d", self._registry.instance, version)
             self._failure = (None, None)
             self._end_stale_arms(release)
             self._beat()
-        logger.info("serving %s@%d", self._registry.instance, version)
         return release
+
+    @contextmanager
+    def _trying(self, version: int) -> Iterator[None]:
+        """The version is loaded meanwhile, and gets no traffic unless there is room for only one."""
+        if not self._sampler.holds_one_version:
+            with self._versions.kept(version):
+                yield
+            return
+        before = None if self._versions.live is None else self._registry.manifest(self._versions.live)
+        self._versions.swap(self._versions.manifest(version))
+        try:
+            yield
+        except (RedisError, LiveloopError):
+            if before:
+                with suppress(BadVersion):  # it may have been collected, and the next look swaps anyway
+                    self._versions.swap(before)
+            raise
 
     def _swap(self, release: Release) -> None:
         version = served(release)

@@ -59,6 +59,7 @@ def test_a_version_is_remembered_for_as_long_as_it_keeps_its_weights(registry, p
     registry.decide(lambda release, _: releases.pin(release, 1))
     publish(9, remember=3)
     assert known(registry) == [0, 1, 8, 9, 10]
+    assert [manifest.version for manifest in registry.manifests(2, before=9)] == [1, 8]  # a page is full
     registry.decide(lambda release, _: releases.resume(release, policy_config().release))
     publish(3, remember=3)
     assert known(registry) == [0, 11, 12, 13]

@@ -38,7 +38,8 @@ def test_a_person_overrules_the_canary(serve, transport):
         log = client.decisions(POLICY)
         assert log == decisions(server) and client.decisions(POLICY, after=log[0]["id"], limit=1) == log[1:2]
     assert [(action, version) for action, by, version in actions(server) if by == "admin"] == [
-        ("rolled_back", 1), ("promoted", 2), ("pinned", 2), ("resumed", None), ("rolled_back", 2),
+        ("rolled_back", 1), ("promoted", 2), ("pinned", 2), ("trial_ended", 3), ("resumed", None),
+        ("rolled_back", 2), ("trial_ended", 3),
     ]  # fmt: skip
 
 
@@ -90,7 +91,10 @@ def test_an_import_ends_the_trial_and_is_tried_next(serve, tmp_path):
         client.export_version(POLICY, 1, tmp_path / "weights")
         assert not client.import_version(POLICY, tmp_path / "weights")["released"]
     wait_for_canary(2, server)
-    assert decisions(server)[1]["text"] == "tiny@2 imported (admin): it ends the trial of version 1"
+    assert [entry["text"] for entry in decisions(server)[1:3]] == [
+        "tiny@2 imported (admin)",
+        "tiny@1 trial ended (admin): its canary ended undecided, as version 2 was imported",
+    ]
 
 
 @pytest.fixture

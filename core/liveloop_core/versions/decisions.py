@@ -1,5 +1,6 @@
 """The audit log: every release decision, with who took it, why, and on what evidence."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,8 +11,11 @@ from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.units import now_ms
+from liveloop_proto.v1.version_pb2 import Release
 
 MAX_DECISIONS = 100_000
+_PER_READ = 1000
+_VERDICTS = ("promoted", "rolled_back", "skipped", "trial_ended")
 
 Json = dict[str, Any]
 
@@ -49,6 +53,37 @@ class Decision:
         subject = instance if self.version is None else f"{instance}@{self.version}"
         reason = f": {self.reason}" if self.reason else ""
         return f"{subject} {self.action.replace('_', ' ')} ({self.by}){reason}"
+
+
+def enter_ended_trial(
+    change: Change, instance: str, before: Release, after: Release, cause: Decision | None
+) -> None:
+    """Gives a trial that this write ends an entry, unless `cause`, the write's own, is its verdict."""
+    trial = before.trial
+    if not trial.number or after.trial.number == trial.number:
+        return
+    if cause and cause.version == trial.candidate and cause.action in _VERDICTS:
+        return
+    if cause is None:  # with no decision, only settings that have no place for it end one
+        by = "config"
+        event = "the release settings changed"
+    elif cause.action == "rolled_back":
+        by = cause.by
+        event = f"serving was rolled back to version {after.version}"
+    else:
+        by = cause.by
+        event = f"version {cause.version} was {cause.action}"
+    phase = "its canary" if trial.share else "its trial at the gates"
+    ending = Decision("trial_ended", by, trial.candidate, f"{phase} ended undecided, as {event}")
+    ending.enter(change, instance, after.version)
+
+
+def all_decisions(client: Redis, instance: str) -> Iterator[Json]:
+    """Oldest first, in bounded memory."""
+    after = "0"
+    while entries := read_events(client, Keys(instance).decisions, _PER_READ, after):
+        yield from entries
+        after = entries[-1]["id"]
 
 
 def next_unnotified(lease: Lease, since_ms: int) -> Json | None:

@@ -9,7 +9,7 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
 from liveloop_core.versions import release as releases
-from liveloop_core.versions.decisions import Decision
+from liveloop_core.versions.decisions import Decision, enter_ended_trial
 from liveloop_core.versions.ownership import spared_until_ms
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.replicas import Replicas
@@ -66,9 +66,10 @@ def try_publish(
     if is_import:
         settled.held = False  # that is a rest from what the trainer makes
     after = releases.publish(settled, manifest.version, config.own_release)
-    if is_import:
-        ended = f"it ends the trial of version {before.trial.candidate}" if before.trial.number else ""
-        Decision("imported", "admin", manifest.version, ended).enter(change, registry.instance, after.version)
+    why = Decision("imported", "admin", manifest.version) if is_import else None
+    if why:
+        why.enter(change, registry.instance, after.version)
+    enter_ended_trial(change, registry.instance, before, after, why)
     if live and all(replica.failed_version == before.version for replica in live):
         # Never served, so no rollback should land on it, nor should it push out one that was.
         after.history[:] = [version for version in after.history if version != before.version]

@@ -14,6 +14,8 @@ from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.units import now_ms
+from liveloop_core.versions.decisions import all_decisions
+from liveloop_core.versions.standings import past_from_audit_log
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.version_pb2 import Base, Component, Manifest, Release
 
@@ -40,13 +42,16 @@ class Registry:
 
     def open(self, base: Base, components: list[str]) -> None:
         """Register version 0, or check that it is the base that the stored versions were trained from."""
-        if not self._client.hexists(self._keys.release, "state"):
+        is_known = self._client.hexists(self._keys.release, "state")
+        if not is_known:
             self.store.require_owned(self.instance)
             first = Manifest(instance=self.instance, created_ms=now_ms(), base=base)
             for name in components:
                 first.components[name].CopyFrom(Component())
             self._start_from(self._archived() or [first])
         self._require_same_base(self.manifest(0), base)
+        if is_known:
+            self._recall_past()
         self.mirror()
 
     def last_known(self, base: Base) -> Manifest:
@@ -125,9 +130,12 @@ class Registry:
 
     def manifests(self, limit: int, before: int | None = None) -> list[Manifest]:
         """The newest `limit` versions below `before`, oldest first."""
-        end = self.release().latest + 1
-        end = end if before is None else min(before, end)
-        return self.manifests_of(list(range(max(0, end - limit), end)))
+        release = self.release()
+        end = release.latest + 1 if before is None else min(before, release.latest + 1)
+        # Of the forgotten stretch, only the base and those that keep their weights are left.
+        start = max(self.forgotten_through() + 1, end - limit)
+        spared = sorted(version for version in (0, *release.stored) if version < min(start, end))
+        return self.manifests_of([*spared, *range(start, end)][-limit:])
 
     def manifests_of(self, numbers: list[int]) -> list[Manifest]:
         found = self._client.hmget(self._keys.versions, numbers) if numbers else []
@@ -159,6 +167,21 @@ class Registry:
         for stream in (self._keys.events, self._keys.history):
             change.add("XTRIM", stream, "MINID", until_ms)
         apply(self._client, self._keys, [change])
+
+    def _recall_past(self) -> None:
+        """Once, for a release that was stored without saying which versions its rollbacks rejected."""
+        release = self.release()
+        if not release.rewinds or release.HasField("past"):
+            return
+        past = past_from_audit_log(release, all_decisions(self._client, self.instance))
+
+        def recall(now: Release, _: Change) -> Release:
+            if not now.HasField("past"):  # another process may have been first
+                now.past.CopyFrom(past)
+                now.past.SetInParent()
+            return now
+
+        self.decide(recall)
 
     def _state(self) -> bytes:
         data: bytes | None = self._client.hget(self._keys.release, "state")

@@ -107,6 +107,7 @@ def collect(release: Release, keep: int, in_use: Iterable[int]) -> Release:
     needed.update(*(loan.versions for loan in release.lent.values()))
     after.stored[:] = [version for version in release.stored if version in needed]
     after.history[:] = [version for version in release.history if not version or version in needed]
+    _forget_past(after, set(release.stored) - needed)
     return after
 
 
@@ -173,6 +174,11 @@ def roll_back(release: Release, version: int) -> Release:
     history = list(release.history)
     kept = history[: history.index(version)] if version in history else [v for v in history if v < version]
     after.history[:] = kept
+    unlisted = {*history, *release.past.served, release.version} - {*kept, version, 0}
+    rejected = {*release.past.rejected, release.trial.candidate, *(v for v in unlisted if v > version)}
+    after.past.served[:] = sorted(v for v in unlisted if v < version)
+    after.past.rejected[:] = sorted(rejected - {version, 0})
+    after.past.SetInParent()  # even if it is empty, or the next start would work it out again
     after.head = version
     after.rewinds += 1
     after.good[:] = [v for v in release.good if v <= version]
@@ -194,6 +200,7 @@ def withdraw(release: Release, versions: Collection[int], head: int, config: Rel
     after.stored[:] = others(release.stored)
     after.history[:] = others(release.history)
     after.good[:] = others(release.good)
+    _forget_past(after, versions)
     after.vouched, after.nominee = (0 if v in versions else v for v in (release.vouched, release.nominee))
     for loan in after.lent.values():
         loan.versions[:] = others(loan.versions)
@@ -202,6 +209,7 @@ def withdraw(release: Release, versions: Collection[int], head: int, config: Rel
         is_free = config.follows_at_once and not (release.pinned or release.held)
         after.version = head if is_free else next(reversed(after.history), 0)
         after.history[:] = [number for number in after.history if number != after.version]
+        _forget_past(after, {after.version})
     if release.version in versions or release.comparison.version in versions:
         after.ClearField("comparison")
     return after
@@ -217,5 +225,16 @@ def _serving(release: Release, version: int) -> Release:
     after = _copy(release)
     if version != release.version:
         after.version = version
-        after.history[:] = [*(v for v in release.history if v != version), release.version][-MAX_HISTORY:]
+        history = [*(v for v in release.history if v != version), release.version]
+        after.history[:] = history[-MAX_HISTORY:]
+        _forget_past(after, {version})
+        if len(history) > MAX_HISTORY:
+            after.past.served.extend(v for v in history[:-MAX_HISTORY] if v)
     return after
+
+
+def _forget_past(release: Release, versions: Collection[int]) -> None:
+    """In place."""
+    if release.HasField("past"):
+        release.past.served[:] = [v for v in release.past.served if v not in versions]
+        release.past.rejected[:] = [v for v in release.past.rejected if v not in versions]

@@ -106,7 +106,7 @@ class Full(_message.Message):
     def __init__(self, deltas: _Optional[_Iterable[_Union[_tensor_pb2.Blob, _Mapping]]] = ..., base_dtype: _Optional[str] = ..., crc32: _Optional[int] = ...) -> None: ...
 
 class Release(_message.Message):
-    __slots__ = ("format", "version", "pinned", "head", "latest", "rewinds", "history", "stored", "trial", "trials", "judged", "paused", "vouched", "rests_until_ms", "lent", "nominee", "good", "comparison", "held")
+    __slots__ = ("format", "version", "pinned", "head", "latest", "rewinds", "history", "stored", "trial", "trials", "judged", "paused", "vouched", "rests_until_ms", "lent", "nominee", "good", "comparison", "held", "past")
     class LentEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +133,7 @@ class Release(_message.Message):
     GOOD_FIELD_NUMBER: _ClassVar[int]
     COMPARISON_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    PAST_FIELD_NUMBER: _ClassVar[int]
     format: int
     version: int
     pinned: bool
@@ -152,7 +153,16 @@ class Release(_message.Message):
     good: _containers.RepeatedScalarFieldContainer[int]
     comparison: Comparison
     held: bool
-    def __init__(self, format: _Optional[int] = ..., version: _Optional[int] = ..., pinned: bool = ..., head: _Optional[int] = ..., latest: _Optional[int] = ..., rewinds: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., stored: _Optional[_Iterable[int]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trials: _Optional[int] = ..., judged: _Optional[int] = ..., paused: bool = ..., vouched: _Optional[int] = ..., rests_until_ms: _Optional[int] = ..., lent: _Optional[_Mapping[str, Loan]] = ..., nominee: _Optional[int] = ..., good: _Optional[_Iterable[int]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ..., held: bool = ...) -> None: ...
+    past: Past
+    def __init__(self, format: _Optional[int] = ..., version: _Optional[int] = ..., pinned: bool = ..., head: _Optional[int] = ..., latest: _Optional[int] = ..., rewinds: _Optional[int] = ..., history: _Optional[_Iterable[int]] = ..., stored: _Optional[_Iterable[int]] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ..., trials: _Optional[int] = ..., judged: _Optional[int] = ..., paused: bool = ..., vouched: _Optional[int] = ..., rests_until_ms: _Optional[int] = ..., lent: _Optional[_Mapping[str, Loan]] = ..., nominee: _Optional[int] = ..., good: _Optional[_Iterable[int]] = ..., comparison: _Optional[_Union[Comparison, _Mapping]] = ..., held: bool = ..., past: _Optional[_Union[Past, _Mapping]] = ...) -> None: ...
+
+class Past(_message.Message):
+    __slots__ = ("served", "rejected")
+    SERVED_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
+    served: _containers.RepeatedScalarFieldContainer[int]
+    rejected: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, served: _Optional[_Iterable[int]] = ..., rejected: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Comparison(_message.Message):
     __slots__ = ("number", "version", "has_turn")

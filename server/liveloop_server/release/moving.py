@@ -5,59 +5,88 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 
 from liveloop_core.config import WorkflowConfig
-from liveloop_core.errors import Conflict, InvalidRequest
+from liveloop_core.errors import BadVersion, Conflict, InvalidRequest, NotFound
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions import release as releases
 from liveloop_core.versions import workflows
-from liveloop_core.versions.decisions import Decision, Json
+from liveloop_core.versions.decisions import Decision, Json, enter_ended_trial
+from liveloop_core.versions.registry import Transition
 from liveloop_core.versions.replicas import HEARTBEAT_SECONDS
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.policy import Policy
+from liveloop_server.release.conditions import UNCONDITIONAL, Conditions
 
 logger = logging.getLogger(__name__)
 
 SWAP_SECONDS = 120.0
 
 Step = Callable[[Release], Release]
+# An entry for the audit log, or what makes one from the release that the step is applied to.
+Why = Decision | Callable[[Release], Decision] | None
 
 
 class Overtaken(Conflict):
     """A person, or another replica, has decided first."""
 
 
-def reload(policy: Policy, version: int) -> Json:
+def reload(policy: Policy, version: int, conditions: Conditions = UNCONDITIONAL) -> Json:
     """A workflow pins its stages too, which keeps their weights from being collected."""
     why = Decision("pinned", "admin", version)
-    reply = release(policy, version, lambda now: releases.pin(now, version), why)
+    reply = release(policy, version, lambda now: releases.pin(conditions.require(now, version), version), why)
     for name, its_version in stage_versions(policy, version).items():
         reload(policy.stages[name], its_version)
     return reply
 
 
-def promote(policy: Policy, version: int | None = None) -> Json:
+def promote(policy: Policy, version: int | None = None, conditions: Conditions = UNCONDITIONAL) -> Json:
     if version is None and policy.stages and policy.config.release.mode == "manual":
+        if conditions.are_given:
+            message = "this promotes each stage in turn, and takes no condition: promote a stage by its name"
+            raise InvalidRequest(message, param="version")
         for stage in policy.stages.values():
             if (own := stage.registry.release()).head != own.version:
                 promote(stage)
         _compose(policy)
     before = policy.registry.release()
     chosen = (before.trial.candidate or before.head) if version is None else version
+    conditions.require(before, chosen)  # the choice rests on this release too
 
     def step(now: Release) -> Release:
+        conditions.require(now, chosen)
         return releases.promote(releases.without_comparison(now), chosen, policy.config.own_release)
 
     return release(policy, chosen, step, Decision("promoted", "admin", chosen))
 
 
-def rollback(policy: Policy, to: int | None = None, stage: str | None = None) -> Json:
+def rollback(
+    policy: Policy,
+    to: int | None = None,
+    stage: str | None = None,
+    pin: bool = False,
+    conditions: Conditions = UNCONDITIONAL,
+) -> Json:
     if stage is not None:
+        if pin or conditions.are_given:
+            message = "with stage, a rollback takes no pin and no condition: name the stage as the policy"
+            raise InvalidRequest(message, param="stage")
         return _roll_back_stage(policy, stage, to)
-    before = policy.registry.release()
-    version = releases.previous(before) if to is None else to
-    undone = before.trial.candidate if version == before.version else before.version
-    after = roll_back_to(policy, version, Decision("rolled_back", "admin", undone or None), tries_first=True)
+    version = to
+    if version is None:
+        before = policy.registry.release()
+        # First, so that a repeated call hears what has changed, and not that nothing is left to undo.
+        conditions.require(before, before.history[-1] if before.history else before.version)
+        version = releases.previous(before)
+
+    def why(now: Release) -> Decision:
+        undone = now.trial.candidate if version == now.version else now.version
+        reason = f"serving was pinned to version {version} with it" if pin else ""
+        return Decision("rolled_back", "admin", undone or None, reason)
+
+    check = partial(conditions.require, target=version)
+    after = roll_back_to(policy, version, why, check, tries_first=True, pins=pin)
     for own in policy.stages.values():
         _wait_for_replicas(own, own.registry.release().version)
     return _describe(policy, after, _wait_for_replicas(policy, after.version))
@@ -66,33 +95,39 @@ def rollback(policy: Policy, to: int | None = None, stage: str | None = None) ->
 def roll_back_to(
     policy: Policy,
     version: int,
-    why: Decision,
+    why: Decision | Callable[[Release], Decision],
     check: Step = lambda now: now,
     *,
     then: Step = lambda now: now,
     tries_first: bool = False,
+    pins: bool = False,
 ) -> Release:
     """It waits for no replica, as one that is broken must not keep a bad version on the others.
 
     `check` raises if the release is no longer the one that the decision is about.
     `then` changes the release further, in the same write.
     """
+    before = Release()  # as the write that succeeded found it
 
     def step(now: Release) -> Release:
+        before.CopyFrom(now)
         after = releases.roll_back(check(now), version)
-        # Pinned meanwhile, so that no request meets some stages rolled back and others not.
-        return then(releases.pin(after, version) if policy.stages else after)
+        # A workflow is pinned meanwhile, so that no request meets some stages rolled back and others not.
+        return then(releases.pin(after, version) if pins or policy.stages else after)
 
-    unpins = bool(policy.stages) and not policy.registry.release().pinned
     after = _lead(policy, version, step, why) if tries_first else decide(policy, step, why)
+    cause = why(before) if callable(why) else why
     try:
         for name, its_version in stage_versions(policy, version).items():
-            own = policy.stages[name].registry.release()
+            stage = policy.stages[name]
+            own = stage.registry.release()
             if {own.version, own.head} != {its_version}:
-                its_why = Decision(why.action, why.by, own.head, f"with the workflow {policy.name}")
-                roll_back_to(policy.stages[name], its_version, its_why, tries_first=tries_first)
+                its_why = Decision(cause.action, cause.by, own.head, f"with the workflow {policy.name}")
+                roll_back_to(stage, its_version, its_why, tries_first=tries_first, pins=pins)
+            elif pins:
+                reload(stage, its_version)
     finally:
-        if unpins:
+        if policy.stages and not (pins or before.pinned):
             _compose(policy)
             after = decide(policy, lambda now: releases.resume(now, policy.config.own_release), None)
     return after
@@ -106,18 +141,31 @@ def pause(policy: Policy, why: Decision | None = None) -> Json:
     return _describe(policy, after, list(map(asdict, policy.replicas.live())))
 
 
-def resume(policy: Policy) -> Json:
+def resume(policy: Policy, conditions: Conditions = UNCONDITIONAL) -> Json:
+    config = policy.config.own_release
+    why = Decision("resumed", "admin")
+
+    def unhalt(now: Release) -> Release:
+        return releases.unhalt(conditions.require(now, releases.resume(now, config).version))
+
+    if not policy.stages:
+        try:
+            return _unpin(policy, why, unhalt)
+        except (BadVersion, NotFound):
+            decide(policy, unhalt, None)  # training may go on, though its newest version cannot be served
+            raise
+    # The pin goes last, so that no request meets some stages resumed and others not.
+    seen = decide(policy, unhalt, None)
     for stage in policy.stages.values():
         resume(stage)
-    decide(policy, releases.unhalt, None)
-    return _unpin(policy, Decision("resumed", "admin"))
+    same_pin = Conditions(if_pinned=seen.pinned, if_live=seen.version if seen.pinned else None)
+    rest = same_pin if conditions.are_given else UNCONDITIONAL
+    return _unpin(policy, why, partial(rest.require, target=seen.version))
 
 
-def decide(policy: Policy, step: Step, why: Decision | None) -> Release:
+def decide(policy: Policy, step: Step, why: Why) -> Release:
     """Unlike `release`, this neither tries a version first nor waits for the replicas."""
-    after = policy.registry.decide(_audited(policy, step, why))
-    _log(policy, why)
-    return after
+    return _write(policy, policy.registry.decide, step, why)
 
 
 def release(policy: Policy, version: int, step: Step, why: Decision | None) -> Json:
@@ -135,25 +183,27 @@ def stage_versions(policy: Policy, version: int) -> dict[str, int]:
     return workflows.stage_versions(policy.registry.manifest(version), policy.stages) if policy.stages else {}
 
 
-def _lead(policy: Policy, version: int, step: Step, why: Decision | None) -> Release:
-    after = policy.follower.lead(version, _audited(policy, step, why))
-    _log(policy, why)
-    return after
+def _lead(policy: Policy, version: int, step: Step, why: Why) -> Release:
+    return _write(policy, partial(policy.follower.lead, version), step, why)
 
 
-def _audited(policy: Policy, step: Step, why: Decision | None) -> Callable[[Release, Change], Release]:
+def _write(policy: Policy, apply: Callable[[Transition], Release], step: Step, why: Why) -> Release:
+    """Applies the step, with its entries in the audit log."""
+    entry: Decision | None = None
+
     def transition(before: Release, change: Change) -> Release:
+        nonlocal entry
         after = step(before)
-        if why:
-            why.enter(change, policy.name, after.version)
+        entry = why(before) if callable(why) else why
+        if entry:
+            entry.enter(change, policy.name, after.version)
+        enter_ended_trial(change, policy.name, before, after, entry)
         return after
 
-    return transition
-
-
-def _log(policy: Policy, why: Decision | None) -> None:
-    if why:
-        logger.info("%s", why.describe(policy.name))
+    after = apply(transition)
+    if entry:
+        logger.info("%s", entry.describe(policy.name))
+    return after
 
 
 def _describe(policy: Policy, now: Release, replicas: list[Json]) -> Json:
@@ -161,9 +211,9 @@ def _describe(policy: Policy, now: Release, replicas: list[Json]) -> Json:
     return {"policy": policy.name, **state, "replicas": replicas}
 
 
-def _unpin(policy: Policy, why: Decision | None = None) -> Json:
+def _unpin(policy: Policy, why: Decision | None = None, first: Step = lambda now: now) -> Json:
     def unpin(now: Release) -> Release:
-        return releases.resume(now, policy.config.own_release)
+        return releases.resume(first(now), policy.config.own_release)
 
     _compose(policy)
     return release(policy, unpin(policy.registry.release()).version, unpin, why)

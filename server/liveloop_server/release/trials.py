@@ -79,7 +79,8 @@ class Trials:
         elif config.mode == "auto":
             self._act(release, "gates", Finding("pass", "it has passed the gates"))
         else:
-            self._decide(trial, releases.skip, None)  # it waits for a person, and the next is looked at
+            reason = "it has passed the gates, and waits for a person to promote it"
+            self._decide(trial, releases.skip, Decision("trial_ended", "gates", trial.candidate, reason))
 
     def _evaluate(self, evaluation: Evaluation, release: Release) -> Finding | None:
         versions = release.trial.candidate, release.version
