@@ -15,17 +15,20 @@ from liveloop._connecting import (
     RETRY_PAUSES,
     connect,
     connect_async,
+    download_bytes,
     download_log,
     download_version,
-    download_video,
     upload_version,
 )
+from liveloop._paging import Pager
 from liveloop._transport import Call, Target
 from liveloop._types import (
     Acted,
     Answer,
+    CompareOptions,
     Conditions,
     Delta,
+    Filters,
     Images,
     Json,
     LiveloopError,
@@ -41,10 +44,12 @@ from liveloop._types import (
 from liveloop._wire import (
     call,
     chat_call,
+    compare_call,
     complete_call,
     media_call,
     read_acted,
     read_answer,
+    read_comparison,
     read_deltas,
     read_images,
     read_receipts,
@@ -115,7 +120,7 @@ class AsyncClient:
 
     async def video_content(self, id: str, *, index: int = 0) -> bytes:
         """The MP4 file of a job that has completed."""
-        return await self._transfer(download_video, id, index)
+        return await self._transfer(download_bytes, call("DownloadVideo", id=id, index=index))
 
     async def reward(
         self,
@@ -183,8 +188,58 @@ class AsyncClient:
         request = call("ListEvents", policy=policy, after=after, before=before, limit=limit)
         return list((await self._transport.send(request))["events"])
 
-    async def inference(self, id: str) -> Json:
-        return dict(await self._transport.send(call("GetInference", id=id)))
+    async def history(
+        self, policy: str, *, after: str | None = None, before: str | None = None, limit: int | None = None
+    ) -> list[Json]:
+        """The points of the dashboard's charts, one for each batch, listed as events are."""
+        request = call("ListHistory", policy=policy, after=after, before=before, limit=limit)
+        return list((await self._transport.send(request))["history"])
+
+    async def inferences(
+        self, policy: str, *, limit: int | None = None, **filters: Unpack[Filters]
+    ) -> AsyncGenerator[Json, None]:
+        """All that match in the log and the archive, or the first `limit`. Pages are fetched as needed."""
+        pager = Pager(policy, limit, filters)
+        while pager.has_more:
+            for inference in pager.take(await self._transport.send(pager.request())):
+                yield inference
+
+    async def inference(self, id: str, *, policy: str | None = None) -> Json:
+        """`policy` is for one that was imported, whose id names another policy."""
+        return dict(await self._transport.send(call("GetInference", id=id, policy=policy)))
+
+    async def inference_content(
+        self, id: str, *, index: int = 0, picture: int | None = None, policy: str | None = None
+    ) -> bytes:
+        """The picture or video of a choice, or with `picture` one of a chat's own."""
+        request = call("DownloadInference", id=id, index=index, picture=picture, policy=policy)
+        return await self._transfer(download_bytes, request)
+
+    async def review(
+        self,
+        id: str,
+        value: float | None = None,
+        *,
+        correction: str | None = None,
+        feedback: str | None = None,
+        withdraw: bool = False,
+        index: int | None = None,
+        policy: str | None = None,
+    ) -> Json:
+        """Rate, correct or withdraw an answer as its operator: at any age, and over its user's word."""
+        verdict = {"value": value, "correction": correction, "feedback": feedback, "withdraw": withdraw}
+        request = call("ReviewInference", id=id, index=index, policy=policy, **verdict)
+        return dict(await self._transport.send(request))
+
+    async def compare(
+        self, policy: str, prompt: str | None = None, **options: Unpack[CompareOptions]
+    ) -> Json:
+        """Put one prompt to two versions. `pick` takes the reply's id, and the better answer's position."""
+        return read_comparison(await self._transport.send(compare_call(policy, prompt, options)))
+
+    async def changes(self, policy: str, *, a: int = 0, b: int | None = None) -> Json:
+        """The recent answers that changed most from version `a` to `b`, by default the live one."""
+        return dict(await self._transport.send(call("ListChanges", policy=policy, a=a, b=b)))
 
     async def reload(self, policy: str, version: int, **conditions: Unpack[Conditions]) -> Json:
         request = call("Reload", policy=policy, version=version, **conditions)

@@ -14,17 +14,20 @@ from liveloop._connecting import (
     PASSING,
     RETRY_PAUSES,
     connect,
+    download_bytes,
     download_log,
     download_version,
-    download_video,
     upload_version,
 )
+from liveloop._paging import Pager
 from liveloop._transport import Call, Target
 from liveloop._types import (
     Acted,
     Answer,
+    CompareOptions,
     Conditions,
     Delta,
+    Filters,
     Images,
     Json,
     LiveloopError,
@@ -40,10 +43,12 @@ from liveloop._types import (
 from liveloop._wire import (
     call,
     chat_call,
+    compare_call,
     complete_call,
     media_call,
     read_acted,
     read_answer,
+    read_comparison,
     read_deltas,
     read_images,
     read_receipts,
@@ -115,7 +120,7 @@ class Client:
 
     def video_content(self, id: str, *, index: int = 0) -> bytes:
         """The MP4 file of a job that has completed."""
-        return download_video(self._transport, threading.Event(), id, index)
+        return download_bytes(self._transport, threading.Event(), call("DownloadVideo", id=id, index=index))
 
     def reward(
         self,
@@ -179,8 +184,55 @@ class Client:
         request = call("ListEvents", policy=policy, after=after, before=before, limit=limit)
         return list(self._transport.send(request)["events"])
 
-    def inference(self, id: str) -> Json:
-        return dict(self._transport.send(call("GetInference", id=id)))
+    def history(
+        self, policy: str, *, after: str | None = None, before: str | None = None, limit: int | None = None
+    ) -> list[Json]:
+        """The points of the dashboard's charts, one for each batch, listed as events are."""
+        request = call("ListHistory", policy=policy, after=after, before=before, limit=limit)
+        return list(self._transport.send(request)["history"])
+
+    def inferences(
+        self, policy: str, *, limit: int | None = None, **filters: Unpack[Filters]
+    ) -> Generator[Json, None, None]:
+        """All that match in the log and the archive, or the first `limit`. Pages are fetched as needed."""
+        pager = Pager(policy, limit, filters)
+        while pager.has_more:
+            yield from pager.take(self._transport.send(pager.request()))
+
+    def inference(self, id: str, *, policy: str | None = None) -> Json:
+        """`policy` is for one that was imported, whose id names another policy."""
+        return dict(self._transport.send(call("GetInference", id=id, policy=policy)))
+
+    def inference_content(
+        self, id: str, *, index: int = 0, picture: int | None = None, policy: str | None = None
+    ) -> bytes:
+        """The picture or video of a choice, or with `picture` one of a chat's own."""
+        request = call("DownloadInference", id=id, index=index, picture=picture, policy=policy)
+        return download_bytes(self._transport, threading.Event(), request)
+
+    def review(
+        self,
+        id: str,
+        value: float | None = None,
+        *,
+        correction: str | None = None,
+        feedback: str | None = None,
+        withdraw: bool = False,
+        index: int | None = None,
+        policy: str | None = None,
+    ) -> Json:
+        """Rate, correct or withdraw an answer as its operator: at any age, and over its user's word."""
+        verdict = {"value": value, "correction": correction, "feedback": feedback, "withdraw": withdraw}
+        request = call("ReviewInference", id=id, index=index, policy=policy, **verdict)
+        return dict(self._transport.send(request))
+
+    def compare(self, policy: str, prompt: str | None = None, **options: Unpack[CompareOptions]) -> Json:
+        """Put one prompt to two versions. `pick` takes the reply's id, and the better answer's position."""
+        return read_comparison(self._transport.send(compare_call(policy, prompt, options)))
+
+    def changes(self, policy: str, *, a: int = 0, b: int | None = None) -> Json:
+        """The recent answers that changed most from version `a` to `b`, by default the live one."""
+        return dict(self._transport.send(call("ListChanges", policy=policy, a=a, b=b)))
 
     def reload(self, policy: str, version: int, **conditions: Unpack[Conditions]) -> Json:
         request = call("Reload", policy=policy, version=version, **conditions)

@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from liveloop._archives import Archive, save, unpack
-from liveloop._transport import AsyncTransport, Target, Transport
+from liveloop._transport import AsyncTransport, Call, Target, Transport
 from liveloop._types import Json, LiveloopError
 from liveloop._wire import call
 
@@ -72,6 +72,6 @@ def download_log(
         return save(chunks, file, given_up)
 
 
-def download_video(transport: Transport, given_up: threading.Event, id: str, index: int) -> bytes:
-    with closing(transport.download(call("DownloadVideo", id=id, index=index))) as chunks:
+def download_bytes(transport: Transport, given_up: threading.Event, request: Call) -> bytes:
+    with closing(transport.download(request)) as chunks:
         return b"".join(takewhile(lambda _: not given_up.is_set(), chunks))

@@ -16,12 +16,14 @@ _ENDINGS = {"false": None, "true": "terminated"}
 _SWITCHES = {"false": False, "true": True}
 _OF_ANSWERS = ("annotations", "refusal", "parsed")  # which come back with a repeated answer, and mean nothing
 # One message holds a logged inference of any family. REST shows only that family's fields.
-_OF_TEXT = {"prompt_token_ids", "options", "token_ids", "versions", "value", "option", "distribution"}
-_OF_PICTURES = {"prompt", "stages", "steps"}
+_OF_TEXT = {"prompt_token_ids", "options", "prompt_text", "messages", "tools", "pictures"}
+_OF_TEXT_CHOICES = {"token_ids", "versions", "value", "option", "distribution"}
+_OF_PICTURES = {"prompt", "stages"}
+_OF_PICTURE_CHOICES = {"steps"}
 _OF_BOTH = {"group_id", "user", "request_id", "choices", "sampling"}
 _OF_STEPS = {
     *("step", "observation", "critic_observation", "candidates", "action_mask", "state"),
-    *("action", "sampled_action", "logprob", "value"),
+    *("action", "sampled_action", "logprob", "value", "steps", "review"),
 }
 _READER = Reader(
     parse_json=lambda text, _: json.loads(text or "null"),
@@ -170,7 +172,7 @@ def read_reply(call: Call, message: Message) -> Any:
     if isinstance(message, ActResponse):
         return read_actions(message)
     reply = _READER.read(message)
-    if call.method == "GetInference":
+    if call.method in ("GetInference", "ReviewInference"):
         return _of_its_family(reply)
     if call.method in ("Chat", "Complete"):
         for choice in reply["choices"]:
@@ -183,9 +185,11 @@ def read_reply(call: Call, message: Message) -> Any:
 
 def _of_its_family(logged: Json) -> Json:
     if logged["step"] is not None:
-        return _without(logged, (_OF_TEXT | _OF_PICTURES | _OF_BOTH) - _OF_STEPS)
-    foreign = _OF_PICTURES if logged["prompt"] is None else _OF_TEXT
-    choices = [_without(choice, foreign) for choice in logged["choices"]]
+        return _without(logged, _OF_TEXT | _OF_PICTURES | _OF_BOTH)
+    is_text = logged["prompt"] is None
+    foreign = _OF_PICTURES if is_text else _OF_TEXT
+    foreign_to_choices = _OF_PICTURE_CHOICES if is_text else _OF_TEXT_CHOICES
+    choices = [_without(choice, foreign_to_choices) for choice in logged["choices"]]
     return _without(logged, foreign | _OF_STEPS) | {"choices": choices}
 
 

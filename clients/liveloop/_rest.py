@@ -28,7 +28,13 @@ _ROUTES = {
     "GetPolicy": "GET /admin/policies/{policy}",
     "ListVersions": "GET /admin/policies/{policy}/versions",
     "ListEvents": "GET /admin/policies/{policy}/events",
+    "ListHistory": "GET /admin/policies/{policy}/history",
+    "ListInferences": "GET /admin/policies/{policy}/inferences",
     "GetInference": "GET /admin/inferences/{id}",
+    "DownloadInference": "GET /admin/inferences/{id}/content",
+    "ReviewInference": "POST /admin/inferences/{id}/review",
+    "Compare": "POST /admin/policies/{policy}/compare",
+    "ListChanges": "POST /admin/policies/{policy}/changes",
     "ListDecisions": "GET /admin/policies/{policy}/decisions",
     "GetLineage": "GET /admin/policies/{policy}/versions/{version}/lineage",
     "ExportLog": "GET /admin/policies/{policy}/log",
@@ -151,6 +157,9 @@ def _reaching(target: Target) -> Iterator[None]:
         yield
     except (httpx.TransportError, httpx.InvalidURL) as error:
         raise target.silence(str(error) or type(error).__name__) from error
+    except UnicodeEncodeError as error:  # a lone surrogate
+        message = f"{error.object!r:.200} cannot go in a URL: {error.reason}"
+        raise LiveloopError(message, status=400, code="invalid_request") from None
 
 
 def _read_body(response: httpx.Response) -> Any:

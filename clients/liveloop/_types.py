@@ -77,6 +77,19 @@ class MediaOptions(TypedDict, total=False):
     metadata: Mapping[str, str | int | bool]
 
 
+class CompareOptions(TypedDict, total=False):
+    """Fields of a comparison, as in the REST API."""
+
+    a: int  # by default the base model
+    b: int | None  # by default the live version
+    system: str
+    inference_id: str  # in place of a prompt: ask what this inference was asked
+    seed: int
+    temperature: float
+    max_tokens: int
+    input_reference: bytes  # a PNG, JPEG or WebP file
+
+
 class Conditions(TypedDict, total=False):
     """What must still be so for an action on a release. Otherwise nothing is done, and the error is a 409."""
 

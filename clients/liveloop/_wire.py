@@ -11,6 +11,7 @@ from liveloop._types import (
     Action,
     Answer,
     Choice,
+    CompareOptions,
     Delta,
     Images,
     Json,
@@ -48,11 +49,20 @@ def complete_call(model: str, prompt: str | Sequence[int], options: Options) -> 
 
 def media_call(method: str, model: str, prompt: str, options: MediaOptions) -> Call:
     fields: Json = {"model": model, "prompt": prompt, **options}
-    if isinstance(file := fields.get("input_reference"), bytes | bytearray):
-        fields["input_reference"] = base64.b64encode(file).decode()
-    elif file is not None:
+    return Call(method, _with_encoded_reference(fields))
+
+
+def compare_call(policy: str, prompt: str | None, options: CompareOptions) -> Call:
+    return Call("Compare", _with_encoded_reference({"policy": policy, "prompt": prompt, **options}))
+
+
+def _with_encoded_reference(fields: Json) -> Json:
+    file = fields.get("input_reference")
+    if file is None:
+        return fields
+    if not isinstance(file, bytes | bytearray):
         raise LiveloopError("input_reference must be a file's bytes", status=400, param="input_reference")
-    return Call(method, fields)
+    return fields | {"input_reference": base64.b64encode(file).decode()}
 
 
 def video_pauses() -> Iterator[float]:
@@ -111,6 +121,15 @@ def read_deltas(chunk: Json) -> Iterator[Delta]:
 def read_images(body: Json) -> Images:
     files = body.get("images") or [base64.b64decode(image["b64_json"]) for image in body["data"]]
     return Images(**_versioned(body), images=files)
+
+
+def read_comparison(body: Json) -> Json:
+    """With each picture or video as a file's bytes."""
+    answers = [
+        answer | {"media": answer["media"] and base64.b64decode(answer["media"])}
+        for answer in body["answers"]
+    ]
+    return body | {"answers": answers}
 
 
 def read_video(body: Json) -> Video:

@@ -25,10 +25,6 @@ class Rollback(Conditions):
     pin: bool = False
 
 
-class Recent(Checked, strict=False):
-    limit: int = Field(20, ge=1, le=100)
-
-
 class ExportLog(Checked, strict=False):
     format: Literal["jsonl", "parquet"] = "jsonl"
     since_ms: Time | None = None

@@ -278,15 +278,17 @@ class ListEventsResponse(_message.Message):
     def __init__(self, events_json: _Optional[str] = ...) -> None: ...
 
 class GetInferenceRequest(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "policy")
     ID_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    policy: str
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ...) -> None: ...
 
 class LoggedInference(_message.Message):
-    __slots__ = ("id", "policy", "policy_version", "created_ms", "episode_id", "episode_end", "group_id", "task", "user", "reward", "fate", "trained_into", "choices", "sampling_json", "prompt_token_ids", "options", "step", "observation_json", "critic_observation_json", "candidates_json", "action_mask", "state", "action_json", "sampled_action_json", "logprob", "value", "prompt", "stages_json", "arm", "request_id")
+    __slots__ = ("id", "policy", "policy_version", "created_ms", "episode_id", "episode_end", "group_id", "task", "user", "reward", "fate", "trained_into", "choices", "sampling_json", "prompt_token_ids", "options", "step", "observation_json", "critic_observation_json", "candidates_json", "action_mask", "state", "action_json", "sampled_action_json", "logprob", "value", "prompt", "stages_json", "arm", "request_id", "metadata_json", "source", "archived", "output", "prompt_text", "messages_json", "tools_json", "pictures", "steps", "review_json")
     class Choice(_message.Message):
-        __slots__ = ("token_ids", "logprobs", "delivered", "finish_reason", "versions", "fate", "reward", "rewards", "trained_into", "correction", "value", "option", "distribution", "steps_json", "feedback")
+        __slots__ = ("token_ids", "logprobs", "delivered", "finish_reason", "versions", "fate", "reward", "rewards", "trained_into", "correction", "value", "option", "distribution", "steps_json", "feedback", "index", "text", "media_type", "review_json")
         class RewardsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -309,6 +311,10 @@ class LoggedInference(_message.Message):
         DISTRIBUTION_FIELD_NUMBER: _ClassVar[int]
         STEPS_JSON_FIELD_NUMBER: _ClassVar[int]
         FEEDBACK_FIELD_NUMBER: _ClassVar[int]
+        INDEX_FIELD_NUMBER: _ClassVar[int]
+        TEXT_FIELD_NUMBER: _ClassVar[int]
+        MEDIA_TYPE_FIELD_NUMBER: _ClassVar[int]
+        REVIEW_JSON_FIELD_NUMBER: _ClassVar[int]
         token_ids: _containers.RepeatedScalarFieldContainer[int]
         logprobs: _containers.RepeatedScalarFieldContainer[float]
         delivered: int
@@ -324,12 +330,18 @@ class LoggedInference(_message.Message):
         distribution: _containers.RepeatedCompositeFieldContainer[LoggedInference.Chance]
         steps_json: str
         feedback: str
-        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., delivered: _Optional[int] = ..., finish_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[LoggedInference.Span, _Mapping]]] = ..., fate: _Optional[str] = ..., reward: _Optional[float] = ..., rewards: _Optional[_Mapping[str, float]] = ..., trained_into: _Optional[int] = ..., correction: _Optional[str] = ..., value: _Optional[float] = ..., option: _Optional[int] = ..., distribution: _Optional[_Iterable[_Union[LoggedInference.Chance, _Mapping]]] = ..., steps_json: _Optional[str] = ..., feedback: _Optional[str] = ...) -> None: ...
+        index: int
+        text: str
+        media_type: str
+        review_json: str
+        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., delivered: _Optional[int] = ..., finish_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[LoggedInference.Span, _Mapping]]] = ..., fate: _Optional[str] = ..., reward: _Optional[float] = ..., rewards: _Optional[_Mapping[str, float]] = ..., trained_into: _Optional[int] = ..., correction: _Optional[str] = ..., value: _Optional[float] = ..., option: _Optional[int] = ..., distribution: _Optional[_Iterable[_Union[LoggedInference.Chance, _Mapping]]] = ..., steps_json: _Optional[str] = ..., feedback: _Optional[str] = ..., index: _Optional[int] = ..., text: _Optional[str] = ..., media_type: _Optional[str] = ..., review_json: _Optional[str] = ...) -> None: ...
     class Option(_message.Message):
-        __slots__ = ("token_ids",)
+        __slots__ = ("token_ids", "text")
         TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+        TEXT_FIELD_NUMBER: _ClassVar[int]
         token_ids: _containers.RepeatedScalarFieldContainer[int]
-        def __init__(self, token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+        text: str
+        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ...) -> None: ...
     class Chance(_message.Message):
         __slots__ = ("option", "logprob")
         OPTION_FIELD_NUMBER: _ClassVar[int]
@@ -374,6 +386,16 @@ class LoggedInference(_message.Message):
     STAGES_JSON_FIELD_NUMBER: _ClassVar[int]
     ARM_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ARCHIVED_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TEXT_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_JSON_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_JSON_FIELD_NUMBER: _ClassVar[int]
+    PICTURES_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    REVIEW_JSON_FIELD_NUMBER: _ClassVar[int]
     id: str
     policy: str
     policy_version: int
@@ -404,29 +426,95 @@ class LoggedInference(_message.Message):
     stages_json: str
     arm: str
     request_id: str
-    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., policy_version: _Optional[int] = ..., created_ms: _Optional[int] = ..., episode_id: _Optional[str] = ..., episode_end: _Optional[str] = ..., group_id: _Optional[str] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., reward: _Optional[float] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[LoggedInference.Choice, _Mapping]]] = ..., sampling_json: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., options: _Optional[_Iterable[_Union[LoggedInference.Option, _Mapping]]] = ..., step: _Optional[int] = ..., observation_json: _Optional[str] = ..., critic_observation_json: _Optional[str] = ..., candidates_json: _Optional[str] = ..., action_mask: _Optional[_Iterable[bool]] = ..., state: _Optional[_Iterable[float]] = ..., action_json: _Optional[str] = ..., sampled_action_json: _Optional[str] = ..., logprob: _Optional[float] = ..., value: _Optional[float] = ..., prompt: _Optional[str] = ..., stages_json: _Optional[str] = ..., arm: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    metadata_json: str
+    source: str
+    archived: bool
+    output: str
+    prompt_text: str
+    messages_json: str
+    tools_json: str
+    pictures: int
+    steps: int
+    review_json: str
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., policy_version: _Optional[int] = ..., created_ms: _Optional[int] = ..., episode_id: _Optional[str] = ..., episode_end: _Optional[str] = ..., group_id: _Optional[str] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., reward: _Optional[float] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., choices: _Optional[_Iterable[_Union[LoggedInference.Choice, _Mapping]]] = ..., sampling_json: _Optional[str] = ..., prompt_token_ids: _Optional[_Iterable[int]] = ..., options: _Optional[_Iterable[_Union[LoggedInference.Option, _Mapping]]] = ..., step: _Optional[int] = ..., observation_json: _Optional[str] = ..., critic_observation_json: _Optional[str] = ..., candidates_json: _Optional[str] = ..., action_mask: _Optional[_Iterable[bool]] = ..., state: _Optional[_Iterable[float]] = ..., action_json: _Optional[str] = ..., sampled_action_json: _Optional[str] = ..., logprob: _Optional[float] = ..., value: _Optional[float] = ..., prompt: _Optional[str] = ..., stages_json: _Optional[str] = ..., arm: _Optional[str] = ..., request_id: _Optional[str] = ..., metadata_json: _Optional[str] = ..., source: _Optional[str] = ..., archived: bool = ..., output: _Optional[str] = ..., prompt_text: _Optional[str] = ..., messages_json: _Optional[str] = ..., tools_json: _Optional[str] = ..., pictures: _Optional[int] = ..., steps: _Optional[int] = ..., review_json: _Optional[str] = ...) -> None: ...
 
 class ListInferencesRequest(_message.Message):
-    __slots__ = ("policy", "limit")
+    __slots__ = ("policy", "limit", "cursor", "sort", "q", "task", "user", "episode_id", "metadata", "version", "trained_into", "fate", "min_reward", "max_reward", "since_ms", "until_ms")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    SORT_FIELD_NUMBER: _ClassVar[int]
+    Q_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_INTO_FIELD_NUMBER: _ClassVar[int]
+    FATE_FIELD_NUMBER: _ClassVar[int]
+    MIN_REWARD_FIELD_NUMBER: _ClassVar[int]
+    MAX_REWARD_FIELD_NUMBER: _ClassVar[int]
+    SINCE_MS_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_MS_FIELD_NUMBER: _ClassVar[int]
     policy: str
     limit: int
-    def __init__(self, policy: _Optional[str] = ..., limit: _Optional[int] = ...) -> None: ...
+    cursor: str
+    sort: str
+    q: str
+    task: str
+    user: str
+    episode_id: str
+    metadata: _containers.RepeatedScalarFieldContainer[str]
+    version: int
+    trained_into: int
+    fate: str
+    min_reward: float
+    max_reward: float
+    since_ms: int
+    until_ms: int
+    def __init__(self, policy: _Optional[str] = ..., limit: _Optional[int] = ..., cursor: _Optional[str] = ..., sort: _Optional[str] = ..., q: _Optional[str] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., episode_id: _Optional[str] = ..., metadata: _Optional[_Iterable[str]] = ..., version: _Optional[int] = ..., trained_into: _Optional[int] = ..., fate: _Optional[str] = ..., min_reward: _Optional[float] = ..., max_reward: _Optional[float] = ..., since_ms: _Optional[int] = ..., until_ms: _Optional[int] = ...) -> None: ...
 
 class ListInferencesResponse(_message.Message):
-    __slots__ = ("inferences_json",)
+    __slots__ = ("inferences_json", "next_cursor", "complete", "output")
     INFERENCES_JSON_FIELD_NUMBER: _ClassVar[int]
+    NEXT_CURSOR_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
     inferences_json: str
-    def __init__(self, inferences_json: _Optional[str] = ...) -> None: ...
+    next_cursor: str
+    complete: bool
+    output: str
+    def __init__(self, inferences_json: _Optional[str] = ..., next_cursor: _Optional[str] = ..., complete: bool = ..., output: _Optional[str] = ...) -> None: ...
 
 class DownloadInferenceRequest(_message.Message):
-    __slots__ = ("id", "index")
+    __slots__ = ("id", "index", "policy", "picture")
     ID_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    PICTURE_FIELD_NUMBER: _ClassVar[int]
     id: str
     index: int
-    def __init__(self, id: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
+    policy: str
+    picture: int
+    def __init__(self, id: _Optional[str] = ..., index: _Optional[int] = ..., policy: _Optional[str] = ..., picture: _Optional[int] = ...) -> None: ...
+
+class ReviewInferenceRequest(_message.Message):
+    __slots__ = ("id", "policy", "index", "value", "correction", "feedback", "withdraw")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    CORRECTION_FIELD_NUMBER: _ClassVar[int]
+    FEEDBACK_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAW_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    policy: str
+    index: int
+    value: float
+    correction: str
+    feedback: str
+    withdraw: bool
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., index: _Optional[int] = ..., value: _Optional[float] = ..., correction: _Optional[str] = ..., feedback: _Optional[str] = ..., withdraw: bool = ...) -> None: ...
 
 class FileChunk(_message.Message):
     __slots__ = ("data", "media_type")
@@ -435,6 +523,74 @@ class FileChunk(_message.Message):
     data: bytes
     media_type: str
     def __init__(self, data: _Optional[bytes] = ..., media_type: _Optional[str] = ...) -> None: ...
+
+class CompareRequest(_message.Message):
+    __slots__ = ("policy", "a", "b", "prompt", "system", "inference_id", "seed", "temperature", "max_tokens", "input_reference")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    A_FIELD_NUMBER: _ClassVar[int]
+    B_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FIELD_NUMBER: _ClassVar[int]
+    INFERENCE_ID_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    INPUT_REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    a: int
+    b: int
+    prompt: str
+    system: str
+    inference_id: str
+    seed: int
+    temperature: float
+    max_tokens: int
+    input_reference: str
+    def __init__(self, policy: _Optional[str] = ..., a: _Optional[int] = ..., b: _Optional[int] = ..., prompt: _Optional[str] = ..., system: _Optional[str] = ..., inference_id: _Optional[str] = ..., seed: _Optional[int] = ..., temperature: _Optional[float] = ..., max_tokens: _Optional[int] = ..., input_reference: _Optional[str] = ...) -> None: ...
+
+class CompareResponse(_message.Message):
+    __slots__ = ("id", "policy", "seed", "same", "unpickable", "answers_json")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    SAME_FIELD_NUMBER: _ClassVar[int]
+    UNPICKABLE_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_JSON_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    policy: str
+    seed: int
+    same: bool
+    unpickable: str
+    answers_json: str
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., seed: _Optional[int] = ..., same: bool = ..., unpickable: _Optional[str] = ..., answers_json: _Optional[str] = ...) -> None: ...
+
+class ListChangesRequest(_message.Message):
+    __slots__ = ("policy", "a", "b")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    A_FIELD_NUMBER: _ClassVar[int]
+    B_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    a: int
+    b: int
+    def __init__(self, policy: _Optional[str] = ..., a: _Optional[int] = ..., b: _Optional[int] = ...) -> None: ...
+
+class ListChangesResponse(_message.Message):
+    __slots__ = ("policy", "a", "b", "measure", "measured", "cut_short", "inferences_json")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    A_FIELD_NUMBER: _ClassVar[int]
+    B_FIELD_NUMBER: _ClassVar[int]
+    MEASURE_FIELD_NUMBER: _ClassVar[int]
+    MEASURED_FIELD_NUMBER: _ClassVar[int]
+    CUT_SHORT_FIELD_NUMBER: _ClassVar[int]
+    INFERENCES_JSON_FIELD_NUMBER: _ClassVar[int]
+    policy: str
+    a: int
+    b: int
+    measure: str
+    measured: int
+    cut_short: bool
+    inferences_json: str
+    def __init__(self, policy: _Optional[str] = ..., a: _Optional[int] = ..., b: _Optional[int] = ..., measure: _Optional[str] = ..., measured: _Optional[int] = ..., cut_short: bool = ..., inferences_json: _Optional[str] = ...) -> None: ...
 
 class ListHistoryResponse(_message.Message):
     __slots__ = ("history_json",)

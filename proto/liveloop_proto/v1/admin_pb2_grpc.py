@@ -70,6 +70,21 @@ class AdminStub(object):
                 request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.DownloadInferenceRequest.SerializeToString,
                 response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.FileChunk.FromString,
                 _registered_method=True)
+        self.ReviewInference = channel.unary_unary(
+                '/liveloop.v1.Admin/ReviewInference',
+                request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.ReviewInferenceRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.LoggedInference.FromString,
+                _registered_method=True)
+        self.Compare = channel.unary_unary(
+                '/liveloop.v1.Admin/Compare',
+                request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.CompareRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.CompareResponse.FromString,
+                _registered_method=True)
+        self.ListChanges = channel.unary_unary(
+                '/liveloop.v1.Admin/ListChanges',
+                request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.ListChangesRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.ListChangesResponse.FromString,
+                _registered_method=True)
         self.ListHistory = channel.unary_unary(
                 '/liveloop.v1.Admin/ListHistory',
                 request_serializer=liveloop__proto_dot_v1_dot_admin__pb2.ListEventsRequest.SerializeToString,
@@ -193,7 +208,7 @@ class AdminServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListInferences(self, request, context):
-        """The newest inferences, with their text.
+        """A page of the log and the archive, filtered and sorted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -201,6 +216,27 @@ class AdminServicer(object):
 
     def DownloadInference(self, request, context):
         """A logged picture or video.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReviewInference(self, request, context):
+        """Rates, corrects or withdraws an answer, as its operator.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Compare(self, request, context):
+        """Puts one prompt to two versions. SendRewards takes the pick, with the reply's `id`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListChanges(self, request, context):
+        """The recent answers that changed most between two versions.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -360,6 +396,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.DownloadInference,
                     request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.DownloadInferenceRequest.FromString,
                     response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.FileChunk.SerializeToString,
+            ),
+            'ReviewInference': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReviewInference,
+                    request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.ReviewInferenceRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.LoggedInference.SerializeToString,
+            ),
+            'Compare': grpc.unary_unary_rpc_method_handler(
+                    servicer.Compare,
+                    request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.CompareRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.CompareResponse.SerializeToString,
+            ),
+            'ListChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListChanges,
+                    request_deserializer=liveloop__proto_dot_v1_dot_admin__pb2.ListChangesRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_admin__pb2.ListChangesResponse.SerializeToString,
             ),
             'ListHistory': grpc.unary_unary_rpc_method_handler(
                     servicer.ListHistory,
@@ -637,6 +688,87 @@ class Admin(object):
             '/liveloop.v1.Admin/DownloadInference',
             liveloop__proto_dot_v1_dot_admin__pb2.DownloadInferenceRequest.SerializeToString,
             liveloop__proto_dot_v1_dot_admin__pb2.FileChunk.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReviewInference(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Admin/ReviewInference',
+            liveloop__proto_dot_v1_dot_admin__pb2.ReviewInferenceRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_admin__pb2.LoggedInference.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Compare(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Admin/Compare',
+            liveloop__proto_dot_v1_dot_admin__pb2.CompareRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_admin__pb2.CompareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Admin/ListChanges',
+            liveloop__proto_dot_v1_dot_admin__pb2.ListChangesRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_admin__pb2.ListChangesResponse.FromString,
             options,
             channel_credentials,
             insecure,

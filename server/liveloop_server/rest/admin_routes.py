@@ -9,7 +9,7 @@ from fastapi import APIRouter, HTTPException, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from liveloop_core.log.queries import EventKind
-from liveloop_server import admin, inferences, recent, transfer
+from liveloop_server import admin, transfer
 from liveloop_server.admin import DEFAULT_EVENTS_LISTED, MAX_EVENTS_LISTED, MAX_VERSIONS_LISTED, Json
 from liveloop_server.admin_requests import (
     Delete,
@@ -17,7 +17,6 @@ from liveloop_server.admin_requests import (
     Learn,
     LearnFrom,
     Promote,
-    Recent,
     Reload,
     Retrain,
     Rollback,
@@ -67,10 +66,6 @@ def admin_routes(service: Service) -> APIRouter:
 
     for kind in get_args(EventKind):
         list_stream(kind)
-
-    @router.get("/policies/{policy:path}/inferences")
-    def recent_inferences(policy: str, asked: Annotated[Recent, Query()]) -> Json:
-        return recent.recent(service, service.find(policy), asked.limit)
 
     @router.get("/policies/{policy:path}/versions/{version}/lineage")
     def version_lineage(policy: str, version: Version) -> Json:
@@ -159,15 +154,6 @@ def admin_routes(service: Service) -> APIRouter:
     @router.get("/policies/{policy:path}")
     def status(policy: str) -> Json:
         return admin.status(service, policy)
-
-    @router.get("/inferences/{id}")
-    def inference(id: str) -> Json:
-        return inferences.look_up(service, id)
-
-    @router.get("/inferences/{id}/content", response_class=Response, responses={200: _FILE})
-    def inference_content(id: str, index: Annotated[int, Query(ge=0, lt=2**32)] = 0) -> Response:
-        data, media_type = inferences.content(service, id, index)
-        return Response(data, media_type=media_type)
 
     return router
 

@@ -13,7 +13,9 @@ from liveloop_server.monitoring.figures import replica_registry
 from liveloop_server.monitoring.traffic import Traffic
 from liveloop_server.rest.admin_routes import admin_routes
 from liveloop_server.rest.bodies import document_bodies
+from liveloop_server.rest.compare_routes import compare_routes
 from liveloop_server.rest.errors import answer_errors
+from liveloop_server.rest.explore_routes import explore_routes
 from liveloop_server.rest.inference_routes import inference_routes, reward_routes
 from liveloop_server.rest.measuring import Measuring
 from liveloop_server.rest.token_routes import token_routes
@@ -50,6 +52,9 @@ def create_app(service: Service, access: Access, traffic: Traffic) -> FastAPI:
     app.include_router(inference_routes(service, access), dependencies=needs("api"))
     app.include_router(token_routes(service), dependencies=needs("api"))
     app.include_router(reward_routes(service), dependencies=needs("reward"))
+    app.include_router(explore_routes(service), dependencies=needs("admin"))
+    app.include_router(compare_routes(service), dependencies=needs("admin"))
+    # After those, since its route for the status takes any path for a policy's name.
     app.include_router(admin_routes(service), dependencies=needs("admin"))
     app.include_router(metrics_routes(replica_registry(service, traffic), access))
     app.include_router(dashboard_routes())

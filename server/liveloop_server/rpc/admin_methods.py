@@ -21,11 +21,15 @@ from liveloop_server.admin_requests import (
     Learn,
     LearnFrom,
     Promote,
-    Recent,
     Reload,
     Retrain,
     Rollback,
 )
+from liveloop_server.comparing.changes import changes
+from liveloop_server.comparing.compare import compare
+from liveloop_server.comparing.requests import Changes, Compare
+from liveloop_server.explore.query import Query
+from liveloop_server.explore.reviewing import ReviewRequest, review
 from liveloop_server.learning import starting
 from liveloop_server.learning.progress import catch_up
 from liveloop_server.learning.retraining import retrain
@@ -60,8 +64,17 @@ def admin_methods(service: Service) -> dict[str, Method]:
     def events(kind: EventKind, request: pb.ListEventsRequest) -> Json:
         return admin.events(service.find(request.policy), kind, **_options(request))
 
-    def recent_inferences(request: pb.ListInferencesRequest) -> Json:
-        return recent.recent(service, service.find(request.policy), Recent.check(_options(request)).limit)
+    def list_inferences(request: pb.ListInferencesRequest) -> Json:
+        return recent.list_inferences(service, service.find(request.policy), Query.check(_options(request)))
+
+    async def compare_versions(request: pb.CompareRequest, _: Call) -> Message:
+        asked = Compare.check(_options(request))
+        reply = await compare(service, service.find(request.policy), asked)
+        return await asyncio.to_thread(write, pb.CompareResponse, reply)  # it may hold two videos
+
+    async def changed_answers(request: pb.ListChangesRequest, _: Call) -> Message:
+        asked = Changes.check(_options(request))
+        return write(pb.ListChangesResponse, await changes(service, service.find(request.policy), asked))
 
     def version_lineage(request: pb.GetLineageRequest) -> Json:
         return lineage(service.find_stored(request.policy), _version(request))
@@ -101,7 +114,11 @@ def admin_methods(service: Service) -> dict[str, Method]:
         return moving.promote(service.find(request.policy), asked.version, asked)
 
     def inference(request: pb.GetInferenceRequest) -> Json:
-        return inferences.look_up(service, request.id)
+        return inferences.look_up(service, request.id, request.policy or None)
+
+    def review_inference(request: pb.ReviewInferenceRequest) -> Json:
+        fields = read(request)
+        return review(service, fields.pop("id", ""), ReviewRequest.check(fields))
 
     def reload(request: pb.ReloadRequest) -> Json:
         asked = Reload.check(_options(request))
@@ -140,7 +157,10 @@ def admin_methods(service: Service) -> dict[str, Method]:
                 await _send_file(call, file, media_type)
 
     async def inference_content(request: pb.DownloadInferenceRequest, call: Call) -> None:
-        data, media_type = await asyncio.to_thread(inferences.content, service, request.id, request.index)
+        picture = request.picture if request.HasField("picture") else None
+        data, media_type = await asyncio.to_thread(
+            inferences.content, service, request.id, request.index, request.policy or None, picture
+        )
         await _send_file(call, BytesIO(data), media_type)
 
     return {
@@ -150,8 +170,10 @@ def admin_methods(service: Service) -> dict[str, Method]:
         "ListEvents": _blocking(partial(events, "events"), pb.ListEventsResponse),
         "ListHistory": _blocking(partial(events, "history"), pb.ListHistoryResponse),
         "ListDecisions": _blocking(partial(events, "decisions"), pb.ListDecisionsResponse),
-        "ListInferences": _blocking(recent_inferences, pb.ListInferencesResponse),
+        "ListInferences": _blocking(list_inferences, pb.ListInferencesResponse),
         "DownloadInference": inference_content,
+        "Compare": compare_versions,
+        "ListChanges": changed_answers,
         "GetLineage": _blocking(version_lineage, pb.Lineage),
         "ExportLog": log,
         "DeleteRecords": _blocking(delete_records, pb.DeleteRecordsResponse),
@@ -163,6 +185,7 @@ def admin_methods(service: Service) -> dict[str, Method]:
         "Pause": _blocking(pause, pb.ReleaseStatus),
         "Promote": _blocking(promote, pb.ReleaseStatus),
         "GetInference": _blocking(inference, pb.LoggedInference),
+        "ReviewInference": _blocking(review_inference, pb.LoggedInference),
         "Reload": _blocking(reload, pb.ReleaseStatus),
         "Rollback": _blocking(rollback, pb.ReleaseStatus),
         "Resume": _blocking(resume, pb.ReleaseStatus),
