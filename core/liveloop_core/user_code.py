@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +61,26 @@ def require_arguments(function: Callable[..., Any], call: str, described: str, c
 def describe_failure(error: BaseException) -> str:
     """What was raised, with the last place outside liveloop that it passed through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error!s:.200}{place}"
+    return f"{type(error).__name__}: {error!s:.200}{_place(frames)}"
+
+
+def describe_discreetly(error: BaseException, source: str | None = None) -> str:
+    """What was raised and where, for code that handles users' text, which a message may quote.
+
+    With the path of a source file, the place is the last in that file. The message is then kept if that file
+    spells it out, as with a missing key or a plain `raise`.
+    """
+    passed = [
+        own for own in traceback.walk_tb(error.__traceback__) if source in (None, own[0].f_code.co_filename)
+    ]
+    constants = {own for frame, _ in passed for own in frame.f_code.co_consts if isinstance(own, str)}
+    is_spelled = len(error.args) == 1 and isinstance(error.args[0], str) and error.args[0] in constants
+    message = f": {error.args[0]!r:.200}" if source and is_spelled else ""
+    return f"{type(error).__name__}{message}{_place(traceback.StackSummary.extract(passed))}"
+
+
+def _place(frames: Sequence[traceback.FrameSummary]) -> str:
+    return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
 
 
 def _is_users(filename: str) -> bool:

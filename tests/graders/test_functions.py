@@ -38,12 +38,12 @@ def test_numbers_booleans_and_none_are_taken(monkeypatch):
 
 def test_every_fault_is_a_failure_and_the_next_answer_is_graded():
     faults = {
-        "1 / 0": "ZeroDivisionError: division by zero (<string>, line 1)",
+        "1 / 0": "ZeroDivisionError (functions.py, line 13)",
         "float('nan')": "it returned nan",
         "1e13": "within ±1e12",
         "10 ** 400": "OverflowError",
-        "'1'": "it returned '1', which is neither",
-        "[1]": "it returned [1], which is neither",
+        "'1'": "it returned a string that spells a value",
+        "[1]": "it returned list, which is neither",
         "int('a' * 10**6 + chr(10))": "ValueError",
         "sys.exit(3)": "ended with status 3",
         "os.kill(os.getpid(), 9)": "ended with status -9",

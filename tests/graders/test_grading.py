@@ -39,8 +39,8 @@ def test_two_graders_add_up_and_a_failure_drops_only_its_own_answer_at_once(redi
         found = grade(join, answered("[-1, None, b'bad', 2][answer['index']]", n=4))
     assert found == [-0.5, 0.5, "ungraded", 2.5]
     assert diagnosis(join).endswith(
-        "The reward function 'f' failed on 1 of 4 recent answers, last with: it returned b'bad', "
-        "which is neither a number, feedback, both nor None."
+        "The reward function 'f' failed on 1 of 4 recent answers, last with: it returned bytes, "
+        "which is neither a number, feedback, both nor None. Mend that, and restart the trainer."
     )
 
 

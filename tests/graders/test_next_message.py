@@ -120,7 +120,8 @@ def test_a_verdict_is_a_reward_and_a_hint_a_reward_or_nothing(redis):
     assert tally(join) == {"complaints": 2, "thanks": 1, "neither": 1, "unsure": 1, "failures": 3}
     assert diagnosis(join).endswith(
         "5 replies read, 2 were complaints. The judge of replies failed on 3 of 8 recent ones, which teach "
-        "nothing, last with: it answered 503: down. Check the url, model and key_env of rewards.next_message."
+        "nothing, last with: it answered 503 Service Unavailable. "
+        "Check the url, model and key_env of rewards.next_message."
     )
 
 

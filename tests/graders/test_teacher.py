@@ -1,7 +1,9 @@
 """A teacher: a real liveloop server for its scores, and a mock on loopback for all that can go wrong."""
 
+import asyncio
 import json
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -163,7 +165,7 @@ def test_a_teacher_that_refuses_the_key_is_diagnosed_without_it(redis, chats, mo
         own.teach(own.chat())
     assert requests[0][1] == "Bearer sesame" and "sesame" not in caplog.text
     assert own.notes() == (
-        "The teacher failed on 1 of 1 recent requests, last with: it answered 401: *** is wrong. "
+        "The teacher failed on 1 of 1 recent requests, last with: it answered 401 Unauthorized. "
         "Check that it runs, and teacher.url, model and key_env."
     )
 
@@ -178,6 +180,27 @@ def test_a_teacher_that_hangs_has_a_bounded_backlog_and_holds_up_no_reward(redis
             own.join.run(correction(records[0], "mine"))
             assert [choice.correction for choice in own.join.take(after=3600)] == ["mine"]
     assert own.tally() == {"missed": 35} and "lower teacher.share" in own.notes()
+
+
+def test_an_answer_whose_turn_never_comes_holds_the_log_only_for_the_window(redis, chats):
+    with judge_saying(None) as (teacher, requests):
+        own = Class(redis, chats, teacher["url"])
+        past_window = patch.object(teaching, "now_ms", lambda: now_ms() + 1000 * own.config.rewards.window)
+        with past_window, own.running(own.chat(), own.chat(), own.chat()):
+            wait_for(lambda: requests and own.waiting() == 1, "those that wait to be let go")
+    assert own.tally() == {"missed": 2}
+
+
+def test_a_turn_passes_over_those_that_have_given_up():
+    async def take_turns():
+        backlog = teaching._Backlog(1)
+        assert await backlog.take_turn(0)
+        patient = asyncio.create_task(backlog.take_turn(3600))
+        assert not await asyncio.create_task(backlog.take_turn(0))
+        backlog.end_turn()
+        assert await asyncio.wait_for(patient, 60)
+
+    asyncio.run(take_turns())
 
 
 def test_it_is_shown_only_its_share_and_nothing_that_was_deleted(redis, chats):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, SupportsFloat
 
 from liveloop_core.graders.grades import MAX_TEXT_CHARACTERS, clip
-from liveloop_core.user_code import describe_failure, load_function, require_arguments
+from liveloop_core.user_code import describe_discreetly, describe_failure, load_function, require_arguments
 
 _GRACE_SECONDS = 5.0
 _VERDICTS = {
@@ -58,7 +58,13 @@ def _grade(function: Callable[[Any], Any], answer: Any) -> dict[str, Any]:
     except MemoryError:
         return {"error": "it ran out of memory: see memory_gib", "is_spent": True}
     except Exception as error:
-        return {"error": describe_failure(error)}
+        return {"error": describe_discreetly(error, _source_of(function))}
+
+
+def _source_of(function: Callable[[Any], Any]) -> str | None:
+    """The file of its `def`, behind any decorators. A callable object has none."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code.co_filename if code else None
 
 
 def _as_reply(result: object) -> dict[str, Any]:
@@ -66,12 +72,15 @@ def _as_reply(result: object) -> dict[str, Any]:
     text: object = None
     if isinstance(result, tuple) and len(result) == 2:
         value, text = result
-    elif isinstance(result, str) and not _spells_a_value(result):
+    elif isinstance(result, str):
+        if _spells_a_value(result):
+            return {"error": "it returned a string that spells a value or a verdict, in place of a number"}
         value = None
         text = result
     is_number = isinstance(value, SupportsFloat) and not isinstance(value, str | bytes)
     if not (is_number or value is None) or not isinstance(text, str | None):
-        return {"error": f"it returned {result!r:.80}, which is neither a number, feedback, both nor None"}
+        kinds = " and ".join(type(own).__name__ for own in (value, text) if own is not None)
+        return {"error": f"it returned {kinds}, which is neither a number, feedback, both nor None"}
     return {
         "value": float(value) if isinstance(value, SupportsFloat) else None,
         "feedback": clip(text or "", MAX_TEXT_CHARACTERS),

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import os
 import signal
 import sys
@@ -44,7 +45,8 @@ class Function:
             return Review(Failure(reply["error"]))
         value = reply["value"]
         if value is not None and not abs(value) <= _LARGEST_REWARD:
-            return Review(Failure(f"it returned {value}, which is not a finite number within ±1e12"))
+            shown = "a huge value" if math.isfinite(value) else value  # a long one may be a user's
+            return Review(Failure(f"it returned {shown}, which is not a finite number within ±1e12"))
         return Review(value, reply["feedback"])
 
     async def fault(self) -> str | None:

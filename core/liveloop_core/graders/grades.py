@@ -12,7 +12,11 @@ _GAP = " [...] "
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a grader gave no reward. It may quote an answer, so it is one short printable line."""
+    """Why a grader gave no reward, as one short printable line.
+
+    It goes to the process's log, which no deletion reaches. So it must quote nothing that a user, a model or
+    an API has written, nor the message of an exception that may.
+    """
 
     reason: str
 

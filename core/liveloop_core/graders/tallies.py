@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from liveloop_core.graders.grades import Failure
 from liveloop_core.graders.grading import Json, failure_report
+from liveloop_core.graders.replies import Reading
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.transaction import Change
 
@@ -24,7 +25,7 @@ class Tally:
 
     @property
     def _failure_report(self) -> str:
-        """Named as a grader's, so that a deletion erases what it may quote."""
+        """Named as a grader's, and so erased with those."""
         return failure_report(f"@{self.name}")
 
     def enter(self, change: Change, keys: Keys, outcome: str | Failure) -> None:
@@ -41,7 +42,7 @@ class Tally:
         return reason
 
 
-READINGS = ("complaints", "thanks", "neither", "unsure")
+READINGS = tuple(reading.value for reading in Reading)
 REPLIES = Tally("replies", (*READINGS, FAILURES, MISSED))
 TEACHER = Tally("teacher", (SCORED, CORRECTED, UNSUITED, FAILURES, MISSED))
 TEACHER_LACKS = "teacher_lacks"  # a report

@@ -222,7 +222,7 @@ class Deletion:
             self._archived.add(example.key)
 
     def _erase_quotations(self) -> None:
-        """A grader's last failure may quote an answer, and a dead letter may hold anything."""
+        """A dead letter may hold anything, and so may a grader's failure that an earlier release noted."""
         if self._choices:
             for name in self._client.hgetall(self._keys.reports):  # those of former graders too
                 if name.decode().startswith(failure_report("")):

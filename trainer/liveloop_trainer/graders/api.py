@@ -4,13 +4,14 @@ import asyncio
 import json
 import math
 import os
+import re
+from contextlib import suppress
 from typing import NamedTuple
 
 import httpx
 
 from liveloop_core.config.graders import JudgeConfig, NextMessageConfig, TeacherConfig
 from liveloop_core.graders.grading import Json
-from liveloop_core.redaction import MASK
 from liveloop_core.units import format_duration
 
 ApiConfig = JudgeConfig | NextMessageConfig | TeacherConfig
@@ -19,10 +20,19 @@ MAX_REPLY_BYTES = 1 << 20
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 _RETRY_PAUSES = (0.5, 2.0)
 _REFUSALS = (400, 404, 405, 413, 422)
+_SEARCHED_BYTES = 2048  # of an error's body
+# What the common servers say in an error, and our own words for it.
+_CAUSES = {
+    r"context[ _](length|window|holds)|maximum model length|too long": "the request is too long",
+    r"model_not_found|no such model|model .{0,200}(does not exist|not found)": "it has no such model",
+    r"insufficient_quota|credit balance": "the account's quota is used up",
+    r"content_(filter|policy)": "its content filter refuses the request",
+    r"not a multimodal model|image_url is only supported": "its model takes no pictures",
+}
 
 
 class ApiError(Exception):
-    """Its message holds no key, and is fit for the status."""
+    """Its message is fit for the log: it quotes nothing of the reply, which may echo a prompt or a key."""
 
 
 class RefusedError(ApiError):
@@ -45,12 +55,12 @@ class Api:
         assert config.url
         self._config = config
         self._turns = asyncio.Semaphore(config.concurrency)
-        self._key = key_of(config)
+        key = key_of(config)
         self._url = httpx.URL(config.url)
         # A header, since other APIs ignore one, and would refuse liveloop's `metadata`.
         headers = {"x-liveloop-capture": "false"}
-        if self._key:
-            headers["authorization"] = f"Bearer {self._key}"
+        if key:
+            headers["authorization"] = f"Bearer {key}"
         self._http = httpx.AsyncClient(
             headers=headers,
             timeout=None,
@@ -67,8 +77,7 @@ class Api:
             chance = math.exp(tokens[0]["logprob"])
             return Completion(text, choice.get("finish_reason") == "length", str(tokens[0]["token"]), chance)
         except MALFORMED:
-            shown = self._masked(reply.decode(errors="replace"))
-            raise RefusedError(f"its reply is no chat completion with text: {shown!r:.120}") from None
+            raise RefusedError(f"its reply of {len(reply)} bytes is no chat completion with text") from None
 
     async def post(self, path: str, body: Json, most_bytes: int = MAX_REPLY_BYTES) -> bytes:
         """Raises ApiError."""
@@ -97,17 +106,27 @@ class Api:
                     if len(content) > most_bytes:
                         raise ApiError(f"its reply is larger than {most_bytes} bytes")
         except httpx.HTTPError as error:
-            reason = self._masked(str(error)) or type(error).__name__
+            # Once it is connected, a message may quote what the other side has sent.
+            reason = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
             raise _TransientError(f"no answer from {url.host}: {reason}") from None
         if response.is_success:
             return bytes(content)
-        reason = f"it answered {response.status_code}: {self._masked(content.decode(errors='replace'))}"
+        reason = _describe_error(response.status_code, bytes(content), body)
         if response.status_code in (408, 429) or response.is_server_error:
             raise _TransientError(reason)
         raise RefusedError(reason) if response.status_code in _REFUSALS else ApiError(reason)
 
-    def _masked(self, text: str) -> str:
-        return text.replace(self._key, MASK) if self._key else text
+
+def _describe_error(status: int, content: bytes, request: Json) -> str:
+    """The status, with the causes that are recognised in the body, and the request's field that it blames."""
+    text = content[:_SEARCHED_BYTES].decode(errors="replace").lower()
+    causes = [cause for pattern, cause in _CAUSES.items() if re.search(pattern, text)]
+    with suppress(*MALFORMED):
+        blamed = json.loads(content)["error"]["param"]
+        if blamed in request:
+            causes.append(f"it objects to {blamed}")
+    answer = f"it answered {status} {httpx.codes.get_reason_phrase(status)}".rstrip()
+    return f"{answer}: {'; '.join(causes)}" if causes else answer
 
 
 def key_of(config: ApiConfig) -> str:

@@ -21,6 +21,7 @@ from liveloop_core.log.writer import Log
 from liveloop_core.redis.connection import entry_time_ms, server_time_ms
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
+from liveloop_core.user_code import describe_discreetly
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_proto.v1.record_pb2 import Output, Record
@@ -131,7 +132,7 @@ class _Graders:
         except TimeoutError:
             review = _BEHIND
         except Exception as error:  # or one strange answer would be tried for ever
-            review = Review(Failure(repr(error)))
+            review = Review(Failure(describe_discreetly(error)))
         if isinstance(review.grade, Failure):
             self._warnings.warn(name, answer["id"], review.grade)
         return review

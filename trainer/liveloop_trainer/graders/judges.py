@@ -75,7 +75,7 @@ def read_verdict(text: str) -> Review:
     last_line = lines.pop() if lines else ""
     score = _SCORE.fullmatch(" ".join(re.sub(r"[*`#]", "", last_line).split()))
     if not score or float(score[1]) > _TOP_SCORE:
-        return Review(Failure(f"its verdict ends in no score from 0 to {_TOP_SCORE}: {last_line!r:.120}"))
+        return Review(Failure(f"its verdict ends in no score from 0 to {_TOP_SCORE} on a line of its own"))
     feedback = _FEEDBACK.fullmatch(lines[-1]) if lines else None
     return Review(float(score[1]) / _TOP_SCORE, clip(feedback[1], MAX_TEXT_CHARACTERS) if feedback else "")
 

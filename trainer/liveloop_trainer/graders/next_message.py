@@ -18,6 +18,7 @@ from liveloop_core.log.writer import Log
 from liveloop_core.redis.connection import entry_time_ms
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
+from liveloop_core.user_code import describe_discreetly
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.graders.api import MALFORMED, Api, ApiError
@@ -43,7 +44,8 @@ class ApiJudge:
             return Failure(str(error))
         word = completion.text.strip("*`\"'. ").lower()
         if word not in question.verdicts:
-            return Failure(f"its verdict is none of {', '.join(question.verdicts)}: {completion.text!r:.80}")
+            advice = ", and was cut off: raise max_tokens in its request" if completion.is_cut_off else ""
+            return Failure(f"its verdict is none of {', '.join(question.verdicts)}{advice}")
         # The verdicts begin differently, so the first token decides, unless the judge reasoned before it.
         is_decisive = word.startswith(completion.first_token.strip().lower())
         is_doubted = is_decisive and completion.first_chance < _LEAST_CHANCE
@@ -145,4 +147,4 @@ def _reply_in(record: Record) -> Reply | Failure:
             return Failure("the record has no reply's text: give the servers the same config as the trainer")
         return Reply.of(exchange)
     except MALFORMED as error:
-        return Failure(f"the reply cannot be read: {error!r}")
+        return Failure(f"the reply cannot be read: {describe_discreetly(error)}")

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Protocol
@@ -58,9 +59,16 @@ def _run(log: GradingConsumer, handler: Handler, ended: threading.Event) -> None
             asyncio.run(_keep_reading(log, handler, ended))
         except* (RedisError, LeaseLost):
             pass  # the join meets the same fault, and the daemon reports it
-        except* Exception:
-            logger.exception("%s starts again", threading.current_thread().name)
+        except* Exception as errors:
+            logger.error("%s starts again after %s", threading.current_thread().name, _trace(errors))
         ended.wait(_RETRY_SECONDS)
+
+
+def _trace(error: BaseException) -> str:
+    """Without its message, which may quote a record."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__))}"
 
 
 async def _keep_reading(log: GradingConsumer, handler: Handler, ended: threading.Event) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from liveloop_core.config.graders import TeacherConfig
 from liveloop_core.graders.grading import Json
 from liveloop_core.log.slots import MAX_TEACHER_ENTRIES
+from liveloop_core.user_code import describe_discreetly
 from liveloop_policies.chats import Chats
 from liveloop_proto.v1.ledger_pb2 import Slot, TeacherScores
 from liveloop_proto.v1.record_pb2 import Record
@@ -82,7 +83,7 @@ class Teacher:
         try:
             return Slot(index=choice, teacher=_scores(rows[len(prompt) :], answer, self._chats.vocabulary))
         except MALFORMED as error:
-            raise ApiError(f"its prompt_logprobs cannot be read: {error!r}") from None
+            raise ApiError(f"its prompt_logprobs cannot be read: {describe_discreetly(error)}") from None
 
     async def _prompt_logprobs(self, prompt: str | list[int], length: int, top_k: int) -> list[Json | None]:
         body = {"prompt": prompt, "prompt_logprobs": top_k, "max_tokens": 1, "temperature": 0}
@@ -127,7 +128,7 @@ def _scores(rows: Sequence[Json | None], tokens: Sequence[int], vocabulary: int)
         logprobs = {int(name): float(entry["logprob"]) for name, entry in (row or {}).items()}
         # A server that gives raw logits, as vLLM can be told to, would be learned from as nonsense.
         if not sum(map(math.exp, logprobs.values())) <= 1.05:
-            raise ValueError("they are no log-probabilities")
+            raise ApiError("its prompt_logprobs are no log-probabilities")
         scores.sampled.append(min(logprobs[token], 0.0))
         ranked = sorted(logprobs, key=logprobs.__getitem__, reverse=True)[:TOP_K]
         likeliest = [own for own in ranked if 0 <= own < vocabulary]  # a larger model's may be padded

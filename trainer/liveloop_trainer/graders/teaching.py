@@ -1,4 +1,4 @@
-"""Showing logged answers to the teacher: the newest first, from a backlog of bounded size."""
+"""Showing logged answers to the teacher: the newest first, from a backlog of bounded size and age."""
 
 import asyncio
 import time
@@ -25,6 +25,8 @@ from liveloop_core.redis.connection import entry_time_ms
 from liveloop_core.redis.errors import OutOfMemoryError
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
+from liveloop_core.units import now_ms
+from liveloop_core.user_code import describe_discreetly
 from liveloop_policies.chats import Chats
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_proto.v1.record_pb2 import Record
@@ -51,21 +53,32 @@ class _Backlog:
         self._free = turns
         self._waiting: deque[asyncio.Future[bool]] = deque()
 
-    async def take_turn(self) -> bool:
-        """False if newer ones have pushed it out."""
+    async def take_turn(self, seconds: float) -> bool:
+        """False if newer ones have pushed it out, or have gone first for this long."""
         if self._free:
             self._free -= 1
             return True
         if len(self._waiting) >= MAX_BACKLOG:
             _settle(self._waiting.popleft(), False)
-        self._waiting.append(asyncio.get_running_loop().create_future())
-        return await self._waiting[-1]
+        loop = asyncio.get_running_loop()
+        turn = loop.create_future()
+        self._waiting.append(turn)
+        deadline = loop.call_later(seconds, self._give_up, turn)
+        try:
+            return bool(await turn)
+        finally:
+            deadline.cancel()
 
     def end_turn(self) -> None:
         if self._waiting:
             _settle(self._waiting.pop(), True)
         else:
             self._free += 1
+
+    def _give_up(self, turn: asyncio.Future[bool]) -> None:
+        if turn in self._waiting:
+            self._waiting.remove(turn)
+            _settle(turn, False)
 
 
 def _settle(future: asyncio.Future[bool], has_turn: bool) -> None:
@@ -111,7 +124,9 @@ class _Lessons:
         return is_drawn and bool(_delivered(record))
 
     async def _in_turn(self, entry: str, record: Record, change: Change) -> Reward | Failure | str | None:
-        if not await self._backlog.take_turn():
+        # The log is trimmed only up to the oldest that waits, whose turn may never come.
+        seconds_left = (entry_time_ms(entry) + self._window_ms - now_ms()) / 1000
+        if not await self._backlog.take_turn(seconds_left):
             return MISSED
         pause = 0.0
         try:
@@ -135,7 +150,7 @@ class _Lessons:
         except ApiError:
             raise
         except Exception as error:  # or one strange record would be tried for ever
-            return Failure(repr(error))
+            return Failure(describe_discreetly(error))
         enter_what_teacher_lacks(change, self._lease.keys, self._teacher.lacks)
         return Reward(inference_id=record.id, received_us=asked_us, slots=slots) if slots else UNSUITED
 
