@@ -70,7 +70,7 @@ def archive_bytes(client, folder, tokenizer, records, others):
         archive.add(rows)
     kept = [row.record for row in ArchiveReader(store, POLICY).scan() if row.record.HasField("language")]
     assert kept == [record for record in records if record]
-    return sum(file.size for file in store.files(f"{POLICY}/archive"))
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def measure(redis_url, model, turns, has_tools):

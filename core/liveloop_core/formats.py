@@ -6,8 +6,10 @@ from liveloop_core.errors import UnknownFormat
 
 FORMAT = 1
 SHARING_FORMAT = 2  # of what may hold a record with `shared`, whose prompt format 1 would take for empty
+CHUNKS_FORMAT = 3  # of an archive's file that may name chunks, without which format 2 would write it anew
 ARCHIVE_FILE = "archive file"
-LATEST = dict.fromkeys(("RecordBatch", "ArchivedExample", ARCHIVE_FILE), SHARING_FORMAT)  # else FORMAT
+# Of all others it is FORMAT.
+LATEST = {"RecordBatch": SHARING_FORMAT, "ArchivedExample": SHARING_FORMAT, ARCHIVE_FILE: CHUNKS_FORMAT}
 
 
 class _Versioned(Protocol):

@@ -3,11 +3,14 @@
 import json
 import random
 import zlib
+from pathlib import Path
 
+from liveloop_core.archive.examples import Example
+from liveloop_core.archive.reader import ArchiveReader
 from liveloop_core.log.blocks import block_keys
 from liveloop_core.log.chains import name_of
 from liveloop_proto.v1.record_pb2 import Turn
-from tests.core.helpers import KEYS, record
+from tests.core.helpers import KEYS, POLICY, record
 
 BLOCKS, SHARERS = block_keys(KEYS)
 
@@ -37,3 +40,23 @@ def newest_words(turn):
     """Pieces of what only this turn and later ones hold. One at least lies within a block."""
     text = json.loads(turn.transcript)["messages"][-1]
     return [text[:32], text[40:72]]
+
+
+def rated(records):
+    return [Example(record=own, reward=1.0) for own in records]
+
+
+def archived(store):
+    return [row.record for row in ArchiveReader(store, POLICY).scan()]
+
+
+def parquet_files(store):
+    return sorted(Path(store.name, POLICY).glob("archive/*.parquet"))
+
+
+def chunk_files(store):
+    return sorted(Path(store.name, POLICY).glob("archive-chunks/*/*"))
+
+
+def stored_bytes(store):
+    return sum(path.stat().st_size for path in parquet_files(store) + chunk_files(store))

@@ -1,25 +1,17 @@
-"""A long conversation is stored once in a file of the archive, and each row comes back whole."""
+"""A long conversation is stored once in the archive, and each row comes back whole."""
 
 from dataclasses import replace
 
 from liveloop_core.archive import archive as archive_module
-from liveloop_core.archive.examples import Example
-from liveloop_core.archive.reader import ArchiveReader
+from liveloop_core.archive import backfill
 from liveloop_core.archive.sharing import MAX_WHOLE_TOKENS
 from liveloop_core.units import now_ms
 from tests.archive.helpers import open_archive, rows_in
-from tests.conversations.helpers import newest_words, turns
-from tests.core.helpers import POLICY
+from tests.archive.test_feedback import Site
+from tests.conversations.helpers import archived, newest_words, rated, stored_bytes, turns
+from tests.core.helpers import POLICY, reward
 from tests.privacy.helpers import Admin, files_with
 from tests.trainer.joining import Join
-
-
-def rated(records):
-    return [Example(record=own, reward=1.0) for own in records]
-
-
-def archived(store):
-    return [row.record for row in ArchiveReader(store, POLICY).scan()]
 
 
 def test_the_archive_grows_in_proportion_to_a_conversations_length(redis, store):
@@ -28,7 +20,7 @@ def test_the_archive_grows_in_proportion_to_a_conversations_length(redis, store)
     sizes = []
     for some in (made[:12], made[12:60], made[60:]):
         archive.add(rated(some))
-        sizes.append(sum(file.size for file in store.files(f"{POLICY}/archive")))
+        sizes.append(stored_bytes(store))
     assert sizes[2] < 10 * sizes[0] and sizes[2] < 2 * sizes[1]
     assert archived(store) == made
     assert [row.record for row in archive.read([119, 3, 50])] == [made[119], made[3], made[50]]
@@ -37,7 +29,7 @@ def test_the_archive_grows_in_proportion_to_a_conversations_length(redis, store)
         assert row["prompt_token_ids"] == (tokens if len(tokens) <= MAX_WHOLE_TOKENS else None)
 
 
-def test_each_file_stands_alone_and_keeps_to_its_size(redis, store, monkeypatch):
+def test_each_file_needs_no_other_and_keeps_to_its_size(redis, store, monkeypatch):
     monkeypatch.setattr(archive_module, "_FILE_BYTES", 70_000)
     made = turns(30, tokens=300)
     open_archive(redis, store).add(rated(made))
@@ -69,3 +61,15 @@ def test_a_deletion_takes_the_blocks_that_only_its_rows_had(redis, store, tmp_pa
     assert files_with(tmp_path, *secrets)
     assert Admin(Join(redis), store).delete(episode_id="going")["deleted"] == 2
     assert not files_with(tmp_path, *secrets) and archived(store) == kept
+
+
+def test_a_backfill_makes_only_so_many_bytes_whole_at_once(redis, store, monkeypatch):
+    monkeypatch.setattr(backfill, "_PAGE_BYTES", 20_000)
+    made = turns(20, tokens=100)
+    Site(redis, store, archive={"retention": "0s"}).commit(*made, *(reward(own, 1) for own in made))
+    site = Site(redis, store)
+    pages = [
+        [own.example.record for own in page] for page in backfill.backfill_pages(site.lease, site.config)
+    ]
+    assert [own for page in pages for own in page] == made
+    assert all(sum(own.ByteSize() for own in page[:-1]) < 20_000 for page in pages)

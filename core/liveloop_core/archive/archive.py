@@ -109,19 +109,19 @@ class Archive(ArchiveReader):
             on_applied(changes)
 
     def trim(self) -> None:
-        """Remove what is past the retention or the size. It costs nothing while there is none."""
-        files = self._files()
-        if any(map(self._is_due, files)) or self._is_over_size():
-            with self._writing():
-                self._expire()
-                self._make_room()
+        """Remove what is past the retention or the size, and what a crash has left. Else it costs nothing."""
+        with self._turn:
+            if any(map(self._is_due, self._files())) or self._folder.may_have_strays or self._is_over_size():
+                with self._writing():
+                    self._expire()
+                    self._make_room()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         with self._turn, self._lock.held() as has_changed:
-            if has_changed or not self._is_listed:
+            if has_changed or self._folder.may_have_strays or not self._is_listed:
                 self._list()
-                self._folder.pictures.remove_strays(self._lock, {file.start for file in self._folder.files})
+                self._folder.remove_strays(self._lock)
             try:
                 yield
             except BaseException:
@@ -232,9 +232,7 @@ class Archive(ArchiveReader):
             self._rewrite(file, table.filter(is_kept))
 
     def _is_over_size(self) -> bool:
-        files = self._folder.files
-        size = sum(file.size + file.summary.picture_bytes for file in files)
-        return size > self._max_bytes and any(file.summary.rows for file in files)
+        return self._folder.size() > self._max_bytes and any(file.summary.rows for file in self._folder.files)
 
     def _make_room(self) -> None:
         while self._is_over_size():

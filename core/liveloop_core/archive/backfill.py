@@ -1,6 +1,7 @@
 """Feedback that was settled before there was an archive, and that the log still has."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from liveloop_core.archive.examples import Example, number_of, weights_of
 from liveloop_core.archive.pending import FOUND, Pending
@@ -20,6 +21,7 @@ from liveloop_proto.v1.record_pb2 import Record
 
 _BACKFILLED = "backfilled"  # in the `archive` hash
 _WEIGHTLESS = ("limited", INVALID)
+_PAGE_BYTES = 4 << 20  # of whole records. The one that reaches it is a page's last
 
 
 def backfill_pages(lease: Lease, config: PolicyConfig) -> Iterator[list[Pending]]:
@@ -31,15 +33,30 @@ def backfill_pages(lease: Lease, config: PolicyConfig) -> Iterator[list[Pending]
     for page in Cursor(client, keys.records).pages():
         lease.renew()
         records = [record for _, fields in page for record in records_in(fields) if not holds_steps(record)]
-        records = whole_records(client, keys, records)
         hashes = read_hashes(client, keys, [keys.inference(record.id) for record in records])
         examples = (
             _settled(record, index, fields, config)
             for record, fields in zip(records, hashes, strict=True)
             for index in range(len(record.outputs))
         )
-        yield [Pending(FOUND, example) for example in examples if example and example.has_feedback]
+        yield from _whole_pages(lease, (example for example in examples if example and example.has_feedback))
     lease.apply(Change(commands=[("HSET", keys.archive, _BACKFILLED, 1)]))
+
+
+def _whole_pages(lease: Lease, examples: Iterable[Example]) -> Iterator[list[Pending]]:
+    """A page of the stream is sized by its entries, and whole records can be far larger."""
+    page = []
+    size = 0
+    for example in examples:
+        for record in whole_records(lease.client, lease.keys, [example.record]):
+            page.append(Pending(FOUND, replace(example, record=record)))
+            size += record.ByteSize()
+        if size >= _PAGE_BYTES:
+            yield page
+            lease.renew()
+            page = []
+            size = 0
+    yield page
 
 
 def _settled(record: Record, index: int, fields: Fields, config: PolicyConfig) -> Example | None:

@@ -10,20 +10,20 @@ import logging
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from liveloop_core.archive.chunks import Chunks, total_size
 from liveloop_core.archive.columns import EXAMPLE_COLUMNS, SCHEMA, Table, examples_in
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.lock import ArchiveLock, archive_folder
 from liveloop_core.archive.pictures import ArchivedPictures
-from liveloop_core.archive.sharing import BLOCKS, blocks_in, whole_examples, with_blocks
-from liveloop_core.formats import ARCHIVE_FILE, SHARING_FORMAT, require_known
-from liveloop_core.log.chains import Blocks
+from liveloop_core.archive.sharing import BLOCKS, blocks_in, runs_and_tails, whole_examples, with_blocks
+from liveloop_core.formats import ARCHIVE_FILE, CHUNKS_FORMAT, require_known
+from liveloop_core.log.chains import Blocks, tips
 from liveloop_core.versions.store import Store
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ ROWS_PER_FILE = 1024
 READERS = 8  # threads, as a bucket is slow to answer
 
 _ROWS_PER_GROUP = 128  # what is decoded to read one row
-_FOOTER_BYTES = 80 << 10  # twice what those groups need
+_FOOTER_BYTES = 80 << 10  # those groups need half of it, and the names of chunks a quarter
 _FILE_SCHEMA = SCHEMA.append(BLOCKS)
 _SUMMARY = b"liveloop"
 _NAME = re.compile(r"(\d{15})\.parquet")
@@ -50,6 +50,7 @@ class Summary(NamedTuple):
     last_created_ms: int = 0
     has_copies: bool = False
     picture_bytes: int = 0  # in its folder of pictures
+    chunks: str = ""  # the names of those that its rows need, with spaces between
 
 
 class File(NamedTuple):
@@ -66,6 +67,9 @@ class Folder:
         self._folder = archive_folder(instance)
         self.pictures = ArchivedPictures(store, instance)
         self.files: list[File] = []  # oldest first. Replaced and never changed, so any thread may read it
+        self._chunks = Chunks(store, instance)
+        self._chunk_bytes: int | None = None  # until it is asked for
+        self.may_have_strays = True  # as a crash leaves them
 
     def refresh(self) -> None:
         """Only the footers of files that have changed are read."""
@@ -79,7 +83,22 @@ class Folder:
                 if (start, file.stamp) not in known
             }
         files = (known.get((start, file.stamp)) or inspected[start].result() for start, file in listed)
-        self.files = [file for file in files if file]
+        found = [file for file in files if file]
+        if found != self.files:
+            self.files = found
+            self._chunk_bytes = None
+
+    def size(self) -> int:
+        """With the chunks and the pictures. Not while another thread writes."""
+        if self._chunk_bytes is None:
+            self._chunk_bytes = total_size(self._chunk_lists())
+        return self._chunk_bytes + sum(file.size + file.summary.picture_bytes for file in self.files)
+
+    def remove_strays(self, lock: ArchiveLock) -> None:
+        """Chunks and pictures that no file names. `files` must be as they are under the lock."""
+        self._chunks.remove_strays(lock, self._chunk_lists())
+        self.pictures.remove_strays(lock, {file.start for file in self.files})
+        self.may_have_strays = False
 
     def read(self, file: File, columns: list[str] | None = None, sequences: list[int] | None = None) -> Table:
         """Its rows, or those with these sequences. A file that is gone or damaged has none."""
@@ -91,14 +110,43 @@ class Folder:
         examples = examples_in(self._table_in(data, file.start, EXAMPLE_COLUMNS, sequences))
         if not any(example.record.HasField("shared") for example in examples):
             return examples
-        return whole_examples(examples, blocks_in(self._table_in(data, file.start, [BLOCKS.name])))
+        blocks = blocks_in(self._table_in(data, file.start, [BLOCKS.name]))
+        wanted = (tip for example in examples for tip in tips(example.record))
+        self._chunks.gather(wanted, blocks, _chunks_named_in(data))
+        return whole_examples(examples, blocks)
 
     def blocks(self, start: int) -> dict[bytes, bytes]:
-        return blocks_in(self._table_in(self._load(start), start, [BLOCKS.name]))
+        """All that its rows need."""
+        data = self._load(start)
+        blocks = blocks_in(self._table_in(data, start, [BLOCKS.name]))
+        with ThreadPoolExecutor(READERS) as pool:
+            for run in pool.map(self._chunks.read, _chunks_named_in(data).split()):
+                blocks.update(run)
+        return blocks
 
     def write(self, lock: ArchiveLock, start: int, end: int, table: Table, new: Blocks | None = None) -> None:
-        """In place of the file that starts there, if there is one. `new` are blocks that it may lack."""
+        """In place of the file that starts there, if there is one. `new` are blocks that it may lack.
+
+        `files` must be as they are under the lock, since they tell which chunks are needed.
+        """
+        had_strays = self.may_have_strays
+        self.may_have_strays = True  # if it fails on the way
+        chunk_bytes = self._chunk_bytes
+        self._chunk_bytes = None
+        before = next((file.summary.chunks for file in self.files if file.start == start), "")
         blocks = {**self.blocks(start), **(new or {})} if table["tips"].null_count < len(table) else {}
+        runs, inline = runs_and_tails(table, blocks)
+        names, added_bytes = self._chunks.keep(lock, runs, before, self._chunk_lists())
+        for run, name in zip(runs, names, strict=True):
+            if not name:
+                inline |= run
+        self._replace(lock, start, end, with_blocks(table, inline), " ".join(filter(None, names)))
+        freed_bytes = self._chunks.release(lock, set(before.split()) - set(names), self._chunk_lists())
+        if chunk_bytes is not None:
+            self._chunk_bytes = chunk_bytes + added_bytes - freed_bytes
+        self.may_have_strays = had_strays
+
+    def _replace(self, lock: ArchiveLock, start: int, end: int, table: Table, chunks: str) -> None:
         named = {path for paths in table["media"].drop_null().to_pylist() for path in paths.splitlines()}
         picture_bytes = self.pictures.keep_only(lock, start, named)
         others = [file for file in self.files if file.start != start]
@@ -107,11 +155,11 @@ class Folder:
             self.files = others
             self.pictures.remove(start)
             return
-        summary = _summarise(table, end)._replace(picture_bytes=picture_bytes)
-        metadata = {_SUMMARY: json.dumps({"format": SHARING_FORMAT} | summary._asdict())}
+        summary = _summarise(table, end)._replace(picture_bytes=picture_bytes, chunks=chunks)
+        metadata = {_SUMMARY: json.dumps({"format": CHUNKS_FORMAT} | summary._asdict())}
         sink = pa.BufferOutputStream()
         pq.write_table(
-            with_blocks(table, blocks).replace_schema_metadata(metadata),
+            table.replace_schema_metadata(metadata),
             sink,
             row_group_size=_ROWS_PER_GROUP,
             compression="zstd",
@@ -130,12 +178,18 @@ class Folder:
             footer = self._store.read_end(path, _FOOTER_BYTES)
         except FileNotFoundError:
             return None
-        with suppress(*_DAMAGE):
-            stored = json.loads(pq.read_metadata(pa.BufferReader(footer)).metadata[_SUMMARY])
+        try:
+            stored = _summary_in(footer)
             require_known(path, stored["format"], ARCHIVE_FILE)
             known = {name: stored[name] for name in Summary._fields if name in stored}
             return File(start, Summary(**known), size, stamp)
-        return File(start, Summary(end=start + ROWS_PER_FILE), size, stamp, is_damaged=True)
+        except MemoryError:  # as in `_table_in`
+            raise
+        except _DAMAGE:
+            return File(start, Summary(end=start + ROWS_PER_FILE), size, stamp, is_damaged=True)
+
+    def _chunk_lists(self) -> list[str]:
+        return [file.summary.chunks for file in self.files]
 
     def _load(self, start: int) -> bytes | None:
         try:
@@ -168,6 +222,21 @@ class Folder:
 
     def _path(self, start: int) -> str:
         return f"{self._folder}/{start:015}.parquet"
+
+
+def _summary_in(data: bytes) -> dict[str, Any]:
+    """Of a file, or of its end."""
+    return dict(json.loads(pq.read_metadata(pa.BufferReader(data)).metadata[_SUMMARY]))
+
+
+def _chunks_named_in(data: bytes | None) -> str:
+    """By these very bytes, since a file may have been replaced after it was listed."""
+    try:
+        return str(_summary_in(data).get("chunks", "")) if data else ""
+    except MemoryError:  # as in `_table_in`
+        raise
+    except _DAMAGE:
+        return ""
 
 
 def _rows_at(parquet: pq.ParquetFile, sequences: list[int], columns: list[str]) -> Table:

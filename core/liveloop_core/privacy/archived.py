@@ -104,6 +104,9 @@ class _Eraser:
             yield from going
         if erased:  # an update may be replaying them
             Withdrawal(self._client, self._registry, (), has_updates=self._has_updates).void_update()
+        with self._lock.held():  # a chunk that a crash has left names no user
+            self._folder.refresh()
+            self._folder.remove_strays(self._lock)
 
     def _erase_pending(self) -> Iterator[Example]:
         for page in Cursor(self._client, self._keys.unarchived).pages():
@@ -118,8 +121,10 @@ class _Eraser:
             yield from going.values()
 
     def _erase_in(self, start: int, columns: list[str], name: str) -> list[Example]:
-        with self._lock.held():
-            file = self._folder.inspect(start)  # the newest may have grown
+        with self._lock.held() as has_changed:
+            if has_changed:  # the newest may have grown, and any may name other chunks
+                self._folder.refresh()
+            file = next((file for file in self._folder.files if file.start == start), None)
             if file is None:
                 return []
             table = self._folder.read(file)
