@@ -174,6 +174,37 @@ def test_a_tools_result_replies_to_the_call_however_its_arguments_are_spelled(si
     assert exchange_of(site.record(second)).reply == [{"role": "tool", "content": "rain"}]
 
 
+@pytest.mark.parametrize("api", ["chat", "messages"])
+def test_a_tools_result_replies_to_a_call_that_was_cut_short(site, api):
+    site.say('<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo", "days')
+    asked = question()
+    if api == "chat":
+        stream = site.one.openai.chat.completions.create(
+            model=POLICY, messages=[asked], tools=TOOLS, max_tokens=400, stream=True
+        )
+        chunks = list(stream)
+        deltas = [chunk.choices[0].delta for chunk in chunks]
+        arguments = "".join(call.function.arguments or "" for own in deltas for call in own.tool_calls or ())
+        assert arguments.startswith('{"city"') and not arguments.endswith("}")
+        call = {"id": "1", "function": {"name": "weather", "arguments": arguments}}
+        answer = said("".join(own.content or "" for own in deltas)) | {"tool_calls": [call]}
+        first = chunks[0].id
+        link = site.reply([asked, answer, {"role": "tool", "tool_call_id": "1", "content": "bad"}])
+    else:
+        tools = [{"name": "weather", "input_schema": TOOLS[0]["function"]["parameters"]}]
+        fields = {"model": POLICY, "tools": tools, "max_tokens": 400}
+        with anthropic.Anthropic(base_url=site.one.url, api_key="unused", max_retries=0) as claude:
+            with claude.messages.stream(messages=[asked], **fields) as stream:
+                message = stream.get_final_message()
+            (call,) = (block for block in message.content if block.type == "tool_use")
+            assert call.input == {"city": "Oslo"}
+            result = user([{"type": "tool_result", "tool_use_id": call.id, "content": "bad"}])
+            second = claude.messages.create(messages=[asked, said(message.content), result], **fields)
+        first = message.id
+        link = site.link(second.id)
+    assert link == Link(first, 0, 0)
+
+
 def test_an_answer_that_was_begun_by_the_client_is_linked_as_a_whole(site):
     site.say(" late.")
     asked = question()

@@ -36,6 +36,10 @@ logger = logging.getLogger(__name__)
 _TRIAL = 2**32 - 1  # the version under which an import is tried, one at a time
 
 
+class _Settled(LanguageRequest):
+    """One that has been checked. That reads its whole prompt, so `begin` does not do it again."""
+
+
 class LanguageSampler:
     def __init__(self, checkpoint: Checkpoint, engine: Engine, config: LanguageConfig) -> None:
         self.base, self.components, self.dtype = checkpoint.base, [COMPONENT], checkpoint.dtype
@@ -137,11 +141,16 @@ class LanguageSampler:
     def begin(self, request: LanguageRequest, version: int) -> LanguageRollout | OptionRollout:
         if self._is_spoilt:
             raise Unavailable("a failed swap could not be undone: reload another version, or restart")
-        request = self.settled(request)
+        if not isinstance(request, _Settled):
+            request = self.settled(request)
         appraise = partial(self._critics.appraise, version)
         if request.options:
             return OptionRollout(self._engine, self.dtype, request, version, appraise)
         return LanguageRollout(self._engine, self.tokenizer, self.dtype, request, version, appraise)
+
+    def logprobs(self, answers: Sequence[Answer], version: int) -> list[float]:
+        """Of their tokens, end to end, under a version that is held. Blocks."""
+        return self._engine.logprobs(answers, version)
 
     def settled(self, request: LanguageRequest) -> LanguageRequest:
         """With the settings that its record will hold. Raises InvalidRequest if this model cannot take it."""
@@ -156,7 +165,7 @@ class LanguageSampler:
         if settings.min_tokens:
             settings.stop_token_ids[:] = sorted(self._end_tokens | request.reading.stop_tokens)
         require_way_on(settings, self.vocabulary)
-        request = replace(request, settings=settings)
+        request = _Settled(**vars(request) | {"settings": settings})
         self._require_options_fit(request)
         return request
 

@@ -77,21 +77,27 @@ async def generate(
     try:
         each = request.each_prompt()
         sampler.prompts.require_might_fit(max(own.characters for own in each))
-        began_ms = began_ms or now_ms()
+        since_ms = began_ms or now_ms()
         async with policy.pictures.taken(request.pictures, is_captured or is_graded) as (seen, files):
-            if request.is_plain and request.characters <= _LONG_TEXT and not seen:
+
+            def prepare() -> tuple[InferenceId, list[Order]]:
+                """All that reads the whole request. Blocks."""
                 works = _prepare(each, policy, seen)
-            else:
-                works = await asyncio.to_thread(_prepare, each, policy, seen)
-            request.require_reply_fits(sum(len(work.prompt) for work in works))
-            # A deletion that is sent while its pictures are fetched must cover it.
-            first_id = InferenceId(policy.name, works[0].n, is_captured, not is_sampled, created_ms=began_ms)
-            inference_id = first_id.for_prompts(len(works))
-            uploads = files if is_captured else []
-            orders = []
-            for own, work, own_id in zip(each, works, inference_id.parts(), strict=True):
-                order = Order(work, own_id, own.context(), fixed_version, chance, uploads=uploads)
-                orders.append(linked(for_graders(order, own, policy), own, policy))
+                request.require_reply_fits(sum(len(work.prompt) for work in works))
+                # A deletion that is sent while its pictures are fetched must cover it.
+                first_id = InferenceId(
+                    policy.name, works[0].n, is_captured, not is_sampled, created_ms=since_ms
+                )
+                inference_id = first_id.for_prompts(len(works))
+                uploads = files if is_captured else []
+                orders = []
+                for own, work, own_id in zip(each, works, inference_id.parts(), strict=True):
+                    order = Order(work, own_id, own.context(), fixed_version, chance, uploads=uploads)
+                    orders.append(linked(for_graders(order, own, policy), own, policy))
+                return inference_id, orders
+
+            is_quick = request.is_plain and request.characters <= _LONG_TEXT and not seen
+            inference_id, orders = prepare() if is_quick else await asyncio.to_thread(prepare)
             async with _inferring(policy, orders) as (prompts, rollout):
                 # Only now, so that a request which is refused does not take the name from an earlier try.
                 with naming(service.outbox, policy.config, inference_id, request.request_id):

@@ -10,17 +10,17 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 from typing import Any, cast
 
-from pydantic_core import from_json
-
 from liveloop_core.log.chains import NAME_BYTES
 from liveloop_core.log.ledger import lifetime_ms
 from liveloop_core.log.links import Exchange, write_exchange
+from liveloop_core.monitoring.prompt_parts import system_prompt_parts
 from liveloop_policies.interfaces import Rollout
 from liveloop_policies.language.chat.conversation import Call, Json, whole_calls
 from liveloop_policies.language.chat.parser import END_THINK
 from liveloop_policies.language.rollout import LanguageRequest, LanguageRollout, Piece
 from liveloop_policies.language.sampler import LanguageSampler
 from liveloop_proto.v1.record_pb2 import Record, Turn
+from liveloop_server.language.messages import INVALID_JSON, call_for_template, whole_values
 from liveloop_server.language.policy import Order
 from liveloop_server.language.requests import CompletionRequest, SamplingRequest
 from liveloop_server.language.transcripts import describe_request
@@ -30,7 +30,7 @@ _SHOWN = ("role", "name", "content", "tool_calls")  # of a message, to a judge
 
 
 def linked(order: Order, request: SamplingRequest, policy: Policy) -> Order:
-    """Unchanged unless it is a chat that is captured."""
+    """Unchanged unless it is a chat that is captured. Blocks."""
     if not order.id.captured or isinstance(request, CompletionRequest):
         return order
     messages: list[Json] = describe_request(request, cast(LanguageSampler, policy.sampler))["messages"]
@@ -45,7 +45,7 @@ def linked(order: Order, request: SamplingRequest, policy: Policy) -> Order:
     digest = _digest(b"", [context.user, context.user_alias, context.episode_id, request.cache_salt])
     pictures = (picture.url for picture in request.pictures)
     answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-    turn = Turn(remembered_ms=lifetime_ms(policy.config))
+    turn = Turn(remembered_ms=lifetime_ms(policy.config), system=system_prompt_parts(messages))
     has_reply = bool(answers) and any(own["role"] in ("user", "tool") for own in messages[answers[-1] :])
     for at, message in enumerate(messages):
         digest = _digest(digest, _essence(message, pictures))
@@ -90,7 +90,8 @@ class _Linked:
         record = self._rollout.close()
         record.turn.CopyFrom(self._turn)
         for output, texts, calls in zip(record.outputs, self._texts, self._calls, strict=True):
-            called = [[call.name, _parsed(call.arguments)] for call in whole_calls(calls)]
+            # As they are read when they come back.
+            called = [call_for_template("", call.name, call.arguments) for call in whole_calls(calls)]
             answer = _answer_essence("".join(texts), called)
             record.turn.ends.append(_digest(self._history, answer) if output.delivered else b"")
         return record
@@ -103,14 +104,20 @@ def _digest(before: bytes, essence: list[Any]) -> bytes:
 
 def _essence(message: Json, pictures: Iterator[str]) -> list[Any]:
     if message["role"] == "assistant":
-        functions = (call["function"] for call in message.get("tool_calls", ()))
-        return _answer_essence(message["content"], [[own["name"], own["arguments"]] for own in functions])
+        return _answer_essence(message["content"], message.get("tool_calls", []))
     shown = [next(pictures, "") for part in message.get("parts", ()) if "text" not in part]
     return [message["role"], message.get("name"), _squeezed(message["content"]), shown]
 
 
-def _answer_essence(text: str, calls: list[list[Any]]) -> list[Any]:
-    return ["assistant", _squeezed(_without_reasoning(text)), calls]
+def _answer_essence(text: str, calls: list[Json]) -> list[Any]:
+    called = [[call["function"]["name"], _values(call["function"]["arguments"])] for call in calls]
+    return ["assistant", _squeezed(_without_reasoning(text)), called]
+
+
+def _values(arguments: Json) -> Json:
+    """Of a call that was cut short, one API's clients send back the text, and another's its whole values."""
+    text = arguments.get(INVALID_JSON)
+    return whole_values(text) if len(arguments) == 1 and isinstance(text, str) else arguments
 
 
 def _squeezed(text: str) -> str:
@@ -119,13 +126,6 @@ def _squeezed(text: str) -> str:
 
 def _without_reasoning(text: str) -> str:
     return text.rpartition(END_THINK)[2]
-
-
-def _parsed(arguments: str) -> Any:
-    try:
-        return from_json(arguments or "{}")
-    except ValueError:  # the call was cut short, and a reply to it is not linked
-        return arguments
 
 
 def _exchange(messages: list[Json], answers: list[int]) -> Exchange:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import compress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -15,6 +16,7 @@ from liveloop_server.validation import Tolerant
 
 MAX_MESSAGES = 4096
 MAX_CALLS = 1024  # in one message
+INVALID_JSON = "invalid_json"  # the one argument that a template is shown of a call that is no object
 
 _TEXT_PARTS = ("input_text", "output_text", "refusal")
 _THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
@@ -53,10 +55,19 @@ def decoded_arguments(arguments: str) -> Json | None:
     return value if isinstance(value, dict) else None
 
 
+def whole_values(arguments: str) -> Json:
+    """Of a call that was cut short, the values that are whole, as a client makes of the stream."""
+    with suppress(ValueError):
+        found = from_json(arguments, allow_partial=True)
+        if isinstance(found, dict):
+            return found
+    return {}
+
+
 def call_for_template(call_id: str, name: str, arguments: str) -> Json:
     """Templates take only an object, so any other text is shown as one argument."""
     decoded = decoded_arguments(arguments)
-    function = {"name": name, "arguments": {"invalid_json": arguments} if decoded is None else decoded}
+    function = {"name": name, "arguments": {INVALID_JSON: arguments} if decoded is None else decoded}
     return {"id": call_id, "type": "function", "function": function}
 
 

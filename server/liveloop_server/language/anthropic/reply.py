@@ -2,16 +2,14 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any, cast
-
-from pydantic_core import from_json
 
 from liveloop_policies.language.chat.conversation import Json
 from liveloop_server.language.anthropic.errors import anthropic_envelope
 from liveloop_server.language.anthropic.request import MessagesRequest
 from liveloop_server.language.event_replies import Block, EventReply
 from liveloop_server.language.generation import Generation
+from liveloop_server.language.messages import whole_values
 
 # Frameworks send a thinking block back only if it has a signature. Nothing reads it.
 _SIGNATURE = "liveloop"
@@ -65,7 +63,7 @@ class MessagesReply(EventReply):
         elif block.kind == "text":
             written = {"text": block.text}
         else:
-            written = {"input": _input_of(block)}
+            written = {"input": whole_values(block.text)}
             self._has_broken_call |= block.is_cut_short
         yield self._event("stop")
         self._content.append(self._begun | written)
@@ -111,12 +109,3 @@ class MessagesReply(EventReply):
             "output_tokens": self._output_tokens,
             "output_tokens_details": {"thinking_tokens": self._reasoning_tokens},
         }
-
-
-def _input_of(call: Block) -> Json:
-    """Of a call that was cut short, the values that are whole, as a client makes of the stream."""
-    with suppress(ValueError):
-        arguments = from_json(call.text, allow_partial=True)
-        if isinstance(arguments, dict):
-            return arguments
-    return {}
