@@ -29,10 +29,10 @@ class LabelHeaders:
     @classmethod
     def read(cls, headers: Iterable[tuple[bytes, bytes]]) -> Self:
         """From lower-case names, and values as they were sent."""
-        given: dict[str, set[str]] = {name: set() for name in _NAMES.values()}
+        given: dict[str, set[bytes]] = {name: set() for name in _NAMES.values()}
         for name, value in headers:
             if name in _NAMES and value:
-                given[_NAMES[name]].add(_text(value))
+                given[_NAMES[name]].add(value)
         try:
             request_id = _only(REQUEST_ID, given)
         except InvalidRequest:
@@ -56,18 +56,13 @@ class LabelHeaders:
                 raise InvalidRequest(message, param=param)
 
 
-def _text(value: bytes) -> str:
-    """curl and httpx send UTF-8. Browsers, Node and Python's own client send Latin-1."""
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return value.decode("latin-1")
-
-
-def _only(header: str, given: dict[str, set[str]]) -> str:
+def _only(header: str, given: dict[str, set[bytes]]) -> str:
     if len(given[header]) > 1:
         raise InvalidRequest(f"the header {header} is given twice, with different values", param=header)
-    value = next(iter(given[header]), "")
+    try:
+        value = next(iter(given[header]), b"").decode()
+    except UnicodeDecodeError:
+        raise InvalidRequest(f"the header {header} must be in UTF-8", param=header) from None
     if len(value) > MAX_CHARACTERS:
         raise InvalidRequest(f"the header {header} may hold {MAX_CHARACTERS} characters", param=header)
     return value

@@ -109,7 +109,10 @@ def test_a_body_may_repeat_a_header_and_end_its_episode(server):
 
 def test_headers_are_read_as_clients_send_them():
     user = b"x-liveloop-user"
-    assert LabelHeaders.read([(user, "Zoë".encode("latin-1")), (user, "Zoë".encode())]).user == "Zoë"
+    assert LabelHeaders.read([(user, "Zoë".encode())] * 2).user == "Zoë"
+    assert LabelHeaders.read([(b"x-request-id", "Zoë".encode("latin-1"))]) == LabelHeaders()
+    with pytest.raises(InvalidRequest, match="X-Liveloop-User must be in UTF-8"):
+        LabelHeaders.read([(user, "Zoë".encode("latin-1"))])
     assert LabelHeaders.read([(user, b""), (b"x-request-id", b"x" * 257)]) == LabelHeaders()
     for bad in ([(user, b"a"), (user, b"b")], [(user, b"x" * 257)], [(b"x-liveloop-capture", b"no")]):
         with pytest.raises(InvalidRequest, match="X-Liveloop-"):
