@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import filterfalse
 from typing import NamedTuple
 
+from liveloop_core.log.comparisons import is_comparison
 from liveloop_core.log.consumer import READER
 from liveloop_core.log.records import readable_records
 from liveloop_core.log.slots import slot_field
@@ -65,9 +67,9 @@ class GradingConsumer:
         entries = reply[0][1] if reply else []
         is_catching_up = bool(entries) and self._start != ">"
         self._start = entries[-1][0].decode() if is_catching_up else ">"
-        return [
-            (entry.decode(), readable_records((fields or {}).get(b"batch", b""))) for entry, fields in entries
-        ]
+        logged = [(entry, readable_records((fields or {}).get(b"batch", b""))) for entry, fields in entries]
+        # Only its pick may teach, so no grader or teacher sees a comparison.
+        return [(entry.decode(), list(filterfalse(is_comparison, records))) for entry, records in logged]
 
     def state(self, record: Record, slots: Sequence[Slot]) -> GradingState:
         """It is graded once all these slots are written."""

@@ -22,7 +22,7 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions import publishing
 from liveloop_core.versions import release as releases
-from liveloop_core.versions.decisions import Decision
+from liveloop_core.versions.decisions import Decision, enter_ended_trial
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.workflows import stage_versions
 from liveloop_proto.v1.version_pb2 import Release
@@ -131,7 +131,7 @@ class Unlearning:
                 jobs.enter(change, job)
             # An interrupted update may have replayed the subject's rows.
             change.add("DEL", Keys(registry.instance).checkpoint)
-            _note(change, registry.instance, after, tainted)
+            _note(change, registry.instance, before, after, tainted)
             if registry.try_replace(after, change):
                 break
         publishing.delete_files(registry, registry.manifests_of(list(before.stored)), after, self._config)
@@ -186,16 +186,17 @@ def withdraw_from_workflow(registry: Registry, config: PolicyConfig, stages: lis
         ]
         base = max((v for v in before.stored if v <= before.head and v not in tainted), default=0)
         after = releases.withdraw(before, tainted, base, config.own_release)
-        _note(change, registry.instance, after, tainted)
+        _note(change, registry.instance, before, after, tainted)
         if registry.try_replace(after, change):
             return tainted
 
 
-def _note(change: Change, instance: str, after: Release, tainted: list[int]) -> None:
+def _note(change: Change, instance: str, before: Release, after: Release, tainted: list[int]) -> None:
     if tainted:
         reason = f"{len(tainted)} versions may hold what was deleted; training goes on from {after.head}"
         decision = Decision("withdrawn", "admin", tainted[-1], reason, {"versions": tainted})
         decision.enter(change, instance, after.version)
+        enter_ended_trial(change, instance, before, after, decision)
 
 
 def _digests(source: Source) -> list[str]:
