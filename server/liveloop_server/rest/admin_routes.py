@@ -61,8 +61,9 @@ def admin_routes(service: Service) -> APIRouter:
             policy: str,
             limit: Annotated[int, Query(ge=1, le=MAX_EVENTS_LISTED)] = DEFAULT_EVENTS_LISTED,
             after: str | None = None,
+            before: str | None = None,
         ) -> Json:
-            return admin.events(service.find(policy), kind, limit, after)
+            return admin.events(service.find(policy), kind, limit, after, before)
 
     for kind in get_args(EventKind):
         list_stream(kind)
