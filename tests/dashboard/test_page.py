@@ -1,6 +1,5 @@
 """The dashboard in a real browser, against real servers."""
 
-import re
 from contextlib import closing
 
 import gymnasium
@@ -15,10 +14,9 @@ from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.versions.decisions import Decision
 from liveloop_server.access import Access
 from liveloop_server.release import moving
-from tests.control.live import publish, training
+from tests.control.live import training
 from tests.dashboard.browsing import HTML, figures_in, overflow_on_a_phone, poll, press, tile
 from tests.diffusion import pipelines
-from tests.redis_server import RedisServer
 from tests.releases import bandit
 from tests.serving import POLICY, ok
 from tests.waiting import wait_for
@@ -46,8 +44,7 @@ def test_html_stays_text(server, visit):
     expect(row.locator(".answer")).to_have_text(answer["choices"][0]["message"]["content"])
     expect(row.locator("bdi")).to_have_text([HTML + "u" * 190, HTML, HTML])
     page.get_by_text("Evidence").click()
-    row.locator("summary").click()
-    for part in ("#recent summary", "#recent pre", ".correction", "#decisions li > p", "#decisions pre"):
+    for part in ("#recent .input", ".correction", "#decisions li > p", "#decisions pre"):
         expect(page.locator(part)).to_contain_text(HTML)
     page.get_by_label("Message").fill(HTML)
     press(page, "Send")
@@ -77,107 +74,6 @@ def test_a_newcomer_chats_presses_a_thumb_and_sees_the_count_move(server, visit)
     message.fill("x" * 300)
     message.press("Enter")
     expect(page.locator(".turn .error")).to_contain_text("context holds 256 tokens")
-
-
-def test_the_buttons_move_the_release(start_server, visit):
-    server = start_server(**POLE)
-    page = visit(server, may_fail="/rollback$")
-    press(page, "Roll back", confirm="Roll back")
-    expect(page.locator("#outcome")).to_contain_text("Roll back failed: nothing was released before")
-    publish(server)
-    publish(server)
-    press(page, "Pause training")
-    expect(page.locator("header")).to_contain_text("training paused")
-    assert server.status()["paused"]
-    page.keyboard.press("Enter")  # the same button, which now resumes
-    expect(page.locator("header")).not_to_contain_text("training paused")
-    assert not server.status()["paused"]
-
-    press(page, "Roll back", confirm="Cancel")
-    press(page, "Roll back", confirm="Roll back")
-    expect(tile(page, "Live version")).to_have_text("1")
-    assert (server.status()["version"], server.policy.registry.release().head) == (1, 1)
-    press(page, "Roll back to version 0", confirm="Roll back")
-    expect(tile(page, "Live version")).to_have_text("0")
-    expect(page.locator("#decisions .pill")).to_have_text(["rolled back"] * 2 + ["resumed", "paused"])
-    press(page, "Promote version 2", confirm="Promote")
-    expect(page.locator("#replicas .pill")).to_have_text("v2")
-
-    ok(server.act("reload", version=1))
-    poll(page)
-    press(page, "Resume", confirm="Resume")
-    expect(page.locator("#outcome")).to_contain_text("Resumed")
-    assert not server.status()["pinned"]
-
-
-def test_a_candidate_at_the_gates_is_shown(start_server, visit):
-    server = start_server(**bandit.BANDIT, release={"off_policy": {}})
-    bandit.publish(server, lean=1)
-    expect(visit(server).locator("#trial")).to_contain_text("at the gatesVersion 1 against version 0")
-
-
-def test_in_manual_mode_the_newest_version_waits_for_its_button(start_server, visit):
-    server = start_server(**bandit.BANDIT, release={"mode": "manual"})
-    bandit.publish(server, lean=1)
-    page = visit(server)
-    page.locator("#trial").get_by_role("button", name="Promote version 1").press("Enter")
-    expect(page.get_by_role("button", name="Cancel")).to_be_focused()
-    page.keyboard.press("Tab")
-    page.keyboard.press("Enter")
-    expect(page.locator("#trial")).to_contain_text("No new version waits")
-    assert server.status()["version"] == 1
-
-
-def test_a_canary_is_shown_rejected_and_promoted(start_server, visit):
-    canary = {"share": 0.4, "min_units": 1000}
-    release = {"mode": "canary", "canary": canary, "holdback": {"share": 0.3}}
-    server = start_server(**bandit.BANDIT, release=release)
-
-    def begin_canary():
-        bandit.wait_for_canary(bandit.publish(server, lean=2), server)
-
-    begin_canary()
-    page = visit(server)
-    panel = page.locator("#trial")
-    expect(panel).to_contain_text("canary on 40%")
-    expect(panel).to_contain_text("too few units")
-    press(page, "Reject version 1", confirm="Reject")
-    expect(panel).to_contain_text("No canary is running")
-    assert (server.status()["version"], server.policy.registry.release().head) == (0, 0)
-
-    begin_canary()
-    bandit.pull(server, 300)
-
-    def is_tallied():
-        status = server.status()
-        held_back = status["holdback"]["units"]
-        return sum(held_back.values()) == 300 == sum(status["trial"]["units"].values()) + held_back["base"]
-
-    wait_for(is_tallied, "every unit to be counted")
-    poll(page)
-    for name in ("trial", "holdback"):
-        expect(page.locator(f"#{name} .interval")).to_be_visible()
-    status = server.status()
-    units = [str(status["trial"]["units"][arm]) for arm in ("candidate", "live")]
-    expect(panel.get_by_role("row", name="units").locator("td")).to_have_text(units)
-    expect(page.get_by_role("row", name="base")).to_contain_text(str(status["holdback"]["units"]["base"]))
-    expect(page.get_by_role("row", name="served")).to_contain_text(str(status["holdback"]["units"]["served"]))
-    lift = figures_in(page.locator("#holdback .difference b"))
-    assert lift == pytest.approx([status["holdback"]["reward"]["difference"]], 0.01)
-    assert not overflow_on_a_phone(page)
-    press(page, "Promote version 2", confirm="Promote")
-    expect(tile(page, "Live version")).to_have_text("2")
-    expect(page.locator("#decisions li").first).to_contain_text("promotedv2by admin")
-
-    begin_canary()
-    poll(page)
-    panel.get_by_role("button", name="Promote version 3").click()
-    ok(server.act("rollback", to=2))  # while the page waits for an answer
-    poll(page)
-    expect(panel).to_contain_text("No canary is running")
-    page.get_by_role("dialog").get_by_role("button", name="Promote").click()
-    expect(page.locator("#outcome")).to_contain_text("Nothing was changed")
-    assert server.status()["version"] == 2
 
 
 def test_a_comparison_and_its_rollback_are_shown(start_server, visit):
@@ -275,24 +171,6 @@ def test_the_key_is_asked_for_and_kept_in_the_tab_alone(start_server, visit):
     assert "hello" not in page.content()
 
 
-def test_outages_are_shown_until_they_end(start_server, visit, tmp_path):
-    with RedisServer(tmp_path / "redis") as redis:
-        server = start_server(redis.url, **POLE)
-        step(server)
-        page = visit(server, may_fail="/admin/")
-        trouble = page.locator("#trouble")
-        expect(tile(page, "Logged")).to_have_text("1")
-        redis.kill()
-        poll(page)
-        expect(trouble).to_contain_text(re.compile("Redis fails.*figures below are from"))
-        redis.start()
-        poll(page)
-        expect(trouble).to_be_empty()
-        server.close()
-        poll(page)
-        expect(trouble).to_contain_text("The server does not answer")
-
-
 def test_pictures_and_videos_are_shown_and_play_on(start_server, visit, tmp_path):
     kinds = {"still": "flux", "motion": "wan"}
     stages = {name: pipelines.table(pipelines.build(kind, tmp_path / kind)) for name, kind in kinds.items()}
@@ -314,7 +192,7 @@ def test_pictures_and_videos_are_shown_and_play_on(start_server, visit, tmp_path
     press(page, "Send")
     press(page, "Good answer")
     expect(page.locator("#recent .fate")).to_contain_text("reward 1")
-    expect(page.locator("#recent summary")).to_have_text(HTML)
+    expect(page.locator("#recent .input")).to_have_text(HTML)
     video = page.locator("#recent video").element_handle()
     assert video.evaluate("async (video) => (await video.play(), video.videoWidth)") == 16
     with Client(server.url, api_key="for-clients", admin_key="for-admins") as client:

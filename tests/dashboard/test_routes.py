@@ -61,6 +61,7 @@ def test_only_the_pages_own_files_are_served(start_server):
     for path, media_type in {"/": "text/html", "/dashboard/main.js": "text/javascript"}.items():
         headers = server.http.get(path).headers
         assert headers["content-type"].startswith(media_type)
-        assert "frame-ancestors 'none'" in headers["content-security-policy"]
+        for rule in ("frame-ancestors 'none'", "require-trusted-types-for 'script'", "trusted-types 'none'"):
+            assert rule in headers["content-security-policy"]
     for name in ("routes.py", "..%2Froutes.py", "index.html"):
         refusal(server.http.get(f"/dashboard/{name}"), 404)

@@ -20,8 +20,13 @@ export function policyPath(name, rest) {
   return `admin/policies/${encodeURIComponent(name)}/${rest}`;
 }
 
-export async function get(path) {
-  return (await call(path, { signal: AbortSignal.timeout(READ_TIMEOUT_MS) })).json();
+export function inferencePath(id, rest, query) {
+  return `admin/inferences/${encodeURIComponent(id)}${rest}${query ? `?${new URLSearchParams(query)}` : ""}`;
+}
+
+export async function get(path, signal) {
+  const timeout = AbortSignal.timeout(READ_TIMEOUT_MS);
+  return (await call(path, { signal: signal ? AbortSignal.any([signal, timeout]) : timeout })).json();
 }
 
 export async function post(path, body, signal) {

@@ -78,10 +78,14 @@ function update(node, own) {
 
 function assign(node, name, value) {
   if (name.startsWith("on") || name === "selected" || name === "checked") node[name] = value;
-  else if (name === "value" && node.matches("input, textarea"))
-    node.value = value ?? ""; // only when the description changes, so what is typed outlasts a poll
+  else if (name === "value" && node.matches("input, textarea")) fill(node, String(value ?? ""));
   else if (name === "style")
     Object.assign(node.style, value); // the page's policy forbids the attribute
   else if (value === null || value === undefined || value === false) node.removeAttribute(name);
   else node.setAttribute(name, value === true ? "" : value);
+}
+
+/** Only a changed description comes here, so what is typed outlasts a poll. */
+function fill(field, text) {
+  if (field.value !== text) field.value = text; // a half-typed number or date reads as "", and must not be wiped
 }

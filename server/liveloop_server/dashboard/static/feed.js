@@ -1,27 +1,34 @@
 // What the page knows of one policy, and how it catches up.
 
 import { get, policyPath } from "./api.js";
+import { Pages } from "./pages.js";
 
 const MAX_POINTS = 1000;
-const LISTED = { inferences: 12, decisions: 100, versions: 50 };
+const LISTED = { inferences: 12, decisions: 100 };
 
 export class Feed {
   histories = new Map(); // by the model that is trained: the policy, or each stage of a workflow
   decisions = [];
-  versions = [];
   inferences = [];
   output = null;
-  #versionsAt = null;
+  pages = new Pages(this);
+  results = null; // the page of Explore that was read last
+  places = new Map(); // of Explore's later pages, by their query: { previous, first }
 
   constructor(status) {
     this.name = status.policy;
     this.status = status;
   }
 
+  /** The newest, oldest first. */
+  get versions() {
+    return this.pages.newest;
+  }
+
   /** Takes whatever can be had, and then throws the first failure. */
   async refresh(isOverview) {
     const models = this.status.stages ? Object.keys(this.status.stages) : [this.name];
-    const reads = [this.#decisions(), this.#versions()];
+    const reads = [this.#decisions(), this.pages.read(isOverview)];
     if (isOverview) reads.push(...models.map((model) => this.#history(model)));
     if (isOverview || !this.output) reads.push(this.#recent());
     const failed = (await Promise.allSettled(reads)).find((read) => read.status === "rejected");
@@ -41,13 +48,6 @@ export class Feed {
     const reply = await get(policyPath(this.name, `inferences?limit=${LISTED.inferences}`));
     this.inferences = reply.inferences;
     this.output = reply.output;
-  }
-
-  async #versions() {
-    const at = `${this.status.latest_version} ${this.status.released_version}`;
-    if (at === this.#versionsAt) return;
-    this.versions = (await get(policyPath(this.name, `versions?limit=${LISTED.versions}`))).versions;
-    this.#versionsAt = at;
   }
 }
 

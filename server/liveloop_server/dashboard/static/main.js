@@ -16,6 +16,7 @@ import { verdict } from "./verdict.js";
 import { lacking, tabs, VIEWS } from "./views.js";
 
 const POLL_MS = 2000;
+const OVERDUE_MS = 3 * POLL_MS;
 const PANELS = {
   verdict,
   summary,
@@ -152,7 +153,7 @@ async function read() {
   const sent = key.get();
   let isStale = true;
   try {
-    const reply = await get("admin/policies");
+    const reply = await readStatuses();
     if (sent !== key.get()) return; // the key was forgotten meanwhile
     policies = reply.policies;
     isStale = false;
@@ -168,6 +169,20 @@ async function read() {
   }
   page.isStale = isStale;
   draw();
+}
+
+/** A server that hangs must not look well until the request times out. */
+async function readStatuses() {
+  const overdue = setTimeout(() => {
+    page.isStale = true;
+    page.trouble = "the server is slow to answer";
+    draw();
+  }, OVERDUE_MS);
+  try {
+    return await get("admin/policies");
+  } finally {
+    clearTimeout(overdue);
+  }
 }
 
 async function readPolicy(feed, shown) {
@@ -191,6 +206,7 @@ function navigate() {
   scrollTo(0, 0);
   // The link that was followed may be gone, and the keyboard would start again from the header.
   if (document.activeElement === document.body) main.focus({ preventScroll: true });
+  opened?.view.arrive?.();
 }
 
 function askForKey(refusal) {

@@ -1,10 +1,13 @@
 // The newest inferences. The list stands still while someone reads it, or watches one of its videos.
 
 import { h, heading, pill, scroller } from "./dom.js";
-import { known, moment, number, words } from "./format.js";
-import { fetchedMedia } from "./media.js";
+import { excerpt } from "./excerpt.js";
+import { fatePill } from "./fates.js";
+import { known, moment, number } from "./format.js";
+import { labelLinks } from "./labels.js";
+import { choiceMedia } from "./media.js";
+import { address } from "./route.js";
 
-const PREVIEW_CHARACTERS = 160;
 const ARM_TONES = { canary: "accent", holdback: "warn", earlier: "warn" };
 const shownOf = new WeakMap(); // by feed
 
@@ -16,10 +19,11 @@ export function recent({ feed }, panel) {
   const list = h(
     "ul.rows",
     { class: `of-${feed.output}` },
-    shown.map((own) => inference(own, feed.output)),
+    shown.map((own) => inference(feed.name, own)),
   );
+  const all = h("a", { href: address(feed.name, "explore") }, "Explore all");
   return [
-    heading("Recent inferences", isHeld && "held while you look"),
+    heading("Recent inferences", isHeld && "held while you look", all),
     shown.length ? scroller("Inferences", list) : h("p.empty", null, "No inference is in the log."),
   ];
 }
@@ -27,17 +31,13 @@ export function recent({ feed }, panel) {
 function isInUse(panel) {
   const isPlaying = [...panel.querySelectorAll("video")].some((video) => !video.paused);
   const isPointedAt = matchMedia("(hover: hover)").matches && panel.querySelector("li:hover");
-  return Boolean(isPlaying || isPointedAt || panel.querySelector("details[open], :focus-visible"));
+  return Boolean(isPlaying || isPointedAt || panel.querySelector(":focus-visible"));
 }
 
-function inference(own, output) {
-  const labels = [
-    ["user", own.user],
-    ["task", own.task],
-    ["episode", own.episode_id],
-    ["step", own.episode_id && own.step],
-  ];
+function inference(policy, own) {
+  const href = address(policy, "inferences", own.id);
   const hidden = own.n - own.choices.length;
+  const step = own.episode_id && known(own.step) && h("span.label", null, `step ${own.step}`);
   return h(
     "li",
     { key: own.id },
@@ -45,54 +45,29 @@ function inference(own, output) {
       "div.line",
       null,
       pill(`v${own.policy_version}${own.arm === "live" ? "" : ` ${own.arm}`}`, ARM_TONES[own.arm]),
-      h(
-        "span.note.grow",
-        null,
-        labels
-          .filter(([, value]) => value !== null)
-          .map(([name, value]) => h("span.label", { key: name }, `${name} `, h("bdi", null, value))),
-      ),
+      h("span.note.grow", null, labelLinks(policy, own), step),
       h("time.note", null, moment(own.created_ms)),
     ),
-    input(own, output),
+    h("a.input", { href }, excerpt(own.question) || "(no prompt)"),
     h(
       "div.choices",
       null,
-      own.choices.map((each, index) => choice(own.id, each, index)),
+      own.choices.map((each) => choice(policy, own.id, each)),
     ),
-    hidden > 0 && h("p.note", null, `and ${hidden} more`),
+    hidden > 0 && h("a.more", { href }, `and ${hidden} more`),
   );
 }
 
-/** A chat's last words say most about it. */
-function input({ id, input: text }, output) {
-  const letters = [...text.replace(/\s+/g, " ").trim()];
-  const kept =
-    output === "text"
-      ? ["…", ...letters.slice(-PREVIEW_CHARACTERS)]
-      : [...letters.slice(0, PREVIEW_CHARACTERS), "…"];
-  const preview = (letters.length > PREVIEW_CHARACTERS ? kept : letters).join("") || "(no prompt)";
-  return h(
-    "details",
-    null,
-    h("summary.input", null, preview),
-    h("pre", null, text),
-    h("code.note", null, id),
-  );
-}
-
-function choice(id, own, index) {
+function choice(policy, id, own) {
   return h(
     "div.choice",
     null,
-    own.media_type
-      ? fetchedMedia(`admin/inferences/${encodeURIComponent(id)}/content?index=${index}`)
-      : h("p.answer", null, own.text),
+    own.media_type ? choiceMedia(policy, id, own.index) : h("p.answer", null, own.text),
     h(
       "div.fate",
       null,
       known(own.reward) && pill(`reward ${number(own.reward)}`, "accent"),
-      pill(words(own.fate), own.fate === "trained" && "good"),
+      fatePill(policy, own),
     ),
     own.correction && h("p.correction", null, h("span.note", null, "corrected to "), own.correction),
     own.feedback && h("p.correction", null, h("span.note", null, "feedback: "), own.feedback),

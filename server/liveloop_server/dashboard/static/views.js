@@ -4,6 +4,7 @@
 //   constructor(page)  `page` has `route`, `feed`, `controls`, `draw()` and `refresh()`
 //   view()             describes what to show, from what is held. It may be called before `read`
 //   async read()       optional. Called at each poll and each change of the address. A 404 shows "Not found"
+//   arrive()           optional. Called once it is first drawn, after a link, Back or Forward led to it
 //   stop()             optional. Called when the view is left
 
 import { Compare } from "./compare.js";
