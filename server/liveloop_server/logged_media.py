@@ -1,33 +1,40 @@
 """A logged picture or video, as the admin API shows it."""
 
 import json
-from dataclasses import asdict
 from typing import Any
 
-from liveloop_core.log.fates import GREEDY
-from liveloop_core.log.ledger import ChoiceState
+from liveloop_core.log.fates import GREEDY, NO_REWARD, WAITING
 from liveloop_proto.v1.record_pb2 import DenoisingStep, Output, Record
+from liveloop_server.explore.entries import Entries
 from liveloop_server.policy import Policy
 
 Json = dict[str, Any]
 
 
-def describe_media(policy: Policy, record: Record, states: list[ChoiceState]) -> Json:
+def describe_media(policy: Policy, record: Record, states: list[Json]) -> Json:
     last = (record, *record.workflow.stages)[-1].diffusion
-    choices = [_choice(output) | asdict(state) for output, state in zip(record.outputs, states, strict=True)]
-    stages = [_stage(policy, stage, states) for stage in record.workflow.stages]
+    choices = [_choice(output) | state for output, state in zip(record.outputs, states, strict=True)]
+    served = (stage for stage in record.workflow.stages if stage.instance in policy.stages)
+    stages = [_stage(policy, stage, states) for stage in served]
     shown = {"prompt": last.prompt, "sampling": json.loads(last.settings), "choices": choices}
     return shown | {"stages": stages or None}
 
 
-def _stage(workflow: Policy, record: Record, states: list[ChoiceState]) -> Json:
+def _stage(workflow: Policy, record: Record, states: list[Json]) -> Json:
     """A stage's books have neither what the workflow dropped, nor what the stage took no chance on."""
     stage = workflow.stages[record.instance]
     own_states = stage.ledger.states(record.id, len(record.outputs), stage.config.rewards)
+    # Nor have they an operator's review, or what has left the log.
+    is_in_books = stage.ledger.states_of([record], stage.config.rewards) and not any(
+        overall["review"] for overall in states
+    )
+    has_rows = any(overall["fate"] not in (WAITING, NO_REWARD) for overall in states)
+    rows = Entries(stage).rows(record.id, record.created_ms) if has_rows and not is_in_books else {}
     choices = []
-    for output, own, overall in zip(record.outputs, own_states, states, strict=True):
+    for index, (output, overall) in enumerate(zip(record.outputs, states, strict=True)):
+        own = rows.get(index) or own_states[index]
         fate = GREEDY if output.deterministic and output.delivered else own.fate
-        fate = overall.fate if fate == "waiting" else fate
+        fate = overall["fate"] if fate == WAITING else fate
         choices.append(_choice(output) | {"fate": fate, "trained_into": own.trained_into})
     return {
         "policy": record.instance,

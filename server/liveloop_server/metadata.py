@@ -45,12 +45,21 @@ class Metadata(Checked):
     @model_validator(mode="after")
     def _check_size(self) -> Self:
         if self.model_extra:
-            text = json.dumps(self.model_extra, ensure_ascii=False, separators=(",", ":"))
+            text = self.own_json()
             if re.search("[\ud800-\udfff]", text):  # JSON can spell what UTF-8 cannot
                 raise ValueError("there is half a surrogate pair in its own keys")
             if (size := len(text.encode())) > _MAX_OWN_METADATA:
                 raise ValueError(f"its own keys take {size} bytes as JSON, and may take {_MAX_OWN_METADATA}")
         return self
+
+    def own_json(self) -> str:
+        """The caller's own keys, as they are logged. Empty if there are none."""
+        if not self.model_extra:
+            return ""
+        finite = json.loads(
+            json.dumps(self.model_extra), parse_constant=lambda _: None
+        )  # 1e999 is read as inf
+        return json.dumps(finite, ensure_ascii=False, separators=(",", ":"))
 
     def is_captured(self, policy: str, config: PolicyConfig) -> bool:
         """Drawn afresh for a request that stands alone, so it is asked once."""
@@ -85,7 +94,12 @@ class LabelledRequest(Checked):
         alias = "" if self.safety_identifier == self.user else self.safety_identifier
         ending = _ENDINGS[self.metadata.episode_end]
         return Context(
-            **labels, episode_end=ending, user=self.user, user_alias=alias, request_id=self.request_id
+            **labels,
+            episode_end=ending,
+            user=self.user,
+            user_alias=alias,
+            request_id=self.request_id,
+            metadata=self.metadata.own_json(),
         )
 
 

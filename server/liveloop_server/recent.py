@@ -1,106 +1,127 @@
-"""The newest inferences, as people read them. Every function blocks."""
+"""A page of inferences, as people read them. Every function blocks."""
 
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any, cast
 
-from liveloop_core.log.ids import InferenceId
-from liveloop_core.log.ledger import ChoiceState
-from liveloop_core.log.steps import holds_steps
-from liveloop_proto.v1.record_pb2 import Output, Record
+from liveloop_core.archive.filters import Filter, as_text
+from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.admin import Json
 from liveloop_server.control.policy import ControlPolicy
-from liveloop_server.inferences import heading
+from liveloop_server.explore.chats import describe_chat
+from liveloop_server.explore.entries import Entries, Entry
+from liveloop_server.explore.pacing import Pacer
+from liveloop_server.explore.query import Cursor, Query
+from liveloop_server.explore.searching import Page, Search
+from liveloop_server.inferences import heading, output_of
 from liveloop_server.language.policy import LanguagePolicy
-from liveloop_server.logged_steps import look_up_step
+from liveloop_server.logged_labels import own_metadata
+from liveloop_server.logged_steps import describe_step
 from liveloop_server.policy import Policy
 from liveloop_server.service import Service
 
 MAX_CHARACTERS = 2000
 MAX_TOKENS = 1000
 MAX_CHOICES = 4
-MAX_BYTES_READ = 16 << 20  # of records, after which a list ends early
-_MAX_ENTRIES_READ = 400
+MAX_BYTES_READ = 16 << 20  # of records, after which a page ends early
+_MAX_CHAT_TOKENS = 8192  # beyond them, a list does not read the whole chat for its last question
+_MAX_KEYS = 16  # of metadata that is too large to be listed whole
 _CUT = "\u2026"
 
+_pacer = Pacer()
 
-def recent(service: Service, policy: Policy, limit: int) -> Json:
+
+def list_inferences(service: Service, policy: Policy, asked: Query) -> Json:
+    cursor = asked.place(policy.name)
+    wanted = asked.filter()
     service.outbox.send([]).result()  # so that a caller sees its own requests
-    listed = list[Json]()
-    bytes_left = MAX_BYTES_READ
-    for record, inference_id in _newest(policy):
-        if isinstance(policy, ControlPolicy):
-            shown = _step(policy, inference_id)
-        else:
-            shown = _generation(policy, record)
-        listed += [shown] if shown else []
-        bytes_left -= record.ByteSize()
-        if len(listed) == limit or bytes_left < 0:
-            break
-    return {"output": _output(policy), "inferences": listed}
-
-
-def _output(policy: Policy) -> str:
-    if isinstance(policy, LanguagePolicy | ControlPolicy):
-        return "text" if isinstance(policy, LanguagePolicy) else "action"
-    return "video" if cast(Any, policy).fps else "image"
-
-
-def _newest(policy: Policy) -> Iterator[tuple[Record, InferenceId]]:
-    for record in policy.queries.newest_records(_MAX_ENTRIES_READ):
-        own = InferenceId.parse(record.id)
-        if not own:
-            continue
-        tombstones = policy.queries.tombstones([record])
-        if not holds_steps(record) and not tombstones.cover(record):
-            yield record, own
-        deleted = set(tombstones.rows(record))
-        episodes = record.control.episode_ids
-        for row in reversed(range(len(episodes))):
-            if episodes[row] and row not in deleted:
-                yield record, replace(own, choices=1, nonce=own.nonce[:6] + row.to_bytes(2))
-
-
-def _generation(policy: Policy, record: Record) -> Json | None:
-    outputs = record.outputs[:MAX_CHOICES]
-    if not outputs:
-        return None
-    states = policy.ledger.states(record.id, len(outputs), policy.config.rewards)
-    if isinstance(policy, LanguagePolicy):
-        prompt = _decode(policy, record.language.prompt_token_ids, from_end=True)
+    entries = Entries(policy)
+    found = _pacer.run(cursor, Search(entries, wanted, cursor, asked.limit).run)
+    if isinstance(found, Cursor):
+        items: list[Json] = []
+        following: Cursor | None = found
     else:
-        prompt = _shorten((record, *record.workflow.stages)[-1].diffusion.prompt)
-    return _listed_part(heading(record)) | {
-        "input": prompt,
-        "n": len(record.outputs),
-        "choices": [_choice(policy, *pair) for pair in zip(outputs, states, strict=True)],
+        items, following = _read(policy, entries, wanted, found, cursor, asked.limit)
+    return {
+        "output": output_of(policy),
+        "inferences": items,
+        "next_cursor": following and following.encode(),
+        "complete": isinstance(found, Page) and found.is_complete,
     }
 
 
-def _choice(policy: Policy, output: Output, state: ChoiceState) -> Json:
+def listed(policy: Policy, entry: Entry, first: Sequence[int] = ()) -> Json | None:
+    """`first` are the choices that matter most. None if it is damaged."""
+    record = entry.record
+    indexes = list(dict.fromkeys([*first, *entry.choices]))[:MAX_CHOICES]
+    choices = {index: _choice(policy, entry, index) for index in sorted(indexes)}
+    if isinstance(policy, ControlPolicy):
+        step = describe_step(record, policy.sampler.spaces)
+        if step is None:
+            return None
+        choices[0]["text"] = _shorten(_compact(step["action"]))
+        observation = _shorten(_compact(step["observation"]))
+        shown = _listed_part(step | {"id": entry.id}) | {"input": observation, "question": observation}
+    else:
+        shown = _listed_part(heading(record)) | _asked(policy, record)
+    lead = {name: choices[indexes[0]][name] for name in ("index", "reward", "fate", "trained_into")}
+    shown |= {"metadata": _metadata(record), "source": entry.source or None, "n": len(record.outputs)}
+    return shown | lead | {"choices": list(choices.values())}
+
+
+def _read(
+    policy: Policy, entries: Entries, wanted: Filter, page: Page, cursor: Cursor, limit: int
+) -> tuple[list[Json], Cursor | None]:
+    """As they are now: since it was found, one may have been deleted or have ceased to match."""
+    items = []
+    bytes_left = MAX_BYTES_READ
+    following = None
+    for count, hit in enumerate(page.hits, 1):
+        entry = entries.find(hit.id, -hit.rank.age)
+        matching = entries.matching(entry, wanted) if entry else []
+        item = listed(policy, entry, matching) if entry and matching else None
+        items += [item] if item else []
+        bytes_left -= entry.record.ByteSize() if entry else 0
+        is_last = count == len(page.hits)
+        if is_last or count == limit or bytes_left < 0:
+            following = page.cursor_after(hit, cursor) if page.has_more or not is_last else None
+            break
+    return items, following if page.is_complete else following or cursor
+
+
+def _asked(policy: Policy, record: Record) -> Json:
+    if not isinstance(policy, LanguagePolicy):
+        prompt = _shorten((record, *record.workflow.stages)[-1].diffusion.prompt)
+        return {"input": prompt, "question": prompt}
+    tokens = record.language.prompt_token_ids
+    prompt = _decode(policy, tokens, from_end=True)
+    messages = describe_chat(policy, record)["messages"] if len(tokens) <= _MAX_CHAT_TOKENS else None
+    questions = [message["content"] for message in messages or () if message["role"] == "user"]
+    return {"input": prompt, "question": _shorten(questions[-1]) if questions else prompt}
+
+
+def _choice(policy: Policy, entry: Entry, index: int) -> Json:
+    output = entry.record.outputs[index]
+    choice = entry.choices[index]
+    state = choice.state
     return {
+        "index": index,
         "text": _decode(policy, output.language.token_ids) if isinstance(policy, LanguagePolicy) else None,
         "media_type": output.diffusion.media_type or None,
         "correction": state.correction and _shorten(state.correction),
         "feedback": state.feedback and _shorten(state.feedback),
         "reward": state.reward,
         "fate": state.fate,
+        "trained_into": state.trained_into,
+        "reviewed": choice.review is not None,
     }
 
 
-def _step(policy: ControlPolicy, step_id: InferenceId) -> Json | None:
-    """None for the last row of an episode, which was given no action."""
-    step = look_up_step(policy, step_id)
-    if not step or step["action"] is None:
-        return None
-    action = {"text": _shorten(_compact(step["action"])), "media_type": None}
-    action |= {"correction": None, "feedback": None}
-    return _listed_part(step) | {
-        "input": _shorten(_compact(step["observation"])),
-        "n": 1,
-        "choices": [action | {"reward": step["reward"], "fate": step["fate"]}],
-    }
+def _metadata(record: Record) -> Json:
+    whole = own_metadata(record)
+    if len(record.context.metadata) <= MAX_CHARACTERS:
+        return whole
+    return {_shorten(name): _shorten(as_text(whole[name])) for name in list(whole)[:_MAX_KEYS]}
 
 
 def _listed_part(whole: Json) -> Json:

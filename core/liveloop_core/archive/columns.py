@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 
 from liveloop_core.archive.contents import ContentOf
-from liveloop_core.archive.examples import WEIGHTS, Example
+from liveloop_core.archive.examples import WEIGHTS, Example, version_of
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.chains import tips
 from liveloop_core.log.files import picture_paths
@@ -33,6 +33,7 @@ SCHEMA = pa.schema(
         "group_id": pa.string(),
         "episode_id": pa.string(),
         "step": pa.int64(),
+        "metadata": pa.string(),
         "prompt": pa.string(),
         "prompt_end": pa.string(),
         "answer": pa.string(),
@@ -51,6 +52,7 @@ SCHEMA = pa.schema(
         "teacher_logprobs": _NUMBERS,
         **dict.fromkeys(WEIGHTS.values(), pa.float64()),
         "is_silent": pa.bool_(),
+        "is_reviewed": pa.bool_(),
         "fate": pa.string(),
         "trained_into": pa.int64(),
         "example": pa.binary(),
@@ -90,7 +92,7 @@ def _row(example: Example, content_of: ContentOf) -> dict[str, Any]:
         "id": record.id,
         "index": example.choice,
         "policy": record.policy or None,
-        "version": record.version,
+        "version": version_of(record, example.choice),
         "created_ms": record.created_ms,
         "kept_since_ms": example.kept_since_ms,
         "source": example.source or None,
@@ -100,6 +102,7 @@ def _row(example: Example, content_of: ContentOf) -> dict[str, Any]:
         "group_id": context.group_id or None,
         "episode_id": context.episode_id or None,
         "step": context.step if context.HasField("step") else None,
+        "metadata": context.metadata or None,
         "prompt": None if is_sharing else example.prompt or content.prompt,
         "prompt_end": (example.prompt or None) if is_sharing else None,
         "prompt_token_ids": None if is_sharing else content.prompt_token_ids,
@@ -115,6 +118,7 @@ def _row(example: Example, content_of: ContentOf) -> dict[str, Any]:
         "teacher_logprobs": example.teacher.sampled[:] if example.teacher is not None else None,
         **{weight: getattr(example, weight) for weight in WEIGHTS.values()},
         "is_silent": example.is_silent,
+        "is_reviewed": example.review is not None,
         "fate": example.fate or None,
         "trained_into": example.trained_into,
         "example": encode(example.to_message(), is_sharing=is_sharing),

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.revisions import CLOSED
-from liveloop_proto.v1.archive_pb2 import ArchivedExample
+from liveloop_proto.v1.archive_pb2 import ArchivedExample, Review
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, TeacherScores
 from liveloop_proto.v1.record_pb2 import Record
 
@@ -14,7 +14,7 @@ Key = tuple[str, int]  # a record's id, and a choice
 
 WEIGHTS = {kind: f"{kind}_weight" for kind in ("reward", "correction", "feedback", "teacher")}
 
-_OPTIONAL = (*WEIGHTS, "trained_into", "episode_reward", "standing")
+_OPTIONAL = (*WEIGHTS, "trained_into", "episode_reward", "standing", "review")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,7 @@ class Example:
     fate: str = ""  # the last that it was given
     trained_into: int | None = None  # the last version that took it as fresh feedback
     archived_ms: int = 0  # given by the archive
+    review: Review | None = None  # an operator's, whose feedback the fields above have
 
     # The archive decodes the record where these are empty.
     prompt: str = ""
@@ -129,6 +130,12 @@ _STORED = [field.name for field in fields(Example) if field.name in ArchivedExam
 def weights_of(weight: float) -> dict[str, Any]:
     """The same for each kind of feedback, as arguments of an `Example`."""
     return dict.fromkeys(WEIGHTS.values(), weight)
+
+
+def version_of(record: Record, choice: int) -> int:
+    """The one that its request began on. Each answer of a comparison has its own."""
+    spans = record.outputs[choice].spans
+    return spans[0].version if spans and record.assignment.arm == "compared" else record.version
 
 
 def number_of(name: str) -> int:

@@ -3,12 +3,23 @@
 from dataclasses import replace
 
 from liveloop_core.archive.examples import Example
-from liveloop_core.archive.pending import CHANGED, FOUND, Pending
+from liveloop_core.archive.pending import CHANGED, FOUND, REVIEW_LEARNED, REVIEWED, Pending
+from liveloop_core.archive.reviews import learned, outlasting, reviewed
 from liveloop_core.log.fates import DISCARDED, TRAINED
 
 
 def merged(row: Example | None, change: Pending) -> Example | None:
     """None stands for no row."""
+    new = change.example
+    if change.kind == REVIEWED and new.review is not None:
+        return reviewed(row or replace(new, review=None), new.review)
+    if change.kind == REVIEW_LEARNED:
+        return row and learned(row, new)
+    result = _by_traffic(row, change)
+    return outlasting(row, result, new) if row and row.review is not None else result
+
+
+def _by_traffic(row: Example | None, change: Pending) -> Example | None:
     new = change.example
     if change.kind == FOUND:
         return row or new

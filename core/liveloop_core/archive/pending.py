@@ -24,6 +24,8 @@ Kind = ArchiveChange.Kind
 SETTLED = ArchiveChange.KIND_SETTLED
 CHANGED = ArchiveChange.KIND_CHANGED
 FOUND = ArchiveChange.KIND_FOUND
+REVIEWED = ArchiveChange.KIND_REVIEWED
+REVIEW_LEARNED = ArchiveChange.KIND_REVIEW_LEARNED
 
 FIELD = b"change"
 

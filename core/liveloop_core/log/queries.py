@@ -1,24 +1,29 @@
 """What a server reads of an instance's log to show it to people. Nothing here writes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from liveloop_core.log.blocks import whole_pages, whole_records
+from liveloop_core.log.blocks import whole_pages
 from liveloop_core.log.events import read_events
 from liveloop_core.log.links import Link, links_of
 from liveloop_core.log.outcomes import Outcome, find_outcome
 from liveloop_core.log.records import readable_records, records_in
 from liveloop_core.log.returns import describe_returns
+from liveloop_core.log.revisions import Word
+from liveloop_core.log.slots import Feedback
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.connection import Redis, server_time_ms
 from liveloop_core.redis.keys import RECORDS_GROUP, Keys
 from liveloop_core.redis.streams import Cursor, salvage, served_since
-from liveloop_proto.v1.ledger_pb2 import StepOutcomes
+from liveloop_core.redis.transaction import read_hashes
+from liveloop_proto.v1.ledger_pb2 import StepOutcomes, TeacherScores
 from liveloop_proto.v1.record_pb2 import Record
 
 EventKind = Literal["events", "history", "decisions"]
 
-_NEWEST_PER_READ = 4  # entries; one can hold 8 MiB
+_FIRST_PAGE = 4  # entries; one can hold 8 MiB
+_LARGEST_PAGE = 128
+_PAGE_BYTES = 4 << 20
 
 
 class TrainerBacklog(NamedTuple):
@@ -35,27 +40,41 @@ class LogQueries:
         """By the clock that stamps the log's entries."""
         return server_time_ms(self._client, self._keys)
 
-    def events(self, kind: EventKind, limit: int, after: str | None = None) -> list[dict[str, Any]]:
+    def events(
+        self, kind: EventKind, limit: int, after: str | None = None, before: str | None = None
+    ) -> list[dict[str, Any]]:
         """Oldest first: the next ones after an id, or else the newest."""
         keys = self._keys
         streams = {"events": keys.events, "history": keys.history, "decisions": keys.decisions}
-        return read_events(self._client, streams[kind], limit, after)
+        return read_events(self._client, streams[kind], limit, after, before)
 
     def dead_letters(self, limit: int) -> list[dict[str, Any]]:
         """The newest, without their contents."""
         return read_events(self._client, self._keys.dead_letters, limit)
 
-    def newest_records(self, max_entries: int) -> Iterator[Record]:
-        """Newest first, and read only as far as they are asked for."""
-        end = b"+"
-        for _ in range(max_entries // _NEWEST_PER_READ):
-            entries = self._client.xrevrange(self._keys.records, end, count=_NEWEST_PER_READ)
-            if not entries:
-                return
-            end = b"(" + entries[-1][0]
-            for _, fields in entries:
-                records = readable_records(fields.get(b"batch"))
-                yield from reversed(whole_records(self._client, self._keys, records))
+    def newest_pages(self, last: str = "+") -> Iterator[list[tuple[str, list[Record]]]]:
+        """The entries from `last` back, each with its records as they are stored. Pages begin small."""
+        count = _FIRST_PAGE
+        while found := self._client.xrevrange(self._keys.records, last, count=count):
+            last = "(" + found[-1][0].decode()
+            yield [(entry.decode(), readable_records(fields.get(b"batch"))) for entry, fields in found]
+            size = sum(len(fields.get(b"batch", b"")) for _, fields in found)
+            count = max(1, min(2 * count, _LARGEST_PAGE, _PAGE_BYTES * len(found) // max(size, 1)))
+
+    def whole(self, records: Iterable[Record]) -> Iterator[list[Record]]:
+        """With their prompts, a few at a time."""
+        return whole_pages(self._client, self._keys, records)
+
+    def teacher_scores(self, records: Sequence[Record]) -> dict[tuple[str, int], TeacherScores | None]:
+        """Of the choices that have any. None where they have left Redis for the archive, with the fate."""
+        hashes = read_hashes(self._client, self._keys, [self._keys.inference(own.id) for own in records])
+        found: dict[tuple[str, int], TeacherScores | None] = {}
+        for record, fields in zip(records, hashes, strict=True):
+            for index in range(len(record.outputs)):
+                scores = Feedback.read(fields, index).teacher_scores()
+                if scores is not None or Word.read(fields, index).teacher:
+                    found[record.id, index] = scores
+        return found
 
     def record_pages(self, since_ms: int, until_ms: float) -> Iterator[list[Record]]:
         """What was served from `since_ms` on and before `until_ms`, in the order of the log."""

@@ -29,6 +29,7 @@ class Keys:
         self.returns = prefix + "returns"  # EpisodeReturns
         self.counts = prefix + "counts"
         self.marks = prefix + "marks"  # earlier copies of the counts, and the groups that are taken
+        self.monitoring = prefix + "monitoring"  # what the verdict, the diagnosis and the charts' marks need
         self.release = prefix + "release"  # Release; also the channel that announces a change
         self.versions = prefix + "versions"  # Manifest by number
         self.feedback = prefix + "feedback"  # what the trainer remembers of rewards and users, as JSON
@@ -45,6 +46,7 @@ class Keys:
         self.erased = prefix + "erased"  # digests of deleted users and episodes, by the time of that
         self.deleted = prefix + "deleted"  # the same for good, so that no old log brings them back
         self.catch_ups = prefix + "catch_ups"  # what the trainer is to learn from the archive, as JSON by id
+        self.reviews = prefix + "reviews"  # operators' reviews that wait for an update, by time
         self.caught_up = prefix + "caught_up"  # those that have ended
         self.release_controller = prefix + "steward"  # the lease of the replica that takes release decisions
         self.notified = prefix + "notified"  # the last decision that the webhook has had

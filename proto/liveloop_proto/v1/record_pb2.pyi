@@ -67,16 +67,18 @@ class Record(_message.Message):
     def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., instance: _Optional[str] = ..., stage: _Optional[int] = ..., created_ms: _Optional[int] = ..., version: _Optional[int] = ..., context: _Optional[_Union[Context, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., dtype: _Optional[str] = ..., noise_id: _Optional[int] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., transcript: _Optional[str] = ..., recipe: _Optional[str] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ..., shared: _Optional[_Union[Shared, _Mapping]] = ..., language: _Optional[_Union[LanguageInput, _Mapping]] = ..., diffusion: _Optional[_Union[DiffusionInput, _Mapping]] = ..., control: _Optional[_Union[ControlInput, _Mapping]] = ..., workflow: _Optional[_Union[WorkflowInput, _Mapping]] = ...) -> None: ...
 
 class Turn(_message.Message):
-    __slots__ = ("follows", "ends", "remembered_ms", "exchange")
+    __slots__ = ("follows", "ends", "remembered_ms", "exchange", "system")
     FOLLOWS_FIELD_NUMBER: _ClassVar[int]
     ENDS_FIELD_NUMBER: _ClassVar[int]
     REMEMBERED_MS_FIELD_NUMBER: _ClassVar[int]
     EXCHANGE_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FIELD_NUMBER: _ClassVar[int]
     follows: bytes
     ends: _containers.RepeatedScalarFieldContainer[bytes]
     remembered_ms: int
     exchange: str
-    def __init__(self, follows: _Optional[bytes] = ..., ends: _Optional[_Iterable[bytes]] = ..., remembered_ms: _Optional[int] = ..., exchange: _Optional[str] = ...) -> None: ...
+    system: bytes
+    def __init__(self, follows: _Optional[bytes] = ..., ends: _Optional[_Iterable[bytes]] = ..., remembered_ms: _Optional[int] = ..., exchange: _Optional[str] = ..., system: _Optional[bytes] = ...) -> None: ...
 
 class Shared(_message.Message):
     __slots__ = ("prompt", "conversation", "transcript")
@@ -109,7 +111,7 @@ class ExtrasJob(_message.Message):
     def __init__(self, format: _Optional[int] = ..., entry: _Optional[str] = ..., inference_id: _Optional[str] = ..., expires_ms: _Optional[int] = ...) -> None: ...
 
 class Context(_message.Message):
-    __slots__ = ("episode_id", "step", "episode_end", "group_id", "group_size", "task", "user", "user_alias", "request_id")
+    __slots__ = ("episode_id", "step", "episode_end", "group_id", "group_size", "task", "user", "user_alias", "request_id", "metadata")
     EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     EPISODE_END_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +121,7 @@ class Context(_message.Message):
     USER_FIELD_NUMBER: _ClassVar[int]
     USER_ALIAS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     episode_id: str
     step: int
     episode_end: EpisodeEnd
@@ -128,7 +131,8 @@ class Context(_message.Message):
     user: str
     user_alias: str
     request_id: str
-    def __init__(self, episode_id: _Optional[str] = ..., step: _Optional[int] = ..., episode_end: _Optional[_Union[EpisodeEnd, str]] = ..., group_id: _Optional[str] = ..., group_size: _Optional[int] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., user_alias: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    metadata: str
+    def __init__(self, episode_id: _Optional[str] = ..., step: _Optional[int] = ..., episode_end: _Optional[_Union[EpisodeEnd, str]] = ..., group_id: _Optional[str] = ..., group_size: _Optional[int] = ..., task: _Optional[str] = ..., user: _Optional[str] = ..., user_alias: _Optional[str] = ..., request_id: _Optional[str] = ..., metadata: _Optional[str] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("arm", "arm_probability", "explore_probability", "trial", "comparison")

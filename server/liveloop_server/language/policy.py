@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from liveloop_core.config import LanguageConfig
@@ -15,8 +16,10 @@ from liveloop_proto.v1.record_pb2 import Context, Record
 from liveloop_proto.v1.tensor_pb2 import Blob
 from liveloop_server.capacity import Capacity
 from liveloop_server.policy import Policy, Surroundings
+from liveloop_server.tracing import note_answer
 
 if TYPE_CHECKING:
+    from liveloop_policies.language.chat.recovery import Recovery
     from liveloop_policies.language.sampler import LanguageSampler
 
 
@@ -54,6 +57,12 @@ class LanguagePolicy(Policy):
         sight = cast("LanguageSampler", sampler).sight
         self.pictures = RequestPictures(name, config, sight, around.store, around.client)
 
+    @cached_property
+    def recovery(self) -> "Recovery":
+        from liveloop_policies.language.chat.recovery import Recovery
+
+        return Recovery(self.tokenizer, cast("LanguageSampler", self.sampler).prompts)
+
     @asynccontextmanager
     async def infer(self, order: Order) -> AsyncIterator[Inference]:
         """However the block ends, the work stops, and what was delivered is logged."""
@@ -70,6 +79,7 @@ class LanguagePolicy(Policy):
                     await written()
                 finally:
                     record = use.rollout.close()
+                    note_answer(order.id, use.version, record)
                     if order.id.captured:
                         self._capture(record, replace(order, files=files), use.arm)
 

@@ -76,6 +76,7 @@ def _in_group(context: Context, group_id: str, size: int) -> Context:
         task=context.task,
         user=context.user,
         user_alias=context.user_alias,
+        metadata=context.metadata,
     )
 
 

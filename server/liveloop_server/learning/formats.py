@@ -32,6 +32,7 @@ from liveloop_server.admin_requests import Learn
 from liveloop_server.language.messages import MAX_MESSAGES, Message, decoded_arguments
 from liveloop_server.language.tools import MAX_TOOLS, TOOL_NAME, ChatTool
 from liveloop_server.learning.ratings import read_rating
+from liveloop_server.metadata import Metadata
 from liveloop_server.policy import Policy
 from liveloop_server.validation import Checked, Label
 
@@ -208,6 +209,7 @@ class Formats:
         record.context.CopyFrom(
             Context(**row.model_dump(include={"user", "user_alias", "task", "group_id", "episode_id"}))
         )
+        record.context.metadata = _own_metadata(cells.get("metadata"))
         for _ in range(row.index):
             record.outputs.add()
         for tokens in row.option_token_ids:
@@ -271,6 +273,12 @@ def _example(record: Record, choice: int, reward: float | None, correction: str 
     return Example(
         record=record, choice=choice, reward=reward, correction=correction, is_rated=reward is not None
     )
+
+
+def _own_metadata(cell: Any) -> str:
+    """An export in Parquet has it as text."""
+    given = json.loads(cell) if cell and isinstance(cell, str) else cell
+    return Metadata.check(given, "metadata").own_json() if given else ""
 
 
 def _has_written(tokenizer: Any, row: _Logged) -> bool:

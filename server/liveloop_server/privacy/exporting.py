@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from liveloop_core.archive.filters import as_text
 from liveloop_core.errors import Unavailable
 from liveloop_server.admin import Json
 from liveloop_server.policy import StoredPolicy
@@ -45,14 +46,19 @@ def _write_parquet(rows: Iterable[Json], path: Path) -> str:
     for name in ("integer", "number"):
         types |= {
             f"{name}s": arrow.list_(types[name]),
+            f"lists of {name}s": arrow.list_(arrow.list_(types[name])),
             f"{name} by name": arrow.map_(types["text"], types[name]),
         }
-    types["lists of integers"] = arrow.list_(types["integers"])
+    types["JSON"] = types["text"]  # callers' keys differ from row to row
     schema = arrow.schema([(name, types[kind]) for name, kind in COLUMNS.items()])
     with parquet.ParquetWriter(path, schema) as writer:
-        for group in _groups(rows):
+        for group in _groups(map(_with_json_as_text, rows)):
             writer.write_table(arrow.Table.from_pylist(group, schema))
     return "application/vnd.apache.parquet"
+
+
+def _with_json_as_text(row: Json) -> Json:
+    return row | {"metadata": as_text(row["metadata"])} if row["metadata"] else row
 
 
 def _groups(rows: Iterable[Json]) -> Iterator[list[Json]]:

@@ -1,25 +1,25 @@
 """The log as rows: one for each choice or step, with the same columns in every family."""
 
 import math
-import sqlite3
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from liveloop_core.log import step_rows
-from liveloop_core.log.fates import GREEDY, TRAINED, WAITING
+from liveloop_core.archive.examples import Key, version_of
+from liveloop_core.archive.pending import wait_for_pending
 from liveloop_core.log.files import picture_paths
-from liveloop_core.log.ids import InferenceId
-from liveloop_core.log.ledger import ChoiceState
 from liveloop_core.log.steps import holds_steps
-from liveloop_proto.v1.ledger_pb2 import StepOutcomes
+from liveloop_proto.v1.ledger_pb2 import TeacherScores
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_server.admin import Json
-from liveloop_server.logged_labels import labels
+from liveloop_server.explore.entries import Entries, Entry
+from liveloop_server.logged_labels import labels, own_metadata
+from liveloop_server.logged_steps import StepOutcomeTable, rows_in, steps_in
 from liveloop_server.policy import StoredPolicy
 
 COLUMNS = {
@@ -41,6 +41,7 @@ COLUMNS = {
     "step": "integer",
     "episode_end": "text",
     "request_id": "text",
+    "metadata": "JSON",
     "follows": "text",
     "follows_index": "integer",
     "prompt": "text",
@@ -57,11 +58,15 @@ COLUMNS = {
     "rewards": "number by name",
     "correction": "text",
     "feedback": "text",
+    "teacher_logprobs": "numbers",
+    "teacher_top_token_ids": "lists of integers",
+    "teacher_top_logprobs": "lists of numbers",
+    "reviewed_ms": "integer",
     "fate": "text",
     "trained_into": "integer",
 }
 
-_SIGN = 1 << 63  # SQLite's integers are signed
+_ARCHIVING_SECONDS = 2.0  # for the rows of the last batch
 
 
 def log_rows(
@@ -70,16 +75,22 @@ def log_rows(
     """What was served from `since_ms` on and before `until_ms`, in the order of the log."""
     first_ms = since_ms or 0
     end_ms = math.inf if until_ms is None else until_ms
-    with closing(_Outcomes(scratch, policy.queries.step_outcomes(first_ms))) as outcomes:
+    entries = Entries(policy)
+    teaching = _Teaching(policy)
+    with closing(StepOutcomeTable(scratch)) as outcomes:
+        for note in policy.queries.step_outcomes(first_ms):
+            outcomes.add(note)
         for records in policy.queries.record_pages(first_ms, end_ms):
             tombstones = policy.queries.tombstones(records)
             links = policy.queries.links(records)
-            for record, states in policy.ledger.states_of(records, policy.config.rewards):
+            scores = teaching.of(records)
+            for entry in entries.logged(records):
+                record = entry.record
                 rows: Iterable[Json] = ()
                 if holds_steps(record):
-                    rows = _steps(policy.name, record, set(tombstones.rows(record)), outcomes)
+                    rows = _steps(record, set(tombstones.rows(record)), outcomes)
                 elif not tombstones.cover(record):
-                    rows = _choices(policy, record, states)
+                    rows = _choices(policy, entry, scores)
                 heading = dict.fromkeys(COLUMNS) | _heading(record)
                 if record.id in links:
                     link = links[record.id]
@@ -96,23 +107,39 @@ def _heading(record: Record) -> Json:
         **labels(record),
         "user_alias": context.user_alias or None,
         "request_id": context.request_id or None,
+        "metadata": own_metadata(record) or None,
         "trial": assignment.trial or None,
         "step": context.step if context.HasField("step") else None,
         "stage_versions": {stage.instance: stage.version for stage in record.workflow.stages} or None,
     }
 
 
-def _choices(policy: StoredPolicy, record: Record, states: list[ChoiceState]) -> Iterator[Json]:
+def _choices(policy: StoredPolicy, entry: Entry, scores: Mapping[Key, TeacherScores]) -> Iterator[Json]:
+    record = entry.record
     asked, answer = _content(policy, record)
-    for index, (output, state) in enumerate(zip(record.outputs, states, strict=True)):
+    for index, choice in entry.choices.items():
+        output = record.outputs[index]
         own = {"index": index, "logprobs": _numbers(output.logprobs), "finish_reason": output.finish_reason}
-        yield asked | answer(output) | own | asdict(state)
+        own |= {
+            "version": version_of(record, index),
+            "reviewed_ms": choice.review and choice.review.time_us // 1000,
+        }
+        taught = scores.get((record.id, index))
+        if taught is not None:
+            own["teacher_logprobs"] = _numbers(taught.sampled)
+            own["teacher_top_token_ids"] = _by_token(list(taught.ids), taught.top_k)
+            own["teacher_top_logprobs"] = _by_token(_numbers(taught.logprobs), taught.top_k)
+        yield asked | answer(output) | own | asdict(choice.state)
+
+
+def _by_token(values: list[Any], width: int) -> list[list[Any]] | None:
+    return [values[start : start + width] for start in range(0, len(values), width)] if width else None
 
 
 def _content(policy: StoredPolicy, record: Record) -> tuple[Json, Callable[[Output], Json]]:
     """What was asked, and how to show an answer."""
     if record.HasField("control"):
-        return next(map(_step, _unpack(record)), {}), lambda _: {}
+        return next(map(_step, rows_in(record)), {}), lambda _: {}
     if not record.HasField("language"):
         prompt = (record, *record.workflow.stages)[-1].diffusion.prompt
         return {"prompt": prompt}, lambda output: {"media": output.diffusion.media.path or None}
@@ -132,37 +159,25 @@ def _content(policy: StoredPolicy, record: Record) -> tuple[Json, Callable[[Outp
     return asked | {"media": picture_paths(record)}, answer
 
 
-def _steps(policy: str, record: Record, deleted: set[int], outcomes: "_Outcomes") -> Iterator[Json]:
+def _steps(record: Record, deleted: set[int], outcomes: StepOutcomeTable) -> Iterator[Json]:
     """An episode's last row was given no action, so it is no inference: it only marks the end."""
     names = record.control.episode_ids
     tasks = record.control.tasks
-    rows = [(at, row) for at, row in enumerate(_unpack(record)) if names[at] and at not in deleted]
-    known = outcomes.of([int(row["attempt"]) for _, row in rows])
-    for at, row in rows:
-        attempt = int(row["attempt"])
-        step_id = InferenceId(policy, created_ms=record.created_ms, nonce=attempt.to_bytes(8), is_step=True)
-        own = _step(row) | {"id": str(step_id), "index": 0, "episode_id": names[at], "step": int(row["step"])}
+    steps = list(steps_in(record, (place for place in range(len(names)) if place not in deleted)))
+    known = outcomes.of(steps)
+    for step in steps:
+        row = step.row
+        at = step.place
+        own = _step(row) | {"id": step.id, "index": 0, "episode_id": names[at], "step": int(row["step"])}
         own |= {"version": int(row["version"]), "task": tasks[at] or None if at < len(tasks) else None}
-        ending = next((name for name in ("terminated", "truncated") if row[name]), None)
-        if ending:
-            yield own | {"episode_end": ending, "action": None}
+        if step.is_end:
+            yield own | {"episode_end": "terminated" if row["terminated"] else "truncated", "action": None}
             continue
-        reward, fate, version = known.get(attempt, (None, None, None))
         yield own | {
             "logprobs": _numbers([float(row["logprob"])]),
-            "explore_probability": 0.0 if row["deterministic"] else record.assignment.explore_probability,
-            "reward": reward,
-            "fate": GREEDY if row["deterministic"] else fate or WAITING,
-            "trained_into": version if fate == TRAINED else None,
+            "explore_probability": 0.0 if step.is_greedy else record.assignment.explore_probability,
+            **asdict(known[step.attempt]),
         }
-
-
-def _unpack(record: Record) -> Iterable[np.void]:
-    with suppress(ValueError, TypeError):  # the join sets a damaged one aside
-        rows = step_rows.unpack(record.control)
-        if len(rows) == max(1, len(record.control.episode_ids)):
-            return rows
-    return []
 
 
 def _step(row: np.void) -> Json:
@@ -173,33 +188,24 @@ def _numbers(values: Iterable[float]) -> list[float | None]:
     return [value if math.isfinite(value) else None for value in values]  # JSON has no NaN
 
 
-class _Outcomes:
-    """The steps' rewards and fates, which are logged apart from them and are too many for memory."""
+class _Teaching:
+    """A teacher's scores leave Redis with the answer's fate, and are then in the archive alone."""
 
-    def __init__(self, path: Path, notes: Iterable[StepOutcomes]) -> None:
-        self._database = database = sqlite3.connect(path)
-        database.executescript("""
-            PRAGMA journal_mode = OFF;
-            PRAGMA synchronous = OFF;
-            CREATE TABLE steps (attempt INTEGER PRIMARY KEY, reward REAL, fate TEXT, version INTEGER);
-        """)
-        for note in notes:
-            database.executemany(
-                "INSERT INTO steps (attempt, reward) VALUES (?, ?) "
-                "ON CONFLICT (attempt) DO UPDATE SET reward = excluded.reward",
-                zip((attempt - _SIGN for attempt in note.rewarded), _numbers(note.rewards), strict=False),
-            )
-            database.executemany(
-                "INSERT INTO steps (attempt, fate, version) VALUES (?, ?, ?) "
-                "ON CONFLICT (attempt) DO UPDATE SET fate = excluded.fate, version = excluded.version",
-                ((attempt - _SIGN, own.fate, note.version) for own in note.fates for attempt in own.attempts),
-            )
+    def __init__(self, policy: StoredPolicy) -> None:
+        self._policy = policy
 
-    def of(self, attempts: list[int]) -> dict[int, tuple[Any, Any, Any]]:
-        """Those of one record, which lie next to each other."""
-        span = min(attempts, default=0) - _SIGN, max(attempts, default=0) - _SIGN
-        found = self._database.execute("SELECT * FROM steps WHERE attempt BETWEEN ? AND ?", span)
-        return {attempt + _SIGN: (reward, fate, version) for attempt, reward, fate, version in found}
+    @cached_property
+    def _entries(self) -> Entries:
+        wait_for_pending(self._policy.client, self._policy.name, _ARCHIVING_SECONDS)
+        return Entries(self._policy)
 
-    def close(self) -> None:
-        self._database.close()
+    def of(self, records: Sequence[Record]) -> dict[Key, TeacherScores]:
+        texts = {record.id: record for record in records if record.HasField("language")}
+        found = {}
+        for (name, index), scores in self._policy.queries.teacher_scores(list(texts.values())).items():
+            if scores is None:
+                row = self._entries.rows(name, texts[name].created_ms).get(index)
+                scores = row.teacher if row else None
+            if scores is not None:
+                found[name, index] = scores
+        return found

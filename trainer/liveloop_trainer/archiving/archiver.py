@@ -9,7 +9,7 @@ from liveloop_core.archive.archive import Archive
 from liveloop_core.archive.backfill import backfill_pages
 from liveloop_core.archive.contents import ContentOf
 from liveloop_core.archive.files import Folder
-from liveloop_core.archive.pending import SETTLED, Pending, hand_down, trim_pending
+from liveloop_core.archive.pending import CHANGED, FOUND, Pending, hand_down, trim_pending
 from liveloop_core.config import PolicyConfig
 from liveloop_core.redis.lease import Lease
 from liveloop_core.versions.store import Store
@@ -72,6 +72,6 @@ class Archiver:
                 Pending(kind, replace(example, record=stage, trained_into=None))
                 for kind, example in changes
                 for stage in example.record.workflow.stages
-                if kind != SETTLED and stage.instance == name
+                if kind in (CHANGED, FOUND) and stage.instance == name
             ]
             hand_down(self._lease.client, name, self._config, own)

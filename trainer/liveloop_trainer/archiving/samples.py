@@ -9,12 +9,14 @@ from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of
 from liveloop_trainer.feedback.levels import Levels
 
 
-def sample_of(example: Example, scorer: Scorer, levels: Levels | None = None) -> Sample | None:
+def sample_of(
+    example: Example, scorer: Scorer, levels: Levels | None = None, as_copy: bool = False
+) -> Sample | None:
     """Without the feedback that has no weight. None if that leaves none, or if it cannot be scored.
 
     A file's rating is put on the scale of `levels`, or one star would count as a thumb up.
     """
-    answer = Answer(example.record, example.choice, was_sampled=not example.source)
+    answer = Answer(example.record, example.choice, was_sampled=not (as_copy or example.source))
     if fault_of(scorer, answer):
         return None
     reward = example.reward if example.reward_weight else None

@@ -28,6 +28,7 @@ from liveloop_trainer.archiving.examples import examples_of, invalid_examples
 from liveloop_trainer.batching.backlog import GroupBacklog
 from liveloop_trainer.batching.distillable import feedback_of, teacher_of
 from liveloop_trainer.batching.order import Order
+from liveloop_trainer.batching.overruling import overrule, overruled_among
 from liveloop_trainer.batching.silence import SilenceDrawer, TooEarly
 from liveloop_trainer.checks.screening import SCORING_ERRORS, Culprits, fault_of
 from liveloop_trainer.feedback.levels import Levels
@@ -45,6 +46,7 @@ class Batch:
     groups: Groups
     samples: list[Sample] = field(default_factory=list)  # any silent ones come last
     invalid: list[ReadyChoice] = field(default_factory=list)
+    overruled: list[ChoiceFate] = field(default_factory=list)  # an operator's review has left nothing of them
     faults: dict[str, str] = field(default_factory=dict)  # why each invalid one is so, by id
     guards: Guards = field(default_factory=list)  # they fail once a deletion has changed the stream
     judged: dict[int, float | None] = field(default_factory=dict)  # by position: the rewards that were used
@@ -66,7 +68,9 @@ class Batch:
 
     def count(self, fates: list[str]) -> Counter[str]:
         """Inferences by fate, given each sample's."""
-        return Counter(invalid=len(self.invalid)) + Counter(fates[: self.size])
+        return Counter(invalid=len(self.invalid)) + Counter(
+            [*fates[: self.size], *(own.fate for own in self.overruled)]
+        )
 
     def sources(self, fates: list[str], policy: str) -> list[Source]:
         """The samples that were trained on, as a version's lineage names them."""
@@ -82,7 +86,7 @@ class Batch:
             if not sample.is_silent
         ]
         settled += [ChoiceFate(choice.inference_id, choice.index, INVALID) for choice in self.invalid]
-        queue.remove_groups(change, self.groups, settled, version)
+        queue.remove_groups(change, self.groups, settled + self.overruled, version)
 
 
 class Batches:
@@ -141,7 +145,10 @@ class Batches:
             choices += group.silent
             records |= {record.id: record for record in group.records}
         versions = {version for sample in batch.samples for version in sample.answer.versions}
+        reviewed = overruled_among(self._lease, choices, records)
         for number, choice in enumerate(choices, len(batch.groups)):
+            if (choice.inference_id, choice.index) in reviewed:
+                continue
             sample = self._sample(choice, records.get(choice.inference_id), number)
             if not isinstance(sample, Sample):
                 continue
@@ -207,6 +214,9 @@ class Batches:
             for position, sample in enumerate(batch.samples)
             if fates[position] == TRAINED
         ]
+        for inference_id in {own.answer.record.id for own in trained if own.is_pick and not own.revised}:
+            Peers(0.5, 0.5, len(trained)).write(change, self._lease.keys, inference_id)  # of its 1 and its 0
+        trained = [sample for sample in trained if not sample.is_pick]
         answers = [sample for sample in trained if sample.answer.record.id in queued]  # and no segments
         silent = [sample for sample in trained if sample.is_silent and sample.answer.record.id not in queued]
         rewards = [sample.reward for sample in (*answers, *silent) if sample.reward is not None]
@@ -283,8 +293,14 @@ class Batches:
         logged = [choice.entry for group in groups.values() if not group.records for choice in group.choices]
         records = self._ledger.records(logged)
         records |= {record.id: record for group in groups.values() for record in group.records}
+        choices = [choice for group in groups.values() for choice in group.choices]
+        reviewed = overruled_among(self._lease, choices, records)
         for number, group in enumerate(groups.values()):
             for choice in group.choices:
+                fate = overrule(choice, reviewed.get((choice.inference_id, choice.index), []))
+                if fate:
+                    batch.overruled.append(ChoiceFate(choice.inference_id, choice.index, fate))
+                    continue
                 sample = self._sample(choice, records.get(choice.inference_id), number)
                 if isinstance(sample, Sample):
                     batch.samples.append(sample)

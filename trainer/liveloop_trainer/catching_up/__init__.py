@@ -4,5 +4,6 @@
 2. `batches.py` takes them a batch at a time, and moves the job's cursor in the write that names the version.
 3. `repeats.py` gives a small file's answers more steps.
 
-`catch_up.py` takes one such step between the loop's batches of live traffic.
+`catch_up.py` takes one such step between the loop's batches of live traffic. `reviewing.py` learns what an
+operator has said of single rows.
 """

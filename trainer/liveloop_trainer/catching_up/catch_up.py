@@ -1,26 +1,25 @@
 """One step of the job whose turn it is: a part of its rows into the archive, or one update."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 
 from liveloop_core.archive.archive import Archive
-from liveloop_core.config import PolicyConfig, UpdateConfig
+from liveloop_core.config import PolicyConfig
 from liveloop_core.imports.jobs import Job, Jobs
 from liveloop_core.imports.staging import remove_abandoned
 from liveloop_core.log.updates import UpdateLog
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry
-from liveloop_policies.training.samples import Sample
 from liveloop_trainer.catching_up.batches import ArchiveBatches
 from liveloop_trainer.catching_up.gathering import Gatherer
 from liveloop_trainer.catching_up.repeats import repeat_small_files
+from liveloop_trainer.catching_up.reviewing import Reviewer
+from liveloop_trainer.catching_up.unlimited import Unlimited
 from liveloop_trainer.checks.audit import Auditor
 from liveloop_trainer.checks.screening import find_culprits
 from liveloop_trainer.commit import Committer
 from liveloop_trainer.feedback.history import FeedbackHistory
-from liveloop_trainer.feedback.influence import Influence
 from liveloop_trainer.feedback.levels import Levels
 from liveloop_trainer.journal import StoredJournal
 from liveloop_trainer.learner.result import PUBLISHED
@@ -54,10 +53,13 @@ class CatchUp:
         self._gatherer = Gatherer(lease.client, registry, archive, config, learner.scorer)
         self._batches = ArchiveBatches(lease, registry, archive, config, learner.scorer)
         self._committer = Committer(registry, lease, self._batches, publisher, auditor)
+        self._reviewer = Reviewer(learner, registry, lease, config, archive, replayer, publisher, auditor)
         self._sweep_at = time.monotonic() + _SWEEP_SECONDS
 
     def step(self) -> bool:
         """Says whether there was anything to do."""
+        if self._reviewer.step():  # an operator waits for it, and a job may take hours
+            return True
         queued = self._jobs.queued()
         if time.monotonic() > self._sweep_at:
             self._sweep_at = time.monotonic() + _SWEEP_SECONDS
@@ -85,7 +87,7 @@ class CatchUp:
         if not batch.samples:
             self._store(batch.job)
             return
-        learner.feedback = replace(history, influence=_AsArchived())
+        learner.feedback = replace(history, influence=Unlimited())
         if learner.scorer.recipe.forget(self._log.deleted_until):
             self._log.discard_checkpoint()
 
@@ -106,10 +108,3 @@ class CatchUp:
         change = Change()
         self._jobs.enter(change, job)
         self._lease.apply(change)
-
-
-class _AsArchived(Influence):
-    """A row has its user's limit in its weights already."""
-
-    def limit(self, samples: Sequence[Sample], config: UpdateConfig) -> tuple[list[Sample | None], Influence]:
-        return list(samples), self

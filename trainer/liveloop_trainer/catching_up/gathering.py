@@ -73,7 +73,16 @@ class Gatherer:
         origin, adopt = self._open_origin(job)
         position = min(job.position + _ROWS_PER_STEP, job.last_position)
         rows = [
-            replace(row, source=job.source, fate="", trained_into=None, prompt="", answer="", options=())
+            replace(
+                row,
+                source=job.source,
+                fate="",
+                trained_into=None,
+                review=None,
+                prompt="",
+                answer="",
+                options=(),
+            )
             for row in origin.read(range(job.position, position))
             if row.has_feedback or row.is_silent
         ]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from liveloop_core.config import RewardsConfig
+from liveloop_core.log.comparisons import is_comparison
 from liveloop_core.log.fates import GREEDY, UNDELIVERED
 from liveloop_core.log.records import has_gradient, is_cut_short
 from liveloop_core.log.revisions import CLOSED
@@ -110,6 +111,9 @@ def _header_of(entry: str, record: Record, config: RewardsConfig) -> Header:
         rewardable=[index for index in greedy if has_gradient(record, record.outputs[index])],
     )
     header.context.ClearField("request_id")  # a closed unit may outlast the record, by which a deletion goes
+    header.context.ClearField("metadata")
+    if is_comparison(record):  # it names its prompt's episode only so that a deletion finds it
+        header.context.ClearField("episode_id")
     return header
 
 
@@ -117,5 +121,5 @@ def _drop_reason(record: Record, output: Output, config: RewardsConfig) -> str:
     """Most greedy answers never get feedback, and wait in no unit. Where silence has a value, all get it."""
     if not output.delivered:
         return UNDELIVERED
-    will_teach = config.missing != "drop" and has_gradient(record, output)
+    will_teach = (config.missing != "drop" or is_comparison(record)) and has_gradient(record, output)
     return GREEDY if output.deterministic and not will_teach else ""
