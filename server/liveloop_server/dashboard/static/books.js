@@ -2,32 +2,40 @@
 
 import { h, heading, meter, pill } from "./dom.js";
 import { count, counted, number, words } from "./format.js";
+import { versionLink } from "./standings.js";
 
-export function states(status) {
+export function states(status, isStale) {
+  if (isStale) return [pill("serving unknown"), pill("trainer unknown")];
   return [
     pill(`${status.mode} release`),
-    status.pinned && pill("pinned", "warn"),
+    status.pinned && pill(`pinned to version ${status.released_version}`, "warn"),
     status.paused && pill("training paused", "warn"),
     status.trainer_running ? !status.paused && pill("trainer running", "good") : pill("no trainer", "bad"),
   ];
 }
 
-export function summary({ feed: { status } }) {
+export function summary({ feed: { name: policy, status }, isStale }) {
   const { inferences, rewards, backlog, episodes, stages } = status;
   const parts = Object.entries(stages ?? {}).map(([name, stage]) => `${name}@${stage.version}`);
   const feedback = episodes?.finished
     ? tile("Episodes", count(episodes.finished), `recent return ${number(episodes.recent_mean_return)}`)
     : tile("Rewards", count(rewards.accepted), `${count(rewards.too_late)} too late`);
+  const live = status.released_version;
+  const diagnosis = isStale
+    ? "It is not known what is served, or whether anything is being learned."
+    : status.diagnosis;
   return [
-    h("p.diagnosis", null, withCode(status.diagnosis)),
+    h("p.diagnosis", null, withCode(diagnosis)),
     h(
       "dl.tiles",
       null,
-      tile(
-        "Live version",
-        status.released_version,
-        parts.join(", ") || `the newest is ${status.latest_version}`,
-      ),
+      isStale
+        ? tile("Live version", "unknown", `it was ${live}`)
+        : tile(
+            "Live version",
+            versionLink(policy, live, live),
+            parts.join(", ") || `the newest is ${status.latest_version}`,
+          ),
       tile("Logged", count(inferences.logged), `${count(inferences.waiting)} waiting`),
       feedback,
       tile("Trained on", count(inferences.trained), stages ? "by any stage" : nextBatch(backlog)),
@@ -66,7 +74,9 @@ export function ledger({ feed: { status } }) {
   ];
 }
 
-export function replicas({ feed: { status } }) {
+export function replicas({ feed: { status }, isStale }) {
+  if (isStale)
+    return [heading("Replicas", pill("unknown")), h("p.empty", null, "It is not known which are up.")];
   const row = (own) => {
     const others = own.held.filter((version) => version !== own.version);
     return h(

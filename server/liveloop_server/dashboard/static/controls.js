@@ -1,10 +1,21 @@
-// Promote, reject, roll back, pause and resume. What changes the served version asks first.
+// Promote, reject, roll back, pin, pause and resume. What changes the served version asks first.
+//
+// A command holds what the page showed when its button was drawn, and sends that as conditions. So the server
+// refuses it if the release has changed while the question was open.
 
 import { policyPath, post } from "./api.js";
 import { h } from "./dom.js";
-import { sentence } from "./format.js";
+import { clock, known, sentence } from "./format.js";
+import { ask } from "./question.js";
+import { standingNote } from "./standings.js";
 
-const REWINDS = "The trainer rewinds too, and leaves behind what it has learned since.";
+const REWINDS = "The trainer goes back too, and leaves behind what it has learned since.";
+const PIN_MEANS = "No other version is served or tried until you press Resume.";
+const AFTER_A_PIN = {
+  auto: "The newest version goes live once it has passed any gates, and so does each one after it.",
+  canary: "It stays live until a newer version has won its canary.",
+  manual: "It stays live until you promote another.",
+};
 
 export class Controls {
   #page;
@@ -15,83 +26,48 @@ export class Controls {
     this.#page = page;
   }
 
+  /** The header's buttons. */
   view() {
-    const { paused, pinned, released_version: live } = this.#page.feed.status;
-    const pause = {
-      verb: "Pause training",
-      action: "pause",
-      done: () => "Training is paused. Serving goes on.",
-    };
-    const resume = {
-      verb: "Resume",
-      action: "resume",
-      question: pinned && `Lift the pin on version ${live}?`,
-      consequence: "Newer versions are released again, as release.mode says.",
-      done: (reply) => `Resumed. Version ${reply.version} is live.`,
-    };
-    const rollBack = {
-      verb: "Roll back",
-      action: "rollback",
-      question: "Roll back the live version?",
-      consequence: `The version that was released before it serves again. ${REWINDS}`,
-    };
+    const { paused, pinned, released_version: live, previous_version: previous } = this.#status;
+    const pause = { title: "Pause training", action: "pause", done: "Paused training." };
+    const inFull = (command, key) => this.#button(command, { key }, command.title);
     return [
-      this.#button(paused ? resume : pause, { key: "training" }),
-      pinned && !paused && this.#button(resume, { key: "pin" }),
-      this.#button(rollBack, { key: "rollback" }),
+      this.#button(paused ? this.#resume() : pause, { key: "training" }),
+      !pinned && inFull(this.#pin({ version: live, standing: "live" }), "pin"),
+      pinned && !paused && this.#button(this.#resume(), { key: "pin" }),
+      known(previous) && inFull(this.#rollBack({ version: previous, standing: "served" }), "rollback"),
     ];
   }
 
-  promote(version, attributes) {
-    const candidate = () => this.#page.feed.status.trial?.candidate;
-    const wasCandidate = candidate() === version;
-    const command = {
-      verb: "Promote",
-      action: "promote",
-      body: { version },
-      question: `Promote version ${version}?`,
-      consequence: "It becomes the live version at once, without waiting for any gate or canary.",
-      objection: () =>
-        wasCandidate && candidate() !== version && `the trial of version ${version} has ended meanwhile`,
-    };
-    return this.#button(command, { "aria-label": `Promote version ${version}`, ...attributes });
+  /** The buttons that fit a version's standing. `row` has its `version` and its `standing`. */
+  forVersion(row, attributes) {
+    return this.#commandsFor(row).map((command) =>
+      this.#button(command, { key: command.verb, ...attributes }),
+    );
   }
 
-  reject(candidate, live) {
-    const command = {
-      verb: "Reject",
-      action: "rollback",
-      body: { to: live },
-      question: `Reject version ${candidate}?`,
-      consequence: `Version ${live} stays live. ${REWINDS}`,
-      objection: () =>
-        this.#page.feed.status.released_version !== live && "another version has gone live meanwhile",
-      done: () => `Version ${candidate} is rejected. Version ${live} stays live.`,
-    };
-    return this.#button(command, { "aria-label": `Reject version ${candidate}` });
-  }
-
-  rollBackTo(version, attributes) {
-    const command = {
-      verb: "Roll back",
-      action: "rollback",
-      body: { to: version },
-      question: `Roll back to version ${version}?`,
-      consequence: `It becomes the live version at once. ${REWINDS}`,
-    };
-    return this.#button(command, { "aria-label": `Roll back to version ${version}`, ...attributes });
-  }
-
+  /** What came of the last command. It tells of the past, and of the present only from the latest status. */
   outcome() {
-    const dismiss = h("button.small", { onclick: () => (this.dismiss(), this.#page.draw()) }, "Dismiss");
-    return (
-      this.#outcome &&
+    if (!this.#outcome) return null;
+    const { text, tone, time, target } = this.#outcome;
+    const { pinned, released_version: live } = this.#status;
+    const isPinned = pinned && live === target && !this.#page.isStale;
+    const dismiss = () => {
+      this.dismiss();
+      this.#page.draw();
+    };
+    return h(
+      "p.banner",
+      { class: tone },
       h(
-        "p.banner",
-        { class: this.#outcome.tone },
-        h("span", null, this.#outcome.text),
-        !this.#isBusy && dismiss,
-      )
+        "span",
+        null,
+        h("time.note", null, clock(time)),
+        " ",
+        text,
+        isPinned && ` Version ${live} is pinned. ${PIN_MEANS}`,
+      ),
+      !this.#isBusy && h("button.small", { onclick: dismiss }, "Dismiss"),
     );
   }
 
@@ -99,45 +75,164 @@ export class Controls {
     this.#outcome = null;
   }
 
-  #button(command, attributes) {
-    // Not `disabled`, which would take the keyboard's focus away.
+  get #status() {
+    return this.#page.feed.status;
+  }
+
+  #commandsFor(row) {
+    const { pinned, released_version: live } = this.#status;
+    if (row.standing === "not_stored") return [];
+    if (row.standing === "live") return [pinned ? this.#resume() : this.#pin(row)];
+    if (row.standing === "candidate") return [this.#reject(row), this.#promote(row)];
+    const isBehind = row.standing === "served" && row.version < live;
+    return [isBehind ? this.#rollBack(row) : this.#promote(row), this.#pin(row)];
+  }
+
+  #promote(row) {
+    const { mode, pinned } = this.#status;
+    const isCandidate = row.standing === "candidate";
+    return {
+      ...this.#naming("Promote", row),
+      action: "promote",
+      body: { version: row.version, ...this.#conditions(row) },
+      consequence: [
+        "It becomes the live version at once, without waiting for any gate or canary.",
+        !isCandidate && this.#endsTrial(),
+        pinned && "The pin moves to it.",
+        !pinned && mode === "auto" && "The trainer's next version replaces it.",
+      ],
+      done: `Promoted version ${row.version}.`,
+    };
+  }
+
+  #reject(row) {
+    const live = this.#status.released_version;
+    return {
+      ...this.#naming("Reject", row),
+      action: "rollback",
+      body: { to: live, if_live: live, if_candidate: row.version },
+      consequence: [`Version ${live} stays live.`, REWINDS],
+      done: `Rejected version ${row.version}.`,
+    };
+  }
+
+  #rollBack(row) {
+    const { mode, pinned } = this.#status;
+    const otherwise = mode === "auto" ? " Without a pin, the trainer's next version replaces it." : "";
+    return {
+      ...this.#naming("Roll back", row, `Roll back to version ${row.version}`),
+      action: "rollback",
+      body: { to: row.version, ...this.#conditions(row) },
+      consequence: [
+        "It becomes the live version at once, and those that were served after it count as rejected.",
+        REWINDS,
+        this.#endsTrial(),
+        pinned && "The pin moves to it.",
+      ],
+      option: !pinned && { field: "pin", name: "Pin it, so that it stays", meaning: PIN_MEANS + otherwise },
+      done: `Rolled back to version ${row.version}.`,
+    };
+  }
+
+  #pin(row) {
+    return {
+      ...this.#naming("Pin", row),
+      action: "reload",
+      body: { version: row.version, ...this.#conditions(row) },
+      consequence: [
+        "It serves as the live version.",
+        PIN_MEANS,
+        "The trainer does not go back.",
+        this.#endsTrial(),
+      ],
+      done: `Pinned version ${row.version}.`,
+    };
+  }
+
+  #resume() {
+    const { mode, paused, pinned, released_version: live } = this.#status;
+    const command = {
+      title: "Resume",
+      action: "resume",
+      body: { if_pinned: false },
+      done: "Resumed training.",
+    };
+    if (!pinned) return command;
+    return {
+      ...command,
+      body: { if_pinned: true, if_live: live },
+      question: `Lift the pin on version ${live}?`,
+      consequence: [AFTER_A_PIN[mode], paused && "Training goes on too."],
+      done: `Lifted the pin on version ${live}.`,
+    };
+  }
+
+  #naming(verb, row, title = `${verb} version ${row.version}`) {
+    const isDoubtful = row.standing === "rejected" || row.standing === "never_served";
+    return { verb, title, question: `${title}?`, warning: isDoubtful && standingNote(this.#page, row) };
+  }
+
+  /** Only on what stands still in this mode. Under `auto`, a version is live for seconds. */
+  #conditions({ standing }) {
+    const { mode, pinned, trial, released_version: live } = this.#status;
+    return {
+      if_standing: standing === "live" ? "served" : standing,
+      if_pinned: pinned,
+      if_live: mode !== "auto" || pinned ? live : null,
+      if_candidate: mode === "canary" ? (trial?.candidate ?? 0) : null,
+    };
+  }
+
+  #endsTrial() {
+    const { mode, trial } = this.#status;
+    if (!trial) return null;
+    return mode === "canary"
+      ? `The trial of version ${trial.candidate} ends.`
+      : "Any trial at the gates ends.";
+  }
+
+  #button(command, attributes, text = command.verb ?? command.title) {
     return h(
       "button",
-      { ...attributes, "aria-disabled": String(this.#isBusy), onclick: () => this.#run(command) },
-      command.verb,
+      {
+        ...attributes,
+        "aria-label": text !== command.title && command.title,
+        "aria-disabled": String(this.#isBusy), // not `disabled`, which would take the keyboard's focus away
+        onclick: () => this.#run(command),
+      },
+      text,
     );
   }
 
   async #run(command) {
+    if (this.#isBusy) return;
     const feed = this.#page.feed;
-    if (this.#isBusy || (command.question && !(await confirmed(command))) || feed !== this.#page.feed) return;
-    const objection = command.objection?.();
-    if (objection) return this.#say(`Nothing was changed: ${objection}.`, "warn");
+    const verb = command.verb ?? command.title;
+    const answer = command.question
+      ? await ask({ ...command, verb: command.warning ? `${verb} anyway` : verb })
+      : {};
+    if (!answer || feed !== this.#page.feed) return;
+    const body = { ...command.body };
+    if (command.option) body[command.option.field] = answer.isTicked;
     this.#isBusy = true;
-    this.#say(`${command.verb}: waiting for every replica…`);
-    const [text, tone] = await post(policyPath(feed.name, command.action), command.body ?? {}).then(
-      (reply) => [command.done?.(reply) ?? `Version ${reply.version} is live.`, "good"],
-      (error) => [sentence(`${command.verb} failed: ${error.message}`), "bad"],
+    this.#say(feed, { text: `${command.title}: waiting for every replica…` });
+    const outcome = await post(policyPath(feed.name, command.action), body).then(
+      () => ({ text: command.done, tone: "good", target: body.to ?? body.version }),
+      (error) => ({ text: failure(command, error), tone: "bad" }),
     );
     this.#isBusy = false;
-    this.#say(text, tone);
+    this.#say(feed, outcome);
     this.#page.refresh();
   }
 
-  #say(text, tone) {
-    this.#outcome = { text, tone };
+  #say(feed, outcome) {
+    if (feed === this.#page.feed) this.#outcome = { ...outcome, time: Date.now() };
     this.#page.draw();
   }
 }
 
-function confirmed({ question, consequence, verb }) {
-  const [dialog, cancel, proceed] = ["confirm", "cancel", "proceed"].map((id) => document.getElementById(id));
-  document.getElementById("question").textContent = question;
-  document.getElementById("consequence").textContent = consequence;
-  proceed.textContent = verb;
-  cancel.onclick = () => dialog.close();
-  proceed.onclick = () => dialog.close("yes");
-  dialog.returnValue = "";
-  dialog.showModal();
-  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
+function failure({ title }, error) {
+  const deed = title[0].toLowerCase() + title.slice(1);
+  if (!error.status) return `The call to ${deed} got no answer. The audit log shows whether it took effect.`;
+  return sentence(`could not ${deed}. The server said: ${error.message}`);
 }

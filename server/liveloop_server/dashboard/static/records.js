@@ -2,6 +2,7 @@
 
 import { h, heading, pill, scroller } from "./dom.js";
 import { known, moment, number, sentence, words } from "./format.js";
+import { standingPill, versionLink } from "./standings.js";
 
 const TONES = {
   promoted: "good",
@@ -11,69 +12,129 @@ const TONES = {
   skipped: "warn",
   declined: "bad",
   compared: "warn",
+  trial_ended: "warn",
   canary_started: "accent",
+  config_changed: "accent",
 };
 
-export function decisions({ feed }) {
-  const row = (own) =>
-    h(
-      "li",
-      { key: own.id },
-      h(
-        "div.line",
-        null,
-        pill(words(own.action), TONES[own.action]),
-        known(own.version) && h("b", null, `v${own.version}`),
-        h(
-          "span.note.grow",
-          null,
-          `by ${words(own.by)}`,
-          own.serving !== own.version && `; v${own.serving} serves`,
-        ),
-        h("time.note", null, moment(own.time_ms)),
-      ),
-      own.reason && h("p", null, sentence(own.reason)),
-      Object.keys(own.evidence ?? {}).length > 0 &&
-        h(
-          "details",
-          null,
-          h("summary", null, "Evidence"),
-          h("pre", null, JSON.stringify(own.evidence, null, 2)),
-        ),
-    );
-  const rows = feed.decisions.toReversed().map(row);
+export function decisions(page) {
+  const { name, pages } = page.feed;
+  const { before, listed, hasOlder } = pages.decisions;
+  const rows = listed.toReversed().map((own) => decision(name, own));
   return [
     heading("Audit log"),
     rows.length
-      ? scroller("Decisions", h("ul.rows", null, rows))
-      : h("p.empty", null, "No decision has been taken yet."),
+      ? h("div", { key: `before ${before}` }, scroller("Decisions", h("ul.rows", null, rows)))
+      : h("p.empty", null, before ? "There is no older entry." : "No decision has been taken yet."),
+    pager(page, "entries", pages.decisionsPlace, hasOlder ? listed[0].id : null),
   ];
 }
 
-export function versions({ feed: { status, versions: listed }, controls }) {
-  const live = status.released_version;
-  const action = ({ version, stored }) => {
-    if (version === live) return pill("live", "good");
-    if (version === status.trial?.candidate) return pill("candidate", "accent");
-    if (!stored) return h("span.note", null, "collected");
-    return version > live
-      ? controls.promote(version, { class: "small" })
-      : controls.rollBackTo(version, { class: "small" });
-  };
-  const row = (own) =>
-    h(
-      "li.line",
-      { key: own.version },
-      h("b", null, `v${own.version}`),
-      h("span.note.grow", null, origin(own)),
-      action(own),
-    );
-  return [heading("Versions"), scroller("Versions", h("ul.rows", null, listed.toReversed().map(row)))];
+export function versions(page) {
+  const { pages } = page.feed;
+  const { before, listed, landmarks } = pages.versions;
+  const shown = [...listed, ...landmarks].toSorted((one, other) => other.version - one.version);
+  const rows = shown.map((own, at) => [
+    at > 0 && gap(shown[at - 1].version, own.version),
+    version(page, own),
+  ]);
+  const oldest = listed[0]?.version;
+  return [
+    heading("Versions"),
+    h("div", { key: `before ${before}` }, scroller("Versions", h("ul.rows", null, rows))),
+    pager(page, "versions", pages.versionsPlace, oldest > 1 ? oldest : null),
+  ];
 }
 
-function origin({ version, created_ms: created, stage_versions: stages, report }) {
-  if (!version) return "the base model";
-  const parts = Object.entries(stages ?? {}).map(([name, own]) => `${name}@${own}`);
+function decision(policy, own) {
+  return h(
+    "li",
+    { key: own.id },
+    h(
+      "div.line",
+      null,
+      pill(words(own.action), TONES[own.action]),
+      known(own.version) && versionLink(policy, own.version),
+      h(
+        "span.note.grow",
+        null,
+        `by ${words(own.by)}`,
+        own.serving !== own.version && ["; ", versionLink(policy, own.serving), " served from then"],
+      ),
+      h("time.note", null, moment(own.time_ms)),
+    ),
+    own.action === "config_changed"
+      ? settings(own)
+      : [own.reason && h("p", null, sentence(own.reason)), evidence(own)],
+  );
+}
+
+/** Not as a sentence, which would give the first key a capital. */
+function settings({ reason, evidence: found }) {
+  const changes = Object.entries(found?.changes ?? {});
+  if (!changes.length) return h("p", null, reason);
+  const value = (own) => (own === null || own === undefined ? "unset" : h("code", null, JSON.stringify(own)));
+  return changes.map(([name, change]) =>
+    h("p", { key: name }, h("code", null, name), " from ", value(change.old), " to ", value(change.new)),
+  );
+}
+
+function evidence(own) {
+  if (!Object.keys(own.evidence ?? {}).length) return null;
+  return h(
+    "details",
+    null,
+    h("summary", null, "Evidence"),
+    h("pre", null, JSON.stringify(own.evidence, null, 2)),
+  );
+}
+
+function version(page, own) {
+  const { name, status } = page.feed;
+  const notes = [origin(own), own.version === status.watch?.good_version && "the last good version"];
+  return h(
+    "li",
+    { key: own.version },
+    h(
+      "div.line",
+      null,
+      versionLink(name, own.version),
+      standingPill(page, own),
+      h("div.buttons", null, page.controls.forVersion(own, { class: "small" })),
+    ),
+    h("p.note", null, notes.filter(Boolean).join(" · ")),
+  );
+}
+
+function gap(newer, older) {
+  if (newer - older < 2) return null;
+  const left = newer - older === 2 ? `v${older + 1} is` : `v${older + 1} to v${newer - 1} are`;
+  return h("li.gap", { key: `above ${older}` }, `${left} not on this page`);
+}
+
+function origin({ version: own, created_ms: created, stage_versions: stages, report }) {
+  if (!own) return "the base model";
+  const parts = Object.entries(stages ?? {}).map(([name, its]) => `${name}@${its}`);
   const how = report?.outcome === "imported" ? "imported" : known(report?.kl) && `KL ${number(report.kl, 2)}`;
-  return [moment(created), parts.join(", ") || how].filter(Boolean).join(" · ");
+  return [created && moment(created), parts.join(", ") || how].filter(Boolean).join(" · ");
+}
+
+/** `next` is what the older page ends before, or null if there is none. */
+function pager(page, noun, place, next) {
+  const hasNewer = place.before !== undefined;
+  if (!hasNewer && next === null) return null;
+  const button = (text, isPossible, turn) => {
+    const onclick = () => {
+      if (!isPossible) return;
+      turn();
+      page.refresh();
+    };
+    return h("button.small", { key: text, "aria-disabled": String(!isPossible), onclick }, `${text} ${noun}`);
+  };
+  return h(
+    "div.pager",
+    null,
+    button("Newer", hasNewer, () => place.newer()),
+    button("Older", next !== null, () => place.older(next)),
+  );
 }

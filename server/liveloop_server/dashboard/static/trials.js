@@ -2,31 +2,55 @@
 
 import { h, heading, meter, pill } from "./dom.js";
 import { count, duration, known, number, percent, sentence, signed, words } from "./format.js";
+import { versionLink } from "./standings.js";
 
-export function trial({ feed: { status }, controls }) {
+export function trial({ feed, controls, isStale }) {
+  if (isStale) {
+    return [
+      heading("Candidate", pill("unknown")),
+      h("p.empty", null, "It is not known whether a version is on trial."),
+    ];
+  }
+  const { name: policy, status } = feed;
   const { trial: own, released_version: live } = status;
-  if (!own) return [heading("Candidate"), withoutTrial(status, controls), watch(status.watch)];
+  if (!own) return [heading("Candidate"), withoutTrial(feed, controls), watch(policy, status.watch)];
   const isCanary = own.phase === "canary";
   const gates = Object.entries(own.gates ?? {}).map(([name, gate]) =>
     h("p.note", { key: name }, h("b", null, sentence(words(name)).replace(/\.$/, ": ")), gate.reason),
   );
   return [
     heading("Candidate", pill(isCanary ? `canary on ${percent(own.share)}` : "at the gates", "accent")),
-    h("p.lead", null, `Version ${own.candidate} against version ${live}`),
+    h(
+      "p.lead",
+      null,
+      versionLink(policy, own.candidate, `Version ${own.candidate}`),
+      " against ",
+      versionLink(policy, live, `version ${live}`),
+    ),
     isCanary ? canary(own) : h("p.note", null, "It gets no traffic until the gates have passed it."),
     gates,
-    h("div.buttons", null, controls.reject(own.candidate, live), controls.promote(own.candidate)),
-    watch(status.watch),
+    h("div.buttons", null, controls.forVersion({ version: own.candidate, standing: "candidate" })),
+    watch(policy, status.watch),
   ];
 }
 
-function watch(own) {
+function watch(policy, own) {
   if (!known(own?.good_version)) return null;
   const { comparison, last_rollback: undone } = own;
   return [
-    h("p.note", { key: "good" }, `The last good version is ${own.good_version}. A fall in the reward is checked against it.`),
+    h(
+      "p.note",
+      { key: "good" },
+      "The last good version is ",
+      versionLink(policy, own.good_version, own.good_version),
+      ". A fall in the reward is checked against it.",
+    ),
     undone &&
-      h("p.note", { key: "undone" }, `Version ${undone.version} was rolled back to ${undone.to}: ${undone.reason}.`),
+      h(
+        "p.note",
+        { key: "undone" },
+        `Version ${undone.version} was rolled back to ${undone.to}: ${undone.reason}.`,
+      ),
     comparison && [
       h("p.lead", { key: "compared" }, `What is live against version ${comparison.version}`),
       difference(comparison.reward, null),
@@ -77,14 +101,20 @@ export function holdback({ feed: { status } }) {
   ];
 }
 
-function withoutTrial(status, controls) {
+function withoutTrial({ name: policy, status, versions }, controls) {
   const { mode, pinned, latest_version: latest, released_version: live } = status;
   if (pinned) return h("p.empty", null, `Serving is pinned to version ${live}, so no version is tried.`);
-  if (mode === "manual" && latest > live) {
+  const newest = versions.find((own) => own.version === latest);
+  if (mode === "manual" && latest > live && newest?.standing === "never_served") {
     return [
-      h("p.lead", null, `Version ${latest} is the newest, and is not served`),
+      h(
+        "p.lead",
+        null,
+        versionLink(policy, latest, `Version ${latest}`),
+        " is the newest, and is not served",
+      ),
       h("p.note", null, `Version ${live} stays live until you promote another.`),
-      h("div.buttons", null, controls.promote(latest, { class: "primary" })),
+      h("div.buttons", null, controls.forVersion(newest)),
     ];
   }
   if (mode === "auto") {
