@@ -9,6 +9,7 @@ from itertools import pairwise
 from liveloop_core.config import (
     CanaryConfig,
     CandidatesConfig,
+    Config,
     ControlConfig,
     DiffusionConfig,
     EvaluationConfig,
@@ -47,6 +48,13 @@ window = "10m"
 missing = 0
 ```
 """
+TOP = """\
+## Before the first table
+
+| key | default | |
+|---|---|---|
+| `report_to` | `[]` | {} |
+"""
 CONTROL = """\
 # Control policies
 
@@ -80,7 +88,7 @@ RELEASE = {
 
 def render():
     language, control = LanguageConfig(kind="language", model="-"), ControlConfig(kind="control", env="-")
-    tables = [INTRODUCTION, _table("", language)]
+    tables = [INTRODUCTION, TOP.format(_descriptions(Config)["report_to"]), _table("", language)]
     for name, section in _sections(language).items():
         tables.append(_table(f".{name}", section))
         tables += [_table(*grader) for grader in GRADERS.items() if name == "rewards"]

@@ -61,4 +61,5 @@ def test_the_extra_named_all_declares_what_the_source_imports():
     missing = {
         name for name in foreign if declared.isdisjoint(map(canonicalize_name, providers.get(name, [])))
     }
-    assert missing == {"minari", "vllm"}  # whose absence is refused with what to install
+    # Their absence is reported with what to install.
+    assert missing == {"minari", "mlflow", "opentelemetry", "tensorboard", "vllm", "wandb"}

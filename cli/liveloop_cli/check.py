@@ -8,10 +8,12 @@ from liveloop_core.config import Config, ControlConfig, LanguageConfig
 from liveloop_core.errors import ConfigError
 from liveloop_core.gates.evaluation_sets import require_evaluation_sets
 from liveloop_core.graders.functions import require_functions
+from liveloop_trainer.trackers.packages import chosen_trackers
 
 
 def check(arguments: Namespace) -> None:
     config = startup.read_config(arguments)
+    config = config.model_copy(update={"report_to": chosen_trackers(config.report_to, arguments.report_to)})
     require_functions(config)
     startup.require_losses(config)
     require_evaluation_sets(config)

@@ -18,12 +18,15 @@ from liveloop_core.redis.connection import (
     without_password,
 )
 from liveloop_core.redis.errors import RedisError
+from liveloop_core.tracing.switch import exporting_traces
 from liveloop_core.versions.store import Store
 from liveloop_core.versions.webhooks import require_webhooks
 from liveloop_server.access import Access
 from liveloop_server.tls import Tls
 from liveloop_trainer.distributed.launch import is_follower
 from liveloop_trainer.graders.judges import require_keys
+from liveloop_trainer.trackers.feed import reporting
+from liveloop_trainer.trackers.packages import chosen_trackers
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +37,7 @@ def serve(arguments: Namespace) -> None:
     require_webhooks(config)
     require_evaluation_sets(config)
     startup.require_stored_fit(config, startup.store_location(arguments))
-    with startup.claim_ports(arguments) as (listener, grpc_claim):
+    with startup.claim_ports(arguments) as (listener, grpc_claim), exporting_traces():
         client, store = _connect(arguments), Store(startup.store_location(arguments))
         logger.info("loading %s", ", ".join(config.policies))  # or the first minute may be silent
         sharing.require_room_for_both(config)
@@ -57,6 +60,7 @@ def serve(arguments: Namespace) -> None:
 def train(arguments: Namespace) -> None:
     stop = startup.Stop()
     config = startup.read_config(arguments)
+    tracker_names = chosen_trackers(config.report_to, arguments.report_to)
     require_keys(config)
     require_functions(config)
     startup.require_losses(config)
@@ -64,11 +68,15 @@ def train(arguments: Namespace) -> None:
     # Of several ranks only the first uses Redis, and a client connects only once it is used.
     client = connect(startup.redis_url(arguments)) if is_follower() else _connect(arguments)
     store = Store(startup.store_location(arguments))
-    with _trainer_metrics(arguments, config, client):
+    with (
+        _trainer_metrics(arguments, config, client),
+        exporting_traces(),
+        reporting(tracker_names, client, arguments.dir.absolute()) as trackers,
+    ):
         from liveloop_trainer.daemon import run_trainer
 
         sharing.take_turn(config)
-        run_trainer(config, client, store, stop, on_loaded=lambda: _loaded(stop))
+        run_trainer(config, client, store, stop, on_loaded=lambda: _loaded(stop), trackers=trackers)
 
 
 def _loaded(stop: startup.Stop) -> None:

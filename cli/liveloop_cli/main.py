@@ -109,7 +109,9 @@ def _parser() -> argparse.ArgumentParser:
     _trains(up)
     _listens(_is_daemon(add("serve", "daemons", "run one server replica")))
     _trains(_is_daemon(add("train", "daemons", "run the trainer")))
-    _has_state(add("check", "check", "validate a config, and print it resolved as JSON"))
+    check = add("check", "check", "validate a config, and print it resolved as JSON")
+    _has_state(check)
+    _reports(check)
     _is_examination(add("doctor", "doctor.command", "check that a config fits and runs on this machine"))
     _is_rehearsal(
         add("rehearse", "rehearse.command", "play a labelled file as users, to see what is learned")
@@ -168,6 +170,17 @@ def _trains(command: argparse.ArgumentParser) -> None:
         "--metrics-port", type=_port, metavar="PORT", help="serve the trainer's /metrics on this port"
     )
     command.add_argument("--metrics-host", default="127.0.0.1", metavar="HOST", help="default: %(default)s")
+    _reports(command)
+
+
+def _reports(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--report-to",
+        action="append",
+        default=[],
+        choices=["wandb", "mlflow", "tensorboard"],
+        help="send the curves there, as the config's report_to does; it may be repeated",
+    )
 
 
 def _is_examination(command: CommandParser) -> None:

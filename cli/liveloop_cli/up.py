@@ -21,6 +21,7 @@ from liveloop_core.versions.ownership import note_redis_folder, require_no_other
 from liveloop_core.versions.store import Store
 from liveloop_server.access import Access
 from liveloop_server.tls import Tls
+from liveloop_trainer.trackers.packages import chosen_trackers
 
 _POLL_SECONDS = 0.1
 _FIRST_TRIES = 3
@@ -29,6 +30,7 @@ _FIRST_TRIES = 3
 def up(arguments: Namespace) -> None:
     stop = startup.Stop()
     config = startup.read_config(arguments)
+    chosen_trackers(config.report_to, arguments.report_to)  # before a server loads its models in vain
     access = Access.from_environment()
     access.require_safe(arguments.host)
     Tls.checked(arguments.tls_cert, arguments.tls_key)
@@ -39,7 +41,8 @@ def up(arguments: Namespace) -> None:
         port, grpc_port = (
             claim.getsockname()[1] for claim in claims.enter_context(startup.claim_ports(arguments))
         )
-        metrics = _metrics_flags(arguments, access, claims)
+        reports = _metrics_flags(arguments, access, claims)
+        reports += [f"--report-to={name}" for name in arguments.report_to]
         folder = startup.state_folder(arguments)
         inherited = _lock(folder, stack)
         url = startup.given_redis_url(arguments)
@@ -68,7 +71,7 @@ def up(arguments: Namespace) -> None:
         environment = _environment(url) | {SERVER_ADDRESS: f"{arguments.host}:{port}"}
         daemons = [
             supervisor.start(Child("server", _command("serve", arguments) + listening, environment)),
-            supervisor.start(Child("trainer", _command("train", arguments) + metrics, environment)),
+            supervisor.start(Child("trainer", _command("train", arguments) + reports, environment)),
         ]
         has_served = False
         while not stop.wait(_POLL_SECONDS):

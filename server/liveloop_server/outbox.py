@@ -21,6 +21,7 @@ from liveloop_core.redis.connection import Redis, require_reachable
 from liveloop_core.redis.errors import OutOfMemoryError, RedisError
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.spool import Item, Spool
+from liveloop_server.tracing import note_rewards
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ class Outbox:
         """Never blocks. The future ends once these, and all sent before them, are in Redis or the spool."""
         parcel = _Parcel(items)
         parcel.written.set_running_or_notify_cancel()  # what a caller stops waiting for is still written
+        note_rewards(items, parcel.written)
         if self._queue.qsize() >= MAX_QUEUED:
             self._count_lost(items)
             parcel.written.set_exception(Overloaded("the log's queue is full; retry soon"))

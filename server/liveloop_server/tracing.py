@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from liveloop_core.tracing.spans import Spans
 
 MAX_NOTED = MAX_PROMPTS  # inferences of one request, and as many rewards: their spans take the event loop
-_COMPLETIONS = ("POST /v1/completions", "liveloop.v1.Inference/Complete")
+_COMPLETIONS = ("/v1/completions", "/Complete", "/StreamComplete")  # how their routes end
 _CONTEXT_HEADERS = ("traceparent", "tracestate")
 
 
@@ -174,10 +174,7 @@ def _trace(
     ids = spans.root_of(str(answers[0].id)) if is_root else None
     request = spans.start(name, attributes, began_ns, parent=caller, ids=ids, is_request=True)
     related = [_start_root(spans, own, began_ns) for own in answers if own.id.captured and not is_root]
-    for sent in rewards:
-        related.append(
-            start_reward_span(spans, sent.policy, sent.reward.inference_id, sent.reward, sent.verdict)
-        )
+    related += [start_reward_span(spans, sent.policy, sent.reward, sent.verdict) for sent in rewards]
     spans.end(request, related)
 
 
@@ -209,7 +206,7 @@ def _gen_ai(route: str, answers: Sequence[_Answer]) -> dict[str, Any]:
     texts = [answer.text for answer in answers if answer.text]
     if texts:
         attributes |= {
-            "gen_ai.operation.name": "text_completion" if route in _COMPLETIONS else "chat",
+            "gen_ai.operation.name": "text_completion" if route.endswith(_COMPLETIONS) else "chat",
             "gen_ai.usage.input_tokens": sum(text.input_tokens for text in texts),
             "gen_ai.usage.output_tokens": sum(text.output_tokens for text in texts),
             "gen_ai.response.finish_reasons": [reason for text in texts for reason in text.finish_reasons],

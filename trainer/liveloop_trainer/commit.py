@@ -18,6 +18,7 @@ from liveloop_trainer.publisher import Overtaken, Publisher
 from liveloop_trainer.reporting.history import history_point
 from liveloop_trainer.reporting.metrics import count_update
 from liveloop_trainer.reporting.reports import describe_update
+from liveloop_trainer.tracing import trace_update
 
 logger = logging.getLogger(__name__)
 
@@ -60,13 +61,16 @@ class Committer:
         report = describe_update(batch, result, journal.parent, seconds, self._auditor.latest)
         report |= files | {"version": version}
 
+        is_committed = True
         if version is None:
             self._lease.apply(self._closing(batch, result, report, alongside))
             logger.info(
                 "%s: no new version: %s", self._registry.instance, report.get("reason", result.outcome)
             )
         else:
-            self._commit_version(batch, result, report, alongside)
+            is_committed = self._commit_version(batch, result, report, alongside)
+        if is_committed:
+            trace_update(self._registry.instance, batch, result.fates, report)
         count_update(self._registry.instance, report)
         journal.delete_checkpoints()
 
@@ -77,7 +81,8 @@ class Committer:
         fresh = self._intake.lineage_sources(batch, result.fates, policy)
         return fresh + [source._replace(is_replayed=True) for source in replayed]
 
-    def _commit_version(self, batch: Batch, result: UpdateResult, report: Json, alongside: Change) -> None:
+    def _commit_version(self, batch: Batch, result: UpdateResult, report: Json, alongside: Change) -> bool:
+        """Says whether the version exists."""
         instance = self._registry.instance
         manifest = self._publisher.store(report, result.probes)
         try:
@@ -88,11 +93,12 @@ class Committer:
             logger.info("the release of %s changed during an update, which is made again", instance)
             if report["details"]:  # a deletion may have voided it, and they name its episodes
                 self._registry.store.delete(report["details"])
-            return
+            return False
         reward = report["reward_mean"]
         feedback = "none with a reward" if reward is None else f"mean reward {reward:.3g}"
         taught = f"{batch.size} {self._intake.noun}, {feedback}" if batch.samples else "trained offline"
         logger.info("%s@%d: %s", instance, manifest.version, taught)
+        return True
 
     def _closing(self, batch: Batch, result: UpdateResult, report: Json, alongside: Change) -> Change:
         """What ends any update: each sample's fate, the report, and the point on the dashboard's charts."""

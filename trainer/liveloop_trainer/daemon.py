@@ -36,6 +36,7 @@ from liveloop_trainer.loop import TrainingLoop
 from liveloop_trainer.relay import Relay
 from liveloop_trainer.reporting.reports import describe_obstacle
 from liveloop_trainer.scrubbing import keep_scrubbing
+from liveloop_trainer.trackers.feed import Trackers
 
 if TYPE_CHECKING:
     from liveloop_trainer.distributed.ranks import Ranks
@@ -64,11 +65,13 @@ def run_trainer(
     store: Store,
     stop: threading.Event,
     on_loaded: Callable[[], None] = lambda: None,
+    trackers: Trackers | None = None,
 ) -> None:
     """Train every policy until `stop` is set. An update under way is finished first."""
+    trackers = trackers or Trackers()
     if not is_distributed():
         with owning(client, store, config.policies):
-            _train_all(config, client, store, stop, on_loaded, None)
+            _train_all(config, client, store, stop, on_loaded, trackers, None)
         return
     from liveloop_trainer.distributed.ranks import joined  # FSDP takes a second to import
 
@@ -77,7 +80,7 @@ def run_trainer(
             ranks.follow(on_loaded)
         else:
             with ranks.leading(), owning(client, store, config.policies):
-                _train_all(config, client, store, stop, on_loaded, ranks)
+                _train_all(config, client, store, stop, on_loaded, trackers, ranks)
 
 
 def _train_all(
@@ -86,6 +89,7 @@ def _train_all(
     store: Store,
     stop: threading.Event,
     on_loaded: Callable[[], None],
+    trackers: Trackers,
     ranks: "Ranks | None",
 ) -> None:
     arrivals = {name: Arrivals() for name in config.policies}
@@ -103,7 +107,7 @@ def _train_all(
         ranks.announce_loaded()
     on_loaded()
     with ThreadPoolExecutor(len(jobs) + 2, "trainer") as pool:
-        runs = [pool.submit(_keep_training, job, client, stop) for job in jobs.values()]
+        runs = [pool.submit(_keep_training, job, client, trackers, stop) for job in jobs.values()]
         runs.append(pool.submit(keep_trimming_former, client, store, jobs.keys(), stop))
         runs.append(pool.submit(keep_scrubbing, client, jobs.keys(), stop))
         try:
@@ -147,7 +151,7 @@ def _make_job(
     return _Job(registry, config, learner.scorer.base, learner.scorer.components, staff, loop)
 
 
-def _keep_training(job: _Job, client: Redis, stop: threading.Event) -> None:
+def _keep_training(job: _Job, client: Redis, trackers: Trackers, stop: threading.Event) -> None:
     registry = job.registry
     lease = Lease(client, registry.instance)
     reported = ""
@@ -160,9 +164,12 @@ def _keep_training(job: _Job, client: Redis, stop: threading.Event) -> None:
             lease.give_up()  # a Redis that was down comes back with the last lease still in it
             lease = Lease(client, registry.instance)
             if lease.acquire():
+                if not job.config.stage_names:  # a workflow's curves are its stages'
+                    trackers.lead(registry)
                 with job.staff.working(lease):
                     job.begin(lease).run(stop)
             else:
+                trackers.stand_by(registry.instance)
                 obstacle = "another trainer holds its lease"
         except LeaseLost:
             obstacle = "its lease was lost"

@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
@@ -42,6 +42,9 @@ class Config(Section):
     policies: dict[str, Annotated[AnyPolicy, BeforeValidator(_of_its_kind)]] = Field(
         min_length=1, max_length=64
     )
+    report_to: list[Literal["wandb", "mlflow", "tensorboard"]] = Field(default=[], max_length=3)
+    """Where the trainer sends each policy's curves: any of `wandb`, `mlflow` and `tensorboard`. See
+    [trackers](trackers.md)."""
 
     @field_validator("policies", mode="before")
     @classmethod
@@ -164,7 +167,8 @@ def _find_paths(config: Config, beside: Path) -> Config:
         model = {} if isinstance(policy, WorkflowConfig) else {"model": _find_model(policy.model, beside)}
         return policy.model_copy(update={**model, "rewards": rewards})
 
-    return Config(policies={name: resolved(policy) for name, policy in config.policies.items()})
+    policies = {name: resolved(policy) for name, policy in config.policies.items()}
+    return Config(policies=policies, report_to=config.report_to)
 
 
 def _read_template(template: str, beside: Path) -> str:

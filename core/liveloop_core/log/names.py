@@ -17,6 +17,7 @@ from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys, scan_keys
 from liveloop_core.redis.streams import Fields, salvage
 from liveloop_core.redis.transaction import read_hashes
+from liveloop_core.tracing.rewards import trace_claims
 from liveloop_proto.v1.ledger_pb2 import Reward
 
 MAX_USES = 8  # the latest are remembered
@@ -94,6 +95,7 @@ class RequestNames:
         for digest, fields in claims.spent.items():
             self._remove([keys.request_name(digest), keys.counts], fields, pipeline)
         pipeline.execute()
+        trace_claims(claims.found)
 
 
 def erase_unclaimed(client: Redis, keys: Keys) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from liveloop_core.log.addressing import addressed
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.verdicts import Verdict
 from liveloop_core.tracing.switch import active_spans
@@ -14,19 +15,17 @@ if TYPE_CHECKING:
     from liveloop_core.tracing.spans import Spans
 
 
-def start_reward_span(
-    spans: "Spans", policy: str, inference_id: str, reward: Reward, verdict: Verdict | None
-) -> "Span":
+def start_reward_span(spans: "Spans", policy: str, reward: Reward, verdict: Verdict | None) -> "Span":
     """Only numbers and kinds go in. Even a reward's name is its sender's text."""
     values = [slot.value for slot in reward.slots if slot.HasField("value")]
     attributes = {
         "liveloop.policy": policy,
-        "liveloop.inference.id": inference_id,
+        "liveloop.inference.id": reward.inference_id,
         "liveloop.reward.kinds": sorted({slot.WhichOneof("feedback") or "none" for slot in reward.slots}),
         "liveloop.reward.value": values[0] if len(values) == 1 else None,
         "liveloop.reward.status": verdict.value if verdict else None,
     }
-    parent = spans.root_of(inference_id)
+    parent = spans.root_of(reward.inference_id)
     return spans.start(f"reward {policy}", attributes, reward.received_us * 1000, parent=parent)
 
 
@@ -36,5 +35,7 @@ def trace_claims(found: Iterable[tuple[Reward, InferenceId]]) -> None:
     if not spans:
         return
     for reward, inference in found:
-        for part in inference.parts() if inference.captured else []:
-            spans.end(start_reward_span(spans, part.policy, str(part), reward, None))
+        fitted = addressed(reward.slots, inference)
+        for own in fitted if isinstance(fitted, list) else []:
+            own.received_us = reward.received_us
+            spans.end(start_reward_span(spans, inference.policy, own, None))

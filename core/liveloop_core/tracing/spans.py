@@ -5,6 +5,7 @@ therefore add to it hours later, and nothing is stored for that.
 """
 
 import hashlib
+import secrets
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.resources import SERVICE_NAME, SERVICE_VERSION, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
-from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
+from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.trace import (
     NonRecordingSpan,
     Span,
@@ -36,16 +37,16 @@ _CLOSE_SECONDS = 5.0
 _dictated: ContextVar[SpanContext | None] = ContextVar("dictated", default=None)
 
 
-class _Ids(RandomIdGenerator):
-    """The SDK takes ids from nowhere else."""
+class _Ids(IdGenerator):
+    """The SDK takes ids from nowhere else. Its own would draw on `random`, which a user's code may seed."""
 
     def generate_trace_id(self) -> int:
         dictated = _dictated.get()
-        return dictated.trace_id if dictated else super().generate_trace_id()
+        return dictated.trace_id if dictated else secrets.randbits(128) or 1
 
     def generate_span_id(self) -> int:
         dictated = _dictated.get()
-        return dictated.span_id if dictated else super().generate_span_id()
+        return dictated.span_id if dictated else secrets.randbits(64) or 1
 
 
 class Spans:

@@ -20,6 +20,7 @@ from liveloop_server.control.fields import Fields
 from liveloop_server.control.states import States
 from liveloop_server.exploration import is_logged
 from liveloop_server.policy import Policy, Surroundings
+from liveloop_server.tracing import note_actions
 from liveloop_server.versions import Use
 
 MAX_STEPS = 4096  # in a request, and in a batch
@@ -90,6 +91,7 @@ class ControlPolicy(Policy):
         versions = np.full(len(checked.rows), use.version)
         for terms, at in parts.items():
             versions[at] = terms.version
+        note_actions(actions.ids, versions, request.episode_ids)
         if request.capture and not all(request.episode_ids):  # only a lone step is rewarded by its id
             try:
                 await self._outbox.secure()
