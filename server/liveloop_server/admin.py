@@ -4,18 +4,26 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from liveloop_core.errors import InvalidRequest
 from liveloop_core.graders.grading import failed_count, graded_count, last_failures, ungraded_requests
 from liveloop_core.log.queries import EventKind
+from liveloop_core.monitoring.changes import Changes
+from liveloop_core.monitoring.trail import longest_delay_ms
+from liveloop_core.redis.keys import Keys
 from liveloop_core.versions.publishing import blobs_of
 from liveloop_core.versions.release import served
+from liveloop_core.versions.standings import last_served_before, standing_of
 from liveloop_core.versions.workflows import stage_versions
 from liveloop_proto.v1.version_pb2 import Manifest
 from liveloop_server.control.policy import ControlPolicy
 from liveloop_server.monitoring import judge_and_teacher
-from liveloop_server.monitoring.diagnosis import Evidence, diagnose
+from liveloop_server.monitoring.diagnosis import diagnose
+from liveloop_server.monitoring.evidence import Evidence
+from liveloop_server.monitoring.observer import read_trail
+from liveloop_server.monitoring.verdict import describe_verdict
 from liveloop_server.policy import Policy
 from liveloop_server.release.progress import describe_holdback, describe_trial, describe_watch
 from liveloop_server.service import Service
@@ -42,12 +50,16 @@ def status(service: Service, name: str) -> Json:
     manifest = policy.registry.manifest(serving)
     trial = describe_trial(policy, release)
     watch = describe_watch(policy, release)
+    changes = Changes.read(policy.client, Keys(policy.name))
     return {
         "policy": policy.name,
+        "verdict": describe_verdict(policy, evidence, changes),
+        "changes": changes.listed,
         "version": serving,
         "components": _components(policy, manifest),
         "released_version": served(release),
         "latest_version": release.latest,
+        "previous_version": last_served_before(release),
         "pinned": release.pinned,
         "paused": release.paused,
         "mode": policy.config.release.mode,
@@ -58,6 +70,7 @@ def status(service: Service, name: str) -> Json:
         "trainer_running": evidence.trainer_is_running,
         "inferences": books.inferences,
         "rewards": {kind: books.counts[f"rewards:{kind}"] for kind in ("accepted", "too_late", "orphan")},
+        "reward_names": list(rewards.weights),
         "graders": {
             reward: {
                 "answers": books.counts[graded_count(reward)],
@@ -89,7 +102,7 @@ def status(service: Service, name: str) -> Json:
 
 
 def versions(policy: Policy, limit: int = MAX_VERSIONS_LISTED, before: int | None = None) -> Json:
-    stored = set(policy.registry.release().stored)
+    release = policy.registry.release()
     return {
         "versions": [
             {
@@ -99,7 +112,8 @@ def versions(policy: Policy, limit: int = MAX_VERSIONS_LISTED, before: int | Non
                 "components": _components(policy, manifest),
                 "stage_versions": stage_versions(manifest, policy.stages),
                 "bytes": _size(manifest),
-                "stored": not manifest.version or manifest.version in stored,
+                "stored": not manifest.version or manifest.version in release.stored,
+                "standing": standing_of(release, manifest.version),
                 "report": json.loads(manifest.report or "null"),
             }
             for manifest in policy.registry.manifests(limit, before)
@@ -108,18 +122,27 @@ def versions(policy: Policy, limit: int = MAX_VERSIONS_LISTED, before: int | Non
 
 
 def events(
-    policy: Policy, kind: EventKind, limit: int = DEFAULT_EVENTS_LISTED, after: str | None = None
+    policy: Policy,
+    kind: EventKind,
+    limit: int = DEFAULT_EVENTS_LISTED,
+    after: str | None = None,
+    before: str | None = None,
 ) -> Json:
     if not 1 <= limit <= MAX_EVENTS_LISTED:
         raise InvalidRequest(f"limit must be from 1 to {MAX_EVENTS_LISTED}", param="limit")
-    if after is not None and not re.fullmatch(r"[0-9]{1,19}(-[0-9]{1,19})?", after):
-        raise InvalidRequest("after must be the id of an event, or 0 for the oldest", param="after")
-    return {kind: policy.queries.events(kind, limit, after)}
+    for name, bound in {"after": after, "before": before}.items():
+        if bound is not None and not re.fullmatch(r"[0-9]{1,19}(-[0-9]{1,19})?", bound):
+            raise InvalidRequest(f"{name} must be the id of an event, or 0 for the oldest", param=name)
+    if after is not None and before is not None:
+        raise InvalidRequest("give after or before, and not both", param="before")
+    if before is not None and not before.strip("0-"):  # nothing is older, and Redis refuses that bound
+        return {kind: []}
+    return {kind: policy.queries.events(kind, limit, after, before)}
 
 
 def _evidence(service: Service, policy: Policy) -> Evidence:
     # The books first, so that the release and the reports hold whatever they count as trained.
-    books = policy.ledger.books()
+    books, trail, now_ms = read_trail(policy)
     stages = {name: _evidence(service, stage) for name, stage in policy.stages.items()}
     release = policy.registry.release()
     reports = policy.ledger.reports()
@@ -137,6 +160,11 @@ def _evidence(service: Service, policy: Policy) -> Evidence:
         episodes=policy.queries.episode_returns() if isinstance(policy, ControlPolicy) else None,
         stages=stages,
         reports=reports,
+        policy=policy.name,
+        launch=policy.launch,
+        trail=trail,
+        now_ms=now_ms,
+        longest_delay_ms=partial(longest_delay_ms, policy.client, Keys(policy.name)),
     )
 
 

@@ -19,6 +19,7 @@ from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import VersionHost
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_server.follower import Follower
+from liveloop_server.monitoring.launch import Launch
 from liveloop_server.outbox import Outbox
 from liveloop_server.versions import Versions
 
@@ -70,6 +71,7 @@ class Policy(StoredPolicy):
             around.replica_id, around.client, self.registry, sampler, self.versions, config.own_release
         )
         self.started_ms = now_ms()
+        self.launch = Launch()  # which the command that serves it replaces
         self._outbox = around.outbox
 
     @cached_property

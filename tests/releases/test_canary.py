@@ -90,7 +90,7 @@ def test_a_window_that_outlasts_the_time_out_is_named(serve):
     server = serve(release={"mode": "canary", "canary": {"timeout": "1h"}})
     wait_for_canary(publish(server, lean=0), server)
     act(server, [{"observation": [0, 0, 0]}])
-    wait_for(lambda: "lower rewards.window" in server.status()["diagnosis"], "the advice")
+    wait_for(lambda: '`rewards.window = "15m"`' in server.status()["diagnosis"], "the advice")
 
 
 def test_a_language_user_keeps_an_arm_and_a_damaged_adapter_is_undone(start_server, probing_scorer):

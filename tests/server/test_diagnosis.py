@@ -47,7 +47,7 @@ def test_from_no_traffic_to_training(join):
 
 def test_stale_traffic_is_put_down_to_a_release_that_is_behind(join):
     books = Books(Counter({"logged": 10, "dropped:stale": 8, "trained": 2}))
-    assert "lower train.learning_rate" in sentence(join, books=books, recent=books)
+    assert "set `train.learning_rate = " in sentence(join, books=books, recent=books)
     behind = sentence(join, books=books, recent=books, release=Release(version=2, head=9))
     assert behind.startswith("80% of the traffic is stale, as the trainer is at version 9 while 2 is served")
 
@@ -79,7 +79,7 @@ def test_no_trainer_comes_before_everything_else(join, redis):
         ({"release": Release(version=1, head=3, pinned=True)}, "Serving is pinned to version 1"),
         (
             {"release": Release(version=1, head=3), "config": policy_config(release={"mode": "manual"})},
-            "Version 3 waits for `liveloop promote`",
+            "Version 3 waits for `liveloop promote POLICY 3`",
         ),
         ({"release": Release(version=1, head=3)}, "No rewards have arrived"),
     ],
@@ -154,7 +154,16 @@ def test_silence_with_a_value(redis):
     join = Join(redis, rewards={"missing": 0})
     join.run(made := record(), reward(made, 1))
     assert sentence(join).startswith("Silence has a value")
-    assert sentence(join, last_update=no_signal(0, 0)) == "Every reward is 0, so there is nothing to compare."
+    assert sentence(join, last_update=no_signal(0, 0)).endswith(
+        "post them to /v1/rewards with the id of an answer."
+    )
+
+
+def test_silence_with_a_value_and_no_rewards_has_a_cure(redis):
+    join = Join(redis, rewards={"missing": 0})
+    join.run(record())
+    assert sentence(join).startswith("No rewards have arrived yet: post them to /v1/rewards")
+    assert sentence(join).endswith('to learn sooner, set `rewards.window = "10m"`.')
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,12 @@ def add_event(change: Change, stream: str, event: dict[str, Any], kept: int = MA
     change.add("XADD", stream, "MAXLEN", "~", kept, "*", "event", json.dumps(event))
 
 
-def read_events(client: Redis, stream: str, limit: int, after: str | None = None) -> list[dict[str, Any]]:
-    """Oldest first: the next events after an id, or else the newest."""
+def read_events(
+    client: Redis, stream: str, limit: int, after: str | None = None, before: str | None = None
+) -> list[dict[str, Any]]:
+    """Oldest first: the next events after an id, or else the newest, or the newest before an id."""
     if after is None:
-        entries = client.xrevrange(stream, count=limit)[::-1]
+        entries = client.xrevrange(stream, "+" if before is None else f"({before}", count=limit)[::-1]
     else:
         entries = client.xrange(stream, f"({after}", count=limit)
     # JSON has no NaN or infinity, and a step that went wrong is when they appear.

@@ -61,12 +61,12 @@ def describe(policy: Policy, job: Job, notes: Sequence[str] = ()) -> Json:
 def obstacle_to(policy: Policy) -> Obstacle | None:
     """What keeps the trainer from taking a step."""
     if policy.registry.release().paused:
-        return Obstacle("paused", f"training of {policy.name} is paused until `liveloop resume`")
+        return Obstacle("paused", f"training of {policy.name} is paused until {_command(policy, 'resume')}")
     if policy.ledger.trainer_is_running():
         return None
     last = policy.ledger.reports().get("last_update") or {}
     cause = f"; the last one reported: {last['reason']}" if last.get("outcome") == "failed" else ""
-    return Obstacle("no_trainer", f"no trainer runs for {policy.name}: `liveloop train` starts one{cause}")
+    return Obstacle("no_trainer", f"no trainer runs for {policy.name}: {policy.launch.how_to_train}{cause}")
 
 
 def _failure(job: Job, left_out: dict[str, int]) -> str | None:
@@ -87,7 +87,9 @@ def _failure(job: Job, left_out: dict[str, int]) -> str | None:
 def _release_of(policy: Policy, version: int, release: Release) -> Json:
     registry = policy.registry
     if not descends(registry, release.head, version):
-        reason = f"version {version} was learned, and then rolled back: `liveloop decisions` says why"
+        reason = (
+            f"version {version} was learned, and then rolled back: {_command(policy, 'decisions')} says why"
+        )
         return {"state": "failed", "reason": reason}
     if not descends(registry, release.version, version):
         return {"state": "done", "obstacle": "held", "reason": _hold(policy, release)}
@@ -101,11 +103,16 @@ def _release_of(policy: Policy, version: int, release: Release) -> Json:
 def _hold(policy: Policy, release: Release) -> str:
     config = policy.config.own_release
     if release.pinned:
-        return f"the policy is pinned to version {release.version} until `liveloop resume`"
+        return f"the policy is pinned to version {release.version} until {_command(policy, 'resume')}"
     if release.held:
-        return "no version is released after several rollbacks in a row, until `liveloop resume`"
+        return f"no version is released after several rollbacks in a row, until {_command(policy, 'resume')}"
     if config.mode == "manual":
-        return 'release.mode is "manual", so it waits for `liveloop promote`'
+        return f'release.mode is "manual", so it waits for {_command(policy, "promote")}'
     if config.has_trials:
-        return "it has to pass the release gates or the canary first, and `liveloop status` shows that trial"
+        status = _command(policy, "status")
+        return f"it has to pass the release gates or the canary first, and {status} shows that trial"
     return "it waits for release.min_interval"
+
+
+def _command(policy: Policy, verb: str) -> str:
+    return policy.launch.command(verb, policy.name)

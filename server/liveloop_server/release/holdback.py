@@ -41,7 +41,7 @@ class Holdback:
             lift = describe_lift(tally, self._config.canary)
             if verdict.action == "rollback" and release.version:
                 self._decline(release, verdict.reason, lift)
-            self._begin_period(lift, ended_well=verdict.action == "pass")
+            self._begin_period(lift | {"version": release.version}, ended_well=verdict.action == "pass")
         return experiment.is_behind
 
     def _decline(self, release: Release, reason: str, lift: Json) -> None:

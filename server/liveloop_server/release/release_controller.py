@@ -15,6 +15,7 @@ from liveloop_core.versions.webhooks import webhook_url
 from liveloop_core.versions.workflows import stage_versions
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.gates.evaluation import Evaluation
+from liveloop_server.monitoring.observer import Observer
 from liveloop_server.policy import Policy
 from liveloop_server.release import moving
 from liveloop_server.release.holdback import Holdback
@@ -60,6 +61,8 @@ class ReleaseController:
             self._keep_lease: _RENEW_SECONDS,
             self._watch: _LOOK_SECONDS,
         }
+        observer = Observer(policy, service.replica_id)
+        duties[lambda: observer.step(self._lease)] = _LOOK_SECONDS
         if config.has_trials or config.holdback.share or config.min_interval:
             duties[self._decide] = _LOOK_SECONDS
         url = webhook_url(config)

@@ -16,6 +16,7 @@ from liveloop_proto.v1.ledger_pb2 import Silence
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.policy import Policy
 from liveloop_server.release import moving
+from liveloop_server.release.earnings_keeper import EarningsKeeper
 from liveloop_server.release.trials import REFUSAL_MS
 
 _SILENCE_MS = 86_400_000  # beyond the window: a comparison that gets no reward for so long ends
@@ -37,6 +38,7 @@ class Watcher:
         self._returns: Returns | None = None
         if policy.config.segmentation:
             self._returns = Returns(policy.client, policy.name, policy.config, since_ms)
+        self._earnings = EarningsKeeper(policy, lease)
         self._turn = Turn(now_ms)
         self._refused_ms: int | None = None
         self._written = self._progress()
@@ -50,6 +52,7 @@ class Watcher:
         if self._returns:
             observations += self._returns.read(now_ms, is_urgent=self._watch.comparison is not None)
         self._release = self._policy.registry.release()
+        self._earnings.add(observations, self._release.latest, now_ms)
         watch = self._watch
         watch.follow(self._release, now_ms)
         if not self._release.pinned:  # a pin is a person's word
@@ -73,6 +76,8 @@ class Watcher:
             self._answers = self._open_answers(now_ms, silence)
         elif self._watch.silence is not None:
             self._answers.follow(silence)
+        if self._earnings.silence != self._watch.silence:
+            self._earnings.measure_anew(self._watch.silence, self._open_answers(0, silence), now_ms)
 
     def _read_silence(self) -> Silence:
         return read_silence(self._policy.client, self.lease.keys, self._policy.config.rewards)

@@ -19,7 +19,7 @@ _COPIED = ("time_ms", "outcome", "version", "parent", "samples", "kl", "entropy"
 def history_point(log: UpdateLog, batch: Batch, report: Json) -> Json:
     """The report has its `version`, which is None unless one was published."""
     point: Json = {"format": FORMAT, **{name: report.get(name) for name in _COPIED}}
-    point["reward"] = mean_with_interval(_clusters(batch.samples))
+    point["reward"] = mean_with_interval(_clusters(own for own in batch.samples if not own.is_pick))
     return as_json(point | _returns(log))
 
 

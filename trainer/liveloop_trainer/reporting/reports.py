@@ -17,7 +17,8 @@ MAX_ENTRIES = 64  # in a table, such as a figure by task: a report stays long af
 def describe_update(
     batch: Batch, result: UpdateResult, parent: int, seconds: float, parity: Parity | None
 ) -> dict[str, Any]:
-    rewards = [sample.reward for sample in batch.samples if sample.reward is not None]
+    # A pick between two versions is not on the scale of the policy's rewards.
+    rewards = [own.reward for own in batch.samples if own.reward is not None and not own.is_pick]
     report = {
         "outcome": result.outcome,
         "time_ms": now_ms(),

@@ -111,6 +111,10 @@ class Answers:
             self._counted.popitem(last=False)
         return found + list(self._close([*ended, *self._quiet(now_ms)]))
 
+    def close_episodes(self) -> list[Observation]:
+        """Those that wait for further turns, for a reader that will read no more."""
+        return list(self._close(list(self._due)))
+
     def _sample(self, tail: Tail, until_ms: int) -> list[tuple[str, bytes]]:
         if self._allowances[tail].is_spent:
             tail.skip(until_ms)

@@ -38,6 +38,7 @@ export function chart({
   ticks = [],
   fromZero = false,
 }) {
+  if (!(width > MARGIN.left + MARGIN.right)) return null; // its panel is hidden, or not laid out yet
   const room = Math.max(8, Math.floor((width - MARGIN.left) / PIXELS_PER_POINT));
   const lines = series.map((own, at) => ({
     ...own,

@@ -6,6 +6,8 @@ import { counted, known, moment, number, words } from "./format.js";
 
 const GAP = 20; // between the small charts, as in the stylesheet
 const MARKS = { promoted: ["", "good"], pinned: ["pinned to ", "warn"], rolled_back: ["back to ", "bad"] };
+const CHANGED = { config: "config", system_prompt: "prompt" };
+const CHANGES_LISTED = 3;
 const FIGURES = [
   ["kl", "KL", "how far each update moved"],
   ["entropy", "Entropy", "how varied the policy is"],
@@ -32,7 +34,8 @@ export function reward({ feed, draw }, panel) {
     }));
   // Versions that go live as they are trained are in no decision.
   const isPromoted = feed.status.stages || releases.some((mark) => mark.tone === "good");
-  const marks = [...(isPromoted ? [] : milestones(published)), ...releases];
+  const changes = changesSince(feed, batches);
+  const marks = [...(isPromoted ? [] : milestones(published)), ...releases, ...changes];
   const ticks = published.map((batch) => batch.time_ms);
   const describe = (point) => [
     h("b", null, number(point.value)),
@@ -54,16 +57,25 @@ export function reward({ feed, draw }, panel) {
     h("span.key.band", null, "95% interval"),
     h("span.key.tick", null, "version trained"),
     releases.length > 0 && h("span.key.mark", null, "released"),
+    changes.length > 0 && h("span.key.change", null, "changed"),
   ];
   return [
     heading(title, drawn && legend),
     drawn ?? h("p.empty", null, "The chart begins with the trainer's first batch."),
+    drawn &&
+      changes.length > 0 &&
+      h(
+        "ul.changes",
+        null,
+        changes.slice(-CHANGES_LISTED).map(({ time, text }) => h("li.note", null, `${moment(time)} · ${text}`)),
+      ),
   ];
 }
 
 export function updates({ feed, draw }, panel) {
   const columns = widthOf(panel) < 600 ? 1 : FIGURES.length;
   const width = Math.floor((widthOf(panel) - GAP * (columns - 1)) / columns);
+  const marks = changesSince(feed, [...feed.histories.values()].flat());
   const figure = ([field, name, meaning]) => {
     const series = seriesOf(feed, (batch) => ({ value: batch[field] }));
     const describe = (point) => [h("b", null, number(point.value)), ` ${moment(point.time)}`];
@@ -72,6 +84,7 @@ export function updates({ feed, draw }, panel) {
       series,
       width,
       height: 140,
+      marks,
       fromZero: field !== "entropy",
       describe,
       redraw: () => draw(panel.id),
@@ -84,6 +97,19 @@ export function updates({ feed, draw }, panel) {
     );
   };
   return h("div.figures", null, FIGURES.map(figure));
+}
+
+/** Marks for the changes of config or system prompt that fall within the charts. */
+function changesSince(feed, batches) {
+  const start = Math.min(...batches.map((batch) => batch.time_ms));
+  return (feed.status.changes ?? [])
+    .filter((change) => change.time_ms >= start)
+    .map(({ time_ms: time, what, keys }) => ({
+      time,
+      label: CHANGED[what] ?? words(what),
+      tone: "accent",
+      text: `the ${words(what)} changed${keys.length ? `: ${keys.join(", ")}` : ""}`,
+    }));
 }
 
 function milestones(published) {
@@ -108,5 +134,6 @@ function source({ batch, run }, field) {
 }
 
 function widthOf(panel) {
-  return Math.floor(panel.clientWidth - 2 * parseFloat(getComputedStyle(panel).paddingLeft)) - 1;
+  const inner = panel.clientWidth - 2 * parseFloat(getComputedStyle(panel).paddingLeft);
+  return Math.max(0, Math.floor(inner) - 1);
 }

@@ -1,0 +1,1 @@
+"""How the live version stands against the base model, where no holdback measures that."""

@@ -1,0 +1,1 @@
+"""What the servers keep for the status and the charts, beside the books."""
