@@ -9,8 +9,13 @@ from liveloop_core.config import ReleaseConfig
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions import release as releases
 from liveloop_core.versions.decisions import Decision, enter_ended_trial
-from liveloop_core.versions.standings import last_served_before, past_from_audit_log, standing_of
-from liveloop_proto.v1.version_pb2 import Release
+from liveloop_core.versions.standings import (
+    last_served_before,
+    past_from_audit_log,
+    standing_of,
+    standing_with_stages,
+)
+from liveloop_proto.v1.version_pb2 import Manifest, Release
 
 AUTO = ReleaseConfig()
 CANARY = ReleaseConfig(mode="canary")
@@ -42,6 +47,13 @@ def test_a_rollback_rejects_what_it_passes_and_the_candidate_but_not_what_queued
 
 def test_a_version_that_the_history_has_no_room_for_was_still_served():
     assert set(standings(published(releases.MAX_HISTORY + 3, AUTO))[:-1]) == {"served"}
+
+
+def test_a_workflows_version_goes_with_its_stages_weights():
+    stages = {"still": Release(version=3, stored=[2, 3])}
+    manifests = [Manifest(version=version, stages={"still": version}) for version in range(4)]
+    found = [standing_with_stages(published(3, AUTO), manifest, stages) for manifest in manifests]
+    assert found == ["served", "not_stored", "served", "live"]
 
 
 def test_the_way_back_from_a_pin_leads_to_an_older_version():

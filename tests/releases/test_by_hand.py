@@ -81,7 +81,7 @@ def test_the_shell_shows_the_lift(serve, capsys):
     server = serve(release={"holdback": {"share": 0.4}})
     wait_for(lambda: pull(server) and server.status()["holdback"]["reward"]["low"], "an interval")
     assert main(["status", "--url", server.url]) == 0
-    assert "lift over the base model: " in capsys.readouterr().out
+    assert server.status()["verdict"]["sentence"] in capsys.readouterr().out
 
 
 def test_an_import_ends_the_trial_and_is_tried_next(serve, tmp_path):

@@ -1,9 +1,9 @@
 """What has become of each version, which decides what a person is offered for it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from liveloop_proto.v1.version_pb2 import Past, Release
+from liveloop_proto.v1.version_pb2 import Manifest, Past, Release
 
 Standing = Literal["live", "candidate", "served", "rejected", "never_served", "not_stored"]
 
@@ -20,6 +20,13 @@ def standing_of(release: Release, version: int) -> Standing:
     if version in release.history or version in release.past.served:
         return "served"
     return "rejected" if version in release.past.rejected else "never_served"
+
+
+def standing_with_stages(release: Release, manifest: Manifest, stages: Mapping[str, Release]) -> Standing:
+    """A workflow keeps more of its versions than its stages keep weights for."""
+    standing = standing_of(release, manifest.version)
+    parts = [standing_of(own, manifest.stages.get(name, 0)) for name, own in stages.items()]
+    return "not_stored" if "not_stored" in parts and standing not in ("live", "candidate") else standing
 
 
 def last_served_before(release: Release) -> int | None:

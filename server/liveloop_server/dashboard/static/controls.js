@@ -10,7 +10,7 @@ import { ask } from "./question.js";
 import { standingNote } from "./standings.js";
 
 const REWINDS = "The trainer goes back too, and leaves behind what it has learned since.";
-const PIN_MEANS = "No other version is served or tried until you press Resume.";
+const PIN_MEANS = "No other version goes live or is tried until you press Resume.";
 const AFTER_A_PIN = {
   auto: "The newest version goes live once it has passed any gates, and so does each one after it.",
   canary: "It stays live until a newer version has won its canary.",

@@ -59,7 +59,7 @@ function decision(policy, own) {
         "span.note.grow",
         null,
         `by ${words(own.by)}`,
-        own.serving !== own.version && ["; ", versionLink(policy, own.serving), " served from then"],
+        own.serving !== own.version && ["; ", versionLink(policy, own.serving), " served"],
       ),
       h("time.note", null, moment(own.time_ms)),
     ),
