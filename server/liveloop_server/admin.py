@@ -15,7 +15,7 @@ from liveloop_core.monitoring.trail import longest_delay_ms
 from liveloop_core.redis.keys import Keys
 from liveloop_core.versions.publishing import blobs_of
 from liveloop_core.versions.release import served
-from liveloop_core.versions.standings import last_served_before, standing_of
+from liveloop_core.versions.standings import last_served_before, standing_with_stages
 from liveloop_core.versions.workflows import stage_versions
 from liveloop_proto.v1.version_pb2 import Manifest
 from liveloop_server.control.policy import ControlPolicy
@@ -103,6 +103,7 @@ def status(service: Service, name: str) -> Json:
 
 def versions(policy: Policy, limit: int = MAX_VERSIONS_LISTED, before: int | None = None) -> Json:
     release = policy.registry.release()
+    stages = {name: stage.registry.release() for name, stage in policy.stages.items()}
     return {
         "versions": [
             {
@@ -113,7 +114,7 @@ def versions(policy: Policy, limit: int = MAX_VERSIONS_LISTED, before: int | Non
                 "stage_versions": stage_versions(manifest, policy.stages),
                 "bytes": _size(manifest),
                 "stored": not manifest.version or manifest.version in release.stored,
-                "standing": standing_of(release, manifest.version),
+                "standing": standing_with_stages(release, manifest, stages),
                 "report": json.loads(manifest.report or "null"),
             }
             for manifest in policy.registry.manifests(limit, before)
