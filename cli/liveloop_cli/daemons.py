@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from liveloop_cli import sharing, startup
+from liveloop_cli.launch import describe_launch
 from liveloop_core.config import Config
 from liveloop_core.gates.evaluation_sets import require_evaluation_sets
 from liveloop_core.graders.functions import require_functions
@@ -49,6 +50,9 @@ def serve(arguments: Namespace) -> None:
         spool = startup.state_folder(arguments) / "spool.sqlite"
         service = Service(config, client, store, spool)
         with ending_if_hung(service), closing(service):
+            launch = describe_launch(arguments, config, listener.getsockname()[1])
+            for policy in service.policies.values():
+                policy.launch = launch
             _loaded(stop)
             startup.listen(listener)
             url = startup.server_url(arguments.host, listener.getsockname()[1], tls is not None)

@@ -15,6 +15,7 @@ from liveloop_core.config import (
 )
 from liveloop_core.errors import BadVersion, NotFound
 from liveloop_core.log.updates import UpdateLog
+from liveloop_core.monitoring.config_changes import report_trainer
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import LeaseLost, RedisError
 from liveloop_core.redis.lease import Lease
@@ -164,6 +165,7 @@ def _keep_training(job: _Job, client: Redis, trackers: Trackers, stop: threading
             lease.give_up()  # a Redis that was down comes back with the last lease still in it
             lease = Lease(client, registry.instance)
             if lease.acquire():
+                report_trainer(client, registry.instance, job.config, registry.release().version)
                 if not job.config.stage_names:  # a workflow's curves are its stages'
                     trackers.lead(registry)
                 with job.staff.working(lease):
