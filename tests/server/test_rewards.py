@@ -72,7 +72,7 @@ def test_a_correction_is_kept_as_it_was_typed(start_server):
         for _ in range(2):
             assert ok(server.reward(id=answer, correction=text, index=1))["reason"] is None
         assert [choice["correction"] for choice in server.inference(answer)["choices"]] == [None, text]
-    assert server.status()["rewards"]["accepted"] == 3
+    assert server.status()["rewards"]["accepted"] == 1
     assert "needs an index" in refusal(server.reward(id=answer, correction="a"), 400)["message"]
     assert "id" in refusal(server.reward(policy=POLICY, episode_id="e", correction="a"), 400)["message"]
     refusal(server.http.post("/v1/rewards", content=f'{{"id": "{answer}", "correction": "\\ud800"}}'), 400)

@@ -100,9 +100,11 @@ class OpenUnits:
 
     def count_too_late(self, word: LateWord) -> None:
         """It lay in a spool for longer than its record was kept."""
-        self._change.add("HINCRBY", self._keys.counts, "rewards:accepted", -1)
+        counted, rewarded = self._client.hmget(word.key, "counted", "rewarded")
+        if counted and counted == rewarded:  # else it only changed a reward, which stays accepted
+            self._change.add("HINCRBY", self._keys.counts, "rewards:accepted", -1)
         self._change.add("HINCRBY", self._keys.counts, "rewards:too_late", 1)
-        self._change.add("HDEL", word.key, "revised", "revisable", "corrected")
+        self._change.add("HDEL", word.key, "revised", "revisable", "corrected", "counted")
         self._change.add("PEXPIRE", word.key, lifetime_ms(self._config))
 
     def end_revisions(self, episode_id: str) -> None:

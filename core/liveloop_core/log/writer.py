@@ -30,6 +30,8 @@ _UNLOGGED_MS = 86_400_000  # for which a note of delivery waits for a record tha
 # Slots are written here, not by the trainer, so that the answer to the client is the truth.
 # A value that its slot holds already is a repeat, unless a discard or a slot for the same choice and name
 # has overruled it since. A repeat only moves the slot's time, so that a delayed older write still loses.
+# Only what is said of a choice and name for the first time counts as a reward; the rest changes one.
+# `counted` is the entry of the last that did, of a target that the join may have let go.
 # A closed target is `revisable` by what was received up to a time, however long that lay in a spool. The
 # field's second number is when its unit's oldest record was logged. A greedy answer is `correctable` while
 # it awaits feedback. A target is `revised` or `corrected` until the join has dealt with that.
@@ -41,6 +43,16 @@ local function parts(field)
   local kind, target, name = string.match(field, '^(%l+):(.-):(.*)')
   if kind == 'slot' then return target, name end
   if kind == 'text' or kind == 'teacher' then return target, kind .. ':' .. name end
+end
+local function is_first(field)
+  local index, name = parts(field)
+  stored = stored or redis.call('HGETALL', KEYS[3])
+  for at = 1, #stored, 2 do
+    local its_index, its_name = parts(stored[at])
+    if its_index and (index == its_index or index == '*' or its_index == '*')
+      and (name == its_name or name == '') then return false end
+  end
+  return true
 end
 local function overruled(field, since)
   local index, name = parts(field)
@@ -93,8 +105,14 @@ if refusal then
   return refusal
 end
 local stamp = redis.call('XADD', KEYS[1], '*', 'reward', ARGV[1])
+for at = 1, #writes, 2 do
+  if is_first(writes[at]) then
+    redis.call('HINCRBY', KEYS[2], 'rewards:accepted', 1)
+    if closed or correctable then redis.call('HSET', KEYS[3], 'counted', stamp) end
+    break
+  end
+end
 redis.call('HSET', KEYS[3], 'rewarded', stamp, unpack(writes))
-redis.call('HINCRBY', KEYS[2], 'rewards:accepted', 1)
 local fate = redis.call('HGET', KEYS[3], 'fate:' .. (index == '*' and 0 or index))
 if revises then
   redis.call('HSET', KEYS[3], 'revised', 1)
