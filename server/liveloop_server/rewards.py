@@ -10,6 +10,7 @@ from typing import Literal, cast
 from liveloop_core.config import ControlConfig, MediaConfig, PolicyConfig
 from liveloop_core.errors import InvalidRequest, NotFound
 from liveloop_core.log.addressing import addressed, count_choices
+from liveloop_core.log.comparisons import PICK
 from liveloop_core.log.finality import window_ms
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.names import name_digest
@@ -79,7 +80,11 @@ def _address(service: Service, item: RewardItem) -> _Addressed | Receipt:
         policy = service.find(inference.policy if inference else item.policy or "")
     except NotFound as error:
         return Receipt("invalid_id", "unknown_policy", str(error))
-    refusal = _refuse_for_family(policy.config, item, inference) or _refuse_name(policy, item)
+    if inference and inference.is_comparison:
+        refusal = _refuse_all_but_picks(item)
+        item = item.model_copy(update={"name": PICK})
+    else:
+        refusal = _refuse_for_family(policy.config, item, inference) or _refuse_name(policy, item)
     if refusal:
         return refusal
 
@@ -104,6 +109,14 @@ def _learns_when_greedy(policy: Policy) -> bool:
     if isinstance(policy.config, ControlConfig):
         return bool(cast(ControlSampler, policy.sampler).spaces.choices)
     return not isinstance(policy.config, MediaConfig)
+
+
+def _refuse_all_but_picks(item: RewardItem) -> Receipt | None:
+    is_pick = item.chosen is not None and item.shown is None
+    if is_pick or (item.discard and item.index is None):
+        return None
+    detail = "this is a comparison of two versions: send chosen, or discard to take that back"
+    return Receipt("invalid_id", "takes_only_a_pick", detail)
 
 
 def _refuse_for_family(
@@ -139,6 +152,8 @@ def _refuse_name(policy: Policy, item: RewardItem) -> Receipt | None:
         return Receipt(
             "invalid_id", "reserved_name", f"the name {NEXT_MESSAGE!r} is its judge's: use another"
         )
+    if item.name == PICK:
+        return Receipt("invalid_id", "reserved_name", f"the name {PICK!r} is a comparison's: use another")
     weights = policy.config.rewards.weights
     if weights and item.has_value and item.name not in weights:
         names = ", ".join(map(repr, weights))

@@ -45,8 +45,11 @@ def final_at(
     `episode` is what the episode as a whole was told, and None for an inference that names none.
     """
     end_ms = window_end(turns, config)
+    is_picked = any(feedback.is_picked for feedback in turns[0].slots.feedback)
     # Where silence has a value, all wait alike. Otherwise quick feedback would be over-represented.
-    if config.missing != "drop" or not _is_complete(turns, episode, config, teacher_suffices):
+    if not is_picked and (
+        config.missing != "drop" or not _is_complete(turns, episode, config, teacher_suffices)
+    ):
         return end_ms
     rewarded_ms = max(turn.slots.rewarded_ms for turn in turns)
     if episode:
@@ -55,7 +58,7 @@ def final_at(
 
 
 def is_graded(feedback: Feedback, config: RewardsConfig) -> bool:
-    return feedback.heard.issuperset(config.graders)
+    return feedback.is_picked or feedback.heard.issuperset(config.graders)
 
 
 def _is_complete(

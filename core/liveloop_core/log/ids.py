@@ -16,6 +16,7 @@ _CAPTURED = 1
 _GREEDY = 2
 _STEP = 4
 _SEVERAL = 8
+_COMPARISON = 16
 
 MAX_ROWS = 1 << 16  # the last two bytes of a step's nonce are its row
 MAX_PROMPTS = 256  # the last byte of the nonce counts them
@@ -31,10 +32,11 @@ class InferenceId:
     nonce: bytes = field(default_factory=lambda: secrets.token_bytes(8))
     is_step: bool = False  # of an episode of a control policy; with no choices, the record of many such
     is_several: bool = False  # of a completion with several prompts; `choices` are each prompt's
+    is_comparison: bool = False  # its two choices are two versions' answers
 
     def __str__(self) -> str:
         flags = _CAPTURED * self.captured | _GREEDY * self.greedy | _STEP * self.is_step
-        flags |= _SEVERAL * self.is_several
+        flags |= _SEVERAL * self.is_several | _COMPARISON * self.is_comparison
         body = _BODY.pack(self.created_ms.to_bytes(6), self.choices, flags, self.nonce)
         text = f"ll1-{self.policy}-{body.hex()}"
         return f"{text}{zlib.crc32(text.encode()):08x}"
@@ -45,9 +47,17 @@ class InferenceId:
         if not match or zlib.crc32(text[:-8].encode()) != int(match[3], 16):
             return None
         created, choices, flags, nonce = _BODY.unpack(bytes.fromhex(match[2]))
-        captured, greedy, is_step = (bool(flags & flag) for flag in (_CAPTURED, _GREEDY, _STEP))
-        is_several = bool(flags & _SEVERAL)
-        return cls(match[1], choices, captured, greedy, int.from_bytes(created), nonce, is_step, is_several)
+        return cls(
+            match[1],
+            choices,
+            captured=bool(flags & _CAPTURED),
+            greedy=bool(flags & _GREEDY),
+            created_ms=int.from_bytes(created),
+            nonce=nonce,
+            is_step=bool(flags & _STEP),
+            is_several=bool(flags & _SEVERAL),
+            is_comparison=bool(flags & _COMPARISON),
+        )
 
     def for_prompts(self, count: int) -> "InferenceId":
         """The one id of a completion with this many prompts."""

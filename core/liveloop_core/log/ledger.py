@@ -9,6 +9,7 @@ from typing import Any
 from liveloop_core.config import PolicyConfig, RewardsConfig
 from liveloop_core.log.blocks import whole_records
 from liveloop_core.log.fates import TRAINED, WAITING
+from liveloop_core.log.finality import is_graded
 from liveloop_core.log.records import decode_records, readable_records
 from liveloop_core.log.slots import Feedback, weighted_sum
 from liveloop_core.privacy.tombstones import Tombstones
@@ -168,7 +169,7 @@ def _choice_state(fields: Mapping[bytes, bytes], index: int, config: RewardsConf
     counted = Feedback.read(fields, index, config)
     final = None if REVISED in fields else fields.get(b"reward:%d" % index)
     fate = fields.get(b"fate:%d" % index, WAITING.encode()).decode()
-    is_rewarded = counted.values and not counted.discarded and counted.heard.issuperset(config.graders)
+    is_rewarded = counted.values and not counted.discarded and is_graded(counted, config)
     reward = float(final) if final else weighted_sum(counted.values, config) if is_rewarded else None
     into = int(fields[b"into"]) if fate == TRAINED and b"into" in fields else None
     return ChoiceState(fate, reward, told.values, into, told.correction, counted.text)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from liveloop_core.config import PolicyConfig, RewardsConfig
 from liveloop_core.formats import decode, encode
+from liveloop_core.log.comparisons import is_comparison
 from liveloop_core.log.ledger import lifetime_ms
 from liveloop_core.log.records import has_gradient, is_cut_short, readable_records
 from liveloop_core.log.slots import SILENCE, Feedback, is_told, is_unread
@@ -147,7 +148,7 @@ class SilenceLog:
                 for found in pipeline.execute()
                 for entry, fields in found
                 for record in readable_records(fields.get(b"batch"))
-                if record.outputs
+                if record.outputs and not is_comparison(record)
             ]
             names = [self._keys.inference(record.id) for _, record in logged]
             hashes = read_hashes(self._client, self._keys, names)

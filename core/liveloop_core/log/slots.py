@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from liveloop_core.config import RewardsConfig
 from liveloop_core.config.rewards import NEXT_MESSAGE as NEXT_MESSAGE
+from liveloop_core.log.comparisons import PICK
 from liveloop_core.redis.connection import entry_time_ms
 from liveloop_core.redis.streams import salvage
 from liveloop_proto.v1.ledger_pb2 import Slot, TeacherScores
@@ -123,6 +124,11 @@ class Feedback:
         return bool(self.values or self.texts or (self.correction and not self.corrected_by_teacher))
 
     @property
+    def is_picked(self) -> bool:
+        """For or against, in a comparison. That is all the feedback that it gets."""
+        return PICK in self.values
+
+    @property
     def is_taught(self) -> bool:
         return self.teacher is not None or self.corrected_by_teacher
 
@@ -152,7 +158,7 @@ class Feedback:
             return SILENCE
         written = _written(fields, "slot", index)
         if config and config.weights:
-            counted = {"", NEXT_MESSAGE, *config.weights}
+            counted = {"", NEXT_MESSAGE, PICK, *config.weights}
             written = [slot for slot in written if slot.name in counted]
         texts = _written(fields, "text", index)
 
@@ -250,5 +256,5 @@ def awaited_names(config: RewardsConfig) -> set[str]:
 
 def weighted_sum(values: Mapping[str, float], config: RewardsConfig) -> float:
     default = 0.0 if config.weights else 1.0
-    weights = {NEXT_MESSAGE: 1.0} | config.weights
+    weights = {NEXT_MESSAGE: 1.0, PICK: 1.0} | config.weights
     return sum(weights.get(name, default) * value for name, value in values.items())

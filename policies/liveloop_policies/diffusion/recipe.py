@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean, pstdev
 
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.diffusion.tensors import Evicted, TensorReader, tensors_in
@@ -25,6 +26,7 @@ class DiffusionRecipe(Recipe):
         if not kept:
             return TrainBatch(dropped=dropped, empty_outcome=_EVICTED)
 
+        samples = _with_picks_to_scale(samples)
         steps, positions = [], []
         for at in kept:
             for step in self.parts(samples[at].answer):
@@ -44,13 +46,11 @@ class DiffusionRecipe(Recipe):
     def parts(self, answer: Answer) -> Sequence[Answer]:
         record, output = answer.record, answer.output
         outputs = (
-            Output(logprobs=[logprob], delivered=1, diffusion={"steps": [step]})
+            Output(logprobs=[logprob], delivered=1, spans=output.spans, diffusion={"steps": [step]})
             for step, logprob in zip(output.diffusion.steps, output.logprobs, strict=True)
         )
-        return [
-            Answer(Record(version=record.version, dtype=record.dtype, context=record.context, outputs=[own]))
-            for own in outputs
-        ]
+        labels = {name: getattr(record, name) for name in ("version", "dtype", "context", "assignment")}
+        return [Answer(Record(**labels, outputs=[own])) for own in outputs]
 
     def action_dimensions(self, answer: Answer) -> list[int]:
         return [math.prod(step.after.shape) for step in answer.output.diffusion.steps]
@@ -65,3 +65,16 @@ class DiffusionRecipe(Recipe):
         except Evicted:
             return True
         return False
+
+
+def _with_picks_to_scale(samples: Sequence[Sample]) -> list[Sample]:
+    """A deviation above and below the others' mean, as an algorithm may compare them with the whole batch."""
+    others = [sample.reward for sample in samples if sample.reward is not None and not sample.is_pick]
+    mean = fmean(others or [0.0])
+    deviation = pstdev(others or [0.0]) or max(1.0, abs(mean))
+    return [
+        replace(sample, reward=mean + deviation * (2 * sample.reward - 1))
+        if sample.is_pick and sample.reward is not None
+        else sample
+        for sample in samples
+    ]

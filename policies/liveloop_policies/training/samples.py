@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from liveloop_core.log.comparisons import is_comparison
 from liveloop_policies.interfaces import Answer
 from liveloop_proto.v1.ledger_pb2 import TeacherScores
 
@@ -58,14 +59,19 @@ class Sample:
     feedback_weight: float = field(default=1.0, kw_only=True)
     teacher_weight: float = field(default=1.0, kw_only=True)
 
+    @property
+    def is_pick(self) -> bool:
+        """Its reward is then from 0 to 1, and not on the scale of the others."""
+        return is_comparison(self.answer.record)
+
 
 def any_revised(samples: Iterable[Sample]) -> bool:
     """Then they teach something even if their rewards are all equal."""
     return any(sample.revised for sample in samples)
 
 
-def delivered_tokens(answer: Answer) -> int:
-    """0 unless it is text. An option is delivered whole, as one action."""
+def delivered_length(answer: Answer) -> int:
+    """In tokens, and 0 unless it is text. An option is delivered whole, as one action."""
     output = answer.output
     tokens = len(output.language.token_ids)
     return tokens if output.delivered >= len(output.logprobs) else min(tokens, output.delivered)

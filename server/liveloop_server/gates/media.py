@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from liveloop_core.datasets import Prompt
 from liveloop_core.graders.grading import Json
-from liveloop_policies.diffusion.media import MP4, PNG, as_image, encode_mp4, encode_png
-from liveloop_policies.diffusion.sampler import Run
-from liveloop_server.media.making import Cancelled, Order
+from liveloop_policies.diffusion.media import MP4, PNG, encode_mp4, encode_png
+from liveloop_server.media.making import Order, paint
 from liveloop_server.media.policy import MediaPolicy
 from liveloop_server.media.requests import ImageRequest, VideoRequest
 
@@ -34,15 +33,6 @@ class Painter:
 
 
 def _paint(order: Order, is_over: threading.Event) -> str:
-    """The stock pipelines' file, in base64. A step runs only when no request wants the model."""
-
-    def require_wanted() -> None:
-        if is_over.is_set():
-            raise Cancelled
-
-    image = order.image
-    for stage in order.stages:
-        run = Run(stage.plan, stage.weights, order.seed, image=image, can_wait=True, on_step=require_wanted)
-        frames = stage.sampler.generate(run)[0]
-        image = as_image(frames[0]).convert("RGB")
+    """The file, in base64."""
+    frames = paint(order, is_over)
     return base64.b64encode(encode_mp4(frames, order.fps) if order.fps else encode_png(frames)).decode()

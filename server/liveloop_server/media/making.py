@@ -11,7 +11,7 @@ from PIL import Image
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_policies.diffusion.abilities import Plan
-from liveloop_policies.diffusion.media import MP4, PNG, as_image, encode_mp4, encode_png
+from liveloop_policies.diffusion.media import MP4, PNG, Frames, as_image, encode_mp4, encode_png
 from liveloop_policies.diffusion.sampler import DiffusionSampler, Run
 from liveloop_policies.diffusion.tensors import spill
 from liveloop_policies.weights import Weights
@@ -145,6 +145,21 @@ class Making:
         output.deterministic = not output.logprobs
         output.finish_reason = "stop" if self.is_delivered else "cancelled"
         return output
+
+
+def paint(order: Order, is_over: threading.Event) -> Frames:
+    """The stock pipelines' frames, which are not stored. A step runs only when no request wants the model."""
+
+    def require_wanted() -> None:
+        if is_over.is_set():
+            raise Cancelled
+
+    image = order.image
+    for stage in order.stages:
+        run = Run(stage.plan, stage.weights, order.seed, image=image, can_wait=True, on_step=require_wanted)
+        frames = stage.sampler.generate(run)[0]
+        image = as_image(frames[0]).convert("RGB")
+    return frames
 
 
 def digest(*parts: object) -> int:

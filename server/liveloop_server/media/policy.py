@@ -5,7 +5,7 @@ import logging
 import secrets
 import threading
 import zlib
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
@@ -30,6 +30,7 @@ from liveloop_server.media.making import Cancelled, Making, Order, Stage, digest
 from liveloop_server.media.requests import MediaRequest, VideoRequest
 from liveloop_server.naming import naming
 from liveloop_server.policy import Policy, Surroundings
+from liveloop_server.tracing import note_answer
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +90,7 @@ class MediaPolicy(Policy):
                 ]
                 is_greedy = not any(stage.explores for stage in stages)
                 inference_id = InferenceId(self.name, request.n, is_captured, is_greedy)
+                note_answer(inference_id, use.version)
                 seed = secrets.randbits(32) if request.seed is None else request.seed
                 order = Order(inference_id, use.version, stages, request.prompt, seed, image, self.fps)
                 work = Making(order, self._samples, self._videos)
@@ -101,6 +103,28 @@ class MediaPolicy(Policy):
                         self._conclude(work, request, use.arm)
         if is_captured:
             await self._outbox.secure()
+
+    @asynccontextmanager
+    async def making_each(
+        self, request: MediaRequest, versions: Sequence[int], own_id: InferenceId, exploring: Collection[str]
+    ) -> AsyncIterator[list[Making]]:
+        """The same work, with the same noise, for each of some versions that are held. Nothing is logged."""
+        plans = self._plan(request)
+        with self._place():
+            image = await self._read_upload(request.input_reference, next(iter(plans.values())))
+            works = []
+            for version in versions:
+                stages = [
+                    Stage(name, self.samplers[name], weights, plans[name], name in exploring)
+                    for name, weights in self.weights_of(version).items()
+                ]
+                order = Order(own_id, version, stages, request.prompt, request.seed or 0, image, self.fps)
+                works.append(Making(order, self._samples, self._videos))
+            try:
+                yield works
+            finally:
+                for work in works:
+                    work.cancel()
 
     async def run(self, work: Making) -> list[bytes]:
         """Each choice's file. A thread that hangs cannot fail its request, so that is done here."""

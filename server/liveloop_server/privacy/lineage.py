@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from liveloop_core.log.comparisons import names_comparison
 from liveloop_core.privacy.deletion import Trained
 from liveloop_core.privacy.lineage import Source, read_lineage, versions_trained_on
 from liveloop_core.privacy.subjects import Subject
@@ -46,7 +47,8 @@ def learners(policy: StoredPolicy, subject: Subject, known: Trained) -> list[str
 def _describe(source: Source) -> Json:
     span = {} if source.steps is None else {"first_step": source.first_step, "steps": source.steps}
     labels = {"user_digest": source.user, "episode_digest": source.episode}
-    return {"id": source.id, "index": source.choice} | labels | span
+    kind = {"is_comparison": True} if names_comparison(source.id or "") else {}
+    return {"id": source.id, "index": source.choice} | labels | span | kind
 
 
 def _taken_up(workflow: StoredPolicy, manifest: Manifest) -> Iterator[tuple[str, Manifest]]:

@@ -27,6 +27,7 @@ _MISTAKES = (
     "not_correctable",
     "reserved_name",
     "takes_no_text",
+    "takes_only_a_pick",
 )
 _TEXT_PATHS = ("/chat/completions", "/completions", "/responses", "/messages", "/messages/count_tokens")
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log import sides
+from liveloop_core.log.comparisons import names_comparison
 from liveloop_core.log.finality import window_ms
 from liveloop_core.log.ledger import lifetime_ms
 from liveloop_core.log.silence import LEAST_AGE_MS, SilenceLog, kind_of, may_infer_silence
@@ -68,11 +69,17 @@ class SilenceDrawer:
 
         Until that is committed, the same groups get the same answers again. Raises TooEarly.
         """
-        has_edits = any(_needs_no_other_side(choice) for group in groups.values() for choice in group.choices)
-        rated = [
-            _Rated(records[choice.inference_id], choice)
+        # A pick brings its own other side, and must not pass for a sign that the users' feedback has two.
+        choices = [
+            choice
             for group in groups.values()
             for choice in group.choices
+            if not names_comparison(choice.inference_id)
+        ]
+        has_edits = any(map(_needs_no_other_side, choices))
+        rated = [
+            _Rated(records[choice.inference_id], choice)
+            for choice in choices
             if choice.HasField("reward") and choice.inference_id in records
         ]
         if not rated or not may_infer_silence(self._config.rewards):

@@ -11,6 +11,7 @@ from statistics import fmean
 import torch
 
 from liveloop_core.config import UpdateConfig
+from liveloop_core.log.comparisons import is_comparison
 from liveloop_policies.interfaces import Scores
 from liveloop_policies.precision import parity_kl_limit, rounding_gain
 from liveloop_policies.training.batch import TrainBatch
@@ -53,8 +54,14 @@ def staleness(rows: Rows, which: torch.Tensor, scores: Scores) -> torch.Tensor:
 
 
 def is_stale(rows: Rows, which: torch.Tensor, scores: Scores, config: UpdateConfig) -> torch.Tensor:
-    """NaN is not, so that it stays in and the update fails loudly."""
-    return staleness(rows, which, scores) > config.kl_mask
+    """NaN is not, so that it stays in and the update fails loudly.
+
+    Nor is an answer of a comparison: an old version's is just what the other is to be held against.
+    """
+    is_compared = torch.tensor(
+        [is_comparison(own.record) for own in rows.answers_at(which)], dtype=torch.bool
+    )
+    return (staleness(rows, which, scores) > config.kl_mask) & ~is_compared
 
 
 def largest_kl(new: ForwardPass) -> float:

@@ -72,6 +72,7 @@ def weigh_samples(
     """One for each episode, which is a lone answer or a segment where there are no turns."""
     # A greedy answer was not drawn from the distribution that its log-probabilities are of.
     samples = [own for own in samples if own.reward is not None and not own.answer.output.deterministic]
+    samples = [own for own in samples if not own.is_pick]  # nor is a pick a reward of the policy's traffic
     if not samples:
         return []
     answers = [sample.answer for sample in samples]

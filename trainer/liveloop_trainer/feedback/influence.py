@@ -129,6 +129,8 @@ def user_of(sample: Sample) -> str:
 
 
 def _has_say(sample: Sample) -> bool:
+    if sample.is_pick:  # it is an operator's word, even on a user's prompt
+        return False
     return not sample.is_silent and (sample.reward is not None or bool(sample.correction or sample.feedback))
 
 

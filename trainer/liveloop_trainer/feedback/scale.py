@@ -55,7 +55,8 @@ class RewardScale:
 
     def judge(self, samples: Sequence[Sample]) -> tuple[list[Sample], "RewardScale"]:
         """The same samples in the same order, with the rewards to train on; and the scale after them."""
-        positions = [at for at, sample in enumerate(samples) if sample.reward is not None]
+        # A pick is 1 or 0 whatever the policy's scale, of which it says nothing.
+        positions = [at for at, own in enumerate(samples) if own.reward is not None and not own.is_pick]
         if not positions:
             return list(samples), self
         rewarded = [samples[at] for at in positions]

@@ -85,7 +85,7 @@ class Fit:
         )
         trust = fmean(priors[at].trust if at in priors else 0.0 for at in range(len(plan.terms)))
         pace = pace_of(plan, history.choices, trust)
-        likelihood = Likelihood(plan, self._references(rows), priors, usual, pace, self.config, rows)
+        likelihood = Likelihood(plan, self._references(rows, old), priors, usual, pace, self.config, rows)
         result.details = _details(plan, likelihood, old)
         result.report |= _figures(plan, likelihood, old)
         if priors:
@@ -151,8 +151,11 @@ class Fit:
             if not parity.passed:
                 raise parity.refusal()
 
-    def _references(self, rows: Rows) -> torch.Tensor:
-        """An answer that another model made is measured from the base model."""
+    def _references(self, rows: Rows, old: ForwardPass) -> torch.Tensor:
+        """An answer that another model made is measured from the base model.
+
+        A fresh pick is measured from now, or an old version's answer would have lost its pull already.
+        """
         terms = self.plan.terms
         references = torch.tensor([term.shown.logged or 0.0 for term in terms], dtype=torch.float64)
         unlogged = [term.model is Model.RELATIVE and term.shown.logged is None for term in terms]
@@ -160,6 +163,8 @@ class Fit:
         if len(which):
             logprobs = self.under_base(rows, which).scores.logprobs
             references[which] = answer_sums(logprobs.double(), rows.lengths[which])
+        picks = [at for at, term in enumerate(terms[: self.plan.fresh]) if term.sample.is_pick]
+        references[picks] = answer_sums(old.scores.logprobs.double(), old.of.lengths)[picks]
         return references
 
 

@@ -96,14 +96,19 @@ class Router:
             return []
         terms = [term for position, sample in enumerate(samples) for term in self._terms(sample, position)]
         if self._is_constant and not any(term.is_edit for term in terms):
-            return [term for term in terms if term.sample.revised or term.is_distilled]
+            return [term for term in terms if term.sample.revised or term.sample.is_pick or term.is_distilled]
         return terms
 
     def kept_terms(self, samples: Sequence[Sample]) -> list[Term]:
         return [term for sample in samples for term in self._terms(sample, None)]
 
     def _terms(self, sample: Sample, position: int | None) -> Iterator[Term]:
-        if self._fits_reward(sample) and self.levels and sample.reward is not None:
+        if sample.is_pick and sample.reward is not None:
+            weight = sample.reward_weight * thumbs_worth(sample)
+            yield Term(
+                sample, position, self._recipe.shown(sample.answer), Model.RELATIVE, sample.reward, weight
+            )
+        elif self._fits_reward(sample) and self.levels and sample.reward is not None:
             shown = self._recipe.shown(sample.answer)
             target = self.levels.target(sample.reward)
             weight = sample.reward_weight * thumbs_worth(sample)
@@ -137,6 +142,8 @@ class Router:
 
     def _fits_reward(self, sample: Sample) -> bool:
         answer = sample.answer
+        if sample.is_pick:
+            return True  # the policy gradient would drop an old version's answer as stale
         if not answer.was_sampled or answer.output.deterministic:
             return True  # no importance weight can be had for it
         return self._config.fits_thumbs and bool(self.levels and self.levels.are_thumbs)

@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from liveloop_core.config import RewardsConfig
+from liveloop_core.log.comparisons import names_comparison
 from liveloop_core.log.due import JoinedEpisode, JoinedTurn, Settlement
 from liveloop_core.log.fates import GREEDY, NO_REWARD, UNDELIVERED
 from liveloop_core.log.finality import is_graded
@@ -85,6 +86,8 @@ def _returns(episode: JoinedEpisode, config: RewardsConfig) -> Iterator[tuple[Jo
                     yield turn, index, _Earned(lesson=lesson)
             elif feedback.discarded or overall.discarded:
                 yield turn, index, _Earned(drop_reason="discarded")
+            elif not feedback.is_picked and names_comparison(turn.id):  # whatever silence is worth
+                yield turn, index, _Earned(drop_reason=NO_REWARD)
             elif has_gap or not is_graded(feedback, config):
                 yield turn, index, _without_reward(lesson, "ungraded")
             else:

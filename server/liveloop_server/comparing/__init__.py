@@ -1,0 +1,1 @@
+"""Holding two versions of a policy against each other."""
