@@ -3,17 +3,18 @@
 import { get, post, stream } from "./api.js";
 import { nextBatch } from "./books.js";
 import { h, heading, meter } from "./dom.js";
+import { asDataUrl, objectUrl } from "./files.js";
 import { count, sentence } from "./format.js";
 import { fetchedMedia, mediaView } from "./media.js";
+import { DEFAULT_NAME, Thumbs, weightedNames } from "./thumbs.js";
 
-const THUMB =
-  "M2 9h3v9H2zM7 9l3.5-7c1.6 0 2.4 1.2 2.1 2.7L12 8h4.6c1.2 0 2 1 1.7 2.2l-1.4 6.3c-.2.9-.9 1.5-1.8 1.5H7z";
 const JOB_POLL_MS = 500;
 
 export class Playground {
   #page;
   #feed;
   #turns = [];
+  #name = DEFAULT_NAME; // of the reward, where the policy weighs none
   #asking = null; // aborts the answer that is under way
 
   constructor(page) {
@@ -56,6 +57,7 @@ export class Playground {
 
   stop() {
     this.#asking?.abort();
+    for (const turn of this.#turns) turn.thumbs?.stop();
   }
 
   #clear() {
@@ -67,13 +69,17 @@ export class Playground {
   #form(isChat) {
     const submit = (event) => {
       event.preventDefault();
-      if (this.#asking) this.stop();
+      if (this.#asking) this.#asking.abort();
       else this.#ask(event.target.elements);
     };
     const sendOnEnter = (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
       if (!this.#asking) event.target.form.requestSubmit();
+    };
+    const rename = (event) => {
+      this.#name = event.target.value || DEFAULT_NAME;
+      this.#page.draw("playground");
     };
     const name = isChat ? "Message" : "Prompt";
     return h(
@@ -108,28 +114,13 @@ export class Playground {
               "Image to start from",
               h("input", { name: "image", type: "file", accept: "image/png,image/jpeg,image/webp" }),
             ),
-        h("label", null, "Reward name", h("input", { name: "reward", value: "reward" })),
+        !weightedNames(this.#feed.status) &&
+          h("label", null, "Reward name", h("input", { placeholder: DEFAULT_NAME, oninput: rename })),
       ),
     );
   }
 
   #turn(turn, at) {
-    const thumb = (value, name) =>
-      h(
-        "button.thumb",
-        {
-          key: name,
-          class: value ? "up" : "down",
-          "aria-label": name,
-          "aria-pressed": String(turn.rating === value),
-          onclick: () => this.#rate(turn, value),
-        },
-        h(
-          "svg",
-          { viewBox: "0 0 20 20", width: 16, height: 16, "aria-hidden": "true" },
-          h("path", { d: THUMB }),
-        ),
-      );
     return h(
       "div.turn",
       { key: at },
@@ -139,14 +130,8 @@ export class Playground {
       turn.picture && mediaView(turn.picture, "image/png"),
       turn.video && fetchedMedia(turn.video),
       turn.progress && h("p.note", null, turn.progress),
-      turn.isDone &&
-        h(
-          "div.line",
-          null,
-          thumb(1, "Good answer"),
-          thumb(0, "Bad answer"),
-          h("span.note.grow", null, `v${turn.version}`, turn.receipt && ` · ${turn.receipt}`),
-        ),
+      turn.thumbs &&
+        h("div.line", null, turn.thumbs.view(this.#name), h("span.note", null, `v${turn.version}`)),
       turn.error && h("p.error", { role: "alert" }, sentence(turn.error)),
     );
   }
@@ -162,9 +147,12 @@ export class Playground {
       const answer = await (tokens
         ? this.#chat(turn, tokens.valueAsNumber, signal)
         : this.#make(turn, image.files[0], signal));
-      Object.assign(turn, { id: answer.id, version: answer.policy_version, isDone: true });
+      turn.version = answer.policy_version;
+      turn.thumbs = new Thumbs(this.#page, { id: answer.id });
     } catch (error) {
       turn.error = signal.aborted ? "stopped" : error.message;
+      // So that it can be sent again. If something new has been typed, the turn still shows it.
+      if (!signal.aborted) prompt.value ||= turn.prompt;
     }
     turn.progress = this.#asking = null;
     this.#page.draw();
@@ -173,7 +161,7 @@ export class Playground {
 
   async #chat(turn, tokens, signal) {
     const earlier = this.#turns
-      .filter((own) => own.isDone)
+      .filter((own) => own.thumbs)
       .flatMap((own) => [
         { role: "user", content: own.prompt },
         { role: "assistant", content: own.text },
@@ -203,8 +191,7 @@ export class Playground {
     };
     if (this.#feed.output === "video") return this.#film(turn, body, signal);
     const reply = await post("v1/images/generations", body, signal);
-    const bytes = Uint8Array.from(atob(reply.data[0].b64_json), (letter) => letter.charCodeAt(0));
-    turn.picture = URL.createObjectURL(new Blob([bytes], { type: "image/png" }));
+    turn.picture = objectUrl(reply.data[0].b64_json, "image/png");
     return reply;
   }
 
@@ -221,29 +208,4 @@ export class Playground {
     turn.video = `${path}/content`;
     return job;
   }
-
-  async #rate(turn, value) {
-    const name = document.querySelector("#playground form").elements.reward.value;
-    try {
-      const receipt = await post("v1/rewards", { id: turn.id, value, name });
-      Object.assign(turn, {
-        rating: value,
-        error: null,
-        receipt: [receipt.status, receipt.detail].filter(Boolean).join(": "),
-      });
-    } catch (error) {
-      turn.error = error.message;
-    }
-    this.#page.draw();
-    this.#page.refresh();
-  }
-}
-
-function asDataUrl(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(file);
-  });
 }
