@@ -26,9 +26,9 @@ def trace_update(policy: str, batch: Batch, fates: list[str], report: dict[str, 
 
     answers = []
     for sample, fate in zip(batch.samples, fates, strict=True):
-        record = sample.answer.record
         if len(answers) == MAX_TRACED:
             break
+        record = sample.answer.record
         if not _was_requested(record):
             continue
         root = spans.root_of(record.id)

@@ -4,6 +4,7 @@ import os
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, RunTag
+from mlflow.exceptions import MlflowException
 
 from liveloop_trainer.trackers.runs import Point, Position
 
@@ -13,7 +14,10 @@ _POSITION = "liveloop.position"
 
 class MlflowRun:
     def __init__(self, policy: str, run_id: str) -> None:
-        self._client = MlflowClient()
+        try:
+            self._client = MlflowClient()
+        except MlflowException as error:  # its default, a local database, needs more than the extra has
+            raise ValueError(f"check MLFLOW_TRACKING_URI: {error}") from None
         experiment = os.environ.get("MLFLOW_EXPERIMENT_ID") or self._named_experiment()
         # MLflow makes up its runs' ids, so ours is a tag.
         found = self._client.search_runs([experiment], f"tags.`{_RUN}` = '{run_id}'", max_results=1)
