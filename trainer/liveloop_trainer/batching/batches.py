@@ -46,7 +46,8 @@ class Batch:
     groups: Groups
     samples: list[Sample] = field(default_factory=list)  # any silent ones come last
     invalid: list[ReadyChoice] = field(default_factory=list)
-    overruled: list[ChoiceFate] = field(default_factory=list)  # an operator's review has left nothing of them
+    # Those of which an operator's review has left nothing to train on.
+    overruled: list[ChoiceFate] = field(default_factory=list, kw_only=True)
     faults: dict[str, str] = field(default_factory=dict)  # why each invalid one is so, by id
     guards: Guards = field(default_factory=list)  # they fail once a deletion has changed the stream
     judged: dict[int, float | None] = field(default_factory=dict)  # by position: the rewards that were used

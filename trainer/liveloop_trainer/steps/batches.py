@@ -39,7 +39,7 @@ class StepBatch(Batch):
         fates = fates[: len(self.queued)]
         lone = self._lone_count
         counts = Counter(invalid=len(self.invalid) + len(self.invalid_steps))
-        counts.update(fates[:lone])
+        counts.update([*fates[:lone], *(own.fate for own in self.overruled)])
         for attempts, fate in zip(self.credited, fates[lone:], strict=True):
             counts[fate] += len(attempts)
         return +counts  # without the zeros
@@ -48,7 +48,8 @@ class StepBatch(Batch):
         fates = fates[: len(self.queued)]
         lone = self._lone_count
         answers = {entry: group for entry, group in self.groups.items() if group.choices}
-        Batch(answers, self.samples[:lone], self.invalid).dequeue(change, queue, fates[:lone], version)
+        of_lone = Batch(answers, self.samples[:lone], self.invalid, overruled=self.overruled)
+        of_lone.dequeue(change, queue, fates[:lone], version)
         outcomes = Outcomes()
         outcomes.settle(self.invalid_steps, INVALID)
         for attempts, fate in zip(self.credited, fates[lone:], strict=True):
@@ -125,7 +126,7 @@ class StepBatches(Batches):
 
     def _fill(self, groups: Groups, guards: Guards) -> Batch:
         lone = super()._fill(groups, guards)
-        batch = StepBatch(groups, lone.samples, lone.invalid, lone.faults, guards)
+        batch = StepBatch(groups, lone.samples, lone.invalid, lone.faults, guards, overruled=lone.overruled)
         for number, group in enumerate(groups.values()):
             if not group.segment.steps:
                 continue
