@@ -42,6 +42,10 @@ def press(page, name, confirm=None):
         page.get_by_role("dialog").get_by_role("button", name=confirm).click()
 
 
+def follow(page, name):
+    page.get_by_role("link", name=name, exact=True).first.click()
+
+
 def tile(page, name):
     return page.locator(".tiles > div", has=page.get_by_text(name, exact=True)).locator(".figure")
 

@@ -5,7 +5,9 @@ from urllib.parse import quote, urlencode
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.browsing import HTML, figures_in, overflow_on_a_phone, poll, press
+from liveloop_server.explore import pacing
+from tests.dashboard.browsing import HTML, figures_in, follow, overflow_on_a_phone, poll, press
+from tests.pictures.models import about, build_seeing_model, plain
 from tests.serving import POLICY, ok
 
 EXPLORE = f"#{POLICY}/explore"
@@ -14,10 +16,6 @@ REWARDS = [7, 2, 11, 0, 5, 9, 1, 10, 3, 8, 6, 4]
 
 def ask(server, text, **fields):
     return server.chat(**{"messages": [{"role": "user", "content": text}], "max_tokens": 2} | fields)
-
-
-def follow(page, name):
-    page.get_by_role("link", name=name, exact=True).first.click()
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +114,15 @@ def test_a_poll_leaves_the_list_and_what_is_typed_alone(site, visit):
     expect(least).to_have_value("-2")
 
 
+def test_a_search_that_is_answered_in_parts_goes_on_by_itself(site, visit, monkeypatch):
+    monkeypatch.setattr(pacing, "SECONDS", 0)
+    monkeypatch.setattr(pacing, "LEAST_STEPS", 1)
+    page = visit(site, f"{EXPLORE}?task=sums&sort=best&limit=3")
+    expect_sums(page, [11, 10, 9])
+    asked = page.evaluate("performance.getEntriesByType('resource').map((own) => own.name)")
+    assert any("cursor=" in url for url in asked)
+
+
 def test_a_bad_filter_says_why_and_can_be_removed(site, visit):
     page = visit(site, f"{EXPLORE}?min_reward=11&max_reward=2", may_fail="max_reward=2")
     expect(page.locator(".results .error")).to_contain_text("min_reward is above max_reward")
@@ -133,7 +140,7 @@ def test_an_answer_is_reviewed_by_keyboard(site, visit):
 
     page.get_by_role("link", name="Next").press("Enter")
     expect(page.locator(".conversation")).to_contain_text("review 1")
-    page.get_by_role("button", name="Correct", exact=True).press("Enter")
+    page.get_by_role("button", name="Write a correction").press("Enter")
     field = page.get_by_label("What it should have said")
     expect(field).to_be_focused()
     field.fill("x" * 65_537)
@@ -146,12 +153,12 @@ def test_an_answer_is_reviewed_by_keyboard(site, visit):
     page.keyboard.type(" and no")
     page.get_by_role("button", name="Save correction").press("Enter")
     expect(page.locator(".made .correction")).to_have_text("yes and no")
-    expect(page.get_by_role("button", name="Correct", exact=True)).to_be_focused()
+    expect(page.get_by_role("button", name="Write a correction")).to_be_focused()
     expect(page.locator(".learning")).to_contain_text("No trainer is running")
 
     page.get_by_role("link", name="Back to the results").press("Enter")
     expect(page.get_by_role("link", name="review 1")).to_be_focused()
-    expect(page.locator(".found .said")).to_have_text("corrected to yes and no")
+    expect(page.locator(".found .remark")).to_have_text("corrected to yes and no")
     page.keyboard.press("Enter")
     page.get_by_role("button", name="Withdraw", exact=True).press("Enter")
     expect(page.get_by_role("button", name="Cancel")).to_be_focused()
@@ -192,3 +199,13 @@ def test_every_choice_opens_and_hostile_text_stays_text(site, visit):
     expect(page.locator("main :is(img, script, i)")).to_have_count(0)
     press(page, "Filters")
     assert not overflow_on_a_phone(page)
+
+
+def test_a_chats_pictures_are_shown_in_their_order(start_server, visit, tmp_path):
+    build_seeing_model(tmp_path / "seeing")
+    server = start_server(model=tmp_path / "seeing")
+    answer = server.chat(messages=about(plain("red"), plain("blue", (16, 32))))
+    page = visit(server, f"#{POLICY}/inferences/{answer['id']}")
+    pictures = page.locator(".from-user img")
+    expect(pictures.first).to_have_js_property("naturalWidth", 32)
+    expect(pictures.nth(1)).to_have_js_property("naturalWidth", 16)

@@ -15,7 +15,7 @@ from liveloop_core.versions.decisions import Decision
 from liveloop_server.access import Access
 from liveloop_server.release import moving
 from tests.control.live import training
-from tests.dashboard.browsing import HTML, figures_in, overflow_on_a_phone, poll, press, tile
+from tests.dashboard.browsing import HTML, figures_in, follow, overflow_on_a_phone, poll, press, tile
 from tests.diffusion import pipelines
 from tests.releases import bandit
 from tests.serving import POLICY, ok
@@ -131,19 +131,26 @@ def test_the_charts_show_a_real_training_run(start_server, visit):
     assert not overflow_on_a_phone(page)
 
 
-def test_polling_leaves_a_selection_alone(start_server, visit):
+def test_polling_leaves_a_selection_alone_and_a_step_opens(start_server, visit):
     server = start_server(**POLE)
     step(server, episode_id="chosen", step=0)
     page = visit(server)
     page.locator("#recent bdi").first.select_text()
-    for _ in range(12):
-        step(server)
+    *_, last = [step(server) for _ in range(12)]
     poll(page)
     expect(tile(page, "Logged")).to_have_text("13")
     assert page.evaluate("getSelection().toString()") == "chosen"
     page.evaluate("getSelection().removeAllRanges()")
     poll(page)
     expect(page.locator("#recent li")).to_have_count(12)
+
+    page.locator("#recent .input").first.click()
+    expect(page.locator(".given pre")).to_have_text("[0,0,0,0]")
+    expect(page.locator(".made .answer")).to_have_text(str(last["action"]))
+    expect(page.locator(".review button")).to_have_text(["Good", "Bad", "Other score", "Withdraw"])
+    page.goto(f"{server.url}/#{POLICY}/explore?episode_id=chosen")
+    page.locator(".found .question").click()
+    expect(page.locator(".made")).to_contain_text("cannot be rated alone")
 
 
 def test_the_key_is_asked_for_and_kept_in_the_tab_alone(start_server, visit):
@@ -205,6 +212,15 @@ def test_pictures_and_videos_are_shown_and_play_on(start_server, visit, tmp_path
         video.evaluate("(video) => video.pause()")
         expect(page.locator("#recent li")).to_have_count(2)
     assert not overflow_on_a_phone(page)
+
+    page.locator("#recent .input").last.click()
+    expect(page.locator(".given .text")).to_have_text(HTML)
+    expect(page.locator(".made video")).to_have_js_property("videoWidth", 16)
+    expect(page.locator(".learning .label")).to_contain_text(list(stages))
+    follow(page, "Explore")
+    expect(page.locator(".found video").first).to_have_js_property("videoWidth", 16)
+    assert not overflow_on_a_phone(page)
+    follow(page, "Overview")
 
     page.get_by_label("Policy").select_option("motion")
     expect(page).to_have_title("motion · liveloop")

@@ -80,7 +80,7 @@ export class Entry {
 
   #choice(choice, total) {
     const { name } = this.#feed;
-    const { output, id, episode_id: episode } = this.#entry;
+    const { output, id, arm } = this.#entry;
     const noun = { text: "Answer", image: "Picture", video: "Video", action: "Action" }[output];
     const title = total > 1 ? `${noun} ${choice.index + 1} of ${total}` : noun;
     if (!choice.fate) {
@@ -88,11 +88,14 @@ export class Entry {
         output === "action" ? "The episode ended here, so there was none." : "The archive did not keep it.";
       return h("section.made.card", { key: choice.index }, heading(title), h("p.note", null, why));
     }
+    const obstacle = obstacleToReview(this.#entry);
+    const maker = arm === "compared" && choice.versions?.[0];
     return h(
       "section.made.card",
       { key: choice.index, "aria-label": title },
       heading(
         title,
+        maker && pill(`by v${maker.version}`),
         choice.finish_reason === "length" && pill("cut off at the token limit", "warn"),
         known(choice.reward) && pill(`reward ${number(choice.reward)}`, "accent"),
         fatePill(name, choice),
@@ -101,9 +104,7 @@ export class Entry {
         ? choiceMedia(name, id, choice.index)
         : h("p.text.answer", { dir: "auto" }, choice.text || h("span.note", null, "(empty)")),
       h("dl.pairs", null, feedbackOn(choice), pair("Learning", this.#learning(choice))),
-      output === "action" && episode
-        ? h("p.note", null, "A step takes its reward from its episode, so it cannot be rated alone.")
-        : this.#review(choice.index).view(choice, this.#entry),
+      obstacle ? h("p.note", null, obstacle) : this.#review(choice.index).view(choice, this.#entry),
     );
   }
 
@@ -116,7 +117,7 @@ export class Entry {
 
   #fateOf({ fate, review, trained_into: version }) {
     const { name, status } = this.#feed;
-    if (review?.withdrawn) return "It is withdrawn, and is not trained on again.";
+    if (review?.withdrawn) return "It is withdrawn, so its feedback no longer counts.";
     if (fate === "trained" && known(version))
       return [
         h("a", { href: address(name, "versions", version) }, `Version ${version}`),
@@ -169,6 +170,12 @@ export class Entry {
 /** A control policy's step is its own one choice. */
 function choicesOf(entry) {
   return entry.choices ?? [{ ...entry, index: 0, text: JSON.stringify(entry.action) }];
+}
+
+function obstacleToReview({ output, arm, episode_id: episode }) {
+  if (output === "action" && episode)
+    return "A step takes its reward from its episode, so it cannot be rated alone.";
+  return arm === "compared" && "This is one side of a comparison, which takes only a pick.";
 }
 
 function feedbackOn({ rewards, correction, feedback, review }) {

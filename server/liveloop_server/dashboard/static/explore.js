@@ -43,7 +43,7 @@ export class Explore {
           h("div.columns", { "aria-hidden": "true" }, titles),
           h("ol.found", { class: `of-${this.#feed.output}` }, rows),
         ],
-        this.#remark(),
+        this.#notice(),
         this.#pager(),
       ),
     ];
@@ -125,7 +125,7 @@ export class Explore {
     );
   }
 
-  #remark() {
+  #notice() {
     const { inferences, isLoading, isComplete, error, query } = this.#results;
     if (error) return h("p.empty.error", { role: "alert" }, sentence(`The search failed: ${error.message}`));
     if (isLoading) return !isComplete && h("p.empty", null, "Still searching the archive…");
@@ -176,7 +176,7 @@ export class Explore {
       if (getSelection().isCollapsed && !event.target.closest("a, video")) go(href);
     };
     const said = (title, text) =>
-      text && h("p.said", null, h("span.note", null, title), excerpt(text, sought));
+      text && h("p.remark", null, h("span.note", null, title), excerpt(text, sought));
     return h(
       "li",
       { key: own.id, class: own.id === this.#results.openedId && "opened", onclick: open },

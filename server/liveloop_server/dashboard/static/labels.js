@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { address } from "./route.js";
 
 const NAMES = { task: "task", user: "user", episode_id: "episode" };
+const MAX_IN_A_ROW = 6; // the inference's own page has them all
 
 export function labelsOf(inference) {
   const fixed = Object.entries(NAMES)
@@ -25,7 +26,9 @@ export function filterLink(policy, [name, value], text, filters) {
 }
 
 export function labelLinks(policy, inference, filters) {
-  return labelsOf(inference).map(({ name, text, filter }) =>
-    h("span.label", null, `${name} `, filterLink(policy, filter, text, filters)),
-  );
+  return labelsOf(inference)
+    .slice(0, MAX_IN_A_ROW)
+    .map(({ name, text, filter }) =>
+      h("span.label", null, `${name} `, filterLink(policy, filter, text, filters)),
+    );
 }

@@ -78,7 +78,8 @@ function drawFrame() {
 function drawOverview(only) {
   const shown = Object.keys(PANELS).filter((id) => !only || id === only);
   for (const panel of shown.map(byId)) {
-    if (panel.classList.toggle("held", holdsSelection(panel))) continue;
+    // In an outage, a panel that stood still would go on saying that all is well.
+    if (panel.classList.toggle("held", !page.isStale && holdsSelection(panel))) continue;
     // An empty panel is not displayed, so a chart would measure it as having no width.
     if (!panel.hasChildNodes()) render(panel, h("div"));
     render(panel, PANELS[panel.id](page, panel));

@@ -6,13 +6,13 @@ import { sentence } from "./format.js";
 // By the field of the request that each form fills.
 const FORMS = {
   value: {
-    opener: "Score",
+    opener: "Other score",
     label: "Reward",
     verb: "Save score",
     hint: "Use the scale of this policy's other rewards.",
   },
   correction: {
-    opener: "Correct",
+    opener: "Write a correction",
     label: "What it should have said",
     verb: "Save correction",
     hint: "The model is trained to give this answer.",
@@ -26,7 +26,7 @@ const FORMS = {
   withdraw: {
     opener: "Withdraw",
     verb: "Withdraw it",
-    hint: "Its feedback is dropped, and it is not trained on again. Versions that have learned from it stay as they are.",
+    hint: "Its feedback is dropped, and is never replayed. Versions that have learned from it stay as they are.",
   },
 };
 
