@@ -158,6 +158,14 @@ def test_a_teacher_alone_teaches(folder, teacher, train):
     assert kl(after) < kl(plain_model(folder)) - 0.5
 
 
+@pytest.mark.parametrize(("rated", "times"), [(0, 4), (16, 2.5)])
+def test_steps_are_longer_by_the_teachers_share_of_the_feedback(folder, teacher, rated, times):
+    with World(folder, learning_rate=1e-5, replay=0) as world:
+        samples = taught(teacher, world.ask([[50, 51]] * 16, tokens=1))
+        samples[:rated] = [replace(own, reward=float(at % 2)) for at, own in enumerate(samples[:rated])]
+        assert world.learn(samples).report["learning_rate"] == pytest.approx(times * 1e-5)
+
+
 def test_a_teacher_that_is_the_student_moves_nothing(folder):
     with World(folder) as world:
         update = world.learn(taught(plain_model(folder), world.ask([[50, 51]] * 4, tokens=3)))

@@ -12,6 +12,7 @@ _FAR_SHORT = 0.4  # of the thumbs up that right answers would earn
 _BY_CHANCE = 0.1  # one batch may fall so much further short than the others
 _RATES = (1.0, 4.0)  # times train.learning_rate: the worst that a choice can become is another option
 _TRUSTED_RATE = 3.0
+_TAUGHT_RATE = 4.0  # a teacher gives a whole distribution at each token, with none of a thumb's noise
 _LEAST_NOISE = 0.01
 _EXPLORES_BEYOND = 0.2  # a batch that falls less short than this has no option left untried
 _EXPLORATION = 1.5
@@ -46,8 +47,13 @@ def pace_of(plan: Plan, choices: ChoiceEvidence, trust: float) -> Pace:
     return Pace(
         rate=max(slowest + trust * (_TRUSTED_RATE - slowest), boldness**2 * fastest)
         if plan.is_one_right
-        else 1.0,
+        else 1 + (_TAUGHT_RATE - 1) * _taught_share(plan),
         fresh_noise=max(_LEAST_NOISE, NOISE * (1 - boldness**2)),
         exploration=_EXPLORATION * max(0.0, short_now - ceiling * _EXPLORES_BEYOND),
         ceiling=ceiling,
     )
+
+
+def _taught_share(plan: Plan) -> float:
+    """Of the fresh feedback, so that a teacher of a few answers hardly lengthens the steps of thumbs."""
+    return fmean(term.model is Model.TEACHER for term in plan.terms[: plan.fresh])
