@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import fmean, median
 
+from liveloop_core.gates.canary.arms import draw
 from liveloop_core.gates.decline.samples import Observation, group_of
 from liveloop_core.gates.lift.before_and_after import Lift, measure
 from liveloop_core.gates.lift.earnings import Earnings
@@ -23,6 +24,7 @@ class Scenario:
     rewards: int = 400  # that later versions get
     users: int = 0  # 0: requests name none
     strictness: float = 0.0  # each user's share lies so far above or below
+    turnover: bool = False  # the later users are others, and each is strict or lenient by chance
     heavy: float = 0.0  # the share of the later feedback that comes from one user who likes everything
     late: bool = False  # half of the base model's rewards come among the later ones
     look_every: int = 10
@@ -33,6 +35,7 @@ SCENARIOS = {
     "no change, 10% liked": Scenario(lambda _: 0.1),
     "no change, late rewards": Scenario(lambda _: 0.5, base=60, late=True),
     "no change, 12 unlike users": Scenario(lambda _: 0.5, users=12, strictness=0.3),
+    "no change, 12 other users since": Scenario(lambda _: 0.5, users=12, strictness=0.3, turnover=True),
     "no change, one user sends 80%": Scenario(
         lambda _: 0.5, rewards=1000, users=50, heavy=0.8, look_every=25
     ),
@@ -71,6 +74,9 @@ def simulate(seed: int, scenario: Scenario) -> Iterator[Look]:
         if version and chance.random() < scenario.heavy:
             name = "heavy"
             liked = 1.0
+        elif scenario.turnover:
+            name = f"{seed}:{chance.randrange(scenario.users)}:{bool(version)}"
+            liked += scenario.strictness * (1 if draw("strictness", name) < 0.5 else -1)
         elif scenario.users:
             user = chance.randrange(scenario.users)
             name = f"{seed}:{user}"

@@ -139,7 +139,7 @@ def test_corrupt_weights_are_not_trained_from_and_a_rollback_is_the_way_out(loop
     loop.store.write(component.weights.path, b"")
     records = loop.send(loop.serving.records(4))
     with loop.trainer():
-        loop.wait(lambda: "`liveloop rollback`" in loop.diagnosis(), "the trainer to notice")
+        loop.wait(lambda: "`liveloop rollback POLICY`" in loop.diagnosis(), "the trainer to notice")
         assert loop.ledger.books().waiting == 4
         loop.roll_back(0)
         loop.settle()

@@ -113,7 +113,8 @@ def notes_on_teacher(
     if 2 * lately[UNSUITED] > given:
         yield (
             f"The teacher had nothing for {lately[UNSUITED]} of {given} recent requests: it is shown no "
-            "pictures, and its own answer counts only for a plain chat, if it ends within max_tokens."
+            "pictures, and its own answer counts only for a plain chat, if it ends within max_tokens. "
+            "Raise that, or send plain chats."
         )
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from liveloop_core.graders.grading import failed_count
 from liveloop_core.log.fates import GREEDY, NO_REWARD, NO_SIGNAL, TRAINED, UNDELIVERED
 from liveloop_core.log.finality import window_ms
 from liveloop_core.log.ledger import Books, fate_count
@@ -143,6 +144,7 @@ def _most_are_dropped(evidence: Evidence, fate: str, advice: str) -> Iterator[st
         return
     share = share_of(fate, books)
     release = evidence.release
+    graders = evidence.config.rewards.graders
     if share <= MOST:
         return
     if fate == "stale" and (evidence.is_behind or release.held or release.comparison.number):
@@ -153,7 +155,7 @@ def _most_are_dropped(evidence: Evidence, fate: str, advice: str) -> Iterator[st
             f"{share:.0%} of the traffic is stale, as the trainer is at version {release.head} while "
             f"{release.version} is served: it learns again once a newer one is, as after {cure}."
         )
-    elif fate == "ungraded" and evidence.grader_failures:
+    elif fate == "ungraded" and any(books.counts[failed_count(name)] for name in graders):
         yield f"{share:.0%} of answers lack a grader's reward, and so are not trained on: mend the grader."
     else:
         yield f"{share:.0%} {advice}."

@@ -121,9 +121,10 @@ def _before_and_after(evidence: Evidence, lift: Lift, silence: float | None) -> 
         earned = f"it earns {lift.base.mean:.3g} over {of_base}, which new versions are held against"
         sentences = [f"The base model is live: {earned if lift.base.count else f'it has no {noun}s yet'}."]
     elif lift.base.count < MIN_UNITS:
+        since = " since the rewards' settings changed" if lift.is_redefined else ""
         sentences = [
-            f"Cannot tell whether version {live} is better: the base model has {of_base} to compare with, "
-            f"and that takes {MIN_UNITS}.",
+            f"Cannot tell whether version {live} is better: the base model has {of_base}{since}, and a "
+            f"comparison takes {MIN_UNITS}.",
             _what_would_tell(evidence, lift, noun),
         ]
     elif lift.recent.count < MIN_UNITS:
@@ -181,12 +182,11 @@ def _caveat(lift: Lift) -> str:
 
 
 def _whose_feedback(lift: Lift) -> str:
-    # A few anonymous requests would pass for a few users.
-    if lift.users == 1 and lift.recent.count + lift.base.count >= MIN_UNITS:
+    if lift.users == 1:
         return "All of the feedback is one user's."
     if lift.users and lift.left_out > _MUCH:
         return "Only users who have rated both count."
-    if lift.users and lift.recent.count + lift.base.count >= MIN_UNITS:
+    if lift.users:
         return "The feedback is from only a few users."
     if lift.left_out > _MUCH:
         return "One user gave much of the feedback, and counts only as much as the next busiest."

@@ -34,6 +34,7 @@ class Lift:
     users: int | None  # how many gave the feedback, if they are too few for a crowd
     left_out: float  # the share of the feedback that does not count, as one user gave too much of it
     changed: list[str]  # what has changed since the oldest of the rewards
+    is_redefined: bool  # whether rewards have been given another meaning, which voids those before
     interval: Interval | None = None
     more: int | None = None  # rewards until it leaves out 0, if the difference stays. None if it never will
     resolution: float | None = None  # the smallest difference that any number of them could show
@@ -48,7 +49,11 @@ def measure(earnings: Earnings, live: int, changed_ms: dict[str, int]) -> Lift:
     pool = _pool(line)
     heard = np.concatenate([pool, base])
     users = len(np.unique(heard["group"]))
-    pool, base = _fair(pool, base) if users >= CROWD else _same_users(pool, base)
+    is_few = users < CROWD and len(heard) >= MIN_UNITS  # a few anonymous requests would pass for a few users
+    if users >= CROWD:
+        pool, base = _fair(pool, base)
+    elif is_few:
+        pool, base = _same_users(pool, base)
     both = np.concatenate([pool, base])
     if len(both):
         bounds = limits(both["reward"], both["group"], users >= CROWD)
@@ -60,9 +65,10 @@ def measure(earnings: Earnings, live: int, changed_ms: dict[str, int]) -> Lift:
         recent=moments_of(pool["reward"]),
         base=moments_of(base["reward"]),
         versions=(int(pool["version"].min()), int(pool["version"].max())) if len(pool) else None,
-        users=users if 0 < users < CROWD else None,
+        users=users if is_few else None,
         left_out=1 - len(both) / (len(heard) + int(heard["passed_over"].sum())) if len(heard) else 0.0,
         changed=[what for what in (CONFIG, SYSTEM_PROMPT) if changed_ms.get(what, 0) > oldest_ms],
+        is_redefined=REWARDS in changed_ms,
     )
     if len(base) < MIN_UNITS or not live:
         return lift
