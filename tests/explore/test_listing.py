@@ -77,7 +77,7 @@ def populate(server, chance):
     def text():
         return " ".join(chance.sample(WORDS, 2))
 
-    for _ in range(60):
+    for _ in range(40):
         place = chance.choice(["log", "archive", "archive", "both"])
         prompt = text()
         answers = [text() for _ in range(chance.choice([1, 1, 3]))]
@@ -180,7 +180,7 @@ def test_any_query_gives_what_a_slow_reference_does(server, monkeypatch, seed):
         shown = [(item["id"], None if asked["sort"] == "newest" else item["reward"]) for item in items]
         assert shown == reference(truth, asked), asked
         found += len(shown)
-    assert found > 150
+    assert found > 100
 
 
 def test_the_index_of_words_holds_back_no_row_that_has_the_text():

@@ -22,7 +22,7 @@ from tests.redis_server import RedisServer
 from tests.serving import POLICY, ok
 from tests.waiting import wait_for
 
-_FLEETING = ("replicas", "trainer_running", "diagnosis")
+_FLEETING = ("replicas", "trainer_running", "diagnosis", "verdict")
 _QUIET_SECONDS = 3  # for what runs by the clock: tidying, and an experiment's next look
 
 

@@ -215,6 +215,15 @@ def test_a_workflows_records_and_videos_open(restore, name, redis, pipeline_of):
     assert logprobs.shape == (4,) and logprobs.isfinite().all()
 
 
+@pytest.mark.parametrize("name", oldest_first("reviews"))
+def test_a_review_that_waited_is_learned(restore, name):
+    server = take_over(restore(name))
+    with training(server):
+        wait_until(server, version=3)
+    found = ok(server.http.get(f"/admin/policies/{POLICY}/inferences", params={"metadata": "prompt=v1"}))
+    assert [own["trained_into"] for own in found["inferences"][0]["choices"]] == [3, 2, 1, 1]
+
+
 @pytest.mark.parametrize("name", oldest_first("catching_up"))
 def test_a_queued_file_is_learned_and_an_earlier_one_counts_once(restore, name, redis):
     server = take_over(restore(name))

@@ -166,6 +166,23 @@ def catching_up(recorder):
     recorder.keep(ids)
 
 
+def reviews(recorder):
+    """Answers with the caller's own metadata. One review is learned, and another waits in its row."""
+    _build_model()
+    server = recorder.start({POLICY: PATIENT | {"train": TEXT, "archive": {"retention": FOR_GOOD}}})
+    recorder.train()
+    ids = [server.chat(n=4, metadata={"prompt": "v1"})["id"]]
+    ok(server.reward(id=ids[0], chosen=1))
+    wait_until(server, version=1)
+    path = f"/admin/inferences/{ids[0]}/review"
+    ok(server.http.post(path, json={"index": 1, "value": 0}))
+    wait_until(server, version=2)
+    recorder.patch("liveloop_trainer.catching_up.catch_up.CatchUp.step", lambda _: False)
+    ok(server.http.post(path, json={"index": 0, "value": 1}))
+    wait_for(lambda: not recorder.client.xlen(KEYS.unarchived), "the archive")
+    recorder.keep(ids)
+
+
 def pictures(recorder):
     """Answers about pictures: a batch that is archived, and half of one that waits."""
     from tests.pictures.models import about, build_seeing_model, plain
@@ -224,6 +241,12 @@ def conversation(recorder):
     wait_for(lambda: recorder.client.hexists(KEYS.inference(ids[-1]), "unit"), "the join")
     recorder.notes |= {"messages": messages, "turns": ids}
     recorder.keep(ids)
+
+
+def chunks(recorder):
+    """The same chat, whose archived blocks are in a chunk."""
+    recorder.patch("liveloop_core.archive.sharing.BLOCKS_PER_CHUNK", 1)
+    conversation(recorder)
 
 
 def request_names(recorder):
@@ -335,10 +358,12 @@ SCENES = {
         deletion,
         archive,
         catching_up,
+        reviews,
         language,
         pictures,
         responses,
         conversation,
+        chunks,
         request_names,
         media,
         ranks,

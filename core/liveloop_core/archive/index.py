@@ -96,9 +96,7 @@ class Facts(NamedTuple):
         return wanted.sign * self.rewards if wanted.sign else np.zeros(len(self.rows))
 
     def among(self, rows: Rows) -> Mask:
-        is_named = np.zeros(ROWS_PER_FILE, np.bool_)
-        is_named[rows] = True
-        return is_named[self.rows]
+        return among(self.rows, rows)
 
 
 class Words(NamedTuple):
@@ -145,6 +143,13 @@ def pieces_of(folded: str) -> list[bytes]:
     last = len(parts) - 1
     pieces = {b" " * (place > 0) + part + b" " * (place < last) for place, part in enumerate(parts) if part}
     return sorted(pieces, key=len, reverse=True)
+
+
+def among(rows: Rows, others: Rows) -> Mask:
+    """As `np.isin`, without its sorting."""
+    is_named = np.zeros(ROWS_PER_FILE, np.bool_)
+    is_named[others] = True
+    return is_named[rows]
 
 
 def rows_of(table: Table, start: int) -> Rows:

@@ -13,8 +13,8 @@ import numpy as np
 from liveloop_core.archive.contents import ContentOf
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.files import File, Folder
-from liveloop_core.archive.filters import FIRST_TIE, Filter, Rank, fold, nonce_of
-from liveloop_core.archive.index import FACT_COLUMNS, Facts, Indexes, Mask, Rows, Words, pieces_of, rows_of
+from liveloop_core.archive.filters import FIRST_TIE, Filter, Rank, fold
+from liveloop_core.archive.index import FACT_COLUMNS, Facts, Indexes, Rows, Words, among, pieces_of, rows_of
 from liveloop_core.versions.store import Store
 
 INDEXES = Indexes()
@@ -24,10 +24,10 @@ _OPEN_FILES = 4
 
 
 class Lead(NamedTuple):
-    """No row that is yet to come ranks before it. With an id, it is an inference that may match."""
+    """No row that is yet to come ranks before it. With `is_row`, it is that of a row which may match."""
 
     rank: Rank
-    id: str = ""
+    is_row: bool = False
 
 
 class Listing:
@@ -77,9 +77,8 @@ class ArchiveSearch:
         self._folder = _OpenFolder(listing.store, listing.instance)
         self._content_of = content_of
 
-    def rows(self, inference_id: str, created_ms: int, among_copies: bool = False) -> list[Example]:
-        """Those whose ids have the same random part. A copy's id need not tell its time."""
-        nonce = nonce_of(inference_id)
+    def rows(self, nonce: int, created_ms: int, among_copies: bool = False) -> list[Example]:
+        """Those whose ids have this random part. A copy's id need not tell its time."""
         found: list[Example] = []
         for file in self._files:
             summary = file.summary
@@ -114,15 +113,29 @@ class ArchiveSearch:
         No index is held from one stage to the next, or a search would keep them all in memory.
         """
         yield Lead(Rank(-math.inf if wanted.sign else 0.0, -file.summary.last_created_ms, FIRST_TIE))
-        keep = self._facts(file).select(wanted, after)
-        rows = self._facts(file).rows[keep]
-        if len(rows) and pieces:
+        rows = self._select(file, wanted, after)
+        if len(rows) and wanted.text:
             yield self._first_of(file, rows, wanted)
-            rows = self._with_words(file, rows, pieces)
-        if not len(rows):
-            return
-        yield self._first_of(file, rows, wanted)
-        yield from sorted(self._confirmed(file, rows, wanted))
+            rows, is_exact = self._with_words(file, rows, wanted.text, pieces)
+            if len(rows) and not is_exact:
+                yield self._first_of(file, rows, wanted)
+                rows = self._with_text(file, rows, wanted.text)
+        if len(rows):
+            yield self._first_of(file, rows, wanted)
+            yield from self._in_order(file, rows, wanted)
+
+    def _select(self, file: File, wanted: Filter, after: Rank | None) -> Rows:
+        facts = self._facts(file)
+        return facts.rows[facts.select(wanted, after)]
+
+    def _in_order(self, file: File, rows: Rows, wanted: Filter) -> Iterator[Lead]:
+        facts = self._facts(file)
+        keep = facts.among(rows)
+        rewards = facts.signed_rewards(wanted)[keep]
+        ages = -facts.created_ms[keep]
+        nonces = facts.nonces[keep]
+        order = np.lexsort((~nonces, ages, rewards))
+        return (Lead(Rank(float(rewards[at]), int(ages[at]), -int(nonces[at])), True) for at in order)
 
     def _first_of(self, file: File, rows: Rows, wanted: Filter) -> Lead:
         facts = self._facts(file)
@@ -132,22 +145,25 @@ class ArchiveSearch:
         newest_ms = facts.created_ms[keep][rewards == lowest].max(initial=0)
         return Lead(Rank(float(lowest), -int(newest_ms), FIRST_TIE))
 
-    def _with_words(self, file: File, rows: Rows, pieces: list[bytes]) -> Rows:
+    def _with_words(self, file: File, rows: Rows, text: str, pieces: list[bytes]) -> tuple[Rows, bool]:
+        """And whether each of those is known to have the text."""
         words = INDEXES.get(Words, self._name, file, lambda: self._index_words(file))
+        holders = None
         for piece in pieces:
             holders = words.rows_with(piece) if len(rows) else None
             if holders is not None:
-                rows = rows[np.isin(rows, holders, kind="table")]
-        return rows
+                rows = rows[among(rows, holders)]
+        return rows, holders is not None and pieces == [text.encode()]
 
-    def _confirmed(self, file: File, rows: Rows, wanted: Filter) -> Iterator[Lead]:
+    def _with_text(self, file: File, rows: Rows, text: str) -> Rows:
         """The words of a phrase may stand apart. A long chat's prompt is left to whoever reads the row."""
-        texts = [*_TEXT_COLUMNS, "prompt_end"] if wanted.text else []
-        table = self._folder.read(file, ["sequence", "id", "created_ms", "reward", *texts])
-        keep: Mask = np.isin(rows_of(table, file.start), rows, kind="table")
-        for row in table.filter(keep).to_pylist():
-            if not texts or row["prompt_end"] or any(wanted.text in fold(row[name] or "") for name in texts):
-                yield Lead(wanted.rank(row["id"], row["created_ms"], row["reward"]), row["id"])
+        sequences = [file.start + row for row in rows.tolist()]
+        table = self._folder.read(file, ["sequence", "prompt_end", *_TEXT_COLUMNS], sequences)
+        has_text = [
+            bool(row["prompt_end"]) or any(text in fold(row[name] or "") for name in _TEXT_COLUMNS)
+            for row in table.to_pylist()
+        ]
+        return rows_of(table, file.start)[np.array(has_text, np.bool_)]
 
     def _facts(self, file: File) -> Facts:
         return INDEXES.get(

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from liveloop_core.archive.examples import Example, version_of
-from liveloop_core.archive.filters import Filter, fold, label, metadata_labels
+from liveloop_core.archive.filters import Filter, Rank, fold, label, metadata_labels, nonce_of
 from liveloop_core.archive.merging import merged
 from liveloop_core.archive.pending import Pending
 from liveloop_core.archive.reviews import Reviews, kinds_in
@@ -66,7 +66,7 @@ class Entries:
         self.policy = policy
         self._reviews = Reviews(policy.client, policy.name)
         # A page's entries are found, and then shown.
-        self._stored: dict[tuple[str, int | None], list[Example]] = {}
+        self._stored: dict[tuple[int, int, bool], list[Example]] = {}
         self._stored_bytes = 0
 
     @cached_property
@@ -96,6 +96,11 @@ class Entries:
         """`created_ms` saves looking among the copies."""
         return self._in_log(inference_id) or self._in_archive(inference_id, created_ms)
 
+    def at(self, rank: Rank) -> list[Entry | None]:
+        """Those that have a row of this rank in the archive."""
+        ids = dict.fromkeys(map(self.id_of, self._read(-rank.tie, -rank.age)))
+        return [self.find(name, -rank.age) for name in ids]
+
     def logged(self, records: Sequence[Record]) -> list[Entry]:
         """Without those that have expired."""
         found = self.policy.ledger.states_of(records, self.policy.config.rewards)
@@ -104,7 +109,9 @@ class Entries:
 
     def rows(self, inference_id: str, created_ms: int | None) -> dict[int, Example]:
         """The archive's, by choice, with the reviews that are on their way to them."""
-        stored = self._read(inference_id, created_ms)
+        parsed = InferenceId.parse(inference_id)
+        time_ms = (parsed.created_ms if parsed else 0) if created_ms is None else created_ms
+        stored = self._read(nonce_of(inference_id), time_ms, among_copies=created_ms is None)
         rows = {row.choice: row for row in stored if inference_id in (row.record.id, self.id_of(row))}
         for change in self.unarchived:
             if change.example.record.id == inference_id:
@@ -132,16 +139,15 @@ class Entries:
             found = self._with_text(entry, found, wanted.text)
         return sorted(found, key=lambda index: wanted.sign * (entry.choices[index].state.reward or 0))
 
-    def _read(self, inference_id: str, created_ms: int | None) -> list[Example]:
-        if (inference_id, created_ms) in self._stored:
-            return self._stored[inference_id, created_ms]
-        parsed = InferenceId.parse(inference_id)
-        time_ms = (parsed.created_ms if parsed else 0) if created_ms is None else created_ms
+    def _read(self, nonce: int, created_ms: int, among_copies: bool = False) -> list[Example]:
+        asked = nonce, created_ms, among_copies
+        if asked in self._stored:
+            return self._stored[asked]
         with reading_archive():
-            rows = self.archive.rows(inference_id, time_ms, among_copies=created_ms is None)
+            rows = self.archive.rows(*asked)
         self._stored_bytes += sum(row.record.ByteSize() for row in rows)
         if rows and self._stored_bytes < _REMEMBERED_BYTES:
-            self._stored[inference_id, created_ms] = rows
+            self._stored[asked] = rows
         return rows
 
     def _with_text(self, entry: Entry, indexes: list[int], text: str) -> list[int]:

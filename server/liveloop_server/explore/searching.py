@@ -148,8 +148,9 @@ class Search:
             for lead in archive.leads(self._wanted, self._after, last):
                 if self._is_beaten(lead.rank):
                     return
-                if lead.id and all(hit.rank[1:] != lead.rank[1:] for hit in self._hits):
-                    self._consider(entries.find(lead.id, -lead.rank.age))
+                if lead.is_row and all(hit.rank[1:] != lead.rank[1:] for hit in self._hits):
+                    for entry in entries.at(lead.rank):
+                        self._consider(entry)
                 yield
 
     def _consider(self, entry: Entry | None) -> None:
