@@ -42,7 +42,7 @@ def test_html_stays_text(server, visit):
     page = visit(server)
     row = page.locator("#recent li")
     expect(row.locator(".answer")).to_have_text(answer["choices"][0]["message"]["content"])
-    expect(row.locator("bdi")).to_have_text([HTML + "u" * 190, HTML, HTML])
+    expect(row.locator("bdi")).to_have_text([HTML, HTML + "u" * 190, HTML])
     page.get_by_text("Evidence").click()
     for part in ("#recent .input", ".correction", "#decisions li > p", "#decisions pre"):
         expect(page.locator(part)).to_contain_text(HTML)
@@ -193,6 +193,7 @@ def test_pictures_and_videos_are_shown_and_play_on(start_server, visit, tmp_path
     page.get_by_label("Admin key").fill("for-admins")
     press(page, "Open")
     expect(page.locator("#reward .legend")).to_have_text(list(stages))
+    page.locator("#reward").get_by_role("img").press("Home")  # the last point may be a mean of one batch
     assert figures_in(page.locator("#reward .readout b")) == pytest.approx([0.5, 1.5], abs=0.17)
     expect(page.locator("#reward .readout")).to_contain_text("\u22121 to 3 · mean of")
     page.get_by_label("Prompt").fill(HTML)
