@@ -8,12 +8,11 @@ from tests.trackers.receivers import Collector, Receiver
 
 
 @pytest.fixture(autouse=True)
-def confined(monkeypatch, tmp_path):
-    """No account or setting of the developer's is used, and a call beyond loopback fails the test."""
+def confined(monkeypatch):
+    """No setting of the developer's is used, and a call beyond loopback fails the test."""
     for name in list(os.environ):
-        if name.startswith(("WANDB_", "MLFLOW_", "TENSORBOARD_", "DATABRICKS_", "XDG_")):
+        if name.startswith(("WANDB_", "MLFLOW_", "TENSORBOARD_", "DATABRICKS_")):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setattr(feed, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(feed, "CLOSE_SECONDS", 120)  # on a loaded machine, a client is slow to import

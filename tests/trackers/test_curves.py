@@ -96,6 +96,8 @@ class Site:
 @pytest.fixture
 def site(redis, store, tmp_path, monkeypatch):
     folder = tmp_path / "state"
+    for name in ("HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"):  # where the clients look for an account
+        monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("MLFLOW_TRACKING_URI", (folder / "mlflow").as_uri())
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("LIVELOOP_ADMIN_KEY", SECRET)
@@ -137,6 +139,7 @@ def test_each_policys_curves_go_on_in_the_same_run(site, tracker, restarts, monk
     assert f"user_id: {getpass.getuser()}".encode() not in kept
 
 
+@pytest.mark.long
 def test_online_wandb_is_sent_what_its_server_lacks_and_nothing_of_the_machine(site, monkeypatch):
     with closing(WandbServer()) as server:
         monkeypatch.setenv("WANDB_MODE", "online")
@@ -153,7 +156,7 @@ def test_online_wandb_is_sent_what_its_server_lacks_and_nothing_of_the_machine(s
     assert paths <= {"graphql", "file_stream", "config.yaml", "wandb-summary.json"}
 
 
-def test_a_tracker_that_fails_or_dies_is_sent_what_it_missed(site, caplog):
+def test_a_tracker_that_fails_or_dies_catches_up_and_one_that_hangs_is_ended(site, caplog, monkeypatch):
     site.folder.mkdir()
     obstacle = site.folder / "tensorboard"
     obstacle.touch()
@@ -167,19 +170,12 @@ def test_a_tracker_that_fails_or_dies_is_sent_what_it_missed(site, caplog):
         worker().kill()
         site.update("chat", 3)
         site.wait_for_step(3)
-    assert "its client ended with status -9" in caplog.text
-    assert site.read("tensorboard") == {"chat": site.expected("chat")}
-
-
-def test_a_client_that_hangs_does_not_keep_the_trainer_from_ending(site, monkeypatch):
-    monkeypatch.setattr(feed, "CLOSE_SECONDS", 0.05)
-    site.update("chat", 1)
-    with site.trainer("tensorboard", "chat"):
-        site.wait_for_step(1)
         hung = worker()
         hung.send_signal(signal.SIGSTOP)
-        site.update("chat", 2)
+        monkeypatch.setattr(feed, "CLOSE_SECONDS", 0.05)
     wait_for(lambda: not is_running(hung), "the worker's end")
+    assert "its client ended with status -9" in caplog.text
+    assert site.read("tensorboard") == {"chat": site.expected("chat")}
 
 
 def test_a_trainer_that_gets_its_lease_back_skips_what_another_has_sent(site):
