@@ -6,6 +6,8 @@ import pytest
 from redis import RedisError
 
 from liveloop_core.log.ledger import Ledger
+from liveloop_core.log.links import links_of
+from liveloop_core.log.queries import LogQueries
 from liveloop_core.log.writer import Log, Verdict
 from liveloop_core.privacy.retirement import retire
 from liveloop_core.redis.connection import connect, server_time_ms, unsafe_settings
@@ -14,6 +16,8 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_server.outbox import Outbox
 from liveloop_server.spool import Spool
+from tests.conversations.helpers import BLOCKS, SHARERS, turns
+from tests.core import helpers as core
 from tests.core.helpers import record, reward
 from tests.fleet.looping import play, running_loop, wait_until_served
 from tests.privacy.helpers import Admin, files_with
@@ -28,7 +32,7 @@ from tests.redis_fleets import (
     slot_of,
 )
 from tests.serving import POLICY
-from tests.trainer.joining import Join
+from tests.trainer.joining import PAST_RETENTION, Join
 from tests.waiting import wait_for
 
 OTHER = "other"  # in a Cluster, on another primary than POLICY
@@ -212,3 +216,36 @@ def test_a_deletion_and_a_retirement_reach_the_policys_own_primary(topology, sto
         join.lease.give_up()
         retire(client, admin.registry, join.config)
         assert not files_with(folder, "bob@") and not fleet.primary(admin.name).admin.dbsize()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("topology", [SentinelFleet, ClusterFleet])
+def test_a_conversation_stays_whole_through_a_fail_over_and_its_blocks_go_with_it(topology, store, tmp_path):
+    adas = turns(6, tokens=300, user="ada")
+    bobs = turns(3, 1, tokens=300, user="bob")
+    with topology(tmp_path / "fleet", tls=True) as fleet, connect(fleet.url(wait_replicas=1)) as client:
+
+        def send(records):
+            eventually(lambda: Log(client).append([(core.POLICY, own) for own in records]), "a write")
+
+        def in_log():
+            pages = LogQueries(client, core.POLICY).record_pages(0, float("inf"))
+            return [own for page in pages for own in page]
+
+        send([*bobs, *adas[:3]])
+        fleet.fail_over(core.POLICY).start()
+        wait_for(lambda: fleet.replicas(core.POLICY), "a replica of the new primary")
+        # The fourth turn is lost, as one that no replica had, and the third comes again, as from a spool.
+        send([adas[2], *adas[4:]])
+        assert in_log() == [*bobs, *adas[:3], *adas[4:]]
+        assert links_of(client, core.KEYS, adas).keys() == {adas[at].id for at in (1, 2, 5)}
+
+        join = Join(client)
+        join.run()
+        assert Admin(join, store).delete("ada")["deleted"] == 5
+        assert in_log() == bobs
+        join.run(after=3700)
+        client.delete(*(core.KEYS.inference(own.id) for own in bobs))  # as they expire
+        for _ in range(2):  # to trim them, and then to let go of their blocks
+            join.joiner()._trim(bobs[-1].created_ms + 2000 * PAST_RETENTION)
+        assert not in_log() and not client.exists(BLOCKS, SHARERS)
