@@ -18,6 +18,16 @@ def with_versions(server, scorer, count=1):
     return weights
 
 
+def collect_version(server, version):
+    """As `release.keep` does in time. When that is depends on what the replica last said that it holds."""
+
+    def without(release, _):
+        release.stored.remove(version)
+        return release
+
+    server.policy.registry.decide(without)
+
+
 def logged_record(server, inference_id, policy=POLICY):
     own = server.service.policies[policy]
     return own.ledger.look_up(inference_id, own.config.rewards)[0]

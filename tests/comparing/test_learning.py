@@ -59,6 +59,23 @@ def test_the_winner_gains_and_the_loser_loses_though_the_base_model_is_far_behin
         )
 
 
+def test_a_pick_between_two_options_of_a_logged_choice_favours_the_winner(
+    server, probing_scorer, folder, monkeypatch
+):
+    monkeypatch.setattr("tests.serving.random_weights", lambda *asked: random_weights(*asked, size=0.3))
+    live = with_versions(server, probing_scorer)
+    source = server.chat(structured_outputs={"choice": list("abcdefgh")})["id"]
+    replies = (compare(server, inference_id=source, temperature=1, seed=seed) for seed in range(50))
+    record = logged_record(server, next(reply["id"] for reply in replies if reply["id"]))
+    before = totals(folder, live, record)
+    learner = Learner(start_scorer(folder), TrainConfig())
+    for winner in (0, 1):
+        learner.restore(live, {})
+        learner.update([Sample(Answer(record, at), float(at == winner), 0, at) for at in (0, 1)])
+        after = totals(folder, learner.weights, record)
+        assert after[winner] - after[1 - winner] > before[winner] - before[1 - winner]
+
+
 def test_a_pick_reaches_the_weights_and_a_changed_one_turns_them(start_server, probing_scorer, folder):
     server = start_server(rewards={"weights": {"thumb": -1.0}, "missing": 0}, train={"batch_size": 2})
     weights = with_versions(server, probing_scorer)

@@ -6,9 +6,11 @@ from statistics import fmean
 import pytest
 
 from liveloop import Client
+from liveloop_core.gates.decline.sampling import is_watched
 from liveloop_server.comparing.logprob_change import LogprobChange
+from liveloop_server.release.holdback import _is_served
 from liveloop_server.versions import MAX_FIXED
-from tests.comparing.helpers import compare, logged_record, post_compare, with_versions
+from tests.comparing.helpers import collect_version, compare, logged_record, post_compare, with_versions
 from tests.serving import ENDLESS, POLICY, ok, plain_version, refusal
 from tests.tiny_models import reference_logprobs
 from tests.waiting import wait_for
@@ -42,6 +44,10 @@ def test_each_side_is_what_its_version_says_with_that_seed(server, probing_score
     choices = server.inference(again["id"])["choices"]
     assert [choice["versions"] for choice in choices] == [[{"start": 0, "version": own}] for own in (1, 0)]
 
+    # Neither a canary, the holdback nor the watch takes it for traffic.
+    record = logged_record(server, again["id"])
+    assert not (is_watched(record) or record.assignment.trial) and _is_served(record.assignment) is None
+
     # A choice stays among its options, and equal answers leave nothing to pick.
     logged = server.books()["logged"] + 1
     forced = compare(server, inference_id=server.chat(structured_outputs={"choice": ["yes"]})["id"])
@@ -73,9 +79,8 @@ def test_a_comparison_goes_with_the_user_or_the_episode_whose_prompt_it_has(serv
     assert [record.id for page in pages for record in page] == [kept]
 
 
-def test_it_evicts_no_version_that_callers_name_and_says_which_is_gone(start_server, probing_scorer):
-    server = start_server(release={"keep": MAX_FIXED + 2})
-    live = with_versions(server, probing_scorer, MAX_FIXED + 4).version
+def test_it_evicts_no_version_that_callers_name_and_says_which_is_gone(server, probing_scorer):
+    live = with_versions(server, probing_scorer, MAX_FIXED + 2).version
     named = list(range(live - MAX_FIXED, live))
     for version in named:
         server.chat(model=f"{POLICY}@{version}")
@@ -83,6 +88,7 @@ def test_it_evicts_no_version_that_callers_name_and_says_which_is_gone(start_ser
     ok(server.act("changes", b=named[0] - 1))
     wait_for(lambda: server.policy.versions.held() == [*named, live], "the two to be let go")
 
+    collect_version(server, 1)
     assert refusal(post_compare(server, a=1), 404)["code"] == "version_collected"
     refusal(post_compare(server, b=99), 404)
     assert "both version" in refusal(post_compare(server, a=live), 400)["message"]

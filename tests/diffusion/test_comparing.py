@@ -82,4 +82,6 @@ def test_pictures_change_by_the_pixels_that_each_version_serves(serve, client_of
     gap = np.abs(pixels(files[0]).astype(int) - pixels(files[1])).mean() / 255
     assert (found["id"], found["change"]) == (made, pytest.approx(gap))
     assert gap > 0 and server.books()["logged"] == 4
+    again = client.compare(POLICY, inference_id=made)
+    assert again["seed"] == 3 and again["id"]
     assert refusal(server.act("compare", prompt=PROMPT, system="a"), 400)["param"] == "system"

@@ -1,6 +1,7 @@
 """One prompt, put to two versions. The answers are logged as two choices, so that a pick is a reward."""
 
 import asyncio
+import json
 import secrets
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, cast
@@ -30,7 +31,7 @@ async def compare(service: Service, policy: Policy, asked: Compare) -> Json:
     if asked.inference_id is not None:
         source = await asyncio.to_thread(_source, service, policy, asked.inference_id)
     if asked.seed is None:
-        asked = asked.model_copy(update={"seed": secrets.randbits(32)})
+        asked = asked.model_copy(update={"seed": _seed_for(source)})
 
     async with holding(policy, versions):
         pair = await _pair(policy, asked, source, versions)
@@ -67,6 +68,13 @@ def _source(service: Service, policy: Policy, inference_id: str) -> Record:
         message = f"{policy.name} has no such inference: it was never logged, was deleted, or has expired"
         raise NotFound(message, param="inference_id")
     return entry.record
+
+
+def _seed_for(source: Record | None) -> int:
+    """A logged picture's own, so that it is that picture which is made again."""
+    settings = (source, *source.workflow.stages)[-1].diffusion.settings if source else ""
+    seed: int = json.loads(settings or "{}").get("seed", -1)
+    return seed if 0 <= seed < 2**32 else secrets.randbits(32)
 
 
 def _label(record: Record, own_id: InferenceId, source: Context) -> None:

@@ -57,7 +57,7 @@ export class Changes {
       );
     const isStored = row.standing !== "not_stored";
     return h(
-      "section.card.changes",
+      "section.card.changed",
       { "aria-label": "What changed most" },
       heading("What changed most", isStored && [...new Set([row.parent, 0])].map(button)),
       isStored
@@ -93,7 +93,7 @@ export class Changes {
   #item({ id, prompt, answer, change, gain }, largest) {
     const { a, b } = this.#reply;
     const href = address(this.#page.feed.name, "compare", "", { a, b, inference: id });
-    const way = gain && (gain > 0 ? "likelier" : "less likely");
+    const way = gain && (gain > 0 ? "· likelier" : "· less likely");
     const title = `Compare with ${versionName(a).toLowerCase()}`;
     return h(
       "li",

@@ -37,7 +37,7 @@ export class Compare {
     if (query !== String(this.#page.route.query)) return;
     this.#query = query;
     this.#clear();
-    if (id && !this.#mistake) this.#ask();
+    if (id && !this.#mistake) this.#ask(document.querySelector("form.asking")?.elements);
   }
 
   view() {
@@ -163,9 +163,9 @@ export class Compare {
     try {
       const body = {
         ...this.#versions,
-        inference_id: this.#entry?.id,
-        prompt: fields.prompt?.value,
-        system: fields.system?.value || null,
+        ...(this.#entry
+          ? { inference_id: this.#entry.id }
+          : { prompt: fields.prompt.value, system: fields.system?.value || null }),
         // An empty field is NaN, which JSON writes as null.
         seed: fields.seed?.valueAsNumber,
         temperature: fields.temperature?.valueAsNumber,
@@ -207,7 +207,7 @@ function options(isText, isLogged) {
     h(
       "div.settings",
       null,
-      numeric("Seed", "seed", { min: 0, placeholder: "random" }),
+      numeric("Seed", "seed", { min: 0, placeholder: isLogged && !isText ? "its own" : "random" }),
       isText
         ? [
             numeric("Temperature", "temperature", { min: 0, step: "any", placeholder: 0 }),

@@ -94,7 +94,8 @@ class MediaOverlay extends HTMLElement {
     const { map, mean, gain } = differenceOf(first, second);
     contextOf(this.querySelector(".map"), first).putImageData(map, 0, 0);
     const subject = this.#isVideo ? "In this frame, pixels" : "Pixels";
-    this.#note = `${subject} differ by ${percent(mean)} on average. Black is the same, and the rest is ${gain} times as bright as it differs.`;
+    const brightening = gain > 1 ? ` Differences are shown ${gain} times as bright.` : "";
+    this.#note = `${subject} differ by ${percent(mean)} on average. Black is unchanged.${brightening}`;
   }
 }
 customElements.define("media-overlay", MediaOverlay);

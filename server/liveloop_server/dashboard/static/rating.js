@@ -12,7 +12,6 @@ export class Rating {
   waiting = null; // a value that lies in a replica's spool, and may yet be refused
   #page;
   #itemOf;
-  #onchange;
   #detail = null;
   #refusal = null;
   #sending = Promise.resolve();
@@ -20,10 +19,9 @@ export class Rating {
   #isStopped = false;
 
   /** `itemOf` makes the body of /v1/rewards for a value. */
-  constructor(page, itemOf, onchange = () => {}) {
+  constructor(page, itemOf) {
     this.#page = page;
     this.#itemOf = itemOf;
-    this.#onchange = onchange;
   }
 
   /** In turn, so that the last press is the last word. */
@@ -56,10 +54,7 @@ export class Rating {
       this.#refusal = null;
       this.#detail = receipt.detail;
       this.waiting = receipt.status === "spooled" ? value : null;
-      if (this.waiting === null) {
-        this.value = value;
-        this.#onchange();
-      }
+      if (this.waiting === null) this.value = value;
     } catch (error) {
       const isFinal = error.status >= 400 && error.status < 500;
       if (isFinal && this.waiting === value) this.waiting = null;

@@ -16,21 +16,13 @@ export function weightedNames({ reward_names: names, graders }) {
 export class Thumbs {
   #page;
   #target;
-  #onchange;
   #ratings = new Map(); // by name
   #chosen = null;
 
-  constructor(page, { id, index, rewards = {}, onchange }) {
+  /** `target` names the answer as /v1/rewards does. */
+  constructor(page, target) {
     this.#page = page;
-    this.#target = { id, index };
-    this.#onchange = onchange;
-    this.show(rewards);
-  }
-
-  /** Takes the rewards that the server has, by name. */
-  show(rewards) {
-    for (const rating of this.#ratings.values()) rating.value = null;
-    for (const [name, value] of Object.entries(rewards)) this.#rating(name).value = value;
+    this.#target = target;
   }
 
   /** `freeName` counts only where the policy weighs no names. */
@@ -55,7 +47,7 @@ export class Thumbs {
 
   #rating(name) {
     const itemOf = (value) => ({ ...this.#target, name, value });
-    if (!this.#ratings.has(name)) this.#ratings.set(name, new Rating(this.#page, itemOf, this.#onchange));
+    if (!this.#ratings.has(name)) this.#ratings.set(name, new Rating(this.#page, itemOf));
     return this.#ratings.get(name);
   }
 
