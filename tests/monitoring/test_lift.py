@@ -99,8 +99,8 @@ def test_where_the_difference_holds_it_takes_as_many_more_as_was_said(versions):
 
 
 @pytest.mark.long
-def test_on_noisy_thumbs_the_forecast_is_right_in_the_median():
-    runs = runs_of("0.5 to 0.65 at once, 200 of base", 100, look_every=20)
+def test_on_noisy_thumbs_the_forecast_is_within_a_factor_of_two_in_the_median():
+    runs = runs_of("0.5 to 0.65 at once, 200 of base", 100)
     pairs = list(filter(None, (forecasts(looks, 100) for looks in runs)))
     assert len(pairs) > 30
     assert 0.5 < median(took / said if took else math.inf for said, took in pairs) < 2

@@ -158,7 +158,7 @@ def _with_interval(lift: Lift, design_effect: float, in_line: int, live: int) ->
     difference = recent.mean - base.mean
     now = radius(recent.count)
     largest = max(recent.count, MAX_REWARDS // 2)
-    interval = Interval(difference, difference - now, difference + now)
+    interval = Interval(difference, max(difference - now, -reach), min(difference + now, reach))
     lift = replace(lift, interval=interval, resolution=radius(largest))
     if not radius(largest) < abs(difference) <= now:
         return lift

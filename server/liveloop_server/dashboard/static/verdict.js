@@ -8,6 +8,7 @@ const TONES = { better: "good", worse: "bad" };
 export function verdict({ feed: { status }, isStale }) {
   if (!status.verdict) return null; // from a replica of an earlier release
   const { sentence, outcome } = status.verdict;
+  if (isStale && outcome === "base") return null; // that sentence says what is live, which is not known
   const end = sentence.indexOf(":") + 1;
   const rest = sentence.slice(end).split("`");
   return h(
