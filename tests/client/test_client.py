@@ -132,7 +132,8 @@ def test_an_inference_shows_its_options_and_the_critic_s_value(connect, server, 
     Log(redis).append([(POLICY, made)])
     client = connect(server.address)
     found, plain = (client.inference(each) for each in (made.id, server.chat(logprobs=True)["id"]))
-    assert (found["options"][0], len(found["options"]), plain["options"]) == ({"token_ids": [1, 2]}, 3, [])
+    first = {"token_ids": [1, 2], "text": server.policy.tokenizer.decode([1, 2])}
+    assert (found["options"][0], len(found["options"]), plain["options"]) == (first, 3, [])
     names = ("value", "option", "distribution")
     distribution = [{"option": 2, "logprob": -1}, {"option": 0, "logprob": -0.5}]
     assert [found["choices"][0][name] for name in names] == [0.25, 0, distribution]
@@ -210,8 +211,8 @@ def test_both_clients_take_the_same_arguments():
 
 
 def test_the_exports():
-    names = """Acted Action Answer AsyncClient Choice Client Delta Images LiveloopError Logprob MediaOptions
-        Named Options Receipt RewardItem Step Video"""
+    names = """Acted Action Answer AsyncClient Choice Client CompareOptions Conditions Delta Filters Images
+        LiveloopError Logprob MediaOptions Named Options Receipt RewardItem Step Video"""
     public = set(dir(liveloop)) - {"gym", "image_rewards"}  # which are there once anything has imported them
     assert liveloop.__all__ == sorted(name for name in public if name[0] != "_") == names.split()
 
