@@ -120,6 +120,16 @@ def test_an_archive_opens_and_takes_what_was_pending(restore, name, redis, read,
     assert store.names(f"{POLICY}/archive-staging") == []
 
 
+@pytest.mark.parametrize("name", names("conversation", "chunks"))
+def test_an_archived_chat_is_whole_also_once_its_file_is_written_anew(restore, name, redis, read):
+    store = restore(name).load(brief=True).registry(POLICY).store
+    rows = read(lambda: list(ArchiveReader(store, POLICY).scan()), "parquet")
+    assert len(rows) == 4 and all(len(row.record.language.prompt_token_ids) > 600 for row in rows)
+    assert bool(store.names(f"{POLICY}/archive-chunks")) == name.endswith("chunks")
+    open_archive(redis, store, POLICY).add(rows[-1:])
+    assert [row.record for row in ArchiveReader(store, POLICY).scan()] == [row.record for row in rows]
+
+
 @pytest.mark.parametrize("name", names("deletion"))
 def test_a_stores_owner_is_known_and_a_half_made_copy_does_no_harm(restore, name, redis, read):
     store = restore(name).load(brief=True).registry(POLICY).store
