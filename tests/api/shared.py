@@ -2,6 +2,8 @@
 
 from contextlib import ExitStack, closing, contextmanager
 
+import pytest
+
 from liveloop_core.redis.connection import connect
 from liveloop_core.versions.store import Store
 from tests.redis_server import RedisServer
@@ -38,3 +40,16 @@ class Site:
 def running_site(folder, model):
     with ExitStack() as stack:
         yield Site(folder, model, stack)
+
+
+@pytest.fixture(name="site", scope="module")
+def site_of_one(tmp_path_factory, chat_model):
+    with running_site(tmp_path_factory.mktemp("site"), chat_model("thinking")) as site:
+        site.start()
+        yield site
+
+
+@pytest.fixture(name="server")
+def its_replica(site):
+    site.unscript()
+    return site.replicas[0]

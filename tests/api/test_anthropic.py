@@ -24,7 +24,7 @@ from tests.api.helpers import (
     schema_format,
     script,
 )
-from tests.api.shared import CONTEXT, running_site
+from tests.api.shared import CONTEXT, its_replica, site_of_one  # noqa: F401
 from tests.pictures.models import about, build_seeing_model, data_url, plain, record_of
 from tests.serving import ENDLESS, HELLO, POLICY, ok
 
@@ -37,19 +37,6 @@ SAME_TOOLS = [TOOLS[0], {"function": {"name": "time", "parameters": OFFERED[1]["
 ASKED = {"model": POLICY, "messages": HELLO, "max_tokens": 400, "extra_body": {"seed": 1}}
 PLAIN = ASKED | {"thinking": {"type": "disabled"}}
 CACHED = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory, chat_model):
-    with running_site(tmp_path_factory.mktemp("anthropic"), chat_model("thinking")) as site:
-        site.start()
-        yield site
-
-
-@pytest.fixture
-def server(site):
-    site.unscript()
-    return site.replicas[0]
 
 
 @pytest.fixture(scope="module")

@@ -8,24 +8,11 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.api.helpers import ARGUMENTS, CALL, TOOLS, WEATHER, Weather, chat, prompt_of, schema_format, script
-from tests.api.shared import CONTEXT, running_site
+from tests.api.shared import CONTEXT, its_replica, site_of_one  # noqa: F401
 from tests.serving import ENDLESS, HELLO, POLICY, ok, refusal
 
 FUNCTIONS = [{"type": "function", **tool["function"]} for tool in TOOLS]
 ASKED = {"model": POLICY, "input": "hello world", "reasoning": {"effort": "none"}, "extra_body": {"seed": 1}}
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory, chat_model):
-    with running_site(tmp_path_factory.mktemp("responses"), chat_model("thinking")) as site:
-        site.start()
-        yield site
-
-
-@pytest.fixture
-def server(site):
-    site.unscript()
-    return site.replicas[0]
 
 
 def post(server, **fields):
