@@ -13,6 +13,8 @@ import random
 import string
 import tempfile
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -23,6 +25,7 @@ from liveloop_core.config import ArchiveConfig
 from liveloop_core.log.chains import Split
 from liveloop_core.redis.connection import connect
 from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.lease import ARCHIVING
 from liveloop_core.versions.store import Store
 from liveloop_policies.contents import Contents
 from tests.api.helpers import TOOLS, logged_records, script
@@ -73,6 +76,12 @@ def archive_bytes(client, folder, tokenizer, records, others):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
+@cache
+def others_bytes(redis_url, turns):
+    with tempfile.TemporaryDirectory() as name, connect(redis_url) as client:
+        return archive_bytes(client, Path(name), None, [None] * turns, OTHERS)
+
+
 def measure(redis_url, model, turns, has_tools):
     with tempfile.TemporaryDirectory() as name, connect(redis_url) as client:
         root = Path(name)
@@ -85,7 +94,7 @@ def measure(redis_url, model, turns, has_tools):
         in_redis = redis_bytes(client)
         alone = archive_bytes(client, root / "alone", tokenizer, records, 0)
         among = archive_bytes(client, root / "among", tokenizer, records, OTHERS)
-        among -= archive_bytes(client, root / "others", tokenizer, [None] * turns, OTHERS)
+        among -= others_bytes(redis_url, turns)
     sizes = " | ".join(f"{size / 1000:,.0f} KB" for size in (in_redis, alone, among))
     tokens = len(records[-1].language.prompt_token_ids)
     print(f"| {'tools' if has_tools else 'plain'} | {turns} | {tokens:,} | {sizes} |", flush=True)
@@ -99,6 +108,8 @@ def main():
     arguments = parser.parse_args()
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        patient = replace(ARCHIVING, lapse_ms=3_600_000)  # only bytes count here, however busy the machine
+        stack.enter_context(patch("liveloop_core.archive.lock.ARCHIVING", patient))
         for module in ("log.appending", "archive.sharing") if arguments.whole else ():
             stack.enter_context(patch(f"liveloop_core.{module}.split", lambda record: Split(record, {})))
         model = build_chat_model(root / "model", "thinking", special=True, context=CONTEXT)

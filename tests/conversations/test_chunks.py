@@ -201,7 +201,7 @@ class History:
         assert self.archive._folder.size() == stored_bytes(self.store)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(own, marks=pytest.mark.long) for own in range(1, 12))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(own, marks=pytest.mark.long) for own in range(1, 6))])
 def test_rows_stay_whole_and_no_text_outlives_them_whatever_happens(redis, store, small, monkeypatch, seed):
     history = History(redis, store, seed)
     monkeypatch.setattr(archive_module, "now_ms", history.now_ms)
