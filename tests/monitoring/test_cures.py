@@ -1,5 +1,6 @@
 """Every trouble has a cure, and every cure works as it is shown."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -182,10 +183,14 @@ def test_the_cure_for_no_trainer_starts_one(tmp_path, redis, shared_redis):
     api = Api(f"http://127.0.0.1:{port}")
     try:
         wait_for(api.is_ready, "the server", 180)
-        command = shlex.split(api.status()["diagnosis"].split("`")[1])
+        _, shown, needs = api.status()["diagnosis"].split("`")
+        command = shlex.split(shown)
         assert command[:2] == ["liveloop", "train"]
-        processes.append(subprocess.Popen([*LIVELOOP, *command[1:]], cwd=tmp_path / "elsewhere"))
-        wait_for(lambda: api.status()["trainer_running"], "the trainer", 180)
+        assert needs == ", with LIVELOOP_REDIS_URL set to this server's Redis."  # which has a password
+        environment = os.environ | {"LIVELOOP_REDIS_URL": shared_redis.url}
+        trainer = subprocess.Popen([*LIVELOOP, *command[1:]], cwd=tmp_path / "elsewhere", env=environment)
+        processes.append(trainer)
+        wait_for(lambda: trainer.poll() is not None or api.status()["trainer_running"], "the trainer", 180)
         assert api.status()["diagnosis"] == "No requests have been logged yet."
         assert api.http.get(f"/admin/policies/{POLICY}/decisions").json() == {"decisions": []}
     finally:
