@@ -1,6 +1,6 @@
 """How fast the list of inferences answers over a large archive, and what that costs generation.
 
-    python -m benchmarks.explore [--rows 1000000] [--logged 2000] [--folder FOLDER]
+    python -m benchmarks.explore [--rows 1000000] [--logged 1000] [--folder FOLDER]
 
 A real server, in a process of its own, is asked over REST. A row has about 400 characters: words drawn by
 Zipf's law from 50,000 made-up ones, and an order number. `--folder` keeps the archive for the next run.
@@ -207,7 +207,7 @@ def queries_of(words):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--logged", type=int, default=2000, help="inferences in Redis")
+    parser.add_argument("--logged", type=int, default=1000, help="inferences in Redis")
     parser.add_argument("--seconds", type=float, default=18, help="of generation, in each condition")
     parser.add_argument("--folder", type=Path)
     arguments = parser.parse_args()

@@ -12,6 +12,7 @@ export const FATES = new Map([
   ["ungraded", "A reward function or a judge gave it no reward."],
   ["undelivered", "It never reached its user in full."],
   ["discarded", "It was never shown, or was withdrawn."],
+  ["overruled", "An operator replaced its feedback before that was learned."],
   ["no_signal", "All the rewards in its batch were equal, so there was nothing to learn."],
   ["stale", "The model had changed too much by the time of its reward."],
   ["rejected", "A guard refused the update that its batch made."],
