@@ -63,6 +63,7 @@ def status(service: Service, name: str) -> Json:
         "pinned": release.pinned,
         "paused": release.paused,
         "mode": policy.config.release.mode,
+        "holds_one_version": policy.sampler.holds_one_version,
         "trial": trial,
         "holdback": describe_holdback(policy),
         "watch": watch,

@@ -22,7 +22,7 @@ class GetPolicyRequest(_message.Message):
     def __init__(self, policy: _Optional[str] = ...) -> None: ...
 
 class PolicyStatus(_message.Message):
-    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis", "graders", "backlog", "episodes", "stages_json", "mode", "paused", "trial_json", "holdback_json", "set_aside_json", "next_message", "teacher", "watch_json", "previous_version", "verdict_json", "changes_json", "reward_names")
+    __slots__ = ("policy", "version", "components", "released_version", "latest_version", "pinned", "replicas", "trainer_running", "inferences", "rewards", "last_update_json", "last_audit_json", "diagnosis", "graders", "backlog", "episodes", "stages_json", "mode", "paused", "trial_json", "holdback_json", "set_aside_json", "next_message", "teacher", "watch_json", "previous_version", "verdict_json", "changes_json", "reward_names", "holds_one_version")
     class Inferences(_message.Message):
         __slots__ = ("logged", "waiting", "trained", "dropped")
         class DroppedEntry(_message.Message):
@@ -162,6 +162,7 @@ class PolicyStatus(_message.Message):
     VERDICT_JSON_FIELD_NUMBER: _ClassVar[int]
     CHANGES_JSON_FIELD_NUMBER: _ClassVar[int]
     REWARD_NAMES_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_ONE_VERSION_FIELD_NUMBER: _ClassVar[int]
     policy: str
     version: int
     components: _containers.ScalarMap[str, int]
@@ -191,7 +192,8 @@ class PolicyStatus(_message.Message):
     verdict_json: str
     changes_json: str
     reward_names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ..., graders: _Optional[_Mapping[str, PolicyStatus.Grader]] = ..., backlog: _Optional[_Union[PolicyStatus.Backlog, _Mapping]] = ..., episodes: _Optional[_Union[PolicyStatus.Episodes, _Mapping]] = ..., stages_json: _Optional[str] = ..., mode: _Optional[str] = ..., paused: bool = ..., trial_json: _Optional[str] = ..., holdback_json: _Optional[str] = ..., set_aside_json: _Optional[str] = ..., next_message: _Optional[_Union[PolicyStatus.NextMessage, _Mapping]] = ..., teacher: _Optional[_Union[PolicyStatus.Teacher, _Mapping]] = ..., watch_json: _Optional[str] = ..., previous_version: _Optional[int] = ..., verdict_json: _Optional[str] = ..., changes_json: _Optional[str] = ..., reward_names: _Optional[_Iterable[str]] = ...) -> None: ...
+    holds_one_version: bool
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., components: _Optional[_Mapping[str, int]] = ..., released_version: _Optional[int] = ..., latest_version: _Optional[int] = ..., pinned: bool = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., trainer_running: bool = ..., inferences: _Optional[_Union[PolicyStatus.Inferences, _Mapping]] = ..., rewards: _Optional[_Union[PolicyStatus.Rewards, _Mapping]] = ..., last_update_json: _Optional[str] = ..., last_audit_json: _Optional[str] = ..., diagnosis: _Optional[str] = ..., graders: _Optional[_Mapping[str, PolicyStatus.Grader]] = ..., backlog: _Optional[_Union[PolicyStatus.Backlog, _Mapping]] = ..., episodes: _Optional[_Union[PolicyStatus.Episodes, _Mapping]] = ..., stages_json: _Optional[str] = ..., mode: _Optional[str] = ..., paused: bool = ..., trial_json: _Optional[str] = ..., holdback_json: _Optional[str] = ..., set_aside_json: _Optional[str] = ..., next_message: _Optional[_Union[PolicyStatus.NextMessage, _Mapping]] = ..., teacher: _Optional[_Union[PolicyStatus.Teacher, _Mapping]] = ..., watch_json: _Optional[str] = ..., previous_version: _Optional[int] = ..., verdict_json: _Optional[str] = ..., changes_json: _Optional[str] = ..., reward_names: _Optional[_Iterable[str]] = ..., holds_one_version: bool = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
     __slots__ = ("id", "version", "failed_version", "error", "held")

@@ -37,6 +37,7 @@ class Verdict:
     more: int | None = None  # units that it will take to tell
     resolution: float | None = None
     changed: list[str] = field(default_factory=list)
+    scale: list[float] | None = None  # the worst reward and the best
 
     def take(self, served: tuple[float, float], base: tuple[float, float], found: Interval | None) -> None:
         """Each side is a count and a mean."""
@@ -62,6 +63,7 @@ def judge(evidence: Evidence, earnings: Earnings, tally: Tally | None, changes: 
     if verdict is None:
         verdict = _before_and_after(evidence, measure(earnings, live, changes.latest_ms), earnings.silence)
     verdict.sentence = evidence.launch.with_place_of_settings(verdict.sentence)
+    verdict.scale = earnings.ends()
     return verdict
 
 

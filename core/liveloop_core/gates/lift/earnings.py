@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import numpy.typing as npt
 
-from liveloop_core.gates.decline.samples import Observation, Window
+from liveloop_core.gates.decline.samples import CROWD, Observation, Window, limits
 from liveloop_core.monitoring.stored import read_field, write_field
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
@@ -77,6 +77,14 @@ class Earnings:
 
     def add(self, seen: Observation) -> None:
         (self.trained if seen.version else self.base).add(seen)
+
+    def ends(self) -> list[float] | None:
+        """The worst reward and the best, without outliers unless the others are all equal."""
+        rows = np.concatenate([self.base.rows(), self.trained.rows()])
+        if not len(rows):
+            return None
+        low, high = limits(rows["reward"], rows["group"], len(set(rows["group"])) >= CROWD)
+        return [low, high] if low < high else [float(rows["reward"].min()), float(rows["reward"].max())]
 
     def measure_anew(self, silence: float | None, past: Iterable[Observation]) -> None:
         """`past` is what the log still holds, counted the new way. The base model may earn nothing more."""
