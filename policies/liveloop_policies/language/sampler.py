@@ -165,7 +165,7 @@ class LanguageSampler:
         if settings.min_tokens:
             settings.stop_token_ids[:] = sorted(self._end_tokens | request.reading.stop_tokens)
         require_way_on(settings, self.vocabulary)
-        request = _Settled(**vars(request) | {"settings": settings})
+        request = _Settled(**vars(replace(request, settings=settings)))
         self._require_options_fit(request)
         return request
 
