@@ -6,14 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from liveloop_core.config import AnyPolicy, PolicyConfig
+from liveloop_core.config import AnyPolicy
 from liveloop_core.log.ids import InferenceId
-from liveloop_core.log.ledger import Ledger
-from liveloop_core.log.queries import LogQueries
 from liveloop_core.log.silence import may_infer_silence
 from liveloop_core.redis.connection import Redis
 from liveloop_core.units import now_ms
-from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.replicas import Replicas
 from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import VersionHost
@@ -21,6 +18,7 @@ from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_server.follower import Follower
 from liveloop_server.monitoring.launch import Launch
 from liveloop_server.outbox import Outbox
+from liveloop_server.stored_policy import StoredPolicy
 from liveloop_server.versions import Versions
 
 
@@ -35,27 +33,6 @@ class Surroundings:
     folder: Path
 
 
-class StoredPolicy:
-    """What a policy has in Redis and the store, whether or not it is served."""
-
-    def __init__(self, name: str, config: PolicyConfig, around: Surroundings) -> None:
-        self.name = name
-        self.config = config
-        self.folder = around.folder
-        self.client = around.client
-        self.registry = Registry(around.client, around.store, name)
-        self.ledger = Ledger(around.client, name)
-        self.queries = LogQueries(around.client, name)
-        self.stages: Mapping[str, StoredPolicy] = {}  # of a workflow, in order
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        """That of its base model. None if that is gone, or has been replaced."""
-        from liveloop_policies.language.checkpoint import tokenizer_of  # it takes seconds to import
-
-        return tokenizer_of(self.registry.manifest(0).base, getattr(self.config, "revision", None))
-
-
 class Policy(StoredPolicy):
     """What every family has: its versions, and its books."""
 
@@ -63,7 +40,7 @@ class Policy(StoredPolicy):
     stages: Mapping[str, "Policy"]
 
     def __init__(self, name: str, config: AnyPolicy, sampler: VersionHost, around: Surroundings) -> None:
-        super().__init__(name, config, around)
+        super().__init__(name, config, around.client, around.store, around.folder)
         self.sampler = sampler
         self.replicas = Replicas(around.client, name)
         self.versions = Versions(sampler, self.registry, config)

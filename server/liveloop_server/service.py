@@ -34,8 +34,9 @@ from liveloop_server.control.policy import ControlPolicy
 from liveloop_server.language.policy import LanguagePolicy
 from liveloop_server.monitoring.traffic import note_policy
 from liveloop_server.outbox import Outbox
-from liveloop_server.policy import Policy, StoredPolicy, Surroundings
+from liveloop_server.policy import Policy, Surroundings
 from liveloop_server.spool import Spool
+from liveloop_server.stored_policy import StoredPolicy
 
 if TYPE_CHECKING:
     from liveloop_server.media.policy import MediaPolicy
@@ -110,7 +111,7 @@ class Service:
         config = former_config(self._around.client, self._around.store, name)
         if config is None:
             return None
-        policy = StoredPolicy(name, config, self._around)
+        policy = StoredPolicy(name, config, self._around.client, self._around.store, self._around.folder)
         stages = {stage: self._former(stage) for stage in config.stage_names}
         policy.stages = {stage: own for stage, own in stages.items() if own}
         return policy

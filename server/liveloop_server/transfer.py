@@ -18,7 +18,8 @@ from liveloop_core.versions import publishing
 from liveloop_policies.weights import write_component
 from liveloop_proto.v1.version_pb2 import Component, Manifest, Release
 from liveloop_server.admin import Json
-from liveloop_server.policy import Policy, StoredPolicy
+from liveloop_server.policy import Policy
+from liveloop_server.stored_policy import StoredPolicy
 
 MAX_FILES = 1024
 _ABANDONED_SECONDS = 86_400

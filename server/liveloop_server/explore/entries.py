@@ -21,7 +21,7 @@ from liveloop_policies.contents import Contents
 from liveloop_proto.v1.archive_pb2 import Review
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.logged_steps import Json, steps_in
-from liveloop_server.policy import StoredPolicy
+from liveloop_server.stored_policy import StoredPolicy
 
 if TYPE_CHECKING:
     from liveloop_core.archive.search import ArchiveSearch

@@ -10,9 +10,9 @@ from liveloop_core.privacy.scrubbing import rewrite_files
 from liveloop_core.privacy.subjects import EPISODE, USER, Subject
 from liveloop_core.versions.decisions import Decision
 from liveloop_server.admin import Json
-from liveloop_server.policy import StoredPolicy
 from liveloop_server.privacy.lineage import learners
 from liveloop_server.service import Service
+from liveloop_server.stored_policy import StoredPolicy
 
 _VERSIONS_AUDITED = 100
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from liveloop_core.archive.filters import as_text
 from liveloop_core.errors import Unavailable
 from liveloop_server.admin import Json
-from liveloop_server.policy import StoredPolicy
 from liveloop_server.privacy.log_rows import COLUMNS, log_rows
 from liveloop_server.service import Service
+from liveloop_server.stored_policy import StoredPolicy
 
 _VALUES_PER_GROUP = 1 << 19  # of rows, which is what Parquet needs in memory
 

@@ -10,7 +10,7 @@ from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.workflows import stage_versions
 from liveloop_proto.v1.version_pb2 import Manifest
 from liveloop_server.admin import Json
-from liveloop_server.policy import StoredPolicy
+from liveloop_server.stored_policy import StoredPolicy
 
 _VERSIONS_PER_READ = 256
 

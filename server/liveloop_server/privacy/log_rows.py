@@ -20,7 +20,7 @@ from liveloop_server.admin import Json
 from liveloop_server.explore.entries import Entries, Entry
 from liveloop_server.logged_labels import labels, own_metadata
 from liveloop_server.logged_steps import StepOutcomeTable, rows_in, steps_in
-from liveloop_server.policy import StoredPolicy
+from liveloop_server.stored_policy import StoredPolicy
 
 COLUMNS = {
     "id": "text",
