@@ -8,14 +8,13 @@ Zipf's law from 50,000 made-up ones, and an order number. `--folder` keeps the a
 
 import argparse
 import multiprocessing
-import resource
+import re
 import tempfile
 import threading
 import time
 from contextlib import ExitStack
 from itertools import count, cycle
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 import psutil
@@ -124,35 +123,63 @@ def fill_log(client, writer, first, size):
         Log(client).append([(POLICY, item) for item in items])
 
 
-def serve(model, url, location, folder, pipe):
-    server = Server(model, url, Store(location), folder / "spool.sqlite")
+def serve(model, url, kept, scratch, pipe):
+    """The first start makes the store its own, and the second finds the archive there."""
+    location = scratch / "store"
+    Server(model, url, Store(str(location)), scratch / "spool.sqlite").close()
+    (location / archive_folder(POLICY)).symlink_to(Path(kept, archive_folder(POLICY)).resolve())
+    server = Server(model, url, Store(str(location)), scratch / "spool.sqlite")
     pipe.send(server.url)
-    while pipe.recv():
-        pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000)
+    pipe.recv()
     server.close()
 
 
 def ask(api, asked):
-    """A whole page, and the time of each request that it took."""
-    times = []
-    page = {"complete": False, "next_cursor": asked.get("cursor")}
+    """A whole page, however many requests that takes."""
+    page = {"complete": False, "next_cursor": None}
     while not page["complete"]:
-        began = time.perf_counter()
         params = asked | {"cursor": page["next_cursor"]}
         page = ok(api.http.get(f"/admin/policies/{POLICY}/inferences", params=params))
-        times.append(time.perf_counter() - began)
-    return page, times
+    return page
 
 
-def time_queries(api, process, queries):
-    print(f"{'':44} found   first: s  requests  longest s   then: s  CPU s")
+def cpu_of(process):
+    return sum(process.cpu_times()[:2])
+
+
+def wait_until_idle(process):
+    """Returns when it last worked."""
+    while True:
+        worked_at = time.perf_counter()
+        before = cpu_of(process)
+        time.sleep(1)
+        if cpu_of(process) == before:
+            return worked_at
+
+
+def time_queries(api, replica, worker, queries):
+    """The slowest of three, and so also the first time that each is asked."""
+    print("| query | seconds | CPU seconds, of the worker | of the replica |\n|---|---|---|---|")
     for name, asked in queries.items():
-        page, first = ask(api, asked)
-        began_cpu = sum(process.cpu_times()[:2])
-        later = median(sum(ask(api, asked)[1]) for _ in range(3))
-        cpu = (sum(process.cpu_times()[:2]) - began_cpu) / 3
-        cold = f"{sum(first):10.2f} {len(first):9} {max(first):10.2f}"
-        print(f"{name:44} {len(page['inferences']):5} {cold} {later:9.2f} {cpu:6.2f}", flush=True)
+        before = [cpu_of(worker), cpu_of(replica)]
+        times = []
+        for _ in range(3):
+            began = time.perf_counter()
+            found = len(ask(api, asked)["inferences"])
+            times.append(time.perf_counter() - began)
+        apart = (cpu_of(worker) - before[0]) / 3
+        own = (cpu_of(replica) - before[1]) / 3
+        counted = "" if found == 20 else f" ({found} found)"
+        print(f"| {name}{counted} | {max(times):.2f} | {apart:.2f} | {own:.2f} |", flush=True)
+
+
+def peak_mb(process):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text("ascii"))[1]) / 1000
+
+
+def temporary_mb(process):
+    files = Path(f"/proc/{process.pid}/fd").iterdir()
+    return sum(own.stat().st_size for own in files if "etilqs" in str(own.readlink())) / 1e6
 
 
 def time_generation(api, queries, seconds):
@@ -176,10 +203,10 @@ def time_generation(api, queries, seconds):
             latencies[name].append(time.perf_counter() - began)
         stop.set()
         explorer.join()
-    print(f"{'generation of 16 tokens, beside':32} answers/s  median ms  95% ms")
+    print("| generating 16 tokens, beside | answers a second | median ms | 95% ms |\n|---|---|---|---|")
     for name, own in latencies.items():
         middle, high = 1000 * np.percentile(own, [50, 95])
-        print(f"{name:32} {len(own) / sum(own):9.1f} {middle:10.1f} {high:7.1f}")
+        print(f"| {name} | {len(own) / sum(own):.1f} | {middle:.0f} | {high:.0f} |")
 
 
 def queries_of(words):
@@ -196,11 +223,10 @@ def queries_of(words):
         "a common word": {"q": words[200]},
         "an absent word": {"q": "zebra"},
         "an order number, in one row": {"q": RARE},
-        "a rare word": {"q": words[-1].upper()},
-        "a rare word, worst first": {"q": words[-1]} | worst,
-        "a word of 1 row in 1,000, worst first": {"q": words[6000]} | worst,
+        "a rare word, worst first": {"q": words[-1].upper()} | worst,
         "a common word, worst first": {"q": words[200]} | worst,
         "two common words in a row, worst first": {"q": f"{words[20]} {words[30]}"} | worst,
+        "a letter, best first": {"q": "e", "sort": "best"},
     }
 
 
@@ -208,7 +234,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--logged", type=int, default=1000, help="inferences in Redis")
-    parser.add_argument("--seconds", type=float, default=18, help="of generation, in each condition")
+    parser.add_argument("--seconds", type=float, default=12, help="of generation, in each condition")
     parser.add_argument("--folder", type=Path)
     arguments = parser.parse_args()
     with ExitStack() as stack:
@@ -224,27 +250,27 @@ def main():
 
         context = multiprocessing.get_context("spawn")
         pipe, theirs = context.Pipe()
-        location = scratch / "store"
-        child = context.Process(
-            target=serve, args=(build_tiny_model(scratch / "model"), url, str(location), scratch, theirs)
-        )
+        model = build_tiny_model(scratch / "model")
+        child = context.Process(target=serve, args=(model, url, kept.name, scratch, theirs))
         child.start()
         theirs.close()
         stack.callback(child.kill)
         api = Api(pipe.recv())
-        (location / archive_folder(POLICY)).symlink_to(Path(kept.name, archive_folder(POLICY)).resolve())
-
-        def peak_mb():
-            pipe.send(True)
-            return pipe.recv()
-
-        api.chat()
-        before = peak_mb()
+        ready_at = time.perf_counter()
         size = kept.size_of_folder(archive_folder(POLICY)) / 1e6
         print(f"{rows:,} rows in {size:.0f} MB of files, and {arguments.logged:,} inferences in the log")
+
+        replica = psutil.Process(child.pid)
+        ask(api, {"task": "task-0"})  # which starts the worker, if the archive is too small to have done so
+        (worker,) = (own for own in replica.children() if "liveloop_server.explore.worker" in own.cmdline())
+        indexing = wait_until_idle(worker) - ready_at
+        print(f"indexed {indexing:.0f} s after the start, in {cpu_of(worker):.1f} s of CPU\n")
+        api.chat()
+        before = peak_mb(replica)
         queries = queries_of(writer.words)
-        time_queries(api, psutil.Process(child.pid), queries)
-        print(f"the server's peak memory: {before:.0f} MB before, {peak_mb():.0f} MB after")
+        time_queries(api, replica, worker, queries)
+        print(f"\nthe replica's peak memory: {before:.0f} MB before, and {peak_mb(replica):.0f} MB after")
+        print(f"the worker's: {peak_mb(worker):.0f} MB, and a file of {temporary_mb(worker):.0f} MB\n")
         if arguments.seconds:
             time_generation(api, queries, arguments.seconds)
 

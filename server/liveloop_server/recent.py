@@ -4,15 +4,13 @@ import json
 from collections.abc import Sequence
 from typing import Any, cast
 
-from liveloop_core.archive.filters import Filter, as_text
+from liveloop_core.archive.filters import as_text
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.admin import Json
 from liveloop_server.control.policy import ControlPolicy
 from liveloop_server.explore.chats import describe_chat
-from liveloop_server.explore.entries import Entries, Entry
-from liveloop_server.explore.pacing import Pacer
-from liveloop_server.explore.query import Cursor, Query
-from liveloop_server.explore.searching import Page, Search
+from liveloop_server.explore.entries import Entry
+from liveloop_server.explore.query import Query
 from liveloop_server.inferences import heading, output_of
 from liveloop_server.language.policy import LanguagePolicy
 from liveloop_server.logged_labels import own_metadata
@@ -23,30 +21,20 @@ from liveloop_server.service import Service
 MAX_CHARACTERS = 2000
 MAX_TOKENS = 1000
 MAX_CHOICES = 4
-MAX_BYTES_READ = 16 << 20  # of records, after which a page ends early
 _MAX_CHAT_TOKENS = 8192  # beyond them, a list does not read the whole chat for its last question
 _MAX_KEYS = 16  # of metadata that is too large to be listed whole
 _CUT = "\u2026"
 
-_pacer = Pacer()
-
 
 def list_inferences(service: Service, policy: Policy, asked: Query) -> Json:
-    cursor = asked.place(policy.name)
-    wanted = asked.filter()
     service.outbox.send([]).result()  # so that a caller sees its own requests
-    entries = Entries(policy)
-    found = _pacer.run(cursor, Search(entries, wanted, cursor, asked.limit).run)
-    if isinstance(found, Cursor):
-        items: list[Json] = []
-        following: Cursor | None = found
-    else:
-        items, following = _read(policy, entries, wanted, found, cursor, asked.limit)
+    found = service.searcher.find(policy, asked)
+    items = (listed(policy, entry, matching) for entry, matching in found.entries)
     return {
         "output": output_of(policy),
-        "inferences": items,
-        "next_cursor": following and following.encode(),
-        "complete": isinstance(found, Page) and found.is_complete,
+        "inferences": list(filter(None, items)),
+        "next_cursor": found.next_cursor,
+        "complete": found.is_complete,
     }
 
 
@@ -67,26 +55,6 @@ def listed(policy: Policy, entry: Entry, first: Sequence[int] = ()) -> Json | No
     lead = {name: choices[indexes[0]][name] for name in ("index", "reward", "fate", "trained_into")}
     shown |= {"metadata": _metadata(record), "source": entry.source or None, "n": len(record.outputs)}
     return shown | lead | {"choices": list(choices.values())}
-
-
-def _read(
-    policy: Policy, entries: Entries, wanted: Filter, page: Page, cursor: Cursor, limit: int
-) -> tuple[list[Json], Cursor | None]:
-    """As they are now: since it was found, one may have been deleted or have ceased to match."""
-    items = []
-    bytes_left = MAX_BYTES_READ
-    following = None
-    for count, hit in enumerate(page.hits, 1):
-        entry = entries.find(hit.id, -hit.rank.age)
-        matching = entries.matching(entry, wanted) if entry else []
-        item = listed(policy, entry, matching) if entry and matching else None
-        items += [item] if item else []
-        bytes_left -= entry.record.ByteSize() if entry else 0
-        is_last = count == len(page.hits)
-        if is_last or count == limit or bytes_left < 0:
-            following = page.cursor_after(hit, cursor) if page.has_more or not is_last else None
-            break
-    return items, following if page.is_complete else following or cursor
 
 
 def _asked(policy: Policy, record: Record) -> Json:

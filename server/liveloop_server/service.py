@@ -31,6 +31,7 @@ from liveloop_policies.control.sampler import ControlSampler
 from liveloop_policies.families import make_samplers
 from liveloop_policies.interfaces import VersionHost
 from liveloop_server.control.policy import ControlPolicy
+from liveloop_server.explore.searcher import Searcher
 from liveloop_server.language.policy import LanguagePolicy
 from liveloop_server.monitoring.traffic import note_policy
 from liveloop_server.outbox import Outbox
@@ -60,7 +61,9 @@ class Service:
             torch.set_num_threads(1)  # small networks lose more to waking threads than they gain
         around = Surroundings(self.replica_id, client, store, self.outbox, spool.parent)
         self._around = around
+        self.searcher = Searcher(client, store)
         try:
+            with_large_archives = self.searcher.watch_large(config.policies)  # while the models load
             for name, sampler in make_samplers(config.policies).items():
                 self.policies[name] = _serve(name, config.policies[name], sampler, around)
             for name, own in config.policies.items():
@@ -68,6 +71,8 @@ class Service:
                     self.policies[name] = _chain(name, own, self.policies, around)
             for policy in self.policies.values():  # a workflow after its stages
                 policy.follower.start()
+            for name in with_large_archives:
+                self.searcher.prepare(self.policies[name])
             with suppress(RedisError):  # the trainer does it too
                 for name, own in config.policies.items():
                     remember_settings(client, name, own)
@@ -151,6 +156,7 @@ class Service:
         return [name for name, policy in self.policies.items() if not policy.is_ready]
 
     def close(self) -> None:
+        self.searcher.close()
         for policy in self.policies.values():
             policy.follower.stop()
         for policy in self.policies.values():

@@ -28,7 +28,7 @@ def test_text_is_listed_newest_first_and_cut_to_size(server, monkeypatch):
     assert listed(server, limit=1) == [newest]
 
     monkeypatch.setattr(recent, "MAX_CHARACTERS", 17)
-    monkeypatch.setattr(recent, "MAX_BYTES_READ", 1)
+    monkeypatch.setattr("liveloop_server.explore.finding.MAX_BYTES_READ", 1)
     assert [own["input"] for own in listed(server)] == ["\u2026éé end\nassistant\n"]
 
     def content(inference_id, index=0):

@@ -7,6 +7,7 @@ from liveloop_core.units import now_ms
 from liveloop_policies.contents import Contents
 from liveloop_policies.language.composing import text_output
 from liveloop_proto.v1.record_pb2 import Context, LanguageInput, Record
+from liveloop_server.explore import searcher
 from tests.archive.helpers import take_lease
 from tests.serving import POLICY, ok
 
@@ -33,6 +34,12 @@ def archive_of(server, **settings):
     policy = server.policy
     lease = take_lease(policy.client, POLICY)
     return Archive(lease, policy.registry.store, ArchiveConfig(**settings), Contents(policy.tokenizer))
+
+
+def search_apart(monkeypatch):
+    """As for a large log, but at a priority that a busy machine does not starve."""
+    monkeypatch.setattr(searcher, "LARGE_LOG", -1)
+    monkeypatch.setattr(searcher, "NICENESS", 1)
 
 
 def pages(server, **asked):

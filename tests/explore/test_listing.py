@@ -1,5 +1,6 @@
 """The log and the archive as one list, held against a slow reference."""
 
+import base64
 import json
 import random
 import unicodedata
@@ -9,9 +10,8 @@ import numpy as np
 import pytest
 
 from liveloop_core.archive.examples import Example
-from liveloop_core.archive.files import File, Summary
 from liveloop_core.archive.filters import fold
-from liveloop_core.archive.index import Indexes, Words, pieces_of
+from liveloop_core.archive.index import Texts
 from liveloop_core.log.writer import Log
 from liveloop_core.privacy.subjects import USER, Subject
 from liveloop_core.privacy.tombstones import add_tombstone
@@ -20,7 +20,7 @@ from liveloop_core.units import now_ms
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot
 from liveloop_server.explore import pacing
-from tests.explore.helpers import LIST, archive_of, forget_log, ids, listed, pages, record_of
+from tests.explore.helpers import LIST, archive_of, forget_log, ids, listed, pages, record_of, search_apart
 from tests.serving import POLICY, ok, refusal
 
 KEYS = Keys(POLICY)
@@ -98,7 +98,7 @@ def populate(server, chance):
             reward = chance.choice([None, 0.0, 0.0, 1.0, chance.uniform(-1, 1)])
             correction = text() if reward is None or chance.random() < 0.2 else None
             feedback = text() if chance.random() < 0.2 else None
-            fate, into = chance.choice([("trained", 1), ("trained", 2), ("limited", None)])
+            fate, into = chance.choice([("trained", 1), ("trained", 2), ("limited", None), ("", None)])
             if place == "archive":
                 said = {"reward": reward, "correction": correction, "feedback": feedback}
                 archived.append(Example(record=record, choice=index, fate=fate, trained_into=into, **said))
@@ -113,7 +113,7 @@ def populate(server, chance):
                 archived.append(Example(record=record, choice=index, **stale))
             if record.context.user != "gone":
                 texts = [prompt, answer, correction or "", feedback or ""]
-                truth.append(Row(record, index, texts, metadata, reward, fate, into))
+                truth.append(Row(record, index, texts, metadata, reward, fate or "waiting", into))
     chance.shuffle(archived)  # so the choices of an inference lie in several files
     archive_of(server).add(archived)
     add_tombstone(client, KEYS, Subject(USER, "gone"), now_ms())
@@ -152,6 +152,8 @@ def reference(truth, asked):
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 4))])
 def test_any_query_gives_what_a_slow_reference_does(server, monkeypatch, seed):
+    if seed % 2:
+        search_apart(monkeypatch)
     monkeypatch.setattr("liveloop_core.archive.archive.ROWS_PER_FILE", 16)
     chance = random.Random(seed)
     truth, began_ms = populate(server, chance)
@@ -167,7 +169,7 @@ def test_any_query_gives_what_a_slow_reference_does(server, monkeypatch, seed):
         "since_ms": [began_ms - 12_000],
         "until_ms": [began_ms - 5000],
     }
-    queries = [{"q": text, "task": "tech"} for text in SEARCHES] + [{}] * 3
+    queries = [{"q": text, "task": "tech"} for text in SEARCHES] + [{}] * 3 + [{"fate": "waiting"}]
     for name in conditions:
         queries += [{own: chance.choice(conditions[own]) for own in (name, chance.choice(list(conditions)))}]
     found = 0
@@ -183,32 +185,16 @@ def test_any_query_gives_what_a_slow_reference_does(server, monkeypatch, seed):
     assert found > 100
 
 
-def test_the_index_of_words_holds_back_no_row_that_has_the_text():
+def test_the_index_finds_the_rows_that_have_the_text():
     chance = random.Random(0)
     texts = ["".join(chance.choices("abcdßSé \n.,_退", k=chance.randrange(30))) for _ in range(200)]
-    words = Words.of(texts, np.arange(200, dtype=np.uint16))
-    ruled_out = 0
+    index = Texts.of(texts, np.arange(200, dtype=np.uint16))
     for text in texts:
         start = chance.randrange(len(text) + 1)
-        part = fold(text[start : start + chance.randrange(1, 7)])
-        allowed = set(range(200))
-        for holders in map(words.rows_with, pieces_of(part)):
-            allowed &= allowed if holders is None else set(holders.tolist())
-        assert allowed >= {row for row, own in enumerate(texts) if part in fold(own)}
-        ruled_out += 200 - len(allowed)
-    assert ruled_out > 200 * 50
-
-
-def test_indexes_keep_to_their_size_and_forget_files_that_have_changed():
-    words = Words.of(["ada's secret"], np.zeros(1, np.uint16))
-    indexes = Indexes(max_bytes=3 * words.nbytes)
-    files = [File(start, Summary(0, last_created_ms=start), 1, "first") for start in range(5)]
-    built = []
-    for file in files * 2:
-        indexes.get(Words, "archive", file, lambda file=file: built.append(file.start) or words)
-    assert built == [0, 1, 2, 3, 4, 0, 1] and indexes.nbytes == 3 * words.nbytes
-    indexes.keep_only("archive", [files[4], files[3]._replace(stamp="second")])
-    assert indexes.nbytes == words.nbytes
+        part = fold(text[start : start + chance.randrange(1, 9)]) or "a" * 9000
+        assert index.rows_with(part.encode()).tolist() == [
+            row for row, own in enumerate(texts) if part in fold(own)
+        ]
 
 
 def test_pages_skip_and_repeat_nothing_while_traffic_comes_and_is_archived(server, monkeypatch):
@@ -256,12 +242,21 @@ def test_the_start_of_a_long_conversation_is_found_in_the_log_and_in_the_archive
     assert server.inference(record.id)["prompt_text"].startswith("My NUMBER")
 
 
+def altered(cursor, **fields):
+    own = json.loads(base64.urlsafe_b64decode(cursor + "=="))
+    return base64.urlsafe_b64encode(json.dumps(own | fields).encode()).decode()
+
+
 def test_bad_parameters_are_named_and_a_failing_store_is_not_passed_over(server, monkeypatch):
     answers = [server.chat()["id"] for _ in range(2)]
     cursor = ok(server.http.get(LIST, params={"limit": 1, "task": "", "version": ""}))["next_cursor"]
     for name, asked in [
         ("cursor", {"cursor": "nonsense"}),
         ("cursor", {"cursor": "é"}),
+        ("cursor", {"cursor": altered(cursor, reward=float("nan"))}),
+        ("cursor", {"cursor": altered(cursor, created_ms=2**64)}),
+        ("cursor", {"cursor": altered(cursor, nonce=-1)}),
+        ("cursor", {"cursor": altered(cursor, entry="1-1\n")}),
         ("cursor", {"cursor": cursor, "sort": "worst"}),
         ("sort", {"sort": "oldest"}),
         ("limit", {"limit": 101}),
@@ -272,6 +267,8 @@ def test_bad_parameters_are_named_and_a_failing_store_is_not_passed_over(server,
         ("colour", {"colour": "red"}),
     ]:
         assert name in refusal(server.http.get(LIST, params=asked), 400)["message"]
+    for extreme in ({"created_ms": 0}, {"nonce": 2**64 - 1}, {"entry": "0-0"}, {"entry": "9" * 19 + "-0"}):
+        ok(server.http.get(LIST, params={"cursor": altered(cursor, search="unknown", **extreme)}))
 
     def fail(*_):
         raise OSError("no route to the bucket")

@@ -13,14 +13,16 @@ import numpy as np
 from liveloop_core.archive.contents import ContentOf
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.files import File, Folder
-from liveloop_core.archive.filters import FIRST_TIE, Filter, Rank, fold
-from liveloop_core.archive.index import FACT_COLUMNS, Facts, Indexes, Rows, Words, among, pieces_of, rows_of
+from liveloop_core.archive.filters import FIRST_TIE, Filter, Rank
+from liveloop_core.archive.index import FACT_COLUMNS, TEXT_COLUMNS, Facts, Rows, Texts, among
+from liveloop_core.archive.index_cache import IndexCache, Name
 from liveloop_core.versions.store import Store
 
-INDEXES = Indexes()
+# Of all policies together. Only a process that watches the files replaces it by one that holds text.
+CACHE = IndexCache(256 << 20, keeps_texts=False)
 
-_TEXT_COLUMNS = ["prompt", "answer", "correction", "feedback"]
 _OPEN_FILES = 4
+_LONG_ROWS_AT_ONCE = 16  # as each may have a megabyte of text
 
 
 class Lead(NamedTuple):
@@ -48,7 +50,7 @@ class Listing:
                 began_at = time.monotonic()
                 self._folder.refresh()
                 self._listed_at = began_at
-                INDEXES.keep_only(self.name, self._folder.files)
+                CACHE.keep_only(self.name, self._folder.files)
             return [file for file in self._folder.files if file.summary.rows]
 
 
@@ -72,15 +74,15 @@ class ArchiveSearch:
     """Of the files that were there at its start. One thread at a time. Raises OSError if the store fails."""
 
     def __init__(self, listing: Listing, content_of: ContentOf, max_age: float = 0.0) -> None:
-        self._name = listing.name
-        self._files = listing.files(max_age)
+        self._archive = listing.name
+        self.files = listing.files(max_age)
         self._folder = _OpenFolder(listing.store, listing.instance)
         self._content_of = content_of
 
     def rows(self, nonce: int, created_ms: int, among_copies: bool = False) -> list[Example]:
         """Those whose ids have this random part. A copy's id need not tell its time."""
         found: list[Example] = []
-        for file in self._files:
+        for file in self.files:
             summary = file.summary
             if summary.first_created_ms <= created_ms <= summary.last_created_ms or (
                 among_copies and summary.has_copies
@@ -94,7 +96,7 @@ class ArchiveSearch:
         """In order, and at least one for each row that matches. Each takes at most one file's work."""
         files = [
             file
-            for file in self._files
+            for file in self.files
             if file.summary.last_created_ms >= wanted.since_ms
             and file.summary.first_created_ms < wanted.until_ms
         ]
@@ -102,87 +104,88 @@ class ArchiveSearch:
             files = [file for file in files if file.summary.first_created_ms <= -after.age]
         if before and not wanted.sign:
             files = [file for file in files if file.summary.last_created_ms >= -before.age]
-        pieces = pieces_of(wanted.text)
-        return heapq.merge(*(self._leads_in(file, wanted, after, pieces) for file in files))
+        return heapq.merge(*(self._leads_in(file, wanted, after) for file in files))
 
-    def _leads_in(
-        self, file: File, wanted: Filter, after: Rank | None, pieces: list[bytes]
-    ) -> Iterator[Lead]:
+    def prepare(self, file: File, with_long_chats: bool) -> None:
+        """Build its indexes before a search needs them. Several threads may do so at once."""
+        if not CACHE.has(self._name(file, Texts)):
+            table = self._folder.read(file, FACT_COLUMNS + TEXT_COLUMNS)
+            CACHE.get(Facts, self._name(file, Facts), lambda: Facts.of(table, file.start))
+            CACHE.get(Texts, self._name(file, Texts), lambda: Texts.of_columns(table, file.start))
+        for rows in self._long_rows(file) if with_long_chats else ():
+            if not CACHE.has(self._name(file, Texts, rows)):
+                self._long_prompts(file, rows)
+
+    def _leads_in(self, file: File, wanted: Filter, after: Rank | None) -> Iterator[Lead]:
         """Each stage costs more than the last, and is reached only if the file may still hold the next row.
 
         No index is held from one stage to the next, or a search would keep them all in memory.
         """
         yield Lead(Rank(-math.inf if wanted.sign else 0.0, -file.summary.last_created_ms, FIRST_TIE))
-        rows = self._select(file, wanted, after)
-        if len(rows) and wanted.text:
-            yield self._first_of(file, rows, wanted)
-            rows, is_exact = self._with_words(file, rows, wanted.text, pieces)
-            if len(rows) and not is_exact:
-                yield self._first_of(file, rows, wanted)
-                rows = self._with_text(file, rows, wanted.text)
-        if len(rows):
-            yield self._first_of(file, rows, wanted)
-            yield from self._in_order(file, rows, wanted)
+        rows, first = self._select(file, wanted, after)
+        if not len(rows):
+            return
+        yield first
+        if wanted.text:
+            text = wanted.text.encode()
+            found = [self._texts(file).rows_with(text)]
+            for some in self._long_rows(file):
+                if among(some, rows).any():
+                    yield first
+                    found.append(self._long_prompts(file, some).rows_with(text))
+            holders = np.concatenate(found)
+            if not len(holders):
+                return
+            rows = rows[among(rows, holders)]
+        yield from self._in_order(file, rows, wanted)
 
-    def _select(self, file: File, wanted: Filter, after: Rank | None) -> Rows:
+    def _select(self, file: File, wanted: Filter, after: Rank | None) -> tuple[Rows, Lead]:
+        """And a lead that ranks before them all."""
         facts = self._facts(file)
-        return facts.rows[facts.select(wanted, after)]
+        keep = facts.select(wanted, after)
+        rewards = facts.signed_rewards(wanted)[keep]
+        lowest = rewards.min(initial=math.inf)
+        newest_ms = facts.created_ms[keep][rewards == lowest].max(initial=0)
+        return facts.rows[keep], Lead(Rank(float(lowest), -int(newest_ms), FIRST_TIE))
 
     def _in_order(self, file: File, rows: Rows, wanted: Filter) -> Iterator[Lead]:
         facts = self._facts(file)
-        keep = facts.among(rows)
+        keep = among(facts.rows, rows)
         rewards = facts.signed_rewards(wanted)[keep]
         ages = -facts.created_ms[keep]
         nonces = facts.nonces[keep]
         order = np.lexsort((~nonces, ages, rewards))
         return (Lead(Rank(float(rewards[at]), int(ages[at]), -int(nonces[at])), True) for at in order)
 
-    def _first_of(self, file: File, rows: Rows, wanted: Filter) -> Lead:
-        facts = self._facts(file)
-        keep = facts.among(rows)
-        rewards = facts.signed_rewards(wanted)[keep]
-        lowest = rewards.min(initial=math.inf)
-        newest_ms = facts.created_ms[keep][rewards == lowest].max(initial=0)
-        return Lead(Rank(float(lowest), -int(newest_ms), FIRST_TIE))
-
-    def _with_words(self, file: File, rows: Rows, text: str, pieces: list[bytes]) -> tuple[Rows, bool]:
-        """And whether each of those is known to have the text."""
-        words = INDEXES.get(Words, self._name, file, lambda: self._index_words(file))
-        holders = None
-        for piece in pieces:
-            holders = words.rows_with(piece) if len(rows) else None
-            if holders is not None:
-                rows = rows[among(rows, holders)]
-        return rows, holders is not None and pieces == [text.encode()]
-
-    def _with_text(self, file: File, rows: Rows, text: str) -> Rows:
-        """The words of a phrase may stand apart. A long chat's prompt is left to whoever reads the row."""
-        sequences = [file.start + row for row in rows.tolist()]
-        table = self._folder.read(file, ["sequence", "prompt_end", *_TEXT_COLUMNS], sequences)
-        has_text = [
-            bool(row["prompt_end"]) or any(text in fold(row[name] or "") for name in _TEXT_COLUMNS)
-            for row in table.to_pylist()
-        ]
-        return rows_of(table, file.start)[np.array(has_text, np.bool_)]
+    def _long_rows(self, file: File) -> list[Rows]:
+        """In the parts in which their prompts are indexed."""
+        rows = self._facts(file).long_rows.copy()
+        return [rows[at : at + _LONG_ROWS_AT_ONCE] for at in range(0, len(rows), _LONG_ROWS_AT_ONCE)]
 
     def _facts(self, file: File) -> Facts:
-        return INDEXES.get(
-            Facts, self._name, file, lambda: Facts.of(self._folder.read(file, FACT_COLUMNS), file.start)
-        )
+        def build() -> Facts:
+            return Facts.of(self._folder.read(file, FACT_COLUMNS), file.start)
 
-    def _index_words(self, file: File) -> Words:
-        table = self._folder.read(file, ["sequence", "prompt_end", *_TEXT_COLUMNS])
-        columns = [table[name].to_pylist() for name in ("sequence", "prompt_end", *_TEXT_COLUMNS)]
-        sharing = [sequence for sequence, end in zip(*columns[:2], strict=True) if end]
-        whole = iter(self._folder.examples(file, sharing) if sharing else ())
+        return CACHE.get(Facts, self._name(file, Facts), build)
 
-        def texts() -> Iterator[str]:
-            """A long chat's prompt is in no column, and is decoded from its blocks."""
-            upcoming = next(whole, None)
-            for sequence, *parts in zip(*columns, strict=True):
-                if upcoming and upcoming.sequence == sequence:
-                    parts.append(self._content_of(upcoming.record, upcoming.choice).prompt)
-                    upcoming = next(whole, None)
-                yield " ".join(filter(None, parts))
+    def _texts(self, file: File) -> Texts:
+        def build() -> Texts:
+            return Texts.of_columns(self._folder.read(file, ["sequence", *TEXT_COLUMNS]), file.start)
 
-        return Words.of(texts(), rows_of(table, file.start))
+        return CACHE.get(Texts, self._name(file, Texts), build)
+
+    def _long_prompts(self, file: File, rows: Rows) -> Texts:
+        """They are decoded from their blocks."""
+
+        def build() -> Texts:
+            prompts = {
+                row.sequence - file.start: self._content_of(row.record, row.choice).prompt or ""
+                for row in self._folder.examples(file, [file.start + row for row in rows.tolist()])
+            }
+            return Texts.of(prompts.values(), np.array(list(prompts), np.uint16))
+
+        return CACHE.get(Texts, self._name(file, Texts, rows), build)
+
+    def _name(self, file: File, kind: type, long_rows: Rows | None = None) -> Name:
+        part = -1 if long_rows is None else int(long_rows[0])
+        return Name(kind is Facts, file.summary.last_created_ms, self._archive, file.start, file.stamp, part)

@@ -52,6 +52,10 @@ class LogQueries:
         """The newest, without their contents."""
         return read_events(self._client, self._keys.dead_letters, limit)
 
+    def length(self) -> int:
+        """In entries, each of which has a record or more."""
+        return self._client.xlen(self._keys.records)
+
     def newest_pages(self, last: str = "+") -> Iterator[list[tuple[str, list[Record]]]]:
         """The entries from `last` back, each with its records as they are stored. Pages begin small."""
         count = _FIRST_PAGE

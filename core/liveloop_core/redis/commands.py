@@ -63,6 +63,7 @@ class Script(Protocol):
 
 
 class Redis(Protocol):
+    url: str  # with its password
     wait_replicas: int  # how many must have a record or a reward before it counts as logged
 
     def __enter__(self) -> Self: ...

@@ -38,6 +38,7 @@ def connect(url: str) -> Redis:
     else:
         connected = RoutedRedis(SentinelPrimaries(parsed))
     client = cast(Redis, connected)
+    client.url = url
     client.wait_replicas = parsed.wait_replicas
     return client
 

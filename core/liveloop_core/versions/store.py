@@ -40,6 +40,7 @@ class Store:
 
     def __init__(self, location: str) -> None:
         self._is_s3 = location.startswith(_S3_SCHEMES)
+        self.location = location  # which may hold credentials
         self.name = redact(location)
         options = _s3_options(location) if self._is_s3 else {}
         try:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from liveloop_core.archive.contents import Content
 from liveloop_core.archive.examples import Example, version_of
 from liveloop_core.archive.filters import Filter, Rank, fold, label, metadata_labels, nonce_of
 from liveloop_core.archive.merging import merged
@@ -69,14 +70,18 @@ class Entries:
         self._stored: dict[tuple[int, int, bool], list[Example]] = {}
         self._stored_bytes = 0
 
+    def contents(self, record: Record, choice: int) -> Content:
+        """A policy that is not served has to look for its tokenizer, so only text asks for it."""
+        return (self._decoder if record.HasField("language") else Contents())(record, choice)
+
     @cached_property
-    def contents(self) -> Contents:
-        return Contents(self.policy.tokenizer if self.policy.config.kind == "language" else None)
+    def _decoder(self) -> Contents:
+        return Contents(self.policy.tokenizer)
 
     @cached_property
     def unarchived(self) -> list[Pending]:
         """Reviews, and their outcomes, on their way to the files."""
-        may_wait = bool(self.policy.stages) or self._reviews.count() > 0
+        may_wait = bool(self.policy.config.stage_names) or self._reviews.count() > 0
         return self._reviews.unarchived() if may_wait else []
 
     @cached_property
@@ -111,7 +116,9 @@ class Entries:
         """The archive's, by choice, with the reviews that are on their way to them."""
         parsed = InferenceId.parse(inference_id)
         time_ms = (parsed.created_ms if parsed else 0) if created_ms is None else created_ms
-        stored = self._read(nonce_of(inference_id), time_ms, among_copies=created_ms is None)
+        stored = self._read(nonce_of(inference_id), time_ms)
+        if not stored and created_ms is None:  # which may take an index of every file
+            stored = self._read(nonce_of(inference_id), time_ms, among_copies=True)
         rows = {row.choice: row for row in stored if inference_id in (row.record.id, self.id_of(row))}
         for change in self.unarchived:
             if change.example.record.id == inference_id:

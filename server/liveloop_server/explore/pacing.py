@@ -10,10 +10,10 @@ from liveloop_server.explore.query import Cursor
 from liveloop_server.explore.searching import Page
 
 SECONDS = 0.7
+WAIT_SECONDS = 20.0  # for a turn
 LEAST_STEPS = 64  # so that a small log is never answered in parts, however slow the machine
 
 _AT_ONCE = 2
-_WAIT_SECONDS = 20.0
 _MOST_UNFINISHED = 8
 _KEPT_SECONDS = 60.0
 
@@ -30,7 +30,7 @@ class Pacer:
 
     def run(self, cursor: Cursor, begin: Callable[[], Steps]) -> Page | Cursor:
         """The page, or the cursor to ask for it again with. Another replica would begin anew."""
-        if not self._turns.acquire(timeout=_WAIT_SECONDS):
+        if not self._turns.acquire(timeout=WAIT_SECONDS):
             raise Overloaded("this replica is busy with other searches; retry later")
         try:
             steps = self._resume(cursor) or begin()
@@ -44,13 +44,17 @@ class Pacer:
             self._unfinished[again.encode()] = steps, time.monotonic()
         return again
 
-    def _resume(self, cursor: Cursor) -> Steps | None:
+    def forget_abandoned(self) -> None:
         with self._lock:
-            found = self._unfinished.pop(cursor.encode(), None)
             newest = list(self._unfinished.items())[-_MOST_UNFINISHED:]
             self._unfinished = {
                 name: own for name, own in newest if own[1] > time.monotonic() - _KEPT_SECONDS
             }
+
+    def _resume(self, cursor: Cursor) -> Steps | None:
+        with self._lock:
+            found = self._unfinished.pop(cursor.encode(), None)
+        self.forget_abandoned()
         return found[0] if found else None
 
 

@@ -22,7 +22,7 @@ from liveloop_server.explore.query import Cursor
 from liveloop_server.logged_steps import StepOutcomeTable, steps_in
 
 _LOOK_AHEAD = 32  # entries, among which one of a replica whose clock is ahead would show that
-_POLLED_SECONDS = 10.0  # for which the archive's list of files serves a page that the log has filled
+POLLED_SECONDS = 10.0  # for which the archive's list of files serves a page that the log has filled
 
 
 class Hit(NamedTuple):
@@ -43,6 +43,11 @@ class Page(NamedTuple):
         return cursor.past(hit.rank, next(unlisted, self.read[-1][0] if self.read else cursor.entry))
 
 
+def is_plain(wanted: Filter, cursor: Cursor) -> bool:
+    """Whether that is just the newest, as the dashboard asks every few seconds."""
+    return wanted == Filter() and cursor.after is None
+
+
 class Search:
     def __init__(self, entries: Entries, wanted: Filter, cursor: Cursor, limit: int) -> None:
         self._entries = entries
@@ -50,9 +55,7 @@ class Search:
         self._wanted = wanted
         self._cursor = cursor
         self._after = cursor.after
-        self._is_plain = (
-            wanted == Filter() and self._after is None
-        )  # as the dashboard asks, every few seconds
+        self._is_plain = is_plain(wanted, cursor)
         self._size = limit + 1  # one more tells whether the list goes on
         self._hits: list[Hit] = []
         self._read: list[tuple[str, int]] = []
@@ -60,7 +63,7 @@ class Search:
     def run(self) -> Generator[None, None, Page]:
         with ExitStack() as stack:
             outcomes = None
-            if self._wanted.needs_outcome and self._entries.policy.config.kind == "control":
+            if self._wanted.needs_outcome and self._entries.policy.config.segmentation:
                 outcomes = stack.enter_context(closing(StepOutcomeTable("")))
                 for note in self._queries.step_outcomes(self._wanted.since_ms):
                     outcomes.add(note)
@@ -143,7 +146,7 @@ class Search:
             yield
         last = self._hits[-1].rank if len(self._hits) == self._size else None
         is_polled = last is not None and self._is_plain
-        archive = entries.open_archive(_POLLED_SECONDS) if is_polled else entries.archive
+        archive = entries.open_archive(POLLED_SECONDS) if is_polled else entries.archive
         with reading_archive():
             for lead in archive.leads(self._wanted, self._after, last):
                 if self._is_beaten(lead.rank):
