@@ -154,6 +154,10 @@ def test_an_export_keeps_both_names_of_a_user_and_nothing_that_was_discarded(sit
     assert [(own.correction, own.feedback) for own in examples(checked(site, written))] == [
         (None, "Be brief.")
     ]
+    rated = [row | {"id": f"{stars}", "correction": None, "reward": stars} for stars in (3, 5)]
+    mixed = site.write("mixed.jsonl", [*rated, rated[0] | {"id": "won", "arm": "compared", "reward": 1}])
+    found = {own.reward: (own.standing, own.record.assignment.arm) for own in examples(checked(site, mixed))}
+    assert found == {3: (0, ""), 5: (1, ""), 1: (None, "compared")}  # a pick is no single star
 
 
 def test_another_models_log_is_translated(start_site, other_folder, tmp_path):

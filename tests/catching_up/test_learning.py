@@ -10,6 +10,7 @@ from liveloop_core.redis.errors import LeaseLost
 from liveloop_trainer.catching_up.catch_up import CatchUp
 from liveloop_trainer.commit import Committer
 from tests.catching_up.site import TRAIN, chat
+from tests.explore.helpers import post_review
 from tests.serving import POLICY, ok
 from tests.waiting import wait_for
 
@@ -189,6 +190,8 @@ def test_a_new_model_and_a_new_rank_learn_from_an_archive(start_site, other_fold
         for _ in range(2):
             reply = site.run("learn", "new", "--from", POLICY)
             assert (reply["examples"], reply["version"]) == (0, version)
+        withdrawal = {"policy": "new", "index": site.rows("new")[0].choice, "withdraw": True}
+        ok(post_review(site.server, site.rows("new")[0].record.id, **withdrawal))
         teach(8)
         assert site.run("learn", "new", "--from", POLICY)["examples"] == 8
-        assert len(site.rows("new")) == 24
+        assert len(site.rows("new")) == 24 and site.rows("new")[0].reward is None

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from liveloop_core.config import TrainConfig
+from liveloop_core.redis.keys import Keys
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import read_weights
@@ -13,6 +14,7 @@ from liveloop_trainer.feedback.scale import RewardScale
 from liveloop_trainer.learner.update import Learner
 from tests.comparing.helpers import compare, logged_record, with_versions
 from tests.diffusion.pipelines import training
+from tests.explore.helpers import post_review
 from tests.policies.helpers import random_weights, start_scorer
 from tests.serving import ok, plain_version
 from tests.tiny_models import reference_logprobs
@@ -76,7 +78,9 @@ def test_a_pick_between_two_options_of_a_logged_choice_favours_the_winner(
         assert after[winner] - after[1 - winner] > before[winner] - before[1 - winner]
 
 
-def test_a_pick_reaches_the_weights_and_a_changed_one_turns_them(start_server, probing_scorer, folder):
+def test_a_pick_reaches_the_weights_and_a_changed_or_withdrawn_one_turns_them(
+    start_server, probing_scorer, folder
+):
     server = start_server(rewards={"weights": {"thumb": -1.0}, "missing": 0}, train={"batch_size": 2})
     weights = with_versions(server, probing_scorer)
     compare(server, prompt="nobody picks here", temperature=1)
@@ -84,13 +88,17 @@ def test_a_pick_reaches_the_weights_and_a_changed_one_turns_them(start_server, p
     registry = server.policy.registry
     first, second = totals(folder, weights, record)
     margins = [first - second]
+    server.policy.client.set(Keys("tiny").feedback, FeedbackHistory(scale=HISTORIES["stars"]).to_json())
     with training(server):
-        for version, winner in ((2, 0), (3, 1)):
-            ok(server.reward(id=record.id, chosen=winner))
+        for version, winner in ((2, 0), (3, 1), (4, None)):
+            if winner is None:
+                ok(post_review(server, record.id, index=1, withdraw=True))
+            else:
+                ok(server.reward(id=record.id, chosen=winner))
             wait_for(lambda v=version: registry.release().latest == v, "an update")
             first, second = totals(folder, read_weights(registry.store, registry.manifest(version)), record)
             margins.append(first - second)
-    assert margins[1] > margins[0] > margins[2]
+    assert margins[1] > margins[0] > margins[2] < margins[3]
     lineage = ok(server.http.get("/admin/policies/tiny/versions/2/lineage"))
     assert [(own["id"], own["is_comparison"]) for own in lineage["inferences"]] == [(record.id, True)] * 2
     assert server.status()["rewards"]["accepted"] == 1

@@ -1,6 +1,7 @@
 """An operator opens an entry and reviews it, with a real trainer."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +9,7 @@ from liveloop_core.archive.examples import Example
 from liveloop_core.archive.merging import merged
 from liveloop_core.archive.pending import CHANGED, REVIEW_LEARNED, REVIEWED, SETTLED, Pending
 from liveloop_core.archive.reader import ArchiveReader
+from liveloop_core.archive.reviews import Reviews, retrained
 from liveloop_core.log.writer import Log
 from liveloop_core.redis.keys import Keys
 from liveloop_policies.interfaces import Answer
@@ -15,10 +17,11 @@ from liveloop_policies.weights import read_weights
 from liveloop_proto.v1.archive_pb2 import Review
 from liveloop_proto.v1.ledger_pb2 import Reward, Slot, TeacherScores
 from tests.archive.helpers import wait_for_rows
-from tests.core.helpers import record
+from tests.core.helpers import record, reward
 from tests.explore.helpers import forget_log, ids, listed, post_review
 from tests.formats.traffic import learn_chats, training
 from tests.serving import POLICY, ok, refusal
+from tests.trainer.joining import Join
 from tests.waiting import wait_for
 
 KEYS = Keys(POLICY)
@@ -84,7 +87,7 @@ def test_reviews_of_answers_that_only_the_archive_has_are_learned(start_server, 
 
 
 def test_a_review_overrules_what_waits_and_needs_no_window_nor_say(start_server, store, monkeypatch):
-    monkeypatch.setattr("liveloop_trainer.catching_up.reviewing.MOST_FITS", 1)
+    monkeypatch.setattr("liveloop_trainer.catching_up.repeats.MOST_FITS", 1)
     # Ada has had her say, so none of her feedback gets a weight.
     monkeypatch.setattr(
         "liveloop_trainer.feedback.influence.Influence.limit",
@@ -139,6 +142,64 @@ def test_a_review_outlasts_its_users_later_word_and_is_applied_once():
     row = after(row, REVIEWED, review=Review(time_us=3, withdrawn=True))
     assert not after(row, SETTLED, reward=1.0, correction="no", fate="trained").has_feedback
     assert after(None, REVIEW_LEARNED, review=taken, fate="trained") is None  # it was deleted meanwhile
+
+
+def test_a_withdrawal_knows_the_reward_that_the_weights_hold(redis):
+    join = Join(redis, train={"batch_size": 2})
+    made, other = record(), record()
+
+    def after(row, kind, **fields):
+        return merged(row, Pending(kind, Example(record=made, **fields)))
+
+    def held(row, sent=None):
+        sent = sent or Review()
+        sent.MergeFrom(Review(time_us=9, withdrawn=True))
+        review = after(row, REVIEWED, review=sent).review
+        return review.learned_reward if review.HasField("learned_reward") else None, review.learned_into
+
+    # Its user rates it after a correction was learned, and another correction follows.
+    row = after(None, REVIEWED, review=Review(time_us=1, correction="yes"))
+    row = after(row, REVIEW_LEARNED, review=row.review, fate="trained", trained_into=1)
+    row = after(row, SETTLED, reward=1.0, fate="trained", trained_into=2)
+    row = after(row, REVIEWED, review=Review(time_us=2, correction="no"))
+    row = after(row, REVIEW_LEARNED, review=row.review, fate="trained", trained_into=3)
+    assert held(row) == (1, 2)
+    assert held(retrained(replace(row, trained_into=7))) == (1, 7)
+    assert held(after(row, SETTLED, fate="trained", trained_into=4)) == (None, 4)  # its user took it back
+    row = after(row, REVIEWED, review=Review(time_us=3, withdrawn=True))
+    row = after(row, REVIEW_LEARNED, review=row.review, fate="trained", trained_into=5)
+    assert held(after(row, SETTLED, reward=1.0, fate="trained", trained_into=2)) == (None, 5)  # only once
+
+    # Its user's change of mind is in the row already, and still waits for a batch.
+    join.run(made, other, reward(made, 1), reward(other, 0))
+    join.train()
+    join.run(reward(made, 0))
+    row = after(None, SETTLED, reward=0.0, fate="trained", trained_into=1)
+    assert held(row, Reviews(redis, join.lease.instance).learned_so_far(made.id, 0))[0] == 1
+
+
+def test_a_batch_that_is_all_overruled_is_no_update(start_server):
+    server = start_server(train=TRAIN | {"learning_rate": 0})
+    for own in rated_batch(server):
+        Reviews(server.policy.client, POLICY).mark(own, 0, Review(reward=1))
+    with training(server):
+        wait_for(lambda: server.books()["dropped"] == {"overruled": 4}, "their fates")
+    assert "last_update" not in server.policy.ledger.reports()
+
+
+@pytest.mark.long
+def test_a_retraining_fits_a_correction_as_often_as_its_review_did(start_server):
+    server = start_server(train=TRAIN | {"learning_rate": 1e-4})
+    registry = server.policy.registry
+    with training(server):
+        settled(server, rated_batch(server, user="ada")[0])
+        own = server.chat(user="bo")["id"]
+        ok(post_review(server, own, correction="yes"))
+        assert settled(server, own)["trained_into"] == 2
+        fits = [json.loads(registry.manifest(2).report)["fits"]]
+        ok(server.act("delete", user="ada", retrain=True))
+        wait_for(lambda: registry.release().latest == 3, "the retraining")
+    assert [*fits, json.loads(registry.manifest(3).report)["fits"]] == [10, 10]
 
 
 def test_an_entry_opens_whole_and_its_metadata_and_scores_are_exported(start_server, store):

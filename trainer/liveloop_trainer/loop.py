@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from liveloop_core.config import PolicyConfig
-from liveloop_core.log.fates import LIMITED
+from liveloop_core.log.fates import LIMITED, OVERRULED
 from liveloop_core.log.updates import UpdateLog
 from liveloop_core.redis.lease import RENEW_SECONDS, Lease
 from liveloop_core.versions.registry import Registry
@@ -80,6 +80,9 @@ class TrainingLoop:
         batch = source.next_batch()
         if batch is None:
             return False
+        if batch.overruled and not (batch.samples or batch.invalid):  # which is no update, and gets no report
+            self._intake.drop(batch, range(len(batch.groups)), OVERRULED)
+            return True
         learner = self._learner
         learner.feedback = FeedbackHistory.from_json(self._log.feedback_history())  # as last committed
         limited = learner.feedback.limited_groups(batch.samples, learner.config)

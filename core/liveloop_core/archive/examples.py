@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+from liveloop_core.log.comparisons import is_comparison
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.revisions import CLOSED
 from liveloop_proto.v1.archive_pb2 import ArchivedExample, Review
@@ -135,7 +136,7 @@ def weights_of(weight: float) -> dict[str, Any]:
 def version_of(record: Record, choice: int) -> int:
     """The one that its request began on. Each answer of a comparison has its own."""
     spans = record.outputs[choice].spans
-    return spans[0].version if spans and record.assignment.arm == "compared" else record.version
+    return spans[0].version if spans and is_comparison(record) else record.version
 
 
 def number_of(name: str) -> int:

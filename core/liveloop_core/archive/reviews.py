@@ -14,6 +14,7 @@ from liveloop_core.archive.pending import FIELD, REVIEWED, Pending, queue_exampl
 from liveloop_core.config import PolicyConfig
 from liveloop_core.errors import Conflict
 from liveloop_core.log.fates import DISCARDED, TRAINED, WAITING
+from liveloop_core.log.revisions import Standing
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Cursor, salvage
@@ -75,6 +76,14 @@ class Reviews:
             change.add("ZADD", keys.reviews, ticket.time_us, ticket.member)
         apply(self._client, keys, [change])
 
+    def learned_so_far(self, inference_id: str, choice: int) -> Review:
+        """Where a user has changed a reward since it was trained on, the row no longer has that one."""
+        fields = self._client.hgetall(self._keys.inference(inference_id))
+        standing = Standing.read(inference_id, choice, fields)
+        if standing.fate == TRAINED or standing.learned is None or standing.learned.reward is None:
+            return Review()
+        return Review(learned_reward=standing.learned.reward, learned_into=int(fields.get(b"into", 0)))
+
     def mark(self, inference_id: str, choice: int, review: Review) -> None:
         """`review` is all that the operator has said of it. A hash that has expired does not come back."""
         key = self._keys.inference(inference_id)
@@ -126,7 +135,7 @@ class Reviews:
 
 
 def kinds_in(review: Review) -> list[str]:
-    return [kind for kind in KINDS if review.HasField(kind)]  # type: ignore[arg-type]
+    return [kind for kind in KINDS if review.HasField(kind)]
 
 
 def reviewed(row: Example, sent: Review) -> Example:
@@ -138,14 +147,16 @@ def reviewed(row: Example, sent: Review) -> Example:
     if earlier is not None:
         review.CopyFrom(earlier)
     elif _taught_its_reward(row):
-        review.learned_reward = row.reward or 0.0
+        _note_learned(review, row.reward, row.trained_into)
+    if sent.HasField("learned_reward"):
+        _note_learned(review, sent.learned_reward, sent.learned_into)
     unlearned = {*review.unlearned, *kinds_in(sent)}
     if sent.withdrawn:
         for kind in KINDS:
-            review.ClearField(kind)  # type: ignore[arg-type]
+            review.ClearField(kind)
         unlearned = {"reward"}  # which is then taken back
-    review.MergeFrom(sent)
-    review.withdrawn = sent.withdrawn
+    for name in ("time_us", "withdrawn", *kinds_in(sent)):
+        setattr(review, name, getattr(sent, name))
     review.unlearned[:] = sorted(unlearned)
     return under_review(row, review)
 
@@ -166,10 +177,19 @@ def learned(row: Example, taken: Example) -> Example:
     if taken.fate != TRAINED:
         return under_review(row, review)
     if "reward" in taken.review.unlearned:
-        review.ClearField("learned_reward")
-        if taken.review.HasField("reward"):
-            review.learned_reward = taken.review.reward
+        reward = taken.review.reward if taken.review.HasField("reward") else None
+        _note_learned(review, reward, taken.trained_into)
     return under_review(replace(row, trained_into=taken.trained_into), review)
+
+
+def retrained(row: Example) -> Example:
+    """A row that a job has just trained on as it stands."""
+    if row.review is None or not _taught_its_reward(row):
+        return row
+    review = Review()
+    review.CopyFrom(row.review)
+    _note_learned(review, row.reward, row.trained_into)
+    return replace(row, review=review)
 
 
 def outlasting(row: Example, changed: Example | None, change: Example) -> Example:
@@ -177,8 +197,9 @@ def outlasting(row: Example, changed: Example | None, change: Example) -> Exampl
     assert row.review is not None
     review = Review()
     review.CopyFrom(row.review)
-    if not review.fate and _taught_its_reward(change):  # its batch was under way as the review came
-        review.learned_reward = change.reward or 0.0
+    # The review has no rating, or the batch was under way as it came. One with no feedback was an undoing.
+    if _taught_its_reward(change) or (change.trained_into and not change.has_feedback):
+        _note_learned(review, change.reward, change.trained_into)
     result = changed or _without_feedback(row)
     if result.is_silent:
         result = row
@@ -201,6 +222,16 @@ def under_review(row: Example, review: Review) -> Example:
     if review.HasField("feedback"):
         row = replace(row, feedback=review.feedback, feedback_weight=1.0)
     return replace(row, review=review, fate=WAITING if review.unlearned else review.fate)
+
+
+def _note_learned(review: Review, reward: float | None, version: int | None) -> None:
+    """Unless a later version has been noted, as when changes are applied again after a crash."""
+    if (version or 0) < review.learned_into:
+        return
+    review.learned_into = version or 0
+    review.ClearField("learned_reward")
+    if reward is not None:
+        review.learned_reward = reward
 
 
 def _is_alike(later: Review, taken: Review, kind: str) -> bool:

@@ -104,12 +104,13 @@ class TrainBatch:
 
 
 def rows_of(samples: Sequence[Sample]) -> list[Row]:
-    """One for each sample. Each group of answers that names no user is a party by itself."""
+    """One for each sample. Each group that names no user, or has an operator's word, is a party by itself."""
     users: dict[str, int] = {}
     rows = []
     for position, sample in enumerate(samples):
         context = sample.answer.record.context
-        party = users.setdefault(context.user, len(users)) if context.user else -1 - sample.group
+        is_users = context.user and not (sample.is_pick or sample.reviewed)
+        party = users.setdefault(context.user, len(users)) if is_users else -1 - sample.group
         episode = context.episode_id or (sample.group, sample.episode)
         rows.append(Row(sample.answer, position, party, episode, sample.reward_weight))
     return rows

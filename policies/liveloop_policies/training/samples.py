@@ -50,6 +50,7 @@ class Sample:
     corrected_by_teacher: bool = field(default=False, kw_only=True)  # `correction` is no user's text
     feedback: str | None = field(default=None, kw_only=True)  # written, and never empty
     teacher: TeacherScores | None = field(default=None, kw_only=True)  # of its leading tokens
+    reviewed: frozenset[str] = field(default=frozenset(), kw_only=True)  # the kinds that an operator gave
     credit: Credit = field(default=Credit(), kw_only=True)
     is_silent: bool = field(default=False, kw_only=True)  # unrated: the other side of one-sided feedback
     age: int = field(default=0, kw_only=True)  # of a kept one: the examples that have come since
@@ -63,6 +64,10 @@ class Sample:
     def is_pick(self) -> bool:
         """Its reward is then from 0 to 1, and not on the scale of the others."""
         return is_comparison(self.answer.record)
+
+    @property
+    def is_rated_by_operator(self) -> bool:
+        return self.is_pick or "reward" in self.reviewed
 
 
 def any_revised(samples: Iterable[Sample]) -> bool:

@@ -67,7 +67,7 @@ class ArchivedExample(_message.Message):
     def __init__(self, format: _Optional[int] = ..., record: _Optional[_Union[_record_pb2.Record, _Mapping]] = ..., choice: _Optional[int] = ..., reward: _Optional[float] = ..., correction: _Optional[str] = ..., reward_weight: _Optional[float] = ..., correction_weight: _Optional[float] = ..., is_silent: bool = ..., source: _Optional[str] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., archived_ms: _Optional[int] = ..., group: _Optional[int] = ..., episode: _Optional[int] = ..., turn: _Optional[int] = ..., unfinished: bool = ..., is_rated: bool = ..., ratings_left: _Optional[int] = ..., later_ratings: _Optional[float] = ..., episode_reward: _Optional[float] = ..., standing: _Optional[float] = ..., feedback: _Optional[str] = ..., feedback_weight: _Optional[float] = ..., teacher: _Optional[_Union[_ledger_pb2.TeacherScores, _Mapping]] = ..., teacher_weight: _Optional[float] = ..., corrected_by_teacher: bool = ..., review: _Optional[_Union[Review, _Mapping]] = ...) -> None: ...
 
 class Review(_message.Message):
-    __slots__ = ("time_us", "reward", "correction", "feedback", "withdrawn", "unlearned", "fate", "learned_reward")
+    __slots__ = ("time_us", "reward", "correction", "feedback", "withdrawn", "unlearned", "fate", "learned_reward", "learned_into")
     TIME_US_FIELD_NUMBER: _ClassVar[int]
     REWARD_FIELD_NUMBER: _ClassVar[int]
     CORRECTION_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +76,7 @@ class Review(_message.Message):
     UNLEARNED_FIELD_NUMBER: _ClassVar[int]
     FATE_FIELD_NUMBER: _ClassVar[int]
     LEARNED_REWARD_FIELD_NUMBER: _ClassVar[int]
+    LEARNED_INTO_FIELD_NUMBER: _ClassVar[int]
     time_us: int
     reward: float
     correction: str
@@ -84,7 +85,8 @@ class Review(_message.Message):
     unlearned: _containers.RepeatedScalarFieldContainer[str]
     fate: str
     learned_reward: float
-    def __init__(self, time_us: _Optional[int] = ..., reward: _Optional[float] = ..., correction: _Optional[str] = ..., feedback: _Optional[str] = ..., withdrawn: bool = ..., unlearned: _Optional[_Iterable[str]] = ..., fate: _Optional[str] = ..., learned_reward: _Optional[float] = ...) -> None: ...
+    learned_into: int
+    def __init__(self, time_us: _Optional[int] = ..., reward: _Optional[float] = ..., correction: _Optional[str] = ..., feedback: _Optional[str] = ..., withdrawn: bool = ..., unlearned: _Optional[_Iterable[str]] = ..., fate: _Optional[str] = ..., learned_reward: _Optional[float] = ..., learned_into: _Optional[int] = ...) -> None: ...
 
 class ArchiveChange(_message.Message):
     __slots__ = ("format", "kind", "example")

@@ -28,7 +28,8 @@ class PixelChange:
         if next(iter(self._policy.samplers.values())).abilities.needs_image:
             return None
         fields = fields_of(self._policy, record)
-        return fields["prompt"] or fields["seed"]
+        subject: object = fields["prompt"] or fields["seed"]
+        return subject
 
     async def of(self, record: Record, versions: tuple[int, int]) -> Json:
         request = request_for(self._policy, fields_of(self._policy, record))

@@ -54,10 +54,12 @@ def review(service: Service, inference_id: str, asked: ReviewRequest) -> Json:
         withdrawn=asked.withdraw,
     )
     record = entry.record
+    reviews = Reviews(policy.client, policy.name)
+    if not policy.stages:  # whose versions are their own
+        sent.MergeFrom(reviews.learned_so_far(record.id, index))
     example = Example(
         record=record, choice=index, source=entry.source, group=number_of(record.id), review=sent
     )
-    reviews = Reviews(policy.client, policy.name)
     reviews.send(policy.config, example, is_trained=not policy.stages)
     for stage in record.workflow.stages:
         if stage.instance in policy.config.trained_stages:
@@ -91,10 +93,12 @@ def _require_fit(policy: Policy, entry: Entry, asked: ReviewRequest) -> None:
             f"{policy.name} is a {policy.config.kind} policy, which cannot learn from text: send a value"
         )
         raise InvalidRequest(message, param="correction" if asked.correction else "feedback")
-    retention = policy.config.archive.retention
-    if not retention or (not entry.source and entry.record.created_ms <= now_ms() - retention * 1000):
-        raise Conflict(
-            f"a review is kept in the archive, and this answer is older than archive.retention, which is "
-            f"{format_duration(retention)}. Within rewards.window, /v1/rewards takes feedback for it",
-            code="cannot_learn",
-        )
+    for own in (policy, *(policy.stages[name] for name in policy.config.trained_stages)):
+        retention = own.config.archive.retention
+        if not retention or (not entry.source and entry.record.created_ms <= now_ms() - retention * 1000):
+            raise Conflict(
+                f"a review is kept in the archive of {own.name}, whose archive.retention of "
+                f"{format_duration(retention)} is too short for this answer. Within rewards.window, "
+                "/v1/rewards takes feedback for it",
+                code="cannot_learn",
+            )

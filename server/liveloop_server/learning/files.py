@@ -2,12 +2,14 @@
 
 import hashlib
 import random
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from liveloop_core.archive.examples import Example, Key, number_of
 from liveloop_core.errors import InvalidRequest
 from liveloop_core.imports.tables import Table, read_table, tidy
+from liveloop_core.log.comparisons import is_comparison
 from liveloop_core.log.sides import LEAST_RATINGS
 from liveloop_policies.language.sampler import LanguageSampler
 from liveloop_server.admin_requests import Learn
@@ -56,7 +58,7 @@ def check_file(policy: Policy, sampler: LanguageSampler, path: Path, asked: Lear
     if not groups:
         raise InvalidRequest(f"{asked.name} has only {kind.skipped}")
 
-    ratings = [own.reward for group in groups.values() for own in group.values() if own.reward is not None]
+    ratings = _ratings(own for group in groups.values() for own in group.values())
     silent = set()
     for place, taught in silent_rows(kind, ratings, skipped):
         found.add(place, taught)
@@ -71,14 +73,16 @@ def check_file(policy: Policy, sampler: LanguageSampler, path: Path, asked: Lear
     ordered = [(name, list(groups[name].values())) for name in sorted(groups)]
     everything = [example for _, group in ordered for example in group]
     _require_signal(everything, asked.name)
-    standing = _standings([own.reward for own in everything if own.reward is not None])
+    standing = _standings(_ratings(everything))
     keys = "".join(f"{own.key}{own.reward}{own.correction!r}{own.feedback or ''}" for own in everything)
     digest = f"file-{hashlib.sha256(keys.encode()).hexdigest()[:32]}"
     # Old logs are often sorted by label or by rating, and each batch would then teach one thing only.
     random.Random(f"{policy.config.train.seed} {digest}").shuffle(ordered)
     numbered = [
         [
-            replace(own, source=digest, standing=standing.get(own.reward), group=number_of(name), episode=at)
+            replace(
+                own, source=digest, standing=standing.get(_rating(own)), group=number_of(name), episode=at
+            )
             for at, own in enumerate(group)
         ]
         for name, group in ordered
@@ -132,6 +136,15 @@ def _tokens(example: Example) -> int:
     answer = example.record.outputs[example.choice].language.token_ids
     options = sum(_TOKENS_PER_OPTION + len(option.token_ids) for option in request.options)
     return len(request.prompt_token_ids) + len(answer) + options
+
+
+def _rating(example: Example) -> float | None:
+    """A pick is 1 or 0, whatever the file's scale."""
+    return None if is_comparison(example.record) else example.reward
+
+
+def _ratings(examples: Iterable[Example]) -> list[float]:
+    return [rating for rating in map(_rating, examples) if rating is not None]
 
 
 def _standings(ratings: list[float]) -> dict[float | None, float]:

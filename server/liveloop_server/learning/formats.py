@@ -12,6 +12,7 @@ from pydantic import Field
 from liveloop_core.archive.examples import Example
 from liveloop_core.errors import InvalidRequest
 from liveloop_core.imports.tables import Cells, cell_text
+from liveloop_core.log.comparisons import COMPARED
 from liveloop_core.log.fates import DELETED, DISCARDED, INVALID, LIMITED
 from liveloop_core.versions.former import find_origin
 from liveloop_policies.adoption import Adopt, as_it_is, require_fit, text_adopter
@@ -88,6 +89,7 @@ class _Logged(Checked, extra="ignore", strict=False, coerce_numbers_to_str=True)
     task: Label | None = None
     group_id: Label | None = None
     episode_id: Label | None = None
+    arm: str | None = None
 
 
 class Formats:
@@ -209,6 +211,8 @@ class Formats:
         record.context.CopyFrom(
             Context(**row.model_dump(include={"user", "user_alias", "task", "group_id", "episode_id"}))
         )
+        if row.arm == COMPARED:  # its reward is a pick
+            record.assignment.arm = COMPARED
         record.context.metadata = _own_metadata(cells.get("metadata"))
         for _ in range(row.index):
             record.outputs.add()

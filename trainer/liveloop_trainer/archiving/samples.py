@@ -1,6 +1,7 @@
 """From a row of the archive to a sample that can be trained on."""
 
 from liveloop_core.archive.examples import Example
+from liveloop_core.archive.reviews import kinds_in
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.samples import Credit, Sample
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice
@@ -9,14 +10,12 @@ from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of
 from liveloop_trainer.feedback.levels import Levels
 
 
-def sample_of(
-    example: Example, scorer: Scorer, levels: Levels | None = None, as_copy: bool = False
-) -> Sample | None:
+def sample_of(example: Example, scorer: Scorer, levels: Levels | None = None) -> Sample | None:
     """Without the feedback that has no weight. None if that leaves none, or if it cannot be scored.
 
     A file's rating is put on the scale of `levels`, or one star would count as a thumb up.
     """
-    answer = Answer(example.record, example.choice, was_sampled=not (as_copy or example.source))
+    answer = Answer(example.record, example.choice, was_sampled=not example.source)
     if fault_of(scorer, answer):
         return None
     reward = example.reward if example.reward_weight else None
@@ -41,6 +40,7 @@ def sample_of(
         corrected_by_teacher=example.corrected_by_teacher and correction is not None,
         feedback=feedback,
         teacher=teacher,
+        reviewed=frozenset(kinds_in(example.review) if example.review is not None else ()),
         credit=Credit(example.is_rated, example.ratings_left, example.later_ratings, example.episode_reward),
         is_silent=example.is_silent,
         reward_weight=example.reward_weight,

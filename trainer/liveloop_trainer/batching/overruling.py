@@ -37,6 +37,6 @@ def overrule(choice: ReadyChoice, kinds: Sequence[str]) -> str | None:
     if WITHDRAWN in kinds:
         return DISCARDED
     for name in (name for kind in kinds for name in _FIELDS[kind]):
-        choice.ClearField(name)  # type: ignore[arg-type]
+        choice.ClearField(name)
     has_reward = choice.HasField("reward") or choice.HasField("learned_reward")
     return OVERRULED if kinds and not (has_reward or teaches_alone(choice)) else None

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from liveloop_core.archive.archive import Archive
 from liveloop_core.archive.examples import Example, Key
+from liveloop_core.archive.reviews import retrained
 from liveloop_core.config import PolicyConfig
 from liveloop_core.imports.jobs import Job, Jobs
 from liveloop_core.imports.selection import Selection, select
@@ -99,7 +100,7 @@ class ArchiveBatches:
 
         def marked(row: Example) -> Example:
             fate = marks[row.key]
-            return replace(row, fate=fate, trained_into=job.version if fate == TRAINED else None)
+            return retrained(replace(row, fate=fate, trained_into=job.version if fate == TRAINED else None))
 
         self._archive.edit([row for row in batch.examples if row.key in marks], marked)
 

@@ -13,14 +13,14 @@ from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry
 from liveloop_trainer.catching_up.batches import ArchiveBatches
 from liveloop_trainer.catching_up.gathering import Gatherer
-from liveloop_trainer.catching_up.repeats import repeat_small_files
+from liveloop_trainer.catching_up.repeats import repeat_reviews, repeat_small_files
 from liveloop_trainer.catching_up.reviewing import Reviewer
 from liveloop_trainer.catching_up.unlimited import Unlimited
 from liveloop_trainer.checks.audit import Auditor
 from liveloop_trainer.checks.screening import find_culprits
 from liveloop_trainer.commit import Committer
 from liveloop_trainer.feedback.history import FeedbackHistory
-from liveloop_trainer.feedback.levels import Levels
+from liveloop_trainer.feedback.levels import THUMBS
 from liveloop_trainer.journal import StoredJournal
 from liveloop_trainer.learner.result import PUBLISHED
 from liveloop_trainer.learner.update import Learner
@@ -28,7 +28,6 @@ from liveloop_trainer.publisher import Publisher
 from liveloop_trainer.replay.replayer import Replayer
 
 _SWEEP_SECONDS = 600.0
-_THUMBS = Levels(0.0, 1.0, are_thumbs=True)  # the scale for a file's ratings, where there is none yet
 
 
 class CatchUp:
@@ -83,7 +82,7 @@ class CatchUp:
         history = FeedbackHistory.from_json(job.feedback.encode())
         if not job.feedback:  # the traffic's rows are replayed beside its own, so they share a scale
             history = replace(history, scale=FeedbackHistory.from_json(self._log.feedback_history()).scale)
-        batch = self._batches.next(job, history.scale.levels or _THUMBS)
+        batch = self._batches.next(job, history.scale.levels or THUMBS)
         if not batch.samples:
             self._store(batch.job)
             return
@@ -93,11 +92,13 @@ class CatchUp:
 
         began = time.monotonic()
         journal = StoredJournal(self._registry, self._log, batch, learner)
+        parent = learner.weights
         result = self._replayer.learn(batch.samples, journal, before=batch.examples[0].sequence)
         if result.outcome == "rejected" and (culprits := find_culprits(learner.try_alone, batch.samples)):
             self._batches.leave_out(culprits)
             return
         repeat_small_files(learner, self._jobs, batch, result)
+        repeat_reviews(learner, self._replayer, parent, batch.samples, result)
         reason = "" if result.outcome == PUBLISHED else result.report.get("reason", "")
         batch.job = replace(batch.job, feedback=learner.feedback.to_json(), reason=reason)
         result.report["catch_up"] = job.id

@@ -91,7 +91,8 @@ class Gatherer:
         new = []
         for row in rows:
             copy = known.get(row.key)
-            if copy and copy.source == job.source and copy.reward != row.reward:  # for replay
+            # For replay. What an operator has said of the copy stands.
+            if copy and copy.source == job.source and copy.review is None and copy.reward != row.reward:
                 self._archive.add([replace(copy, reward=row.reward, reward_weight=row.reward_weight)])
             if copy or row.archived_ms < job.origin_since_ms:
                 left_out[KNOWN] += 1

@@ -8,6 +8,7 @@ from liveloop_core.archive.examples import Example
 from liveloop_core.archive.pending import REVIEW_LEARNED, Pending, hand_down, queue_examples
 from liveloop_core.archive.reviews import Reviews, Ticket
 from liveloop_core.config import PolicyConfig
+from liveloop_core.log.comparisons import is_comparison
 from liveloop_core.log.fates import GREEDY, INVALID, NO_SIGNAL, TRAINED
 from liveloop_core.log.files import has_its_files
 from liveloop_core.log.records import has_gradient
@@ -21,20 +22,20 @@ from liveloop_policies.training.samples import Revised, Sample
 from liveloop_trainer.archiving.samples import sample_of
 from liveloop_trainer.batching.ancestry import Ancestry
 from liveloop_trainer.batching.batches import Batch
-from liveloop_trainer.catching_up.repeats import MOST_FITS, repeat_corrections
+from liveloop_trainer.catching_up.repeats import repeat_reviews
 from liveloop_trainer.catching_up.unlimited import Unlimited
 from liveloop_trainer.checks.audit import Auditor
 from liveloop_trainer.checks.screening import find_culprits
 from liveloop_trainer.commit import Committer
 from liveloop_trainer.feedback.history import FeedbackHistory
-from liveloop_trainer.feedback.levels import Levels
+from liveloop_trainer.feedback.levels import THUMBS, Levels
 from liveloop_trainer.feedback.scale import RewardScale
 from liveloop_trainer.journal import StoredJournal
 from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.publisher import Publisher
 from liveloop_trainer.replay.replayer import Replayer
 
-_THUMBS = RewardScale(((0.0, "down"), (1.0, "up")))  # until the traffic's rewards show a scale
+_FIRST_SCALE = RewardScale(((0.0, "down"), (1.0, "up")))  # until the traffic's rewards show a scale
 
 
 @dataclass(kw_only=True)
@@ -80,7 +81,7 @@ class Reviewer:
             return False
         self._archive.flush()  # after the read, so that the rows have all of those
         history = FeedbackHistory.from_json(self._log.feedback_history())
-        scale = history.scale if history.scale.levels else _THUMBS
+        scale = history.scale if history.scale.levels else _FIRST_SCALE
         assert scale.levels
         batch = self._take(tickets, scale.levels)
         self._outcomes = []
@@ -119,11 +120,12 @@ class Reviewer:
             self._log.discard_checkpoint()
         began = time.monotonic()
         journal = StoredJournal(self._registry, self._log, batch, learner)
+        parent = learner.weights
         result = self._replayer.learn(batch.samples, journal)
         if result.outcome == "rejected" and (culprits := find_culprits(learner.try_alone, batch.samples)):
             self._culprits.update(culprits)
             return
-        repeat_corrections(learner, batch.samples, [MOST_FITS] * len(batch.samples), result)
+        repeat_reviews(learner, self._replayer, parent, batch.samples, result)
         result.report["reviews"] = len(batch.samples)
         # For the same reason their ratings are no point on the chart of rewards.
         unrated = [replace(sample, reward=None) for sample in batch.samples]
@@ -170,12 +172,10 @@ class Reviewer:
         )
         if not lesson.has_feedback:
             return NO_SIGNAL
-        # A fit needs no importance weight, so an answer is never too old for it.
-        scorer = self._learner.scorer
-        sample = sample_of(lesson, scorer, as_copy=scorer.recipe.has_likelihood)
+        sample = sample_of(lesson, self._learner.scorer)
         if sample is None or row.key in self._culprits:
             return INVALID
-        return replace(sample, revised=revised)
+        return replace(sample, revised=revised, reviewed=frozenset(unlearned))
 
     def _revised(self, row: Example, levels: Levels) -> Revised | None:
         """A rating comes alone, and is held against the reward that it undoes, or else the usual one.
@@ -184,7 +184,9 @@ class Reviewer:
         """
         assert row.review is not None
         review = row.review
-        is_held = review.HasField("learned_reward") and self._ancestry.is_in_head(row.trained_into or 0)
+        if is_comparison(row.record):
+            levels = THUMBS
+        is_held = review.HasField("learned_reward") and self._ancestry.is_in_head(review.learned_into)
         last = review.reward if review.HasField("reward") else levels.mean
         first = review.learned_reward if is_held and review.learned_reward != last else levels.mean
         if first == last:

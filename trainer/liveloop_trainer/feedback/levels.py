@@ -52,3 +52,6 @@ class Levels:
 
     def target(self, reward: float) -> float:
         return max(0.0, min(1.0, (reward - self.low) / (self.high - self.low)))
+
+
+THUMBS = Levels(0.0, 1.0, are_thumbs=True)  # of a pick, and of any rating where there is no scale yet

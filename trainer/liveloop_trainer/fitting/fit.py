@@ -154,7 +154,7 @@ class Fit:
     def _references(self, rows: Rows, old: ForwardPass) -> torch.Tensor:
         """An answer that another model made is measured from the base model.
 
-        A fresh pick is measured from now, or an old version's answer would have lost its pull already.
+        An operator's fresh rating or pick is measured from now, or an old answer would have lost its pull.
         """
         terms = self.plan.terms
         references = torch.tensor([term.shown.logged or 0.0 for term in terms], dtype=torch.float64)
@@ -163,8 +163,8 @@ class Fit:
         if len(which):
             logprobs = self.under_base(rows, which).scores.logprobs
             references[which] = answer_sums(logprobs.double(), rows.lengths[which])
-        picks = [at for at, term in enumerate(terms[: self.plan.fresh]) if term.sample.is_pick]
-        references[picks] = answer_sums(old.scores.logprobs.double(), old.of.lengths)[picks]
+        rated = [at for at, term in enumerate(terms[: self.plan.fresh]) if term.sample.is_rated_by_operator]
+        references[rated] = answer_sums(old.scores.logprobs.double(), old.of.lengths)[rated]
         return references
 
 

@@ -129,7 +129,8 @@ def _repeatable(terms: Sequence[Term], parties: list[int], config: UpdateConfig)
 
 
 def _is_live_text(term: Term) -> bool:
-    return term.sample.answer.was_sampled and not term.shown.is_choice
+    is_operators = ("feedback" if term.model is Model.HINT else "correction") in term.sample.reviewed
+    return term.sample.answer.was_sampled and not (term.shown.is_choice or is_operators)
 
 
 def _cut(places: list[int]) -> list[list[int]]:

@@ -8,6 +8,7 @@ from liveloop_core.config import UpdateConfig
 from liveloop_policies.training.batch import Lesson, Recipe, Shown
 from liveloop_policies.training.samples import Sample
 from liveloop_trainer.feedback.history import FeedbackHistory
+from liveloop_trainer.feedback.levels import THUMBS
 
 _REVISED_WEIGHT = 2.0  # it undoes one thumb, and teaches another
 
@@ -103,18 +104,17 @@ class Router:
         return [term for sample in samples for term in self._terms(sample, None)]
 
     def _terms(self, sample: Sample, position: int | None) -> Iterator[Term]:
-        if sample.is_pick and sample.reward is not None:
-            weight = sample.reward_weight * thumbs_worth(sample)
-            yield Term(
-                sample, position, self._recipe.shown(sample.answer), Model.RELATIVE, sample.reward, weight
-            )
-        elif self._fits_reward(sample) and self.levels and sample.reward is not None:
+        levels = THUMBS if sample.is_pick else self.levels
+        if self._fits_reward(sample) and levels and sample.reward is not None:
             shown = self._recipe.shown(sample.answer)
-            target = self.levels.target(sample.reward)
+            target = levels.target(sample.reward)
             weight = sample.reward_weight * thumbs_worth(sample)
             credit = sample.credit
             is_own = credit.episode_reward is None and (credit.is_rated or not credit.ratings_left)
-            is_thumb = self.levels.are_thumbs and target in (0, 1)
+            is_thumb = levels.are_thumbs and target in (0, 1) and not sample.is_pick
+            if sample.revised and sample.is_rated_by_operator:
+                # It is measured from the present weights, so it is the change that has to pull.
+                target = float(sample.revised.advantage > 0)
             # Among several answers a 0 may only mean that another was picked, even one that says the same.
             is_verdict = shown.is_choice and is_own and is_thumb and len(sample.answer.record.outputs) == 1
             model = Model.ONE_RIGHT if is_verdict and self._has_one_right else Model.RELATIVE
@@ -142,7 +142,7 @@ class Router:
 
     def _fits_reward(self, sample: Sample) -> bool:
         answer = sample.answer
-        if sample.is_pick:
+        if sample.is_rated_by_operator:
             return True  # the policy gradient would drop an old version's answer as stale
         if not answer.was_sampled or answer.output.deterministic:
             return True  # no importance weight can be had for it
@@ -152,7 +152,7 @@ class Router:
         """A user's free text can plant anything, so it gets one step, unless a crowd has it replayed."""
         if not sample.correction:
             return False
-        if not sample.answer.was_sampled:
+        if not sample.answer.was_sampled or "correction" in sample.reviewed:
             return True
         return self._replays_edits and self._recipe.shown(sample.correction[0]).is_choice
 

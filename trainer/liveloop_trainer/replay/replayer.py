@@ -30,9 +30,10 @@ class Replayer:
 
     def learn(self, samples: Sequence[Sample], journal: Journal, before: int | None = None) -> UpdateResult:
         """`before` is a sequence. No row from there on is replayed."""
-        return self._learner.update(samples, journal, lambda count: self._draw(count, samples, before))
+        return self._learner.update(samples, journal, lambda count: self.draw(count, samples, before))
 
-    def _draw(self, count: int, fresh: Sequence[Sample], before: int | None) -> list[Sample]:
+    def draw(self, count: int, fresh: Sequence[Sample], before: int | None = None) -> list[Sample]:
+        """Up to so many kept examples, other than these."""
         sequences = self._archive.sequences()
         if before is not None:
             sequences = range(sequences.start, min(before, sequences.stop))
@@ -75,6 +76,8 @@ def _versions_of(example: Example) -> set[int]:
 
 
 def _has_two_sides(samples: Sequence[Sample]) -> bool:
-    given = Counter(sample.reward for sample in samples if sample.reward is not None and not sample.is_silent)
+    """By the users' own rewards."""
+    rated = (sample for sample in samples if not (sample.is_silent or sample.is_rated_by_operator))
+    given = Counter(sample.reward for sample in rated if sample.reward is not None)
     others = given.total() - max(given.values(), default=0)
     return others > _STRAY_SHARE * given.total()
