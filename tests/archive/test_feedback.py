@@ -10,6 +10,7 @@ from pyarrow import parquet
 from liveloop_core.archive.columns import SCHEMA
 from liveloop_core.archive.pending import queue_examples
 from liveloop_core.archive.reader import ArchiveReader
+from liveloop_core.archive.reviews import Reviews
 from liveloop_core.config import parse_config
 from liveloop_core.imports import staging
 from liveloop_core.log.ids import InferenceId
@@ -22,6 +23,7 @@ from liveloop_core.versions.former import remember_settings
 from liveloop_core.versions.registry import Registry
 from liveloop_policies.contents import Contents
 from liveloop_policies.training.samples import Credit
+from liveloop_proto.v1.archive_pb2 import Review
 from liveloop_proto.v1.version_pb2 import Base
 from liveloop_trainer import former
 from liveloop_trainer.archiving.archiver import Archiver
@@ -218,9 +220,12 @@ def test_a_deletion_reaches_the_files_what_is_pending_and_copies(
     only_copied, namesake = example(source=POLICY, **context), example(**context)
     namesake.record.id = str(InferenceId("heir"))
     heir.add([replace(expired, source=POLICY), replace(kept, source=POLICY), only_copied, namesake])
+    for copy in (only_copied, replace(kept, source=POLICY)):
+        Reviews(redis, "heir").send(site.config, replace(copy, review=Review(time_us=1, reward=0)))
     redis.delete(KEYS.lease)  # no trainer runs
 
     assert admin.delete(**subject)["deleted"] == 3
+    assert [own.example.key for own in Reviews(redis, "heir").unarchived()] == [kept.key]
     assert [row["id"] for row in rows_in(store)] == [kept.record.id]
     assert places_of(redis, tmp_path / "store" / POLICY, "ada-lovelace") == []
     heir.add([only_copied, example(source=POLICY)])  # it was read before the deletion

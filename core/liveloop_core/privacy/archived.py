@@ -14,6 +14,7 @@ from liveloop_core.archive.files import READERS, File, Folder
 from liveloop_core.archive.lock import ArchiveLock
 from liveloop_core.archive.pending import FIELD
 from liveloop_core.errors import NotOwner
+from liveloop_core.privacy.scrubbing import scrub_streams
 from liveloop_core.privacy.subjects import USER, Subject
 from liveloop_core.privacy.withdrawal import Withdrawal
 from liveloop_core.redis.connection import Redis
@@ -82,8 +83,12 @@ class _Eraser:
 
     def erase(self, columns: list[str], name: str, only_copies: bool = False) -> Iterator[Example]:
         """Only rows that have the name in one of these columns are looked at."""
-        if not only_copies:  # a copy is never pending
-            yield from self._erase_pending()
+        was_pending = False
+        for example in self._erase_pending():
+            was_pending = True
+            yield example
+        if was_pending and only_copies:  # a reviewed one. The deletion scrubs only its own policy's streams
+            scrub_streams(self._client, self._registry.instance)
         # Whoever held the lock has finished, and whoever takes it later sees the tombstone. As rows never
         # move, the files can then be searched without holding up the trainer.
         with self._lock.held():
