@@ -96,4 +96,12 @@ def test_a_changed_word_is_not_counted_as_another_reward(redis):
     assert accepted_after(one, two, reward(one, 1), reward(one, 0), reward(one, 1), discard(one)) == 1
     assert accepted_after(reward(one, 1, name="sale"), correction(one, "a"), correction(one, "b")) == 3
     assert accepted_after(reward(two, 1, index=0), reward(two, 1, index=1), pick(two, 0), pick(two, 1)) == 5
-    assert accepted_after(reward("episode", 1), reward("episode", 0)) == 6
+    assert accepted_after(reward(two, 0), discard(two), reward("episode", 1), reward("episode", 0)) == 6
+
+    def searches():
+        stats = redis.info("commandstats")
+        return [stats.get(f"cmdstat_{name}", {}).get("calls") for name in ("hkeys", "hgetall")]
+
+    before = searches()
+    join.send(reward("episode", 1, name="new"), reward(two, 1, index=1, name="new"))
+    assert searches() == before  # which would take long in a hash with thousands of slots

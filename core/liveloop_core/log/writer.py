@@ -31,12 +31,13 @@ _UNLOGGED_MS = 86_400_000  # for which a note of delivery waits for a record tha
 # A value that its slot holds already is a repeat, unless a discard or a slot for the same choice and name
 # has overruled it since. A repeat only moves the slot's time, so that a delayed older write still loses.
 # Only what is said of a choice and name for the first time counts as a reward; the rest changes one.
+# To tell that, only a discard and a word for all of an inference's choices have to search the hash.
 # `counted` is the entry of the last that did, of a target that the join may have let go.
 # A closed target is `revisable` by what was received up to a time, however long that lay in a spool. The
 # field's second number is when its unit's oldest record was logged. A greedy answer is `correctable` while
 # it awaits feedback. A target is `revised` or `corrected` until the join has dealt with that.
 _APPEND_REWARD = f"""#!lua
-local now, stored = tonumber(ARGV[2]), nil
+local now, stored, names = tonumber(ARGV[2]), nil, nil
 local function parts(field)
   local index = string.match(field, '^correction:(.*)')
   if index then return index, true end
@@ -46,9 +47,13 @@ local function parts(field)
 end
 local function is_first(field)
   local index, name = parts(field)
-  stored = stored or redis.call('HGETALL', KEYS[3])
-  for at = 1, #stored, 2 do
-    local its_index, its_name = parts(stored[at])
+  local for_all = string.gsub(field, ':[^:]*', ':*', 1)
+  if redis.call('HEXISTS', KEYS[3], field) + redis.call('HEXISTS', KEYS[3], for_all) > 0 then return false end
+  local has_choices = string.find(KEYS[3], '^[^}}]*}}:inference:')
+  if name ~= '' and not (index == '*' and has_choices) then return true end
+  names = names or redis.call('HKEYS', KEYS[3])
+  for _, own in ipairs(names) do
+    local its_index, its_name = parts(own)
     if its_index and (index == its_index or index == '*' or its_index == '*')
       and (name == its_name or name == '') then return false end
   end
