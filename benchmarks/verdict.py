@@ -1,6 +1,6 @@
 """How often the verdict against the base model is wrong, on simulated thumbs: `python -m benchmarks.verdict`.
 
-Each run is looked at after every tenth reward, and counts as wrong if it is so at any look.
+Each run is looked at 40 to 120 times, and counts as wrong if it is so at any look.
 """
 
 import argparse
@@ -40,6 +40,8 @@ SCENARIOS = {
         lambda _: 0.5, rewards=1000, users=50, heavy=0.8, look_every=25
     ),
     "no change, 1,000 and 4,000 rewards": Scenario(lambda _: 0.5, base=1000, rewards=4000, look_every=50),
+    "no change, 200 and 10,000 rewards": Scenario(lambda _: 0.5, base=200, rewards=10_000, look_every=100),
+    "no change, 6 of base": Scenario(lambda _: 0.5, base=6),
     "0.4 to 0.8 in 8 versions": Scenario(lambda version: min(0.8, 0.4 + 0.05 * version)),
     "0.5 to 0.7 at once": Scenario(lambda version: 0.7 if version else 0.5),
     "0.5 to 0.65 at once, 200 of base": Scenario(lambda version: 0.65 if version else 0.5, 200, 1200),
@@ -111,10 +113,12 @@ def forecasts(looks: list[Look], at: int) -> tuple[int, int | None] | None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=100)
-    runs = parser.parse_args().runs
+    parser.add_argument("--seed", type=int, default=1000, help="of the first run; the tests use those from 0")
+    arguments = parser.parse_args()
+    runs = arguments.runs
     print("| traffic | ever misses | ever tells | tells at the end | median rewards until it does |")
     for name, scenario in SCENARIOS.items():
-        results = [list(simulate(seed, scenario)) for seed in range(runs)]
+        results = [list(simulate(arguments.seed + run, scenario)) for run in range(runs)]
         missed = fmean(any(look.misses for look in looks) for looks in results)
         firsts = [next((look.rewards for look in looks if look.tells), None) for looks in results]
         told = [first for first in firsts if first]

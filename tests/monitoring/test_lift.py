@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks.verdict import SCENARIOS, forecasts, simulate
 from liveloop_core.gates.decline.samples import Observation
-from liveloop_core.gates.lift.before_and_after import measure
+from liveloop_core.gates.lift.before_and_after import Errors, measure
 from liveloop_core.gates.lift.earnings import MAX_REWARDS, Earnings
 from liveloop_proto.v1.version_pb2 import Manifest
 
@@ -28,19 +28,7 @@ def earn(earnings, version, liked, how_many, group=None):
     return earnings
 
 
-def mixture_bound(units):
-    """In standard errors: where the likelihood ratio, averaged over a normal prior on a grid, reaches 20."""
-    means = np.linspace(-2, 2, 4001)
-    prior = np.exp(-50 * means**2 / 2)
-    low, high = 0.0, 10.0
-    for _ in range(40):
-        z = (low + high) / 2
-        ratio = np.exp(means * z * units**0.5 - units * means**2 / 2) @ prior / prior.sum()
-        low, high = (z, high) if ratio < 20 else (low, z)
-    return low
-
-
-def test_the_interval_is_a_fixed_bound_for_the_base_and_a_mixture_for_the_rest():
+def test_the_interval_is_an_ordinary_one_widened_for_each_filling_of_the_pool():
     chance = random.Random(0)
     sides = [[chance.choice([1, 2, 3, 4, 5]) for _ in range(size)] for size in (40, 150)]
     earnings = Earnings()
@@ -49,10 +37,45 @@ def test_the_interval_is_a_fixed_bound_for_the_base_and_a_mixture_for_the_rest()
             earnings.add(Observation(reward, 0, version, 0))
     pooled = sum(variance(side) * (len(side) - 1) for side in sides) / 188
     base, live = (math.sqrt(max(pooled, variance(side)) / len(side) + (4 / len(side)) ** 2) for side in sides)
-    radius = math.hypot(2.2414 * base, mixture_bound(150) * live)  # the first from a table
+    fillings = 1 + sum(2 / (seen + 0.5) for seen in range(20, 150))
+    radius = 2.2414 * math.hypot(base, live) + math.sqrt(2 * math.log(fillings)) * live  # from a table
     difference = fmean(sides[1]) - fmean(sides[0])
     expected = (difference, difference - radius, difference + radius)
     assert measure(earnings, 1, {}).interval == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("of_base", [36, 200, 2000])
+def test_with_normal_errors_it_holds_through_a_hundred_thousand_rewards(of_base):
+    """At 5% a run, more than 67 of 1,000 has a chance of 1%."""
+    chance = np.random.default_rng(of_base)
+    seen = np.concatenate([np.arange(20, 400, 4), np.arange(400, 4000, 20), np.arange(4000, 100_000, 100)])
+    pooled = np.maximum(np.minimum(seen, MAX_REWARDS) // 2, np.minimum(seen, 64))
+    ends = np.union1d(seen, seen - pooled)
+    sums = (chance.standard_normal((1000, len(ends))) * np.diff(ends, prepend=0) ** 0.5).cumsum(axis=1)
+    means = (sums[:, ends.searchsorted(seen)] - sums[:, ends.searchsorted(seen - pooled)]) / pooled
+    errors = abs(means - chance.standard_normal((1000, 1)) / of_base**0.5)
+    radii = list(map(Errors(1 / of_base, 1, 0).radius, pooled, seen))
+    assert (errors > radii).any(axis=1).sum() <= 67
+
+
+def test_a_pool_that_has_slid_for_long_has_a_wider_interval():
+    earnings = earn(earn(Earnings(), 0, 0.5, 200), 1, 0.5, MAX_REWARDS)
+    before = measure(earnings, 1, {}).interval
+    assert measure(earn(earnings, 1, 0.5, 2 * MAX_REWARDS), 1, {}).interval.high > before.high + 0.001
+
+
+@pytest.mark.parametrize("of_base", [3, 6, 19])
+def test_a_few_thumbs_of_the_base_model_give_an_interval_that_covers_whatever_they_were(of_base):
+    """By the binomial law, and not by sampling."""
+    found = [
+        measure(earn(earn(earn(Earnings(), 0, 1, ups), 0, 0, of_base - ups), 1, 0.9, 300), 1, {}).interval
+        for ups in range(of_base + 1)
+    ]
+    for liked in np.linspace(0, 1, 41):
+        missing = (ups for ups, own in enumerate(found) if not own.low <= 0.9 - liked <= own.high)
+        chances = (math.comb(of_base, ups) * liked**ups * (1 - liked) ** (of_base - ups) for ups in missing)
+        assert sum(chances) < 0.025
+    assert of_base == 3 or found[0].low > 0
 
 
 def runs_of(name, runs, **changes):
@@ -148,7 +171,7 @@ def test_one_user_does_not_make_the_verdict_of_a_crowd():
 
 def test_one_users_taste_is_not_held_against_a_crowds():
     lift = measure(earn(earn(Earnings(), 0, 0.1, 100, group=31), 1, 0.8, 300), 1, {})
-    assert lift.interval is None and lift.base.count < 20
+    assert lift.interval.low < 0 and lift.base.count < 20
 
 
 def test_a_lone_user_gets_a_verdict_and_a_second_who_saw_only_one_side_does_not_sway_it():

@@ -9,6 +9,8 @@ from liveloop_cli.main import _parser
 from liveloop_core.config import parse_config
 from liveloop_core.gates.canary.tally import Tally
 from liveloop_core.gates.canary.verdicts import describe_lift
+from liveloop_core.gates.decline.samples import Observation
+from liveloop_core.gates.decline.watch import Watch
 from liveloop_core.gates.lift.earnings import Earnings
 from liveloop_core.log.ledger import Books
 from liveloop_core.monitoring.changes import Changes
@@ -23,10 +25,12 @@ from tests.serving import POLICY, ok
 from tests.waiting import wait_for
 
 
-def judged(earnings, live, tally=None, changed=None, **settings):
+def judged(earnings, live, tally=None, changed=None, release_state=(), **settings):
     config = parse_config({"policies": {"p": {"kind": "language", "model": "m"} | settings}}).policies["p"]
     books = Books(Counter())
-    evidence = Evidence(config, books, books, Release(version=live), [], True, None, None, policy="p")
+    evidence = Evidence(
+        config, books, books, Release(version=live, **dict(release_state)), [], True, None, None, policy="p"
+    )
     return judge(evidence, earnings, tally, Changes(latest_ms=changed or {}))
 
 
@@ -65,9 +69,10 @@ def test_a_gain_in_words_and_in_numbers():
             thumbs(0.5, 0.5),
             8,
             "undecided",
-            ["No clear", "40 rewards, only a difference above 0.1", "reload p 0"],
+            ["No clear", "40 rewards, only a difference above 0.23", "reload p 0"],
         ),
-        (thumbs(0.5, 0.9, of_base=6), 8, "unknown", ["has 6 rewards", "reload p 0", "holdback.share = 0.1"]),
+        (thumbs(0.5, 0.9, of_base=2), 8, "unknown", ["has 2 rewards", "reload p 0", "holdback.share = 0.1"]),
+        (thumbs(0.5, 0.9, of_base=6), 8, "undecided", ["95% interval", "for 200 rewards", "reload p 0"]),
         (thumbs(1, 1), 8, "unknown", ["have earned 1 nearly every time"]),
         (thumbs(0.3, 0.9, group=7), 8, "better", ["All of the feedback is one user's."]),
         (earn(thumbs(0.5, 0.5), 8, 1, 900, group=3), 8, "undecided", ["One user gave much of the feedback"]),
@@ -95,6 +100,28 @@ def test_only_what_can_work_is_offered():
         "`liveloop resume p` and `liveloop promote p 8`"
         in judged(few, 8, release={"mode": "manual"}).sentence
     )
+
+
+def test_the_way_back_from_the_base_model_keeps_a_pin_a_pause_and_a_rest():
+    def advice(**state):
+        return judged(thumbs(0.5, 0.9, of_base=6), 8, release_state=state).sentence
+
+    assert "and then run `liveloop reload p 8`;" in advice(pinned=True)
+    assert "and then run `liveloop resume p` and `liveloop pause p`;" in advice(paused=True)
+    assert "resume" not in advice(held=True)
+
+
+@pytest.mark.parametrize("head", [5, 7])
+def test_the_watch_takes_no_late_reward_of_the_pinned_base_model_for_a_fall(head):
+    watch = Watch()
+    watch.follow(Release(version=5), 0)
+    for at in range(300):
+        watch.observe(Observation(float(at % 10 > 0), at % 31, 5, at), at)
+    watch.follow(Release(version=0, pinned=True, good=[5]), 2000)
+    watch.follow(Release(version=head, good=[5]), 2250)
+    late = [Observation(float(at % 10 == 0), at % 31, 0, 1000 + at) for at in range(200)]
+    assert not any(watch.observe(seen, 3000) for seen in late)
+    assert (watch.rewards, watch.good.version) == (300, 5)
 
 
 def tally_of(served, base, units, number=8):

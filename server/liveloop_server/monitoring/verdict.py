@@ -12,7 +12,7 @@ from liveloop_core.gates.canary.sequential import Interval, compare, growth_need
 from liveloop_core.gates.canary.tally import Tally
 from liveloop_core.gates.canary.verdicts import MAX_HELD_BACK
 from liveloop_core.gates.decline.comparison import MIN_UNITS
-from liveloop_core.gates.lift.before_and_after import ALPHA, Lift, measure
+from liveloop_core.gates.lift.before_and_after import ALPHA, LEAST_BASE, Lift, measure
 from liveloop_core.gates.lift.earnings import MAX_REWARDS, Earnings
 from liveloop_core.monitoring.changes import CONFIG, SYSTEM_PROMPT, Changes
 from liveloop_core.redis.keys import Keys
@@ -22,7 +22,7 @@ from liveloop_server.monitoring.launch import setting
 from liveloop_server.policy import Policy
 
 _MUCH = 1 / 3  # of the feedback is left out, and the sentence says so
-_NEW_BASE = 200  # rewards, with which a tenth of the range of thumbs can show
+_NEW_BASE = 200  # rewards, with which an eighth of the range of thumbs can show
 _CHANGED = {CONFIG: "the config", SYSTEM_PROMPT: "the system prompt"}
 
 
@@ -122,11 +122,10 @@ def _before_and_after(evidence: Evidence, lift: Lift, silence: float | None) -> 
         verdict.outcome = "base"
         earned = f"it earns {lift.base.mean:.3g} over {of_base}, which new versions are held against"
         sentences = [f"The base model is live: {earned if lift.base.count else f'it has no {noun}s yet'}."]
-    elif lift.base.count < MIN_UNITS:
+    elif lift.base.count < LEAST_BASE:
         since = " since the rewards' settings changed" if lift.is_redefined else ""
         sentences = [
-            f"Cannot tell whether version {live} is better: the base model has {of_base}{since}, and a "
-            f"comparison takes {MIN_UNITS}.",
+            f"Cannot tell whether version {live} is better: the base model has {of_base}{since}.",
             _what_would_tell(evidence, lift, noun),
         ]
     elif lift.recent.count < MIN_UNITS:
@@ -204,18 +203,28 @@ def _what_would_tell(evidence: Evidence, lift: Lift, noun: str) -> str:
         return f"The holdback will tell, from when {least} of its users or requests have been rated."
     ways = []
     wanted = _rounded(max(_NEW_BASE, 3 * lift.base.count))
-    if wanted <= MAX_REWARDS:
-        back = [evidence.command("resume")]
-        if not config.own_release.follows_at_once:
-            back.append(evidence.command("promote", evidence.release.version))
+    if wanted <= MAX_REWARDS and not evidence.release.held:  # `resume` would end the rest
         ways.append(
             f"serve the base model for {wanted} {noun}s with {evidence.command('reload', 0)}, and then run "
-            + " and ".join(back)
+            + " and ".join(_way_back(evidence))
         )
     can_hold_back = not (config.has_large_versions or config.train.strict_on_policy or lift.users)
     if can_hold_back and not (ways and evidence.launch.config_lines):
         ways.append(f"set {setting('release.holdback.share', 0.1)}")
     return f"To tell more, {'; or '.join(ways)}." if ways else ""
+
+
+def _way_back(evidence: Evidence) -> list[str]:
+    """From a pin on the base model to how things stand now."""
+    release = evidence.release
+    if release.pinned:
+        return [evidence.command("reload", release.version)]
+    commands = [evidence.command("resume")]
+    if not evidence.config.own_release.follows_at_once:
+        commands.append(evidence.command("promote", release.version))
+    if release.paused:
+        commands.append(evidence.command("pause"))
+    return commands
 
 
 def _counted(count: int, noun: str) -> str:

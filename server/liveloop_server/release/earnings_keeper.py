@@ -4,7 +4,7 @@ import math
 
 from liveloop_core.gates.decline.answers import Answers
 from liveloop_core.gates.decline.samples import Observation
-from liveloop_core.gates.lift.earnings import Earnings
+from liveloop_core.gates.lift.earnings import MAX_REWARDS, Earnings
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_server.policy import Policy
@@ -40,10 +40,10 @@ class EarningsKeeper:
     def measure_anew(self, silence: float | None, log: Answers, until_ms: int) -> None:
         """Feedback shows itself to have one side only once the base model is gone, so its log is read again.
 
-        The reader's allowance bounds that.
+        The reader's allowance alone would not bound that, as it refills while large entries are read.
         """
         past = log.read(until_ms)
-        while log.is_behind:
+        while log.is_behind and len(past) < 2 * MAX_REWARDS:
             past += log.read(until_ms)
         self._earnings.measure_anew(silence, _finite(past + log.close_episodes()))
         self._has_news = True

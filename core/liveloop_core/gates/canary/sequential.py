@@ -63,11 +63,6 @@ def _radius(first: Moments, second: Moments, alpha: float) -> float:
     # A small arm may not have met a rare outcome yet, so it is given the doubt of one such unit.
     reach = max(first.most, second.most) - min(first.least, second.least) or 1.0
     variance = max(pooled, apart) + (reach / min(first.count, second.count)) ** 2
-    return mixture_radius(variance, size, alpha)
-
-
-def mixture_radius(variance: float, size: float, alpha: float) -> float:
-    """Of an estimate with this variance, which rests on `size` units."""
     return math.sqrt(
         variance * (1 + _PRIOR_UNITS / size) * (math.log1p(size / _PRIOR_UNITS) - 2 * math.log(alpha))
     )

@@ -117,6 +117,8 @@ class Watch:
         if not release.held:
             self.rest_until = 0
         if release.pinned:
+            if release.version < self.live:  # its late rewards would pass for a fall, once the pin is lifted
+                self.since_ms = now_ms
             return
         has_gone_back = release.version < self.live
         self.live = release.version

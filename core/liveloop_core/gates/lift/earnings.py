@@ -34,6 +34,7 @@ class Earned(Window):
     versions: list[int] = field(default_factory=list)
     served_ms: list[int] = field(default_factory=list)
     passed_over: list[int] = field(default_factory=list)  # after each, so many that were not admitted
+    forgotten: int = 0  # older ones, which have made room
 
     def add(self, seen: Observation) -> None:
         if not self.admit(seen):
@@ -42,6 +43,7 @@ class Earned(Window):
         self.versions.append(seen.version)
         self.served_ms.append(seen.served_ms)
         self.passed_over.append(0)
+        self.forgotten += len(self.rewards) > MAX_REWARDS
         for column in self._columns:
             del column[:-MAX_REWARDS]
 
@@ -70,7 +72,9 @@ class Earnings:
         fields = read_field(client, keys, _FIELD)
         if not fields:
             return cls()
-        return cls(**fields | {name: Earned(**fields[name]) for name in ("base", "trained", "rated_base")})
+        for name in ("base", "trained", "rated_base"):
+            fields[name] = Earned(**fields[name])
+        return cls(**fields)
 
     def write(self, change: Change, keys: Keys) -> None:
         write_field(change, keys, _FIELD, vars(self))
