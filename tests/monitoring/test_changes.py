@@ -18,7 +18,11 @@ from liveloop_core.monitoring.prompt_changes import Prompt, PromptWatch
 from liveloop_core.monitoring.prompt_parts import read_parts, system_prompt_parts
 from liveloop_core.monitoring.stored import read_field
 from liveloop_core.monitoring.trail import Trail
+from liveloop_core.redis.keys import Keys
+from tests import serving
 from tests.core.helpers import KEYS, POLICY
+from tests.serving import HELLO, ok
+from tests.waiting import wait_for
 
 STORED = Path(__file__).parent / "golden" / "monitoring.json"
 OLD = "You are the help desk of a bank. Answer in at most 50 words.\nNever promise a refund."
@@ -84,8 +88,11 @@ def test_no_secret_is_stored_and_a_change_of_one_is_still_seen(redis):
     def secretive(secret):
         judge = {"url": f"https://judge.example/v1?auth={secret}", "model": "j", "rubric": secret * 40}
         judge["request"] = {"headers": {"x-auth": secret}, "temperature": 0.5}
+        gateway = {"url": f"https://judge.example/{secret * 3}/v1", "model": "j", "rubric": "Rate it."}
         return config(
-            model=f"s3://me:{secret}@b/m", vllm={"hf_token": secret}, rewards={"judges": {"j": judge}}
+            model=f"s3://me:{secret}@b/m?code={secret}",
+            vllm={"hf_token": secret},
+            rewards={"judges": {"j": judge, "k": gateway}},
         )
 
     fleet(redis, a=config())
@@ -94,6 +101,7 @@ def test_no_secret_is_stored_and_a_change_of_one_is_still_seen(redis):
     assert "hunter" not in json.dumps(entries(redis)) + str(redis.hgetall(KEYS.monitoring))
     first, second = (entry["evidence"]["changes"] for entry in entries(redis))
     assert first["rewards.judges.j.url"] == {"old": None, "new": "https://judge.example/v1"}
+    assert second["rewards.judges.k.url"]["new"] == "https://judge.example/***/v1"
     assert first["rewards.judges.j.request.temperature"]["new"] == 0.5
     assert second["vllm.hf_token"] == {"old": "***", "new": "***"}
     assert "rewards" in Changes.read(redis, KEYS).latest_ms
@@ -181,8 +189,48 @@ def test_a_prompt_for_each_task():
     assert len(marks(asked(OLD, True) + asked(NEW, True))) == 1
     # With no labels, a prompt's first long run looks like a change.
     unlabelled = marks(asked(OLD, False) * 2)
-    assert len(unlabelled) < 6 and unlabelled[-1] < len(bursts)
+    assert len(unlabelled) <= 3 and unlabelled[-1] < len(bursts)
     assert marks(f"Do {'t' * chance.randrange(3)}." for _ in range(1000)) == []
+
+
+def parts_of(text):
+    return read_parts(system_prompt_parts([{"role": "system", "content": text}]))
+
+
+def test_a_sentence_that_varies_leaves_the_parts_of_the_others_as_they_are():
+    shared = " ".join(f"Rule {'x' * at} holds." for at in range(60))
+    assert all(parts_of(shared) < parts_of(f"{shared} Do {'t' * task}.") for task in range(12))
+
+
+def test_no_digest_of_one_users_own_lines_is_stored():
+    own = "Her PIN is 4821."
+    for turns in (4, 16):
+        watch = PromptWatch({})
+        for at in range(16):
+            watch.observe("", Prompt(parts_of(f"{OLD} {own}" if at < turns else OLD), max(at, turns), 0))
+        habits = watch.encode()["habits"].values()
+        assert {part for habit in habits for part in habit.usual + habit.came} == (
+            parts_of(OLD) if turns == 4 else set()
+        )
+
+
+def test_a_deletion_takes_an_episodes_lines_from_redis_and_from_the_running_watch(start_server, redis):
+    server = start_server()
+
+    def chat(system, **more):
+        for _ in range(16):
+            server.chat(messages=[{"role": "system", "content": system}, *HELLO], max_tokens=1, **more)
+
+    def stored():
+        habits = (read_field(redis, Keys(serving.POLICY), "system_prompts") or {}).get("habits", {})
+        return {part for habit in habits.values() for part in habit["usual"] + habit["came"] + habit["went"]}
+
+    chat(f"{OLD} Her PIN is 4821.", metadata={"episode_id": "hers"})
+    wait_for(lambda: stored() > parts_of(OLD), "the usual parts")
+    ok(server.act("delete", episode_id="hers"))
+    assert not stored()
+    wait_for(lambda: chat(OLD) or stored(), "the usual parts")
+    assert stored() == parts_of(OLD)
 
 
 def test_what_was_stored_still_opens(redis):
@@ -196,8 +244,7 @@ def test_what_was_stored_still_opens(redis):
     assert Trail.read(redis, KEYS).marks[-1].counts["logged"] > 0
 
     watch = PromptWatch.decode(read_field(redis, KEYS, "system_prompts"))
-    parts = read_parts(system_prompt_parts([{"role": "system", "content": NEW}]))
-    assert not any(watch.observe("", Prompt(parts, None, 1)) for _ in range(20))
+    assert not any(watch.observe("", Prompt(parts_of(NEW), None, 1)) for _ in range(20))
     fleet(redis, a=rate(3e-4))
     assert entries(redis)[0]["evidence"]["changes"]["train.learning_rate"] == {"old": 2e-4, "new": 3e-4}
 

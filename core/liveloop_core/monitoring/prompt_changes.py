@@ -61,7 +61,9 @@ class PromptWatch:
         return cls(habits, fields["marked_task"], fields["marked_ms"])
 
     def encode(self) -> Json:
-        return {"habits": self._habits, "marked_task": self._marked_task, "marked_ms": self._marked_ms}
+        """What one user alone has sent is never stored, as a sentence can be guessed from its digest."""
+        shared = {task: habit for task, habit in self._habits.items() if habit.owner is None}
+        return {"habits": shared, "marked_task": self._marked_task, "marked_ms": self._marked_ms}
 
     def observe(self, task_name: str, prompt: Prompt) -> int | None:
         """Returns when the system prompt changed, if this request shows that it has."""
@@ -72,7 +74,8 @@ class PromptWatch:
         window = list(prompts)[-WINDOW:]
         counts = Counter(part for each in window for part in each.parts)
         usual = {part for part, count in counts.items() if count >= _NEARLY_ALL}
-        occasional = {part for part, count in counts.items() if count >= _SOME} - usual
+        recurring = (part for part, count in counts.items() if _SOME <= count < _NEARLY_ALL)
+        occasional = {part for part in recurring if not _is_one_users(part, window)}
         user, requests = Counter(each.user for each in window).most_common(1)[0]
         owner = user if requests >= _NEARLY_ALL else None
 
@@ -122,6 +125,11 @@ class PromptWatch:
         if len(self._habits) > MAX_TASKS:
             self._habits.popitem(last=False)
         self.has_news = True
+
+
+def _is_one_users(part: int, window: list[Prompt]) -> bool:
+    senders = {prompt.user for prompt in window if part in prompt.parts}
+    return len(senders) == 1 and None not in senders
 
 
 def _moment(prompts: deque[Prompt], came: set[int], vanished: set[int]) -> int:

@@ -23,18 +23,21 @@ _DIGIT = re.compile(r"\d")
 
 
 def system_prompt_parts(messages: Iterable[Mapping[str, Any]]) -> bytes:
-    """For a record's `turn`. Sentences are hashed into parts, and those that hold a date are left out."""
+    """For a record's `turn`. A sentence is a part, and those that hold a date are left out.
+
+    Only in a long prompt do sentences share parts, as there one that varies makes its neighbours seem to.
+    """
     texts = []
     for message in messages:
         if message["role"] != "system":
             break
         texts.append(message["content"][:MAX_CHARACTERS])
     sentences = _SENTENCE_END.split("\n".join(texts)[:MAX_CHARACTERS].lower())
+    distinct = {" ".join(sentence.split()).rstrip(".!?") for sentence in sentences}
+    digests = [zlib.crc32(own.encode(errors="replace")) for own in distinct if own and not _holds_date(own)]
     parts: defaultdict[int, int] = defaultdict(int)
-    for sentence in {" ".join(sentence.split()).rstrip(".!?") for sentence in sentences}:
-        if sentence and not _holds_date(sentence):
-            digest = zlib.crc32(sentence.encode(errors="replace"))
-            parts[digest % _PARTS] += digest // _PARTS
+    for digest in digests:
+        parts[digest % _PARTS if len(digests) > _PARTS else digest] += digest // _PARTS
     return b"".join((parts[at] % 256**_PART_BYTES).to_bytes(_PART_BYTES) for at in sorted(parts))
 
 

@@ -13,6 +13,8 @@ from liveloop_core.redaction import MASK, redact
 _LONGEST_SHOWN = 120  # characters
 # Tables that are handed on unread, so that any text in them may be a key.
 _FREE_FORM = {"vllm", "request", "arguments", "chat_template_kwargs"}
+_QUERY = re.compile(r"(://[^\s?#]*)[?#]\S*")  # it may hold a key under any name
+_TOKEN_IN_PATH = re.compile(r"(?<=[^/]/)[^/]{16,}")  # as some gateways take their key
 _PER_PROCESS = {"device"}  # which replicas of one fleet may differ in for good
 
 
@@ -53,15 +55,16 @@ def _safe(path: tuple[str, ...], value: Any) -> Any:
     """What is not shown keeps a digest, so that a change of it is still noticed."""
     if isinstance(value, int | float):
         return value
-    if path[-1] == "url" and isinstance(value, str):
-        value = re.split(r"[?#]", value)[0]  # a query may hold a key under any name
     text = value if isinstance(value, str) else spell_value(value)
+    harmless = _QUERY.sub(r"\1", redact(text))  # in this order, as a password may hold a `?`
+    if path[-1] == "url":
+        harmless = _TOKEN_IN_PATH.sub(MASK, harmless)
     if _FREE_FORM.intersection(path[:-1]):
         stand_in = MASK
-    elif len(text) > _LONGEST_SHOWN:
+    elif len(harmless) > _LONGEST_SHOWN:
         stand_in = f"({len(text)} characters)"
-    elif redact(text) != text:
-        stand_in = redact(text)
+    elif harmless != text:
+        stand_in = harmless
     else:
         return value
     digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=4).hexdigest()

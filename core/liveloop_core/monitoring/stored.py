@@ -23,7 +23,8 @@ def read_field(client: Redis, keys: Keys, name: str) -> Json | None:
     return decode_field(name, client.hget(keys.monitoring, name))
 
 
-def write_field(change: Change, keys: Keys, name: str, fields: Json) -> None:
-    """Dataclasses among the values are stored by their attributes."""
+def write_field(change: Change, keys: Keys, name: str, fields: Json) -> bytes:
+    """Dataclasses among the values are stored by their attributes. Returns what the field will hold."""
     text = json.dumps({"format": FORMAT, **fields}, default=vars, separators=(",", ":"))
     change.add("HSET", keys.monitoring, name, text)
+    return text.encode()

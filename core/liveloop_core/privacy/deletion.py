@@ -19,6 +19,7 @@ from liveloop_core.log.ledger import HANDED, JOINED
 from liveloop_core.log.step_rows import attempts_at
 from liveloop_core.log.steps import blank_rows, holds_steps, row_episodes
 from liveloop_core.log.writer import target_key
+from liveloop_core.monitoring.prompt_follower import forget_prompts
 from liveloop_core.privacy.erasing import (
     Erasure,
     covered,
@@ -112,6 +113,7 @@ class Deletion:
         self._erase_quotations()
         self._erase_details()
         for instance in self._instances:
+            forget_prompts(self._client, Keys(instance))
             scrub_streams(self._client, instance)
 
     def _find(self, tombstones: Tombstones) -> list[str]:
