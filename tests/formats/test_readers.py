@@ -26,6 +26,8 @@ from liveloop_core.privacy.scrubbing import scrub_streams
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import RELEASE_CONTROLLER, Lease
+from liveloop_core.versions import release as releases
+from liveloop_core.versions.decisions import Decision
 from liveloop_core.versions.ownership import Ownership
 from liveloop_core.versions.replicas import Replicas
 from liveloop_policies.weights import read_tensors
@@ -75,6 +77,23 @@ def test_the_store_alone_restores_the_versions(restore, name, redis, read):
         assert (registry.release(), registry.manifests(100)) == (release, manifests)
 
 
+@pytest.mark.parametrize("name", names("control", "canary"))
+def test_what_an_earlier_releases_rollback_undid_is_recalled_from_the_audit_log(restore, name):
+    registry = restore(name).load().registry(POLICY)
+    before = registry.release()
+
+    def roll_back(now, change):
+        Decision("rolled_back", "admin", now.version).enter(change, POLICY, 0)
+        after = releases.roll_back(now, 0)
+        after.ClearField("past")  # which that release did not know
+        return after
+
+    registry.decide(roll_back)
+    registry.open(registry.manifest(0).base, [])
+    undone = {*before.history, before.version, before.trial.candidate} - {0}
+    assert undone and list(registry.release().past.rejected) == sorted(undone)
+
+
 @pytest.mark.parametrize("name", sorted(set(names()) - set(names("responses"))))  # which has no update
 def test_every_updates_details_open(restore, name):
     snapshot = restore(name).load()
@@ -86,7 +105,10 @@ def test_every_updates_details_open(restore, name):
         (report,) = (own for own in reports if own.get("details") == path.relative_to("store").as_posix())
         tensors = safetensors.torch.load(data := path.read_bytes())
         assert len(_answers_in(data)) == len(tensors["lengths"])
-        assert tensors["rewards"].mean() == pytest.approx(report["reward_mean"])
+        if "reviews" in report:  # whose ratings are not the traffic's
+            assert (len(tensors["rewards"]), report["reward_mean"]) == (report["reviews"], None)
+        else:
+            assert tensors["rewards"].mean() == pytest.approx(report["reward_mean"])
 
 
 @pytest.mark.parametrize("name", names("control", "canary"))

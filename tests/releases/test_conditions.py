@@ -2,9 +2,15 @@
 
 import pytest
 
+from liveloop_core.config import ReleaseConfig
+from liveloop_core.privacy.unlearning import _note
+from liveloop_core.redis.keys import Keys
+from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.versions import release as releases
+from liveloop_core.versions.decisions import all_decisions
+from liveloop_proto.v1.version_pb2 import Release
 from tests.diffusion.test_workflows import STAGES
-from tests.releases.bandit import CANARY, actions, damage, decisions, publish, pull, wait_for_canary
+from tests.releases.bandit import CANARY, actions, damage, decisions, publish, pull, wait_for_canary, watch
 from tests.releases.unchanged import publish_unchanged
 from tests.serving import POLICY, ok, refusal
 from tests.waiting import wait_for
@@ -133,6 +139,23 @@ def test_whatever_ends_a_canary_leaves_an_entry_about_it(serve):
     assert [version for action, _, version in actions(server) if action == "trial_ended"] == [2, 3, 4]
 
 
+def test_a_withdrawal_that_ends_a_trial_says_so_of_the_candidate(redis):
+    before = Release(version=1, head=3, stored=[1, 2, 3], trial={"number": 1, "candidate": 2, "share": 0.1})
+    change = Change()
+    _note(change, POLICY, before, releases.withdraw(before, [2, 3], 1, ReleaseConfig(**CANARY)), [2, 3])
+    apply(redis, Keys(POLICY), [change])
+    _, ending = all_decisions(redis, POLICY)
+    assert ending["text"] == "tiny@2 trial ended (admin): its canary ended undecided, as it was withdrawn"
+
+
+def test_a_version_that_a_pinning_rollback_has_undone_is_not_the_last_good_one(serve):
+    server = serve()
+    server.wait_for_version(publish_unchanged(server.policy))
+    wait_for(lambda: pull(server) and watch(server)["good_version"] == 1, "a good version")
+    ok(server.act("rollback", to=0, pin=True))
+    assert watch(server)["good_version"] is None
+
+
 def test_a_release_that_was_stored_without_standings_gets_them_at_the_next_start(serve):
     server = serve()
     publish_unchanged(server.policy, 3)
@@ -143,6 +166,7 @@ def test_a_release_that_was_stored_without_standings_gets_them_at_the_next_start
     assert standings(serve()) == ["served", "live", "rejected", "rejected", "never_served"]
 
 
+@pytest.mark.long
 def test_a_workflow_is_refused_before_any_stage_moves_and_pins_them_all(serve_workflow):
     server = serve_workflow()
     stages = server.policy.stages.values()

@@ -70,6 +70,9 @@ def enter_ended_trial(
     elif cause.action == "rolled_back":
         by = cause.by
         event = f"serving was rolled back to version {after.version}"
+    elif cause.action == "withdrawn":  # that entry names only the newest of several
+        by = cause.by
+        event = "it was withdrawn"
     else:
         by = cause.by
         event = f"version {cause.version} was {cause.action}"

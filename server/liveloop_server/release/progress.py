@@ -46,6 +46,8 @@ def describe_holdback(policy: Policy) -> Json | None:
 def describe_watch(policy: Policy, release: Release) -> Json:
     watch = read_watch(policy.client, policy.name) or Watch()
     comparison = watch.comparison
+    # The stored watch learns of a rollback only later, and not at all under a pin.
+    good = watch.good.version if watch.good and watch.good.version in (0, *release.good) else None
     compared = None
     if comparison and comparison.number == release.comparison.number:
         compared = {
@@ -57,7 +59,7 @@ def describe_watch(policy: Policy, release: Release) -> Json:
     return {
         "rewards": watch.rewards,
         "trend": watch.trend.describe(),
-        "good_version": watch.good.version if watch.good else None,
+        "good_version": good,
         "kept_versions": list(release.good),
         "comparison": compared,
         "last_rollback": watch.last_rollback,
