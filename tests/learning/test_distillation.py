@@ -10,10 +10,12 @@ import torch
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.ledger_pb2 import TeacherScores
 from liveloop_trainer.algorithms.distillation import importance_weights, shift, tilted
+from liveloop_trainer.fitting import anchoring
 from tests.learning.test_memory import ROWS, LiveLogits
 from tests.learning.world import World
 from tests.policies.helpers import END_OF_TURN_ID, answers_of, generate, limit_logits, prompt, request
 from tests.tiny_models import build_tiny_model, plain_model, reference_distributions, with_adapter
+from tests.trainer.serving import assert_identical
 
 
 @pytest.fixture(scope="module")
@@ -164,6 +166,18 @@ def test_steps_are_longer_by_the_teachers_share_of_the_feedback(folder, teacher,
         samples = taught(teacher, world.ask([[50, 51]] * 16, tokens=1))
         samples[:rated] = [replace(own, reward=float(at % 2)) for at, own in enumerate(samples[:rated])]
         assert world.learn(samples).report["learning_rate"] == pytest.approx(times * 1e-5)
+
+
+def test_the_base_model_does_not_pull_against_a_teacher(folder, teacher, monkeypatch):
+    def weights(pull):
+        monkeypatch.setattr(anchoring, "_WEIGHT", pull)
+        with World(folder, learning_rate=1e-4, replay=0) as world:
+            for _ in range(2):
+                update = world.learn(taught(teacher, world.ask([[50, 51]] * 4, tokens=1)))
+            assert update.report["drift"] > 0  # it is still measured
+            return world.learner.weights.components["transformer"].tensors
+
+    assert_identical(weights(pull=2), weights(pull=0))
 
 
 def test_a_teacher_that_is_the_student_moves_nothing(folder):

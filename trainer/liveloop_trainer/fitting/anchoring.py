@@ -7,6 +7,7 @@ import torch
 
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.weights import Tensors
+from liveloop_trainer.fitting.pace import Pace
 from liveloop_trainer.learner.optimizer import AnyOptimizer
 from liveloop_trainer.learner.rows import Rows
 
@@ -36,7 +37,7 @@ class Anchoring:
             self._is_at_outline = True
         return rows
 
-    def accumulate(self, rows: Rows, optimizer: AnyOptimizer, seed: str, pace: float) -> float:
+    def accumulate(self, rows: Rows, optimizer: AnyOptimizer, seed: str, pace: Pace) -> float:
         """Add the gradient of a few of them. Returns their mean KL per token."""
         assert self._outline is not None
         if self._is_at_outline:
@@ -50,7 +51,7 @@ class Anchoring:
             scores = self._scorer.score(rows.answers_at(some), since=self._outline[rows.actions(some)])
             assert scores.own_loss is not None
             share = scores.own_loss.sum() / tokens
-            optimizer.accumulate(pull(scores.own_loss.mean().item(), pace) * share)
+            optimizer.accumulate(pace.hold * pull(scores.own_loss.mean().item(), pace.rate) * share)
             drift += share.item()
         return drift
 

@@ -24,6 +24,7 @@ class Pace:
     fresh_noise: float  # the share of fresh thumbs that are taken to be wrong
     exploration: float
     ceiling: float  # the share of right answers that are liked
+    hold: float  # times the anchors' pull
 
 
 def ceiling_of(plan: Plan, choices: ChoiceEvidence) -> float:
@@ -44,16 +45,15 @@ def pace_of(plan: Plan, choices: ChoiceEvidence, trust: float) -> Pace:
     short_lately = best - choices.liked / choices.count if thumbs and choices.count else _FAR_SHORT
     boldness = min(1.0, max(0.0, short_lately, short_now - _BY_CHANCE) / (ceiling * _FAR_SHORT))
     slowest, fastest = _RATES
+    # Of the fresh feedback, so that a teacher of a few answers hardly changes how thumbs are learned.
+    taught = fmean(term.model is Model.TEACHER for term in fresh)
     return Pace(
         rate=max(slowest + trust * (_TRUSTED_RATE - slowest), boldness**2 * fastest)
         if plan.is_one_right
-        else 1 + (_TAUGHT_RATE - 1) * _taught_share(plan),
+        else 1 + (_TAUGHT_RATE - 1) * taught,
         fresh_noise=max(_LEAST_NOISE, NOISE * (1 - boldness**2)),
         exploration=_EXPLORATION * max(0.0, short_now - ceiling * _EXPLORES_BEYOND),
         ceiling=ceiling,
+        # A teacher's gradient is small, so at its rate the pull would overshoot, and itself cause drift.
+        hold=1 - taught,
     )
-
-
-def _taught_share(plan: Plan) -> float:
-    """Of the fresh feedback, so that a teacher of a few answers hardly lengthens the steps of thumbs."""
-    return fmean(term.model is Model.TEACHER for term in plan.terms[: plan.fresh])

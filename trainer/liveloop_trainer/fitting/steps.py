@@ -82,7 +82,7 @@ class FitSteps:
         if self.anchors and len(course.grad_norms) % _ANCHOR_EVERY == 0:
             seed = f"{self.seed}:{len(course.grad_norms)}"
             course.drifts.append(
-                self.anchoring.accumulate(self.anchors, optimizer, seed, self.likelihood.pace.rate)
+                self.anchoring.accumulate(self.anchors, optimizer, seed, self.likelihood.pace)
             )
         norm = optimizer.step(rate * fullness, self.config.max_grad_norm)
         course.grad_norms.append(norm)
