@@ -197,7 +197,7 @@ def test_a_retraining_fits_a_correction_as_often_as_its_review_did(start_server)
         ok(post_review(server, own, correction="yes"))
         assert settled(server, own)["trained_into"] == 2
         fits = [json.loads(registry.manifest(2).report)["fits"]]
-        ok(server.act("delete", user="ada", retrain=True))
+        ok(server.act("retrain", user="ada"))
         wait_for(lambda: registry.release().latest == 3, "the retraining")
     assert [*fits, json.loads(registry.manifest(3).report)["fits"]] == [10, 10]
 

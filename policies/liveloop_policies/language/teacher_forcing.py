@@ -96,8 +96,8 @@ def find_grammar_fault(answer: Answer, grammars: Grammars) -> str | None:
     if grammar := answer.record.language.sampling.grammar:
         try:
             deque(grammars.replay(grammar, delivered_tokens(answer)), maxlen=0)
-        except BadGrammar as error:
-            return f"its grammar cannot be replayed: {error}"
+        except BadGrammar:  # its message may quote the schema or the answer, and this is logged
+            return "its grammar cannot be replayed"
     return None
 
 

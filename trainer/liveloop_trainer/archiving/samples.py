@@ -6,7 +6,7 @@ from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.samples import Credit, Sample
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice
 from liveloop_trainer.batching.distillable import feedback_of, teacher_of
-from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of
+from liveloop_trainer.checks.screening import CORRECTING_ERRORS, fault_of
 from liveloop_trainer.feedback.levels import Levels
 
 
@@ -55,6 +55,6 @@ def _pair(answer: Answer, correction: str | None, scorer: Scorer) -> tuple[Answe
         return None
     try:
         pair = scorer.corrected(answer, correction)
-    except SCORING_ERRORS:
+    except CORRECTING_ERRORS:
         return None
     return None if fault_of(scorer, pair[0]) else pair

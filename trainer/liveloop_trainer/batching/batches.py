@@ -30,7 +30,7 @@ from liveloop_trainer.batching.distillable import feedback_of, teacher_of
 from liveloop_trainer.batching.order import Order
 from liveloop_trainer.batching.overruling import overrule, overruled_among
 from liveloop_trainer.batching.silence import SilenceDrawer, TooEarly
-from liveloop_trainer.checks.screening import SCORING_ERRORS, Culprits, fault_of
+from liveloop_trainer.checks.screening import CORRECTING_ERRORS, Culprits, describe_error, fault_of
 from liveloop_trainer.feedback.levels import Levels
 
 logger = logging.getLogger(__name__)
@@ -332,8 +332,8 @@ class Batches:
                 self._scorer.corrected(answer, choice.correction) if choice.HasField("correction") else None
             )
             fault = fault_of(self._scorer, pair[0]) if pair else None
-        except SCORING_ERRORS as error:
-            fault = repr(error)
+        except CORRECTING_ERRORS as error:
+            fault = describe_error(error)
         if fault:
             if not has_more:
                 return f"its correction cannot be scored: {fault}"

@@ -14,10 +14,9 @@ from liveloop_core.errors import InvalidRequest
 from liveloop_core.graders.grades import Failure
 from liveloop_core.graders.known_replies import known_replies
 from liveloop_core.graders.replies import QUESTIONS, Reading, Reply
-from liveloop_core.user_code import describe_discreetly
 from liveloop_policies.chats import Chats
 from liveloop_policies.interfaces import Scorer
-from liveloop_trainer.checks.screening import SCORING_ERRORS
+from liveloop_trainer.checks.screening import SCORING_ERRORS, describe_error
 from liveloop_trainer.graders.probe import Probe
 
 _LEAST_RECALL = 0.5
@@ -56,8 +55,7 @@ class BaseJudge:
             except torch.OutOfMemoryError:
                 readings |= dict.fromkeys(own, Failure("the trainer's device ran out of memory"))
             except SCORING_ERRORS as error:  # or it would end the trainer, and again after each restart
-                # PyTorch raises this kind, and has seen only numbers.
-                cause = repr(error) if type(error) is RuntimeError else describe_discreetly(error)
+                cause = describe_error(error)
                 readings |= dict.fromkeys(own, Failure(f"scoring the judge's prompt fails: {cause}"))
         return [readings[reply] for reply in replies]
 
@@ -102,8 +100,8 @@ class BaseJudge:
             try:
                 question = self._chats.asking(QUESTIONS[reply.role].messages(reply))
                 fault = self._scorer.fault(question)
-            except InvalidRequest as error:  # a template's or a tokenizer's message may quote the reply
-                fault = str(error) if error.code == "context_length_exceeded" else describe_discreetly(error)
+            except InvalidRequest as error:
+                fault = describe_error(error)
             if fault:
                 found[at] = Failure(f"the base model cannot read the judge's prompt: {fault}")
             else:
