@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 
@@ -67,16 +68,27 @@ def describe_failure(error: BaseException) -> str:
 def describe_discreetly(error: BaseException, source: str | None = None) -> str:
     """What was raised and where, for code that handles users' text, which a message may quote.
 
-    With the path of a source file, the place is the last in that file. The message is then kept if that file
-    spells it out, as with a missing key or a plain `raise`.
+    With the path of a source file, the place is the last in that file, and then any deeper one in another.
     """
-    passed = [
-        own for own in traceback.walk_tb(error.__traceback__) if source in (None, own[0].f_code.co_filename)
-    ]
-    constants = {own for frame, _ in passed for own in frame.f_code.co_consts if isinstance(own, str)}
-    is_spelled = len(error.args) == 1 and isinstance(error.args[0], str) and error.args[0] in constants
-    message = f": {error.args[0]!r:.200}" if source and is_spelled else ""
-    return f"{type(error).__name__}{message}{_place(traceback.StackSummary.extract(passed))}"
+    every = list(traceback.walk_tb(error.__traceback__))
+    passed = [own for own in every if source in (None, own[0].f_code.co_filename)]
+    cause = _cause(error, [frame.f_code for frame, _ in passed]) if source else ""
+    described = f"{type(error).__name__}{cause}{_place(traceback.StackSummary.extract(passed))}"
+    # Code that was compiled from a string has a name such as <string>, and no file to look at.
+    deeper = [own for own in every[-1:] if own not in passed and os.path.isfile(own[0].f_code.co_filename)]
+    return f"{described}, from{_place(traceback.StackSummary.extract(deeper))}" if deeper else described
+
+
+def _cause(error: BaseException, codes: Sequence[CodeType]) -> str:
+    """Only what that code spells out, such as a missing key or name, or what the system says."""
+    if isinstance(error, OSError) and isinstance(error.errno, int):
+        return f": {os.strerror(error.errno)}"
+    spelled = {own for code in codes for own in (*code.co_consts, *code.co_names) if isinstance(own, str)}
+    if isinstance(error, NameError | AttributeError | ImportError) and error.name in spelled:
+        owner = f" of {type(error.obj).__name__}" if isinstance(error, AttributeError) else ""
+        return f": {error.name!r}{owner}"
+    is_spelled = len(error.args) == 1 and isinstance(error.args[0], str) and error.args[0] in spelled
+    return f": {error.args[0]!r:.200}" if is_spelled else ""
 
 
 def _place(frames: Sequence[traceback.FrameSummary]) -> str:

@@ -2,17 +2,23 @@
 
 import json
 import logging
+import os
+import re
+from functools import partial
 
 import pytest
 
+from liveloop_core.errors import InvalidRequest
+from liveloop_core.graders.function_worker import _grade
 from liveloop_policies.chats import Chats
 from liveloop_trainer.graders import api
+from tests.core.helpers import correction, record
 from tests.graders.helpers import answered, function, judge_saying, verdict
 from tests.graders.test_grading import grade
 from tests.graders.test_next_message import answer, judged_join, read, reply_to
 from tests.graders.test_teacher import Class, scoring
 from tests.serving import HELLO
-from tests.trainer.joining import Join
+from tests.trainer.joining import PAST_WINDOW, AnyScorer, Join
 
 SECRET = "my_diagnosis"
 ERROR = {"message": f"maximum context length: {SECRET}", "code": SECRET, "type": SECRET, "param": SECRET}
@@ -82,3 +88,35 @@ def test_a_message_is_kept_where_the_functions_own_file_spells_it(redis, caplog)
     join = Join(redis, rewards={"functions": {"f": function("keep")}})
     grade(join, answered())
     require_discreet(join, caplog, "KeyError: 'file' (functions.py, line")
+
+
+def test_a_correction_that_the_tokenizer_refuses(redis, caplog, monkeypatch):
+    def refuse(self, answer, text):
+        raise InvalidRequest(f"the tokenizer cannot read {text}")
+
+    monkeypatch.setattr(AnyScorer, "corrected", refuse)
+    join = Join(redis, train={"batch_size": 2})
+    made = record(), record()
+    join.run(*made, *(correction(own, SECRET) for own in made))
+    join.train(after=PAST_WINDOW)
+    assert "its correction cannot be scored: InvalidRequest" in caplog.text and SECRET not in caplog.text
+
+
+class Checker:
+    def __call__(self, answer):
+        return json.loads(answer)
+
+
+@pytest.mark.parametrize(
+    ("failing", "reason"),
+    [
+        (lambda answer: re.match("x", answer).group(), r"AttributeError: 'group' of NoneType HERE"),
+        (lambda answer: getattr(re, answer), r"AttributeError HERE"),
+        (lambda answer: misspelt(answer), r"NameError: 'misspelt' HERE"),  # noqa: F821
+        (lambda answer: os.stat(answer), r"FileNotFoundError: No such file or directory HERE"),
+        (partial(Checker()), r"JSONDecodeError HERE, from \(decoder.py, line \d+\)"),
+    ],
+)
+def test_a_reason_is_enough_to_find_the_bug(failing, reason):
+    here = r"\(test_discretion.py, line \d+\)"
+    assert re.fullmatch(reason.replace("HERE", here), _grade(failing, SECRET)["error"])

@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, SupportsFloat
 
 from liveloop_core.graders.grades import MAX_TEXT_CHARACTERS, clip
@@ -62,8 +63,12 @@ def _grade(function: Callable[[Any], Any], answer: Any) -> dict[str, Any]:
 
 
 def _source_of(function: Callable[[Any], Any]) -> str | None:
-    """The file of its `def`, behind any decorators. A callable object has none."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
+    """The file of its `def`, behind any decorators. For an object, that of its `__call__`."""
+    inner = inspect.unwrap(function)
+    if isinstance(inner, partial):
+        return _source_of(inner.func)
+    defined = inner if hasattr(inner, "__code__") else inspect.unwrap(type(inner).__call__)
+    code = getattr(defined, "__code__", None)
     return code.co_filename if code else None
 
 
