@@ -191,7 +191,7 @@ def test_the_index_finds_the_rows_that_have_the_text():
     index = Texts.of(texts, np.arange(200, dtype=np.uint16))
     for text in texts:
         start = chance.randrange(len(text) + 1)
-        part = fold(text[start : start + chance.randrange(1, 9)]) or "a" * 9000
+        part = fold(text[start : start + chance.randrange(1, 15)]) or "a" * 9000
         assert index.rows_with(part.encode()).tolist() == [
             row for row, own in enumerate(texts) if part in fold(own)
         ]

@@ -34,8 +34,6 @@ FACT_COLUMNS = [
 FACT_COLUMNS += _LABELS
 TEXT_COLUMNS = ["prompt", "answer", "correction", "feedback"]
 
-_PROBES = 4  # bytes of what is searched for, which are looked for everywhere at once
-
 
 class Facts(NamedTuple):
     """All that is filtered or sorted by, but text."""
@@ -113,15 +111,32 @@ class Texts(NamedTuple):
         return cls.of(texts, rows_of(table, start))
 
     def rows_with(self, text: bytes) -> Rows:
-        """NumPy compares many bytes in one instruction, so sifting first is some five times as fast."""
-        count = max(0, len(self.utf8) - len(text) + 1)
-        may_start = np.ones(count, np.bool_)
-        for offset in {probe * (len(text) - 1) // (_PROBES - 1) for probe in range(_PROBES)}:
-            may_start &= self.utf8[offset : offset + count] == text[offset]
-        places = np.flatnonzero(may_start)
-        sifted = np.flatnonzero(np.diff(places.searchsorted(self.starts))) if len(places) else ()
-        found = [at for at in sifted if text in self.utf8[self.starts[at] : self.starts[at + 1]].tobytes()]
-        return self.rows[found]
+        places = self._sift(text)
+        if not len(places):
+            return self.rows[:0]
+        places = places[(places >= 0) & (places <= len(self.utf8) - len(text))]
+        for offset in {*range(len(text))[:3], *range(len(text))[-3:]}:
+            places = places[self.utf8[places + offset] == text[offset]]
+        sifted = np.flatnonzero(np.bincount(self.starts[1:].searchsorted(places, "right")))
+        spans = zip(self.starts[sifted].tolist(), self.starts[sifted + 1].tolist(), strict=True)
+        return self.rows[sifted[[text in self.utf8[start:end].tobytes() for start, end in spans]]]
+
+    def _sift(self, text: bytes) -> npt.NDArray[np.intp]:
+        """Where it may begin. `bytes.find` takes longer, above all for a short text.
+
+        NumPy compares four bytes as fast as one, if they are aligned. Wherever the text begins, skipping a
+        few of its bytes makes the rest aligned.
+        """
+        width = max(own for own in (1, 2, 4) if 2 * own - 1 <= len(text))
+        units = np.frombuffer(self.utf8, f"u{width}", len(self.utf8) // width)
+        places = []
+        for skipped in range(width):
+            wanted = np.frombuffer(text, units.dtype, (len(text) - skipped) // width, skipped)
+            has_ends = units[len(wanted) - 1 :] == wanted[-1]
+            if len(wanted) > 1:
+                has_ends &= units[: len(has_ends)] == wanted[0]
+            places.append(np.flatnonzero(has_ends) * width - skipped)
+        return np.concatenate(places)
 
 
 def among(rows: Rows, others: Rows) -> Mask:

@@ -112,7 +112,7 @@ class ArchiveSearch:
             table = self._folder.read(file, FACT_COLUMNS + TEXT_COLUMNS)
             CACHE.get(Facts, self._name(file, Facts), lambda: Facts.of(table, file.start))
             CACHE.get(Texts, self._name(file, Texts), lambda: Texts.of_columns(table, file.start))
-        for rows in self._long_rows(file) if with_long_chats else ():
+        for rows in _in_parts(self._facts(file).long_rows) if with_long_chats else ():
             if not CACHE.has(self._name(file, Texts, rows)):
                 self._long_prompts(file, rows)
 
@@ -122,14 +122,14 @@ class ArchiveSearch:
         No index is held from one stage to the next, or a search would keep them all in memory.
         """
         yield Lead(Rank(-math.inf if wanted.sign else 0.0, -file.summary.last_created_ms, FIRST_TIE))
-        rows, first = self._select(file, wanted, after)
+        rows, long_rows, first = self._select(file, wanted, after)
         if not len(rows):
             return
         yield first
         if wanted.text:
             text = wanted.text.encode()
             found = [self._texts(file).rows_with(text)]
-            for some in self._long_rows(file):
+            for some in _in_parts(long_rows):
                 if among(some, rows).any():
                     yield first
                     found.append(self._long_prompts(file, some).rows_with(text))
@@ -139,14 +139,15 @@ class ArchiveSearch:
             rows = rows[among(rows, holders)]
         yield from self._in_order(file, rows, wanted)
 
-    def _select(self, file: File, wanted: Filter, after: Rank | None) -> tuple[Rows, Lead]:
-        """And a lead that ranks before them all."""
+    def _select(self, file: File, wanted: Filter, after: Rank | None) -> tuple[Rows, Rows, Lead]:
+        """Those that meet all but the text, the file's long rows, and a lead that ranks before the former."""
         facts = self._facts(file)
         keep = facts.select(wanted, after)
         rewards = facts.signed_rewards(wanted)[keep]
         lowest = rewards.min(initial=math.inf)
         newest_ms = facts.created_ms[keep][rewards == lowest].max(initial=0)
-        return facts.rows[keep], Lead(Rank(float(lowest), -int(newest_ms), FIRST_TIE))
+        first = Lead(Rank(float(lowest), -int(newest_ms), FIRST_TIE))
+        return facts.rows[keep], facts.long_rows.copy(), first
 
     def _in_order(self, file: File, rows: Rows, wanted: Filter) -> Iterator[Lead]:
         facts = self._facts(file)
@@ -156,11 +157,6 @@ class ArchiveSearch:
         nonces = facts.nonces[keep]
         order = np.lexsort((~nonces, ages, rewards))
         return (Lead(Rank(float(rewards[at]), int(ages[at]), -int(nonces[at])), True) for at in order)
-
-    def _long_rows(self, file: File) -> list[Rows]:
-        """In the parts in which their prompts are indexed."""
-        rows = self._facts(file).long_rows.copy()
-        return [rows[at : at + _LONG_ROWS_AT_ONCE] for at in range(0, len(rows), _LONG_ROWS_AT_ONCE)]
 
     def _facts(self, file: File) -> Facts:
         def build() -> Facts:
@@ -189,3 +185,8 @@ class ArchiveSearch:
     def _name(self, file: File, kind: type, long_rows: Rows | None = None) -> Name:
         part = -1 if long_rows is None else int(long_rows[0])
         return Name(kind is Facts, file.summary.last_created_ms, self._archive, file.start, file.stamp, part)
+
+
+def _in_parts(long_rows: Rows) -> list[Rows]:
+    """As their prompts are indexed."""
+    return [long_rows[at : at + _LONG_ROWS_AT_ONCE] for at in range(0, len(long_rows), _LONG_ROWS_AT_ONCE)]
