@@ -9,7 +9,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -22,6 +24,7 @@ from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.versions.registry import Registry
 from liveloop_proto.v1.version_pb2 import Base
+from liveloop_trainer.daemon import _keep_training
 from liveloop_trainer.trackers import feed
 from liveloop_trainer.trackers.curves import figures_of
 from tests.processes import is_running
@@ -190,6 +193,21 @@ def test_a_trainer_that_gets_its_lease_back_skips_what_another_has_sent(site):
         wait_for(lambda: len(list(site.folder.rglob("events.*"))) == 3, "the first trainer's new file")
         site.update("chat", 3)
     assert site.read("tensorboard") == {"chat": site.expected("chat")}
+
+
+def test_a_trainer_that_cannot_get_to_its_lease_stops_sending(site):
+    registry = site.registry("chat")
+    trackers = feed.Trackers()
+    trackers.lead(registry)
+    stop = threading.Event()
+
+    def fail(*_):
+        stop.set()
+        raise OSError("the store is gone")
+
+    registry.open = fail
+    _keep_training(SimpleNamespace(registry=registry, base=None, components=[]), site.client, trackers, stop)
+    assert not trackers.terms
 
 
 def test_an_update_without_a_version_stays_at_its_parent_and_has_no_gaps_filled_in():

@@ -171,7 +171,6 @@ def _keep_training(job: _Job, client: Redis, trackers: Trackers, stop: threading
                 with job.staff.working(lease):
                     job.begin(lease).run(stop)
             else:
-                trackers.stand_by(registry.instance)
                 obstacle = "another trainer holds its lease"
         except LeaseLost:
             obstacle = "its lease was lost"
@@ -191,6 +190,8 @@ def _keep_training(job: _Job, client: Redis, trackers: Trackers, stop: threading
             _report_obstacle(lease, obstacle)
         finally:
             lease.give_up()
+        if obstacle:  # another trainer may take the lease meanwhile
+            trackers.stand_by(registry.instance)
         if obstacle and obstacle != reported:
             logger.warning("training of %s waits: %s", registry.instance, obstacle)
         reported = obstacle

@@ -1,13 +1,16 @@
 """An update's span, and one in the trace of each inference that it took. They link to each other."""
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from liveloop_core.log.fates import TRAINED
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.tracing.switch import active_spans
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.batching.batches import Batch
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 MAX_TRACED = 1024  # answers of one update: half of what the exporter's queue holds by default
 _FIGURES = ("outcome", "parent", "samples", "reward_mean", "kl", "entropy")
@@ -24,7 +27,7 @@ def trace_update(policy: str, batch: Batch, fates: list[str], report: dict[str, 
     attributes |= {"liveloop.policy": policy, "liveloop.version": version}
     update = spans.start(f"update {policy}", attributes, began_ns)
 
-    answers = []
+    answers: list[Span] = []
     for sample, fate in zip(batch.samples, fates, strict=True):
         if len(answers) == MAX_TRACED:
             break

@@ -1,7 +1,7 @@
 """The trainer's end of a worker.
 
 A client runs in a process of its own. There it cannot hold the trainer's interpreter or its exit, and it sees
-neither the trainer's command line and output nor its keys.
+neither the trainer's command line and output nor its `LIVELOOP_*` variables.
 """
 
 import json
