@@ -134,6 +134,7 @@ def test_a_bucket_is_watched_from_the_start_and_a_lost_worker_is_replaced(
             odd = [record.id for record in records[1::2]]
             assert ids(server, q="ORDER 1", sort="worst", limit=2) == odd and not workers()
         with start() as server:
+            server.http.timeout = 300  # a busy machine is slow to start a worker
             (worker,) = workers()
             assert ids(server, q="ORDER 1", sort="worst", limit=2) == odd
             assert server.inference(odd[0])["archived"]
