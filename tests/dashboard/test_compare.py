@@ -2,6 +2,7 @@
 
 import base64
 import random
+import re
 from functools import cache
 
 import numpy as np
@@ -12,6 +13,7 @@ from liveloop_policies.diffusion.media import MP4, PNG, encode_mp4, encode_png
 from tests.comparing.helpers import collect_version, with_versions
 from tests.dashboard.browsing import HTML, overflow_on_a_phone, press
 from tests.diffusion.pipelines import training
+from tests.releases.unchanged import publish_unchanged
 from tests.serving import POLICY
 
 
@@ -30,8 +32,14 @@ def test_the_base_model_is_compared_with_the_live_one_and_the_pick_makes_a_versi
     page.get_by_text("System prompt and options").press("Enter")
     page.get_by_label("Most tokens").fill("12")
     prompt.fill(HTML)
+    # Before the poll that follows a change of address, which must leave the answers alone.
+    ask_at_once = """async (prompt) => {
+      location.hash += "?a=0";
+      await new Promise((done) => addEventListener("hashchange", done, { once: true }));
+      prompt.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter" }));
+    }"""
     with page.expect_response("**/compare") as response:
-        prompt.press("Enter")
+        prompt.evaluate(ask_at_once)
     reply = response.value.json()
     expect(page.locator(".side h2")).to_have_text(["Base model", "Version 3"])
     assert page.locator(".side .said").all_text_contents() == [own["text"] for own in reply["answers"]]
@@ -43,6 +51,11 @@ def test_the_base_model_is_compared_with_the_live_one_and_the_pick_makes_a_versi
         expect(button).to_be_focused()
         assert [choice["reward"] for choice in tuned.inference(reply["id"])["choices"]] == rewards
     expect(prompt).to_have_value(HTML)
+    page.get_by_role("button", name="Take it back").press("Enter")
+    expect(button).to_have_attribute("aria-pressed", "false")
+    expect(button).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(button).to_have_attribute("aria-pressed", "true")
     assert not overflow_on_a_phone(page)
 
     asked = tuned.chat(messages=[{"role": "user", "content": HTML}], temperature=0)["id"]
@@ -55,6 +68,7 @@ def test_the_base_model_is_compared_with_the_live_one_and_the_pick_makes_a_versi
     sources = page.get_by_role("region", name="What it learned from")
     expect(sources.locator(".kinds > div")).to_have_text(["New answers2", "Picks in Compare1"])
     expect(sources.locator(".examples a")).to_have_text([HTML])
+    expect(sources.locator(".pill")).to_have_text(re.compile("picked|passed over"))
     expect(page.locator(".told")).to_contain_text("from a batch of 2 answers")
     expect(page.locator(".changed .examples a")).to_have_text([HTML])
     assert not overflow_on_a_phone(page)
@@ -65,6 +79,16 @@ def test_the_base_model_is_compared_with_the_live_one_and_the_pick_makes_a_versi
     expect(page.locator(".asking .conversation .text")).to_have_text(HTML)
     expect(page.locator(".side h2")).to_have_text(["Base model", "Version 4"])
     assert tuned.status()["rewards"]["accepted"] == 1
+
+
+def test_full_weights_say_at_once_that_they_cannot_be_compared(start_server, visit):
+    server = start_server(train={"lora_rank": 0}, release={"mode": "manual"})
+    publish_unchanged(server.policy)
+    page = visit(server, f"#{POLICY}/compare", may_fail="/lineage$")  # a 409 would fail the test
+    expect(page.locator("#view")).to_contain_text("holds one version at a time")
+    page.goto(f"{server.url}/#{POLICY}/versions/1")
+    expect(page.locator(".changed")).to_contain_text("holds one version at a time")
+    expect(page.locator("#view").get_by_role("link", name="Compare")).to_have_count(0)
 
 
 def longest_common(a, b):

@@ -9,6 +9,7 @@ from liveloop_server.explore import pacing
 from tests.dashboard.browsing import HTML, figures_in, follow, overflow_on_a_phone, poll, press
 from tests.pictures.models import about, build_seeing_model, plain
 from tests.serving import POLICY, ok
+from tests.waiting import wait_for
 
 EXPLORE = f"#{POLICY}/explore"
 REWARDS = [7, 2, 11, 0, 5, 9, 1, 10, 3, 8, 6, 4]
@@ -26,6 +27,7 @@ def site(shared_server):
         answer = ask(shared_server, f"sum {reward}?", user="bob" if reward % 2 else "ann", metadata=metadata)
         ok(shared_server.reward(id=answer["id"], value=reward))
     ok(shared_server.reward(id=ask(shared_server, "a poem", metadata={"task": "poems"})["id"], value=-1))
+    wait_for(lambda: shared_server.status()["verdict"]["units"]["base"] == 13, "the rewards to be counted")
     return shared_server
 
 
@@ -59,6 +61,7 @@ def test_filters_and_pages_are_in_the_address(site, visit):
     task.fill("sums")
     page.get_by_label("Order").select_option("Worst first")
     expect_sums(page, range(5))
+    expect(page.locator(".results h2")).to_have_text("Inferences 1 to 5")  # and not as if that were all
     follow(page, "Next")
     expect_sums(page, range(5, 10))
     assert figures_in(page.locator(".found .rank")) == [6, 7, 8, 9, 10]
@@ -136,7 +139,17 @@ def test_an_answer_is_reviewed_by_keyboard(site, visit):
     page.get_by_role("link", name="review 2").press("Enter")
     page.get_by_role("button", name="Bad").press("Enter")
     expect(page.get_by_role("button", name="Bad")).to_have_attribute("aria-pressed", "true")
-    assert site.inference(second)["choices"][0]["review"]["value"] == 0
+    # The rewards run from -1 to 11, and the two most extreme at each end are left out.
+    assert site.inference(second)["choices"][0]["review"]["value"] == 1
+    page.get_by_role("button", name="Other score").press("Enter")
+    expect(page.locator(".review form")).to_contain_text("Good is a reward of 9, and Bad 1.")
+    page.get_by_label("Reward", exact=True).fill("4.5")
+    page.keyboard.press("Enter")
+    expect(page.locator(".made .pill.accent")).to_have_text("reward 4.5")
+    page.get_by_role("button", name="Comment").press("Enter")
+    page.keyboard.type("too short")
+    page.get_by_role("button", name="Save comment").press("Enter")
+    expect(page.locator(".made .feedback")).to_have_text("too short")
 
     page.get_by_role("link", name="Next").press("Enter")
     expect(page.locator(".conversation")).to_contain_text("review 1")
@@ -186,7 +199,8 @@ def test_every_choice_opens_and_hostile_text_stays_text(site, visit):
     expect(last.locator(".correction, .feedback")).to_have_text([HTML, HTML])
     last.get_by_role("button", name="Good").click()
     expect(last).to_contain_text("Reviewed")
-    assert [bool(own["review"]) for own in site.inference(answer["id"])["choices"]] == [False] * 5 + [True]
+    reviews = [own["review"] for own in site.inference(answer["id"])["choices"]]
+    assert [own and own["value"] for own in reviews] == [None] * 5 + [9]
     expect(page.locator("main :is(img, script, i)")).to_have_count(0)
     assert not overflow_on_a_phone(page)
 
@@ -199,6 +213,23 @@ def test_every_choice_opens_and_hostile_text_stays_text(site, visit):
     expect(page.locator("main :is(img, script, i)")).to_have_count(0)
     press(page, "Filters")
     assert not overflow_on_a_phone(page)
+
+
+def test_good_and_bad_follow_any_scale_and_json_never_becomes_an_element(site, visit):
+    page = visit(site, "#nowhere")
+    ends = """async (scales) => {
+      const { scaleOf } = await import("./dashboard/scale.js");
+      return scales.map((scale) => scaleOf({ verdict: { scale } })).map(({ bad, good }) => [bad, good]);
+    }"""
+    scales = [None, [0.25, 0.5], [1, 1], [1, 5], [-1, 1], [-9, -2], [5, 5], [-1, -1]]
+    assert page.evaluate(ends, scales) == [[0, 1]] * 3 + [[1, 5], [-1, 1], [-9, -2], [0, 5], [-1, 0]]
+    drawn = """async (json) => {
+      const { render } = await import("./dashboard/dom.js");
+      const parent = document.createElement("p");
+      render(parent, json);
+      return parent.childElementCount;
+    }"""
+    assert page.evaluate(drawn, {"tag": "a", "attributes": {"href": "/"}, "children": ["x"]}) == 0
 
 
 def test_a_chats_pictures_are_shown_in_their_order(start_server, visit, tmp_path):

@@ -189,11 +189,10 @@ def test_pictures_and_videos_are_shown_and_play_on(start_server, visit, tmp_path
             reward = {"mean": level + at % 2, "low": -1, "high": 3, "count": 4}
             add_event(change, Keys(name).history, {"time_ms": 3_600_000 * at, "reward": reward})
         apply(server.policy.client, Keys(name), [change])
-    page = visit(server, may_fail="/admin/policies$|/content")
+    page = visit(server, may_fail="/admin/policies$|/content|/videos$")
     page.get_by_label("Admin key").fill("for-admins")
     press(page, "Open")
     expect(page.locator("#reward .legend")).to_have_text(list(stages))
-    page.locator("#reward").get_by_role("img").press("Home")  # the last point may be a mean of one batch
     assert figures_in(page.locator("#reward .readout b")) == pytest.approx([0.5, 1.5], abs=0.17)
     expect(page.locator("#reward .readout")).to_contain_text("\u22121 to 3 · mean of")
     page.get_by_label("Prompt").fill(HTML)
@@ -225,6 +224,9 @@ def test_pictures_and_videos_are_shown_and_play_on(start_server, visit, tmp_path
 
     page.get_by_label("Policy").select_option("motion")
     expect(page).to_have_title("motion · liveloop")
+    page.get_by_label("Prompt").fill("blue sky")
+    press(page, "Send")
+    expect(page.locator(".turn .error")).to_contain_text("needs “Image to start from”, under Options")
     page.get_by_text("Options").click()
     upload = {"name": "wall.png", "mimeType": "image/png", "buffer": pipelines.as_file()}
     page.get_by_label("Image to start from").set_input_files(upload)

@@ -4,10 +4,11 @@ import { policyPath, post } from "./api.js";
 import { h, heading, meter } from "./dom.js";
 import { excerpt } from "./excerpt.js";
 import { counted, number, percent, sentence } from "./format.js";
-import { versionName } from "./pair.js";
+import { obstacleToComparing, versionName } from "./pair.js";
 import { address } from "./route.js";
 
 const LISTED = 10;
+const NOT_STORED = "Its weights are no longer stored, so it cannot answer.";
 const MEASURES = {
   logprob: "by how much each token's log-probability moved, on average",
   pixels: "by how much their pixels differ when both versions make them again",
@@ -55,14 +56,12 @@ export class Changes {
         },
         against ? `Since version ${against}` : "Since the base model",
       );
-    const isStored = row.standing !== "not_stored";
+    const obstacle = obstacleToComparing(this.#page.feed) ?? (row.standing === "not_stored" && NOT_STORED);
     return h(
       "section.card.changed",
       { "aria-label": "What changed most" },
-      heading("What changed most", isStored && [...new Set([row.parent, 0])].map(button)),
-      isStored
-        ? this.#findings()
-        : h("p.empty", null, "Its weights are no longer stored, so it cannot answer."),
+      heading("What changed most", !obstacle && [...new Set([row.parent, 0])].map(button)),
+      obstacle ? h("p.empty", null, obstacle) : this.#findings(),
     );
   }
 
@@ -93,7 +92,7 @@ export class Changes {
   #item({ id, prompt, answer, change, gain }, largest) {
     const { a, b } = this.#reply;
     const href = address(this.#page.feed.name, "compare", "", { a, b, inference: id });
-    const way = gain && (gain > 0 ? "· likelier" : "· less likely");
+    const way = gain && (gain > 0 ? "likelier" : "less likely");
     const title = `Compare with ${versionName(a).toLowerCase()}`;
     return h(
       "li",

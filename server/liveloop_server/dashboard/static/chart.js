@@ -176,7 +176,9 @@ function drawMarks(marks, x, bottom) {
 function thin(points, room) {
   const size = Math.ceil(points.length / room);
   if (size <= 1) return points;
-  const runs = Map.groupBy(points, (_, at) => Math.floor(at / size)).values();
+  // What is left over joins the last run. Alone, it would make the figure above the chart the noisiest of all.
+  const last = Math.floor(points.length / size) - 1;
+  const runs = Map.groupBy(points, (_, at) => Math.min(last, Math.floor(at / size))).values();
   return Array.from(runs, (run) => {
     const value = mean(run.map((point) => point.value));
     const bound = (side) =>

@@ -3,19 +3,19 @@
 import { get, inferencePath, policyPath, post } from "./api.js";
 import { conversation } from "./conversation.js";
 import { h, heading } from "./dom.js";
-import { asDataUrl } from "./files.js";
+import { asDataUrl, inFormsWords } from "./files.js";
 import { sentence } from "./format.js";
-import { Pair, versionName } from "./pair.js";
+import { sendOnEnter } from "./keyboard.js";
+import { obstacleToComparing, Pair, versionName } from "./pair.js";
 import { address, go } from "./route.js";
 
-const NO_PROMPT =
-  "A control policy takes no prompt, so its versions cannot be put side by side. A canary compares their rewards.";
 const ONLY_BASE =
   "There is only the base model so far. Once feedback has made a version, compare the two here.";
 
 export class Compare {
   #page;
-  #query = null; // that was last read
+  #query = null; // that is shown
+  #wasAsked = false; // under that query
   #entry = null; // the logged inference, if the address names one
   #asking = null; // aborts the comparison that is under way
   #pair = null;
@@ -27,34 +27,42 @@ export class Compare {
 
   async read() {
     const { route, feed } = this.#page;
-    const query = String(route.query);
-    if (query === this.#query || !this.#isPossible) return;
+    this.#followAddress();
+    const query = this.#query;
     const id = route.query.get("inference");
-    if (id !== (this.#entry?.id ?? null)) {
-      this.#entry = null;
-      if (id) this.#entry = await get(inferencePath(id, "", { policy: feed.name }));
-    }
-    if (query !== String(this.#page.route.query)) return;
-    this.#query = query;
-    this.#clear();
-    if (id && !this.#mistake) this.#ask(document.querySelector("form.asking")?.elements);
+    if (!id || !feed.output || this.#obstacle) return;
+    const entry = this.#entry ?? (await get(inferencePath(id, "", { policy: feed.name })));
+    if (query !== this.#query) return;
+    this.#entry = entry;
+    if (!this.#wasAsked && !this.#mistake) this.#ask(document.querySelector("form.asking")?.elements);
   }
 
   view() {
+    this.#followAddress();
     const { output } = this.#page.feed;
     if (!output) return null;
-    if (!this.#isPossible)
-      return h("section.card", null, h("p.empty", null, output === "action" ? NO_PROMPT : ONLY_BASE));
+    if (this.#obstacle) return h("section.card", null, h("p.empty", null, this.#obstacle));
     return [this.#form(output === "text"), this.#pair?.view() ?? this.#placeholder()];
   }
 
   stop() {
+    this.#query = null;
     this.#clear();
   }
 
-  get #isPossible() {
-    const { output, status } = this.#page.feed;
-    return Boolean(output) && output !== "action" && status.latest_version > 0;
+  /** At once, since a poll that came later would abort what the operator has asked meanwhile. */
+  #followAddress() {
+    const { query } = this.#page.route;
+    if (String(query) === this.#query) return;
+    this.#query = String(query);
+    this.#wasAsked = false;
+    this.#clear();
+    if (query.get("inference") !== this.#entry?.id) this.#entry = null;
+  }
+
+  get #obstacle() {
+    const { feed } = this.#page;
+    return obstacleToComparing(feed) ?? (feed.status.latest_version ? null : ONLY_BASE);
   }
 
   /** While the base model is live, the newest version stands in for the live one. */
@@ -83,19 +91,19 @@ export class Compare {
   }
 
   #form(isText) {
+    const isLogged = Boolean(this.#page.route.query.get("inference"));
+    const isLoading = isLogged && !this.#entry;
     const onsubmit = (event) => {
       event.preventDefault();
       if (this.#asking) this.#clear();
-      else if (!this.#mistake) this.#ask(event.target.elements);
+      else if (!this.#mistake && !isLoading) this.#ask(event.target.elements);
       this.#page.draw();
     };
     const problem = this.#mistake ?? this.#error;
     return h(
       "form.card.asking",
       { onsubmit, "aria-label": "Compare two versions" },
-      this.#page.route.query.get("inference")
-        ? this.#logged()
-        : [heading("Compare two versions"), promptField()],
+      isLogged ? this.#logged() : [heading("Compare two versions"), promptField(Boolean(this.#asking))],
       h(
         "div.contestants",
         null,
@@ -104,7 +112,7 @@ export class Compare {
         this.#chooser("b", "Second version"),
         h("button.primary", null, this.#asking ? "Stop" : "Compare"),
       ),
-      options(isText, Boolean(this.#entry)),
+      options(isText, isLogged),
       problem && h("p.error", { role: "alert" }, sentence(problem)),
     );
   }
@@ -118,7 +126,6 @@ export class Compare {
         "div.links",
         null,
         h("a", { href: address(name, "inferences", this.#entry.id) }, "Open this inference"),
-        h("span.note", null, "·"),
         h("a", { href: address(name, "compare", "", this.#versions) }, "Type a prompt instead"),
       ),
     ];
@@ -159,6 +166,7 @@ export class Compare {
     this.#clear();
     const asking = new AbortController();
     this.#asking = asking;
+    this.#wasAsked = true;
     const image = fields.image?.files[0];
     try {
       const body = {
@@ -176,21 +184,16 @@ export class Compare {
       this.#pair = new Pair(this.#page, reply);
     } catch (error) {
       if (asking.signal.aborted) return;
-      this.#error = error.message;
+      this.#error = inFormsWords(error.message);
     }
     this.#asking = null;
     this.#page.draw();
   }
 }
 
-function promptField() {
-  const onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    event.target.form.requestSubmit();
-  };
+function promptField(isBusy) {
   const names = { name: "prompt", placeholder: "Prompt", "aria-label": "Prompt" };
-  return h("textarea", { ...names, rows: 2, dir: "auto", onkeydown });
+  return h("textarea", { ...names, rows: 2, dir: "auto", onkeydown: sendOnEnter(isBusy) });
 }
 
 function options(isText, isLogged) {

@@ -32,7 +32,8 @@ export function folded(title, text) {
 }
 
 function message(own, picture) {
-  const call = ({ name, arguments: given }) => h("pre.call", null, h("b", null, name), " ", given);
+  const call = ({ name, arguments: given }) =>
+    h("pre.call", null, h("span.note", null, "calls "), h("b", null, name), " ", given);
   return h(
     "li",
     { class: STYLED_ROLES.includes(own.role) && `from-${own.role}` },

@@ -1,6 +1,7 @@
 // Views describe elements, and `render` changes only what differs. Strings become text, never markup.
 
 const SVG = "http://www.w3.org/2000/svg";
+const ELEMENT = Symbol("made by h"); // which no JSON from the server can hold
 const descriptions = new WeakMap();
 
 /** `selector` is a tag with any classes, such as "p.note". A `key` keeps an element as its list changes. */
@@ -8,7 +9,7 @@ export function h(selector, attributes, ...children) {
   const [tag, ...classes] = selector.split(".");
   const { key, ...rest } = attributes ?? {};
   rest.class = [...classes, rest.class].filter(Boolean).join(" ") || null;
-  return { tag, key, attributes: rest, children };
+  return { [ELEMENT]: true, tag, key, attributes: rest, children };
 }
 
 export function render(parent, ...children) {
@@ -50,7 +51,8 @@ export function scroller(label, ...children) {
 
 function describe(child) {
   if (child === null || child === undefined || child === false || child === "") return null;
-  return typeof child === "object" ? child : { tag: "#text", text: String(child) };
+  if (child[ELEMENT]) return child;
+  return { tag: "#text", text: typeof child === "object" ? JSON.stringify(child) : String(child) };
 }
 
 function identity(own) {

@@ -3,12 +3,14 @@
 import { get, inferencePath, post } from "./api.js";
 import { conversation, folded } from "./conversation.js";
 import { h, heading, pill } from "./dom.js";
-import { fatePill, FATES } from "./fates.js";
+import { fatePill, FATES, rewardPill } from "./fates.js";
 import { clock, day, known, moment, number, words } from "./format.js";
-import { filterLink, labelsOf } from "./labels.js";
+import { callersLabels, filterLink, fixedLabels } from "./labels.js";
 import { choiceMedia } from "./media.js";
+import { obstacleToComparing } from "./pair.js";
 import { Review } from "./review.js";
 import { address } from "./route.js";
+import { scaleOf } from "./scale.js";
 
 const SETTLED_POLL_MS = 15_000; // once nothing of it waits, as it may have to be read from the archive
 
@@ -73,13 +75,13 @@ export class Entry {
       h("a.back", { href: back }, at < 0 ? "← All inferences" : "← Back to the results"),
       at >= 0 && [step("Previous", listed[at - 1]), step("Next", listed[at + 1])],
       output &&
-        output !== "action" &&
+        !obstacleToComparing(this.#feed) &&
         link("Open in Compare", address(name, "compare", "", { inference: this.#id })),
     );
   }
 
   #choice(choice, total) {
-    const { name } = this.#feed;
+    const { name, status } = this.#feed;
     const { output, id, arm } = this.#entry;
     const noun = { text: "Answer", image: "Picture", video: "Video", action: "Action" }[output];
     const title = total > 1 ? `${noun} ${choice.index + 1} of ${total}` : noun;
@@ -97,14 +99,16 @@ export class Entry {
         title,
         maker && pill(`by v${maker.version}`),
         choice.finish_reason === "length" && pill("cut off at the token limit", "warn"),
-        known(choice.reward) && pill(`reward ${number(choice.reward)}`, "accent"),
+        rewardPill(arm, choice),
         fatePill(name, choice),
       ),
       choice.media_type
         ? choiceMedia(name, id, choice.index)
         : h("p.text.answer", { dir: "auto" }, choice.text || h("span.note", null, "(empty)")),
-      h("dl.pairs", null, feedbackOn(choice), pair("Learning", this.#learning(choice))),
-      obstacle ? h("p.note", null, obstacle) : this.#review(choice.index).view(choice, this.#entry),
+      h("dl.pairs", null, arm !== "compared" && feedbackOn(choice), pair("Learning", this.#learning(choice))),
+      obstacle
+        ? h("p.note", null, obstacle)
+        : this.#review(choice.index).view(choice, this.#entry, scaleOf(status)),
     );
   }
 
@@ -150,6 +154,8 @@ export class Entry {
       `version ${entry.policy_version}`,
     );
     const arm = entry.arm && entry.arm !== "live" && ` (${entry.arm})`;
+    const label = (own) => pair(own.name, filterLink(name, own.filter, own.text));
+    const metadata = callersLabels(entry).map(label);
     return [
       heading("Details", entry.archived && pill("archived")),
       h(
@@ -157,12 +163,14 @@ export class Entry {
         null,
         pair("time", `${day(entry.created_ms)}, ${clock(entry.created_ms)}`),
         entry.source ? pair("imported from", entry.source) : pair("made by", [version, arm]),
-        labelsOf(entry).map((own) => pair(own.name, filterLink(name, own.filter, own.text))),
+        fixedLabels(entry).map(label),
         entry.episode_id && known(entry.step) && pair("step", entry.step),
         entry.request_id && pair("request", entry.request_id),
         pair("id", h("code", null, entry.id)),
       ),
       entry.sampling && folded("Sampling settings", JSON.stringify(entry.sampling, null, 2)),
+      // Apart, or a caller's key could pass for one of the server's facts.
+      metadata.length > 0 && [heading("Metadata"), h("dl.pairs", null, metadata)],
     ];
   }
 }

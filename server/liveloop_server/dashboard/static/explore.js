@@ -2,7 +2,7 @@
 
 import { h, pill } from "./dom.js";
 import { excerpt, mentions } from "./excerpt.js";
-import { fatePill } from "./fates.js";
+import { fatePill, rewardPill } from "./fates.js";
 import { FilterForm, filtersOf, isNarrowed } from "./filters.js";
 import { count, counted, known, moment, number, sentence } from "./format.js";
 import { labelLinks } from "./labels.js";
@@ -32,7 +32,8 @@ export class Explore {
     const { inferences, isLoading } = this.#results;
     const first = this.#place()?.first;
     const rows = inferences.map((own, at) => this.#row(own, first && first + at));
-    const titles = ["", "Reward", "Asked", "Answered", "Fate"].map((title) => h("span", null, title));
+    const sides = this.#feed.output === "action" ? ["Observation", "Action"] : ["Asked", "Answered"];
+    const titles = ["", "Reward", ...sides, "Fate"].map((title) => h("span", null, title));
     return [
       this.#form.view(this.#filters, inferences),
       h(
@@ -105,10 +106,13 @@ export class Explore {
   }
 
   #heading(first) {
-    const { inferences, isLoading, logged, query } = this.#results;
+    const { inferences, isLoading, logged, query, nextCursor } = this.#results;
     const size = inferences.length;
-    const span =
-      first > 1 ? `Inferences ${count(first)} to ${count(first + size - 1)}` : counted(size, "inference");
+    // A bare count would be read as that of all the matches.
+    const isPart = first > 1 || (first && nextCursor);
+    const span = isPart
+      ? `Inferences ${count(first)} to ${count(first + size - 1)}`
+      : counted(size, "inference");
     const isRanked = ["worst", "best"].includes(query.get("sort"));
     const since = this.#feed.status.inferences.logged - logged;
     return h(
@@ -170,6 +174,8 @@ export class Explore {
     const sought = this.#filters.get("q");
     const href = address(name, "inferences", own.id);
     const choice = own.choices.find((each) => each.index === own.index) ?? own.choices[0] ?? {};
+    const isComparison = own.arm === "compared";
+    const reward = isComparison ? null : choice.reward;
     // What was searched for may stand earlier in the conversation than its last question.
     const isEarlier = !mentions(own.question, sought) && mentions(own.input, sought);
     const open = (event) => {
@@ -181,7 +187,7 @@ export class Explore {
       "li",
       { key: own.id, class: own.id === this.#results.openedId && "opened", onclick: open },
       h("span.rank.note", null, rank),
-      h("b.reward", { class: !known(choice.reward) && "note" }, number(choice.reward)),
+      h("b.reward", { class: !known(reward) && "note" }, number(reward)),
       h("a.question", { href }, excerpt(isEarlier ? own.input : own.question, sought) || "(no prompt)"),
       h(
         "div.answered",
@@ -192,15 +198,25 @@ export class Explore {
         said("corrected to ", choice.correction),
         said("feedback: ", choice.feedback),
       ),
-      h("div.fate", null, fatePill(name, choice), choice.reviewed && pill("reviewed", "accent")),
+      h(
+        "div.fate",
+        null,
+        fatePill(name, choice),
+        isComparison && rewardPill(own.arm, choice),
+        choice.reviewed && pill("reviewed", "accent"),
+      ),
       h(
         "p.about.note",
         null,
         h("time.label", null, moment(own.created_ms)),
-        h("span.label", null, own.source ? `from ${own.source}` : `v${own.policy_version}`),
+        h("span.label", null, isComparison ? "from Compare" : origin(own)),
         own.n > 1 && h("span.label", null, `answer ${choice.index + 1} of ${own.n}`),
         labelLinks(name, own, this.#filters),
       ),
     );
   }
+}
+
+function origin({ source, policy_version: version }) {
+  return source ? "imported" : `v${version}`;
 }

@@ -1,7 +1,7 @@
 // What became of an answer, in an operator's words.
 
 import { h, pill } from "./dom.js";
-import { known, words } from "./format.js";
+import { known, number, words } from "./format.js";
 import { address } from "./route.js";
 
 export const FATES = new Map([
@@ -29,6 +29,13 @@ export const FATES = new Map([
   ["invalid", "It could not be read or scored."],
   ["spool_full", "It was lost while Redis was down."],
 ]);
+
+/** A pick in Compare is stored as 1 or 0, which is on no scale of rewards. */
+export function rewardPill(arm, { reward }) {
+  if (!known(reward)) return null;
+  if (arm === "compared") return reward ? pill("picked", "accent") : pill("passed over");
+  return pill(`reward ${number(reward)}`, "accent");
+}
 
 /** It leads to the version that learned from the answer, once there is one. */
 export function fatePill(policy, { fate, trained_into: version }) {

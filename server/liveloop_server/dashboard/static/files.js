@@ -9,6 +9,11 @@ export function asDataUrl(file) {
   });
 }
 
+/** The server's refusal, with the form's name for the image in place of the API's. */
+export function inFormsWords(message) {
+  return message.replaceAll("input_reference", "“Image to start from”, under Options");
+}
+
 /** The caller revokes it. */
 export function objectUrl(base64, type) {
   const bytes = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));

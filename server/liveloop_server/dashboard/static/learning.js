@@ -67,7 +67,9 @@ export function reward({ feed, draw }, panel) {
       h(
         "ul.changes",
         null,
-        changes.slice(-CHANGES_LISTED).map(({ time, text }) => h("li.note", null, `${moment(time)} · ${text}`)),
+        changes
+          .slice(-CHANGES_LISTED)
+          .map(({ time, text }) => h("li.note", null, `${moment(time)} · ${text}`)),
       ),
   ];
 }
@@ -128,7 +130,7 @@ function seriesOf(feed, read) {
 }
 
 function source({ batch, run }, field) {
-  if (run) return `mean of ${run.length} ${run.length === 1 ? "batch" : "batches"}`;
+  if (run) return `mean of ${run.length} batches`;
   const size = counted(batch[field].count, field === "return" ? "episode" : "reward");
   return `${size} · ${known(batch.version) ? `made v${batch.version}` : words(batch.outcome)}`;
 }

@@ -16,6 +16,15 @@ export function versionName(version) {
   return version ? `Version ${version}` : "Base model";
 }
 
+/** Why a policy's versions can never be put side by side, or null. */
+export function obstacleToComparing({ output, status }) {
+  if (output === "action")
+    return "A control policy takes no prompt, so its versions cannot be put side by side. A canary compares their rewards.";
+  if (status.holds_one_version)
+    return "This policy trains its full weights (train.lora_rank = 0), so it holds one version at a time and cannot put two side by side.";
+  return null;
+}
+
 export class Pair {
   #page;
   #reply;
@@ -95,6 +104,10 @@ export class Pair {
       this.#isMarked = event.target.checked;
       this.#page.draw();
     };
+    const takeBack = () => {
+      document.querySelector(".picked .pick").focus(); // as this button is about to go
+      this.#pick.set(NEITHER);
+    };
     let said = "Pick the better one, and the trainer learns from that. Without a pick, this teaches nothing.";
     if (winner)
       said = `Your pick is recorded: training will favour the answer of ${winner.name.toLowerCase()}.`;
@@ -104,7 +117,7 @@ export class Pair {
       "div.afterword",
       null,
       h("p", { role: "status" }, said),
-      winner && h("button.small", { onclick: () => this.#pick.set(NEITHER) }, "Take it back"),
+      winner && h("button.small", { onclick: takeBack }, "Take it back"),
       this.#pick.note(),
       h(
         "div.aside",

@@ -3,10 +3,12 @@
 import { get, post, stream } from "./api.js";
 import { nextBatch } from "./books.js";
 import { h, heading, meter } from "./dom.js";
-import { asDataUrl, objectUrl } from "./files.js";
+import { asDataUrl, inFormsWords, objectUrl } from "./files.js";
 import { count, sentence } from "./format.js";
+import { sendOnEnter } from "./keyboard.js";
 import { fetchedMedia, mediaView } from "./media.js";
-import { DEFAULT_NAME, Thumbs, weightedNames } from "./thumbs.js";
+import { meaningOf } from "./scale.js";
+import { DEFAULT_NAME, Thumbs, thumbScale, weightedNames } from "./thumbs.js";
 
 const JOB_POLL_MS = 500;
 
@@ -42,7 +44,8 @@ export class Playground {
         : h(
             "p.note",
             { key: "hint" },
-            "Ask something, and rate the answer. This is real traffic: a thumb up is a reward of 1, and a thumb down 0.",
+            "Ask something, and rate the answer. This is real traffic: ",
+            meaningOf(thumbScale(status), "a thumb up", "a thumb down"),
           ),
       this.#form(output === "text"),
       h(
@@ -72,11 +75,6 @@ export class Playground {
       if (this.#asking) this.#asking.abort();
       else this.#ask(event.target.elements);
     };
-    const sendOnEnter = (event) => {
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-      event.preventDefault();
-      if (!this.#asking) event.target.form.requestSubmit();
-    };
     const rename = (event) => {
       this.#name = event.target.value || DEFAULT_NAME;
       this.#page.draw("playground");
@@ -93,7 +91,7 @@ export class Playground {
           rows: 2,
           placeholder: name,
           "aria-label": name,
-          onkeydown: sendOnEnter,
+          onkeydown: sendOnEnter(Boolean(this.#asking)),
         }),
         h("button.primary", null, this.#asking ? "Stop" : "Send"),
       ),
@@ -150,7 +148,7 @@ export class Playground {
       turn.version = answer.policy_version;
       turn.thumbs = new Thumbs(this.#page, { id: answer.id });
     } catch (error) {
-      turn.error = signal.aborted ? "stopped" : error.message;
+      turn.error = signal.aborted ? "stopped" : inFormsWords(error.message);
       // So that it can be sent again. If something new has been typed, the turn still shows it.
       if (!signal.aborted) prompt.value ||= turn.prompt;
     }

@@ -2,8 +2,8 @@
 
 import { h, heading, pill, scroller } from "./dom.js";
 import { excerpt } from "./excerpt.js";
-import { fatePill } from "./fates.js";
-import { known, moment, number } from "./format.js";
+import { fatePill, rewardPill } from "./fates.js";
+import { known, moment } from "./format.js";
 import { labelLinks } from "./labels.js";
 import { choiceMedia } from "./media.js";
 import { address } from "./route.js";
@@ -52,23 +52,18 @@ function inference(policy, own) {
     h(
       "div.choices",
       null,
-      own.choices.map((each) => choice(policy, own.id, each)),
+      own.choices.map((each) => choice(policy, own, each)),
     ),
     hidden > 0 && h("a.more", { href }, `and ${hidden} more`),
   );
 }
 
-function choice(policy, id, own) {
+function choice(policy, { id, arm }, own) {
   return h(
     "div.choice",
     null,
     own.media_type ? choiceMedia(policy, id, own.index) : h("p.answer", null, own.text),
-    h(
-      "div.fate",
-      null,
-      known(own.reward) && pill(`reward ${number(own.reward)}`, "accent"),
-      fatePill(policy, own),
-    ),
+    h("div.fate", null, rewardPill(arm, own), fatePill(policy, own)),
     own.correction && h("p.correction", null, h("span.note", null, "corrected to "), own.correction),
     own.feedback && h("p.correction", null, h("span.note", null, "feedback: "), own.feedback),
   );

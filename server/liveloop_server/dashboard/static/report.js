@@ -16,6 +16,7 @@ export function kindsOf(report, lineage) {
   const picks = new Set(fresh.filter((own) => own.is_comparison).map((own) => own.id));
   const kinds = [
     [lineage ? fresh.length : report?.fates?.trained, "New answers"],
+    [report?.reviews, "Reviews by operators"],
     [report?.corrections, "Corrections"],
     [report?.hints_used, "Written comments"],
     [report?.taught, "Scored by the teacher"],
@@ -31,7 +32,8 @@ export function sentencesOf(row) {
   const { report } = row;
   if (!row.version) return ["This is the base model, as it was loaded. It has learned nothing here."];
   if (report?.outcome === "imported") return ["These weights were imported, and not trained here."];
-  if (Object.keys(row.stage_versions).length) return ["It joins a version of each stage. Their pages have the reports."];
+  if (Object.keys(row.stage_versions).length)
+    return ["It joins a version of each stage. Their pages have the reports."];
   if (!report) return ["No report was kept of it."];
   const { reward_min: low, reward_max: high, reward_mean: mean, held_out_gain: gain } = report;
   const dropped = Object.entries(report.fates ?? {}).filter(([fate]) => fate !== "trained");

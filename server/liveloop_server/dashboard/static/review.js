@@ -1,7 +1,8 @@
 // An operator's word on one answer: a rating, a correction, a comment, or its withdrawal.
 
 import { h } from "./dom.js";
-import { sentence } from "./format.js";
+import { number, sentence } from "./format.js";
+import { meaningOf } from "./scale.js";
 
 // By the field of the request that each form fills.
 const FORMS = {
@@ -9,7 +10,6 @@ const FORMS = {
     opener: "Other score",
     label: "Reward",
     verb: "Save score",
-    hint: "Use the scale of this policy's other rewards.",
   },
   correction: {
     opener: "Write a correction",
@@ -26,7 +26,7 @@ const FORMS = {
   withdraw: {
     opener: "Withdraw",
     verb: "Withdraw it",
-    hint: "Its feedback is dropped, and is never replayed. Versions that have learned from it stay as they are.",
+    hint: "Its feedback is dropped and never replayed, and the next version unlearns its reward. A correction or a comment that was learned cannot be undone.",
   },
 };
 
@@ -44,13 +44,13 @@ export class Review {
     this.#draw = draw;
   }
 
-  view(choice, entry) {
+  view(choice, entry, scale) {
     const rate = (text, value) => {
       const onclick = () => this.#save({ value });
       const isPressed = String(choice.review?.value === value);
       return h(
         "button.rate",
-        { key: text, title: `A reward of ${value}`, "aria-pressed": isPressed, onclick },
+        { key: text, title: `A reward of ${number(value)}`, "aria-pressed": isPressed, onclick },
         text,
       );
     };
@@ -67,14 +67,14 @@ export class Review {
     return h(
       "div.review",
       { role: "group", "aria-label": "Your review", "aria-busy": String(this.#isBusy) },
-      h("div.verbs", null, rate("Good", 1), rate("Bad", 0), names.map(opener)),
-      this.#open && this.#form(this.#open, choice, entry),
+      h("div.verbs", null, rate("Good", scale.good), rate("Bad", scale.bad), names.map(opener)),
+      this.#open && this.#form(this.#open, choice, entry, scale),
       this.#error && h("p.error", { role: "alert" }, sentence(`Nothing was changed: ${this.#error}`)),
     );
   }
 
-  #form(name, choice, entry) {
-    const { label, verb, hint } = FORMS[name];
+  #form(name, choice, entry, scale) {
+    const { label, verb, hint = meaningOf(scale, "Good", "Bad") } = FORMS[name];
     const close = (form) => this.#toggle(name, form.closest(".review"));
     const onkeydown = (event) => {
       if (event.key === "Escape" && !event.isComposing) close(event.currentTarget);
@@ -102,9 +102,9 @@ export class Review {
     );
   }
 
-  #field(name, choice, { options }) {
+  #field(name, choice, { options, source }) {
     const before = {
-      value: choice.reward,
+      value: source ? choice.review?.value : choice.reward, // a file's ratings are on a scale of their own
       correction: choice.correction ?? choice.text,
       feedback: choice.feedback,
     };

@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 import { Rating } from "./rating.js";
+import { scaleOf, THUMBS } from "./scale.js";
 
 export const DEFAULT_NAME = "reward";
 const THUMB =
@@ -11,6 +12,11 @@ const THUMB =
 export function weightedNames({ reward_names: names, graders }) {
   if (!names.length) return null;
   return names.filter((name) => !Object.hasOwn(graders, name) && name !== "next_message");
+}
+
+/** The policy's scale is that of the weighted sum, which says nothing of any one name's. */
+export function thumbScale(status) {
+  return weightedNames(status) ? THUMBS : scaleOf(status);
 }
 
 export class Thumbs {
@@ -34,8 +40,8 @@ export class Thumbs {
     return h(
       "div.thumbs",
       null,
-      thumb("up", "Good answer", rating.pressed(1), () => rating.set(1)),
-      thumb("down", "Bad answer", rating.pressed(0), () => rating.set(0)),
+      thumb("up", "Good answer", rating.pressed("good"), () => rating.set("good")),
+      thumb("down", "Bad answer", rating.pressed("bad"), () => rating.set("bad")),
       names.length > 1 && this.#chooser(names, name),
       rating.note(),
     );
@@ -46,7 +52,7 @@ export class Thumbs {
   }
 
   #rating(name) {
-    const itemOf = (value) => ({ ...this.#target, name, value });
+    const itemOf = (end) => ({ ...this.#target, name, value: thumbScale(this.#page.feed.status)[end] });
     if (!this.#ratings.has(name)) this.#ratings.set(name, new Rating(this.#page, itemOf));
     return this.#ratings.get(name);
   }

@@ -4,8 +4,10 @@ import { Failure, get, policyPath } from "./api.js";
 import { Changes } from "./changes.js";
 import { h, heading, pill } from "./dom.js";
 import { excerpt } from "./excerpt.js";
-import { count, known, moment, number, sentence } from "./format.js";
-import { versionName } from "./pair.js";
+import { rewardPill } from "./fates.js";
+import { count, known, moment, sentence } from "./format.js";
+import { choiceMedia } from "./media.js";
+import { obstacleToComparing, versionName } from "./pair.js";
 import { kindsOf, sentencesOf } from "./report.js";
 import { Results } from "./results.js";
 import { address } from "./route.js";
@@ -69,13 +71,14 @@ export class Version {
     }
     // Pictures cost too much to be made without being asked for.
     const isParentGone = feed.versions.find((own) => own.version === row.parent)?.stored === false;
-    if (feed.output === "text" && row.stored) this.#changes.measure(isParentGone ? 0 : row.parent);
+    if (feed.output === "text" && row.stored && !obstacleToComparing(feed))
+      this.#changes.measure(isParentGone ? 0 : row.parent);
   }
 
   #summary(row) {
-    const { name, output, status } = this.#page.feed;
+    const { name, status } = this.#page.feed;
     const other = row.version ? 0 : status.released_version;
-    const canCompare = output !== "action" && row.stored && other !== row.version;
+    const canCompare = !obstacleToComparing(this.#page.feed) && row.stored && other !== row.version;
     const pair = { a: 0, b: row.version || other };
     const stages = Object.entries(row.stage_versions);
     return h(
@@ -155,10 +158,10 @@ export class Version {
   #example(entry) {
     const choice = entry.choices.find((own) => own.index === entry.index) ?? entry.choices[0];
     const href = address(this.#page.feed.name, "inferences", entry.id);
-    const isPick = entry.arm === "compared";
     return h(
       "li",
       { key: entry.id },
+      choice.media_type && choiceMedia(this.#page.feed.name, entry.id, choice.index),
       h(
         "div.grow",
         null,
@@ -167,7 +170,7 @@ export class Version {
       ),
       choice.correction && pill("corrected", "accent"),
       choice.feedback && pill("commented"),
-      known(choice.reward) && pill(isPick ? pickName(choice) : `reward ${number(choice.reward)}`),
+      rewardPill(entry.arm, choice),
     );
   }
 
@@ -181,8 +184,4 @@ export class Version {
       );
     return h("ol.examples", null, ids.map(link));
   }
-}
-
-function pickName(choice) {
-  return choice.reward ? "picked" : "passed over";
 }
