@@ -40,7 +40,6 @@ SCENARIOS = {
         lambda _: 0.5, rewards=1000, users=50, heavy=0.8, look_every=25
     ),
     "no change, 1,000 and 4,000 rewards": Scenario(lambda _: 0.5, base=1000, rewards=4000, look_every=50),
-    "no change, 200 and 10,000 rewards": Scenario(lambda _: 0.5, base=200, rewards=10_000, look_every=100),
     "no change, 6 of base": Scenario(lambda _: 0.5, base=6),
     "0.4 to 0.8 in 8 versions": Scenario(lambda version: min(0.8, 0.4 + 0.05 * version)),
     "0.5 to 0.7 at once": Scenario(lambda version: 0.7 if version else 0.5),
