@@ -143,9 +143,10 @@ def test_an_answer_is_reviewed_by_keyboard(site, visit):
     assert site.inference(second)["choices"][0]["review"]["value"] == 1
     page.get_by_role("button", name="Other score").press("Enter")
     expect(page.locator(".review form")).to_contain_text("Good is a reward of 9, and Bad 1.")
-    page.get_by_label("Reward", exact=True).fill("4.5")
+    page.get_by_role("spinbutton", name="Reward").fill("4.5")
     page.keyboard.press("Enter")
     expect(page.locator(".made .pill.accent")).to_have_text("reward 4.5")
+    expect(page.get_by_role("button", name="Other score")).to_be_focused()
     page.get_by_role("button", name="Comment").press("Enter")
     page.keyboard.type("too short")
     page.get_by_role("button", name="Save comment").press("Enter")
@@ -171,7 +172,7 @@ def test_an_answer_is_reviewed_by_keyboard(site, visit):
 
     page.get_by_role("link", name="Back to the results").press("Enter")
     expect(page.get_by_role("link", name="review 1")).to_be_focused()
-    expect(page.locator(".found .remark")).to_have_text("corrected to yes and no")
+    expect(page.locator(".found .remark")).to_have_text(["feedback: too short", "corrected to yes and no"])
     page.keyboard.press("Enter")
     page.get_by_role("button", name="Withdraw", exact=True).press("Enter")
     expect(page.get_by_role("button", name="Cancel")).to_be_focused()

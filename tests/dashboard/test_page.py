@@ -227,7 +227,7 @@ def test_pictures_and_videos_are_shown_and_play_on(start_server, visit, tmp_path
     page.get_by_label("Prompt").fill("blue sky")
     press(page, "Send")
     expect(page.locator(".turn .error")).to_contain_text("needs “Image to start from”, under Options")
-    page.get_by_text("Options").click()
+    page.get_by_text("Options", exact=True).click()
     upload = {"name": "wall.png", "mimeType": "image/png", "buffer": pipelines.as_file()}
     page.get_by_label("Image to start from").set_input_files(upload)
     press(page, "Send")
