@@ -166,8 +166,12 @@ def test_a_damaged_good_version_is_named_and_given_up_though_new_versions_keep_c
             server.wait_for_version(publish(server, lean=-3))
         return []
 
-    assert "corrupt" in until(server, "cleared", train)[0]["reason"]
-    assert watch(server)["good_version"] == 0
+    def cleared():
+        """On a slow machine that has come already, while the trainer stopped."""
+        return train() or [entry for entry in decisions(server) if entry["action"] == "cleared"]
+
+    assert "corrupt" in wait_for(cleared, "the comparison's end", 120)[0]["reason"]
+    wait_for(lambda: watch(server)["good_version"] == 0, "the watch, which is stored just after its decision")
 
 
 def test_a_pin_is_left_alone(serve):
