@@ -1,56 +1,68 @@
-"""The README's picture: `liveloop up` learns CartPole through canaries, and is caught during one."""
+"""The README's picture: a real model learns from simulated users' edits, and is put beside its base."""
 
+import random
 import sys
 import tempfile
-import time
-from contextlib import closing
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import gymnasium
+from openai import OpenAI
 from PIL import Image
 
-from liveloop.gym import drive
+from liveloop_cli.rehearse.pace import Pace
 from liveloop_cli.sandbox import running
+from liveloop_core.config import LanguageConfig
 from tests.dashboard.browsing import chromium, press
 
 CONFIG = """
-[policies.pole]
-kind = "control"
-env = "CartPole-v1"
-train.target_kl = 0.003 # small steps, as the trainer runs ahead of what is served
-
-[policies.pole.release]
-mode = "canary"
-canary = { share = 0.4, margin = 5, min_units = 10 }
-holdback = { share = 0.1, margin = 5 }
+[policies.support]
+kind = "language"
+model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+train.learning_rate = 5e-4 # so that three batches show
 """
-WORTH_SHOWING = 60  # the live version's return
+THINGS = ["lamp", "kettle", "desk", "phone", "jacket", "bike", "printer", "watch"]
+CURES = {
+    "came broken": "I will send you a new one today",
+    "never arrived": "I will send it again today",
+    "is the wrong size": "I will swap it for free",
+    "was charged twice": "I will refund you today",
+}
+UNSEEN = "My toaster came broken."
 
 
-def is_telling(status):
-    """Some versions have been promoted, and the evidence on the next is half way in."""
-    reward = status["trial"]["metrics"]["reward"] if status["trial"] else {}
-    return (
-        reward.get("low") is not None
-        and reward["live"] > WORTH_SHOWING
-        and reward["high"] > -2 * reward["low"]
-    )
+def teach(sandbox, client):
+    openai = OpenAI(base_url=f"{sandbox.url}/v1", api_key=sandbox.key)
+
+    def edit(user, case):
+        thing, trouble = case
+        messages = [{"role": "user", "content": f"My {thing} {trouble}."}]
+        answer = openai.chat.completions.create(
+            model="support", messages=messages, max_tokens=8, user=f"user {user}"
+        )
+        return {"id": answer.id, "correction": f"I'm sorry that your {thing} {trouble}. {CURES[trouble]}."}
+
+    cases = [(thing, trouble) for thing in THINGS for trouble in CURES]
+    pace = Pace(sandbox, client, "support", LanguageConfig(**tomllib.loads(CONFIG)["policies"]["support"]))
+    with ThreadPoolExecutor(len(cases)) as pool:
+        for batch in range(3):
+            random.Random(batch).shuffle(cases)
+            pace.teach(list(pool.map(edit, range(100 * batch, 100 * batch + len(cases)), cases)))
 
 
 def photograph(url, key, path):
-    """Says whether the canary was still running."""
     with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1280, "height": 900}, device_scale_factor=1.5)
-        page.goto(url)
+        page = browser.new_page(viewport={"width": 1100, "height": 300}, device_scale_factor=1.5)
+        page.set_default_timeout(300_000)
+        page.goto(f"{url}/#support/compare")
         page.get_by_label("Admin key").fill(key)
         press(page, "Open")
-        page.locator("#reward .chart").wait_for()
+        page.get_by_label("Prompt", exact=True).fill(UNSEEN)
+        press(page, "Compare")
+        page.locator(".side mark").first.wait_for()
         page.mouse.move(0, 0)
-        box = page.locator("#updates").bounding_box()
-        clip = {"x": 0, "y": 0, "width": 1280, "height": box["y"] + box["height"] + 15}
-        page.screenshot(path=path, clip=clip, full_page=True)
-        Image.open(path).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
-        return page.locator("#trial .interval").count() > 0
+        page.screenshot(path=path, full_page=True)
+    Image.open(path).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(path, optimize=True)
 
 
 def main(path):
@@ -58,16 +70,9 @@ def main(path):
         tempfile.TemporaryDirectory() as folder,
         running(Path(folder) / "liveloop.toml", CONFIG) as sandbox,
         sandbox.client() as client,
-        closing(gymnasium.make_vec("CartPole-v1", 16)) as envs,
-        closing(drive(client, "pole", envs, steps=1_000_000, seed=0)) as episodes,
     ):
-        look_at = 0
-        for _ in episodes:
-            if time.monotonic() > look_at:
-                look_at = time.monotonic() + 0.5
-                if is_telling(client.status("pole")) and photograph(sandbox.url, sandbox.key, path):
-                    return
-    sys.exit("the run ended with no canary worth showing")
+        teach(sandbox, client)
+        photograph(sandbox.url, sandbox.key, path)
 
 
 if __name__ == "__main__":
