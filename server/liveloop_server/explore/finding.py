@@ -28,7 +28,8 @@ class Found(NamedTuple):
 
     @classmethod
     def from_json(cls, found: Json) -> Self:
-        return cls(**found | {"entries": [(_entry_in(entry), own) for entry, own in found["entries"]]})
+        entries = [(_entry_in(entry), own) for entry, own in found["entries"]]
+        return cls(entries, found["next_cursor"], found["is_complete"])
 
 
 def find_page(policy: StoredPolicy, asked: Query, pacer: Pacer) -> Found:
@@ -57,7 +58,7 @@ def _read(entries: Entries, wanted: Filter, page: Page, cursor: Cursor, limit: i
             if page.has_more or not is_last:
                 following = page.cursor_after(hit, cursor)
             break
-    return Found(found, following and following.encode(), page.is_complete)
+    return Found(found, following.encode() if following else None, page.is_complete)
 
 
 def _as_json(entry: Entry) -> Json:
@@ -75,9 +76,9 @@ def _entry_in(entry: Json) -> Entry:
         )
         for index, state, text in entry["choices"]
     }
-    return Entry(
-        **entry | {"record": Record.FromString(base64.b64decode(entry["record"])), "choices": choices}
-    )
+    record = Record.FromString(base64.b64decode(entry["record"]))
+    fields: Json = entry | {"record": record, "choices": choices}
+    return Entry(**fields)
 
 
 def _as_text(message: Record | Review) -> str:

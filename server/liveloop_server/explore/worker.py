@@ -101,7 +101,7 @@ class Worker:
             }
 
     def _introduce(self, name: str, told: Json) -> None:
-        config = FormerConfig.model_construct(
+        config = FormerConfig.model_construct(  # type: ignore[call-arg]  # a search reads no other key
             rewards=RewardsConfig.model_validate_json(told["rewards"]),
             stages=told["stages"],
             segments=told["segments"] and Segmentation(*told["segments"]),
