@@ -12,7 +12,6 @@ from liveloop_core.graders.grading import failed_count, graded_count, last_failu
 from liveloop_core.log.queries import EventKind
 from liveloop_core.monitoring.changes import Changes
 from liveloop_core.monitoring.trail import longest_delay_ms
-from liveloop_core.redis.keys import Keys
 from liveloop_core.versions.publishing import blobs_of
 from liveloop_core.versions.release import served
 from liveloop_core.versions.standings import last_served_before, standing_with_stages
@@ -50,7 +49,7 @@ def status(service: Service, name: str) -> Json:
     manifest = policy.registry.manifest(serving)
     trial = describe_trial(policy, release)
     watch = describe_watch(policy, release)
-    changes = Changes.read(policy.client, Keys(policy.name))
+    changes = Changes.read(policy.client, policy.name)
     return {
         "policy": policy.name,
         "verdict": describe_verdict(policy, evidence, changes),
@@ -166,7 +165,7 @@ def _evidence(service: Service, policy: Policy) -> Evidence:
         launch=policy.launch,
         trail=trail,
         now_ms=now_ms,
-        longest_delay_ms=partial(longest_delay_ms, policy.client, Keys(policy.name)),
+        longest_delay_ms=partial(longest_delay_ms, policy.client, policy.name),
     )
 
 

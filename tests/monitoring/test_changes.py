@@ -63,7 +63,7 @@ def test_a_rolling_restart_is_entered_once_when_it_is_complete(redis):
     (entry,) = entries(redis)
     assert entry["text"] == "assistant config changed (servers): train.learning_rate from 0.0001 to 0.0002"
     assert entry["evidence"] == {"changes": {"train.learning_rate": {"old": 1e-4, "new": 2e-4}}}
-    (change,) = Changes.read(redis, KEYS).listed
+    (change,) = Changes.read(redis, POLICY).listed
     assert (change["what"], change["keys"]) == ("config", ["train.learning_rate"])
     assert [name for name in redis.hkeys(KEYS.monitoring) if b"replica" in name] == [b"replica:i"]
 
@@ -104,7 +104,7 @@ def test_no_secret_is_stored_and_a_change_of_one_is_still_seen(redis):
     assert second["rewards.judges.k.url"]["new"] == "https://judge.example/***/v1"
     assert first["rewards.judges.j.request.temperature"]["new"] == 0.5
     assert second["vllm.hf_token"] == {"old": "***", "new": "***"}
-    assert "rewards" in Changes.read(redis, KEYS).latest_ms
+    assert "rewards" in Changes.read(redis, POLICY).latest_ms
 
 
 def marks(requests, step_ms=1000):
@@ -237,11 +237,11 @@ def test_what_was_stored_still_opens(redis):
     fields = json.loads(STORED.read_text())
     for name, value in fields.items():
         redis.hset(KEYS.monitoring, name, json.dumps(value))
-    changes = Changes.read(redis, KEYS)
+    changes = Changes.read(redis, POLICY)
     assert [change["what"] for change in changes.listed] == ["config", "system_prompt"]
-    lift = measure(Earnings.read(redis, KEYS), 1, changes.latest_ms)
+    lift = measure(Earnings.read(redis, POLICY), 1, changes.latest_ms)
     assert lift.interval.low > 0 and lift.changed == ["config", "system_prompt"]
-    assert Trail.read(redis, KEYS).marks[-1].counts["logged"] > 0
+    assert Trail.read(redis, POLICY).marks[-1].counts["logged"] > 0
 
     watch = PromptWatch.decode(read_field(redis, KEYS, "system_prompts"))
     assert not any(watch.observe("", Prompt(parts_of(NEW), None, 1)) for _ in range(20))
@@ -250,4 +250,4 @@ def test_what_was_stored_still_opens(redis):
 
     redis.hset(KEYS.monitoring, "changes", json.dumps(fields["changes"] | {"format": 2}))
     with pytest.raises(UnknownFormat):
-        Changes.read(redis, KEYS)
+        Changes.read(redis, POLICY)

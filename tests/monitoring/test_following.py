@@ -8,7 +8,6 @@ import pytest
 from liveloop_core.config import parse_config
 from liveloop_core.log.ledger import Books
 from liveloop_core.monitoring.trail import MAX_MARKS, Mark, Trail
-from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_server.monitoring.diagnosis import diagnose
 from liveloop_server.monitoring.evidence import Evidence
@@ -137,7 +136,7 @@ def test_a_real_server_follows_greedy_steps_and_their_end(start_server):
     server = start_server(**BANDIT, train=train)
 
     def last_mark():
-        marks = Trail.read(server.policy.client, Keys(POLICY)).marks
+        marks = Trail.read(server.policy.client, POLICY).marks
         return marks and marks[-1].counts["logged"]
 
     def says(start):

@@ -13,9 +13,9 @@ from liveloop_core.log.finality import is_graded
 from liveloop_core.log.records import decode_records, readable_records
 from liveloop_core.log.slots import Feedback, weighted_sum
 from liveloop_core.privacy.tombstones import Tombstones
-from liveloop_core.redis.connection import Redis, entry_time_ms
+from liveloop_core.redis.connection import SKEW_MS, Redis, entry_time_ms
 from liveloop_core.redis.keys import Keys
-from liveloop_core.redis.streams import SKEW_MS, Cursor, Fields, entries_at
+from liveloop_core.redis.streams import Cursor, Fields, entries_at
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.record_pb2 import Record
 

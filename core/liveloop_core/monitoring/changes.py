@@ -24,8 +24,8 @@ class Changes:
     latest_ms: dict[str, int] = field(default_factory=dict)  # by kind, which outlasts the list
 
     @classmethod
-    def read(cls, client: Redis, keys: Keys) -> Self:
-        return cls(**read_field(client, keys, _FIELD) or {})
+    def read(cls, client: Redis, instance: str) -> Self:
+        return cls(**read_field(client, Keys(instance), _FIELD) or {})
 
     @classmethod
     def read_for_update(cls, client: Redis, keys: Keys, change: Change) -> Self:

@@ -53,8 +53,8 @@ class Trail:
     queued: Rise = field(default_factory=Rise)
 
     @classmethod
-    def read(cls, client: Redis, keys: Keys) -> Self:
-        fields = read_field(client, keys, _FIELD)
+    def read(cls, client: Redis, instance: str) -> Self:
+        fields = read_field(client, Keys(instance), _FIELD)
         if not fields:
             return cls()
         marks = [Mark(*mark) for mark in fields["marks"]]
@@ -95,19 +95,21 @@ class Trail:
         del self.marks[min(range(1, len(places) - 1), key=gap)]
 
 
-def read_join(client: Redis, keys: Keys) -> tuple[int, bool]:
+def read_join(client: Redis, instance: str) -> tuple[int, bool]:
     """How many records the join has read, as far as Redis can tell, and whether it has finished with all."""
-    (groups,) = client.pipeline(transaction=False).xinfo_groups(keys.records).execute(raise_on_error=False)
+    (groups,) = (
+        client.pipeline(transaction=False).xinfo_groups(Keys(instance).records).execute(raise_on_error=False)
+    )
     for group in groups if isinstance(groups, list) else ():  # an error until there is a stream
         if group["name"] == RECORDS_GROUP.encode():
             return group.get("entries-read") or 0, not (group.get("lag") or group["pending"])
     return 0, True
 
 
-def longest_delay_ms(client: Redis, keys: Keys) -> int | None:
+def longest_delay_ms(client: Redis, instance: str) -> int | None:
     """From a request to its reward, among the newest. None if there are none, or one names no request."""
     delays = []
-    for _, fields in client.xrevrange(keys.rewards, count=_DELAYS_READ):
+    for _, fields in client.xrevrange(Keys(instance).rewards, count=_DELAYS_READ):
         try:
             reward = decode(Reward, fields.get(b"reward", b""))
         except UNREADABLE:

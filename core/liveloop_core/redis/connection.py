@@ -13,6 +13,7 @@ from liveloop_core.redis.routing import RoutedRedis
 from liveloop_core.redis.url import parse_redis_url, without_password
 
 __all__ = [
+    "SKEW_MS",
     "Redis",
     "connect",
     "entry_position",
@@ -23,6 +24,8 @@ __all__ = [
     "unsafe_settings",
     "without_password",
 ]
+
+SKEW_MS = 60_000  # by which a replica's clock may be ahead of Redis's
 
 
 def connect(url: str) -> Redis:

@@ -6,7 +6,7 @@ from typing import TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from liveloop_core.redis.commands import GroupInfo
-from liveloop_core.redis.connection import Redis
+from liveloop_core.redis.connection import SKEW_MS, Redis
 from liveloop_core.redis.errors import ResponseError
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.transaction import Change, apply
@@ -15,7 +15,6 @@ Fields = Mapping[bytes, bytes]
 Entry = tuple[str, Fields]
 Stored = TypeVar("Stored", bound=Message)
 
-SKEW_MS = 60_000  # by which a replica's clock may be ahead of Redis's
 _FIRST_PAGE = 4  # entries
 _LARGEST_PAGE = 256
 _PAGE_BYTES = 4 << 20

@@ -14,8 +14,7 @@ from typing import NamedTuple
 from liveloop_core.archive.filters import FIRST_TIE, Filter, Rank
 from liveloop_core.log.ledger import ChoiceState
 from liveloop_core.log.steps import holds_steps
-from liveloop_core.redis.connection import entry_time_ms
-from liveloop_core.redis.streams import SKEW_MS
+from liveloop_core.redis.connection import SKEW_MS, entry_time_ms
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.explore.entries import Choice, Entries, Entry, StoreFails, reading_archive, takes_request
 from liveloop_server.explore.query import Cursor

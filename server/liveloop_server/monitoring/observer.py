@@ -8,7 +8,6 @@ from liveloop_core.log.ledger import Books
 from liveloop_core.monitoring.config_changes import announce_replica, report_servers
 from liveloop_core.monitoring.prompt_follower import PromptFollower
 from liveloop_core.monitoring.trail import REQUESTS, Mark, Trail, read_join
-from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_server.policy import Policy
@@ -47,14 +46,14 @@ class Observer:
 
 def read_trail(policy: Policy) -> tuple[Books, Trail, int]:
     """The books, the trail brought up to them, and the time."""
-    trail = Trail.read(policy.client, Keys(policy.name))
+    trail = Trail.read(policy.client, policy.name)
     books, mark, is_joined = _look(policy)
     trail.follow(mark, is_joined)
     return books, trail, mark.time_ms
 
 
 def _look(policy: Policy) -> tuple[Books, Mark, bool]:
-    requests, is_joined = read_join(policy.client, Keys(policy.name))
+    requests, is_joined = read_join(policy.client, policy.name)
     books = policy.ledger.books()
     return books, Mark(policy.queries.now_ms(), {**books.counts, REQUESTS: requests}), is_joined
 
@@ -65,7 +64,7 @@ class _Term:
     def __init__(self, policy: Policy, lease: Lease) -> None:
         self.lease = lease
         self._policy = policy
-        self._trail = Trail.read(policy.client, lease.keys)
+        self._trail = Trail.read(policy.client, policy.name)
         self._prompts: PromptFollower | None = None
         if isinstance(policy.config, LanguageConfig):
             self._prompts = PromptFollower(lease, policy.queries.now_ms() - 1000)

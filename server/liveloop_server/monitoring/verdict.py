@@ -15,7 +15,6 @@ from liveloop_core.gates.decline.comparison import MIN_UNITS
 from liveloop_core.gates.lift.before_and_after import ALPHA, LEAST_BASE, Lift, measure
 from liveloop_core.gates.lift.earnings import MAX_REWARDS, Earnings
 from liveloop_core.monitoring.changes import CONFIG, SYSTEM_PROMPT, Changes
-from liveloop_core.redis.keys import Keys
 from liveloop_core.versions.decisions import Json
 from liveloop_server.monitoring.evidence import Evidence
 from liveloop_server.monitoring.launch import setting
@@ -50,7 +49,7 @@ class Verdict:
 
 
 def describe_verdict(policy: Policy, evidence: Evidence, changes: Changes) -> Json:
-    earnings = Earnings.read(policy.client, Keys(policy.name))
+    earnings = Earnings.read(policy.client, policy.name)
     earnings.catch_up(policy.registry, evidence.release.latest)
     has_holdback = policy.config.release.holdback.share
     tally = read_tally(policy.client, policy.name, HOLDBACK) if has_holdback else None

@@ -16,7 +16,7 @@ class EarningsKeeper:
     def __init__(self, policy: Policy, lease: Lease) -> None:
         self._registry = policy.registry
         self._lease = lease
-        self._earnings = Earnings.read(policy.client, lease.keys)
+        self._earnings = Earnings.read(policy.client, policy.name)
         self._has_news = False
         self._written_ms = 0
 

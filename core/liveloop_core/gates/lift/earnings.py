@@ -68,8 +68,8 @@ class Earnings:
     forks: list[list[int]] = field(default_factory=list)  # versions that follow not the last, with parents
 
     @classmethod
-    def read(cls, client: Redis, keys: Keys) -> Self:
-        fields = read_field(client, keys, _FIELD)
+    def read(cls, client: Redis, instance: str) -> Self:
+        fields = read_field(client, Keys(instance), _FIELD)
         if not fields:
             return cls()
         for name in ("base", "trained", "rated_base"):
