@@ -114,7 +114,7 @@ def main() -> None:
     add("--results", type=Path, required=True, help="a folder, for one series with the same flags")
     add("--cases", nargs="*", choices=FEEDBACK, default=list(FEEDBACK), help="none only shows the figures")
     add("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    add("--replay", type=float, help="in place of the default. At 0 a run takes about a third as long")
+    add("--replay", type=float, help="in place of the default. At 0 a run takes under half as long")
     arguments, flags = parser.parse_known_args()
 
     arguments.results.mkdir(parents=True, exist_ok=True)
