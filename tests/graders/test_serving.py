@@ -85,9 +85,10 @@ def test_a_function_gets_what_the_client_sent_and_saw(start_server, redis, tmp_p
     assert [choice["reward"] for choice in server.inference(chat["id"])["choices"]] == [0, 1]
 
 
-def test_no_text_is_logged_without_graders(server, redis):
-    server.chat(metadata={"truth": "private"})
-    assert b"private" not in logged(server, redis)[0].SerializeToString()
+def test_without_graders_the_metadata_is_logged_and_no_transcript(server, redis):
+    server.chat(messages=[{"role": "user", "content": "private"}], metadata={"prompt": "second draft"})
+    stored = logged(server, redis)[0].SerializeToString()
+    assert b"second draft" in stored and b"private" not in stored
 
 
 def test_extra_samples_fill_the_group_with_fresh_noise(start_server, redis, reference):

@@ -63,7 +63,7 @@ def assert_books_balance(up, ids):
         rows = wait_for_rows(client, Store(str(state / "store")), POLICY)
     shown = ("id", "reward", "fate", "trained_into")
     assert {tuple(map(row.get, shown)) for row in rows} == {tuple(map(own.get, shown)) for own in records}
-    return versions
+    return [version | {"standing": None} for version in versions]  # which a newer version changes
 
 
 @pytest.mark.timeout(900)

@@ -192,7 +192,9 @@ def test_a_trainer_that_gets_its_lease_back_skips_what_another_has_sent(site):
         first.lead(site.registry("chat"))
         wait_for(lambda: len(list(site.folder.rglob("events.*"))) == 3, "the first trainer's new file")
         site.update("chat", 3)
-    assert site.read("tensorboard") == {"chat": site.expected("chat")}
+    # TensorBoard reads files that were begun in the same second in the order of their processes' ids.
+    curves = site.read("tensorboard")["chat"]
+    assert {name: sorted(points) for name, points in curves.items()} == site.expected("chat")
 
 
 def test_a_trainer_that_cannot_get_to_its_lease_stops_sending(site):
