@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 WITHOUT_THE_SERVERS_LIBRARIES = """
 import sys
@@ -26,6 +28,7 @@ def gpu_check(*arguments):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.long
 def test_each_model_swaps_twice_with_none_of_the_servers_libraries(tmp_path):
     names = ["chat", "choices", "diffusion"]
     command = [sys.executable, "-c", WITHOUT_THE_SERVERS_LIBRARIES, tmp_path, *names]

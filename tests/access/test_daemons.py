@@ -53,6 +53,7 @@ def answer(http, url, key=None):
     return None
 
 
+@pytest.mark.long
 def test_up_serves_and_trains_over_tls(config, tmp_path, monkeypatch, redis, shared_redis):
     authority, certificate, key = write_certificates(tmp_path)
     port, grpc_port, metrics_port = (reserved_port() for _ in range(3))

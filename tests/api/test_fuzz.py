@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.serving import POLICY
 
 
+@pytest.mark.long
 def test_requests_drawn_from_the_openapi_document_get_no_5xx(start_server, chat_model, tmp_path):
     server = start_server(model=chat_model("thinking"), max_context=1024, max_running=4, max_queue=0)
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]

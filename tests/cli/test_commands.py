@@ -60,6 +60,7 @@ def test_up_gives_up_on_a_model_that_does_not_exist(tmp_path):
     assert not (tmp_path / ".liveloop" / "redis.url").exists()
 
 
+@pytest.mark.long
 def test_serve_and_train_share_only_redis_and_the_store(config, tmp_path, redis, shared_redis):
     port, shared = reserved_port(), [config, "--redis", shared_redis.url, "--store", tmp_path / "shared"]
     commands = [["serve", f"--port={port}", "--grpc-port=0", "--dir=a"], ["train", "--dir=b"]]

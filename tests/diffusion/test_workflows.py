@@ -174,6 +174,7 @@ def test_a_request_keeps_its_versions_through_a_swap(serve_workflow, client_of, 
     assert client.versions("still")[1]["components"]["transformer"] == 1
 
 
+@pytest.mark.long
 def test_one_stage_goes_back_alone_and_the_workflow_as_a_whole(serve_workflow, client_of):
     server = serve_workflow()
     client = client_of(server, "grpc")

@@ -93,6 +93,7 @@ def kill_under_load(sampler, version):
     wait_for(lambda: sampler.is_ready, "the restart", 240)
 
 
+@pytest.mark.long
 def test_limits_are_named(narrow, model):
     with pytest.raises(InvalidRequest, match="the context holds 200"):
         generate(narrow, [request(prompt(200))])
@@ -160,6 +161,7 @@ def test_a_stopped_engine_is_noticed_and_comes_back_with_its_adapters(narrow, sc
     narrow.unload(3)
 
 
+@pytest.mark.long
 def test_full_weights_outlive_a_death_and_a_broken_load_and_closing_leaves_nothing(model):
     with start_sampler(model, "vllm", train={"lora_rank": 0}) as sampler:
         tensors = nudged(sampler.base_tensors(COMPONENT, "float32"), 1)

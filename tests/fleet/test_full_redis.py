@@ -168,6 +168,7 @@ def test_a_spool_is_replayed_in_parts_that_fit(small, tmp_path, monkeypatch):
         wait_for(lambda: look(join) or books(join) == {"greedy": 400}, "the replay", 20)
 
 
+@pytest.mark.long
 def test_traffic_of_several_times_its_size_is_all_trained_on(small, fleet, start_server, monkeypatch):
     monkeypatch.setattr(room, "_LOOK_SECONDS", 0.05)
     monkeypatch.setattr("liveloop_server.outbox._REPLAY_SECONDS", 0.05)

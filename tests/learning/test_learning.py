@@ -54,6 +54,7 @@ def test_tasks_with_95_and_5_percent_of_the_traffic_are_both_learned(folder):
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "vtrace"])
+@pytest.mark.long
 def test_a_final_reward_teaches_the_first_turn_too(folder, algorithm):
     """A first answer of A leads to a second question, whose answer D wins. Any other leads nowhere."""
     with World(folder, algorithm=algorithm, learning_rate=1e-3 if algorithm == "ppo" else 6e-3) as world:

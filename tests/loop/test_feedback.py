@@ -84,6 +84,7 @@ def test_corrections_of_greedy_answers_alone_teach_a_task(up):
     assert (status["last_update"]["corrections"], status["last_update"]["reward_mean"]) == (BATCH, None)
 
 
+@pytest.mark.long
 def test_a_slower_but_better_answer_wins(up):
     """D earns 1 after four more rounds. The others earn less, at once."""
     values, held, lags = {"A": 0.6, "B": 0.2, "C": 0.0, "D": 1.0}, [], []

@@ -47,6 +47,7 @@ def chance_of(site, colour, name):
     return next(math.exp(own["logprob"]) for own in token["top_logprobs"] if own["token"] == name)
 
 
+@pytest.mark.long
 def test_thumbs_teach_a_name_for_each_picture_with_replay_and_no_reward_model(start_site, store):
     site = start_site()
     with site.trainer():

@@ -21,6 +21,7 @@ def test_the_workflow_keeps_its_canary_and_hands_down_the_rest():
     assert (own.mode, own.holdback.share, own.off_policy) == ("canary", 0.1, None)
 
 
+@pytest.mark.long
 def test_a_rejection_takes_every_stage_back_to_what_has_earned_traffic(serve_workflow, client_of):
     server = serve_workflow(release={"mode": "canary", "keep": 1, "canary": {"share": 0.5, "min_units": 10}})
     client, registry = client_of(server), server.policy.registry
