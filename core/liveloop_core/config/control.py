@@ -1,5 +1,7 @@
 """The tables of a control policy."""
 
+import os
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -10,6 +12,9 @@ from liveloop_core.config.spaces import CandidatesConfig, SpaceConfig
 from liveloop_core.config.train import ControlTrainConfig
 from liveloop_core.config.transformer import HindsightConfig, TransformerConfig
 from liveloop_core.datasets import Dataset, Observations
+from liveloop_core.user_code import require_function_name, resolve_beside
+
+_BUILT_IN_NETWORKS = ("mlp", "lstm", "gru", "decision_transformer")
 
 
 class ControlCaptureConfig(CaptureConfig):
@@ -30,10 +35,16 @@ class ControlConfig(PolicyConfig):
     """What the critic reads in place of the observation. It may hold what the actor must not see."""
     candidates: CandidatesConfig | None = None
     """In place of an action space: each step describes some candidates, and the action is one's index."""
-    network: Literal["mlp", "lstm", "gru", "decision_transformer"] = "mlp"
-    """Of the actor, and of the critic."""
+    network: str = Field("mlp", max_length=4096)
+    """`mlp`, `lstm`, `gru` or `decision_transformer`. Or [an actor of your own](own-network.md):
+    `file.py:Class`, with a relative file looked for beside the config, or `module:Class`."""
+    weights: str | None = Field(None, min_length=1, max_length=4096)
+    """A safetensors file with the actor's tensors, which are then version 0. A relative one is looked for
+    beside the config. Unset: version 0 is drawn from `train.seed`."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """`auto` is a CUDA card, if there is one, for pictures or an actor of a million weights, else the CPU."""
     hidden_size: int = Field(64, ge=1, le=4096)
-    """The width of every layer."""
+    """The width of every layer. Beside an actor of your own, this and `layers` are the critic's."""
     layers: int = Field(2, ge=1, le=16)
     """Hidden layers. A recurrent cell comes after the first."""
     max_queue: int = Field(65_536, ge=1)
@@ -49,6 +60,24 @@ class ControlConfig(PolicyConfig):
     @property
     def segmentation(self) -> Segmentation:
         return Segmentation(self.train.segment_length, whole_episodes=self.train.algorithm == "hindsight")
+
+    @property
+    def has_own_network(self) -> bool:
+        return self.network not in _BUILT_IN_NETWORKS
+
+    def beside(self, folder: Path) -> Self:
+        """With relative files looked for in this folder."""
+        weights = self.weights and os.path.abspath(folder / os.path.expanduser(self.weights))
+        return self.model_copy(update={"network": resolve_beside(self.network, folder), "weights": weights})
+
+    @field_validator("network")
+    @classmethod
+    def _names_a_network(cls, network: str) -> str:
+        try:
+            return network if network in _BUILT_IN_NETWORKS else require_function_name(network)
+        except ValueError:
+            names = ", ".join(map(repr, _BUILT_IN_NETWORKS))
+            raise ValueError(f'must be {names} or "file.py:Class", not {network!r:.200}') from None
 
     @field_validator("train", mode="before")
     @classmethod
@@ -72,6 +101,8 @@ class ControlConfig(PolicyConfig):
             raise ValueError("give action_space or candidates, not both")
         if (self.network == "decision_transformer") != (self.train.algorithm == "hindsight"):
             raise ValueError('network = "decision_transformer" and train.algorithm = "hindsight" go together')
+        if self.has_own_network and self.candidates:
+            raise ValueError("a network of your own takes an action_space, and no candidates")
         if self.rewards.functions or self.rewards.judges:
             raise ValueError("reward functions and judges read text, which a control policy has none of")
         return self

@@ -159,7 +159,7 @@ def _find_paths(config: Config, beside: Path) -> Config:
             policy = policy.model_copy(update={"release": release})
         policy = policy.model_copy(update={"train": policy.train.beside(beside)})
         if isinstance(policy, ControlConfig):
-            return policy
+            return policy.beside(beside)
         if isinstance(policy, LanguageConfig) and policy.chat_template:
             policy = policy.model_copy(update={"chat_template": _read_template(policy.chat_template, beside)})
         functions = {name: function.beside(beside) for name, function in policy.rewards.functions.items()}
