@@ -79,7 +79,7 @@ class Committer:
         answers = (sample.answer for sample in result.replayed)
         replayed = dict.fromkeys(source_of(answer.record, answer.index, policy) for answer in answers)
         fresh = self._intake.lineage_sources(batch, result.fates, policy)
-        return fresh + [source._replace(is_replayed=True) for source in replayed]
+        return fresh + [source._replace(is_replayed=True) for source in (*replayed, *result.kept_sources)]
 
     def _commit_version(self, batch: Batch, result: UpdateResult, report: Json, alongside: Change) -> bool:
         """Says whether the version exists."""

@@ -24,6 +24,7 @@ from liveloop_trainer.intake import open_intake
 from liveloop_trainer.journal import StoredJournal
 from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.publisher import Publisher
+from liveloop_trainer.replay.following import ArchiveKeeper
 from liveloop_trainer.replay.replayer import Replayer
 from liveloop_trainer.sources import OfflineSource, TrafficSource
 
@@ -50,6 +51,10 @@ class TrainingLoop:
         learner.history = self._auditor.weights_of
         self._intake = open_intake(lease, registry, config, learner.scorer, self._auditor.arrivals.notice)
         replayer = Replayer(learner, archive, Ancestry(registry).is_in_head)
+        self._keeper: ArchiveKeeper | None = None
+        if learner.keeper:
+            self._keeper = ArchiveKeeper(learner.keeper.family, learner.scorer, registry, lease, config)
+            learner.keeper = self._keeper
         self._traffic = TrafficSource(learner, self._intake, self._auditor, self._log, replayer)
         self._offline = OfflineSource(learner, lease.client)
         self._estimator = OffPolicyEstimator(learner, lease, config)
@@ -64,6 +69,8 @@ class TrainingLoop:
         """Says whether there was a batch."""
         self._publisher.follow_head()  # a rollback or an import may have moved it
         self._auditor.audit_arrivals()
+        if self._keeper:
+            self._keeper.tend()
         release = self._registry.release()
         if release.paused:
             return False

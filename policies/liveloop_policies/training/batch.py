@@ -15,6 +15,7 @@ import torch
 from liveloop_core.config import UpdateConfig
 from liveloop_core.log.fates import NO_SIGNAL
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.own_update import OwnUpdate
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.training.trajectories import Trajectories
 from liveloop_policies.weights import Tensors
@@ -150,6 +151,7 @@ class Recipe(ABC):
     """A family needs only `make_batch`. No method runs the model, so under several ranks one calls them."""
 
     tokenizer: Any = None  # of a family that has one, for the archive's text
+    own_update: OwnUpdate | None = None  # takes the place of the policy gradient, and so of `make_batch`
 
     @abstractmethod
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:

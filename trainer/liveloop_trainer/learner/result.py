@@ -9,6 +9,7 @@ import torch
 
 from liveloop_core.config import UpdateConfig
 from liveloop_core.log.fates import NO_SIGNAL
+from liveloop_core.privacy.lineage import Source
 from liveloop_policies.training.batch import TrainBatch
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Tensors
@@ -36,6 +37,7 @@ class UpdateResult:
     details: Tensors = field(default_factory=dict)  # for inspection
     rewards: dict[int, float | None] = field(default_factory=dict)  # by position, as they were judged
     replayed: list[Sample] = field(default_factory=list)  # from the archive
+    kept_sources: list[Source] = field(default_factory=list)  # likewise, in a family's own update
     levels: Levels | None = None  # that a fit has held the rewards against
 
     @classmethod

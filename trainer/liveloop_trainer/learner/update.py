@@ -1,4 +1,7 @@
-"""The learner, and one update from top to bottom: review, the policy gradient, and then the fit."""
+"""The learner, and one update from top to bottom: review, the policy gradient, and then the fit.
+
+A family may bring an update of its own, in place of the last two.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -30,10 +33,12 @@ from liveloop_trainer.fitting.tutor import Tutor
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS, Checkpointer
 from liveloop_trainer.learner.gradient import PolicyGradient
 from liveloop_trainer.learner.optimizer import AnyOptimizer
+from liveloop_trainer.learner.own import run_own_update
 from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
 from liveloop_trainer.learner.rows import ForwardPass, Rows
 from liveloop_trainer.learner.steps import Journal
 from liveloop_trainer.learner.values import Critic
+from liveloop_trainer.replay.keeper import Keeper
 
 _CRITIC_STATE = f"{CRITIC}/"  # its optimiser's tensors, among the actor's
 _HINTS_COMPARED = 32  # fewer fresh ones are compared with those among so many kept examples too
@@ -58,6 +63,8 @@ class Learner:
         self.history: Callable[[int], Weights | None] = lambda version: None  # earlier versions' weights
         self.feedback = FeedbackHistory()
         self._gradient = PolicyGradient(scorer, config)
+        own_update = scorer.recipe.own_update
+        self.keeper = Keeper(own_update) if own_update else None
         self.restore(Weights(), {})
 
     def update(
@@ -76,10 +83,36 @@ class Learner:
         if samples and not review.samples:
             return UpdateResult(LIMITED, [LIMITED] * len(samples))
 
-        router = Router(self.scorer.recipe, self.feedback, self.config)
-        result = self._learn(review.samples, router, draw_kept, journal, began)
+        if self.keeper:
+            result = self._leave_to_family(review.samples, self.keeper, began)
+        else:
+            router = Router(self.scorer.recipe, self.feedback, self.config)
+            result = self._learn(review.samples, router, draw_kept, journal, began)
         result.rewards = {at: own.reward for at, own in zip(review.positions, review.samples, strict=True)}
         return result.placed(review.positions, len(samples), others=LIMITED)
+
+    def _leave_to_family(self, samples: Sequence[Sample], keeper: Keeper, began: float) -> UpdateResult:
+        result = UpdateResult(NO_SIGNAL, [NO_SIGNAL] * len(samples))
+        if not samples:
+            return result
+        recipe = self.scorer.recipe
+        state = recipe.state()
+        keeper.add_fresh(samples)
+        with self._undone_unless_published(TrainBatch(), result):
+            run_own_update(
+                samples,
+                result,
+                scorer=self.scorer,
+                keeper=keeper,
+                config=self.config,
+                version=self.weights.version,
+                began=began,
+            )
+        if result.outcome != PUBLISHED:
+            recipe.restore(state)
+        if result.outcome == REJECTED:
+            keeper.refuse(samples)
+        return result
 
     def _learn(
         self,
@@ -282,6 +315,8 @@ class Learner:
         self._critic = Critic(_critic_of(weights), critic_state)
         self._anchoring = Anchoring(self.scorer, optimizer_state)
         self.scorer.recipe.restore(optimizer_state)
+        if self.keeper:
+            self.keeper.forget_names()
 
     def forward_under(self, weights: Weights, rows: Rows, which: torch.Tensor) -> ForwardPass:
         """A pass under other weights, after which the learner's own are back."""

@@ -18,7 +18,7 @@ from liveloop_trainer.replay.draw import draw_sequences, nearest_first
 
 _MOST_READS = 8  # times the examples that are wanted: rows may be gone, or a limited user's
 _STRAY_SHARE = 0.1
-_REFUSED = (REJECTED, PARITY_FAILED)
+REFUSED = (REJECTED, PARITY_FAILED)
 
 
 class Replayer:
@@ -48,8 +48,8 @@ class Replayer:
 
         def is_wanted(example: Example) -> bool:
             # What a guard has refused, or a rollback has undone, must not come back this way.
-            is_undone = not all(map(is_in_head, _versions_of(example)))
-            return not (is_undone or example.fate in _REFUSED or example.key in taken)
+            is_undone = not all(map(is_in_head, versions_of(example)))
+            return not (is_undone or example.fate in REFUSED or example.key in taken)
 
         kept: list[Sample] = []
         while candidates and len(kept) < count:
@@ -68,7 +68,7 @@ class Replayer:
         return kept[:count]
 
 
-def _versions_of(example: Example) -> set[int]:
+def versions_of(example: Example) -> set[int]:
     """Those that it stands or falls with. One that taught nothing when fresh goes with those that made it."""
     if example.trained_into is not None:
         return {example.trained_into}

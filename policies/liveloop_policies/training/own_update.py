@@ -1,0 +1,39 @@
+"""An update that is no policy gradient on the fresh batch: the family takes the steps, on all that is kept.
+
+The learner checks parity before it, and the KL and the probes after it. It undoes one that is refused, by
+loading the scorer's weights and the recipe's `state` from before.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from liveloop_core.log.step_rows import Steps
+from liveloop_policies.training.buffer import ReplayBuffer
+from liveloop_policies.training.samples import Sample
+
+
+@dataclass(frozen=True)
+class Turn:
+    """All that one such update is given. The buffers already hold its fresh samples."""
+
+    fresh: Sequence[Sample]
+    traffic: ReplayBuffer  # the policy's own
+    copies: ReplayBuffer  # what `liveloop learn` has brought, which no traffic crowds out
+    seed: int  # differs from version to version
+    moved: Callable[[], float]  # the KL so far, as the guard will measure it, for a pass over `fresh`
+    is_late: Callable[[], bool]  # whether train.deadline has passed
+    report: dict[str, Any]  # the update's, to add figures to
+
+
+class OwnUpdate(ABC):
+    max_steps = 1_000_000  # in each buffer
+
+    @abstractmethod
+    def steps_of(self, sample: Sample) -> Steps:
+        """What the buffers keep of a sample that has a reward: any rows, always of the same type."""
+
+    @abstractmethod
+    def run(self, turn: Turn) -> bool:
+        """Train the scorer's weights in place. Says whether there is anything to publish."""

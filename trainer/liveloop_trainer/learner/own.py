@@ -1,0 +1,79 @@
+"""A family's own update, from top to bottom: parity, its steps on all that is kept, and the audit."""
+
+import random
+import time
+from collections.abc import Sequence
+
+from liveloop_core.config import UpdateConfig
+from liveloop_core.log.fates import TRAINED
+from liveloop_policies.interfaces import Scorer
+from liveloop_policies.training.own_update import Turn
+from liveloop_policies.training.samples import Sample
+from liveloop_policies.weights import Tensors
+from liveloop_trainer.checks.guards import (
+    NON_FINITE,
+    Refusal,
+    largest_kl,
+    measure_parity,
+    require_within_reject_kl,
+    staleness,
+)
+from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
+from liveloop_trainer.learner.rows import Rows
+from liveloop_trainer.replay.keeper import Keeper
+
+
+def run_own_update(
+    samples: Sequence[Sample],
+    result: UpdateResult,
+    *,
+    scorer: Scorer,
+    keeper: Keeper,
+    config: UpdateConfig,
+    version: int,
+    began: float,
+) -> None:
+    """Fills in the result. A Refusal leaves the weights moved. Nothing is too stale for such an update."""
+    rows = Rows(scorer, [sample.answer for sample in samples])
+    old = rows.forward(rows.all)
+
+    # 1. Before any step, hold the server's probabilities against ours.
+    parity = measure_parity({version: old}, config)
+    if parity:
+        result.report |= parity.figures
+        if not parity.passed:
+            raise parity.refusal()
+    result.report["actions"] = len(rows.behaviour)
+    if all(answer.was_sampled for answer in rows.answers):
+        result.report["behaviour_kl"] = staleness(rows, rows.all, old.scores).mean().item()
+
+    # 2. The family's steps.
+    turn = Turn(
+        fresh=samples,
+        traffic=keeper.traffic,
+        copies=keeper.copies,
+        seed=random.Random(f"{config.seed}:{version}").getrandbits(63),
+        moved=lambda: largest_kl(rows.forward(rows.all, old.scores)),
+        is_late=lambda: time.monotonic() - began > config.deadline,
+        report=result.report,
+    )
+    result.report |= {"kept_steps": len(keeper.traffic), "copied_steps": len(keeper.copies)}
+    if not keeper.family.run(turn):
+        return
+
+    # 3. Audit. An update that has moved any task too far is refused, and so undone.
+    new = rows.forward(rows.all, old.scores)
+    result.report |= {"kl": new.scores.moved.mean().item(), "entropy": new.scores.entropy.mean().item()}
+    require_within_reject_kl(new, config.reject_kl)
+    if not (_is_finite(dict(scorer.parameters())) and _is_finite(scorer.recipe.state())):
+        raise Refusal(NON_FINITE)
+
+    # 4. Result. `commit.py` makes a version of it.
+    result.mark(TRAINED, range(len(samples)))
+    result.probes = scorer.probes()
+    result.kept_sources = keeper.name(samples)
+    result.outcome = PUBLISHED
+
+
+def _is_finite(tensors: Tensors) -> bool:
+    return all(tensor.isfinite().all() for tensor in tensors.values())
