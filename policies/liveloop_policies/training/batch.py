@@ -151,7 +151,7 @@ class Recipe(ABC):
     """A family needs only `make_batch`. No method runs the model, so under several ranks one calls them."""
 
     tokenizer: Any = None  # of a family that has one, for the archive's text
-    own_update: OwnUpdate | None = None  # takes the place of the policy gradient, and so of `make_batch`
+    own_update: OwnUpdate | None = None  # in place of the policy gradient, for the batches that it takes
 
     @abstractmethod
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:

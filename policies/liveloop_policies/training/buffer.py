@@ -9,7 +9,9 @@ import numpy.typing as npt
 from liveloop_core.log.step_rows import Steps
 
 MAX_BYTES = 1 << 30
+NOBODY = -1  # the user of a step that names none
 
+_LABELS = np.dtype([("weight", "<f4"), ("user", "<i8")])
 _SPARE = 1.25  # times what it holds, so that the steps are moved only now and then
 
 
@@ -21,7 +23,7 @@ class ReplayBuffer:
         self._max_bytes = max_bytes
         self._places: OrderedDict[Hashable, range] = OrderedDict()
         self._steps: Steps = np.empty(0, [])
-        self._weights = np.empty(0, np.float32)
+        self._labels = np.empty(0, _LABELS)
         self._start = 0
         self._end = 0
 
@@ -39,13 +41,18 @@ class ReplayBuffer:
     @property
     def weights(self) -> npt.NDArray[np.float32]:
         """Of each step: what the limit on its user has left of it, up to 1."""
-        return self._weights[self._start : self._end]
+        return self._labels["weight"][self._start : self._end]
+
+    @property
+    def users(self) -> npt.NDArray[np.int64]:
+        """Of each step: a number for its user."""
+        return self._labels["user"][self._start : self._end]
 
     def limit(self, steps: Steps) -> int:
         """How many such steps it holds at most."""
         return min(self._max_steps, self._max_bytes // steps.itemsize)
 
-    def put(self, key: Hashable, steps: Steps, weight: float = 1.0) -> list[Hashable]:
+    def put(self, key: Hashable, steps: Steps, weight: float = 1.0, user: int = NOBODY) -> list[Hashable]:
         """In the place of any example with that key. Returns the keys of those that made room."""
         evicted = []
         if key in self._places and len(self._places[key]) != len(steps):
@@ -61,7 +68,7 @@ class ReplayBuffer:
             self._end += len(steps)
         place = self._places[key]
         self._steps[place.start : place.stop] = steps
-        self._weights[place.start : place.stop] = weight
+        self._labels[place.start : place.stop] = weight, user
         return evicted
 
     def remove(self, keys: Iterable[Hashable]) -> None:
@@ -78,12 +85,12 @@ class ReplayBuffer:
         """The steps at these places go to the start of a new array, which has room for more."""
         size = int(_SPARE * (len(held) + coming)) + 1
         steps = np.empty(size, dtype)
-        weights = np.empty(size, np.float32)
+        labels = np.empty(size, _LABELS)
         if len(held):
             np.take(self._steps, held, out=steps[: len(held)], mode="clip")  # "raise" would copy them twice
-            weights[: len(held)] = self._weights[held]
+            labels[: len(held)] = self._labels[held]
         self._steps = steps
-        self._weights = weights
+        self._labels = labels
         self._start = 0
         self._end = 0
         for key, place in self._places.items():

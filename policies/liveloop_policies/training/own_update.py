@@ -9,6 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
 from liveloop_core.log.step_rows import Steps
 from liveloop_policies.training.buffer import ReplayBuffer
 from liveloop_policies.training.samples import Sample
@@ -21,8 +24,10 @@ class Turn:
     fresh: Sequence[Sample]
     traffic: ReplayBuffer  # the policy's own
     copies: ReplayBuffer  # what `liveloop learn` has brought, which no traffic crowds out
+    # `traffic.weights`, scaled so that no user has more than train.max_user_share of all that is kept
+    shares: Callable[[], npt.NDArray[np.float64]]
     seed: int  # differs from version to version
-    moved: Callable[[], float]  # the KL so far, as the guard will measure it, for a pass over `fresh`
+    moved: Callable[[], float]  # the KL so far, as the guard will measure it, which takes a pass
     is_late: Callable[[], bool]  # whether train.deadline has passed
     report: dict[str, Any]  # the update's, to add figures to
 
@@ -30,9 +35,16 @@ class Turn:
 class OwnUpdate(ABC):
     max_steps = 1_000_000  # in each buffer
 
+    def takes(self, samples: Sequence[Sample]) -> bool:
+        """Whether this batch is for it. Any other goes to the policy gradient."""
+        return True
+
     @abstractmethod
     def steps_of(self, sample: Sample) -> Steps:
-        """What the buffers keep of a sample that has a reward: any rows, always of the same type."""
+        """What the buffers keep of a sample that has a reward: any rows or none, always of the same type.
+
+        The reward is as it was sent and as the archive has it, so outliers are still to be tamed.
+        """
 
     @abstractmethod
     def run(self, turn: Turn) -> bool:

@@ -1,15 +1,22 @@
 """A family's own update, from top to bottom: parity, its steps on all that is kept, and the audit."""
 
+import math
 import random
 import time
 from collections.abc import Sequence
 
+import numpy as np
+import numpy.typing as npt
+import torch
+
 from liveloop_core.config import UpdateConfig
 from liveloop_core.log.fates import TRAINED
 from liveloop_policies.interfaces import Scorer
+from liveloop_policies.training.buffer import ReplayBuffer
 from liveloop_policies.training.own_update import Turn
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Tensors
+from liveloop_trainer.algorithms.users import limit_shares
 from liveloop_trainer.checks.guards import (
     NON_FINITE,
     Refusal,
@@ -21,6 +28,8 @@ from liveloop_trainer.checks.guards import (
 from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
 from liveloop_trainer.learner.rows import Rows
 from liveloop_trainer.replay.keeper import Keeper
+
+_AUDITED = 256  # samples, spread evenly over a batch that has more
 
 
 def run_own_update(
@@ -34,7 +43,7 @@ def run_own_update(
     began: float,
 ) -> None:
     """Fills in the result. A Refusal leaves the weights moved. Nothing is too stale for such an update."""
-    rows = Rows(scorer, [sample.answer for sample in samples])
+    rows = Rows(scorer, [sample.answer for sample in samples[:: math.ceil(len(samples) / _AUDITED)]])
     old = rows.forward(rows.all)
 
     # 1. Before any step, hold the server's probabilities against ours.
@@ -43,7 +52,7 @@ def run_own_update(
         result.report |= parity.figures
         if not parity.passed:
             raise parity.refusal()
-    result.report["actions"] = len(rows.behaviour)
+    result.report["actions"] = sum(sample.answer.output.delivered for sample in samples)
     if all(answer.was_sampled for answer in rows.answers):
         result.report["behaviour_kl"] = staleness(rows, rows.all, old.scores).mean().item()
 
@@ -52,6 +61,7 @@ def run_own_update(
         fresh=samples,
         traffic=keeper.traffic,
         copies=keeper.copies,
+        shares=lambda: _shares(keeper.traffic, config.max_user_share),
         seed=random.Random(f"{config.seed}:{version}").getrandbits(63),
         moved=lambda: largest_kl(rows.forward(rows.all, old.scores)),
         is_late=lambda: time.monotonic() - began > config.deadline,
@@ -73,6 +83,18 @@ def run_own_update(
     result.probes = scorer.probes()
     result.kept_sources = keeper.name(samples)
     result.outcome = PUBLISHED
+
+
+def _shares(buffer: ReplayBuffer, share: float) -> npt.NDArray[np.float64]:
+    """Steps that were outrun reach the archive with their whole weight, so a flood is limited here."""
+    weights = buffer.weights.astype(np.float64)
+    users = buffer.users
+    if not len(buffer) or users.min() == users.max():
+        return weights
+    parties, places = np.unique(users, return_inverse=True)
+    factors = limit_shares(torch.from_numpy(np.bincount(places, weights)), torch.from_numpy(parties), share)
+    shares: npt.NDArray[np.float64] = weights * factors.numpy()[places]
+    return shares
 
 
 def _is_finite(tensors: Tensors) -> bool:

@@ -78,12 +78,15 @@ class Learner:
         journal = journal or Journal()
 
         # The feedback is weighed against what the policy has had, and from whom.
+        influence = self.feedback.influence
         review = self.feedback.review(samples, self.config)
         self.feedback = review.history
         if samples and not review.samples:
             return UpdateResult(LIMITED, [LIMITED] * len(samples))
 
-        if self.keeper:
+        if self.keeper and samples and self.keeper.family.takes(review.samples):
+            # They are kept as the archive will have them: limited, but not yet judged against this batch.
+            self.keeper.add_fresh(filter(None, influence.limit(samples, self.config)[0]))
             result = self._leave_to_family(review.samples, self.keeper, began)
         else:
             router = Router(self.scorer.recipe, self.feedback, self.config)
@@ -93,11 +96,8 @@ class Learner:
 
     def _leave_to_family(self, samples: Sequence[Sample], keeper: Keeper, began: float) -> UpdateResult:
         result = UpdateResult(NO_SIGNAL, [NO_SIGNAL] * len(samples))
-        if not samples:
-            return result
         recipe = self.scorer.recipe
         state = recipe.state()
-        keeper.add_fresh(samples)
         with self._undone_unless_published(TrainBatch(), result):
             run_own_update(
                 samples,

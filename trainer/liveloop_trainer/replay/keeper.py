@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable
 from typing import cast
 
-from liveloop_core.archive.examples import Key
+from liveloop_core.archive.examples import Key, number_of
 from liveloop_core.privacy.lineage import Source, source_of
-from liveloop_policies.training.buffer import ReplayBuffer
+from liveloop_policies.training.buffer import NOBODY, ReplayBuffer
 from liveloop_policies.training.own_update import OwnUpdate
 from liveloop_policies.training.samples import Sample
 
@@ -46,7 +46,8 @@ class Keeper:
     def _put(self, sample: Sample, origin: str = "") -> None:
         """`origin` is where a copy came from."""
         key = key_of(sample)
-        if sample.reward is None or not sample.reward_weight:
+        steps = self.family.steps_of(sample) if sample.reward is not None and sample.reward_weight else None
+        if steps is None or not len(steps):
             self._remove([key])
             return
         answer = sample.answer
@@ -54,7 +55,8 @@ class Keeper:
             self._sources[key] = source_of(answer.record, answer.index, origin or self._policy)
             self._unnamed.add(key)
         buffer = self.traffic if answer.was_sampled else self.copies
-        evicted = buffer.put(key, self.family.steps_of(sample), sample.reward_weight)
+        user = answer.record.context.user
+        evicted = buffer.put(key, steps, sample.reward_weight, number_of(user) if user else NOBODY)
         self._drop_sources(cast(list[Key], evicted))
 
     def _remove(self, keys: Collection[Key]) -> None:
