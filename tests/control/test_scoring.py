@@ -171,7 +171,7 @@ def test_damaged_segments_are_named_before_they_are_scored():
         return scorer.fault(Answer(record))
 
     assert scorer.fault(sound) is None
-    assert "not finite" in fault("observation", np.nan) and "outside" in fault("action", 2)
+    assert "not finite" in fault("observation", np.inf) and "outside" in fault("action", 2)
     assert "other spaces" in make_scorer(control_config(env="CartPole-v1")).fault(sound)
 
 

@@ -39,13 +39,18 @@ def pack(steps: Steps) -> ControlInput:
     return ControlInput(columns=describe(steps.dtype), rows=steps.tobytes())
 
 
+def described(packed: ControlInput) -> bytes:
+    """All of it that says how its rows are laid out: a ControlInput with no rows."""
+    return ControlInput(columns=packed.columns, features=packed.features).SerializeToString()
+
+
 def unpack(packed: ControlInput) -> Steps:
-    """Read-only. Raises ValueError or TypeError if it is damaged."""
+    """As they are logged, and read-only. Raises ValueError or TypeError if it is damaged."""
     kind = np.dtype([(column.name, column.dtype, tuple(column.shape)) for column in packed.columns])
     return np.frombuffer(packed.rows, kind)
 
 
-def segment_record(steps: Steps) -> Record:
+def segment_record(steps: Steps, packed: ControlInput | None = None) -> Record:
     """Of consecutive rows of an episode. The last brings only a reward and a value, or the episode's end."""
     taken = steps[:-1]
     following = steps[1:]
@@ -60,7 +65,8 @@ def segment_record(steps: Steps) -> Record:
     for start, version in enumerate(versions):
         if not start or version != versions[start - 1]:
             output.spans.add(start=start, version=version)
-    record = Record(version=versions[0], dtype="float32", control=pack(steps), outputs=[output])
+    control = pack(steps) if packed is None else packed
+    record = Record(version=versions[0], dtype="float32", control=control, outputs=[output])
     record.context.step = int(steps["step"][0])
     if steps["terminated"][-1]:
         record.context.episode_end = EpisodeEnd.EPISODE_END_TERMINATED
@@ -95,14 +101,14 @@ class Layout:
     def __init__(self, columns: bytes) -> None:
         """Raises ValueError unless these are the columns of steps."""
         try:
-            described = ControlInput.FromString(columns)
-            kind = unpack(described).dtype
+            blank = ControlInput.FromString(columns)
+            kind = unpack(blank).dtype
             fields: Mapping[str, Any] = kind.fields or {}
             fits = all(fields[name][0] == dtype for name, dtype in _REQUIRED.items())
         except (DecodeError, KeyError, TypeError, SyntaxError) as error:
             raise ValueError(f"its columns cannot be read: {error!r}") from None
         is_numeric = all(field[0].base.kind in "biuf" for field in fields.values())
-        if not fits or not is_numeric or describe(kind) != list(described.columns):
+        if not fits or not is_numeric or describe(kind) != list(blank.columns):
             raise ValueError("its columns are not those of steps")
         self.columns = columns
         self.size = kind.itemsize
@@ -148,7 +154,7 @@ class LoggedSteps(NamedTuple):
 def read_steps(record: Record) -> LoggedSteps:
     """Raises ValueError if it is damaged."""
     packed = record.control
-    layout = layout_of(ControlInput(columns=packed.columns).SerializeToString())
+    layout = layout_of(described(packed))
     names = list(packed.episode_ids)
     rows = layout.rows(packed.rows, [record.created_ms] * len(names))
     tasks = list(packed.tasks) or [""] * len(names)
@@ -194,9 +200,14 @@ def awaiting_fate(columns: bytes, data: bytes) -> list[int]:
 
 def as_record(segment: ReadySegment) -> Record:
     rows = segment_rows(segment)
-    record = segment_record(rows)
+    packed = ControlInput.FromString(segment.columns)
+    packed.rows = segment.rows
+    packed.pieces.extend(segment.pieces)
+    record = segment_record(rows, packed)
     record.id = f"{segment.episode_id}/{record.context.step}/{int(rows['attempt'][0]):016x}"
     record.context.episode_id = segment.episode_id
     record.context.task = segment.task
+    record.context.user = segment.user
+    record.context.metadata = segment.metadata
     record.created_ms = segment.first_ms
     return record

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import nn
 
@@ -17,13 +18,16 @@ from liveloop_core.log import step_rows
 from liveloop_core.log.step_rows import Steps
 from liveloop_policies.control import steps
 from liveloop_policies.control.actor import ACTOR, Actor
-from liveloop_policies.control.networks import Critic, PlainActor
-from liveloop_policies.control.spaces import Spaces
+from liveloop_policies.control.architectures import describe_networks, make_networks
+from liveloop_policies.control.features import Features
+from liveloop_policies.control.networks import Critic
+from liveloop_policies.control.packing import Packing, Unreadable
+from liveloop_policies.control.spaces import Flat, Spaces
 from liveloop_policies.control.steps import Columns
-from liveloop_policies.control.transformer import DecisionTransformer
 from liveloop_policies.critic import CRITIC
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Tensors, Weights
+from liveloop_proto.v1.record_pb2 import ControlInput, Record
 from liveloop_proto.v1.version_pb2 import Base
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -38,11 +42,14 @@ class Blueprint:
         self.spaces = spaces = Spaces(config)
         with _SEEDING, torch.random.fork_rng(devices=[]):
             torch.manual_seed(config.train.seed)
-            self._actor, self._critic = _networks(spaces, config)
+            self._actor, self._critic = make_networks(spaces, config)
         self.components = [ACTOR, CRITIC] if self._critic else [ACTOR]
         self.state_size = self._actor.state_size + (self._critic.body.state_size if self._critic else 0)
         self.row_type = steps.row_type(spaces, self.state_size if self._actor.logs_state else 0)
         self.columns = step_rows.describe(self.row_type)
+        self._floats = [column.name for column in self.columns if "f" in column.dtype]
+        self._packing = Packing(spaces, self.row_type, spaces)
+        self._least_room = max(1, spaces.candidates[0])
         self.base = Base(kind="control", model=config.env or config.network, hashes=_hashes(spaces, config))
 
     def base_tensors(self, component: str, dtype: str = "float32") -> Tensors:
@@ -64,51 +71,87 @@ class Blueprint:
             raise BadVersion(f"its {component} does not fit: {' '.join(str(error).split())[:300]}") from None
         return network.eval()
 
-    def rows_of(self, answer: Answer) -> Steps:
-        return np.frombuffer(answer.record.control.rows, self.row_type)
+    def pack(self, rows: Steps) -> ControlInput:
+        """As they are logged: with each frame once, and with no padding for candidates."""
+        return self._packing.pack(rows)
 
-    def fault(self, answer: Answer) -> str | None:
-        """Why these networks cannot score it, if they cannot."""
-        packed = answer.record.control
-        output = answer.output
-        if list(packed.columns) != self.columns or len(packed.rows) % self.row_type.itemsize:
-            return "its steps were logged for other spaces, or another network"
-        rows = self.rows_of(answer)
-        is_whole = len(rows) == len(output.values) == len(output.rewards) + 1
-        if not is_whole or not 0 < output.delivered == len(output.logprobs) == max(1, len(output.rewards)):
-            return "its steps, rewards and log-probabilities do not match up"
-        floats = (column.name for column in self.columns if "f" in column.dtype)
-        if not all(np.isfinite(rows[name]).all() for name in floats):
-            return "it holds a number that is not finite"
-        for name in ("observation", "critic_observation", "action"):
-            for leaf in getattr(self.spaces, name).leaves:
-                held = rows[name][:, leaf.columns]
-                if leaf.sizes and not ((held >= 0) & (held < leaf.sizes)).all():
-                    return f"its {name} is outside its space"
-        return None
+    def lone_record(self, row: Steps) -> Record:
+        """Of one row that is an episode to itself, and is rewarded by its id."""
+        return steps.lone_record(row, self.pack(row))
+
+    def segment_record(self, rows: Steps) -> Record:
+        """Of consecutive rows of an episode, as the join would make it."""
+        return step_rows.segment_record(rows, self.pack(rows))
+
+    def rows_in(self, packed: ControlInput) -> Steps:
+        """As `row_type`, with more room only if `max` or `show` has been lowered. Raises Unreadable."""
+        rows, _ = self._packing.read([packed], self.spaces.candidates[0])
+        return rows
+
+    def rows_of(self, answer: Answer) -> Steps:
+        return self.rows_in(answer.record.control)
+
+    def all_rows(self, answers: Sequence[Answer]) -> tuple[Steps, list[int]]:
+        """End to end, with room for the most candidates that were offered, and how many each answer has."""
+        return self._packing.read([answer.record.control for answer in answers], self._least_room)
+
+    def taken(self, answers: Sequence[Answer]) -> Columns:
+        """Of the rows that were given an action, end to end."""
+        rows, counts = self.all_rows(answers)
+        lengths = [answer.output.delivered for answer in answers]
+        return steps.as_columns(rows[_places(counts) < np.repeat(lengths, counts)])
 
     def pad(self, answers: Sequence[Answer]) -> tuple[Columns, torch.Tensor]:
         """Columns shaped (answers, steps + 1, ...), zero where an answer has ended, and each one's length."""
-        data = [answer.record.control.rows for answer in answers]
+        rows, counts = self.all_rows(answers)
         lengths = [answer.output.delivered for answer in answers]
-        size = (max(lengths) + 1) * self.row_type.itemsize
-        rows = np.frombuffer(b"".join(each.ljust(size, b"\0") for each in data), self.row_type)
-        return steps.as_columns(rows.reshape(len(answers), -1)), torch.tensor(lengths)
+        padded = np.zeros((len(answers), max(lengths) + 1), rows.dtype)
+        whole = f"V{rows.itemsize}"  # copied field by field, rows take many times as long
+        padded.view(whole)[np.repeat(np.arange(len(answers)), counts), _places(counts)] = rows.view(whole)
+        return steps.as_columns(padded), torch.tensor(lengths)
+
+    def fault(self, answer: Answer) -> str | None:
+        """Why these networks cannot score it, if they cannot."""
+        try:
+            rows, _ = self.all_rows([answer])
+        except Unreadable as error:
+            return str(error)
+        output = answer.output
+        is_whole = len(rows) == len(output.values) == len(output.rewards) + 1
+        if not is_whole or not 0 < output.delivered == len(output.logprobs) == max(1, len(output.rewards)):
+            return "its steps, rewards and log-probabilities do not match up"
+        for name in self._floats:
+            # Among the features, NaN is one that is missing.
+            if np.isinf(rows[name]).any() if name in Features._fields else not np.isfinite(rows[name]).all():
+                return "it holds a number that is not finite"
+        for name in ("observation", "critic_observation"):
+            if _is_outside(rows[name], getattr(self.spaces, name)):
+                return f"its {name} is outside its space"
+        actions = rows["action"]
+        if self.spaces.candidates[0]:
+            choices = rows["action_mask"].shape[1] + (actions.shape[1] > 1)  # a list may have empty places
+            is_outside = bool(((actions < 0) | (actions >= choices)).any())
+        else:
+            is_outside = _is_outside(actions, self.spaces.action)
+        return "its action is outside its space" if is_outside else None
+
+
+def _places(counts: list[int]) -> npt.NDArray[np.int64]:
+    """Of each row in its own answer."""
+    ends = np.cumsum(counts)
+    return np.arange(sum(counts)) - np.repeat(ends - counts, counts)
+
+
+def _is_outside(column: npt.NDArray[np.float32], flat: Flat) -> bool:
+    choices = ((column[:, leaf.columns], leaf.sizes) for leaf in flat.leaves if leaf.sizes)
+    return any(((held < 0) | (held >= sizes)).any() for held, sizes in choices)
 
 
 def tensors_of(network: nn.Module) -> Tensors:
     return {name: tensor.clone() for name, tensor in network.state_dict().items()}
 
 
-def _networks(spaces: Spaces, config: ControlConfig) -> tuple[Actor, Critic | None]:
-    if config.network == "decision_transformer":
-        return DecisionTransformer(spaces, config), None
-    return PlainActor(spaces, config), Critic(spaces, config)
-
-
 def _hashes(spaces: Spaces, config: ControlConfig) -> dict[str, str]:
     """Of the settings and not of the first weights, whose last digits depend on the machine."""
-    network: list[object] = [config.network, config.hidden_size, config.layers, config.train.seed]
-    network += config.transformer.describe() if config.network == "decision_transformer" else []
-    parts = {"spaces": spaces.describe(), "network": network}
+    parts = {"spaces": spaces.describe(), "network": describe_networks(config)}
     return {name: hashlib.sha256(json.dumps(part).encode()).hexdigest() for name, part in parts.items()}

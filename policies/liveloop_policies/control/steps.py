@@ -1,46 +1,123 @@
-"""The columns of a control policy's steps. `liveloop_core.log.step_rows` packs such rows for the log."""
+"""The columns of a control policy's steps, in memory. `packing.py` turns such rows into what is logged."""
 
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from liveloop_core.log.step_rows import Steps, pack
-from liveloop_policies.control.spaces import Spaces
-from liveloop_proto.v1.record_pb2 import Output, Record
+from liveloop_policies.control.spaces import Flat, Leaf, Spaces
+from liveloop_proto.v1.record_pb2 import ControlInput, Output, Record
 
 Columns = dict[str, torch.Tensor]
+RowType = np.dtype[np.void]
+
+PICTURES = {"pictures": "observation", "critic_pictures": "critic_observation"}  # with the space of each
+OFFER = ("candidates", "distribution", "action_mask")  # with candidates, these have a place for each
+LISTS = ("action", "executed_action")  # and these one for each that is shown
+EXCLUDED = -1e30  # the `distribution` of a candidate that was not offered
 
 
-def row_type(spaces: Spaces, state_size: int) -> np.dtype[np.void]:
+def pictures_of(flat: Flat) -> list[Leaf]:
+    return [leaf for leaf in flat.leaves if getattr(leaf, "kind", "") == "picture"]
+
+
+def row_type(spaces: Spaces, state_size: int) -> RowType:
     """`record.proto` says what each column holds."""
-    action, choices = spaces.action.width, sum(spaces.choices)
+    action = spaces.action
+    choices = sum(sum(leaf.sizes) for leaf in action.leaves)
+    numbers = sum(math.prod(leaf.shape) for leaf in action.leaves if not leaf.sizes)
+    if spaces.candidates[0]:  # a list has one score for each candidate, however long it is
+        choices = spaces.candidates[0]
+        numbers = 0
     vectors = {
         "observation": (spaces.observation.width,),
         "critic_observation": (spaces.critic_observation.width,),
         "candidates": spaces.candidates,
         "state": (state_size,),
-        "executed_action": (action,),
-        "action": (action,),
-        "distribution": (choices or 2 * action,),
+        "executed_action": (action.width,),
+        "action": (action.width,),
+        "distribution": (choices + 2 * numbers,),
     }
     fields: list[Any] = [("attempt", "<u8"), ("follows", "<u8"), ("reward", "<f8"), ("step", "<u4")]
     fields += [("version", "<u4"), ("logprob", "<f4"), ("value", "<f4"), ("target_return", "<f4")]
     fields += [(name, "<f4", shape) for name, shape in vectors.items()]
     fields += [(name, "|b1") for name in ("terminated", "truncated", "overridden", "deterministic")]
-    return np.dtype([*fields, ("action_mask", "|b1", (choices,))])
+    fields += [("action_mask", "|b1", (choices,)), ("fallback", "|b1")]
+    for name, space in PICTURES.items():
+        size = sum(math.prod(leaf.shape) for leaf in pictures_of(getattr(spaces, space)))
+        if size:
+            fields.append((name, "|u1", (size,)))
+    return np.dtype(fields)
+
+
+def has_candidates(kind: RowType) -> bool:
+    return bool(kind["candidates"].shape[1])
+
+
+@lru_cache(maxsize=1024)
+def with_room(kind: RowType, candidates: int, shown: int) -> RowType:
+    """The same columns, with places for so many candidates and for a list so long."""
+    sizes = dict.fromkeys(OFFER, candidates) | dict.fromkeys(LISTS, shown)
+    fields = []
+    for name in kind.names or ():
+        shape = kind[name].shape
+        fields.append((name, kind[name].base, (sizes[name], *shape[1:]) if name in sizes else shape))
+    return np.dtype(fields)
+
+
+def filled(kind: RowType, columns: Mapping[str, Any]) -> Steps:
+    """New rows. The columns may have fewer places for candidates, or shorter lists, or be absent."""
+    rows = np.zeros(len(columns["step"]), kind)
+    varying = (*OFFER, *LISTS) if has_candidates(kind) else ()
+    if varying:
+        rows["distribution"] = EXCLUDED
+    for name, values in columns.items():
+        if name not in varying:
+            rows[name] = values
+        elif name in LISTS and values.shape[1] == 1 < kind[name].shape[0]:
+            rows[name][:, :1] = values + 1  # a list counts its candidates from 1, as 0 is an empty place
+        else:
+            rows[name][:, : values.shape[1]] = values
+    return rows
+
+
+def joined(parts: Sequence[Steps]) -> Steps:
+    """End to end, with the room that the widest needs."""
+    kind = parts[0].dtype
+    if has_candidates(kind):
+        sizes = (max(part.dtype[name].shape[0] for part in parts) for name in ("action_mask", "action"))
+        kind = with_room(kind, *sizes)
+    names = kind.names or ()
+    alike = [own if own.dtype == kind else filled(kind, {name: own[name] for name in names}) for own in parts]
+    return np.frombuffer(bytearray().join(part.tobytes() for part in alike), kind)
+
+
+def offered(steps: Steps) -> np.ndarray[Any, np.dtype[np.int64]]:
+    """How many candidates each row has, up to the last that may be chosen."""
+    mask = steps["action_mask"]
+    counts: np.ndarray[Any, np.dtype[np.int64]] = (mask.shape[-1] - mask[..., ::-1].argmax(-1)) * mask.any(-1)
+    return counts
 
 
 def as_columns(steps: Steps) -> Columns:
-    """All that a network may read, as float32 but for the mask and the step's number."""
+    """All that a network may read, as float32 but for the mask, the step's number and the uint8 pictures."""
     numbers = ["observation", "critic_observation", "candidates", "state", "executed_action", "action"]
-    numbers += ["distribution", "reward", "target_return", "overridden"]
+    numbers += ["distribution", "reward", "target_return", "overridden", "fallback"]
     kinds: dict[str, Any] = dict.fromkeys(numbers, np.float32) | {"action_mask": np.bool_, "step": np.int64}
-    return {name: torch.from_numpy(np.array(steps[name], kind, order="C")) for name, kind in kinds.items()}
+    arrays = {name: steps[name] for name in kinds}
+    for name in PICTURES:
+        kinds[name] = np.uint8
+        arrays[name] = steps[name] if name in (steps.dtype.names or ()) else np.empty((*steps.shape, 0))
+    return {name: torch.from_numpy(np.array(arrays[name], kind, order="C")) for name, kind in kinds.items()}
 
 
-def lone_record(step: Steps) -> Record:
+def lone_record(step: Steps, packed: ControlInput | None = None) -> Record:
     """Of one row that is an episode to itself, and is rewarded by its id."""
     output = Output(logprobs=step["logprob"].tolist(), values=step["value"].tolist(), delivered=1)
     output.deterministic = bool(step["deterministic"][0])
-    return Record(version=int(step["version"][0]), dtype="float32", control=pack(step), outputs=[output])
+    control = pack(step) if packed is None else packed
+    return Record(version=int(step["version"][0]), dtype="float32", control=control, outputs=[output])

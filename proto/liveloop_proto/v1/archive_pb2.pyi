@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ArchivedExample(_message.Message):
-    __slots__ = ("format", "record", "choice", "reward", "correction", "reward_weight", "correction_weight", "is_silent", "source", "fate", "trained_into", "archived_ms", "group", "episode", "turn", "unfinished", "is_rated", "ratings_left", "later_ratings", "episode_reward", "standing", "feedback", "feedback_weight", "teacher", "teacher_weight", "corrected_by_teacher", "review")
+    __slots__ = ("format", "record", "choice", "reward", "correction", "reward_weight", "correction_weight", "is_silent", "source", "fate", "trained_into", "archived_ms", "group", "episode", "turn", "unfinished", "is_rated", "ratings_left", "later_ratings", "episode_reward", "standing", "feedback", "feedback_weight", "teacher", "teacher_weight", "corrected_by_teacher", "review", "position_rewards")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     RECORD_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,7 @@ class ArchivedExample(_message.Message):
     TEACHER_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     CORRECTED_BY_TEACHER_FIELD_NUMBER: _ClassVar[int]
     REVIEW_FIELD_NUMBER: _ClassVar[int]
+    POSITION_REWARDS_FIELD_NUMBER: _ClassVar[int]
     format: int
     record: _record_pb2.Record
     choice: int
@@ -64,7 +65,8 @@ class ArchivedExample(_message.Message):
     teacher_weight: float
     corrected_by_teacher: bool
     review: Review
-    def __init__(self, format: _Optional[int] = ..., record: _Optional[_Union[_record_pb2.Record, _Mapping]] = ..., choice: _Optional[int] = ..., reward: _Optional[float] = ..., correction: _Optional[str] = ..., reward_weight: _Optional[float] = ..., correction_weight: _Optional[float] = ..., is_silent: bool = ..., source: _Optional[str] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., archived_ms: _Optional[int] = ..., group: _Optional[int] = ..., episode: _Optional[int] = ..., turn: _Optional[int] = ..., unfinished: bool = ..., is_rated: bool = ..., ratings_left: _Optional[int] = ..., later_ratings: _Optional[float] = ..., episode_reward: _Optional[float] = ..., standing: _Optional[float] = ..., feedback: _Optional[str] = ..., feedback_weight: _Optional[float] = ..., teacher: _Optional[_Union[_ledger_pb2.TeacherScores, _Mapping]] = ..., teacher_weight: _Optional[float] = ..., corrected_by_teacher: bool = ..., review: _Optional[_Union[Review, _Mapping]] = ...) -> None: ...
+    position_rewards: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, format: _Optional[int] = ..., record: _Optional[_Union[_record_pb2.Record, _Mapping]] = ..., choice: _Optional[int] = ..., reward: _Optional[float] = ..., correction: _Optional[str] = ..., reward_weight: _Optional[float] = ..., correction_weight: _Optional[float] = ..., is_silent: bool = ..., source: _Optional[str] = ..., fate: _Optional[str] = ..., trained_into: _Optional[int] = ..., archived_ms: _Optional[int] = ..., group: _Optional[int] = ..., episode: _Optional[int] = ..., turn: _Optional[int] = ..., unfinished: bool = ..., is_rated: bool = ..., ratings_left: _Optional[int] = ..., later_ratings: _Optional[float] = ..., episode_reward: _Optional[float] = ..., standing: _Optional[float] = ..., feedback: _Optional[str] = ..., feedback_weight: _Optional[float] = ..., teacher: _Optional[_Union[_ledger_pb2.TeacherScores, _Mapping]] = ..., teacher_weight: _Optional[float] = ..., corrected_by_teacher: bool = ..., review: _Optional[_Union[Review, _Mapping]] = ..., position_rewards: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Review(_message.Message):
     __slots__ = ("time_us", "reward", "correction", "feedback", "withdrawn", "unlearned", "fate", "learned_reward", "learned_into")

@@ -30,7 +30,7 @@ class Reward(_message.Message):
     def __init__(self, format: _Optional[int] = ..., inference_id: _Optional[str] = ..., episode_id: _Optional[str] = ..., request_name: _Optional[str] = ..., received_us: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., past_window: bool = ..., gives_name: _Optional[str] = ..., window_ms: _Optional[int] = ...) -> None: ...
 
 class Slot(_message.Message):
-    __slots__ = ("index", "name", "value", "discard", "correction", "delivered", "text", "accepted_chars", "teacher")
+    __slots__ = ("index", "name", "value", "discard", "correction", "delivered", "text", "accepted_chars", "teacher", "replaced", "position")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +40,8 @@ class Slot(_message.Message):
     TEXT_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_CHARS_FIELD_NUMBER: _ClassVar[int]
     TEACHER_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_FIELD_NUMBER: _ClassVar[int]
+    POSITION_FIELD_NUMBER: _ClassVar[int]
     index: int
     name: str
     value: float
@@ -49,7 +51,9 @@ class Slot(_message.Message):
     text: str
     accepted_chars: int
     teacher: TeacherScores
-    def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., value: _Optional[float] = ..., discard: bool = ..., correction: _Optional[str] = ..., delivered: bool = ..., text: _Optional[str] = ..., accepted_chars: _Optional[int] = ..., teacher: _Optional[_Union[TeacherScores, _Mapping]] = ...) -> None: ...
+    replaced: bool
+    position: int
+    def __init__(self, index: _Optional[int] = ..., name: _Optional[str] = ..., value: _Optional[float] = ..., discard: bool = ..., correction: _Optional[str] = ..., delivered: bool = ..., text: _Optional[str] = ..., accepted_chars: _Optional[int] = ..., teacher: _Optional[_Union[TeacherScores, _Mapping]] = ..., replaced: bool = ..., position: _Optional[int] = ...) -> None: ...
 
 class TeacherScores(_message.Message):
     __slots__ = ("sampled", "top_k", "ids", "logprobs")
@@ -100,23 +104,29 @@ class ReadyGroup(_message.Message):
     def __init__(self, format: _Optional[int] = ..., unit: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[ReadyChoice, _Mapping]]] = ..., segment: _Optional[_Union[ReadySegment, _Mapping]] = ..., records: _Optional[_Iterable[_Union[_record_pb2.Record, _Mapping]]] = ..., revision: _Optional[int] = ..., silent: _Optional[_Iterable[_Union[ReadyChoice, _Mapping]]] = ...) -> None: ...
 
 class ReadySegment(_message.Message):
-    __slots__ = ("episode_id", "task", "steps", "columns", "rows", "first_ms")
+    __slots__ = ("episode_id", "task", "steps", "columns", "rows", "first_ms", "user", "metadata", "pieces")
     EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     FIRST_MS_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
     episode_id: str
     task: str
     steps: int
     columns: bytes
     rows: bytes
     first_ms: int
-    def __init__(self, episode_id: _Optional[str] = ..., task: _Optional[str] = ..., steps: _Optional[int] = ..., columns: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., first_ms: _Optional[int] = ...) -> None: ...
+    user: str
+    metadata: str
+    pieces: _containers.RepeatedCompositeFieldContainer[_record_pb2.Piece]
+    def __init__(self, episode_id: _Optional[str] = ..., task: _Optional[str] = ..., steps: _Optional[int] = ..., columns: _Optional[bytes] = ..., rows: _Optional[bytes] = ..., first_ms: _Optional[int] = ..., user: _Optional[str] = ..., metadata: _Optional[str] = ..., pieces: _Optional[_Iterable[_Union[_record_pb2.Piece, _Mapping]]] = ...) -> None: ...
 
 class ReadyChoice(_message.Message):
-    __slots__ = ("inference_id", "index", "entry", "episode", "reward", "step_reward", "turn", "unfinished", "correction", "learned_reward", "episode_reward", "ratings_left", "later_ratings", "feedback", "teacher", "corrected_by_teacher")
+    __slots__ = ("inference_id", "index", "entry", "episode", "reward", "step_reward", "turn", "unfinished", "correction", "learned_reward", "episode_reward", "ratings_left", "later_ratings", "feedback", "teacher", "corrected_by_teacher", "position_rewards")
     INFERENCE_ID_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     ENTRY_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +143,7 @@ class ReadyChoice(_message.Message):
     FEEDBACK_FIELD_NUMBER: _ClassVar[int]
     TEACHER_FIELD_NUMBER: _ClassVar[int]
     CORRECTED_BY_TEACHER_FIELD_NUMBER: _ClassVar[int]
+    POSITION_REWARDS_FIELD_NUMBER: _ClassVar[int]
     inference_id: str
     index: int
     entry: str
@@ -149,7 +160,8 @@ class ReadyChoice(_message.Message):
     feedback: str
     teacher: TeacherScores
     corrected_by_teacher: bool
-    def __init__(self, inference_id: _Optional[str] = ..., index: _Optional[int] = ..., entry: _Optional[str] = ..., episode: _Optional[int] = ..., reward: _Optional[float] = ..., step_reward: _Optional[float] = ..., turn: _Optional[int] = ..., unfinished: bool = ..., correction: _Optional[str] = ..., learned_reward: _Optional[float] = ..., episode_reward: _Optional[float] = ..., ratings_left: _Optional[int] = ..., later_ratings: _Optional[float] = ..., feedback: _Optional[str] = ..., teacher: _Optional[_Union[TeacherScores, _Mapping]] = ..., corrected_by_teacher: bool = ...) -> None: ...
+    position_rewards: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, inference_id: _Optional[str] = ..., index: _Optional[int] = ..., entry: _Optional[str] = ..., episode: _Optional[int] = ..., reward: _Optional[float] = ..., step_reward: _Optional[float] = ..., turn: _Optional[int] = ..., unfinished: bool = ..., correction: _Optional[str] = ..., learned_reward: _Optional[float] = ..., episode_reward: _Optional[float] = ..., ratings_left: _Optional[int] = ..., later_ratings: _Optional[float] = ..., feedback: _Optional[str] = ..., teacher: _Optional[_Union[TeacherScores, _Mapping]] = ..., corrected_by_teacher: bool = ..., position_rewards: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Silence(_message.Message):
     __slots__ = ("format", "batches", "ratings", "kinds", "next_ms", "patience_ms", "rated", "unrated", "reward", "rewarded_ms", "logged_ms", "entries", "choices")
@@ -210,7 +222,7 @@ class UpdateCheckpoint(_message.Message):
     def __init__(self, format: _Optional[int] = ..., fingerprint: _Optional[str] = ..., last_entry: _Optional[str] = ..., tensors: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., progress: _Optional[str] = ..., shards: _Optional[_Iterable[_Union[_tensor_pb2.Blob, _Mapping]]] = ..., first_entry: _Optional[str] = ...) -> None: ...
 
 class OpenEpisode(_message.Message):
-    __slots__ = ("format", "task", "columns", "first_step", "step", "last_attempt", "last_ms", "since_ms", "is_over", "return_so_far", "was_sampled", "loose_rows", "loose_ms", "tries", "segment_length", "segment_version", "segment_rows", "segment_ms")
+    __slots__ = ("format", "task", "columns", "first_step", "step", "last_attempt", "last_ms", "since_ms", "is_over", "return_so_far", "was_sampled", "loose_rows", "loose_ms", "tries", "segment_length", "segment_version", "segment_rows", "segment_ms", "user", "metadata")
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -229,6 +241,8 @@ class OpenEpisode(_message.Message):
     SEGMENT_VERSION_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_ROWS_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_MS_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     format: int
     task: str
     columns: bytes
@@ -247,7 +261,9 @@ class OpenEpisode(_message.Message):
     segment_version: int
     segment_rows: bytes
     segment_ms: int
-    def __init__(self, format: _Optional[int] = ..., task: _Optional[str] = ..., columns: _Optional[bytes] = ..., first_step: _Optional[int] = ..., step: _Optional[int] = ..., last_attempt: _Optional[int] = ..., last_ms: _Optional[int] = ..., since_ms: _Optional[int] = ..., is_over: bool = ..., return_so_far: _Optional[float] = ..., was_sampled: bool = ..., loose_rows: _Optional[bytes] = ..., loose_ms: _Optional[_Iterable[int]] = ..., tries: _Optional[int] = ..., segment_length: _Optional[int] = ..., segment_version: _Optional[int] = ..., segment_rows: _Optional[bytes] = ..., segment_ms: _Optional[int] = ...) -> None: ...
+    user: str
+    metadata: str
+    def __init__(self, format: _Optional[int] = ..., task: _Optional[str] = ..., columns: _Optional[bytes] = ..., first_step: _Optional[int] = ..., step: _Optional[int] = ..., last_attempt: _Optional[int] = ..., last_ms: _Optional[int] = ..., since_ms: _Optional[int] = ..., is_over: bool = ..., return_so_far: _Optional[float] = ..., was_sampled: bool = ..., loose_rows: _Optional[bytes] = ..., loose_ms: _Optional[_Iterable[int]] = ..., tries: _Optional[int] = ..., segment_length: _Optional[int] = ..., segment_version: _Optional[int] = ..., segment_rows: _Optional[bytes] = ..., segment_ms: _Optional[int] = ..., user: _Optional[str] = ..., metadata: _Optional[str] = ...) -> None: ...
 
 class StepOutcomes(_message.Message):
     __slots__ = ("format", "rewarded", "rewards", "fates", "version")

@@ -379,16 +379,32 @@ class Transition(_message.Message):
     def __init__(self, sigma: _Optional[float] = ..., next_sigma: _Optional[float] = ..., clean_per_latent: _Optional[float] = ..., clean_per_output: _Optional[float] = ..., noise_per_latent: _Optional[float] = ..., noise_per_output: _Optional[float] = ..., clip: _Optional[float] = ..., clean_share: _Optional[float] = ..., noise_share: _Optional[float] = ..., deviation: _Optional[float] = ...) -> None: ...
 
 class ControlInput(_message.Message):
-    __slots__ = ("columns", "rows", "episode_ids", "tasks")
+    __slots__ = ("columns", "rows", "episode_ids", "tasks", "users", "metadata", "pieces", "features")
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     EPISODE_IDS_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
+    USERS_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     columns: _containers.RepeatedCompositeFieldContainer[Column]
     rows: bytes
     episode_ids: _containers.RepeatedScalarFieldContainer[str]
     tasks: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., rows: _Optional[bytes] = ..., episode_ids: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[str]] = ...) -> None: ...
+    users: _containers.RepeatedScalarFieldContainer[str]
+    metadata: _containers.RepeatedScalarFieldContainer[str]
+    pieces: _containers.RepeatedCompositeFieldContainer[Piece]
+    features: str
+    def __init__(self, columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., rows: _Optional[bytes] = ..., episode_ids: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[str]] = ..., users: _Optional[_Iterable[str]] = ..., metadata: _Optional[_Iterable[str]] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., features: _Optional[str] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("name", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: bytes
+    data: bytes
+    def __init__(self, name: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "dtype", "shape")

@@ -59,7 +59,7 @@ class Manifest(_message.Message):
     def __init__(self, format: _Optional[int] = ..., instance: _Optional[str] = ..., version: _Optional[int] = ..., parent: _Optional[int] = ..., created_ms: _Optional[int] = ..., base: _Optional[_Union[Base, _Mapping]] = ..., components: _Optional[_Mapping[str, Component]] = ..., probes: _Optional[_Iterable[_Union[_record_pb2.Record, _Mapping]]] = ..., report: _Optional[str] = ..., optimizer: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., stages: _Optional[_Mapping[str, int]] = ..., optimizer_shards: _Optional[_Iterable[_Union[_tensor_pb2.Blob, _Mapping]]] = ..., adapter_settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Base(_message.Message):
-    __slots__ = ("kind", "model", "hashes")
+    __slots__ = ("kind", "model", "hashes", "spaces")
     class HashesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -70,10 +70,12 @@ class Base(_message.Message):
     KIND_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     HASHES_FIELD_NUMBER: _ClassVar[int]
+    SPACES_FIELD_NUMBER: _ClassVar[int]
     kind: str
     model: str
     hashes: _containers.ScalarMap[str, str]
-    def __init__(self, kind: _Optional[str] = ..., model: _Optional[str] = ..., hashes: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    spaces: str
+    def __init__(self, kind: _Optional[str] = ..., model: _Optional[str] = ..., hashes: _Optional[_Mapping[str, str]] = ..., spaces: _Optional[str] = ...) -> None: ...
 
 class Component(_message.Message):
     __slots__ = ("version", "weights", "lora", "full")
