@@ -74,7 +74,7 @@ def test_a_key_that_the_other_keys_leave_without_effect_is_named(complaint, tabl
 @pytest.mark.parametrize(
     ("table", "cause"),
     [
-        (CONTROL + 'action_space = {type = "dict", spaces.a = {type = "discrete", n = 2}}', "must be a box"),
+        (CONTROL + 'action_space = {type = "dict", spaces.a = "category"}', "holds no number, category"),
         (CONTROL + 'observation_space = {type = "multi_discrete", nvec = [65536, 2]}', "65538 numbers"),
         ('kind = "control"\nenv = "Nowhere-v0"', "cannot make the environment"),
         ('kind = "control"\nenv = "Blackjack-v1"', "holds a Tuple"),

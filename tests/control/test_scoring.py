@@ -180,13 +180,12 @@ def test_damaged_segments_are_named_before_they_are_scored():
     [
         ({}, "give env"),
         ({"env": "Nowhere-v0"}, "cannot make the environment"),
-        ({"env": "Blackjack-v1"}, "holds a Tuple"),
         ({"env": "CartPole-v1", "action_space": {"type": "box"}}, "action_space: a box needs shape"),
         ({"env": "CartPole-v1", "action_space": BOX | {"low": 1, "high": 0}}, "low must not be above high"),
         ({"env": "CartPole-v1", "action_space": BOX | {"low": 1e39}}, "must fit a float32"),
         ({"env": "CartPole-v1", "action_space": BOX | {"low": [1, 2]}}, "a list of 3"),
         ({"env": "CartPole-v1", "action_space": TWO | {"shape": [1]}}, "a discrete takes no shape"),
-        ({"env": "CartPole-v1", "action_space": {"type": "dict", "spaces": {"a": TWO}}}, "must be a box"),
+        ({"env": "CartPole-v1", "action_space": "category"}, "holds no number, category"),
         ({"env": "CartPole-v1", "train": {"lora_rank": 4}}, "train: unknown key 'lora_rank'"),
     ],
 )

@@ -582,7 +582,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class ActRequest(_message.Message):
-    __slots__ = ("policy", "count", "episode_ids", "tasks", "states", "tensors", "capture")
+    __slots__ = ("policy", "count", "episode_ids", "tasks", "states", "tensors", "capture", "users", "metadata_json")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     EPISODE_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -590,6 +590,8 @@ class ActRequest(_message.Message):
     STATES_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     CAPTURE_FIELD_NUMBER: _ClassVar[int]
+    USERS_FIELD_NUMBER: _ClassVar[int]
+    METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
     policy: str
     count: int
     episode_ids: _containers.RepeatedScalarFieldContainer[str]
@@ -597,22 +599,30 @@ class ActRequest(_message.Message):
     states: _containers.RepeatedScalarFieldContainer[bytes]
     tensors: _containers.RepeatedCompositeFieldContainer[StepTensor]
     capture: bool
-    def __init__(self, policy: _Optional[str] = ..., count: _Optional[int] = ..., episode_ids: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[str]] = ..., states: _Optional[_Iterable[bytes]] = ..., tensors: _Optional[_Iterable[_Union[StepTensor, _Mapping]]] = ..., capture: bool = ...) -> None: ...
+    users: _containers.RepeatedScalarFieldContainer[str]
+    metadata_json: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, policy: _Optional[str] = ..., count: _Optional[int] = ..., episode_ids: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[str]] = ..., states: _Optional[_Iterable[bytes]] = ..., tensors: _Optional[_Iterable[_Union[StepTensor, _Mapping]]] = ..., capture: bool = ..., users: _Optional[_Iterable[str]] = ..., metadata_json: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StepTensor(_message.Message):
-    __slots__ = ("name", "path", "tensor", "positions")
+    __slots__ = ("name", "path", "tensor", "positions", "strings", "missing", "is_place")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     TENSOR_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    STRINGS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    IS_PLACE_FIELD_NUMBER: _ClassVar[int]
     name: str
     path: _containers.RepeatedScalarFieldContainer[str]
     tensor: _tensor_pb2.Tensor
     positions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., path: _Optional[_Iterable[str]] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., positions: _Optional[_Iterable[int]] = ...) -> None: ...
+    strings: _containers.RepeatedScalarFieldContainer[str]
+    missing: bytes
+    is_place: _containers.RepeatedScalarFieldContainer[bool]
+    def __init__(self, name: _Optional[str] = ..., path: _Optional[_Iterable[str]] = ..., tensor: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., positions: _Optional[_Iterable[int]] = ..., strings: _Optional[_Iterable[str]] = ..., missing: _Optional[bytes] = ..., is_place: _Optional[_Iterable[bool]] = ...) -> None: ...
 
 class ActResponse(_message.Message):
-    __slots__ = ("policy_version", "ids", "actions", "logprobs", "states", "ended", "errors", "attention", "backlog", "policy_versions")
+    __slots__ = ("policy_version", "ids", "actions", "logprobs", "states", "ended", "errors", "attention", "backlog", "policy_versions", "action_parts", "is_ranked")
     POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     ACTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -623,6 +633,8 @@ class ActResponse(_message.Message):
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    ACTION_PARTS_FIELD_NUMBER: _ClassVar[int]
+    IS_RANKED_FIELD_NUMBER: _ClassVar[int]
     policy_version: int
     ids: _containers.RepeatedScalarFieldContainer[str]
     actions: _tensor_pb2.Tensor
@@ -633,7 +645,9 @@ class ActResponse(_message.Message):
     attention: _containers.RepeatedCompositeFieldContainer[StepTensor]
     backlog: ActBacklog
     policy_versions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, policy_version: _Optional[int] = ..., ids: _Optional[_Iterable[str]] = ..., actions: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Iterable[float]] = ..., states: _Optional[_Iterable[bytes]] = ..., ended: _Optional[_Iterable[int]] = ..., errors: _Optional[_Iterable[_Union[StepError, _Mapping]]] = ..., attention: _Optional[_Iterable[_Union[StepTensor, _Mapping]]] = ..., backlog: _Optional[_Union[ActBacklog, _Mapping]] = ..., policy_versions: _Optional[_Iterable[int]] = ...) -> None: ...
+    action_parts: _containers.RepeatedCompositeFieldContainer[StepTensor]
+    is_ranked: bool
+    def __init__(self, policy_version: _Optional[int] = ..., ids: _Optional[_Iterable[str]] = ..., actions: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., logprobs: _Optional[_Iterable[float]] = ..., states: _Optional[_Iterable[bytes]] = ..., ended: _Optional[_Iterable[int]] = ..., errors: _Optional[_Iterable[_Union[StepError, _Mapping]]] = ..., attention: _Optional[_Iterable[_Union[StepTensor, _Mapping]]] = ..., backlog: _Optional[_Union[ActBacklog, _Mapping]] = ..., policy_versions: _Optional[_Iterable[int]] = ..., action_parts: _Optional[_Iterable[_Union[StepTensor, _Mapping]]] = ..., is_ranked: bool = ...) -> None: ...
 
 class StepError(_message.Message):
     __slots__ = ("position", "message", "param", "code")
@@ -787,7 +801,7 @@ class SendRewardsRequest(_message.Message):
     def __init__(self, rewards: _Optional[_Iterable[_Union[RewardItem, _Mapping]]] = ...) -> None: ...
 
 class RewardItem(_message.Message):
-    __slots__ = ("id", "policy", "episode_id", "request_id", "value", "chosen", "discard", "name", "index", "shown", "correction", "accepted_chars", "feedback")
+    __slots__ = ("id", "policy", "episode_id", "request_id", "value", "chosen", "discard", "name", "index", "shown", "correction", "accepted_chars", "feedback", "replaced")
     ID_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
@@ -801,6 +815,7 @@ class RewardItem(_message.Message):
     CORRECTION_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_CHARS_FIELD_NUMBER: _ClassVar[int]
     FEEDBACK_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_FIELD_NUMBER: _ClassVar[int]
     id: str
     policy: str
     episode_id: str
@@ -814,7 +829,8 @@ class RewardItem(_message.Message):
     correction: str
     accepted_chars: int
     feedback: str
-    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., episode_id: _Optional[str] = ..., request_id: _Optional[str] = ..., value: _Optional[float] = ..., chosen: _Optional[int] = ..., discard: bool = ..., name: _Optional[str] = ..., index: _Optional[int] = ..., shown: _Optional[_Iterable[int]] = ..., correction: _Optional[str] = ..., accepted_chars: _Optional[int] = ..., feedback: _Optional[str] = ...) -> None: ...
+    replaced: bool
+    def __init__(self, id: _Optional[str] = ..., policy: _Optional[str] = ..., episode_id: _Optional[str] = ..., request_id: _Optional[str] = ..., value: _Optional[float] = ..., chosen: _Optional[int] = ..., discard: bool = ..., name: _Optional[str] = ..., index: _Optional[int] = ..., shown: _Optional[_Iterable[int]] = ..., correction: _Optional[str] = ..., accepted_chars: _Optional[int] = ..., feedback: _Optional[str] = ..., replaced: bool = ...) -> None: ...
 
 class SendRewardsResponse(_message.Message):
     __slots__ = ("receipts",)

@@ -37,6 +37,12 @@ class ActRequest:
     states: list[bytes]
     capture: bool
     parts: list[Part] = field(default_factory=list)
+    users: list[str] = field(default_factory=list)
+    metadata: list[str] = field(default_factory=list)  # as JSON
+
+    def __post_init__(self) -> None:
+        self.users = self.users or [""] * len(self.episode_ids)
+        self.metadata = self.metadata or [""] * len(self.episode_ids)
 
 
 class Checked:
