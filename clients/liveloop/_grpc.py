@@ -12,7 +12,7 @@ from grpc import StatusCode, aio
 
 from liveloop._archives import Upload
 from liveloop._messages import read_reply, write_request
-from liveloop._transport import TRANSFERS, Call, Target
+from liveloop._transport import Call, Target
 from liveloop._types import Json, LiveloopError
 from liveloop_proto.v1 import admin_pb2, inference_pb2
 
@@ -140,7 +140,7 @@ def _start(
     return stub(
         requests or write_request(call, takes),
         metadata=tuple(target.credentials(call.method, service.name == "Admin").items()),
-        timeout=None if call.method in TRANSFERS else target.timeout,
+        timeout=target.timeout_of(call),
     )
 
 

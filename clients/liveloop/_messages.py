@@ -20,7 +20,7 @@ _OF_TEXT = {"prompt_token_ids", "options", "prompt_text", "messages", "tools", "
 _OF_TEXT_CHOICES = {"token_ids", "versions", "value", "option", "distribution"}
 _OF_PICTURES = {"prompt", "stages"}
 _OF_PICTURE_CHOICES = {"steps"}
-_OF_BOTH = {"group_id", "user", "request_id", "choices", "sampling"}
+_OF_BOTH = {"group_id", "request_id", "choices", "sampling"}
 _OF_STEPS = {
     *("step", "observation", "critic_observation", "candidates", "action_mask", "state"),
     *("action", "sampled_action", "logprob", "value", "steps", "review"),

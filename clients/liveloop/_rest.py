@@ -10,7 +10,7 @@ from urllib.parse import quote
 import httpx
 
 from liveloop._archives import Upload
-from liveloop._transport import TRANSFERS, Call, Target, encode, without_credentials
+from liveloop._transport import Call, Target, encode, without_credentials
 from liveloop._types import Json, LiveloopError
 
 _LIMITS = httpx.Limits(max_connections=1000, max_keepalive_connections=100)
@@ -136,14 +136,16 @@ def _request(target: Target, call: Call, body: Upload | None = None) -> httpx.Re
     elif verb == "POST":
         headers |= {"content-type": "application/json"}
         content = encode(fields["rewards"] if call.method == "SendRewards" else fields)
-    patience = None if call.method in TRANSFERS else target.timeout
+    patience = target.timeout_of(call)
     return httpx.Request(
         verb,
         target.url + route.format_map(in_path),
         params=fields if verb == "GET" or body else None,
         headers=headers,
         content=content,
-        extensions={"timeout": httpx.Timeout(patience, connect=min(target.timeout, 5.0)).as_dict()},
+        extensions={
+            "timeout": httpx.Timeout(patience, connect=min(patience or target.timeout, 5.0)).as_dict()
+        },
     )
 
 

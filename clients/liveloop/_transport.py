@@ -56,6 +56,9 @@ class Target:
             headers["liveloop-reward-key"] = self._reward_key
         return headers
 
+    def timeout_of(self, call: "Call") -> float | None:
+        return None if call.method in TRANSFERS else call.timeout or self.timeout
+
     def silence(self, cause: str) -> LiveloopError:
         if "CERTIFICATE_VERIFY_FAILED" in cause and not self.authorities:
             cause += "; LIVELOOP_CA_FILE names a private CA"
@@ -86,6 +89,7 @@ def _authorities(file: Path) -> ssl.SSLContext:
 class Call:
     method: str  # as the gRPC services name it
     fields: Json = field(default_factory=dict)
+    timeout: float | None = None  # in place of the client's
 
 
 class Transport(Protocol):

@@ -141,6 +141,7 @@ class RewardItem(TypedDict, total=False):
     accepted_chars: int
     feedback: str
     discard: bool
+    replaced: bool
 
 
 class Step(TypedDict, total=False):
@@ -152,12 +153,15 @@ class Step(TypedDict, total=False):
     state: str | None  # without this key, the client passes back the state itself
     reward: float
     executed_action: Any
+    fallback: bool
     terminated: bool
     truncated: bool
     action_mask: Any
     critic_observation: Any
     candidates: Any
     task: str
+    user: str
+    metadata: Mapping[str, Any]
     deterministic: bool
     target_return: float
     attention: bool

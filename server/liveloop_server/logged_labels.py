@@ -16,7 +16,11 @@ def labels(record: Record) -> dict[str, str | None]:
 
 
 def own_metadata(record: Record) -> dict[str, Any]:
-    return dict(shallow(json.loads(record.context.metadata or "{}")))
+    return parse_metadata(record.context.metadata)
+
+
+def parse_metadata(text: str) -> dict[str, Any]:
+    return dict(shallow(json.loads(text))) if text else {}
 
 
 def shallow(value: Any, depth: int = _MAX_DEPTH) -> Any:

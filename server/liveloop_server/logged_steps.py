@@ -14,9 +14,10 @@ from liveloop_core.log import step_rows
 from liveloop_core.log.fates import GREEDY, TRAINED, WAITING
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.outcomes import Outcome
+from liveloop_core.log.steps import labels_at
 from liveloop_policies.control.spaces import Flat, Spaces
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
-from liveloop_proto.v1.record_pb2 import ControlInput, Output, Record
+from liveloop_proto.v1.record_pb2 import Context, ControlInput, Output, Record
 
 Json = dict[str, Any]
 
@@ -52,8 +53,7 @@ class Step(NamedTuple):
             control=ControlInput(columns=packed.columns, rows=self.row.tobytes()),
             outputs=[Output()],
         )
-        record.context.episode_id = packed.episode_ids[self.place]
-        record.context.task = packed.tasks[self.place] if self.place < len(packed.tasks) else ""
+        record.context.MergeFrom(Context(**labels_at(logged, self.place)._asdict()))
         return record
 
 
@@ -132,6 +132,7 @@ def describe_step(record: Record, spaces: Spaces) -> Json | None:
         "arm": record.assignment.arm,
         "episode_id": record.context.episode_id or None,
         "task": record.context.task or None,
+        "user": record.context.user or None,
         "step": int(row["step"]),
         "steps": len(record.outputs[0].rewards) or None,
         "episode_end": ending,

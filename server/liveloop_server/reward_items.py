@@ -35,6 +35,7 @@ class RewardItem(Checked):
     accepted_chars: Index | None = Field(None, description="In Unicode code points.")
     feedback: str | None = Field(None, max_length=MAX_TEXT_CHARACTERS)
     discard: bool = False
+    replaced: bool | None = Field(None, description="Something else was shown in place of a step's action.")
 
     @model_validator(mode="after")
     def _check_target(self) -> Self:
@@ -54,14 +55,16 @@ class RewardItem(Checked):
         if self.feedback is not None and not self.feedback.strip():
             self.feedback = None  # as a form sends a box that was left empty
         rating = self.feedback if self.value is None else self.value
-        parts = (rating, self.chosen, self.correction, self.accepted_chars)
+        parts = (rating, self.chosen, self.correction, self.accepted_chars, self.replaced)
         if sum(part is not None for part in parts) + self.discard != 1:
             raise ValueError(
-                "the feedback must be exactly one of value, chosen, correction, accepted_chars and discard, "
-                "or some text in feedback, alone or with value"
+                "the feedback must be exactly one of value, chosen, correction, accepted_chars, replaced and "
+                "discard, or some text in feedback, alone or with value"
             )
         if self.correction and "name" in self.model_fields_set:
             raise ValueError("name does not go with correction")
+        if self.replaced is not None and "name" in self.model_fields_set:
+            raise ValueError("name does not go with replaced")
         if self.chosen is not None and self.index is not None:
             raise ValueError("index does not go with chosen")
         if self.shown is not None and self.chosen not in self.shown:
@@ -80,6 +83,8 @@ class RewardItem(Checked):
             return [others, *(Slot(index=at, name=self.name, value=at == self.chosen) for at in shown)]
         if self.correction:
             return [Slot(index=self.index, correction=self.correction)]
+        if self.replaced is not None:
+            return [Slot(index=self.index, replaced=self.replaced)]
         if self.discard:
             return [Slot(index=self.index, discard=True)]
         if self.accepted_chars is not None:

@@ -97,6 +97,9 @@ def _address(service: Service, item: RewardItem) -> _Addressed | Receipt:
             return _not_captured(policy)
         return _Addressed(policy, item, [Reward(episode_id=item.episode_id, slots=item.slots())])
     rewards = addressed(item.slots(), inference)
+    if rewards is Verdict.UNKNOWN_INDEX and inference.positions:
+        detail = f"this list has no position {item.index}: its positions are 0 to {inference.positions - 1}"
+        return Receipt("invalid_id", "unknown_index", detail)
     if isinstance(rewards, Verdict):
         return _misfit(policy, item, rewards, f": n was {count_choices(inference)}")
     for reward in rewards:
@@ -122,6 +125,9 @@ def _refuse_all_but_picks(item: RewardItem) -> Receipt | None:
 def _refuse_for_family(
     config: PolicyConfig, item: RewardItem, inference: InferenceId | None
 ) -> Receipt | None:
+    if item.replaced is not None and not isinstance(config, ControlConfig):
+        detail = "replaced is for a control policy's step: send discard for an answer that was not shown"
+        return Receipt("invalid_id", "not_replaceable", detail)
     if isinstance(config, MediaConfig):
         return _refuse_text(item, "a picture", "send a value, or a pick")
     if not isinstance(config, ControlConfig):
@@ -130,7 +136,12 @@ def _refuse_for_family(
         return Receipt("invalid_id", "malformed_id", "a control policy's step has no request_id: send its id")
     if not inference or inference.is_step:
         detail = "in an episode of a control policy, an action's reward belongs in the next step's `reward`"
+        if item.replaced is not None:
+            detail = "in an episode, what replaced an action belongs in the next step's `executed_action`"
         return Receipt("invalid_id", "belongs_in_next_step", detail)
+    if inference.positions and item.chosen is not None:
+        detail = "a ranked list takes no pick: send a value, with the clicked position as its index"
+        return Receipt("invalid_id", "missing_index", detail)
     return _refuse_text(item, "a control policy", "send a value")
 
 

@@ -21,6 +21,8 @@ def addressed(slots: Sequence[Slot], inference: InferenceId) -> list[Reward] | V
     """
     if not inference.captured:
         return Verdict.NOT_CAPTURED
+    if inference.positions:
+        return _for_list(slots, inference)
     choices = count_choices(inference)
     if any(slot.index >= choices for slot in slots):
         return Verdict.UNKNOWN_INDEX
@@ -35,6 +37,18 @@ def addressed(slots: Sequence[Slot], inference: InferenceId) -> list[Reward] | V
         if own:
             rewards.append(Reward(inference_id=str(part), slots=own))
     return rewards
+
+
+def _for_list(slots: Sequence[Slot], inference: InferenceId) -> list[Reward] | Verdict:
+    """A ranked list is one choice, and a slot's index is a position in it."""
+    if any(slot.index >= inference.positions for slot in slots):
+        return Verdict.UNKNOWN_INDEX
+    reward = Reward(inference_id=str(inference), slots=slots)
+    for slot in reward.slots:
+        if slot.HasField("index"):
+            slot.position = slot.index
+            slot.ClearField("index")
+    return [reward]
 
 
 def _pick(slots: Sequence[Slot], of_others: Slot, indices: range) -> list[Slot]:

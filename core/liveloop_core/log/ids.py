@@ -17,6 +17,7 @@ _GREEDY = 2
 _STEP = 4
 _SEVERAL = 8
 _COMPARISON = 16
+_LIST = 32  # the byte for its choices then holds its positions
 
 MAX_ROWS = 1 << 16  # the last two bytes of a step's nonce are its row
 MAX_PROMPTS = 256  # the last byte of the nonce counts them
@@ -33,11 +34,13 @@ class InferenceId:
     is_step: bool = False  # of an episode of a control policy; with no choices, the record of many such
     is_several: bool = False  # of a completion with several prompts; `choices` are each prompt's
     is_comparison: bool = False  # its two choices are two versions' answers
+    positions: int = 0  # of a ranked list, which is one choice
 
     def __str__(self) -> str:
         flags = _CAPTURED * self.captured | _GREEDY * self.greedy | _STEP * self.is_step
         flags |= _SEVERAL * self.is_several | _COMPARISON * self.is_comparison
-        body = _BODY.pack(self.created_ms.to_bytes(6), self.choices, flags, self.nonce)
+        flags |= _LIST * bool(self.positions)
+        body = _BODY.pack(self.created_ms.to_bytes(6), self.positions or self.choices, flags, self.nonce)
         text = f"ll1-{self.policy}-{body.hex()}"
         return f"{text}{zlib.crc32(text.encode()):08x}"
 
@@ -46,10 +49,10 @@ class InferenceId:
         match = _ID.fullmatch(text)
         if not match or zlib.crc32(text[:-8].encode()) != int(match[3], 16):
             return None
-        created, choices, flags, nonce = _BODY.unpack(bytes.fromhex(match[2]))
+        created, count, flags, nonce = _BODY.unpack(bytes.fromhex(match[2]))
         return cls(
             match[1],
-            choices,
+            1 if flags & _LIST else count,
             captured=bool(flags & _CAPTURED),
             greedy=bool(flags & _GREEDY),
             created_ms=int.from_bytes(created),
@@ -57,6 +60,7 @@ class InferenceId:
             is_step=bool(flags & _STEP),
             is_several=bool(flags & _SEVERAL),
             is_comparison=bool(flags & _COMPARISON),
+            positions=count if flags & _LIST else 0,
         )
 
     def for_prompts(self, count: int) -> "InferenceId":

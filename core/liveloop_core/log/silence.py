@@ -14,7 +14,7 @@ from liveloop_core.formats import decode, encode
 from liveloop_core.log.comparisons import is_comparison
 from liveloop_core.log.ledger import lifetime_ms
 from liveloop_core.log.records import has_gradient, is_cut_short, readable_records
-from liveloop_core.log.slots import SILENCE, Feedback, is_told, is_unread
+from liveloop_core.log.slots import Feedback, is_told, is_unread
 from liveloop_core.privacy.fence import Guards, fenced
 from liveloop_core.redis.connection import Redis, entry_time_ms
 from liveloop_core.redis.keys import Keys
@@ -45,6 +45,7 @@ class Logged(NamedTuple):
     choice: int
     is_rated: bool
     drawn_by: int | None  # the number of the batch that has taken it as silent
+    unshown: frozenset[int] = frozenset()  # positions of a ranked list
 
 
 def may_infer_silence(config: RewardsConfig) -> bool:
@@ -184,9 +185,9 @@ class SilenceLog:
                 continue
             if told.values or b"reward:%d" % index in fields:
                 yield Logged(entry, record, index, True, None)
-            elif told == SILENCE and was_seen and not self._may_be_credited(record, fields, heard):
+            elif told.is_silent and was_seen and not self._may_be_credited(record, fields, heard):
                 mark = fields.get(b"silent:%d" % index)
-                yield Logged(entry, record, index, False, int(mark) if mark else None)
+                yield Logged(entry, record, index, False, int(mark) if mark else None, told.unshown)
 
     def _may_be_credited(self, record: Record, fields: Fields, heard: dict[str, bool]) -> bool:
         """Whether it is a turn that may answer for a reward that was sent for another, or for its episode."""

@@ -1,10 +1,12 @@
 """Reward slots, as they lie in the hash of an inference or episode.
 
-Each field holds `<received_us> <content>`, and the index `*` means every choice.
+Each field holds `<received_us> <content>`, and the index `*` means every choice. A ranked list is one
+choice, and the index `@<position>` names a part of it.
 
 - `slot:<index>:<name>`: a value, or `chars=<n>` for a suggestion of which so much was accepted. A discard is
   a slot with no name. In place of a value, a grader that has no opinion writes `none`, which is a named
   `Slot` with no feedback, and one that fails writes `failed`, which is a named discard.
+- `replaced:<index>:`: 1 if something else was shown in its place. Unlike a discard, it outlasts later values.
 - `text:<index>:<name>`: written feedback.
 - `correction:<index>`: a user's edit.
 - `teacher:<index>:scores` and `teacher:<index>:answer`: a teacher's `TeacherScores`, or its own answer.
@@ -33,12 +35,16 @@ _NO_OPINION = "none"
 _FAILED = "failed"
 _ACCEPTED = "chars="
 _CONTENTS = (b"correction:", b"text:", b"teacher:")
-_SAID = (b"slot:", b"correction:", b"text:")
+_SAID = (b"slot:", b"correction:", b"text:", b"replaced:")
 
 
 def slot_field(slot: Slot) -> str:
-    index = slot.index if slot.HasField("index") else "*"
+    index = str(slot.index) if slot.HasField("index") else "*"
+    if slot.HasField("position"):
+        index = f"@{slot.position}"
     match slot.WhichOneof("feedback"):
+        case "replaced":
+            return f"replaced:{index}:"
         case "text":
             return f"text:{index}:{slot.name}"
         case "teacher":
@@ -56,6 +62,8 @@ def slot_value(slot: Slot) -> str | bytes:
             return slot.teacher.SerializeToString()
         case "correction":
             return slot.correction
+        case "replaced":
+            return str(int(slot.replaced))
         case "accepted_chars":
             return f"{_ACCEPTED}{slot.accepted_chars}"
         case None | "discard" if slot.name:
@@ -108,6 +116,16 @@ class Feedback:
     texts: dict[str, str] = field(default_factory=dict)  # written feedback, by name
     teacher: bytes | None = None  # its `TeacherScores`
     corrected_by_teacher: bool = False
+    # Of a ranked list: the values of each position, which `values` has added up with those for all of it.
+    positions: dict[int, dict[str, float]] = field(default_factory=dict)
+    unshown: frozenset[int] = (
+        frozenset()
+    )  # its positions that were replaced or discarded; they have no values
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether nothing was said of what its user saw."""
+        return (replace(self, unshown=frozenset()) if self.unshown else self) == SILENCE
 
     @property
     def heard(self) -> set[str]:
@@ -160,29 +178,39 @@ class Feedback:
         if config and config.weights:
             counted = {"", NEXT_MESSAGE, PICK, *config.weights}
             written = [slot for slot in written if slot.name in counted]
+        replaced = {slot.position for slot in _written(fields, "replaced", index) if slot.content == b"1"}
+        positions, unshown = _by_position(written, replaced)
+        written = [slot for slot in written if slot.position not in unshown and not _hides_position(slot)]
         texts = _written(fields, "text", index)
 
         # The last word stands: feedback after a discard means that the answer was shown after all.
         judges = {NEXT_MESSAGE, *(config.graders if config else ())}  # they see the unshown too
-        from_users = sorted(slot for slot in (*written, *texts) if slot.name not in judges)
+        from_users = sorted((slot for slot in (*written, *texts) if slot.name not in judges), key=_in_order)
         discards = [slot.received_us for slot in written if not slot.name]
         correction = _correction(fields, index, since=max(discards, default=-1))
 
-        latest = {slot.name: slot.content.decode() for slot in written if slot.name}
+        latest = {slot.name: slot.content.decode() for slot in written if slot.name and slot.position is None}
+        values = {
+            name: _value(value, fields, index)
+            for name, value in latest.items()
+            if value not in (_NO_OPINION, _FAILED)
+        }
+        for own in positions.values():
+            for name, value in own.items():
+                values[name] = values.get(name, 0.0) + value
+        is_discarded = bool(from_users) and not from_users[-1].name and correction is None
         taught = {slot.name: slot.content for slot in _written(fields, "teacher", index)}
         told = cls(
-            values={
-                name: _value(value, fields, index)
-                for name, value in latest.items()
-                if value not in (_NO_OPINION, _FAILED)
-            },
-            discarded=bool(from_users) and not from_users[-1].name and correction is None,
+            values=values,
+            discarded=is_discarded or None in replaced,
             correction=correction or taught.get("answer", b"").decode() or None,
             no_opinion=frozenset(name for name, value in latest.items() if value == _NO_OPINION),
             failed=frozenset(name for name, value in latest.items() if value == _FAILED),
             texts={slot.name: slot.content.decode() for slot in texts if slot.content},
             teacher=taught.get("scores") or None,
             corrected_by_teacher=not correction and bool(taught.get("answer")),
+            positions=positions,
+            unshown=unshown,
         )
         return told.without_guess() if config and (from_users or correction) else told
 
@@ -212,6 +240,7 @@ class _Written(NamedTuple):
     is_for_one_choice: bool  # sorts last, and so wins a tie with a slot for every choice
     name: str
     content: bytes
+    position: int | None  # in a ranked list
 
 
 def _written(fields: Mapping[bytes, bytes], kind: str, index: int | None) -> list[_Written]:
@@ -222,10 +251,38 @@ def _written(fields: Mapping[bytes, bytes], kind: str, index: int | None) -> lis
         if not key.startswith(prefix):
             continue
         _, target, name = key.decode().split(":", 2)
-        if target in ("*", str(index)):
+        position = int(target[1:]) if target.startswith("@") else None
+        if position is not None or target in ("*", str(index)):
             received, content = stored.split(b" ", 1)
-            written.append(_Written(int(received), target != "*", name, content))
-    return sorted(written)
+            written.append(_Written(int(received), target != "*", name, content, position))
+    return sorted(written, key=_in_order)
+
+
+def _in_order(slot: _Written) -> tuple[int, bool, str, bytes]:
+    return slot[:4]
+
+
+def _hides_position(slot: _Written) -> bool:
+    """Such a discard says nothing of the rest of its list."""
+    return slot.position is not None and not slot.name
+
+
+def _by_position(
+    written: list[_Written], replaced: set[int | None]
+) -> tuple[dict[int, dict[str, float]], frozenset[int]]:
+    """The values of the positions that were shown, and the positions that were not."""
+    values: dict[int, dict[str, float]] = {}
+    discarded = set()
+    for slot in written:
+        if slot.position is None:
+            continue
+        if slot.name:
+            values.setdefault(slot.position, {})[slot.name] = float(slot.content)
+            discarded.discard(slot.position)
+        else:
+            discarded.add(slot.position)
+    unshown = frozenset(position for position in discarded | replaced if position is not None)
+    return {position: values[position] for position in sorted(values.keys() - unshown)}, unshown
 
 
 def _value(content: str, fields: Mapping[bytes, bytes], index: int | None) -> float:

@@ -2,8 +2,18 @@
 
 from collections.abc import Sequence
 from math import prod
+from typing import NamedTuple
 
 from liveloop_proto.v1.record_pb2 import ControlInput, Record
+
+
+class Labels(NamedTuple):
+    """What a step said of itself. Each is empty if it was not given."""
+
+    episode_id: str
+    task: str
+    user: str
+    metadata: str  # JSON
 
 
 def holds_steps(record: Record) -> bool:
@@ -27,6 +37,21 @@ def row_episodes(record: Record) -> Sequence[str]:
     return record.control.episode_ids
 
 
+def row_users(record: Record) -> Sequence[str]:
+    """The user of each row, which is empty where it names none."""
+    return _for_each_row(record, record.control.users)
+
+
+def row_metadata(record: Record) -> Sequence[str]:
+    return _for_each_row(record, record.control.metadata)
+
+
+def labels_at(record: Record, row: int) -> Labels:
+    packed = record.control
+    lists = (packed.episode_ids, packed.tasks, packed.users, packed.metadata)
+    return Labels(*(own[row] if row < len(own) else "" for own in lists))
+
+
 def has_only_continuous_actions(record: Record) -> bool:
     """Its mask of discrete actions is then empty."""
     return any(own.name == "action_mask" and not any(own.shape) for own in record.control.columns)
@@ -45,11 +70,17 @@ def blank_rows(record: Record, rows: list[int]) -> Record:
         erased.episode_ids.append(packed.episode_ids[at])
         data[place] = bytes(size)
         packed.episode_ids[at] = ""
-        if at < len(packed.tasks):
-            packed.tasks[at] = ""
+        for labels in (packed.tasks, packed.users, packed.metadata):
+            if at < len(labels):
+                labels[at] = ""
     packed.rows = bytes(data)
     erased.rows = b"".join(contents)
     return Record(control=erased)
+
+
+def _for_each_row(record: Record, labels: Sequence[str]) -> list[str]:
+    count = len(record.control.episode_ids)
+    return [*labels[:count], *[""] * (count - len(labels))]
 
 
 def _flags(packed: ControlInput, *names: str) -> list[bytes]:

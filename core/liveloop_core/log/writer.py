@@ -43,7 +43,7 @@ local function parts(field)
   if index then return index, true end
   local kind, target, name = string.match(field, '^(%l+):(.-):(.*)')
   if kind == 'slot' then return target, name end
-  if kind == 'text' or kind == 'teacher' then return target, kind .. ':' .. name end
+  if kind == 'text' or kind == 'teacher' or kind == 'replaced' then return target, kind .. ':' .. name end
 end
 local function is_first(field)
   local index, name = parts(field)

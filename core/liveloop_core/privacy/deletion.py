@@ -47,7 +47,7 @@ from liveloop_proto.v1.record_pb2 import Record
 Trained = set[tuple[str, int]]  # instances and their versions
 Edit = Callable[[Record | Reward], Record | Reward | None]  # gives what is to be kept of an item
 
-_ENTRIES_PER_WRITE = 64
+_ENTRIES_PER_WRITE = 64  # or open episodes
 
 
 class Deletion:
@@ -76,6 +76,7 @@ class Deletion:
         # What has been found so far.
         self._choices: dict[str, int] = {}  # by inference
         self._attempts: set[int] = set()  # of steps
+        self._step_episodes = {self._episode} if self._episode else set[str]()  # that those were of
         self._targets = {self._keys.episode(self._episode)} if self._episode else set[str]()  # of rewards
         self._files: set[str] = set()
         self._spooled: list[Record] = []
@@ -105,6 +106,8 @@ class Deletion:
             self._erase(entries)
         if self._spooled:
             self._erase_spooled()
+        if self._config.segmentation:
+            self._erase_steps()
         if self._episode:
             self._erase_episode(self._episode)
         erase_pictures(self._registry.store, self._registry.instance, self._subject)
@@ -126,7 +129,9 @@ class Deletion:
 
     def _note(self, record: Record, tombstones: Tombstones) -> None:
         if holds_steps(record):
-            self._attempts.update(attempts_at(record, tombstones.rows(record)))
+            rows = tombstones.rows(record)
+            self._attempts.update(attempts_at(record, rows))
+            self._step_episodes.update(row_episodes(record)[at] for at in rows)
         else:
             self._choices[record.id] = len(record.outputs)
             self._targets |= reward_targets(self._keys, record)
@@ -193,12 +198,22 @@ class Deletion:
 
         Withdrawal(self._client, self._registry, ()).commit(build)
 
+    def _erase_steps(self) -> None:
+        """Those that the join has taken from the log: in open episodes, and in segments that are ready."""
+        own = Withdrawal(self._client, self._registry, (), self._subject)
+
+        def build(episodes: list[str], change: Change) -> None:
+            self._attempts.update(own.steps(change, episodes))
+
+        names = own.open_episodes()
+        for start in range(0, len(names) or 1, _ENTRIES_PER_WRITE):
+            own.commit(partial(build, names[start : start + _ENTRIES_PER_WRITE]))
+        self._step_episodes |= own.episodes
+
     def _erase_episode(self, name: str) -> None:
-        own = Withdrawal(self._client, self._registry, (), name, has_updates=not self._stages)
+        own = Withdrawal(self._client, self._registry, (), has_updates=not self._stages)
 
         def build(change: Change) -> None:
-            if self._config.segmentation:
-                self._attempts.update(own.steps(change, name))
             erasure = Erasure(self._client, self._keys, self._config, change)
             erasure.add_episode(name)
             erasure.finish()
@@ -220,6 +235,7 @@ class Deletion:
         steps = len(example.record.outputs[example.choice].rewards)
         if steps:
             self._attempts.update(attempts_at(example.record, list(range(steps))))
+            self._step_episodes.add(example.record.context.episode_id)
         else:
             self._archived.add(example.key)
 
@@ -229,7 +245,8 @@ class Deletion:
             for name in self._client.hgetall(self._keys.reports):  # those of former graders too
                 if name.decode().startswith(failure_report("")):
                     self._client.hdel(self._keys.reports, name)
-        names = [name.encode() for name in (self._subject.name, *self._choices)]
+        segments = (f"{episode}/" for episode in self._step_episodes if episode)  # as their ids begin
+        names = [name.encode() for name in (self._subject.name, *self._choices, *segments)]
         for keys in map(Keys, self._instances):
             for entry, fields in Cursor(self._client, keys.dead_letters):
                 if any(name in value for value in fields.values() for name in names):
@@ -238,11 +255,12 @@ class Deletion:
     def _erase_details(self) -> None:
         """The files of the last updates hold their answers' rewards, and name a segment by its episode."""
         store = self._registry.store
+        episodes = self._step_episodes
         for folder in (f"{name}/updates" for name in self._instances):
             for path in (f"{folder}/{name}" for name in store.names(folder)):
                 with suppress(FileNotFoundError, ValueError, KeyError):
                     ids = _answers_in(store.read(path))
-                    if any(own in self._choices or own.rsplit("/", 2)[0] == self._episode for own in ids):
+                    if any(own in self._choices or own.rsplit("/", 2)[0] in episodes for own in ids):
                         store.delete(path)
 
     def _note_version(self, instance: str, fields: Fields) -> None:

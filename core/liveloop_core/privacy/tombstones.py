@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Self
 
 from liveloop_core.log.ids import InferenceId
-from liveloop_core.log.steps import row_episodes
+from liveloop_core.log.steps import row_episodes, row_users
 from liveloop_core.privacy.subjects import EPISODE, USER, Subject
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
@@ -62,8 +62,13 @@ class Tombstones:
         return bool(self._until_ms) and any(self._covers(subject, item) for subject in _subjects(item))
 
     def rows(self, record: Record) -> list[int]:
-        names = row_episodes(record) if self._until_ms else []
-        return [at for at, name in enumerate(names) if self._covers(Subject(EPISODE, name), record)]
+        if not self._until_ms:
+            return []
+        return [
+            at
+            for at, (episode, user) in enumerate(zip(row_episodes(record), row_users(record), strict=True))
+            if self._covers(Subject(EPISODE, episode), record) or self._covers(Subject(USER, user), record)
+        ]
 
     def _covers(self, subject: Subject, item: Record | Reward) -> bool:
         return subject in self._until_ms and _asked_ms(item) <= self._until_ms[subject]
@@ -73,7 +78,8 @@ def _subjects(item: Record | Reward) -> list[Subject]:
     if isinstance(item, Reward):
         return [Subject(EPISODE, item.episode_id)] if item.episode_id else []
     episodes = (Subject(EPISODE, name) for name in {item.context.episode_id, *row_episodes(item)})
-    users = (Subject(USER, name) for name in (item.context.user, item.context.user_alias))
+    names = {item.context.user, item.context.user_alias, *item.control.users}
+    users = (Subject(USER, name) for name in names)
     return [subject for subject in (*users, *episodes) if subject.name]
 
 

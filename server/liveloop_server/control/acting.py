@@ -17,6 +17,7 @@ from liveloop_policies.control import steps
 from liveloop_policies.control.sampler import Acted, ControlSampler, Floats
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.control.checking import Flags, Positions
+from liveloop_server.control.owners import owners
 from liveloop_server.control.states import States
 
 logger = logging.getLogger(__name__)
@@ -40,12 +41,19 @@ class Work:
     episode_ids: list[str]
     tasks: list[str]
     wants_attention: Flags
+    users: list[str]
+    metadata: list[str]
+
+    @property
+    def metadata_size(self) -> int:
+        return sum(map(len, self.metadata))
 
     def only(self, at: Positions) -> "Work":
-        episode_ids, tasks = (
-            [labels[each] for each in at.tolist()] for labels in (self.episode_ids, self.tasks)
-        )
-        return Work(self.rows[at], self.states[at], episode_ids, tasks, self.wants_attention[at])
+        places = at.tolist()
+        labels = (self.episode_ids, self.tasks, self.users, self.metadata)
+        episode_ids, tasks, users, metadata = ([own[place] for place in places] for own in labels)
+        attention = self.wants_attention[at]
+        return Work(self.rows[at], self.states[at], episode_ids, tasks, attention, users, metadata)
 
     @classmethod
     def join(cls, works: Sequence["Work"]) -> "Work":
@@ -57,6 +65,8 @@ class Work:
             list(chain.from_iterable(work.episode_ids for work in works)),
             list(chain.from_iterable(work.tasks for work in works)),
             np.concatenate([work.wants_attention for work in works]),
+            list(chain.from_iterable(work.users for work in works)),
+            list(chain.from_iterable(work.metadata for work in works)),
         )
 
 
@@ -135,7 +145,9 @@ class Acting:
         carried = np.empty(len(rows), self._states.contents)
         carried["attempt"], carried["network"] = rows["attempt"], acted.states
         carried["action"] = acted.actions if self._sampler.spaces.choices else values.reshape(len(rows), -1)
-        states = self._states.write(carried, work.episode_ids, (rows["step"] + 1).tolist())
+        states = self._states.write(
+            carried, owners(work.episode_ids, work.users), (rows["step"] + 1).tolist()
+        )
         logprobs, has_ended = rows["logprob"].copy(), rows["terminated"] | rows["truncated"]
         values[has_ended], logprobs[has_ended] = 0, 0
         for at in (has_ended | (rows["attempt"] == 0)).nonzero()[0].tolist():
@@ -184,14 +196,25 @@ class Acting:
             record.control.rows = work.rows.tobytes()
             record.control.episode_ids.extend(work.episode_ids)
             record.control.tasks.extend(work.tasks if any(work.tasks) else [])
+            record.control.users.extend(work.users if any(work.users) else [])
+            record.control.metadata.extend(work.metadata if any(work.metadata) else [])
             records.append(record)
         return ids.texts()
 
     def _name_lone(self, terms: Terms, work: Work, at: int, records: list[Record]) -> str:
-        own = InferenceId(self._policy, 1, terms.capture, bool(work.rows["deterministic"][at]))
+        row = work.rows[at]
+        is_greedy = bool(row["deterministic"])
+        own = InferenceId(self._policy, 1, terms.capture, is_greedy, positions=self._positions(row))
         text = str(own)
         if terms.capture:
             record = steps.lone_record(work.rows[at : at + 1])
             record.id, record.created_ms, record.context.task = text, own.created_ms, work.tasks[at]
+            record.context.user = work.users[at]
+            record.context.metadata = work.metadata[at]
             records.append(record)
         return text
+
+    def _positions(self, row: np.void) -> int:
+        """The length of its ranked list, which is short where few candidates were allowed. 0: it is none."""
+        show = self._sampler.spaces.show
+        return min(show, int(row["action_mask"].sum())) if show else 0

@@ -11,12 +11,15 @@ Kind = TypeVar("Kind", bound=Hashable)
 Work = TypeVar("Work")
 Result = TypeVar("Result")
 
+MAX_METADATA = 8 << 20  # characters in a batch, which is logged as one record
+
 
 @dataclass
 class _Job(Generic[Kind, Work, Result]):
     kind: Kind
     work: Work
     steps: int
+    metadata_size: int
     result: asyncio.Future[Result]
 
 
@@ -43,11 +46,11 @@ class Batcher(Generic[Kind, Work, Result]):
                 f"{self._queued} steps are waiting, and max_queue is {self._max_queue}; retry soon"
             )
 
-    async def submit(self, kind: Kind, work: Work, steps: int) -> Result:
+    async def submit(self, kind: Kind, work: Work, steps: int, metadata_size: int = 0) -> Result:
         """Only work of the same kind shares a batch."""
         self.require_room(steps)
         result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        self._jobs.append(_Job(kind, work, steps, result))
+        self._jobs.append(_Job(kind, work, steps, metadata_size, result))
         self._queued += steps
         self._worker = self._worker or asyncio.create_task(self._work())
         return await result
@@ -64,10 +67,12 @@ class Batcher(Generic[Kind, Work, Result]):
     def _next_batch(self) -> list[_Job[Kind, Work, Result]]:
         """The oldest job, and those of its kind that fit."""
         batch, rest, room = [], [], self._max_batch
+        metadata_room = max(MAX_METADATA, self._jobs[0].metadata_size)
         for job in self._jobs:
-            if job.kind == self._jobs[0].kind and job.steps <= room:
+            if job.kind == self._jobs[0].kind and job.steps <= room and job.metadata_size <= metadata_room:
                 batch.append(job)
                 room -= job.steps
+                metadata_room -= job.metadata_size
             else:
                 rest.append(job)
         self._jobs, self._queued = rest, self._queued - (self._max_batch - room)

@@ -17,6 +17,7 @@ from liveloop_server.control.backlog import Backlog
 from liveloop_server.control.batcher import Batcher
 from liveloop_server.control.checking import ActRequest, Checked, Flags, Positions
 from liveloop_server.control.fields import Fields
+from liveloop_server.control.labels import check_metadata
 from liveloop_server.control.states import States
 from liveloop_server.exploration import is_logged
 from liveloop_server.policy import Policy, Surroundings
@@ -83,7 +84,15 @@ class ControlPolicy(Policy):
                     use.version, [], self._acting.nothing(), np.zeros(0, bool), {}, self._behind()
                 )
         checked = Checked(request, self.config, self.sampler, self.fields, self._states)
-        work = Work(checked.rows, checked.states, request.episode_ids, request.tasks, checked.wants_attention)
+        work = Work(
+            checked.rows,
+            checked.states,
+            request.episode_ids,
+            request.tasks,
+            checked.wants_attention,
+            request.users,
+            check_metadata(request.metadata, checked),
+        )
         kept = (~checked.is_refused).nonzero()[0]
         async with self.versions.use(fixed_version) as use:
             parts = self._divide(request, kept, use)
@@ -118,14 +127,14 @@ class ControlPolicy(Policy):
         return None if steps is None else {"steps": steps, "batch_size": self.config.train.batch_size}
 
     def _divide(self, request: ActRequest, kept: Positions, use: Use) -> dict[Terms, Positions]:
-        """A request holds steps of many episodes, and each has its own arm, and is logged or not."""
+        """A request holds steps of many users and episodes. Each has its own arm, and is logged or not."""
         is_split = bool(use.split.versions) and not use.is_fixed
         if not is_split and self.config.capture.rate == 1:
             return {Terms(use.arm, request.capture): kept} if len(kept) else {}
         parts: dict[Terms, list[int]] = {}
         for at in kept.tolist():
             episode_id = request.episode_ids[at]
-            unit = unit_of("", episode_id, "episode")
+            unit = unit_of(request.users[at], episode_id, self.config.release.canary.sticky)
             arm = use.split.assign(unit, use.version, episode_id) if is_split else use.arm
             capture = request.capture and is_logged(self.name, self.config, episode_id)
             parts.setdefault(Terms(arm, capture), []).append(at)
@@ -134,10 +143,14 @@ class ControlPolicy(Policy):
     async def _submit(self, work: Work, parts: dict[Terms, Positions]) -> Actions:
         count = len(work.rows)
         if [len(at) for at in parts.values()] == [count]:
-            return await self._batcher.submit(next(iter(parts)), work, count)
+            return await self._batcher.submit(next(iter(parts)), work, count, work.metadata_size)
         self._batcher.require_room(sum(map(len, parts.values())))
+        works = {terms: work.only(at) for terms, at in parts.items()}
         answers = await asyncio.gather(
-            *(self._batcher.submit(terms, work.only(at), len(at)) for terms, at in parts.items())
+            *(
+                self._batcher.submit(terms, own, len(own.rows), own.metadata_size)
+                for terms, own in works.items()
+            )
         )
         actions = self._acting.nothing().spread(np.zeros(0, np.intp), count)
         for at, answer in zip(parts.values(), answers, strict=True):

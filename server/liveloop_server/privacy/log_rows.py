@@ -13,12 +13,12 @@ import numpy as np
 from liveloop_core.archive.examples import Key, version_of
 from liveloop_core.archive.pending import wait_for_pending
 from liveloop_core.log.files import picture_paths
-from liveloop_core.log.steps import holds_steps
+from liveloop_core.log.steps import holds_steps, labels_at
 from liveloop_proto.v1.ledger_pb2 import TeacherScores
 from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_server.admin import Json
 from liveloop_server.explore.entries import Entries, Entry
-from liveloop_server.logged_labels import labels, own_metadata
+from liveloop_server.logged_labels import labels, own_metadata, parse_metadata
 from liveloop_server.logged_steps import StepOutcomeTable, rows_in, steps_in
 from liveloop_server.stored_policy import StoredPolicy
 
@@ -162,14 +162,15 @@ def _content(policy: StoredPolicy, record: Record) -> tuple[Json, Callable[[Outp
 def _steps(record: Record, deleted: set[int], outcomes: StepOutcomeTable) -> Iterator[Json]:
     """An episode's last row was given no action, so it is no inference: it only marks the end."""
     names = record.control.episode_ids
-    tasks = record.control.tasks
     steps = list(steps_in(record, (place for place in range(len(names)) if place not in deleted)))
     known = outcomes.of(steps)
     for step in steps:
         row = step.row
         at = step.place
+        labelled = labels_at(record, at)
         own = _step(row) | {"id": step.id, "index": 0, "episode_id": names[at], "step": int(row["step"])}
-        own |= {"version": int(row["version"]), "task": tasks[at] or None if at < len(tasks) else None}
+        own |= {"version": int(row["version"]), "task": labelled.task or None, "user": labelled.user or None}
+        own |= {"metadata": parse_metadata(labelled.metadata) or None}
         if step.is_end:
             yield own | {"episode_end": "terminated" if row["terminated"] else "truncated", "action": None}
             continue

@@ -25,6 +25,7 @@ _MISTAKES = (
     "missing_index",
     "belongs_in_next_step",
     "not_correctable",
+    "not_replaceable",
     "reserved_name",
     "takes_no_text",
     "takes_only_a_pick",

@@ -20,6 +20,9 @@ from liveloop_policies.training.samples import Sample
 
 MAX_USERS = 2048  # the last that were heard from
 ANONYMOUS = ""  # all requests that name no user
+# The same for steps of episodes. They come by the million from a few machines, so they count as one person's.
+_UNNAMED_FLEET = "-"
+_UNNAMED = (ANONYMOUS, _UNNAMED_FLEET)
 _TIMES_THE_MEAN = 2
 _LARGEST_CROWD = 100  # so on a large site anyone may give 2% of the feedback
 _LEAST_BURST = 8
@@ -73,7 +76,6 @@ class Influence:
     ) -> tuple[list[Sample | None], "Influence"]:
         if not any(map(_has_say, samples)):
             return list(samples), self
-        burst = max(_LEAST_BURST, config.max_user_share * config.batch_size)
         now_ms = max(self.time_ms, *(sample.answer.record.created_ms for sample in samples))
         given = self._faded(now_ms)
 
@@ -81,7 +83,8 @@ class Influence:
         units: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for position, sample in enumerate(samples):
             if _has_say(sample):
-                units[user_of(sample)][sample.group].append(position)
+                units[_account_of(sample)][sample.group].append(position)
+        burst = _burst(samples, config)
 
         # This batch's users are a crowd to each other already.
         heard = dict(given)
@@ -92,8 +95,8 @@ class Influence:
 
         limited: list[Sample | None] = list(samples)
         for user, groups in units.items():
-            allowance = None if user == ANONYMOUS else crowd.allowance(user)
-            is_trusted = user != ANONYMOUS and allowance is None
+            allowance = None if user in _UNNAMED else crowd.allowance(user)
+            is_trusted = user not in _UNNAMED and allowance is None
             used = given.pop(user, Amount())
             for positions in groups.values():
                 unit = _with_requests_limited(
@@ -116,7 +119,7 @@ class Influence:
     def _faded(self, now_ms: int) -> dict[str, Amount]:
         faded = {}
         for user, amount in self.given.items():
-            half_life = _ANONYMOUS_HALF_LIFE_MS if user == ANONYMOUS else _HALF_LIFE_MS
+            half_life = _ANONYMOUS_HALF_LIFE_MS if user in _UNNAMED else _HALF_LIFE_MS
             left = amount.times(0.5 ** ((now_ms - self.time_ms) / half_life))
             if sum(left) >= _FORGOTTEN_BELOW:
                 faded[user] = left
@@ -126,6 +129,24 @@ class Influence:
 def user_of(sample: Sample) -> str:
     name = sample.answer.record.context.user
     return Subject(USER, name).digest if name else ANONYMOUS
+
+
+def _account_of(sample: Sample) -> str:
+    return user_of(sample) or (_UNNAMED_FLEET if sample.answer.output.rewards else ANONYMOUS)
+
+
+def _burst(samples: Sequence[Sample], config: UpdateConfig) -> float:
+    """A user's share of a batch.
+
+    Lone steps seldom fill one: a few dozen clicks make an update where `batch_size` is thousands, so that a
+    share of that would be many whole updates. Their batch is what all but its busiest user have put in it.
+    """
+    size = config.batch_size
+    said = list(filter(_has_say, samples))
+    if all(sample.answer.record.HasField("control") and not sample.answer.output.rewards for sample in said):
+        named = Counter(filter(None, map(user_of, said)))
+        size = min(size, len(said) - max(named.values(), default=0))
+    return max(_LEAST_BURST, config.max_user_share * size)
 
 
 def _has_say(sample: Sample) -> bool:
@@ -178,7 +199,7 @@ class _Crowd:
 
     def forgiven(self, user: str, used: Amount) -> Amount:
         """Nobody is more than a burst over their allowance, so their say returns as others have theirs."""
-        allowance = None if user == ANONYMOUS or max(used) <= self._burst else self.allowance(user)
+        allowance = None if user in _UNNAMED or max(used) <= self._burst else self.allowance(user)
         if allowance is None:
             return used
         return Amount(*(min(own, most + self._burst) for own, most in zip(used, allowance, strict=True)))

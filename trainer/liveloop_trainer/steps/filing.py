@@ -8,6 +8,7 @@ from liveloop_core.log.fates import INVALID
 from liveloop_core.log.finality import window_ms
 from liveloop_core.log.open_episodes import EpisodeState, OpenEpisodes
 from liveloop_core.log.step_rows import Layout, Row, layout_of, read_steps
+from liveloop_core.log.steps import row_metadata, row_users
 from liveloop_core.redis.connection import entry_time_ms
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadySegment
 from liveloop_proto.v1.record_pb2 import Record
@@ -20,7 +21,8 @@ _EPISODES_PER_LOOK = 512
 _ENDED_MS = 60_000  # an episode that has ended is remembered so long, to know its late tries by
 _REPEAT_MS = 600_000  # and a record at least so long, to know it when a spool sends it again
 
-Arrival = tuple[Row, str, Layout]  # with its task; a plain tuple, as there is one for every step
+# With its task, user and metadata. A plain tuple, as there is one for every step.
+Arrival = tuple[Row, Layout, str, str, str]
 
 
 class StepFiling:
@@ -70,23 +72,33 @@ class StepFiling:
             except ValueError as error:
                 self._episodes.drop_record(record, error)
                 continue
-            for name, task, row in zip(names, tasks, rows, strict=True):
-                arrivals[name].append((row, task, layout))
+            labels = zip(tasks, row_users(record), row_metadata(record), strict=True)
+            for name, row, (task, user, metadata) in zip(names, rows, labels, strict=True):
+                arrivals[name].append((row, layout, task, user, metadata))
             heard_ms |= dict.fromkeys(names, entry_time_ms(entry))
         arrivals.pop("", None)  # rows that were deleted
         return arrivals, heard_ms
 
     def _advance(self, name: str, stored: OpenEpisode, arrivals: list[Arrival]) -> OpenEpisode:
-        _, _, first_layout = arrivals[0]
+        first_layout = arrivals[0][1]
         linker = self._resume(name, stored, layout_of(stored.columns) if stored.columns else first_layout)
         segmenter = linker.segmenter
-        for row, task, layout in arrivals:
+        for row, layout, task, user, metadata in arrivals:
             if layout.columns != segmenter.layout.columns:  # a segment's rows must all be alike
                 if not row.ends:
                     self._results.outcomes.settle([row.attempt], INVALID)
                 continue
+            if segmenter.user and user != segmenter.user and (user or not row.step):
+                # No segment holds the steps of two users, or a deletion of one would miss it.
+                linker.abandon()
+                linker = self._resume(name, OpenEpisode(first_step=row.step, step=row.step), layout)
+                segmenter = linker.segmenter
+            if user:
+                segmenter.user = user
             if task or not row.step:
                 segmenter.task = task
+            if metadata or not row.step:
+                segmenter.metadata = metadata
             linker.add(row)
         advanced = linker.store()
         overflow = segmenter.store(advanced)

@@ -91,6 +91,9 @@ class EpisodeLinker:
             self._begin(0)
         elif not self._is_try(row):
             return False
+        elif self._tries and self._step > self._first:
+            # A caller that missed its deadline asks again, with what it has earned meanwhile too.
+            self._return += row.reward - self._tries[-1].reward
         if row.terminated or row.truncated:  # not `ends`, which would cost a call for every step
             self._end(row)
             return True
@@ -121,6 +124,8 @@ class EpisodeLinker:
         self._results.drop(row, NO_REWARD if row.step < self._first else RETRIED)
 
     def _confirm(self, taken: Row, following: Row) -> None:
+        if taken.step > self._first:
+            self._return += taken.reward - self._tries[-1].reward  # which the return holds so far
         self._close_tries(taken)
         if not taken.step and self._since_ms:
             self._since_ms = max(self._since_ms, taken.created_ms)

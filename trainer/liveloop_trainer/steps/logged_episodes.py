@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from liveloop_core.config import Segmentation
 from liveloop_core.log.open_episodes import step_records
 from liveloop_core.log.step_rows import Layout, Row, read_steps
+from liveloop_core.log.steps import row_users
 from liveloop_core.redis.connection import Redis
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadySegment
 from liveloop_trainer.steps.linking import EpisodeLinker
@@ -25,9 +26,9 @@ def whole_episodes(client: Redis, policy: str) -> Iterator[ReadySegment]:
             layout, names, tasks, rows = read_steps(record)
         except ValueError:
             continue  # its own trainer reports what is damaged
-        for name, task, row in zip(names, tasks, rows, strict=True):
+        for name, task, user, row in zip(names, tasks, row_users(record), rows, strict=True):
             if name:  # else it was deleted
-                episodes.add(name, task, layout, row)
+                episodes.add(name, task, user, layout, row)
         episodes.evict()
         yield from results.segments
         results.clear()
@@ -40,11 +41,13 @@ class _EpisodesInMemory:
         self._open: dict[tuple[str, bytes], tuple[EpisodeLinker, int]] = {}
         self._bytes = 0
 
-    def add(self, name: str, task: str, layout: Layout, row: Row) -> None:
+    def add(self, name: str, task: str, user: str, layout: Layout, row: Row) -> None:
         key = name, layout.columns
         linker, old_size = self._open.pop(key) if key in self._open else (self._begin(name, layout), 0)
         if task or not row.step:
             linker.segmenter.task = task or "default"
+        if user or not row.step:
+            linker.segmenter.user = user
         linker.add(row)
         size = _EPISODE_BYTES if row.ends else max(old_size, _EPISODE_BYTES) + layout.size
         self._open[key] = linker, size

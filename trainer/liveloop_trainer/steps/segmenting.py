@@ -54,6 +54,8 @@ class Segmenter:
         self._limit = min(wanted, MAX_SEGMENT_BYTES // layout.size)
         # The segment that is under way.
         self.task = stored.task
+        self.user = stored.user
+        self.metadata = stored.metadata
         self._length = stored.segment_length
         self._version = stored.segment_version
         self._first_ms = stored.segment_ms
@@ -89,6 +91,8 @@ class Segmenter:
             segment = ReadySegment(
                 episode_id=self._episode_id,
                 task=self.task,
+                user=self.user,
+                metadata=self.metadata,
                 steps=len(executed),
                 columns=self.layout.columns,
                 rows=rows,
@@ -99,6 +103,8 @@ class Segmenter:
     def store(self, into: OpenEpisode) -> bytes:
         """Returns the rows that are too many for it, and must be spilled."""
         into.task = self.task
+        into.user = self.user
+        into.metadata = self.metadata
         into.segment_length = self._length
         into.segment_version = self._version
         into.segment_ms = self._first_ms if self._length else 0

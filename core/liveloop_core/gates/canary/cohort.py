@@ -15,6 +15,7 @@ from liveloop_core.gates.canary.outcomes import Dialogue, MeasuredTurn, Metrics,
 from liveloop_core.log.finality import turn_order, window_ms
 from liveloop_core.log.records import has_gradient
 from liveloop_core.log.slots import Slots
+from liveloop_core.log.steps import row_episodes, row_users
 from liveloop_core.redis.connection import entry_time_ms
 from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1.record_pb2 import Output, Record
@@ -24,14 +25,20 @@ _MAX_UNIT_TURNS = 1024
 
 
 @dataclass(slots=True)
+class _Running:
+    began_ms: int
+    stepped_ms: int  # when it was last heard from
+    run: Run = field(default_factory=Run)
+
+
+@dataclass(slots=True)
 class Unit:
     key: str  # empty for a request that stands alone
     is_treated: bool  # a canary's candidate, or all that is not held back
     entry: str  # of its first record
     began_ms: int
     dialogues: dict[str, Dialogue] = field(default_factory=dict)  # by the Redis key of each one's slots
-    run: Run | None = None
-    stepped_ms: int = 0  # when its run was last heard from
+    runs: dict[str, _Running] = field(default_factory=dict)  # by episode; a user may have several
     watched: dict[str, Slots] = field(default_factory=dict)  # by Redis key
     size: int = 0
 
@@ -49,6 +56,10 @@ class Cohort:
 
     def key_of(self, record: Record) -> str:
         return unit_of(record.context.user, record.context.episode_id, self._config.sticky)
+
+    def keys_of_rows(self, record: Record) -> list[str]:
+        rows = zip(row_users(record), row_episodes(record), strict=True)
+        return [unit_of(user, episode_id, self._config.sticky) for user, episode_id in rows]
 
     def is_open(self, key: str) -> bool:
         return key in self._open
@@ -78,16 +89,22 @@ class Cohort:
         self._grow(unit)
         return list(watched)
 
-    def run_of(self, key: str, is_treated: bool, entry: str) -> Run | None:
-        """For the steps of a control episode that has not been counted yet."""
+    def run_of(self, key: str, is_treated: bool, entry: str, episode_id: str = "") -> Run | None:
+        """For the steps of a control episode, whose unit has not been counted yet."""
         unit = self._unit(key, is_treated, entry)
-        if not unit or entry_time_ms(entry) >= self._run_ends_ms(unit):
+        if not unit:
             return None
-        unit.stepped_ms = entry_time_ms(entry)
-        if not unit.run:
-            unit.run = Run()
+        logged_ms = entry_time_ms(entry)
+        running = unit.runs.get(episode_id)
+        if not running:
+            if unit.size and not self._takes(unit, episode_id, logged_ms):
+                return None
+            running = unit.runs[episode_id] = _Running(logged_ms, logged_ms)
             self._grow(unit)
-        return unit.run
+        if logged_ms >= self._run_ends_ms(running):
+            return None
+        running.stepped_ms = logged_ms
+        return running.run
 
     def hear(self, target: str, fields: Mapping[bytes, bytes]) -> None:
         for slots in self._slots.get(target, ()):
@@ -101,8 +118,7 @@ class Cohort:
             unit = self.waiting.popleft()
             self._forget(unit)
             parts = [each.metrics(self.rewards, self._config.guards) for each in unit.dialogues.values()]
-            if unit.run:
-                parts.append(unit.run.metrics())
+            parts += [running.run.metrics() for running in unit.runs.values()]
             names = {name for part in parts for name in part}
             yield unit, {name: fmean(part[name] for part in parts if name in part) for name in names}
 
@@ -148,19 +164,16 @@ class Cohort:
         has_room = unit.size < _MAX_UNIT_TURNS and self._size < 2 * MAX_WAITING
         return has_room and logged_ms < unit.began_ms + patience_ms
 
-    def _run_ends_ms(self, unit: Unit) -> float:
+    def _run_ends_ms(self, running: _Running) -> float:
         """Cut off while it still steps, an episode whose reward comes last would score 0 in both arms."""
-        latest_ms = unit.began_ms + window_ms(self.rewards)
-        return min(max(unit.began_ms, unit.stepped_ms), latest_ms) + self._span_ms
+        latest_ms = running.began_ms + window_ms(self.rewards)
+        return min(max(running.began_ms, running.stepped_ms), latest_ms) + self._span_ms
 
     def _is_final(self, unit: Unit, now_ms: int) -> bool:
-        if unit.run:
-            return unit.run.has_ended or now_ms >= self._run_ends_ms(unit)
-        is_past_span = now_ms >= unit.began_ms + self._span_ms
-        may_ask_again = unit.key.startswith("user:") and not is_past_span
-        return not may_ask_again and all(
-            each.is_final(now_ms, self.rewards) for each in unit.dialogues.values()
-        )
+        if unit.key.startswith("user:") and now_ms < unit.began_ms + self._span_ms:
+            return False  # they may ask again
+        have_ended = all(own.run.has_ended or now_ms >= self._run_ends_ms(own) for own in unit.runs.values())
+        return have_ended and all(each.is_final(now_ms, self.rewards) for each in unit.dialogues.values())
 
     def _forget(self, unit: Unit) -> None:
         self._open.pop(unit.key, None)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode
-from liveloop_core.gates.canary.arms import CANARY, unit_of
+from liveloop_core.gates.canary.arms import CANARY
 from liveloop_core.gates.canary.cohort import Cohort
 from liveloop_core.gates.canary.tally import Tally
 from liveloop_core.log.dead_letters import UNREADABLE
@@ -145,12 +145,15 @@ class Experiment:
 
     def _units_in(self, record: Record) -> list[str]:
         if holds_steps(record):
-            return [unit_of("", name, "episode") for name in row_episodes(record)]
+            return self._cohort.keys_of_rows(record)
         return [self._cohort.key_of(record)]
 
     def _add_steps(self, entry: str, record: Record, is_treated: bool, counted: set[str]) -> None:
-        for key, (step, reward, ends) in zip(self._units_in(record), step_rewards(record), strict=True):
-            run = None if key in counted else self._cohort.run_of(key, is_treated, entry)
+        rows = zip(self._units_in(record), row_episodes(record), step_rewards(record), strict=True)
+        for key, episode_id, (step, reward, ends) in rows:
+            if key in counted or not episode_id:  # a row with no episode was deleted
+                continue
+            run = self._cohort.run_of(key, is_treated, entry, episode_id)
             if run:
                 run.add(step, reward, ends)
 

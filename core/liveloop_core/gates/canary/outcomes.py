@@ -93,6 +93,7 @@ class Run:
     total: float = 0.0
     end: int | None = None
     _seen: int = 0  # a bit for each step, so that a retry does not count twice
+    _newest: tuple[int, float] = (-1, 0.0)  # a step, and the reward that it brought
 
     @property
     def has_ended(self) -> bool:
@@ -103,8 +104,15 @@ class Run:
         if not self._seen & bit and (self.end is None or step < self.end):
             self._seen |= bit
             self.total += reward
-            if ends:
-                self.end = step
+        elif step == self._newest[0] and self.end is None:
+            # A caller that missed its deadline asks again, with what it has earned meanwhile too.
+            self.total += reward - self._newest[1]
+        else:
+            return
+        if step >= self._newest[0]:
+            self._newest = step, reward
+        if ends:
+            self.end = step
 
     def metrics(self) -> Metrics:
         """One that was left before any action had its reward says nothing of them."""

@@ -16,7 +16,7 @@ from liveloop_core.gates.decline.sampling import Allowance, Tail, is_watched
 from liveloop_core.log.finality import window_ms
 from liveloop_core.log.records import readable_records
 from liveloop_core.log.step_rows import step_rewards
-from liveloop_core.log.steps import holds_steps, row_episodes
+from liveloop_core.log.steps import holds_steps, row_episodes, row_users
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_proto.v1.record_pb2 import Record
@@ -68,13 +68,14 @@ class Returns:
         self._allowance.spend(len(names))
         if not is_watched(record):
             return
-        for name, (step, reward, ends) in zip(names, step_rewards(record), strict=True):
+        rows = zip(names, row_users(record), step_rewards(record), strict=True)
+        for name, user, (step, reward, ends) in rows:
             followed = self._followed.get(name)
             if not followed:
                 if step or not name or not may_follow_more or len(self._followed) >= _MAX_FOLLOWED:
                     continue
                 comparison = record.assignment.comparison
-                seen = Observation(0.0, group_of(name), record.version, record.created_ms, comparison)
+                seen = Observation(0.0, group_of(user or name), record.version, record.created_ms, comparison)
                 followed = self._followed[name] = _Followed(seen, self._rows)
             followed.longest_gap = max(followed.longest_gap, self._rows - followed.heard_row)
             followed.heard_row = self._rows
