@@ -88,9 +88,10 @@ def _(config: LanguageConfig, store: Store | None = None, placement: Placement =
 
 @make_scorer.register
 def _(config: ControlConfig, store: Store | None = None, placement: Placement = WHOLE) -> Scorer:
+    from liveloop_policies.control.sac.scorer import SacScorer
     from liveloop_policies.control.scorer import ControlScorer
 
-    return ControlScorer(config)
+    return SacScorer(config) if config.train.algorithm == "sac" else ControlScorer(config)
 
 
 @make_scorer.register

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from liveloop_core.config.policies import CaptureConfig, PolicyConfig, Segmentation
+from liveloop_core.config.sac import HIDDEN_SIZE, NO_MEMORY, SacConfig
 from liveloop_core.config.section import Duration
 from liveloop_core.config.spaces import CandidatesConfig, SpaceConfig
 from liveloop_core.config.train import ControlTrainConfig
@@ -44,14 +45,15 @@ class ControlConfig(PolicyConfig):
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """`auto` is a CUDA card, if there is one, for pictures or an actor of a million weights, else the CPU."""
     hidden_size: int = Field(64, ge=1, le=4096)
-    """The width of every layer. Beside an actor of your own, this and `layers` are the critic's."""
+    """The width of every layer, by default 128 for `sac`. Beside an actor of your own, this and `layers` are
+    the critic's."""
     layers: int = Field(2, ge=1, le=16)
     """Hidden layers. A recurrent cell comes after the first."""
     max_queue: int = Field(65_536, ge=1)
     """Steps that may wait for an action. Further requests get a 429."""
     transformer: TransformerConfig = TransformerConfig()
     capture: ControlCaptureConfig = ControlCaptureConfig()
-    train: HindsightConfig | ControlTrainConfig = ControlTrainConfig()
+    train: HindsightConfig | SacConfig | ControlTrainConfig = ControlTrainConfig()
 
     @property
     def dataset_type(self) -> type[Dataset]:
@@ -82,8 +84,16 @@ class ControlConfig(PolicyConfig):
     @field_validator("train", mode="before")
     @classmethod
     def _take_the_algorithms_keys(cls, table: Any) -> Any:
-        is_hindsight = isinstance(table, dict) and table.get("algorithm") == "hindsight"
-        return (HindsightConfig if is_hindsight else ControlTrainConfig).model_validate(table)
+        algorithm = str(table.get("algorithm")) if isinstance(table, dict) else ""
+        tables: dict[str, type[ControlTrainConfig]] = {"hindsight": HindsightConfig, "sac": SacConfig}
+        return tables.get(algorithm, ControlTrainConfig).model_validate(table)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _widen_for_sac(cls, data: Any) -> Any:
+        train = data.get("train") if isinstance(data, dict) else None
+        is_sac = isinstance(train, dict) and train.get("algorithm") == "sac"
+        return {"hidden_size": HIDDEN_SIZE} | data if is_sac else data
 
     @model_validator(mode="before")
     @classmethod
@@ -105,6 +115,14 @@ class ControlConfig(PolicyConfig):
             raise ValueError("a network of your own takes an action_space, and no candidates")
         if self.rewards.functions or self.rewards.judges:
             raise ValueError("reward functions and judges read text, which a control policy has none of")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sac(self) -> Self:
+        if self.train.algorithm == "sac" and self.network in ("lstm", "gru"):
+            raise ValueError(NO_MEMORY)
+        if self.train.algorithm == "sac" and not self.archive.retention:
+            raise ValueError('train.algorithm = "sac" trains on the archive: set archive.retention above 0')
         return self
 
     @model_validator(mode="after")

@@ -7,6 +7,7 @@ from typing import Any
 
 from liveloop_core.config.diffusion import DiffusionConfig
 from liveloop_core.config.policies import LanguageConfig, PolicyConfig
+from liveloop_core.config.sac import UNUSED_KEYS
 from liveloop_core.config.train import DEFAULTS_BY_ALGORITHM, UpdateConfig
 
 # Dotted keys with spaces between them, and what they need that this policy lacks.
@@ -39,6 +40,12 @@ def _is_changed(policy: PolicyConfig, key: str) -> bool:
 
 def _of_training(train: UpdateConfig) -> Ignored:
     algorithm = train.algorithm
+    if algorithm == "sac":
+        yield (
+            " ".join(f"train.{key}" for key in UNUSED_KEYS),
+            'a policy gradient, such as "ppo", and not "sac"',
+        )
+        return
     has_critic = algorithm in ("ppo", "vtrace")
     if not has_critic:
         yield _CRITIC_KEYS, 'a critic, which train.algorithm = "ppo" and "vtrace" have'

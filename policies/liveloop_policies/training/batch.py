@@ -98,7 +98,11 @@ class TrainBatch:
         rewarded = rows[rows < len(self.rewarded)]
         counted = set(self.positions(rewarded))
         imitated = [self.rows[at] for at in rows[rows >= len(self.rewarded)].tolist()]
-        size = sum(row.weight for row in imitated if row.position not in counted)
+        size = sum(
+            row.weight * max(1, len(row.answer.output.rewards))
+            for row in imitated
+            if row.position not in counted
+        )
         if self.trajectories:
             size += float(self.weights[rewarded] @ self.trajectories.decisions[rewarded].double())
         return size

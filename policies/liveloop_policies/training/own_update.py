@@ -7,7 +7,7 @@ loading the scorer's weights and the recipe's `state` from before.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +17,11 @@ from liveloop_policies.training.buffer import ReplayBuffer
 from liveloop_policies.training.samples import Sample
 
 
+class Shares(Protocol):
+    def __call__(self, weights: npt.NDArray[np.float64] | None = None) -> npt.NDArray[np.float64]:
+        """The traffic's weights, or these in their place, with no user above train.max_user_share."""
+
+
 @dataclass(frozen=True)
 class Turn:
     """All that one such update is given. The buffers already hold its fresh samples."""
@@ -24,8 +29,7 @@ class Turn:
     fresh: Sequence[Sample]
     traffic: ReplayBuffer  # the policy's own
     copies: ReplayBuffer  # what `liveloop learn` has brought, which no traffic crowds out
-    # `traffic.weights`, scaled so that no user has more than train.max_user_share of all that is kept
-    shares: Callable[[], npt.NDArray[np.float64]]
+    shares: Shares
     seed: int  # differs from version to version
     moved: Callable[[], float]  # the KL so far, as the guard will measure it, which takes a pass
     is_late: Callable[[], bool]  # whether train.deadline has passed

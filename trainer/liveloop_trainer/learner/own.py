@@ -4,6 +4,7 @@ import math
 import random
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import numpy.typing as npt
@@ -61,7 +62,7 @@ def run_own_update(
         fresh=samples,
         traffic=keeper.traffic,
         copies=keeper.copies,
-        shares=lambda: _shares(keeper.traffic, config.max_user_share),
+        shares=partial(_shares, keeper.traffic, config.max_user_share),
         seed=random.Random(f"{config.seed}:{version}").getrandbits(63),
         moved=lambda: largest_kl(rows.forward(rows.all, old.scores)),
         is_late=lambda: time.monotonic() - began > config.deadline,
@@ -85,9 +86,11 @@ def run_own_update(
     result.outcome = PUBLISHED
 
 
-def _shares(buffer: ReplayBuffer, share: float) -> npt.NDArray[np.float64]:
+def _shares(
+    buffer: ReplayBuffer, share: float, weights: npt.NDArray[np.float64] | None = None
+) -> npt.NDArray[np.float64]:
     """Steps that were outrun reach the archive with their whole weight, so a flood is limited here."""
-    weights = buffer.weights.astype(np.float64)
+    weights = buffer.weights.astype(np.float64) if weights is None else weights
     users = buffer.users
     if not len(buffer) or users.min() == users.max():
         return weights

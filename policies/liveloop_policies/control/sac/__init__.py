@@ -1,0 +1,1 @@
+"""Soft actor-critic, on all the steps that the archive keeps."""
