@@ -77,7 +77,11 @@ def lineage(arguments: Namespace) -> None:
 def log(arguments: Namespace) -> None:
     with Client(arguments.url) as client:
         path = client.export_log(
-            arguments.policy, arguments.file, since_ms=arguments.since, until_ms=arguments.until
+            arguments.policy,
+            arguments.file,
+            since_ms=arguments.since,
+            until_ms=arguments.until,
+            user=arguments.user,
         )
     _show(arguments, {"files": [str(path)]}, str(path))
 
@@ -131,7 +135,11 @@ def import_(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     with Client(arguments.url) as client:
         paths = client.export_version(
-            arguments.policy, arguments.version, arguments.folder, merged=arguments.merged
+            arguments.policy,
+            arguments.version,
+            arguments.folder,
+            merged=arguments.merged,
+            onnx=arguments.onnx,
         )
     _show(arguments, {"files": list(map(str, paths))}, "\n".join(map(str, paths)))
 

@@ -35,6 +35,7 @@ def add_admin_commands(add: Callable[[str, str], argparse.ArgumentParser]) -> No
     log.add_argument("file", type=Path, metavar="FILE", help="a new .jsonl or .parquet file")
     for flag, meaning in (("--since", "from"), ("--until", "up to")):
         log.add_argument(flag, type=_time_ms, metavar="TIME", help=f"{meaning} this ISO 8601 date or time")
+    log.add_argument("--user", metavar="ID", help="only this user's rows")
     delete = _is_admin(add("delete", "remove the records of a user or an episode"))
     whose = delete.add_mutually_exclusive_group(required=True)
     whose.add_argument("--user", metavar="ID", help="as requests gave it in `user` or `safety_identifier`")
@@ -56,7 +57,9 @@ def add_admin_commands(add: Callable[[str, str], argparse.ArgumentParser]) -> No
     exporting = _is_admin(add("export", "write a version as peft, transformers and vLLM load it"))
     exporting.add_argument("version", type=int, metavar="N")
     exporting.add_argument("folder", type=Path, metavar="DIR", help="new or empty")
-    exporting.add_argument("--merged", action="store_true", help="merge an adapter into the base model")
+    form = exporting.add_mutually_exclusive_group()
+    form.add_argument("--merged", action="store_true", help="merge an adapter into the base model")
+    form.add_argument("--onnx", action="store_true", help="write a control policy's actor as policy.onnx")
 
 
 def _add_learn(learn: argparse.ArgumentParser) -> None:

@@ -29,7 +29,11 @@ def _require_servable(config: Config) -> None:
     """The part of a server's start that needs no model. Its imports are slow, so they are local."""
     for name, policy in config.policies.items():
         try:
-            if isinstance(policy, ControlConfig):
+            if isinstance(policy, ControlConfig) and (policy.has_own_network or policy.weights):
+                from liveloop_policies.control.blueprint import Blueprint
+
+                Blueprint(policy.model_copy(update={"device": "cpu"}))
+            elif isinstance(policy, ControlConfig):
                 from liveloop_policies.control.spaces import Spaces
 
                 Spaces(policy)

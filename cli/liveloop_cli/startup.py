@@ -13,7 +13,7 @@ from typing import Any
 
 from liveloop_cli.vllm_flags.parser import VllmFlags
 from liveloop_cli.vllm_flags.table import SERVED_NAMES
-from liveloop_core.config import Config, config_for_model, load_config
+from liveloop_core.config import Config, ControlConfig, config_for_model, load_config
 from liveloop_core.errors import BadVersion, ConfigError
 from liveloop_core.redaction import conceal_credentials, conceal_environment
 
@@ -70,6 +70,13 @@ def require_stored_fit(config: Config, location: str) -> None:
             head = stored_head(store, name) if policy.adapter_settings else None
             if head:
                 require_in_effect(policy, head)
+        if isinstance(policy, ControlConfig) and policy.has_own_network:
+            from liveloop_cli.own_networks import require_unchanged
+
+            try:
+                require_unchanged(name, policy, store)
+            except ConfigError as error:
+                raise ConfigError(f"policies.{name}: {error}") from None
 
 
 def state_folder(arguments: Namespace) -> Path:

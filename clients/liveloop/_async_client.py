@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar, Unpack
 
@@ -96,9 +97,12 @@ class AsyncClient:
     ) -> AsyncGenerator[Delta, None]:
         return self._stream(complete_call(model, prompt, options))
 
-    async def act(self, policy: str, steps: Sequence[Step], *, capture: bool = True) -> Acted:
+    async def act(
+        self, policy: str, steps: Sequence[Step], *, capture: bool = True, timeout: float | None = None
+    ) -> Acted:
         """A step that is refused raises nothing: its answer holds the error."""
         request = call("Act", policy=policy, steps=self._carried.attach(policy, steps), capture=capture)
+        request = replace(request, timeout=timeout)
         return self._carried.keep(policy, steps, read_acted(await self._transport.send(request)))
 
     async def generate_images(self, model: str, prompt: str = "", **options: Unpack[MediaOptions]) -> Images:
@@ -163,6 +167,10 @@ class AsyncClient:
     async def discard(self, id: str | Named, *, index: int | None = None) -> Receipt:
         """The answer was never shown, so its silence means nothing."""
         return await self._reward(**target_of(id), discard=True, index=index)
+
+    async def replaced(self, id: str, *, index: int | None = None) -> Receipt:
+        """A rule showed something else in place of a lone step's action, or of one position of its list."""
+        return await self._reward(id=id, replaced=True, index=index)
 
     async def rewards(self, items: Sequence[RewardItem]) -> list[Receipt]:
         replies = [await self._send_until_heard(request) for request in reward_calls(items)]
@@ -335,19 +343,26 @@ class AsyncClient:
         *,
         since_ms: int | None = None,
         until_ms: int | None = None,
+        user: str | None = None,
     ) -> Path:
         """Write the log to a new file, whose name ends in .jsonl or .parquet."""
-        return await self._transfer(download_log, policy, Path(file), since_ms, until_ms)
+        return await self._transfer(download_log, policy, Path(file), since_ms, until_ms, user)
 
     async def import_version(self, policy: str, folder: str | os.PathLike[str]) -> Json:
         """Store a PEFT adapter or a checkpoint as the policy's next version."""
         return await self._transfer(upload_version, policy, Path(folder))
 
     async def export_version(
-        self, policy: str, version: int, folder: str | os.PathLike[str], *, merged: bool = False
+        self,
+        policy: str,
+        version: int,
+        folder: str | os.PathLike[str],
+        *,
+        merged: bool = False,
+        onnx: bool = False,
     ) -> list[Path]:
         """Write a version into a new or empty folder, and return its files."""
-        return await self._transfer(download_version, policy, version, Path(folder), merged)
+        return await self._transfer(download_version, policy, version, Path(folder), merged, onnx)
 
     async def aclose(self) -> None:
         await self._transport.aclose()

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -96,9 +97,12 @@ class Client:
     ) -> Generator[Delta, None, None]:
         return self._stream(complete_call(model, prompt, options))
 
-    def act(self, policy: str, steps: Sequence[Step], *, capture: bool = True) -> Acted:
+    def act(
+        self, policy: str, steps: Sequence[Step], *, capture: bool = True, timeout: float | None = None
+    ) -> Acted:
         """A step that is refused raises nothing: its answer holds the error."""
         request = call("Act", policy=policy, steps=self._carried.attach(policy, steps), capture=capture)
+        request = replace(request, timeout=timeout)
         return self._carried.keep(policy, steps, read_acted(self._transport.send(request)))
 
     def generate_images(self, model: str, prompt: str = "", **options: Unpack[MediaOptions]) -> Images:
@@ -161,6 +165,10 @@ class Client:
     def discard(self, id: str | Named, *, index: int | None = None) -> Receipt:
         """The answer was never shown, so its silence means nothing."""
         return self._reward(**target_of(id), discard=True, index=index)
+
+    def replaced(self, id: str, *, index: int | None = None) -> Receipt:
+        """A rule showed something else in place of a lone step's action, or of one position of its list."""
+        return self._reward(id=id, replaced=True, index=index)
 
     def rewards(self, items: Sequence[RewardItem]) -> list[Receipt]:
         replies = [self._send_until_heard(request) for request in reward_calls(items)]
@@ -326,19 +334,28 @@ class Client:
         *,
         since_ms: int | None = None,
         until_ms: int | None = None,
+        user: str | None = None,
     ) -> Path:
         """Write the log to a new file, whose name ends in .jsonl or .parquet."""
-        return download_log(self._transport, threading.Event(), policy, Path(file), since_ms, until_ms)
+        return download_log(self._transport, threading.Event(), policy, Path(file), since_ms, until_ms, user)
 
     def import_version(self, policy: str, folder: str | os.PathLike[str]) -> Json:
         """Store a PEFT adapter or a checkpoint as the policy's next version."""
         return upload_version(self._transport, threading.Event(), policy, Path(folder))
 
     def export_version(
-        self, policy: str, version: int, folder: str | os.PathLike[str], *, merged: bool = False
+        self,
+        policy: str,
+        version: int,
+        folder: str | os.PathLike[str],
+        *,
+        merged: bool = False,
+        onnx: bool = False,
     ) -> list[Path]:
         """Write a version into a new or empty folder, and return its files."""
-        return download_version(self._transport, threading.Event(), policy, version, Path(folder), merged)
+        return download_version(
+            self._transport, threading.Event(), policy, version, Path(folder), merged, onnx
+        )
 
     def close(self) -> None:
         self._transport.close()

@@ -50,9 +50,15 @@ def upload_version(transport: Transport, given_up: threading.Event, policy: str,
 
 
 def download_version(
-    transport: Transport, given_up: threading.Event, policy: str, version: int, folder: Path, merged: bool
+    transport: Transport,
+    given_up: threading.Event,
+    policy: str,
+    version: int,
+    folder: Path,
+    merged: bool,
+    onnx: bool,
 ) -> list[Path]:
-    request = call("ExportVersion", policy=policy, version=version, merged=merged)
+    request = call("ExportVersion", policy=policy, version=version, merged=merged, onnx=onnx)
     with closing(transport.download(request)) as chunks:
         return unpack(chunks, folder, given_up)
 
@@ -64,10 +70,11 @@ def download_log(
     file: Path,
     since_ms: int | None,
     until_ms: int | None,
+    user: str | None,
 ) -> Path:
     if (kind := file.suffix.lower()[1:]) not in ("jsonl", "parquet"):
         raise LiveloopError(f"the name of {file} must end in .jsonl or .parquet")
-    request = call("ExportLog", policy=policy, format=kind, since_ms=since_ms, until_ms=until_ms)
+    request = call("ExportLog", policy=policy, format=kind, since_ms=since_ms, until_ms=until_ms, user=user)
     with closing(transport.download(request)) as chunks:
         return save(chunks, file, given_up)
 

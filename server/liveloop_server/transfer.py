@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from liveloop_core.config import ControlConfig
 from liveloop_core.errors import BadVersion, InvalidRequest, Unavailable
 from liveloop_core.redis.transaction import Change
 from liveloop_core.units import now_ms
@@ -70,12 +71,28 @@ def import_archive(policy: Policy, archive: Path) -> Json:
     return {"policy": policy.name, "version": release.latest, "released": release.version == release.latest}
 
 
-def export_archive(policy: Policy, version: int, merged: bool, archive: Path) -> None:
+def export_archive(policy: Policy, version: int, merged: bool, archive: Path, onnx: bool = False) -> None:
     with _one_at_a_time, _scratch_folder(policy) as folder, tarfile.open(archive, "w") as tar:
-        policy.sampler.write_folder(policy.versions.read(version), folder, merged)
+        if onnx:
+            _write_onnx(policy, version, folder)
+        else:
+            policy.sampler.write_folder(policy.versions.read(version), folder, merged)
         for path in sorted(filter(Path.is_file, folder.iterdir())):
             tar.add(path, path.name)
             path.unlink()
+
+
+def _write_onnx(policy: Policy, version: int, folder: Path) -> None:
+    if not isinstance(policy.config, ControlConfig):
+        raise InvalidRequest(
+            f"only a control policy exports to ONNX, and {policy.name} is none", param="onnx"
+        )
+    # Other families' servers do without Gymnasium.
+    from liveloop_policies.control.blueprint import Blueprint
+    from liveloop_policies.control.to_onnx.export import write_onnx
+
+    assert isinstance(policy.sampler, Blueprint)
+    write_onnx(policy.config, policy.sampler, policy.versions.read(version), folder / "policy.onnx")
 
 
 @contextmanager

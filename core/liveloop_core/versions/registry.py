@@ -7,7 +7,7 @@ from typing import TypeVar
 from google.protobuf import json_format
 
 from liveloop_core.errors import BadVersion, ConfigError, NotFound
-from liveloop_core.formats import FORMAT, decode, encode, require_known
+from liveloop_core.formats import decode, encode, format_of, require_known
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import RedisError
 from liveloop_core.redis.keys import Keys
@@ -26,6 +26,7 @@ Archived = TypeVar("Archived", Manifest, Release)
 
 # The parts of a base that are settings, and not files.
 _PARTS = {
+    "module": "tensors' names or shapes, state_size or spaces in the network of your own",
     "rope_scaling": "rope_scaling settings",
     "spaces": "spaces (env, observation_space, action_space, critic_observation_space or candidates)",
     "network": "network settings (network, hidden_size, layers, train.seed or transformer)",
@@ -223,7 +224,11 @@ def stored_head(store: Store, instance: str) -> Manifest | None:
     if not store.exists(f"{instance}/release.json"):
         return None
     release = _read_archived(store, f"{instance}/release.json", Release())
-    return _read_archived(store, f"{instance}/versions/{release.head}.json", Manifest())
+    return stored_manifest(store, instance, release.head)
+
+
+def stored_manifest(store: Store, instance: str, version: int) -> Manifest:
+    return _read_archived(store, f"{instance}/versions/{version}.json", Manifest())
 
 
 def _read_archived(store: Store, path: str, message: Archived) -> Archived:
@@ -232,10 +237,10 @@ def _read_archived(store: Store, path: str, message: Archived) -> Archived:
     except (json_format.ParseError, UnicodeDecodeError) as error:
         kind = type(message).__name__.lower()
         raise BadVersion(f"{path} in the store is not a {kind}: {error}") from None
-    require_known(path, message.format)
+    require_known(path, message.format, type(message).__name__)
     return message
 
 
 def _as_json(message: Manifest | Release) -> bytes:
-    message.format = FORMAT
+    message.format = format_of(message)
     return json_format.MessageToJson(message, preserving_proto_field_name=True, indent=None).encode()

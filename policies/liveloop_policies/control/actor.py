@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from liveloop_policies.control.distributions import Actions
+from liveloop_policies.control.encoders import PictureEncoder
 from liveloop_policies.control.steps import Columns
 
 ACTOR = "actor"
@@ -24,6 +25,7 @@ class Actor(nn.Module):
     actions: Actions
     state_size = 0  # what the caller carries from step to step; zeros at step 0
     logs_state = True  # False where a replay of the episode rebuilds it
+    file_prefix = ""  # of its tensors' names, which users' files leave out
 
     def step(self, columns: Columns, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The distribution's parameters, and the state that `remember` completes."""
@@ -43,6 +45,10 @@ class Actor(nn.Module):
     def observe(self, columns: Columns) -> bool:
         """Add steps to the normalisation. Says whether that changed what the network computes."""
         raise NotImplementedError
+
+    def heavy_layers(self) -> list[nn.Module]:
+        """Those that may run on a card. See `devices.py`."""
+        return [part for part in self.modules() if isinstance(part, PictureEncoder)]
 
     def attention(self, columns: Columns, state: torch.Tensor) -> list[torch.Tensor]:
         """Of each layer in this step, for a network that has any."""

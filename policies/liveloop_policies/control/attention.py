@@ -25,9 +25,9 @@ class Stack(nn.Module):
 
     def forward(self, tokens: torch.Tensor, present: torch.Tensor, wanted: slice, noise: Noise) -> Attended:
         """Tokens that are not `present` are padding. The last layer computes only those that are `wanted`."""
-        itself = torch.eye(tokens.shape[1], dtype=torch.bool)  # padding sees itself, or its softmax is NaN
-        visible = (present[:, None, None] | itself).tril()
-        bias = torch.zeros(visible.shape).masked_fill(~visible, -math.inf)
+        itself = torch.eye(tokens.shape[1], dtype=torch.bool, device=tokens.device)
+        visible = (present[:, None, None] | itself).tril()  # padding sees itself, or its softmax is NaN
+        bias = torch.zeros(visible.shape, device=tokens.device).masked_fill(~visible, -math.inf)
         tokens, attention = _drop(tokens.where(present[..., None], 0), self._dropout, noise), []
         for layer in self.layers:
             tokens, weights = layer(tokens, bias, wanted if layer is self.layers[-1] else slice(None), noise)
@@ -61,4 +61,5 @@ class _Layer(nn.Module):
 def _drop(values: torch.Tensor, share: float, noise: Noise) -> torch.Tensor:
     if noise is None or not share:
         return values
-    return values * (torch.rand(values.shape, generator=noise, dtype=values.dtype).ge_(share) / (1 - share))
+    kept = torch.rand(values.shape, generator=noise, dtype=values.dtype).ge_(share) / (1 - share)
+    return values * kept.to(values.device)

@@ -4,7 +4,9 @@ import copy
 import hashlib
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -19,8 +21,11 @@ from liveloop_core.log.step_rows import Steps
 from liveloop_policies.control import steps
 from liveloop_policies.control.actor import ACTOR, Actor
 from liveloop_policies.control.architectures import describe_networks, make_networks
+from liveloop_policies.control.devices import device_for, place
 from liveloop_policies.control.features import Features
+from liveloop_policies.control.first_weights import hash_of, load_first_weights
 from liveloop_policies.control.networks import Critic
+from liveloop_policies.control.own.actor import OwnActor
 from liveloop_policies.control.packing import Packing, Unreadable
 from liveloop_policies.control.spaces import Flat, Spaces
 from liveloop_policies.control.steps import Columns
@@ -35,14 +40,30 @@ Network = TypeVar("Network", bound=nn.Module)
 _SEEDING = threading.Lock()  # PyTorch's layers draw from one generator for the whole process
 
 
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For drawing first weights."""
+    with _SEEDING, torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        yield
+
+
 class Blueprint:
     dtype = "float32"
 
     def __init__(self, config: ControlConfig) -> None:
         self.spaces = spaces = Spaces(config)
-        with _SEEDING, torch.random.fork_rng(devices=[]):
-            torch.manual_seed(config.train.seed)
+        with seeded(config.train.seed):
             self._actor, self._critic = make_networks(spaces, config)
+        self.is_pretrained = bool(
+            config.weights
+        )  # version 0 has a good actor, and a critic that knows nothing
+        if config.weights and not config.has_own_network:
+            load_first_weights(self._actor, Path(config.weights))
+        own_hashes = _own_hashes(self._actor, spaces, config)
+        self.device = device_for(config.device, self._actor, bool(spaces.picture_bytes))
+        for layer in [*self._actor.heavy_layers(), *([self._critic.body] if self._critic else [])]:
+            place(layer, self.device)
         self.components = [ACTOR, CRITIC] if self._critic else [ACTOR]
         self.state_size = self._actor.state_size + (self._critic.body.state_size if self._critic else 0)
         self.row_type = steps.row_type(spaces, self.state_size if self._actor.logs_state else 0)
@@ -51,6 +72,7 @@ class Blueprint:
         self._packing = Packing(spaces, self.row_type, spaces)
         self._least_room = max(1, spaces.candidates[0])
         self.base = Base(kind="control", model=config.env or config.network, hashes=_hashes(spaces, config))
+        self.base.hashes.update(own_hashes)
 
     def base_tensors(self, component: str, dtype: str = "float32") -> Tensors:
         network = self._actor if component == ACTOR else self._critic
@@ -148,7 +170,19 @@ def _is_outside(column: npt.NDArray[np.float32], flat: Flat) -> bool:
 
 
 def tensors_of(network: nn.Module) -> Tensors:
-    return {name: tensor.clone() for name, tensor in network.state_dict().items()}
+    state = network.state_dict().items()
+    return {
+        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in state
+    }
+
+
+def _own_hashes(actor: Actor, spaces: Spaces, config: ControlConfig) -> dict[str, str]:
+    """Of what a user's files give. A user's module cannot grow, so its spaces are a part of it."""
+    hashes = {"weights": hash_of(actor)} if config.weights else {}
+    if isinstance(actor, OwnActor):
+        described = json.dumps([actor.describe(), spaces.describe()])
+        hashes["module"] = hashlib.sha256(described.encode()).hexdigest()
+    return hashes
 
 
 def _hashes(spaces: Spaces, config: ControlConfig) -> dict[str, str]:

@@ -4,13 +4,17 @@ Only its heavy layers go to a card. Each takes its inputs from the CPU and gives
 their gradients, so that distributions, losses and stored tensors are on the CPU wherever the network is.
 """
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
 from liveloop_policies.precision import choose_device
 from liveloop_policies.weights import Tensors
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 CPU = torch.device("cpu")
 # With fewer, a step on the CPU should be over before a card has been sent its inputs and started its kernels.
@@ -33,11 +37,24 @@ def place(layer: nn.Module, device: torch.device) -> None:
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.matmul.allow_tf32 = False
     layer.to(device)
-    layer.register_forward_pre_hook(_inputs_to_its_device)
+    layer.register_forward_pre_hook(_inputs_to_its_device, with_kwargs=True)
     layer.register_forward_hook(_outputs_to_cpu)
     for part in layer.modules():
         if isinstance(part, nn.RNNBase):
             part.register_forward_pre_hook(_allow_gradients)
+
+
+def on_its_device(method: Method) -> Method:
+    """Does for another method of a layer what `place` does for `forward`."""
+
+    @wraps(method)
+    def wrapped(layer: nn.Module, *inputs: Any, **named: Any) -> Any:
+        device = device_of(layer)
+        if device == CPU:
+            return method(layer, *inputs, **named)
+        return moved(method(layer, *moved(inputs, device), **moved(named, device)), CPU)
+
+    return cast(Method, wrapped)
 
 
 def device_of(layer: nn.Module) -> torch.device:
@@ -51,16 +68,17 @@ def placed_like(tensors: Tensors, network: nn.Module) -> Tensors:
 
 
 def moved(nest: Any, device: torch.device) -> Any:
-    """A tensor, or tuples and dicts of them."""
+    """A tensor, or tuples, lists and dicts of them."""
     if isinstance(nest, dict):
         return {key: moved(part, device) for key, part in nest.items()}
     if isinstance(nest, tuple | list):
-        return tuple(moved(part, device) for part in nest)
+        parts = [moved(part, device) for part in nest]
+        return getattr(nest, "_make", type(nest))(parts)  # a named tuple stays one
     return nest.to(device) if isinstance(nest, torch.Tensor) else nest
 
 
-def _inputs_to_its_device(layer: nn.Module, inputs: Any) -> Any:
-    return moved(inputs, device_of(layer))
+def _inputs_to_its_device(layer: nn.Module, inputs: Any, named: Any) -> Any:
+    return moved((inputs, named), device_of(layer))
 
 
 def _outputs_to_cpu(layer: nn.Module, inputs: Any, outputs: Any) -> Any:

@@ -12,8 +12,7 @@ from liveloop_policies.weights import Tensors, read_file, require_finite, requir
 MAX_BYTES = 1 << 30
 
 
-def load_first_weights(network: nn.Module, file: Path) -> str:
-    """Returns a hash of the tensors, which a file's name and metadata have no part in."""
+def load_first_weights(network: nn.Module, file: Path) -> None:
     try:
         if not file.is_file():
             raise BadVersion("it is not a file" if file.exists() else "it does not exist")
@@ -24,6 +23,10 @@ def load_first_weights(network: nn.Module, file: Path) -> str:
         raise ConfigError(f"weights = {str(file)!r}: {error}") from None
     except (OSError, ValueError) as error:
         raise ConfigError(f"weights = {str(file)!r}: cannot read it: {error}") from None
+
+
+def hash_of(network: nn.Module) -> str:
+    """Of its tensors, so that a file's name, place and metadata have no part in it."""
     digest = hashlib.sha256()
     for name, tensor in sorted(network.state_dict().items()):
         digest.update(name.encode() + tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes())

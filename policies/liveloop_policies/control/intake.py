@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.functional import linear
 
+from liveloop_policies.control.devices import on_its_device
 from liveloop_policies.control.encoders import CategoryEncoder, PictureEncoder
 from liveloop_policies.control.flat import Leaf
 
@@ -69,11 +70,11 @@ class Intake(nn.Module):
         return cls([Leaf((), (inputs,), slice(0, inputs))], outputs)
 
     def forward(self, flat: torch.Tensor, pictures: torch.Tensor | None = None) -> torch.Tensor:
-        """`flat` is shaped (..., width). `pictures` is the rows' whole uint8 column, shaped (..., bytes)."""
+        """`flat` is shaped (..., width). `pictures` is the space's uint8 column, shaped (..., bytes)."""
         numbers = self._numbers_of(flat)
         encoded = self.normalise(numbers)
         if len(self._choices):
-            is_hot = flat[..., self._choices].long() == self._values
+            is_hot = flat[..., self._choices] == self._values  # NaN sets none
             encoded = torch.cat([encoded, is_hot.to(encoded.dtype)], -1)
         outputs: torch.Tensor = self.linear(encoded) if self._inputs else self.linear.bias
         if self.missing is not None:
@@ -87,6 +88,7 @@ class Intake(nn.Module):
         return deviations.masked_fill(numbers.isnan(), 0)
 
     @torch.no_grad()
+    @on_its_device
     def observe(self, flat: torch.Tensor) -> bool:
         """Add rows to the statistics, and change the weights so that the layer computes what it did.
 

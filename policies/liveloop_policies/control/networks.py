@@ -7,6 +7,7 @@ from torch import nn
 
 from liveloop_core.config import ControlConfig
 from liveloop_policies.control.actor import Actor, first_steps, pick
+from liveloop_policies.control.devices import on_its_device
 from liveloop_policies.control.distributions import actions_for
 from liveloop_policies.control.intake import Intake
 from liveloop_policies.control.spaces import Flat, Spaces
@@ -24,9 +25,10 @@ class Body(nn.Module):
         for layer in (self.intake.linear, *self.layers):
             _initialise(layer, math.sqrt(2))
 
-    def step(self, observations: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    @on_its_device
+    def step(self, observations: torch.Tensor, state: torch.Tensor, pictures: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         """The features of one step of each episode, and the state after it. An LSTM's is h, then c."""
-        features = self.intake(observations).tanh()
+        features = self.intake(observations, pictures).tanh()
         if isinstance(self.cell, nn.LSTM):  # for one step, the whole layer takes twice as long
             after = torch.lstm_cell(features, state.chunk(2, -1), *self.cell.all_weights[0])
             features, state = features + after[0], torch.cat(after, -1)
@@ -35,11 +37,12 @@ class Body(nn.Module):
             features = features + state
         return self._finish(features), state
 
-    def forward(self, observations: torch.Tensor, state: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    def forward(self, observations: torch.Tensor, state: torch.Tensor, places: torch.Tensor, pictures: torch.Tensor | None = None) -> torch.Tensor:
         """The features at some places of padded episodes. Only a recurrent cell has to read the padding."""
         if not self.cell:
-            return self._finish(self.intake(pick(observations, places)).tanh())
-        features, is_lstm = self.intake(observations).tanh(), isinstance(self.cell, nn.LSTM)
+            seen = None if pictures is None else pick(pictures, places)
+            return self._finish(self.intake(pick(observations, places), seen).tanh())
+        features, is_lstm = self.intake(observations, pictures).tanh(), isinstance(self.cell, nn.LSTM)
         before = tuple(part[None].contiguous() for part in state.chunk(1 + is_lstm, -1))
         remembered, _ = self.cell(features, before if is_lstm else before[0])
         return self._finish(pick(features + remembered, places))
@@ -55,18 +58,18 @@ class PlainActor(Actor):
         super().__init__()
         self.body, self.actions = Body(spaces.observation, config), actions_for(spaces)
         self.state_size, width = self.body.state_size, config.hidden_size
-        self.candidates = Intake.of_numbers(spaces.candidates[1], width) if config.candidates else None
+        self.candidates = Intake(spaces.candidate.leaves, width) if config.candidates else None
         self.matcher = nn.Linear(2 * width, width) if config.candidates else None
         self.output = _initialise(nn.Linear(width, 1 if config.candidates else self.actions.inputs), 0.01)
 
     def step(self, columns: Columns, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        features, state = self.body.step(columns["observation"], state)
+        features, state = self.body.step(columns["observation"], state, columns.get("pictures"))
         return self._parameters_of(features, columns["candidates"], columns["action_mask"]), state
 
     def replay(self, columns: Columns, lengths: torch.Tensor) -> tuple[torch.Tensor, None]:
         width = int(lengths.max())
         places, state = first_steps(lengths, width), columns["state"][:, 0, : self.state_size]
-        features = self.body(columns["observation"][:, :width], state, places)
+        features = self.body(columns["observation"][:, :width], state, places, columns["pictures"][:, :width])
         candidates, mask = (pick(columns[name][:, :width], places) for name in ("candidates", "action_mask"))
         return self._parameters_of(features, candidates, mask), None
 
@@ -75,6 +78,9 @@ class PlainActor(Actor):
         if self.candidates:
             is_first |= self.candidates.observe(columns["candidates"][columns["action_mask"]])
         return is_first
+
+    def heavy_layers(self) -> list[nn.Module]:
+        return [self.body]
 
     def _parameters_of(
         self, features: torch.Tensor, candidates: torch.Tensor, mask: torch.Tensor
@@ -95,18 +101,19 @@ class Critic(nn.Module):
 
     def __init__(self, spaces: Spaces, config: ControlConfig) -> None:
         super().__init__()
-        self.reads = "critic_observation" if spaces.critic_observation.width else "observation"
+        self.reads = "critic_observation" if spaces.critic_observation.leaves else "observation"
+        self.sees = "critic_pictures" if spaces.critic_observation.leaves else "pictures"
         self.body = Body(getattr(spaces, self.reads), config)
         self.output = _initialise(nn.Linear(config.hidden_size, 1), 0)
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("shift", torch.zeros(()))
 
-    def step(self, observations: torch.Tensor, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        features, state = self.body.step(observations, state)
+    def step(self, observations: torch.Tensor, state: torch.Tensor, pictures: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        features, state = self.body.step(observations, state, pictures)
         return self._values_of(features), state
 
-    def forward(self, observations: torch.Tensor, state: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
-        return self._values_of(self.body(observations, state, places))
+    def forward(self, observations: torch.Tensor, state: torch.Tensor, places: torch.Tensor, pictures: torch.Tensor | None = None) -> torch.Tensor:
+        return self._values_of(self.body(observations, state, places, pictures))
 
     def _values_of(self, features: torch.Tensor) -> torch.Tensor:
         values: torch.Tensor = self.output(features)[:, 0] * self.scale + self.shift

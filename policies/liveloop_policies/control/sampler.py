@@ -59,7 +59,7 @@ class ControlSampler(Blueprint):
         if (is_deterministic := torch.from_numpy(steps["deterministic"].copy())).any():
             actions[is_deterministic] = actor.actions.likeliest(parameters[is_deterministic])
         if critic:
-            values, critic_state = critic.step(columns[critic.reads], critic_state)
+            values, critic_state = critic.step(columns[critic.reads], critic_state, columns[critic.sees])
             steps["value"] = values.numpy()
         if actor.logs_state:
             steps["state"] = states
@@ -93,12 +93,17 @@ class ControlSampler(Blueprint):
         for name in self.components:
             if (path := folder / f"{name}.safetensors").exists():
                 try:
-                    components[name] = ComponentWeights(safetensors.torch.load(path.read_bytes()))
+                    tensors = safetensors.torch.load(path.read_bytes())
                 except SafetensorError as error:
                     raise BadVersion(f"{path.name} is not a safetensors file: {error}") from None
-                require_finite(components[name].tensors)
-                if any(tensor.dtype != torch.float32 for tensor in components[name].tensors.values()):
-                    raise BadVersion(f"{path.name} must hold float32 tensors")
+                require_finite(tensors)
+                tensors = {self._file_prefix(name) + key: tensor for key, tensor in tensors.items()}
+                own = self.base_tensors(name)
+                for key, tensor in tensors.items():
+                    if key in own and tensor.dtype != own[key].dtype:
+                        kind = str(own[key].dtype).removeprefix("torch.")
+                        raise BadVersion(f"{path.name} must hold {kind} tensors, and {key} is not one")
+                components[name] = ComponentWeights(tensors)
         if ACTOR not in components:
             raise BadVersion(f"{ACTOR}.safetensors is missing")
         self.networks(Weights(0, components))
@@ -109,7 +114,11 @@ class ControlSampler(Blueprint):
             tensors = (
                 weights.components[name].tensors if name in weights.components else self.base_tensors(name)
             )
+            tensors = {key.removeprefix(self._file_prefix(name)): tensor for key, tensor in tensors.items()}
             safetensors.torch.save_file(tensors, folder / f"{name}.safetensors")
+
+    def _file_prefix(self, component: str) -> str:
+        return self._actor.file_prefix if component == ACTOR else ""
 
     def close(self) -> None:
         self._held.clear()

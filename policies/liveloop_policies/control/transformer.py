@@ -15,7 +15,7 @@ from torch.nn.functional import linear, one_hot, pad
 from liveloop_core.config import ControlConfig
 from liveloop_policies.control.actor import Actor, first_steps, pick
 from liveloop_policies.control.attention import Attended, Noise, Stack
-from liveloop_policies.control.distributions import Gaussian, actions_for
+from liveloop_policies.control.distributions import Gaussian, Mixed, actions_for
 from liveloop_policies.control.intake import Intake
 from liveloop_policies.control.spaces import Flat, Spaces
 from liveloop_policies.control.steps import Columns
@@ -59,7 +59,7 @@ class DecisionTransformer(Actor):
         )
         self.return_head = nn.Linear(width, 1) if table.predict_returns else None
         # A return-to-go may leave one step free and bind the next, so the spread depends on the step too.
-        self.spread = None if spaces.choices else nn.Parameter(torch.zeros(self.actions.inputs, width))
+        self.spread = nn.Parameter(torch.zeros(len(spaces.low), width)) if len(spaces.low) else None
         self.register_load_state_dict_pre_hook(_with_spread)
         for weight in (self.timesteps.weight, self.output.weight):
             nn.init.normal_(weight, std=0.02)
@@ -70,6 +70,9 @@ class DecisionTransformer(Actor):
         parts = zip(context.split(self._at_once), columns["step"].split(self._at_once), strict=True)
         features = torch.cat([self._attend(*part, slice(-2, -1)).features[:, 0] for part in parts])
         return self._distribution(features, columns["action_mask"]), context.flatten(1)
+
+    def heavy_layers(self) -> list[nn.Module]:
+        return [self.stack]
 
     def remember(self, state: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
         return torch.cat([state[:, : -actions.shape[1]], actions], 1)
@@ -122,8 +125,11 @@ class DecisionTransformer(Actor):
     def _distribution(self, features: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         if self.spread is None:
             return self.actions(self.output(features), mask)
+        shift = linear(features, self.spread)
+        if isinstance(self.actions, Mixed):
+            return self.actions.with_spread(self.output(features), mask, shift)
         assert isinstance(self.actions, Gaussian)
-        return self.actions.with_spread(self.output(features), linear(features, self.spread))
+        return self.actions.with_spread(self.output(features), shift)
 
     def _advance(self, columns: Columns, state: torch.Tensor) -> torch.Tensor:
         """The context, with this step in it but not yet its action."""

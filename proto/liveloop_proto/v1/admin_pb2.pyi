@@ -629,16 +629,18 @@ class Lineage(_message.Message):
     def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., parent: _Optional[int] = ..., inferences_json: _Optional[str] = ..., replayed_json: _Optional[str] = ...) -> None: ...
 
 class ExportLogRequest(_message.Message):
-    __slots__ = ("policy", "format", "since_ms", "until_ms")
+    __slots__ = ("policy", "format", "since_ms", "until_ms", "user")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
     SINCE_MS_FIELD_NUMBER: _ClassVar[int]
     UNTIL_MS_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     policy: str
     format: str
     since_ms: int
     until_ms: int
-    def __init__(self, policy: _Optional[str] = ..., format: _Optional[str] = ..., since_ms: _Optional[int] = ..., until_ms: _Optional[int] = ...) -> None: ...
+    user: str
+    def __init__(self, policy: _Optional[str] = ..., format: _Optional[str] = ..., since_ms: _Optional[int] = ..., until_ms: _Optional[int] = ..., user: _Optional[str] = ...) -> None: ...
 
 class DeleteRecordsRequest(_message.Message):
     __slots__ = ("policy", "user", "episode_id")
@@ -889,14 +891,16 @@ class ImportVersionResponse(_message.Message):
     def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., released: bool = ...) -> None: ...
 
 class ExportVersionRequest(_message.Message):
-    __slots__ = ("policy", "version", "merged")
+    __slots__ = ("policy", "version", "merged", "onnx")
     POLICY_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MERGED_FIELD_NUMBER: _ClassVar[int]
+    ONNX_FIELD_NUMBER: _ClassVar[int]
     policy: str
     version: int
     merged: bool
-    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., merged: bool = ...) -> None: ...
+    onnx: bool
+    def __init__(self, policy: _Optional[str] = ..., version: _Optional[int] = ..., merged: bool = ..., onnx: bool = ...) -> None: ...
 
 class ExportVersionChunk(_message.Message):
     __slots__ = ("data",)

@@ -147,9 +147,9 @@ def admin_routes(service: Service) -> APIRouter:
     @router.get(
         "/policies/{policy:path}/versions/{version}/export", response_class=Response, responses={200: _TAR}
     )
-    def export_version(policy: str, version: Version, merged: bool = False) -> Response:
+    def export_version(policy: str, version: Version, merged: bool = False, onnx: bool = False) -> Response:
         with transfer.scratch_file(found := service.find(policy)) as archive:
-            transfer.export_archive(found, version, merged, archive)
+            transfer.export_archive(found, version, merged, archive, onnx)
             return _download(archive, _TAR_TYPE)
 
     @router.get("/policies/{policy:path}")

@@ -143,7 +143,8 @@ def admin_methods(service: Service) -> dict[str, Method]:
     async def export_version(request: pb.ExportVersionRequest, call: Call) -> None:
         policy = service.find(request.policy)
         with transfer.scratch_file(policy) as archive:
-            await _finish(transfer.export_archive, policy, _version(request), request.merged, archive)
+            version = _version(request)
+            await _finish(transfer.export_archive, policy, version, request.merged, archive, request.onnx)
             with archive.open("rb") as file:
                 while data := await _finish(file.read, CHUNK_BYTES):
                     await call.send(pb.ExportVersionChunk(data=data))

@@ -1,0 +1,1 @@
+"""An actor as an ONNX model, which acts with no server."""
