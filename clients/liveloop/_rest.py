@@ -10,7 +10,7 @@ from urllib.parse import quote
 import httpx
 
 from liveloop._archives import Upload
-from liveloop._transport import Call, Target, encode, without_credentials
+from liveloop._transport import Call, Target, encode, encode_steps, without_credentials
 from liveloop._types import Json, LiveloopError
 
 _LIMITS = httpx.Limits(max_connections=1000, max_keepalive_connections=100)
@@ -135,7 +135,8 @@ def _request(target: Target, call: Call, body: Upload | None = None) -> httpx.Re
         headers |= {"content-type": body.media_type, "content-length": str(body.size)}
     elif verb == "POST":
         headers |= {"content-type": "application/json"}
-        content = encode(fields["rewards"] if call.method == "SendRewards" else fields)
+        write = encode_steps if call.method == "Act" else encode
+        content = write(fields["rewards"] if call.method == "SendRewards" else fields)
     patience = target.timeout_of(call)
     return httpx.Request(
         verb,

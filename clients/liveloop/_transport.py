@@ -1,5 +1,6 @@
 """What the clients need from a transport. Calls and replies are REST's JSON, whatever carries them."""
 
+import base64
 import json
 import os
 import re
@@ -109,6 +110,17 @@ class AsyncTransport(Protocol):
 def encode(value: Any) -> str:
     """NaN is sent as it is, since the server's refusal names the field."""
     return json.dumps(value, default=_plain)
+
+
+def encode_steps(value: Any) -> str:
+    return json.dumps(value, default=_compact)
+
+
+def _compact(value: Any) -> Any:
+    """A picture goes as its bytes."""
+    if getattr(getattr(value, "dtype", None), "str", "") == "|u1" and value.ndim > 1 and value.size:
+        return {"uint8": base64.b64encode(value.tobytes()).decode(), "shape": list(value.shape)}
+    return _plain(value)
 
 
 def _plain(value: Any) -> Any:

@@ -14,6 +14,7 @@ from liveloop._types import Acted, Action, Json, LiveloopError, Step
 
 try:
     import numpy as np
+    from gymnasium.spaces import Dict, Space, Tuple
     from gymnasium.vector import AutoresetMode, VectorEnv
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -123,9 +124,7 @@ class _World:
         for env, reply in replies.items():
             self._actions[env] = reply.action
         self.finished, self.actions_taken = [], self.actions_taken + len(replies)
-        observations, *outcomes, info = self._envs.step(
-            np.array(self._actions, self._envs.action_space.dtype)
-        )
+        observations, *outcomes, info = self._envs.step(_batch(self._actions, self._envs.action_space))
         rewards, terminated, truncated = (np.asarray(outcome).tolist() for outcome in outcomes)
         for env in range(self._envs.num_envs):
             if env not in replies:
@@ -178,17 +177,30 @@ class _World:
         return step
 
 
+def _batch(actions: list[Any], space: Space[Any]) -> Any:
+    """Each environment's action, as the vector's space has them."""
+    if isinstance(space, Dict):
+        return {key: _batch([action[key] for action in actions], part) for key, part in space.items()}
+    if isinstance(space, Tuple):
+        return tuple(_batch([action[at] for action in actions], part) for at, part in enumerate(space.spaces))
+    return np.array(actions, space.dtype)
+
+
 def _part(batch: Any, env: int, is_info: bool) -> Any:
     """One environment's. It is a copy, since a vector may write its next result over the last."""
     if isinstance(batch, Mapping):  # in `info` each key has a mask beside it, named with an underscore
         masks = {f"_{key}" for key in batch} if is_info else ()
         return {key: _part(part, env, is_info) for key, part in batch.items() if key not in masks}
+    if isinstance(batch, tuple) and not isinstance(batch[0], str):  # a Text is batched as a tuple too
+        return tuple(_part(part, env, is_info) for part in batch)
     return _copy(batch[env])
 
 
 def _copy(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy()
+    if isinstance(value, tuple):
+        return tuple(map(_copy, value))
     return {key: _copy(part) for key, part in value.items()} if isinstance(value, Mapping) else value
 
 

@@ -40,7 +40,7 @@ class Actions(Protocol):
 
 
 def actions_for(spaces: Spaces) -> Actions:
-    if spaces.show:
+    if spaces.candidates[0]:
         return Ranking(spaces.show)
     if spaces.choices and len(spaces.low):
         return Mixed(spaces)
@@ -61,7 +61,7 @@ class Choices(nn.Module):
         _constant(self, "_offsets", torch.tensor([0, *np.cumsum(sizes[:-1], dtype=int)]))
 
     def forward(self, outputs: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        parts = outputs.masked_fill(~mask, _EXCLUDED).split(self._sizes, -1)
+        parts = self._split(outputs.masked_fill(~mask, _EXCLUDED))
         return torch.cat([part.log_softmax(-1) for part in parts], -1)
 
     def draw(self, parameters: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
@@ -69,7 +69,7 @@ class Choices(nn.Module):
         return self.likeliest(parameters - (-uniform.log()).log().to(parameters.device))
 
     def likeliest(self, parameters: torch.Tensor) -> torch.Tensor:
-        return torch.stack([part.argmax(-1) for part in parameters.split(self._sizes, -1)], -1).float()
+        return torch.stack([part.argmax(-1) for part in self._split(parameters)], -1).float()
 
     def logprob(self, parameters: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
         return parameters.gather(-1, actions.long() + self._offsets).sum(-1)
@@ -82,6 +82,10 @@ class Choices(nn.Module):
 
     def bounded(self, actions: torch.Tensor) -> torch.Tensor:
         return actions
+
+    def _split(self, vector: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """A single choice takes any width, as a batch has room only for the candidates that it offers."""
+        return vector.split(self._sizes, -1) if len(self._sizes) > 1 else (vector,)
 
 
 class Gaussian(nn.Module):

@@ -21,6 +21,7 @@ MIN_SIDE = 16
 MAX_SIDE = 1024
 BUCKETS = 8192
 HASHES = 1 << 24  # a float32 holds every whole number below this
+UNNAMED = ("unnamed",)
 
 Kind = Literal["numbers", "choices", "category", "picture"]
 Path = tuple[str, ...]
@@ -53,13 +54,18 @@ def category_hash(value: str | int) -> int:
 class Leaf:
     path: Path  # its keys in a Dict; those of a Tuple are "0", "1" and so on
     shape: tuple[int, ...]
-    columns: slice  # in the flat form, where a choice counts from 0; for a picture, in a row's `pictures`
+    columns: slice  # in the flat form, where a choice counts from 0; for a picture, in the row's bytes
     sizes: tuple[int, ...] = ()  # of each discrete choice
     starts: tuple[int, ...] = ()
     kind: Kind = "numbers"
     is_optional: bool = False  # a step may leave it out
     buckets: int = 0  # of a category
     height_axis: int = 0  # of a picture. The width comes next, and any other axis holds channels or frames
+
+    @property
+    def name(self) -> Path:
+        """What it is known by when the spaces change. A whole space can so become a part of a Dict."""
+        return self.path or UNNAMED
 
     @property
     def width(self) -> int:
@@ -72,18 +78,16 @@ class Leaf:
 
 
 class Flat:
-    """`first_byte` is where its pictures start in a row's `pictures`. With None they are read as numbers."""
-
-    def __init__(self, space: Space[Any] | None, name: str, first_byte: int | None = None) -> None:
+    def __init__(self, space: Space[Any] | None, name: str, takes_pictures: bool = False) -> None:
         self.space = space
         self.width = 0
         self.picture_bytes = 0
         self.leaves: list[Leaf] = []
         self.tuples: dict[Path, int] = {}  # the length of each Tuple
         for path, part in self._parts(space, (), name) if space is not None else ():
-            leaf = _leaf(path, part, name, takes_pictures=first_byte is not None)
+            leaf = _leaf(path, part, name, takes_pictures)
             if leaf.kind == "picture":
-                start = (first_byte or 0) + self.picture_bytes
+                start = self.picture_bytes
                 self.picture_bytes += leaf.width
             else:
                 start = self.width
@@ -109,11 +113,11 @@ class Flat:
         return [leaf.describe() for leaf in self.leaves]
 
     def holds(self, flat: Floats) -> bool:
-        """Whether a network can read these values, shaped (..., width). NaN is a missing number."""
+        """Whether a network can read these values, shaped (..., width). NaN is a missing value."""
         for leaf in self.leaves:
             if leaf.kind in ("choices", "category"):
                 held = flat[..., leaf.columns]
-                if not ((held >= 0) & (held < (leaf.sizes or HASHES))).all():
+                if ((held < 0) | (held >= (leaf.sizes or HASHES))).any():
                     return False
         return not np.isinf(flat).any()
 

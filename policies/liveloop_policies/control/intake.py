@@ -124,7 +124,7 @@ class Intake(nn.Module):
     def adopt(self, old: "Intake") -> None:
         """Take over what a layer with other features has learned, for each that has the same name and form.
 
-        A new feature has no effect until it is trained. A number that has gone counts as its mean.
+        A new feature has no effect until it is trained. One that has gone counts as missing.
         """
         self.linear.bias.copy_(old.linear.bias)
         self.linear.weight.zero_()
@@ -134,16 +134,25 @@ class Intake(nn.Module):
         if self.missing is not None:
             self.missing.zero_()
         before = {key: places for key, *places in old._places()}
+        is_gone = torch.ones(len(old._optional), dtype=torch.bool)
         for key, inputs, optional in self._places():
             if key not in before:
                 continue
             old_inputs, old_optional = before[key]
-            self.linear.weight[:, inputs] = old.linear.weight[:, old_inputs]
+            # Numbers that have become more, or fewer, are matched from the first.
+            count = min(inputs.stop - inputs.start, old_inputs.stop - old_inputs.start)
+            own = slice(inputs.start, inputs.start + count)
+            its = slice(old_inputs.start, old_inputs.start + count)
+            self.linear.weight[:, own] = old.linear.weight[:, its]
             if inputs.start < len(self.mean):
-                self.mean[inputs] = old.mean[old_inputs]
-                self.spread[inputs] = old.spread[old_inputs]
+                self.mean[own] = old.mean[its]
+                self.spread[own] = old.spread[its]
             if self.missing is not None and old.missing is not None and optional and old_optional:
-                self.missing[:, optional] = old.missing[:, old_optional]
+                gaps = old.missing[:, old_optional][:, :count]
+                self.missing[:, optional][:, :count] = gaps
+                is_gone[old_optional][:count] = False
+        if old.missing is not None:  # one that has gone is missing from every step
+            self.linear.bias.add_(old.missing[:, is_gone].sum(1))
         for name, encoder in self.encoders.items():
             assert isinstance(encoder, CategoryEncoder | PictureEncoder)
             if name in old.encoders:
@@ -160,7 +169,7 @@ class Intake(nn.Module):
                 continue
             inputs = slice(start, start + (sum(leaf.sizes) or leaf.width))
             gaps = slice(optional, optional + leaf.width) if leaf.is_optional else None
-            yield (leaf.path, leaf.width, leaf.sizes, leaf.starts), inputs, gaps
+            yield (leaf.name, leaf.shape[1:], leaf.sizes, leaf.starts), inputs, gaps
             start = inputs.stop
             optional = gaps.stop if gaps else optional
 
@@ -213,4 +222,4 @@ def _range(columns: slice) -> range:
 def _name(leaf: Leaf) -> str:
     """Of its encoder's tensors. It depends on no other feature, and holds none of the user's text."""
     form = leaf.shape if leaf.kind == "picture" else leaf.buckets
-    return f"{leaf.kind}_{hashlib.sha256(json.dumps([leaf.path, form]).encode()).hexdigest()[:12]}"
+    return f"{leaf.kind}_{hashlib.sha256(json.dumps([leaf.name, form]).encode()).hexdigest()[:12]}"

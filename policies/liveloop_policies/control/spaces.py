@@ -39,9 +39,8 @@ class Spaces:
         observation, action = _spaces_of(config.env) if config.env else (None, None)
         observation = _build(config.observation_space) if config.observation_space else observation
         critics = _build(config.critic_observation_space) if config.critic_observation_space else None
-        self.observation = Flat(observation, "observation_space", 0 if takes_pictures else None)
-        self.critic_observation = Flat(critics, "critic_observation_space", self.observation.picture_bytes)
-        # The width of a row's `pictures`: the observation's, and then the critic's.
+        self.observation = Flat(observation, "observation_space", takes_pictures)
+        self.critic_observation = Flat(critics, "critic_observation_space", takes_pictures=True)
         self.picture_bytes = self.observation.picture_bytes + self.critic_observation.picture_bytes
 
         offer = config.candidates

@@ -1,31 +1,22 @@
 """From a caller's steps to rows for the sampler, and an error for each step that cannot be one."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from liveloop_core.config import ControlConfig
 from liveloop_core.errors import InvalidRequest
 from liveloop_policies.control.sampler import ControlSampler
-from liveloop_server.control.fields import Field, Fields, Key
+from liveloop_server.control.fields import MAX_LABEL, Field, Fields, Key
+from liveloop_server.control.owners import owners
 from liveloop_server.control.states import FORMAT, Carried, States
+from liveloop_server.control.values import Flags, Part, Positions, stored
 
-MAX_LABEL = 256
+__all__ = ["ActRequest", "Checked", "Flags", "Positions"]
+
 MAX_ATTENDED = 16  # steps of a request
 MAX_ATTENTION = 1 << 22  # numbers in a reply, unless one step has more
-
-Positions = npt.NDArray[np.intp]
-Flags = npt.NDArray[np.bool_]
-
-
-class Part(NamedTuple):
-    """One field of some steps."""
-
-    key: Key
-    at: Positions
-    values: npt.NDArray[Any] | None  # one row for each of those steps; None where they are not numbers
 
 
 @dataclass
@@ -61,7 +52,7 @@ class Checked:
         self.is_refused, self.wants_attention = np.zeros((2, count), bool)
         self.rows = rows = np.zeros(count, sampler.row_type)
         rows["action_mask"] = True
-        self._lengths: dict[Key, Positions] = {key: np.zeros(count, np.intp) for key in fields}  # 0: absent
+        self._lengths: dict[Key, Positions] = defaultdict(lambda: np.zeros(count, np.intp))  # 0: absent
         for part in request.parts:
             self._take(part)
         self.has_ended = rows["terminated"] | rows["truncated"]
@@ -69,6 +60,10 @@ class Checked:
         self._check_attention(config)
         self._check_place()
         self._check_presence()
+        self._offered = self._count_candidates()
+        self._mark_absent_numbers()
+        if sampler.spaces.show:
+            self._check_shown()
         if sampler.spaces.choices:
             self._check_mask(sampler.spaces.choices)
         carried = self._read_states(states, is_needed=sampler.state_size > 0)
@@ -84,40 +79,53 @@ class Checked:
             self.is_refused[at] = True
 
     def _take(self, part: Part) -> None:
-        key, at, values = part
-        if not (expected := self._fields.get(key)):
-            self.refuse(at, key, self._fields.why_not(key))
+        key, at, values, missing = part
+        expected = self._fields.find(key)
+        if values is not None and values.shape[1:2] == (self._fields.tuples.get(key),):
+            for place in range(values.shape[1]):  # a Tuple whose parts are alike comes as one array
+                gaps = None if missing is None else missing[:, place]
+                self._take(Part((*key, str(place)), at, values[:, place], gaps))
+        elif not expected:
+            self.refuse(at, *self._fields.why_not(key))
         elif values is None or not expected.fits(values.shape[1:]):
             shape = "" if values is None else f", and has the shape {values.shape[1:]}"
             self.refuse(at, key, f"must be {expected.form}{shape}")
         else:
             self.refuse(at[self._lengths[key][at] > 0], key, "is given twice")
-            self._lengths[key][at] = values.shape[1] if expected.shape else 1
-            self._store(key, expected, at, values)
+            self._lengths[key][at] = values.shape[1] if expected.may_be_shorter else 1
+            if values.size:
+                self._store(part, expected)
 
-    def _store(self, key: Key, expected: Field, at: Positions, values: npt.NDArray[Any]) -> None:
-        with np.errstate(invalid="ignore"):
-            flat = values.reshape(len(at), -1).astype(np.float64)
-            is_good = (flat >= expected.low) & (flat <= expected.high)
-            if expected.is_whole:
-                is_good &= flat == np.floor(flat)
-                flat -= expected.low
+    def _store(self, part: Part, expected: Field) -> None:
+        key, at = part.key, part.at
+        values, is_good = stored(part, expected)
         if not is_good.all():
-            self.refuse(at[~is_good.all(1)], key, f"must be {expected.meaning}")
-            flat[~is_good] = 0
-        column = self.wants_attention if key[0] == "attention" else self.rows[key[0]]
-        if expected.columns:
-            column[at, expected.columns] = flat
-        elif expected.shape:
-            column[at, : values.shape[1]] = flat.reshape(values.shape)
+            self.refuse(at[~is_good], key, f"must be {expected.meaning}")
+        column = self.wants_attention if key[0] == "attention" else self.rows[expected.column or key[0]]
+        if not expected.shape and not expected.columns:
+            column[at] = values
+            return
+        start = expected.columns.start if expected.columns else 0
+        if key[0] == "candidates":
+            values = values.reshape(*values.shape[:2], -1)
+            column[at, : values.shape[1], start : start + values.shape[2]] = values
         else:
-            column[at] = flat[:, 0]
+            values = values.reshape(len(at), -1)
+            column[at, start : start + values.shape[1]] = values
 
     def _has(self, *key: str) -> Flags:
         return self._lengths[key] > 0
 
+    def _has_any(self, name: str) -> Flags:
+        found = np.zeros(len(self.rows), bool)
+        for key in self._fields.under(name):
+            found |= self._has(*key)
+        return found
+
     def _check_labels(self) -> None:
-        for name, labels in (("episode_id", self._request.episode_ids), ("task", self._request.tasks)):
+        request = self._request
+        named = {"episode_id": request.episode_ids, "task": request.tasks, "user": request.users}
+        for name, labels in named.items():
             if max(map(len, labels), default=0) > MAX_LABEL:
                 is_long = np.array([len(label) > MAX_LABEL for label in labels])
                 self.refuse(is_long, (name,), f"is longer than {MAX_LABEL} characters")
@@ -136,23 +144,56 @@ class Checked:
         self.refuse(in_episode & ~self._has("step"), ("step",), "is needed with an episode_id")
         self.refuse(~in_episode & ~is_first, ("episode_id",), "is needed for a step after 0")
         if is_first.any():
-            too_soon = {name: rows[name] != 0 for name in ("reward", "terminated", "truncated")}
-            for name, is_given in (too_soon | {"executed_action": self._has("executed_action")}).items():
+            too_soon = {name: rows[name] != 0 for name in ("reward", "terminated", "truncated", "fallback")}
+            for name, is_given in (too_soon | {"executed_action": self._has_any("executed_action")}).items():
                 self.refuse(is_first & is_given, (name,), "is about the action before, and step 0 has none")
 
     def _check_presence(self) -> None:
-        for key in self._fields:
-            # The critic serves only training.
-            if key[0] == "observation" or (key[0] == "critic_observation" and self._request.capture):
-                self.refuse(~self._has(*key), key, "is missing")
-            elif key[0] == "candidates":
-                self.refuse(~self._has(*key) & ~self.has_ended, key, "is missing")
-            elif key[0] == "target_return":
-                self.refuse(~self._has(*key) & (self.rows["step"] == 0), key, "is needed at step 0")
+        needed = {
+            "observation": True,
+            "critic_observation": self._request.capture,  # the critic serves only training
+            "candidates": ~self.has_ended,
+            "executed_action": self._has_any("executed_action"),  # all of its parts, or none
+        }
+        if self._fields.under("candidates"):
+            self.refuse(~self._has_any("candidates") & ~self.has_ended, ("candidates",), "is missing")
+        for name, is_needed in needed.items():
+            for key in self._fields.under(name):
+                if not self._fields[key].is_optional:
+                    self.refuse(~self._has(*key) & is_needed, key, "is missing")
+        key = ("target_return",)
+        if key in self._fields:
+            self.refuse(~self._has(*key) & (self.rows["step"] == 0), key, "is needed at step 0")
+
+    def _count_candidates(self) -> Positions:
+        keys = self._fields.under("candidates")
+        offered = np.zeros(len(self.rows), np.intp)
+        for key in keys:
+            offered = np.maximum(offered, self._lengths[key])
+        for key in keys:
+            is_short = self._has(*key) & (self._lengths[key] < offered)
+            self.refuse(is_short, key, "must have a value or null for each candidate")
+        return offered
+
+    def _mark_absent_numbers(self) -> None:
+        for key, expected in self._fields.items():
+            if not (expected.is_optional and expected.kind == "numbers"):
+                continue
+            column = self.rows[key[0]][..., expected.columns]
+            is_absent = ~self._has(*key)
+            if key[0] == "candidates":
+                is_absent = is_absent[:, None] & (np.arange(column.shape[1]) < self._offered[:, None])
+            column[is_absent] = np.nan
+
+    def _check_shown(self) -> None:
+        places = np.sort(self.rows["executed_action"], 1)  # 0 is an empty place
+        repeats = (places[:, 1:] == places[:, :-1]) & (places[:, 1:] > 0)
+        self.refuse(repeats.any(1), ("executed_action",), "names a candidate twice")
 
     def _check_mask(self, sizes: tuple[int, ...]) -> None:
         key, mask = ("action_mask",), self.rows["action_mask"]
-        if (offered := self._lengths.get(("candidates",))) is not None:
+        offered = self._offered
+        if self._fields.under("candidates"):
             differs = self._has(*key) & (self._lengths[key] != offered) & ~self.has_ended
             self.refuse(differs, key, "must be as long as candidates")
             mask &= np.arange(sizes[0]) < offered[:, None]
@@ -163,10 +204,11 @@ class Checked:
 
     def _read_states(self, states: States, is_needed: bool) -> Carried:
         key, steps = ("state",), self.rows["step"]
-        carried, damaged = states.read(self._request.states, self._request.episode_ids, steps.tolist())
+        names = owners(self._request.episode_ids, self._request.users)
+        carried, damaged = states.read(self._request.states, names, steps.tolist())
         later = np.array([at for at in damaged if self._request.states[at][0] > FORMAT], np.intp)
         self.refuse(later, key, "is damaged, or is in a later format than this release reads: upgrade it")
-        complaint = "is damaged, or was given out for another policy, episode or step"
+        complaint = "is damaged, or was given out for another policy, episode, user or step"
         self.refuse(np.array(damaged, np.intp), key, complaint)
         if is_needed:
             self.refuse(~np.isfinite(carried["network"]).all(1), key, complaint)
@@ -179,7 +221,11 @@ class Checked:
         rows["follows"] = carried["attempt"]
         if silence:
             rows["reward"][~self._has("reward") & (rows["step"] > 0)] = silence
-        if (is_reported := self._has("executed_action")).any():
+        is_reported = self._has_any("executed_action")
+        is_fallback = rows["fallback"]
+        if is_reported.any() or is_fallback.any():
             is_as_told = (carried["format"] > 0) & (rows["executed_action"] == carried["action"]).all(1)
-            rows["overridden"] = is_reported & ~is_as_told
-            rows["executed_action"][is_as_told] = 0
+            rows["overridden"] = (is_reported & ~is_as_told) | is_fallback
+            rows["executed_action"][~rows["overridden"]] = 0
+            is_unknown = is_fallback & ~is_reported
+            rows["executed_action"][is_unknown] = carried["action"][is_unknown]

@@ -1,9 +1,8 @@
 """A control policy's steps and actions as JSON."""
 
 import binascii
-from array import array
+import json
 from collections import defaultdict
-from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -11,15 +10,14 @@ import numpy as np
 from pydantic import SkipValidation
 from pydantic_core import to_json
 
-from liveloop_server.control.checking import ActRequest, Part
-from liveloop_server.control.fields import Fields, Key
+from liveloop_policies.control.spaces import Spaces
+from liveloop_server.control.checking import ActRequest
+from liveloop_server.control.fields import Key
 from liveloop_server.control.policy import ActReply, ControlPolicy
+from liveloop_server.control.values import Part
 from liveloop_server.rest.errors import explain
+from liveloop_server.rest.step_values import Shape, Values, leaves, read_values
 from liveloop_server.validation import Checked, Label
-
-_MAX_AXES = 16
-
-Shape = tuple[int, ...]
 
 
 class ActStep(Checked):
@@ -31,12 +29,15 @@ class ActStep(Checked):
     state: str | None = None
     reward: float | None = None
     executed_action: Any = None
+    fallback: bool = False
     terminated: bool = False
     truncated: bool = False
     action_mask: list[bool] | None = None
     critic_observation: Any = None
-    candidates: list[list[float]] | None = None
+    candidates: Any = None
     task: Label | None = None
+    user: Label | None = None
+    metadata: dict[str, Any] | None = None
     deterministic: bool = False
     target_return: float | None = None
     attention: bool = False
@@ -50,49 +51,44 @@ class ActBody(Checked):
 def read_steps(body: ActBody, policy: ControlPolicy) -> ActRequest:
     """Values of the same field and shape become one array, as gRPC would have brought them."""
     steps: list[Any] = body.steps
-    policy.require_room(count := len(steps))
+    count = len(steps)
+    policy.require_room(count)
     request = ActRequest([""] * count, [""] * count, [b""] * count, body.capture)
-    labels = {"episode_id": request.episode_ids, "task": request.tasks}
-    groups: dict[tuple[Key, Shape | None], dict[int, bytes]] = defaultdict(dict)
+    labels = {"episode_id": request.episode_ids, "task": request.tasks, "user": request.users}
+    groups: dict[tuple[Key, str, Shape, bool], dict[int, Values]] = defaultdict(dict)
+    unread: dict[Key, list[int]] = defaultdict(list)
     for at, step in enumerate(steps):
-        for key, value in _leaves(step if isinstance(step, dict) else {}, (), policy.fields):
-            if key in policy.fields:
-                shape, data = _numbers(value)
-                groups[key, shape][at] = data
+        for key, value in leaves(step if isinstance(step, dict) else {}, (), policy.fields):
+            field = policy.fields.get(key)
+            values = read_values(value, field) if field else None
+            if values:
+                groups[key, values.dtype, values.shape, bool(values.missing)][at] = values
             elif key[0] in labels and isinstance(value, str) and value:
                 labels[key[0]][at] = value
             elif key[0] == "state" and isinstance(value, str):
                 request.states[at] = _state(value)
+            elif key[0] == "metadata":
+                request.metadata[at] = json.dumps(value)
             else:
-                groups[key, None][at] = b""
+                unread[key].append(at)
                 break
-    for (key, shape), rows in groups.items():
-        values = None if shape is None else np.frombuffer(b"".join(rows.values())).reshape(len(rows), *shape)
-        request.parts.append(Part(key, np.array(list(rows), np.intp), values))
+    request.parts += [_part(key, rows) for (key, *_), rows in groups.items()]
+    request.parts += [Part(key, np.array(at, np.intp), None) for key, at in unread.items()]
     return request
 
 
-def _leaves(values: dict[str, Any], place: Key, fields: Fields) -> Iterator[tuple[Key, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict) and (*place, name) in fields.branches:
-            yield from _leaves(value, (*place, name), fields)
-        elif value is not None:
-            yield (*place, name), value
-
-
-def _numbers(value: Any) -> tuple[Shape | None, bytes]:
-    """No shape unless it is a number, or even lists of them."""
-    shape: list[int] = []
-    items = [value]
-    while items and isinstance(items[0], list) and len(shape) < _MAX_AXES:
-        shape.append(size := len(items[0]))
-        if not all(isinstance(item, list) and len(item) == size for item in items):
-            return None, b""
-        items = list(chain.from_iterable(items))
-    try:
-        return tuple(shape), array("d", items).tobytes()
-    except (TypeError, OverflowError):
-        return None, b""
+def _part(key: Key, rows: dict[int, Values]) -> Part:
+    first = next(iter(rows.values()))
+    shape = (len(rows), *first.shape)
+    data: list[Any] = [row.data for row in rows.values()]
+    if first.dtype == "O":
+        values = np.fromiter(chain.from_iterable(data), object)
+    else:
+        values = np.frombuffer(b"".join(data), first.dtype)
+    missing = None
+    if first.missing:
+        missing = np.frombuffer(b"".join(row.missing for row in rows.values()), bool).reshape(shape)
+    return Part(key, np.array(list(rows), np.intp), values.reshape(shape), missing)
 
 
 def _state(text: str) -> bytes:
@@ -102,9 +98,10 @@ def _state(text: str) -> bytes:
         return b"damaged"
 
 
-def write_reply(reply: ActReply) -> bytes:
+def write_reply(reply: ActReply, spaces: Spaces) -> bytes:
     actions, steps = reply.actions, []
-    columns = (actions.values.tolist(), actions.logprobs.tolist(), reply.has_ended.tolist(), actions.states)
+    plain = spaces.plain_actions(actions.values)
+    columns = (plain, actions.logprobs.tolist(), reply.has_ended.tolist(), actions.states)
     versions = reply.versions or [reply.version] * len(actions.ids)
     for step_id, version, action, logprob, has_ended, state in zip(
         actions.ids, versions, *columns, strict=True

@@ -68,7 +68,7 @@ def inference_routes(service: Service, access: Access) -> APIRouter:
             found.note_unread(reply.actions.ids)
         elif found.values_silence:
             call_on_reset(request.scope, partial(found.note_unread, reply.actions.ids))
-        return Response(write_reply(reply), media_type="application/json")
+        return Response(write_reply(reply, found.sampler.spaces), media_type="application/json")
 
     @router.get("/models")
     async def models(request: Request) -> dict[str, Any]:

@@ -8,13 +8,16 @@ import numpy as np
 import numpy.typing as npt
 
 from liveloop_core.errors import InvalidRequest
+from liveloop_policies.control.spaces import Spaces
 from liveloop_proto.v1 import inference_pb2 as pb
 from liveloop_proto.v1.tensor_pb2 import Tensor
-from liveloop_server.control.checking import ActRequest, Part, Positions
+from liveloop_server.control.checking import ActRequest
 from liveloop_server.control.policy import ActReply, ControlPolicy
+from liveloop_server.control.values import Part, Positions
 
 MAX_TENSORS = 8192
 _MAX_AXES = 17
+_MAX_LISTS = 1 << 24  # in a tensor; more than a message has bytes
 _DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("u1"),
     **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
@@ -35,6 +38,8 @@ def read_steps(message: pb.ActRequest, policy: ControlPolicy) -> ActRequest:
         _for_each_step(message.states, b"", count, "states"),
         message.capture or not message.HasField("capture"),
         [_part(each, everywhere) for each in message.tensors] if count else [],
+        _for_each_step(message.users, "", count, "users"),
+        _for_each_step(message.metadata_json, "", count, "metadata_json"),
     )
 
 
@@ -45,31 +50,54 @@ def _for_each_step(items: Sequence[T], absent: T, count: int, name: str) -> list
 
 
 def _part(given: pb.StepTensor, at: Positions) -> Part:
-    key, tensor = (given.name, *given.path[:]), given.tensor
+    key = (given.name, *given.path[:])
     if given.positions:
         count, at = len(at), np.array(given.positions[:], np.intp)
         if at[-1] >= count or (at[1:] <= at[:-1]).any():
             message = f"the positions of {given.name:.80} must rise, and stay below {count}"
             raise InvalidRequest(message, param="tensors")
-    dtype, shape, data = _DTYPES.get(tensor.dtype), tensor.shape[:], tensor.data
-    if dtype is None or not 0 < len(shape) <= _MAX_AXES or min(shape) < 1 or shape[0] != len(at):
+    values = _values(given, len(at))
+    if values is None or len(given.missing) not in (0, values.size):
         return Part(key, at, None)
-    is_whole = math.prod(shape) * dtype.itemsize == len(data)
-    return Part(key, at, np.frombuffer(data, dtype).reshape(shape) if is_whole else None)
+    missing = np.frombuffer(given.missing, np.uint8).reshape(values.shape) > 0 if given.missing else None
+    return Part(key, at, values, missing)
 
 
-def write_reply(reply: ActReply) -> pb.ActResponse:
+def _values(given: pb.StepTensor, count: int) -> npt.NDArray[Any] | None:
+    shape = given.tensor.shape[:]
+    # Only the last axis may be empty, as that of a list of categories is.
+    if not 0 < len(shape) <= _MAX_AXES or shape[0] != count or min(shape[:-1], default=1) < 1:
+        return None
+    if shape[-1] < 0 or math.prod(shape[:-1]) > _MAX_LISTS:
+        return None
+    size = math.prod(shape)
+    if given.tensor.dtype == "STRING":
+        return np.array(given.strings[:], object).reshape(shape) if len(given.strings) == size else None
+    dtype = _DTYPES.get(given.tensor.dtype)
+    data = given.tensor.data
+    if dtype is None or size * dtype.itemsize != len(data):
+        return None
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def write_reply(reply: ActReply, spaces: Spaces) -> pb.ActResponse:
     actions = reply.actions
     message = pb.ActResponse(
         policy_version=reply.version,
         policy_versions=reply.versions,
         ids=actions.ids,
-        actions=_tensor(actions.values),
         logprobs=actions.logprobs.tolist(),
         states=actions.states,
         ended=reply.has_ended.nonzero()[0].tolist(),
         backlog=reply.backlog,
+        is_ranked=bool(spaces.show),
     )
+    if spaces.action.is_nested:
+        for leaf, values in zip(spaces.action.leaves, spaces.action_parts(actions.values), strict=True):
+            is_place = [leaf.path[:depth] in spaces.action.tuples for depth in range(len(leaf.path))]
+            message.action_parts.add(name="action", path=leaf.path, is_place=is_place, tensor=_tensor(values))
+    else:
+        message.actions.CopyFrom(_tensor(actions.values))
     for at, error in sorted(reply.errors.items()):
         message.errors.add(position=at, message=str(error), param=error.param, code=error.code)
     for layer in zip(*actions.attention.values(), strict=True):

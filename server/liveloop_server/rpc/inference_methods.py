@@ -22,7 +22,7 @@ def inference_methods(service: Service) -> dict[str, Method]:
             policy, version = service.resolve_control(request.policy)
             reply = await policy.act(read_steps(request, policy), version)
             with unless_heard(partial(policy.note_unread, reply.actions.ids)):
-                await call.send(write_reply(reply))
+                await call.send(write_reply(reply, policy.sampler.spaces))
             request = await call.receive_when_idle()
 
     async def send_rewards(request: pb.SendRewardsRequest, _: Call) -> Message:
