@@ -172,7 +172,7 @@ class Action:
     """The answer to a step. With an `error` it holds nothing else."""
 
     id: str | None = None
-    action: Any = None  # a number or lists of them; None once the episode has ended
+    action: Any = None  # a number, or lists and dicts as its space has them; None once the episode has ended
     logprob: float | None = None
     policy_version: int | None = None
     state: str | None = None  # for the episode's next step

@@ -26,7 +26,9 @@ class Body(nn.Module):
             _initialise(layer, math.sqrt(2))
 
     @on_its_device
-    def step(self, observations: torch.Tensor, state: torch.Tensor, pictures: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    def step(
+        self, observations: torch.Tensor, state: torch.Tensor, pictures: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The features of one step of each episode, and the state after it. An LSTM's is h, then c."""
         features = self.intake(observations, pictures).tanh()
         if isinstance(self.cell, nn.LSTM):  # for one step, the whole layer takes twice as long
@@ -37,7 +39,13 @@ class Body(nn.Module):
             features = features + state
         return self._finish(features), state
 
-    def forward(self, observations: torch.Tensor, state: torch.Tensor, places: torch.Tensor, pictures: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(
+        self,
+        observations: torch.Tensor,
+        state: torch.Tensor,
+        places: torch.Tensor,
+        pictures: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         """The features at some places of padded episodes. Only a recurrent cell has to read the padding."""
         if not self.cell:
             seen = None if pictures is None else pick(pictures, places)
@@ -108,11 +116,19 @@ class Critic(nn.Module):
         self.register_buffer("scale", torch.ones(()))
         self.register_buffer("shift", torch.zeros(()))
 
-    def step(self, observations: torch.Tensor, state: torch.Tensor, pictures: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    def step(
+        self, observations: torch.Tensor, state: torch.Tensor, pictures: torch.Tensor | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         features, state = self.body.step(observations, state, pictures)
         return self._values_of(features), state
 
-    def forward(self, observations: torch.Tensor, state: torch.Tensor, places: torch.Tensor, pictures: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(
+        self,
+        observations: torch.Tensor,
+        state: torch.Tensor,
+        places: torch.Tensor,
+        pictures: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         return self._values_of(self.body(observations, state, places, pictures))
 
     def _values_of(self, features: torch.Tensor) -> torch.Tensor:

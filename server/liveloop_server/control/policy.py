@@ -183,5 +183,5 @@ def _blame_overflows(checked: Checked, actions: Actions) -> None:
     for at, step_id in enumerate(actions.ids):
         if not step_id and at not in checked.errors:
             inputs = {name: checked.rows[name][at] for name in _INPUTS} | {"state": checked.states[at]}
-            largest = max(inputs, key=lambda name: np.abs(inputs[name], dtype=float).max(initial=0))
+            largest = max(inputs, key=lambda name: np.nanmax(np.abs(inputs[name], dtype=float), initial=0))
             checked.refuse(np.array([at]), (largest,), "makes the network give numbers that are not finite")
