@@ -29,6 +29,7 @@ class ExportLog(Checked, strict=False):
     format: Literal["jsonl", "parquet"] = "jsonl"
     since_ms: Time | None = None
     until_ms: Time | None = None
+    user: Label | None = None
 
 
 class Delete(Checked):

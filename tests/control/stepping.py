@@ -71,6 +71,9 @@ def logged(*rows):
     record.created_ms = max(row["created_ms"] for row in rows)
     record.control.episode_ids.extend(row["episode_id"] for row in rows)
     record.control.tasks.extend(row.get("task", "") for row in rows)
+    if any("user" in row for row in rows):
+        record.control.users.extend(row.get("user", "") for row in rows)
+        record.control.metadata.extend(row.get("metadata", "") for row in rows)
     return record
 
 

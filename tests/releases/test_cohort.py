@@ -127,6 +127,24 @@ def test_a_control_episode_counts_each_step_once():
     assert site.final(18) == [8] and site.final(19) == [4]
 
 
+def test_a_users_control_episodes_are_one_observation():
+    site = Site()
+    for name, second, reward in [("a", 0, 2), ("b", 8, 4)]:
+        site.cohort.run_of("user:ada", True, f"{second}000-0", name).add(0, 0, False)
+        site.cohort.run_of("user:ada", True, f"{second}000-0", name).add(1, reward, name == "a")
+    assert site.cohort.run_of("user:ada", True, "11000-0", "begun after the span") is None
+    assert site.final(12) == []
+    site.cohort.run_of("user:ada", True, "12000-0", "b").add(2, 6, True)
+    assert site.final(12) == [6]
+
+
+def test_a_step_that_is_asked_for_again_counts_with_its_last_reward():
+    site = Site()
+    for step, reward, ends in [(0, 0, False), (1, 1, False), (1, 3, False), (2, 1, False), (2, 5, True)]:
+        site.cohort.run_of("episode:e", True, "0-0").add(step, reward, ends)
+    assert site.final(0) == [8]
+
+
 def test_a_control_episode_that_still_steps_may_outlast_the_span_but_not_the_window_too():
     site = Site()
     for step, second in enumerate(range(0, 110, 5)):

@@ -27,7 +27,7 @@ async def answer_step(policy: ControlPolicy, row: Prompt, seed: int, version: in
     step = {name: value for name, value in row.options.items() if name != "metadata"}
     actions = await _act(policy, step | {"observation": row.content}, b"", version)
     seen = {"observation": row.content, "candidates": step.get("candidates")}
-    return seen | {"id": actions.ids[0], "action": actions.values[0].tolist()}
+    return seen | {"id": actions.ids[0], "action": policy.sampler.spaces.plain_actions(actions.values)[0]}
 
 
 class Episodes:
@@ -42,6 +42,7 @@ class Episodes:
         yield self._config.episodes or 0
 
     async def grade(self, row: int, seed: int, version: int) -> Grade:
+        spaces = self._policy.sampler.spaces
         game = _Game(str(self._policy.config.env), seed)
         try:
             await asyncio.wrap_future(self._worker.submit(game.begin))
@@ -49,7 +50,8 @@ class Episodes:
             for number in range(self._config.max_steps):
                 step = self._config.request | game.seen | {"episode_id": "evaluation", "step": number}
                 actions = await patiently(partial(_act, self._policy, step, state, version))
-                if await asyncio.wrap_future(self._worker.submit(game.step, actions.values[0])):
+                action = spaces.action.nest([part[0] for part in spaces.action_parts(actions.values)])
+                if await asyncio.wrap_future(self._worker.submit(game.step, action)):
                     break
                 state = actions.states[0]
         finally:
@@ -105,4 +107,6 @@ def _seen(observation: Any, info: Json) -> Json:
 def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _plain(part) for key, part in value.items()}
+    if isinstance(value, tuple | list):
+        return [_plain(part) for part in value]
     return np.asarray(value).tolist()

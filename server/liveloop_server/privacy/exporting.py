@@ -22,10 +22,13 @@ def export_log(
     format: str,
     since_ms: int | None,
     until_ms: int | None,
+    user: str | None = None,
 ) -> str:
     """`format` is "jsonl" or "parquet", and `path` has a scratch folder to itself. Returns the media type."""
     service.outbox.send([]).result()  # so that a caller sees its own requests
     rows = log_rows(policy, path.with_name("outcomes.sqlite"), since_ms, until_ms)
+    if user:
+        rows = (row for row in rows if user in (row["user"], row["user_alias"]))
     try:
         return (_write_parquet if format == "parquet" else _write_lines)(rows, path)
     except (OSError, sqlite3.Error) as error:
@@ -49,6 +52,7 @@ def _write_parquet(rows: Iterable[Json], path: Path) -> str:
             f"lists of {name}s": arrow.list_(arrow.list_(types[name])),
             f"{name} by name": arrow.map_(types["text"], types[name]),
         }
+    types["boolean"] = arrow.bool_()
     types["JSON"] = types["text"]  # callers' keys differ from row to row
     schema = arrow.schema([(name, types[kind]) for name, kind in COLUMNS.items()])
     with parquet.ParquetWriter(path, schema) as writer:

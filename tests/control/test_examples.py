@@ -1,0 +1,111 @@
+"""examples/robot and examples/shop, as they stand."""
+
+import runpy
+import threading
+import tomllib
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+from liveloop import Client
+from tests.processes import Up
+from tests.waiting import wait_for
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def loop_of(name):
+    return runpy.run_path(str(EXAMPLES / name / f"{name}.py"))["run"]
+
+
+def config_of(name):
+    return (EXAMPLES / name / "liveloop.toml").read_text()
+
+
+@contextmanager
+def running(name, folder):
+    """`liveloop up`, with the example's policy beside the one that `Up` waits for."""
+    up = Up(folder, None, kind="control", env="CartPole-v1")
+    up.config.write_text(f"{up.config.read_text()}\n{config_of(name)}")
+    with up, Client(up.url) as client:
+        yield up, client
+
+
+def test_the_robot_runs_an_episode(serve, monkeypatch):
+    server = serve(others=tomllib.loads(config_of("robot"))["policies"])
+    run = loop_of("robot")
+    # At this rate no deadline is missed, however loaded the machine is, and the ticks need not be waited out.
+    clock = run.__globals__["time"]
+    monkeypatch.setitem(run.__globals__, "time", type("", (), {"monotonic": clock.monotonic, "sleep": abs}))
+    monkeypatch.setitem(run.__globals__, "joystick", lambda seen: [1.0] if seen[2] > 1 else None)
+    with Client(f"grpc://{server.grpc_address}") as client:
+        ((total, drivers),) = run(client, hz=0.01, episodes=1)
+        assert drivers.keys() == {"policy", "operator"} and drivers.total() == 200 and total < 0
+        assert client.status("arm")["inferences"]["logged"] == 200
+        assert next(client.inferences("arm", limit=1))["user"] == "arm-1"
+
+
+def test_the_shop_has_its_clicks_and_its_rule_accepted(serve, monkeypatch):
+    server = serve(others=tomllib.loads(config_of("shop"))["policies"])
+    receipts = Counter()
+    with Client(server.url) as client:
+        send = client.rewards
+
+        def counted(items):
+            for item, receipt in zip(items, send(items), strict=True):
+                receipts["replaced" in item, receipt.status, receipt.reason] += 1
+
+        monkeypatch.setattr(client, "rewards", counted)
+        rates = list(loop_of("shop")(client, rounds=5, pause=0))
+        assert receipts.keys() == {(True, "accepted", None), (False, "accepted", None)}
+        assert receipts[False, "accepted", None] == round(50 * sum(rates))
+        (page,) = client.inferences("shelf", limit=1, metadata={"page": "home"})
+        assert page["user"].startswith("visitor-") and len(set(client.inference(page["id"])["action"])) == 3
+
+
+@pytest.mark.long
+def test_the_shop_learns(tmp_path):
+    with running("shop", tmp_path) as (_, client):
+        rates = list(loop_of("shop")(client, rounds=120, pause=0.3))
+        books = client.status("shelf")["inferences"]
+    print(fmean(rates[:10]), fmean(rates[-30:]), books)
+    # A random shelf earns 0.16 clicks a page, and the best one 0.47.
+    assert fmean(rates[-30:]) > 0.3 and "limited" not in books["dropped"]
+
+
+@pytest.mark.long
+def test_the_robot_outlives_its_server(tmp_path):
+    episodes = []
+    has_seen_enough = threading.Event()
+
+    def drive(client):
+        for episode in loop_of("robot")(client, hz=20, episodes=100):
+            episodes.append(episode)
+            if has_seen_enough.is_set():
+                return
+
+    with running("robot", tmp_path) as (up, client):
+
+        def logged():
+            return client.status("arm")["inferences"]["logged"]
+
+        robot = threading.Thread(target=drive, args=(client,))
+        robot.start()
+        try:
+            wait_for(lambda: logged() > 20, "some steps")
+            up.child("serve").kill()
+            wait_for(lambda: not up.is_ready(), "the outage")
+            up.wait_until_whole()
+            before = logged()
+            wait_for(lambda: logged() > before + 20, "steps after the outage")
+        finally:
+            has_seen_enough.set()
+            robot.join()
+        wait_for(lambda: client.status("arm")["episodes"]["finished"], "an episode that was joined")
+        status = client.status("arm")
+    print(episodes, status["inferences"], status["episodes"])
+    assert all(drivers.total() == 200 for _, drivers in episodes)
+    assert any(drivers["fallback"] for _, drivers in episodes) and episodes[-1][1]["policy"]
