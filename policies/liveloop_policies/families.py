@@ -90,8 +90,10 @@ def _(config: LanguageConfig, store: Store | None = None, placement: Placement =
 def _(config: ControlConfig, store: Store | None = None, placement: Placement = WHOLE) -> Scorer:
     from liveloop_policies.control.sac.scorer import SacScorer
     from liveloop_policies.control.scorer import ControlScorer
+    from liveloop_policies.control.shop.recipe import ShopScorer
 
-    return SacScorer(config) if config.train.algorithm == "sac" else ControlScorer(config)
+    scorers = {"sac": SacScorer, "clicks": ShopScorer}
+    return scorers.get(config.train.algorithm, ControlScorer)(config)
 
 
 @make_scorer.register

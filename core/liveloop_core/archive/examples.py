@@ -26,6 +26,7 @@ class Example:
     record: Record  # the archive keeps only this choice's output, and leaves the others blank
     choice: int = 0
     reward: float | None = None  # as it was sent; of a segment, the mean
+    position_rewards: tuple[float, ...] = ()  # of a ranked list, as a `Sample` has them
     correction: str | None = None
     corrected_by_teacher: bool = False  # and by no user
     feedback: str | None = None  # written, or a hint that was read from the next message
@@ -94,6 +95,7 @@ class Example:
             record=record,
             choice=choice.index,
             reward=choice.reward if choice.HasField("reward") else None,
+            position_rewards=tuple(choice.position_rewards),
             correction=choice.correction if choice.HasField("correction") else None,
             corrected_by_teacher=choice.corrected_by_teacher,
             feedback=choice.feedback if choice.HasField("feedback") else None,
@@ -113,6 +115,7 @@ class Example:
     def of_message(cls, message: ArchivedExample, **more: Any) -> Self:
         values = {name: getattr(message, name) for name in _STORED}
         values |= {name: None for name in _OPTIONAL if not message.HasField(name)}
+        values["position_rewards"] = tuple(message.position_rewards)
         # An earlier release wrote no weights for the kinds of feedback that it did not know.
         values |= {WEIGHTS[kind]: 1.0 for kind in ("feedback", "teacher") if values[kind] is None}
         return cls(**values, **more)

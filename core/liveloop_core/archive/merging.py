@@ -58,6 +58,7 @@ def _revised(row: Example, new: Example) -> Example:
     A teacher's scores are never withdrawn, and a text that is replaced gets a batch.
     """
     result = replace(row, feedback=None if new.feedback is None else row.feedback)
+    result = replace(result, position_rewards=new.position_rewards or row.position_rewards)
     if new.fate:  # no batch will follow
         return replace(
             result,

@@ -44,6 +44,7 @@ def revised_examples(ledger: Ledger, turns: Sequence["JoinedTurn"], revision: Re
     """With their last word. Those that are queued again have no fate."""
     by_id = {turn.id: turn for turn in turns}
     records = ledger.records(by_id[standing.inference_id].header.entry for standing, _, _ in revision.moves)
+    positions = {choice.inference_id: tuple(choice.position_rewards) for choice in revision.ready}
     for standing, word, fate in revision.moves:
         if standing.inference_id in records:
             told = by_id[standing.inference_id].slots.feedback[standing.choice]
@@ -54,6 +55,7 @@ def revised_examples(ledger: Ledger, turns: Sequence["JoinedTurn"], revision: Re
                 record=record,
                 choice=standing.choice,
                 reward=word.reward,
+                position_rewards=positions.get(standing.inference_id, ()),
                 correction=told.correction if word.edit else None,
                 corrected_by_teacher=bool(word.edit) and told.corrected_by_teacher,
                 feedback=text if word.note else None,

@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
+from liveloop_core.config.clicks import NEEDS, ClicksConfig, has_picture, is_a_shop
 from liveloop_core.config.policies import CaptureConfig, PolicyConfig, Segmentation
 from liveloop_core.config.sac import HIDDEN_SIZE, NO_MEMORY, SacConfig
 from liveloop_core.config.section import Duration
@@ -53,7 +54,19 @@ class ControlConfig(PolicyConfig):
     """Steps that may wait for an action. Further requests get a 429."""
     transformer: TransformerConfig = TransformerConfig()
     capture: ControlCaptureConfig = ControlCaptureConfig()
-    train: HindsightConfig | SacConfig | ControlTrainConfig = ControlTrainConfig()
+    train: HindsightConfig | SacConfig | ClicksConfig | ControlTrainConfig = ControlTrainConfig()
+
+    _first_spaces: str = PrivateAttr("")
+
+    @property
+    def first_spaces(self) -> str:
+        """JSON: those of its version 0, as the store has them. Empty: they are today's."""
+        return self._first_spaces
+
+    def begun_with(self, spaces: str) -> Self:
+        continued = self.model_copy()
+        continued._first_spaces = spaces
+        return continued
 
     @property
     def dataset_type(self) -> type[Dataset]:
@@ -85,7 +98,11 @@ class ControlConfig(PolicyConfig):
     @classmethod
     def _take_the_algorithms_keys(cls, table: Any) -> Any:
         algorithm = str(table.get("algorithm")) if isinstance(table, dict) else ""
-        tables: dict[str, type[ControlTrainConfig]] = {"hindsight": HindsightConfig, "sac": SacConfig}
+        tables: dict[str, type[ControlTrainConfig]] = {
+            "hindsight": HindsightConfig,
+            "sac": SacConfig,
+            "clicks": ClicksConfig,
+        }
         return tables.get(algorithm, ControlTrainConfig).model_validate(table)
 
     @model_validator(mode="before")
@@ -101,6 +118,8 @@ class ControlConfig(PolicyConfig):
         is_transformer = isinstance(data, dict) and data.get("network") == "decision_transformer"
         if is_transformer and isinstance(train := data.get("train", {}), dict):
             return data | {"train": {"algorithm": "hindsight"} | train}
+        if isinstance(data, dict) and is_a_shop(data):
+            return data | {"train": {"algorithm": "clicks"} | data.get("train", {})}
         return data
 
     @model_validator(mode="after")
@@ -115,6 +134,13 @@ class ControlConfig(PolicyConfig):
             raise ValueError("a network of your own takes an action_space, and no candidates")
         if self.rewards.functions or self.rewards.judges:
             raise ValueError("reward functions and judges read text, which a control policy has none of")
+        return self
+
+    @model_validator(mode="after")
+    def _check_clicks(self) -> Self:
+        can_fit = self.candidates and self.observation_space and not has_picture(self.observation_space)
+        if self.train.algorithm == "clicks" and not can_fit:
+            raise ValueError(NEEDS)
         return self
 
     @model_validator(mode="after")

@@ -39,7 +39,7 @@ def _is_changed(policy: PolicyConfig, key: str) -> bool:
 
 
 def _of_training(train: UpdateConfig) -> Ignored:
-    algorithm = train.algorithm
+    algorithm = "ppo" if train.algorithm == "clicks" else train.algorithm  # which trains its episodes
     if algorithm == "sac":
         yield (
             " ".join(f"train.{key}" for key in UNUSED_KEYS),

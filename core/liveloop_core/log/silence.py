@@ -19,7 +19,7 @@ from liveloop_core.privacy.fence import Guards, fenced
 from liveloop_core.redis.connection import Redis, entry_time_ms
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
-from liveloop_core.redis.streams import Fields, salvage
+from liveloop_core.redis.streams import Cursor, Entry, Fields, salvage
 from liveloop_core.redis.transaction import Change, read_each, read_hashes
 from liveloop_proto.v1.ledger_pb2 import Header, ReadyChoice, Silence
 from liveloop_proto.v1.record_pb2 import Record
@@ -144,17 +144,32 @@ class SilenceLog:
             pipeline = self._client.pipeline(transaction=False)
             for first, last in stretches[start : start + _STRETCHES_PER_READ]:
                 pipeline.xrange(self._keys.records, first, last, _LONGEST_STRETCH)
-            logged = [
-                (entry.decode(), record)
-                for found in pipeline.execute()
-                for entry, fields in found
-                for record in readable_records(fields.get(b"batch"))
-                if record.outputs and not is_comparison(record)
-            ]
-            names = [self._keys.inference(record.id) for _, record in logged]
-            hashes = read_hashes(self._client, self._keys, names)
-            for (entry, record), fields in zip(logged, hashes, strict=True):
-                yield from self._choices(entry, record, fields, heard)
+            found = [(entry.decode(), fields) for own in pipeline.execute() for entry, fields in own]
+            yield from self._logged(found, heard)
+
+    def in_order(self, first_ms: int, last_ms: int, most: int) -> tuple[list[Logged], int]:
+        """All from the start of this period, until there are about so many; and where the rest begins."""
+        found: list[Logged] = []
+        heard: dict[str, bool] = {}
+        for page in Cursor(self._client, self._keys.records, str(first_ms)).pages():
+            entries = [(entry, fields) for entry, fields in page if entry_time_ms(entry) <= last_ms]
+            found += self._logged(entries, heard)
+            if len(entries) < len(page):
+                break
+            if len(found) >= most:  # those of one millisecond stay together
+                last_ms = entry_time_ms(page[-1][0])
+        return found, max(first_ms, last_ms + 1)
+
+    def _logged(self, entries: Iterable[Entry], heard: dict[str, bool]) -> Iterator[Logged]:
+        logged = [
+            (entry, record)
+            for entry, fields in entries
+            for record in readable_records(fields.get(b"batch"))
+            if record.outputs and not is_comparison(record)
+        ]
+        hashes = read_hashes(self._client, self._keys, [self._keys.inference(own.id) for _, own in logged])
+        for (entry, record), fields in zip(logged, hashes, strict=True):
+            yield from self._choices(entry, record, fields, heard)
 
     def _stretches(self, first_ms: int, last_ms: int, most: int, chance: random.Random) -> list[list[int]]:
         """Each one's first and last millisecond."""

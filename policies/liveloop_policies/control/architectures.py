@@ -5,6 +5,7 @@ from liveloop_policies.control.actor import Actor
 from liveloop_policies.control.networks import Critic, PlainActor
 from liveloop_policies.control.own.loading import load_own_actor
 from liveloop_policies.control.sac.networks import SacActor, require_bounded_box, require_no_memory
+from liveloop_policies.control.shop.actor import ShopActor
 from liveloop_policies.control.spaces import Spaces
 from liveloop_policies.control.transformer import DecisionTransformer
 
@@ -23,7 +24,8 @@ def make_networks(spaces: Spaces, config: ControlConfig) -> tuple[Actor, Critic 
         return actor, Critic(spaces, shape)
     if config.network == "decision_transformer":
         return DecisionTransformer(spaces, config), None
-    return PlainActor(spaces, config), Critic(spaces, config)
+    actor_class = ShopActor if config.candidates else PlainActor
+    return actor_class(spaces, config), Critic(spaces, config)
 
 
 def describe_networks(config: ControlConfig) -> list[object]:

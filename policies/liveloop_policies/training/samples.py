@@ -53,6 +53,10 @@ class Sample:
     reviewed: frozenset[str] = field(default=frozenset(), kw_only=True)  # the kinds that an operator gave
     credit: Credit = field(default=Credit(), kw_only=True)
     is_silent: bool = field(default=False, kw_only=True)  # unrated: the other side of one-sided feedback
+    # Of a ranked list: the reward of each leading position, and NaN for one that was not shown.
+    position_rewards: tuple[float, ...] = field(default=(), kw_only=True)
+    # Of a fresh lone step, for a click model: how long its feedback took, or its silence has lasted.
+    waited_ms: int | None = field(default=None, kw_only=True)
     age: int = field(default=0, kw_only=True)  # of a kept one: the examples that have come since
     # What each counts for in the loss and in the length of the step, where a whole answer has 1.
     reward_weight: float = field(default=1.0, kw_only=True)

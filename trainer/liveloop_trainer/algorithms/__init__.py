@@ -27,6 +27,9 @@ ALGORITHMS = {
     "cispo": _GROUP_CISPO,
     "gspo": Algorithm("group", losses.gspo, weighs_answers_alike=True),
     "ppo": Algorithm("gae", losses.clipped_surrogate),
+    "clicks": Algorithm(
+        "gae", losses.clipped_surrogate
+    ),  # for episodes; lone steps have an update of their own
     "vtrace": Algorithm("vtrace", losses.corrected_gradient),
     "flow_grpo": Algorithm("group", losses.clipped_surrogate),
     "hindsight": Algorithm("batch", losses.cispo),  # it has only imitated rows, which use neither

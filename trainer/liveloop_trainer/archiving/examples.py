@@ -61,6 +61,7 @@ def _of_silence(sample: Sample, more: dict[str, Any]) -> Example:
         record=record,
         choice=sample.answer.index,
         reward=sample.reward,
+        position_rewards=sample.position_rewards,
         is_silent=True,
         group=number_of(record.id),
         episode=sample.episode,

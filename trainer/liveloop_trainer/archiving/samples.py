@@ -43,6 +43,7 @@ def sample_of(example: Example, scorer: Scorer, levels: Levels | None = None) ->
         reviewed=frozenset(kinds_in(example.review) if example.review is not None else ()),
         credit=Credit(example.is_rated, example.ratings_left, example.later_ratings, example.episode_reward),
         is_silent=example.is_silent,
+        position_rewards=example.position_rewards,
         reward_weight=example.reward_weight,
         correction_weight=example.correction_weight,
         feedback_weight=example.feedback_weight,

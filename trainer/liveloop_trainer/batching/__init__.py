@@ -5,6 +5,7 @@
 3. `backlog.py`: which groups are skipped when traffic outruns the trainer.
 4. `ancestry.py`: whether a reward that has changed is still in the weights, and so must be undone.
 5. `silence.py`: which unrated answers join a batch, where `sides.py` finds that feedback has only one side.
+6. `impressions.py`: the same for a click model, which takes them all.
 
 The queue itself is `liveloop_core.log.ready`. Batches of streamed steps are made in `steps`.
 """

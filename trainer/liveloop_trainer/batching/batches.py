@@ -27,6 +27,7 @@ from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.archiving.examples import examples_of, invalid_examples
 from liveloop_trainer.batching.backlog import GroupBacklog
 from liveloop_trainer.batching.distillable import feedback_of, teacher_of
+from liveloop_trainer.batching.impressions import ImpressionDrawer
 from liveloop_trainer.batching.order import Order
 from liveloop_trainer.batching.overruling import overrule, overruled_among
 from liveloop_trainer.batching.silence import SilenceDrawer, TooEarly
@@ -109,6 +110,7 @@ class Batches:
         self._backlog = GroupBacklog(self._queue, config.train.batch_size)
         self._order = Order(config.train.batch_size)
         self._silence = SilenceDrawer(lease, config)
+        self._impressions = ImpressionDrawer(lease, config) if config.train.algorithm == "clicks" else None
         self._lock = threading.Lock()  # the join's thread must not skip a group while a batch takes it
         # The batch in hand. The join's thread may call `bound` first, and must spare an interrupted one.
         self._taken: Container[str] = UpdateLog(lease).begun() or ()
@@ -133,8 +135,10 @@ class Batches:
         """
         own = {entry: group for entry, group in batch.groups.items() if not group.records}
         rated = {sample.answer.record.id: sample.answer.record for sample in batch.samples}
+        # A batch with a segment goes to the policy gradient, which needs silence that is ripe.
+        impressions = None if any(group.segment.steps for group in own.values()) else self._impressions
         try:
-            batch.silence = self._silence.draw(own, rated)
+            batch.silence = (impressions or self._silence).draw(own, rated)
         except TooEarly:
             with self._lock:
                 self._take({})
@@ -155,6 +159,8 @@ class Batches:
                 continue
             if not self._config.train.strict_on_policy or versions.issuperset(sample.answer.versions):
                 batch.samples.append(replace(sample, is_silent=True))
+        if impressions and batch.silence:
+            batch.samples = impressions.timed(batch.samples, batch.silence)
         return True
 
     @property
@@ -358,6 +364,7 @@ class Batches:
             pair,
             revised,
             credit=credit,
+            position_rewards=tuple(choice.position_rewards),
             corrected_by_teacher=pair is not None and choice.corrected_by_teacher,
             feedback=feedback,
             teacher=teacher,

@@ -33,7 +33,7 @@ class TooEarly(Exception):
     """The batch should stay in the queue: most of its silent answers are too young to be drawn."""
 
 
-class _Rated(NamedTuple):
+class Rated(NamedTuple):
     record: Record
     choice: ReadyChoice
 
@@ -78,7 +78,7 @@ class SilenceDrawer:
         ]
         has_edits = any(map(_needs_no_other_side, choices))
         rated = [
-            _Rated(records[choice.inference_id], choice)
+            Rated(records[choice.inference_id], choice)
             for choice in choices
             if choice.HasField("reward") and choice.inference_id in records
         ]
@@ -101,7 +101,7 @@ class SilenceDrawer:
     def commit(self, change: Change, drawn: Silence) -> None:
         self._log.commit(change, drawn)
 
-    def _draw_or_wait(self, rated: list[_Rated], has_edits: bool) -> Silence:
+    def _draw_or_wait(self, rated: list[Rated], has_edits: bool) -> Silence:
         """A client that asks for many answers and then clicks on some fills batches before any is ripe.
 
         A batch with edits, or the like, teaches as it is.
@@ -123,26 +123,18 @@ class SilenceDrawer:
         self._looked_ms = now_ms if is_quiet else 0
         raise TooEarly
 
-    def _is_starved(self, drawn: Silence, rated: list[_Rated], rewarded_ms: list[int], now_ms: int) -> bool:
+    def _is_starved(self, drawn: Silence, rated: list[Rated], rewarded_ms: list[int], now_ms: int) -> bool:
         """Whether over twice as many could be drawn after the longest wait, if no more feedback came."""
         if 2 * len(drawn.choices) >= sides.SILENT_PER_RATED * len(rated):
             return False
         later = self._draw(rated, rewarded_ms, now_ms + _LONGEST_WAIT_MS, is_quiet=True)
         return len(later.choices) > 2 * len(drawn.choices)
 
-    def _draw(self, rated: list[_Rated], rewarded_ms: list[int], now_ms: int, is_quiet: bool) -> Silence:
+    def _draw(self, rated: list[Rated], rewarded_ms: list[int], now_ms: int, is_quiet: bool) -> Silence:
         before = self._log.committed()
-        fresh = [_rating(own, ms) for own, ms in zip(rated, rewarded_ms, strict=True)]
-        ratings = sides.latest([*before.ratings, *fresh])
-        kinds = [*before.kinds, *(kind_of(own.record, own.choice.index) for own in rated)]
-        state = Silence(
-            batches=before.batches + 1,
-            ratings=ratings,
-            kinds=list(dict.fromkeys(reversed(kinds)))[:_MAX_KINDS][::-1],
-            patience_ms=max(sides.patience_ms(ratings), sides.patience_ms(fresh)),
-            rewarded_ms=max(before.rewarded_ms, *rewarded_ms),
-            logged_ms=max(before.logged_ms, *(own.logged_ms for own in rated)),
-        )
+        fresh = [rating_of(own, ms) for own, ms in zip(rated, rewarded_ms, strict=True)]
+        state = self._following(before, rated, fresh, rewarded_ms)
+        ratings = state.ratings
         first_ms, last_ms = self._period(state, rated, before.next_ms, now_ms, is_quiet)
         has_looked = len(ratings) >= sides.LEAST_RATINGS
         state.next_ms = max(before.next_ms or first_ms, last_ms + 1 if has_looked else 0)
@@ -159,8 +151,23 @@ class SilenceDrawer:
             state.reward = reward
         return state
 
+    def _following(
+        self, before: Silence, rated: list[Rated], fresh: list[Rating], rewarded_ms: list[int]
+    ) -> Silence:
+        """The state with a batch's ratings, and nothing drawn yet."""
+        ratings = sides.latest([*before.ratings, *fresh])
+        kinds = [*before.kinds, *(kind_of(own.record, own.choice.index) for own in rated)]
+        return Silence(
+            batches=before.batches + 1,
+            ratings=ratings,
+            kinds=list(dict.fromkeys(reversed(kinds)))[:_MAX_KINDS][::-1],
+            patience_ms=max(sides.patience_ms(ratings), sides.patience_ms(fresh)),
+            rewarded_ms=max(before.rewarded_ms, *rewarded_ms),
+            logged_ms=max(before.logged_ms, *(own.logged_ms for own in rated)),
+        )
+
     def _period(
-        self, state: Silence, rated: list[_Rated], next_ms: int, now_ms: int, is_quiet: bool
+        self, state: Silence, rated: list[Rated], next_ms: int, now_ms: int, is_quiet: bool
     ) -> tuple[int, int]:
         """It goes on from the last batch's, or is this one's own if that is taken out of turn.
 
@@ -179,9 +186,7 @@ class SilenceDrawer:
         passed_ms = state.logged_ms if is_quiet else state.logged_ms - 1
         return first_ms, min(logged[-1], passed_ms, ripe_ms - 1, now_ms - LEAST_AGE_MS)
 
-    def _choose(
-        self, state: Silence, rated: list[_Rated], first_ms: int, last_ms: int, reward: float
-    ) -> None:
+    def _choose(self, state: Silence, rated: list[Rated], first_ms: int, last_ms: int, reward: float) -> None:
         """Fills in the state's counts and choices."""
         chance = random.Random(f"{self._config.train.seed}:{state.batches}")
         kinds = set(state.kinds)
@@ -207,7 +212,7 @@ class SilenceDrawer:
         chance.shuffle(unused)
         state.choices.extend(self._without_floods(unused, rated)[: round(ratio * len(rated))])
 
-    def _without_floods(self, unused: Sequence[_Unrated], rated: list[_Rated]) -> list[ReadyChoice]:
+    def _without_floods(self, unused: Sequence[_Unrated], rated: list[Rated]) -> list[ReadyChoice]:
         """Silence costs no say, so a user who only sends requests could otherwise supply all of one side."""
         if self._config.train.max_user_share == 1:
             return [own.choice for own in unused]
@@ -227,7 +232,7 @@ def _needs_no_other_side(choice: ReadyChoice) -> bool:
     return is_only_text or choice.HasField("correction") or choice.HasField("teacher")
 
 
-def _rating(rated: _Rated, rewarded_ms: int) -> Rating:
+def rating_of(rated: Rated, rewarded_ms: int) -> Rating:
     user = rated.record.context.user
     rater = 1 + int(Subject(USER, user).digest[:4], 16) if user else 0
     return Rating(value=rated.choice.reward, rater=rater, delay_ms=max(0, rewarded_ms - rated.logged_ms))

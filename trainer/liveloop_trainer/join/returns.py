@@ -1,6 +1,7 @@
 """What each choice of a closed unit has earned, or why it is dropped. Pure functions."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import NamedTuple
 
@@ -57,6 +58,8 @@ def settle(episodes: list[JoinedEpisode], config: RewardsConfig) -> Settlement:
                 turn=places[turn.id],
                 unfinished=unfinished,
             )
+            told = turn.slots.feedback[index]
+            choice.position_rewards.extend(position_rewards(told.positions, told.unshown, config))
             if earned.lesson:
                 choice.MergeFrom(earned.lesson)
             if episode.id:
@@ -66,6 +69,14 @@ def settle(episodes: list[JoinedEpisode], config: RewardsConfig) -> Settlement:
             settlement.ready.append(choice)
         number += 1 if episode.id else len(episode.turns[0].passed_over)
     return settlement
+
+
+def position_rewards(
+    values: Mapping[int, Mapping[str, float]], unshown: frozenset[int], config: RewardsConfig
+) -> list[float]:
+    """Of a ranked list, up to the last position that anything was said of. NaN for one that was not shown."""
+    count = 1 + max([*values, *unshown], default=-1)
+    return [math.nan if at in unshown else weighted_sum(values.get(at, {}), config) for at in range(count)]
 
 
 def _returns(episode: JoinedEpisode, config: RewardsConfig) -> Iterator[tuple[JoinedTurn, int, _Earned]]:

@@ -21,6 +21,7 @@ from liveloop_trainer.steps.backlog import SegmentBacklog
 
 # So many clicks, with their silence, already move a bandit about as far as one update may.
 _ENOUGH_CLICKS = 32
+_FEW_CLICKS = 8
 _CLICKS_WAIT_MS = 1000
 
 
@@ -114,6 +115,11 @@ class StepBatches(Batches):
     def _has_waited(self, entry: str, is_alone: bool) -> bool:
         if super()._has_waited(entry, is_alone):
             return True
+        if (
+            self._impressions
+        ):  # its fit reads all that is kept, so a small batch is no noisier than a full one
+            are_lone = self._queue.inference_count() == self._queue.length()
+            return are_lone and self._queue.length() >= _FEW_CLICKS and self._age_ms(entry) >= _CLICKS_WAIT_MS
         are_enough = self._queue.inference_count() >= _ENOUGH_CLICKS
         return are_enough and self._age_ms(entry) >= _CLICKS_WAIT_MS and self._silence.is_drawing
 

@@ -1,13 +1,15 @@
 """An ordered list without repeats, by the Plackett-Luce model: each place is a softmax over what is left.
 
 The parameters are the candidates' log-probabilities for the first place. In an action, a place holds its
-candidate's index plus 1, or 0 if no candidate was left for it.
+candidate's index plus 1, or 0 if no candidate was left for it. Without `show` the action is one index.
+There may be any number of candidates, and a logged list may have any length.
 """
 
 from collections.abc import Iterator
 
 import torch
 from torch import nn
+from torch.nn.functional import pad
 
 EXCLUDED = -1e30  # finite, so that p * log p is 0 where p is 0
 _LOWEST = -1e20  # of a candidate that is allowed
@@ -24,16 +26,15 @@ class Ranking(nn.Module):
         return outputs.masked_fill(~mask, EXCLUDED).log_softmax(-1)
 
     def draw(self, parameters: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
-        """Sorting with Gumbel noise is the same as drawing place by place (Yellott, 1977)."""
-        uniform = torch.rand(parameters.shape, generator=noise, dtype=torch.float64).clamp(min=1e-300)
-        return self.likeliest(parameters - (-uniform.log()).log())
+        return self.likeliest(_perturbed(parameters, noise))
 
     def likeliest(self, parameters: torch.Tensor) -> torch.Tensor:
-        best = parameters.topk(self._show, -1)
-        return torch.where(best.values > _LOWEST, best.indices + 1, 0).float()
+        return self._best(parameters).float() if self._show else parameters.argmax(-1, keepdim=True).float()
 
     def logprob(self, parameters: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
         """Of the whole list."""
+        if not self._show and actions.shape[-1] == 1:
+            actions = actions + 1
         places = torch.stack(list(self._places(parameters, actions)), -2)
         chosen = places.gather(-1, (actions.long() - 1).clamp(min=0)[..., None])[..., 0]
         return (chosen * (actions > 0)).sum(-1)
@@ -60,14 +61,25 @@ class Ranking(nn.Module):
 
     def _typical(self, parameters: torch.Tensor) -> torch.Tensor:
         """With the same noise each time, so that a guard gives the same verdict again."""
-        return self.draw(parameters.detach(), torch.Generator().manual_seed(0))
+        return self._best(_perturbed(parameters.detach(), torch.Generator().manual_seed(0)))
+
+    def _best(self, parameters: torch.Tensor) -> torch.Tensor:
+        places = max(1, self._show)
+        best = pad(parameters, (0, places), value=EXCLUDED).topk(places, -1)
+        return torch.where(best.values > _LOWEST, best.indices + 1, 0)
 
     def _places(self, parameters: torch.Tensor, actions: torch.Tensor) -> Iterator[torch.Tensor]:
         """Each place's log-probabilities, given the list's earlier places."""
         numbers = torch.arange(1, parameters.shape[-1] + 1)
-        for place in range(self._show):
+        for place in range(actions.shape[-1]):
             yield parameters.log_softmax(-1)
             parameters = parameters.masked_fill(numbers == actions[..., place, None], EXCLUDED)
+
+
+def _perturbed(parameters: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
+    """With Gumbel noise. Sorting by that is the same as drawing place by place."""
+    uniform = torch.rand(parameters.shape, generator=noise, dtype=torch.float64).clamp(min=1e-300)
+    return parameters - (-uniform.log()).log().to(parameters.device)
 
 
 def _mean_over_places(values: list[torch.Tensor], actions: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,59 @@
+"""The actor of a policy with candidates: the network's scores, and the click model's."""
+
+import torch
+
+from liveloop_core.config import ControlConfig
+from liveloop_policies.control.actor import first_steps, pick
+from liveloop_policies.control.networks import PlainActor
+from liveloop_policies.control.shop.model import ClickModel
+from liveloop_policies.control.spaces import Spaces
+from liveloop_policies.control.steps import Columns
+
+SHARPNESS = 20.0  # an item that is clicked 10% less often is chosen an eighth as often
+_OPTIMISM = 0.5  # deviations, by which an item that is little known gets its turn
+_EXPLORED = 0.02  # at most, of the last place: whatever is known, it goes to any candidate
+
+
+class ShopActor(PlainActor):
+    """Until the click model has been fitted it is its network, which episodes and `ppo` train."""
+
+    def __init__(self, spaces: Spaces, config: ControlConfig) -> None:
+        super().__init__(spaces, config)
+        self.clicks = ClickModel(spaces)
+        self._places = max(1, spaces.show)
+
+    def step(self, columns: Columns, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        own, state = super().step(columns, state)
+        return self._with_clicks(
+            own, columns["observation"], columns["candidates"], columns["action_mask"]
+        ), state
+
+    def replay(self, columns: Columns, lengths: torch.Tensor) -> tuple[torch.Tensor, None]:
+        own, _ = super().replay(columns, lengths)
+        places = first_steps(lengths, columns["observation"].shape[1])
+        inputs = (pick(columns[name], places) for name in ("observation", "candidates", "action_mask"))
+        return self._with_clicks(own, *inputs), None
+
+    def network_scores(self, observations: torch.Tensor, candidates: torch.Tensor) -> torch.Tensor:
+        """Of lone steps. Only their differences within a step mean anything."""
+        columns = {
+            "observation": observations,
+            "pictures": torch.zeros(len(observations), 0, dtype=torch.uint8),
+            "candidates": candidates,
+            "action_mask": torch.ones(candidates.shape[:2], dtype=torch.bool),
+        }
+        return super().step(columns, torch.zeros(len(observations), self.state_size))[0]
+
+    def _with_clicks(
+        self, own: torch.Tensor, observations: torch.Tensor, candidates: torch.Tensor, mask: torch.Tensor
+    ) -> torch.Tensor:
+        model = self.clicks
+        scores, doubts = model(observations, candidates)
+        hopes = model.strength * SHARPNESS * (scores + _OPTIMISM * doubts)
+        logs = self.actions(model.inherited * own.masked_fill(~mask, 0) + hopes, mask)
+        # The floor is set by the last place's item. One that the first place set would drown the later places.
+        last = logs.detach().topk(min(self._places, logs.shape[-1]), -1).values[..., -1:]
+        share = (model.strength * _EXPLORED / mask.sum(-1, keepdim=True).clamp(min=1)).clamp(min=1e-37)
+        floor = last + share.log()
+        higher = torch.maximum(logs, floor)
+        return self.actions(higher + ((logs - higher).exp() + (floor - higher).exp()).log(), mask)

@@ -1,0 +1,57 @@
+"""Silence for a model that knows how late feedback comes: every unrated step, at once, with its age.
+
+If its reward comes after all, that takes its place in the archive. So nothing waits for a window to close.
+"""
+
+from dataclasses import replace
+
+from liveloop_core.log import sides
+from liveloop_core.log.silence import LEAST_AGE_MS, kind_of
+from liveloop_core.redis.connection import server_time_ms
+from liveloop_policies.training.samples import Sample
+from liveloop_proto.v1.ledger_pb2 import Silence
+from liveloop_trainer.batching.silence import Rated, SilenceDrawer, rating_of
+from liveloop_trainer.join.returns import position_rewards
+
+MAX_IMPRESSIONS = 16_384  # for one batch. Any more are the next one's
+
+
+class ImpressionDrawer(SilenceDrawer):
+    def timed(self, samples: list[Sample], drawn: Silence) -> list[Sample]:
+        """With how long each rated one waited for its feedback, and each silent one has waited so far."""
+        rated = [sample.answer.record for sample in samples if not sample.is_silent]
+        until_ms = dict(zip((own.id for own in rated), self._log.rewarded_ms(rated), strict=True))
+        drawn_ms = drawn.next_ms + LEAST_AGE_MS
+        timed = []
+        for sample in samples:
+            record = sample.answer.record
+            timed.append(
+                replace(sample, waited_ms=max(0, until_ms.get(record.id, drawn_ms) - record.created_ms))
+            )
+        return timed
+
+    def _draw_or_wait(self, rated: list[Rated], has_edits: bool) -> Silence:
+        before = self._log.committed()
+        rewarded_ms = self._log.rewarded_ms([own.record for own in rated])
+        fresh = [rating_of(own, ms) for own, ms in zip(rated, rewarded_ms, strict=True)]
+        for rating in fresh:  # sales of any amount are all one side
+            rating.value = (rating.value > 0) - (rating.value < 0)
+        state = self._following(before, rated, fresh, rewarded_ms)
+        state.next_ms = before.next_ms
+        if len(state.ratings) < sides.LEAST_RATINGS:
+            return state
+
+        last_ms = server_time_ms(self._lease.client, self._lease.keys) - LEAST_AGE_MS
+        reward = sides.silence_reward(state.ratings)
+        if reward is None:
+            state.next_ms = last_ms + 1
+            return state
+        logged, state.next_ms = self._log.in_order(before.next_ms, last_ms, MAX_IMPRESSIONS)
+        kinds = set(state.kinds)
+        for own in logged:
+            if not own.is_rated and kind_of(own.record, own.choice) in kinds:
+                choice = state.choices.add(inference_id=own.record.id, entry=own.entry, reward=reward)
+                choice.position_rewards.extend(position_rewards({}, own.unshown, self._config.rewards))
+        if state.choices or before.HasField("reward"):
+            state.reward = reward
+        return state
