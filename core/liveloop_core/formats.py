@@ -3,13 +3,29 @@
 from typing import Protocol, Self, TypeVar
 
 from liveloop_core.errors import UnknownFormat
+from liveloop_proto.v1.archive_pb2 import ArchiveChange, ArchivedExample
+from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup
+from liveloop_proto.v1.record_pb2 import Record, RecordBatch
+from liveloop_proto.v1.version_pb2 import Manifest
 
 FORMAT = 1
 SHARING_FORMAT = 2  # of what may hold a record with `shared`, whose prompt format 1 would take for empty
 CHUNKS_FORMAT = 3  # of an archive's file that may name chunks, without which format 2 would write it anew
+STEPS_FILE_FORMAT = 4  # of an archive's file that holds steps
 ARCHIVE_FILE = "archive file"
-# Of all others it is FORMAT.
-LATEST = {"RecordBatch": SHARING_FORMAT, "ArchivedExample": SHARING_FORMAT, ARCHIVE_FILE: CHUNKS_FORMAT}
+# Of what holds steps with the column `fallback`, which may name pieces and have features of their own, and of
+# a version that says its spaces. An earlier release would drop them as another policy's.
+_STEPS_FORMATS = {
+    "RecordBatch": 3,
+    "ArchivedExample": 3,
+    "ArchiveChange": 2,
+    "ReadyGroup": 2,
+    "OpenEpisode": 2,
+    "Manifest": 2,
+}
+LATEST = _STEPS_FORMATS | {ARCHIVE_FILE: STEPS_FILE_FORMAT}  # of all others it is FORMAT
+
+_MARK = "fallback"
 
 
 class _Versioned(Protocol):
@@ -25,8 +41,32 @@ Stored = TypeVar("Stored", bound=_Versioned)
 
 
 def encode(message: _Versioned, *, is_sharing: bool = False) -> bytes:
-    message.format = SHARING_FORMAT if is_sharing else FORMAT
+    message.format = max(format_of(message), SHARING_FORMAT if is_sharing else FORMAT)
     return message.SerializeToString(deterministic=True)
+
+
+def format_of(message: _Versioned) -> int:
+    """The lowest that can hold it, so that an earlier release refuses only what it would misread."""
+    match message:
+        case RecordBatch():
+            is_new = any(map(_has_new_steps, message.records))
+        case ArchivedExample():
+            is_new = _has_new_steps(message.record)
+        case ArchiveChange():
+            is_new = _has_new_steps(message.example.record)
+        case ReadyGroup():
+            is_new = _MARK.encode() in message.segment.columns
+        case OpenEpisode():
+            is_new = _MARK.encode() in message.columns
+        case Manifest():
+            is_new = bool(message.base.spaces)
+        case _:
+            is_new = False
+    return _STEPS_FORMATS[type(message).__name__] if is_new else FORMAT
+
+
+def _has_new_steps(record: Record) -> bool:
+    return any(column.name == _MARK for column in reversed(record.control.columns))
 
 
 def decode(kind: type[Stored], data: bytes) -> Stored:

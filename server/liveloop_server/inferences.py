@@ -10,13 +10,13 @@ from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ledger import ChoiceState
 from liveloop_proto.v1.record_pb2 import Output, Record, TokenSampling
 from liveloop_server.admin import Json
+from liveloop_server.control.describing import describe_step
 from liveloop_server.control.policy import ControlPolicy
 from liveloop_server.explore.chats import describe_chat
 from liveloop_server.explore.entries import Choice, Entries, Entry, reading_archive
 from liveloop_server.language.policy import LanguagePolicy
 from liveloop_server.logged_labels import labels, own_metadata
 from liveloop_server.logged_media import describe_media
-from liveloop_server.logged_steps import describe_step
 from liveloop_server.policy import Policy
 from liveloop_server.service import Service
 
@@ -34,7 +34,7 @@ def look_up(service: Service, inference_id: str, policy: str | None = None) -> J
     shown |= {"metadata": own_metadata(record), "source": entry.source or None}
     shown |= {"archived": entry.is_archived, "output": output_of(owner)}
     if isinstance(owner, ControlPolicy):
-        step = describe_step(record, owner.sampler.spaces)
+        step = describe_step(record, owner.sampler)
         if step is None:
             raise NotFound(_UNKNOWN, param="id")
         return {"id": entry.id, "policy": owner.name} | step | shown | {"review": first["review"]}

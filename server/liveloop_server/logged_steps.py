@@ -1,4 +1,4 @@
-"""The logged steps of a control policy: one by one, with their outcomes, and as the admin API shows them."""
+"""The logged steps of a control policy: one by one, with their outcomes."""
 
 import math
 import sqlite3
@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
 from liveloop_core.log import step_rows
 from liveloop_core.log.fates import GREEDY, TRAINED, WAITING
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.outcomes import Outcome
+from liveloop_core.log.pieces import needed
 from liveloop_core.log.steps import labels_at
-from liveloop_policies.control.spaces import Flat, Spaces
 from liveloop_proto.v1.ledger_pb2 import StepOutcomes
 from liveloop_proto.v1.record_pb2 import Context, ControlInput, Output, Record
 
@@ -43,14 +42,16 @@ class Step(NamedTuple):
     def record(self) -> Record:
         """As if it had been logged alone."""
         logged = self.logged
-        packed = logged.control
+        packed = ControlInput.FromString(step_rows.described(logged.control))
+        packed.rows = self.row.tobytes()
+        packed.pieces.extend(needed(logged.control.pieces, packed, packed.rows))
         record = Record(
             id=self.id,
             policy=logged.policy,
             created_ms=logged.created_ms,
             version=int(self.row["version"]),
             assignment=logged.assignment,
-            control=ControlInput(columns=packed.columns, rows=self.row.tobytes()),
+            control=packed,
             outputs=[Output()],
         )
         record.context.MergeFrom(Context(**labels_at(logged, self.place)._asdict()))
@@ -116,58 +117,3 @@ class StepOutcomeTable:
 
     def close(self) -> None:
         self._database.close()
-
-
-def describe_step(record: Record, spaces: Spaces) -> Json | None:
-    """Of a segment, its first step. None if it is damaged."""
-    rows = rows_in(record)
-    if not len(rows):
-        return None
-    row = rows[0]
-    ending = next((name for name in ("terminated", "truncated") if row[name]), None)
-    action = _action(row, spaces)
-    return {
-        "policy_version": int(row["version"]),
-        "created_ms": record.created_ms,
-        "arm": record.assignment.arm,
-        "episode_id": record.context.episode_id or None,
-        "task": record.context.task or None,
-        "user": record.context.user or None,
-        "step": int(row["step"]),
-        "steps": len(record.outputs[0].rewards) or None,
-        "episode_end": ending,
-        **_inputs(row, spaces),
-        **(dict.fromkeys(action) if ending else action),
-    }
-
-
-def _inputs(row: np.void, spaces: Spaces) -> Json:
-    return {
-        "observation": _unflatten(row["observation"], spaces.observation),
-        "critic_observation": _unflatten(row["critic_observation"], spaces.critic_observation),
-        "candidates": row["candidates"].tolist() or None,
-        "action_mask": row["action_mask"].tolist(),
-        "state": row["state"].tolist(),
-        "value": float(row["value"]),
-    }
-
-
-def _action(row: np.void, spaces: Spaces) -> Json:
-    return {
-        "action": spaces.as_actions(row["action"][None])[0].tolist(),
-        "sampled_action": _unflatten(row["action"], spaces.action),
-        "logprob": float(row["logprob"]),
-    }
-
-
-def _unflatten(numbers: npt.NDArray[np.float32], flat: Flat) -> Any:
-    """As the caller would write it. None where there is no such space."""
-    tree: Json = {}
-    for leaf in flat.leaves:
-        part = numbers[leaf.columns].astype(np.int64) + leaf.starts if leaf.sizes else numbers[leaf.columns]
-        branch = tree
-        *path, last = ("", *leaf.path)
-        for key in path:
-            branch = branch.setdefault(key, {})
-        branch[last] = part.reshape(leaf.shape).tolist()
-    return tree.get("")

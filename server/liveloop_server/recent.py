@@ -7,6 +7,7 @@ from typing import Any, cast
 from liveloop_core.archive.filters import as_text
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.admin import Json
+from liveloop_server.control.describing import describe_step
 from liveloop_server.control.policy import ControlPolicy
 from liveloop_server.explore.chats import describe_chat
 from liveloop_server.explore.entries import Entry
@@ -14,7 +15,6 @@ from liveloop_server.explore.query import Query
 from liveloop_server.inferences import heading, output_of
 from liveloop_server.language.policy import LanguagePolicy
 from liveloop_server.logged_labels import own_metadata
-from liveloop_server.logged_steps import describe_step
 from liveloop_server.policy import Policy
 from liveloop_server.service import Service
 
@@ -44,7 +44,7 @@ def listed(policy: Policy, entry: Entry, first: Sequence[int] = ()) -> Json | No
     indexes = list(dict.fromkeys([*first, *entry.choices]))[:MAX_CHOICES]
     choices = {index: _choice(policy, entry, index) for index in sorted(indexes)}
     if isinstance(policy, ControlPolicy):
-        step = describe_step(record, policy.sampler.spaces)
+        step = describe_step(record, policy.sampler, is_brief=True)
         if step is None:
             return None
         choices[0]["text"] = _shorten(_compact(step["action"]))

@@ -29,6 +29,7 @@ from liveloop_core.versions.ownership import owning
 from liveloop_core.versions.store import Store
 from liveloop_policies.control.sampler import ControlSampler
 from liveloop_policies.families import make_samplers
+from liveloop_policies.growing import continued
 from liveloop_policies.interfaces import VersionHost
 from liveloop_server.control.policy import ControlPolicy
 from liveloop_server.explore.searcher import Searcher
@@ -64,7 +65,7 @@ class Service:
         self.searcher = Searcher(client, store)
         try:
             with_large_archives = self.searcher.watch_large(config.policies)  # while the models load
-            for name, sampler in make_samplers(config.policies).items():
+            for name, sampler in make_samplers(continued(config.policies, store)).items():
                 self.policies[name] = _serve(name, config.policies[name], sampler, around)
             for name, own in config.policies.items():
                 if isinstance(own, WorkflowConfig):

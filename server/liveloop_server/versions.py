@@ -15,9 +15,10 @@ from liveloop_core.errors import BadVersion, Conflict, Overloaded, Unavailable
 from liveloop_core.gates.canary.arms import FIXED, LIVE, Arm, Split, unit_of
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.release import require_stored
+from liveloop_policies.growing import probes_for, read_version
 from liveloop_policies.interfaces import Rollout, VersionHost
 from liveloop_policies.openmp import dismiss_helpers
-from liveloop_policies.weights import Weights, read_weights
+from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Context
 from liveloop_proto.v1.version_pb2 import Manifest, Release
 
@@ -152,13 +153,13 @@ class Versions:
         return manifest
 
     def _read(self, manifest: Manifest) -> Weights:
-        return read_weights(self._registry.store, manifest, self._sampler.base_tensors, self._installed)
+        return read_version(self._registry.store, manifest, self._sampler, self._installed)
 
     def _fetch(self, manifest: Manifest) -> Weights:
         return self._sampler.stage(self._read(manifest))
 
     def _load(self, weights: Weights, manifest: Manifest) -> None:
-        self._sampler.load(weights, manifest.probes)
+        self._sampler.load(weights, probes_for(self._sampler, manifest))
         self._installed = weights if self._has_deltas else None
         dismiss_helpers()  # requests are computed on other threads
 

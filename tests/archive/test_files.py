@@ -158,7 +158,7 @@ def test_a_lack_of_memory_is_not_taken_for_damage(redis, store, monkeypatch):
 
 def test_a_file_of_a_later_format_is_left_alone(redis, store, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(files, "CHUNKS_FORMAT", 4)
+        patch.setattr(files, "CHUNKS_FORMAT", 5)
         open_archive(redis, store).add([example()])
     with pytest.raises(UnknownFormat, match="upgrade"):
         open_archive(redis, store).add([example()])

@@ -25,6 +25,7 @@ from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.store import Store
 from liveloop_core.versions.workflows import workflow_base
 from liveloop_policies.families import make_scorer, plan_scorers
+from liveloop_policies.growing import continued
 from liveloop_policies.interfaces import Scorer
 from liveloop_proto.v1.version_pb2 import Base
 from liveloop_trainer.algorithms.user_loss import LossFailure
@@ -97,7 +98,7 @@ def _train_all(
     unsharded = {name: own for name, own in config.policies.items() if not ranks or name not in ranks.parts}
     scorers = {
         name: make_scorer(planned, store, placement)
-        for name, (planned, placement) in plan_scorers(unsharded).items()
+        for name, (planned, placement) in plan_scorers(continued(unsharded, store)).items()
         if not planned.stage_names
     }
     jobs = {

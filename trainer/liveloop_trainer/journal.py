@@ -13,6 +13,7 @@ from liveloop_core.formats import FORMAT
 from liveloop_core.log.updates import UpdateLog
 from liveloop_core.units import now_ms
 from liveloop_core.versions.registry import Registry
+from liveloop_policies.growing import Growing
 from liveloop_policies.weights import Tensors
 from liveloop_proto.v1.ledger_pb2 import UpdateCheckpoint
 from liveloop_trainer.batching.batches import Batch
@@ -39,6 +40,8 @@ class StoredJournal(Journal):
         self._answers = [[sample.answer.record.id, sample.answer.index] for sample in batch.samples]
         # A checkpoint fits only an update from the same version, answers and settings.
         identity = json.dumps([self.parent, self._answers, learner.config.fingerprint()])
+        if isinstance(learner.scorer, Growing):
+            identity += learner.scorer.growth
         self._fingerprint = hashlib.sha256(identity.encode()).hexdigest()
 
     def recall(self) -> tuple[Progress, Tensors] | None:

@@ -18,11 +18,11 @@ from liveloop_core.units import now_ms
 from liveloop_core.versions import publishing
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.replicas import Replicas
+from liveloop_policies.growing import Growing, read_version
 from liveloop_policies.weights import (
     ComponentWeights,
     Tensors,
     base_as_parent,
-    read_weights,
     write_component,
 )
 from liveloop_proto.v1.record_pb2 import Record
@@ -52,9 +52,14 @@ class Publisher:
         if self._holds_head and _position_of(release) == self._position:
             return
         self._head = self._registry.manifest(release.head)
-        weights = read_weights(self._registry.store, self._head, self._learner.scorer.base_tensors)
-        self._learner.restore(weights, self._optimizer_state(self._head))
-        self._parents = weights.components
+        scorer = self._learner.scorer
+        weights = read_version(self._registry.store, self._head, scorer)
+        state = self._optimizer_state(self._head)
+        if isinstance(scorer, Growing):
+            state = scorer.carried_state(state, self._head.base)
+        self._learner.restore(weights, state)
+        # One that has grown is not in the store as it now is.
+        self._parents = {name: part for name, part in weights.components.items() if part.stored}
         self._position = _position_of(release)
         self._holds_head = True
         logger.info("training %s from version %d", self._registry.instance, release.head)
@@ -84,7 +89,7 @@ class Publisher:
             version=version,
             parent=self._head.version,
             created_ms=now_ms(),
-            base=self._head.base,
+            base=learner.scorer.base if isinstance(learner.scorer, Growing) else self._head.base,
             components=components,
             probes=probes,
             report=json.dumps(report),

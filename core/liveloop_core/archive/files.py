@@ -22,7 +22,7 @@ from liveloop_core.archive.examples import Example
 from liveloop_core.archive.lock import ArchiveLock, archive_folder
 from liveloop_core.archive.pictures import ArchivedPictures
 from liveloop_core.archive.sharing import BLOCKS, blocks_in, runs_and_tails, whole_examples, with_blocks
-from liveloop_core.formats import ARCHIVE_FILE, CHUNKS_FORMAT, require_known
+from liveloop_core.formats import ARCHIVE_FILE, CHUNKS_FORMAT, STEPS_FILE_FORMAT, require_known
 from liveloop_core.log.chains import Blocks, tips
 from liveloop_core.versions.store import Store
 
@@ -51,6 +51,7 @@ class Summary(NamedTuple):
     has_copies: bool = False
     picture_bytes: int = 0  # in its folder of pictures
     chunks: str = ""  # the names of those that its rows need, with spaces between
+    demonstrations: int = 0  # among its rows
 
 
 class File(NamedTuple):
@@ -156,7 +157,9 @@ class Folder:
             self.pictures.remove(start)
             return
         summary = _summarise(table, end)._replace(picture_bytes=picture_bytes, chunks=chunks)
-        metadata = {_SUMMARY: json.dumps({"format": CHUNKS_FORMAT} | summary._asdict())}
+        has_steps = table["actions"].null_count < len(table)
+        number = STEPS_FILE_FORMAT if has_steps else CHUNKS_FORMAT
+        metadata = {_SUMMARY: json.dumps({"format": number} | summary._asdict())}
         sink = pa.BufferOutputStream()
         pq.write_table(
             table.replace_schema_metadata(metadata),
@@ -249,6 +252,11 @@ def _rows_at(parquet: pq.ParquetFile, sequences: list[int], columns: list[str]) 
     return table.filter(pc.is_in(table["sequence"], pa.array(sequences, pa.int64())))
 
 
+def are_demonstrations(table: Table) -> Any:
+    """For each row, what `is_demonstration` says of its example."""
+    return pc.and_(pc.is_valid(table["source"]), pc.is_valid(table["step_rewards"]))
+
+
 def _summarise(table: Table, end: int) -> Summary:
     if not len(table):
         return Summary(end)
@@ -260,4 +268,5 @@ def _summarise(table: Table, end: int) -> Summary:
         first_created_ms=pc.min(table["created_ms"]).as_py(),
         last_created_ms=pc.max(table["created_ms"]).as_py(),
         has_copies=table["source"].null_count < len(table),
+        demonstrations=pc.sum(are_demonstrations(table)).as_py(),
     )

@@ -35,6 +35,8 @@ class StoredRow(NamedTuple):
 def stored_row(row: Example, content_of: ContentOf) -> StoredRow:
     """One that shares has only the end of its prompt as its `prompt`."""
     record, blocks = split(row.record)
+    if record.shared.pieces:  # neighbouring segments have a row in common, and the frames stacked in it
+        return StoredRow(replace(row, record=record), blocks)
     content = content_of(row.record, row.choice) if blocks else Content()
     if len(content.prompt_token_ids or ()) <= MAX_WHOLE_TOKENS:
         return StoredRow(row, {})

@@ -18,7 +18,7 @@ if redis.call('HEXISTS', KEYS[3], 'entry') == 1 then return 0 end
 local entry = redis.call('XADD', KEYS[1], '*', 'batch', ARGV[1])
 redis.call('HSET', KEYS[3], 'entry', entry)
 if ARGV[3] ~= '' then redis.call('HSET', KEYS[3], 'characters', ARGV[3]) end
-keep_blocks(KEYS[4], KEYS[5], entry, {{unpack(ARGV, 5)}})
+keep_blocks(KEYS[4], KEYS[5], entry, 5)
 redis.call('HINCRBY', KEYS[2], 'logged', ARGV[2])
 link(KEYS[3], KEYS[2], ARGV[4])
 return 1

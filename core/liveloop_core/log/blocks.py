@@ -26,7 +26,7 @@ from liveloop_proto.v1.record_pb2 import Record
 logger = logging.getLogger(__name__)
 
 _COUNT_BYTES = 4  # before each block, in the hash
-_STORED_BYTES = _COUNT_BYTES + NAME_BYTES + BLOCK_BYTES
+_BLOCKS_MEASURED = 8  # a step's pieces vary in size
 _TIPS_PER_READ = 16
 _SHARERS_PER_PAGE = 8
 _WORK_PER_STEP = 2048  # records and blocks; Redis serves no one else while a script runs
@@ -42,27 +42,30 @@ end
 local function parent_of(stored) return stored:sub({_COUNT_BYTES + 1}, {_COUNT_BYTES + NAME_BYTES}) end
 """
 
-# For the script that appends a record. `chains` are what `chain_arguments` gives. The blocks before one that
-# is there are there too, so a turn costs Redis only its new ones.
+# For the script that appends a record, whose arguments from `first` on are what `chain_arguments` gives. The
+# blocks before one that is there are there too, so a turn costs Redis only its new ones.
 KEEP_BLOCKS = f"""{_COUNTING}
-local function keep_blocks(blocks, sharers, entry, chains)
-  if #chains == 0 then return end
-  local tips = ''
-  for _, chain in ipairs(chains) do
+local function keep_blocks(blocks, sharers, entry, first)
+  if #ARGV < first then return end
+  local tips = {{}}
+  for place = first, #ARGV do
+    local chain = ARGV[place]
     local name = chain:sub(1, {NAME_BYTES})
-    tips = tips .. name
-    for at = {NAME_BYTES + 1}, #chain, {NAME_BYTES + BLOCK_BYTES} do
+    tips[#tips + 1] = name
+    local is_piece = chain:sub({NAME_BYTES + 1}, {2 * NAME_BYTES}) == string.rep('\\0', {NAME_BYTES})
+    local size = is_piece and #chain or {NAME_BYTES + BLOCK_BYTES}
+    for at = {NAME_BYTES + 1}, #chain, size do
       local stored = redis.call('HGET', blocks, name)
       if stored then
         count(blocks, name, stored, 1)
         break
       end
-      stored = struct.pack('>I4', 1) .. chain:sub(at, at + {NAME_BYTES + BLOCK_BYTES - 1})
+      stored = struct.pack('>I4', 1) .. chain:sub(at, at + size - 1)
       redis.call('HSET', blocks, name, stored)
       name = parent_of(stored)
     end
   end
-  redis.call('ZADD', sharers, entry:match('%d+'), entry .. ' ' .. tips)
+  redis.call('ZADD', sharers, entry:match('%d+'), entry .. ' ' .. table.concat(tips))
 end
 """
 
@@ -89,6 +92,7 @@ _RELEASE = f"""#!lua flags=allow-oom
 local from, work = ARGV[1], {_WORK_PER_STEP}
 local function release(name)
   local stored = redis.call('HGET', KEYS[1], name)
+  if stored then work = work - math.floor(#stored / {_BYTES_PER_WORK}) end
   while stored and count(KEYS[1], name, stored, -1) == 0 do
     name = parent_of(stored)
     stored = redis.call('HGET', KEYS[1], name)
@@ -161,7 +165,13 @@ def whole_pages(client: Redis, keys: Keys, records: Iterable[Record]) -> Iterato
 def read_blocks(client: Redis, keys: Keys, records: Iterable[Record]) -> Blocks:
     stored, _ = block_keys(keys)
     blocks: dict[bytes, bytes] = {}
-    wanted = [tip for record in records for tip in tips(record)]
+    wanted = []
+    for record in records:
+        if not record.shared.pieces:
+            wanted += tips(record)
+        elif names := [name for name in record.shared.pieces if name not in blocks]:
+            pieces = zip(names, client.hmget(stored, names), strict=True)
+            blocks |= {name: block[_COUNT_BYTES:] for name, block in pieces if block}
     # From the end, since the blocks of a later turn include those of the earlier ones.
     while wanted:
         unknown = [tip for tip in wanted[-_TIPS_PER_READ:] if tip not in blocks]
@@ -181,5 +191,7 @@ def release_blocks(client: Redis, keys: Keys, first_ms: int = 0, last_ms: int | 
 
 def blocks_bytes(client: Redis, keys: Keys) -> int:
     stored, _ = block_keys(keys)
-    (count,) = client.pipeline(transaction=False).execute_command("HLEN", stored).execute()
-    return int(count) * _STORED_BYTES
+    pipeline = client.pipeline(transaction=False).execute_command("HLEN", stored)
+    count, drawn = pipeline.execute_command("HRANDFIELD", stored, _BLOCKS_MEASURED, "WITHVALUES").execute()
+    sizes = [len(block) for block in drawn[1::2]]
+    return int(count) * sum(sizes) // max(1, len(sizes))

@@ -2,6 +2,8 @@
 
 As in a prefix cache, a block is named by a digest of itself and all before it. So turns that begin alike name
 the same blocks, whether or not they were linked, and the name of the last block vouches for all the bytes.
+
+A large piece of a step, such as a frame's plane, is a chain of one block, which has any size and no parent.
 """
 
 import hashlib
@@ -12,10 +14,13 @@ from typing import NamedTuple
 
 from google.protobuf.wrappers_pb2 import BytesValue
 
-from liveloop_proto.v1.record_pb2 import Chain, LanguageInput, Record, Shared
+from liveloop_proto.v1.record_pb2 import Chain, LanguageInput, Piece, Record, Shared
 
 NAME_BYTES = 16
 BLOCK_BYTES = 480  # with its parent's name and a count, it just fits one of Redis's 512-byte allocations
+NO_PARENT = bytes(NAME_BYTES)
+
+_LEAST_PIECE = 256  # bytes. A smaller one stays in its record
 
 Blocks = Mapping[bytes, bytes]  # by name: its parent's name, and then its bytes
 
@@ -30,7 +35,9 @@ class Split(NamedTuple):
 
 
 def split(record: Record) -> Split:
-    """Only later turns and extra samples repeat another record, so all others stay as they are."""
+    """Only later turns, extra samples and an episode's steps repeat another record."""
+    if record.control.pieces and (record.control.episode_ids or record.context.episode_id):
+        return _split_steps(record)
     if not (record.turn.follows or record.assignment.arm == "extra") or record.HasField("shared"):
         return Split(record, {})
     try:
@@ -54,6 +61,8 @@ def joined(record: Record, blocks: Blocks) -> Record:
     """As it was before `split`. Raises BrokenChain."""
     if not record.HasField("shared"):
         return record
+    if record.shared.pieces:
+        return _joined_steps(record, blocks)
     parts = {
         field.name: _read(chain, _root(record, field.name), blocks)
         for field, chain in record.shared.ListFields()
@@ -70,7 +79,8 @@ def joined(record: Record, blocks: Blocks) -> Record:
 
 
 def tips(record: Record) -> list[bytes]:
-    return [chain.tip for _, chain in record.shared.ListFields() if chain.tip]
+    shared = record.shared
+    return shared.pieces[:] or [chain.tip for _, chain in shared.ListFields() if chain.tip]
 
 
 def ancestry(tip: bytes, blocks: Blocks) -> Iterator[bytes]:
@@ -85,6 +95,31 @@ def ancestry(tip: bytes, blocks: Blocks) -> Iterator[bytes]:
 
 def name_of(block: bytes) -> bytes:
     return hashlib.blake2b(block, digest_size=NAME_BYTES).digest()
+
+
+def _split_steps(record: Record) -> Split:
+    pieces = record.control.pieces
+    blocks = {own.name: NO_PARENT + own.data for own in pieces if len(own.data) >= _LEAST_PIECE}
+    if not blocks or record.HasField("shared"):
+        return Split(record, {})
+    rest = Record()
+    rest.CopyFrom(record)
+    rest.shared.pieces.extend(blocks)
+    rest.control.ClearField("pieces")
+    rest.control.pieces.extend(own for own in pieces if own.name not in blocks)
+    return Split(rest, blocks)
+
+
+def _joined_steps(record: Record, blocks: Blocks) -> Record:
+    whole = Record()
+    whole.CopyFrom(record)
+    whole.ClearField("shared")
+    for name in record.shared.pieces:
+        block = blocks.get(name, b"")
+        if name_of(block) != name:
+            raise BrokenChain("a picture or the candidates of one of its steps are missing or damaged")
+        whole.control.pieces.append(Piece(name=name, data=block[NAME_BYTES:]))
+    return whole
 
 
 def _parts(record: Record) -> dict[str, bytes]:

@@ -53,7 +53,8 @@ class Page:
 
     @property
     def record_bytes(self) -> int:
-        return sum(len(fields.get(b"batch", b"")) for _, fields in self.record_entries)
+        pieces = sum(len(piece.data) for _, record in self.records for piece in record.control.pieces)
+        return pieces + sum(len(fields.get(b"batch", b"")) for _, fields in self.record_entries)
 
 
 class JoinConsumer:

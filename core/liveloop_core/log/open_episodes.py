@@ -1,13 +1,15 @@
 """Episodes of steps that are under way, as the join keeps them from one read of the log to the next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from liveloop_core.formats import decode, encode
+from liveloop_core.log.blocks import whole_records
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
 from liveloop_core.log.fates import INVALID
 from liveloop_core.log.ledger import fate_count
 from liveloop_core.log.outcomes import Outcomes
+from liveloop_core.log.pieces import named_by
 from liveloop_core.log.ready import enqueue
 from liveloop_core.log.records import readable_records
 from liveloop_core.log.returns import enter_returns
@@ -20,7 +22,7 @@ from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.streams import Cursor
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup, ReadySegment
-from liveloop_proto.v1.record_pb2 import Record
+from liveloop_proto.v1.record_pb2 import Piece, Record
 
 
 class EpisodeState(NamedTuple):
@@ -32,7 +34,8 @@ class EpisodeState(NamedTuple):
 def step_records(client: Redis, policy: str) -> Iterator[Record]:
     """Those that can be read, up to the log's present end: the policy may log faster than this reads."""
     for _, fields in Cursor(client, Keys(policy).records):
-        yield from filter(holds_steps, readable_records(fields.get(b"batch")))
+        records = filter(holds_steps, readable_records(fields.get(b"batch")))
+        yield from whole_records(client, Keys(policy), records)
 
 
 class OpenEpisodes:
@@ -78,6 +81,26 @@ class OpenEpisodes:
         self._change.add("DEL", self._keys.shelf(name))
         return self._client.get(self._keys.shelf(name)) or b""
 
+    def move_pieces(
+        self, name: str, new: Mapping[bytes, bytes], segments: Sequence[ReadySegment], kept: set[bytes] | None
+    ) -> None:
+        """Give an episode's segments their pieces, and keep those that its state names. None: all of them.
+
+        A piece that is lost is left out, and its segment is then found to be invalid.
+        """
+        key = self._keys.pieces(name)
+        held = set(self._client.hkeys(key))
+        wanted = [dict.fromkeys(named_by(layout_of(own.columns).blank, own.rows)) for own in segments]
+        stored = list({piece for names in wanted for piece in names if piece in held and piece not in new})
+        known = {**dict(zip(stored, self._client.hmget(key, stored) if stored else [], strict=True)), **new}
+        for segment, names in zip(segments, wanted, strict=True):
+            segment.pieces.extend(Piece(name=own, data=known[own]) for own in names if own in known)
+        for piece, data in new.items():
+            if piece not in held and (kept is None or piece in kept):
+                self._change.add("HSET", key, piece, data)
+        if kept is not None:
+            self._change.add_many("HDEL", key, list(held - kept))
+
     def remember_record(self, record: Record, lifetime_ms: int) -> None:
         """For so long its steps can be looked up, and a repeat of it is not logged."""
         self._change.add("PEXPIRE", self._keys.inference(record.id), lifetime_ms)
@@ -101,6 +124,6 @@ class OpenEpisodes:
                     raise ValueError("its rows do not fit their columns")
         except (*UNREADABLE, ValueError) as error:
             add_dead_letter(self._change, self._keys, "episode", name, error, data)
-            self._change.add("DEL", self._keys.shelf(name))
+            self._change.add("DEL", self._keys.shelf(name), self._keys.pieces(name))
             return OpenEpisode()
         return stored

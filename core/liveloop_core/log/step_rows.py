@@ -29,6 +29,7 @@ _LINKED_BY = {
     "deterministic": "|b1",
 }
 _REQUIRED = _LINKED_BY | {"logprob": "<f4", "value": "<f4"}
+OPTIONAL = {"fallback"}  # false in rows that were logged before there was such a column
 
 
 def describe(kind: np.dtype[np.void]) -> list[Column]:
@@ -41,7 +42,8 @@ def pack(steps: Steps) -> ControlInput:
 
 def described(packed: ControlInput) -> bytes:
     """All of it that says how its rows are laid out: a ControlInput with no rows."""
-    return ControlInput(columns=packed.columns, features=packed.features).SerializeToString()
+    blank = ControlInput(columns=packed.columns, features=packed.features, piece_bytes=packed.piece_bytes)
+    return blank.SerializeToString()
 
 
 def unpack(packed: ControlInput) -> Steps:
@@ -111,7 +113,9 @@ class Layout:
         if not fits or not is_numeric or describe(kind) != list(blank.columns):
             raise ValueError("its columns are not those of steps")
         self.columns = columns
+        self.blank = blank
         self.size = kind.itemsize
+        self.weight = self.size + blank.piece_bytes  # the most that a row costs, with its pieces
         self._kind = kind
         # `data` overlaps all the other fields, so that one `tolist` gives a row both ways.
         self._view = np.dtype(
@@ -130,12 +134,34 @@ class Layout:
         found = np.frombuffer(data, self._view).tolist()
         return [Row._make((*fields, time)) for fields, time in zip(found, created_ms, strict=True)]
 
+    def fitted(self, row: Row, its: "Layout") -> Row | None:
+        """A row of another layout in this one, if the two differ in nothing that it holds."""
+        logged = its.array(row.data)
+        own = np.zeros(1, self._kind)
+        names = set(own.dtype.names or ())
+        its_names = set(logged.dtype.names or ())
+        if self.blank.features != its.blank.features or (names ^ its_names) - OPTIONAL:
+            return None
+        if any(logged[name].any() for name in its_names - names):
+            return None
+        for name in names & its_names:
+            if own.dtype[name] != logged.dtype[name]:
+                return None
+            own[name] = logged[name]
+        return row._replace(data=own.tobytes())
+
     def sampled(self, data: bytes) -> tuple[list[int], list[int]]:
-        """The attempts of a segment's sampled actions: those that were executed, and those overridden."""
+        """The attempts of a segment's sampled actions: those that may teach, and those replaced in vain.
+
+        An override teaches what was done in its place, unless that was a fallback, or the very same action.
+        """
         rows = self.array(data)
         attempts = rows["attempt"][:-1]
         is_sampled = ~rows["deterministic"][:-1]
         was_overridden = rows["overridden"][1:]
+        if was_overridden.any() and {"fallback", "action", "executed_action"} <= set(rows.dtype.names or ()):
+            is_same = (rows["executed_action"][1:] == rows["action"][:-1]).all(1)
+            was_overridden = was_overridden & (rows["fallback"][1:] | is_same)
         return attempts[is_sampled & ~was_overridden].tolist(), attempts[is_sampled & was_overridden].tolist()
 
 

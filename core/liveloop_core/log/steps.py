@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from liveloop_core.log.pieces import needed
 from liveloop_proto.v1.record_pb2 import ControlInput, Record
 
 
@@ -74,6 +75,10 @@ def blank_rows(record: Record, rows: list[int]) -> Record:
             if at < len(labels):
                 labels[at] = ""
     packed.rows = bytes(data)
+    if packed.pieces:
+        left = ControlInput(pieces=needed(packed.pieces, packed, packed.rows))
+        packed.ClearField("pieces")
+        packed.MergeFrom(left)
     erased.rows = b"".join(contents)
     return Record(control=erased)
 

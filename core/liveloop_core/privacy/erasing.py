@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from liveloop_core.config import PolicyConfig
+from liveloop_core.log.blocks import whole_records
 from liveloop_core.log.fates import DELETED
 from liveloop_core.log.files import files_of
 from liveloop_core.log.ledger import FIRST, JOINED, MOVED, ORPHAN, UNIT, fate_count, lifetime_ms
@@ -41,6 +42,9 @@ class Erasure:
         left = []
         for record in batch.records:
             if holds_steps(record):
+                if record.shared.pieces:  # its blocks go with its entry, so what is left holds its own pieces
+                    record = next(iter(whole_records(self._client, self._keys, [record])), record)
+                    record.ClearField("shared")
                 erased = blank_rows(record, tombstones.rows(record))
                 self._count(0 if is_joined else count_inferences(erased))
                 if any(row_episodes(record)):

@@ -124,7 +124,7 @@ class Withdrawal:
         shelved = self._client.get(keys.shelf(episode)) or b""
         change.add("HDEL", keys.open, episode)
         change.add("ZREM", keys.silent, episode)
-        change.add("DEL", keys.shelf(episode))
+        change.add("DEL", keys.shelf(episode), keys.pieces(episode))
         with suppress(ValueError):
             return step_rows.awaiting_fate(state.columns, shelved + state.segment_rows + state.loose_rows)
         return []

@@ -85,6 +85,9 @@ class Keys:
     def shelf(self, episode_id: str) -> str:
         return f"{self.prefix}shelf:{episode_id}"
 
+    def pieces(self, episode_id: str) -> str:
+        return f"{self.prefix}pieces:{episode_id}"
+
     def group(self, group_id: str) -> str:
         return f"{self.prefix}group:{group_id}"
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -21,17 +21,20 @@ from liveloop_core.log.step_rows import Steps
 from liveloop_policies.control import steps
 from liveloop_policies.control.actor import ACTOR, Actor
 from liveloop_policies.control.architectures import describe_networks, make_networks
+from liveloop_policies.control.carrying import carry, carry_moments
 from liveloop_policies.control.devices import device_for, place
-from liveloop_policies.control.features import Features
+from liveloop_policies.control.features import INPUTS
 from liveloop_policies.control.first_weights import hash_of, load_first_weights
+from liveloop_policies.control.flat import HASHES
+from liveloop_policies.control.lineage import StoredSpaces, digest_of, features_lacking
 from liveloop_policies.control.networks import Critic
 from liveloop_policies.control.own.actor import OwnActor
-from liveloop_policies.control.packing import Packing, Unreadable
+from liveloop_policies.control.packing import Packing, Reading, Unreadable
 from liveloop_policies.control.spaces import Flat, Spaces
 from liveloop_policies.control.steps import Columns
 from liveloop_policies.critic import CRITIC
 from liveloop_policies.interfaces import Answer
-from liveloop_policies.weights import Tensors, Weights
+from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import ControlInput, Record
 from liveloop_proto.v1.version_pb2 import Base
 
@@ -48,19 +51,41 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+class Earlier(NamedTuple):
+    """New networks, for the spaces of some version."""
+
+    spaces: Spaces
+    actor: Actor
+    critic: Critic | None
+
+
 class Blueprint:
     dtype = "float32"
 
     def __init__(self, config: ControlConfig) -> None:
-        self.spaces = spaces = Spaces(config)
-        with seeded(config.train.seed):
-            self._actor, self._critic = make_networks(spaces, config)
+        self._config = config
+        first = StoredSpaces.parse(config.first_spaces) if config.first_spaces else None
+        takes_pictures = first.takes_pictures if first else True
+        self.spaces = spaces = Spaces(config, takes_pictures)
+        self._today = StoredSpaces.of(config, spaces, takes_pictures)
+        self._first = first or self._today
+        self.growth = "" if self._first.digest == self._today.digest else self._today.digest
+        self._earlier: dict[str, Earlier] = {}  # by the digest of their spaces
+        # Version 0 is made for the spaces that the policy began with, and grows from there.
+        self.first_spaces, self._actor, self._critic = self._made_for(self._first, spaces)
         self.is_pretrained = bool(
             config.weights
         )  # version 0 has a good actor, and a critic that knows nothing
         if config.weights and not config.has_own_network:
             load_first_weights(self._actor, Path(config.weights))
-        own_hashes = _own_hashes(self._actor, spaces, config)
+        own_hashes = _own_hashes(self._actor, self.first_spaces, config)
+        if self.growth:
+            _, actor, critic = self._made_for(self._today, spaces)
+            carry(actor, self._actor)
+            if critic and self._critic:
+                carry(critic, self._critic)
+            self._actor = actor
+            self._critic = critic
         self.device = device_for(config.device, self._actor, bool(spaces.picture_bytes))
         for layer in [*self._actor.heavy_layers(), *([self._critic.body] if self._critic else [])]:
             place(layer, self.device)
@@ -69,9 +94,12 @@ class Blueprint:
         self.row_type = steps.row_type(spaces, self.state_size if self._actor.logs_state else 0)
         self.columns = step_rows.describe(self.row_type)
         self._floats = [column.name for column in self.columns if "f" in column.dtype]
-        self._packing = Packing(spaces, self.row_type, spaces)
-        self._least_room = max(1, spaces.candidates[0])
-        self.base = Base(kind="control", model=config.env or config.network, hashes=_hashes(spaces, config))
+        self._packing = Packing(spaces, self.row_type, self.first_spaces)
+        self.base = Base(kind="control", model=config.env or config.network, spaces=self._today.as_json())
+        # Of the settings and not of the first weights, whose last digits depend on the machine.
+        self.base.hashes.update(
+            {"spaces": self._first.digest, "network": digest_of(describe_networks(config))}
+        )
         self.base.hashes.update(own_hashes)
 
     def base_tensors(self, component: str, dtype: str = "float32") -> Tensors:
@@ -93,6 +121,48 @@ class Blueprint:
             raise BadVersion(f"its {component} does not fit: {' '.join(str(error).split())[:300]}") from None
         return network.eval()
 
+    def carried(self, weights: Weights, base: Base) -> Weights:
+        """For today's spaces, on whose steps it acts as it did. Raises BadVersion unless the weights fit."""
+        earlier = self.earlier(base)
+        if earlier is None:
+            return weights
+        components = dict(weights.components)
+        for name, old, new in ((ACTOR, earlier.actor, self._actor), (CRITIC, earlier.critic, self._critic)):
+            if old and new and name in components:
+                grown = copy.deepcopy(new)
+                carry(grown, self.fill(copy.deepcopy(old), name, weights))
+                components[name] = ComponentWeights(tensors_of(grown))
+        return Weights(weights.version, components)
+
+    def carried_state(self, state: Tensors, base: Base) -> Tensors:
+        earlier = self.earlier(base)
+        if earlier is None:
+            return state
+        state = carry_moments(state, "", self._actor, earlier.actor)
+        if self._critic and earlier.critic:
+            state = carry_moments(state, f"{CRITIC}/", self._critic, earlier.critic)
+        return state
+
+    def can_reproduce(self, base: Base) -> bool:
+        earlier = self.earlier(base)
+        return earlier is None or not features_lacking(earlier.spaces, self.spaces)
+
+    def earlier(self, base: Base) -> Earlier | None:
+        """What a version with this base was trained as. None where its spaces are today's."""
+        stored = StoredSpaces.parse(base.spaces) if base.spaces else self._first
+        if stored.digest == self._today.digest:
+            return None
+        if stored.digest not in self._earlier:
+            self._earlier[stored.digest] = self._made_for(stored, self.spaces)
+        return self._earlier[stored.digest]
+
+    def _made_for(self, stored: StoredSpaces, today: Spaces) -> Earlier:
+        is_today = stored.digest == self._today.digest
+        config = self._config if is_today else stored.applied_to(self._config)
+        spaces = today if is_today else stored.spaces(config)
+        with seeded(config.train.seed):
+            return Earlier(spaces, *make_networks(spaces, config))
+
     def pack(self, rows: Steps) -> ControlInput:
         """As they are logged: with each frame once, and with no padding for candidates."""
         return self._packing.pack(rows)
@@ -105,9 +175,9 @@ class Blueprint:
         """Of consecutive rows of an episode, as the join would make it."""
         return step_rows.segment_record(rows, self.pack(rows))
 
-    def rows_in(self, packed: ControlInput) -> Steps:
+    def rows_in(self, packed: ControlInput, any_state: bool = False, with_pieces: bool = True) -> Steps:
         """As `row_type`, with more room only if `max` or `show` has been lowered. Raises Unreadable."""
-        rows, _ = self._packing.read([packed], self.spaces.candidates[0])
+        rows, _ = self._packing.read([packed], Reading(self.spaces.candidates[0], any_state, with_pieces))
         return rows
 
     def rows_of(self, answer: Answer) -> Steps:
@@ -115,7 +185,7 @@ class Blueprint:
 
     def all_rows(self, answers: Sequence[Answer]) -> tuple[Steps, list[int]]:
         """End to end, with room for the most candidates that were offered, and how many each answer has."""
-        return self._packing.read([answer.record.control for answer in answers], self._least_room)
+        return self._packing.read([answer.record.control for answer in answers], Reading())
 
     def taken(self, answers: Sequence[Answer]) -> Columns:
         """Of the rows that were given an action, end to end."""
@@ -144,14 +214,17 @@ class Blueprint:
             return "its steps, rewards and log-probabilities do not match up"
         for name in self._floats:
             # Among the features, NaN is one that is missing.
-            if np.isinf(rows[name]).any() if name in Features._fields else not np.isfinite(rows[name]).all():
+            if np.isinf(rows[name]).any() if name in INPUTS else not np.isfinite(rows[name]).all():
                 return "it holds a number that is not finite"
-        for name in ("observation", "critic_observation"):
-            if _is_outside(rows[name], getattr(self.spaces, name)):
+        spaces = self.spaces
+        flats = (spaces.observation, spaces.critic_observation, spaces.candidate)
+        for name, flat in zip(INPUTS, flats, strict=True):
+            if _is_outside(rows[name], flat):
                 return f"its {name} is outside its space"
         actions = rows["action"]
         if self.spaces.candidates[0]:
-            choices = rows["action_mask"].shape[1] + (actions.shape[1] > 1)  # a list may have empty places
+            is_list = bool(self.spaces.show) or actions.shape[1] > 1  # its 0 is an empty place
+            choices = rows["action_mask"].shape[1] + is_list
             is_outside = bool(((actions < 0) | (actions >= choices)).any())
         else:
             is_outside = _is_outside(actions, self.spaces.action)
@@ -165,7 +238,9 @@ def _places(counts: list[int]) -> npt.NDArray[np.int64]:
 
 
 def _is_outside(column: npt.NDArray[np.float32], flat: Flat) -> bool:
-    choices = ((column[:, leaf.columns], leaf.sizes) for leaf in flat.leaves if leaf.sizes)
+    """NaN is not: it is missing."""
+    leaves = (leaf for leaf in flat.leaves if leaf.kind in ("choices", "category"))
+    choices = ((column[..., leaf.columns], leaf.sizes or HASHES) for leaf in leaves)
     return any(((held < 0) | (held >= sizes)).any() for held, sizes in choices)
 
 
@@ -183,9 +258,3 @@ def _own_hashes(actor: Actor, spaces: Spaces, config: ControlConfig) -> dict[str
         described = json.dumps([actor.describe(), spaces.describe()])
         hashes["module"] = hashlib.sha256(described.encode()).hexdigest()
     return hashes
-
-
-def _hashes(spaces: Spaces, config: ControlConfig) -> dict[str, str]:
-    """Of the settings and not of the first weights, whose last digits depend on the machine."""
-    parts = {"spaces": spaces.describe(), "network": describe_networks(config)}
-    return {name: hashlib.sha256(json.dumps(part).encode()).hexdigest() for name, part in parts.items()}

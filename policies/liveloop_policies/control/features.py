@@ -10,9 +10,11 @@ import numpy.typing as npt
 
 from liveloop_policies.control.spaces import Flat, Spaces
 
+INPUTS = ("observation", "critic_observation", "candidates")
+
 
 class Feature(NamedTuple):
-    path: tuple[str, ...]  # empty for numbers that have no name
+    name: tuple[str, ...]
     kind: str
     width: int
 
@@ -23,13 +25,17 @@ class Features(NamedTuple):
     observation: tuple[Feature, ...]
     critic_observation: tuple[Feature, ...]
     candidates: tuple[Feature, ...]
+    is_list: bool  # the action is a ranked list, which counts candidates from 1
 
     @classmethod
     def of(cls, spaces: Spaces) -> "Features":
-        candidate = getattr(spaces, "candidate", None)
-        unnamed = (Feature((), "numbers", spaces.candidates[1]),) if spaces.candidates[1] else ()
-        candidates = _features_of(candidate) if candidate else unnamed
-        return cls(_features_of(spaces.observation), _features_of(spaces.critic_observation), candidates)
+        flats = (spaces.observation, spaces.critic_observation, spaces.candidate)
+        observation, critics, candidates = map(_features_of, flats)
+        return cls(observation, critics, candidates, bool(spaces.show))
+
+    @property
+    def by_column(self) -> dict[str, tuple[Feature, ...]]:
+        return {name: getattr(self, name) for name in INPUTS}
 
     def as_json(self) -> str:
         return json.dumps(self, separators=(",", ":"))
@@ -38,11 +44,11 @@ class Features(NamedTuple):
 @lru_cache(maxsize=64)
 def parse(text: str) -> Features:
     """Raises ValueError or TypeError if it is damaged."""
-    columns = (
-        tuple(Feature(tuple(path), kind, int(width)) for path, kind, width in column)
-        for column in json.loads(text)
+    *columns, is_list = json.loads(text)
+    observation, critics, candidates = (
+        tuple(Feature(tuple(name), kind, int(width)) for name, kind, width in column) for column in columns
     )
-    return Features(*columns)
+    return Features(observation, critics, candidates, bool(is_list))
 
 
 class Move(NamedTuple):
@@ -62,12 +68,12 @@ class Move(NamedTuple):
 def move_between(logged: tuple[Feature, ...], wanted: tuple[Feature, ...]) -> Move:
     """A feature that only one side has is missing, or is left out. Numbers are matched from the first."""
     starts = np.cumsum([0, *(feature.width for feature in logged)]).tolist()
-    known = {(own.path, own.kind): (start, own.width) for own, start in zip(logged, starts, strict=False)}
+    known = {(own.name, own.kind): (start, own.width) for own, start in zip(logged, starts, strict=False)}
     sources: list[int] = []
     targets: list[int] = []
     missing: list[float] = []
     for feature in wanted:
-        start, width = known.get((feature.path, feature.kind), (0, 0))
+        start, width = known.get((feature.name, feature.kind), (0, 0))
         shared = min(width, feature.width)
         sources += range(start, start + shared)
         targets += range(len(missing), len(missing) + shared)
@@ -76,9 +82,4 @@ def move_between(logged: tuple[Feature, ...], wanted: tuple[Feature, ...]) -> Mo
 
 
 def _features_of(flat: Flat) -> tuple[Feature, ...]:
-    kinds = [getattr(leaf, "kind", "choices" if leaf.sizes else "numbers") for leaf in flat.leaves]
-    return tuple(
-        Feature(leaf.path, kind, math.prod(leaf.shape))
-        for leaf, kind in zip(flat.leaves, kinds, strict=True)
-        if kind != "picture"
-    )
+    return tuple(Feature(leaf.name, leaf.kind, leaf.width) for leaf in flat.leaves if leaf.kind != "picture")

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from liveloop_core.log import step_rows
-from liveloop_core.log.pieces import NAME_BYTES, PIECES, name_of
-from liveloop_core.log.step_rows import Steps
+from liveloop_core.log.chains import NAME_BYTES
+from liveloop_core.log.pieces import OFFER_PIECES, PIECES, name_of
+from liveloop_core.log.step_rows import OPTIONAL, Steps
 from liveloop_policies.control import steps
-from liveloop_policies.control.features import Features, move_between, parse
+from liveloop_policies.control.features import INPUTS, Features, move_between, parse
 from liveloop_policies.control.planes import Planes
 from liveloop_policies.control.spaces import Spaces
 from liveloop_policies.control.steps import EXCLUDED, LISTS, OFFER, PICTURES, RowType
@@ -18,13 +19,17 @@ from liveloop_proto.v1.record_pb2 import ControlInput, Piece
 
 OTHER_SPACES = "its steps were logged for other spaces, or another network"
 
-_OPTIONAL = {"fallback"}  # false in rows that were logged before there was such a column
-_OFFER_PIECES = 2
-_CHOICE_BYTES = 5  # of a candidate in the second of them: its log-probability, and whether it is allowed
+_CHOICE_BYTES = 5  # of a candidate in a row's last piece: its log-probability, and whether it is allowed
 
 
 class Unreadable(ValueError):
     """Rows are damaged, or are another policy's."""
+
+
+class Reading(NamedTuple):
+    room: int = 1  # for candidates, unless a row has more
+    any_state: bool = False  # the rows may be another network's, whose state is then left out
+    with_pieces: bool = True  # else pictures are black, and there are no candidates
 
 
 class Packing:
@@ -37,10 +42,10 @@ class Packing:
         self._planes = [
             (name, Planes(leaf))
             for name, space in PICTURES.items()
-            for leaf in steps.pictures_of(getattr(spaces, space))
+            for leaf in getattr(spaces, space).of_kind("picture")
         ]
         self._plane_count = sum(planes.count for _, planes in self._planes)
-        self._piece_count = self._plane_count + _OFFER_PIECES * self._has_candidates
+        self._piece_count = self._plane_count + OFFER_PIECES * self._has_candidates
         self._in_pieces = {*PICTURES, *(OFFER if self._has_candidates else ())}
         self._logged_type = lru_cache(maxsize=64)(self._without_pieces)
         self._form = lru_cache(maxsize=64)(self._find_form)
@@ -63,13 +68,10 @@ class Packing:
         packed.pieces.extend(Piece(name=name, data=data) for name, data in pieces.items())
         return packed
 
-    def read(self, packed: Sequence[ControlInput], room: int = 1) -> tuple[Steps, list[int]]:
-        """Their rows end to end, and how many each has. Raises Unreadable.
-
-        There are places for `room` candidates, or for the most that a row has.
-        """
+    def read(self, packed: Sequence[ControlInput], reading: Reading) -> tuple[Steps, list[int]]:
+        """Their rows end to end, and how many each has. Raises Unreadable."""
         try:
-            return self._read(packed, room)
+            return self._read(packed, reading)
         except Unreadable:
             raise
         except (ValueError, TypeError, KeyError, IndexError, SyntaxError) as error:
@@ -82,7 +84,10 @@ class Packing:
                 (name, kind[name]) for name in kind.names or () if name not in self._in_pieces
             ]
             kind = np.dtype([*fields, (PIECES, "|u1", (self._piece_count, NAME_BYTES))])
-        return kind, ControlInput(columns=step_rows.describe(kind), features=self._label).SerializeToString()
+        blank = ControlInput(columns=step_rows.describe(kind), features=self._label)
+        own = self._row_type
+        blank.piece_bytes = sum(own[name].itemsize for name in own.names or () if name in self._in_pieces)
+        return kind, blank.SerializeToString()
 
     def _cut(self, rows: Steps) -> list[bytes]:
         """Row by row."""
@@ -96,27 +101,33 @@ class Packing:
                 contents += [candidates, distribution + mask]
         return contents
 
-    def _read(self, packed: Sequence[ControlInput], room: int) -> tuple[Steps, list[int]]:
+    def _read(self, packed: Sequence[ControlInput], reading: Reading) -> tuple[Steps, list[int]]:
         alike: dict[bytes, list[int]] = {}
         for at, own in enumerate(packed):
             alike.setdefault(step_rows.described(own), []).append(at)
+        if not alike:
+            return np.zeros(0, self._row_type), []
+        forms = {described: self._form(described, reading.any_state) for described in alike}
+        shown = max(
+            kind["action"].shape[0] for kind in (self._row_type, *(kind for kind, _ in forms.values()))
+        )
         counts = [0] * len(packed)
         parts = []
         for described, members in alike.items():
-            kind, features = self._form(described)
+            kind, features = forms[described]
             data = [packed[at].rows for at in members]
             for at, rows in zip(members, data, strict=True):
                 counts[at], rest = divmod(len(rows), kind.itemsize)
                 if rest:
                     raise Unreadable(OTHER_SPACES)
             logged = np.frombuffer(b"".join(data), kind)
-            parts.append(self._convert(logged, features, [packed[at] for at in members], room))
+            parts.append(self._convert(logged, features, [packed[at] for at in members], reading, shown))
         if len(parts) == 1:
             return parts[0], counts
         owners = np.concatenate([np.repeat(own, [counts[at] for at in own]) for own in alike.values()])
         return steps.joined(parts)[owners.argsort(kind="stable")], counts
 
-    def _find_form(self, described: bytes) -> tuple[RowType, Features]:
+    def _find_form(self, described: bytes, any_state: bool) -> tuple[RowType, Features]:
         """Raises Unreadable unless rows with these columns can be this policy's."""
         packed = ControlInput.FromString(described)
         kind = step_rows.unpack(packed).dtype
@@ -127,41 +138,47 @@ class Packing:
             expected -= self._in_pieces
             if kind[PIECES] != np.dtype(("|u1", (self._piece_count, NAME_BYTES))):
                 raise Unreadable(OTHER_SPACES)
-        varying = {*Features._fields, *((*OFFER, *LISTS) if self._has_candidates else ())}
-        for name in expected - (_OPTIONAL - names):
-            is_alike = name in names and (kind[name].base, kind[name].ndim) == (
-                own[name].base,
-                own[name].ndim,
-            )
-            if not is_alike or (name not in varying and kind[name] != own[name]):
+        varying = {*INPUTS, *((*OFFER, *LISTS) if self._has_candidates else ())}
+        if any_state:
+            varying.add("state")
+        for name in expected - (OPTIONAL - names):
+            if name not in names or (kind[name].base, kind[name].ndim) != (own[name].base, own[name].ndim):
+                raise Unreadable(OTHER_SPACES)
+            if name not in varying and kind[name] != own[name]:
                 raise Unreadable(OTHER_SPACES)
         # Rows that were never logged, as a trainer makes them, have today's features and do not say so.
-        unsaid = [self._first_features, self._features]
+        was_logged = PIECES in names or not names >= OPTIONAL
+        unsaid = [self._first_features] if was_logged else [self._features, self._first_features]
         for features in [parse(packed.features)] if packed.features else unsaid:
-            widths = {name: sum(own.width for own in column) for name, column in features._asdict().items()}
+            widths = {name: sum(own.width for own in column) for name, column in features.by_column.items()}
             if all(kind[name].shape[-1] == width for name, width in widths.items() if name in names):
                 return kind, features
         raise Unreadable(OTHER_SPACES)
 
-    def _convert(self, logged: Steps, features: Features, packed: list[ControlInput], room: int) -> Steps:
+    def _convert(
+        self, logged: Steps, features: Features, packed: list[ControlInput], reading: Reading, shown: int
+    ) -> Steps:
         kind = self._row_type
         if logged.dtype == kind and features == self._features and not self._has_candidates:
             return logged
         names = logged.dtype.names or ()
-        contents = _contents(logged, packed) if PIECES in names else []
         columns = {name: logged[name] for name in names if name in (kind.names or ())}
+        if logged.dtype["state"] != kind["state"]:
+            del columns["state"]
+        contents = _contents(logged, packed) if PIECES in names and reading.with_pieces else []
         if self._has_candidates:
             if PIECES in names:
-                width = sum(feature.width for feature in features.candidates)
-                columns |= _offers([row[-_OFFER_PIECES:] for row in contents], width)
-            count = max(room, columns["action_mask"].shape[1])
-            kind = steps.with_room(kind, count, max(kind["action"].shape[0], logged["action"].shape[1]))
-        for name, logged_features, wanted in zip(Features._fields, features, self._features, strict=True):
-            if logged_features != wanted:
-                columns[name] = move_between(logged_features, wanted)(columns[name])
+                offers = [row[-OFFER_PIECES:] for row in contents] or [[b"", b""]] * len(logged)
+                columns |= _offers(offers, sum(feature.width for feature in features.candidates))
+            kind = steps.with_room(kind, max(reading.room, columns["action_mask"].shape[1]), shown)
+            shift = (self._features.is_list or shown > 1) - features.is_list
+            columns |= {name: np.maximum(columns[name] + shift, 0) for name in LISTS if shift}
+        for name, wanted in self._features.by_column.items():
+            if getattr(features, name) != wanted:
+                columns[name] = move_between(getattr(features, name), wanted)(columns[name])
         rows = steps.filled(kind, columns)
         start = 0
-        for name, planes in self._planes if PIECES in names else ():
+        for name, planes in self._planes if contents else ():
             planes.put([plane for row in contents for plane in row[start : start + planes.count]], rows[name])
             start += planes.count
         return rows

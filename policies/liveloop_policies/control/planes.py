@@ -14,9 +14,6 @@ from liveloop_policies.control.spaces import Leaf
 
 Pixels = npt.NDArray[np.uint8]
 
-_LEAST_PLANE = 256  # bytes. A smaller one would cost more to name than it could spare
-_MOST_PLANES = 256  # of one picture
-
 
 class Planes:
     """Of one picture in a row's column."""
@@ -24,14 +21,10 @@ class Planes:
     def __init__(self, leaf: Leaf) -> None:
         self._columns = leaf.columns
         shape = leaf.shape
-        # Height and width are the two neighbouring axes with the most elements.
-        first = max(range(len(shape) - 1), key=lambda at: shape[at] * shape[at + 1], default=0)
+        first = leaf.height_axis
         self._before = math.prod(shape[:first])
         self.size = math.prod(shape[first : first + 2])
         self._after = math.prod(shape[first + 2 :])
-        if self.size < _LEAST_PLANE or self._before * self._after > _MOST_PLANES:
-            self._before = self._after = 1
-            self.size = math.prod(shape)
         self.count = self._before * self._after
 
     def cut(self, column: Pixels) -> Pixels:

@@ -17,7 +17,7 @@ from liveloop_policies.control.actor import ACTOR, Actor
 from liveloop_policies.control.blueprint import Blueprint
 from liveloop_policies.control.networks import Critic
 from liveloop_policies.control.scorer import replay
-from liveloop_policies.control.steps import as_columns
+from liveloop_policies.control.steps import EXCLUDED, as_columns
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.precision import agreement_limit
 from liveloop_policies.weights import ComponentWeights, Weights, require_finite
@@ -51,7 +51,11 @@ class ControlSampler(Blueprint):
 
         A row is computed from its own inputs alone, so one whose numbers overflow spoils no other.
         """
-        (actor, critic), columns, before = self._held[version], as_columns(steps), torch.from_numpy(states)
+        (actor, critic), columns, before = (
+            self._held[version],
+            as_columns(steps, is_narrow=True),
+            torch.from_numpy(states),
+        )
         actor_state, critic_state = before.split([actor.state_size, self.state_size - actor.state_size], 1)
         attention = actor.attention(columns, actor_state) if with_attention else []
         parameters, actor_state = actor.step(columns, actor_state)
@@ -63,7 +67,9 @@ class ControlSampler(Blueprint):
             steps["value"] = values.numpy()
         if actor.logs_state:
             steps["state"] = states
-        steps["action"], steps["distribution"] = actions.numpy(), parameters.numpy()
+        steps["action"] = actions.numpy()
+        steps["distribution"][:, : parameters.shape[1]] = parameters.numpy()
+        steps["distribution"][:, parameters.shape[1] :] = EXCLUDED
         steps["version"] = version
         steps["logprob"] = actor.actions.logprob(parameters, actions).numpy()
         bounded = actor.actions.bounded(actions)

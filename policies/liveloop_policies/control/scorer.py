@@ -6,16 +6,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch.func import functional_call
+from torch.nn.functional import pad
 
 from liveloop_core.config import ControlConfig
-from liveloop_core.log import step_rows
-from liveloop_policies.control import steps
 from liveloop_policies.control.actor import ACTOR, Actor, first_steps, pick
 from liveloop_policies.control.blueprint import Blueprint, tensors_of
+from liveloop_policies.control.devices import placed_like
 from liveloop_policies.control.hindsight.recipe import HindsightRecipe
 from liveloop_policies.control.intake import STATISTICS
+from liveloop_policies.control.planes import Planes
 from liveloop_policies.control.recipe import ControlRecipe
-from liveloop_policies.control.steps import Columns
+from liveloop_policies.control.steps import EXCLUDED, Columns
 from liveloop_policies.critic import CRITIC
 from liveloop_policies.interfaces import Answer, Scores
 from liveloop_policies.training.batch import Recipe
@@ -25,7 +26,9 @@ from liveloop_proto.v1.record_pb2 import Record
 
 _MICRO_BATCH_STEPS = 8192
 _PASS_STEPS = 400  # a pass through a network costs as much as so many steps in it
+_MICRO_BATCH_BYTES = 16 << 20  # of pictures, which are four times as large as floats
 _PROBE_STEPS = 4
+_PROBE_CANDIDATES = 8
 # A bandit that is sure of its best item tries no other, and so never finds that one has become better.
 _LEAST_ENTROPY = 0.1  # nats: about one choice in 50 is another
 _LEAST_ENTROPY_WEIGHT = 0.3
@@ -54,9 +57,10 @@ class ControlScorer(Blueprint):
     def __init__(self, config: ControlConfig) -> None:
         super().__init__(config)
         self.actor, self._critic_network = self.networks(Weights())
-        self._keeps_exploring = bool(self.spaces.choices) and not config.train.entropy_bonus
+        # The entropy of a mixed action has a Gaussian part, which may be negative.
+        self._keeps_exploring = not len(self.spaces.low) and not config.train.entropy_bonus
         is_hindsight = config.train.algorithm == "hindsight"
-        self.recipe: Recipe = HindsightRecipe(config, self) if is_hindsight else ControlRecipe()
+        self.recipe: Recipe = HindsightRecipe(config, self) if is_hindsight else ControlRecipe(self)
 
     def load(self, weights: Weights) -> None:
         self.fill(self.actor, ACTOR, weights)
@@ -65,15 +69,16 @@ class ControlScorer(Blueprint):
         return {ACTOR: ComponentWeights(tensors_of(self.actor))}
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
-        return dict(self.actor.named_parameters())
+        return {name: own for name, own in self.actor.named_parameters() if own.requires_grad}
 
     def split(self, answers: Sequence[Answer]) -> list[list[int]]:
         """Longest first, since a micro-batch is padded to its longest."""
         lengths = [answer.output.delivered for answer in answers]
         order = sorted(range(len(answers)), key=lambda at: -lengths[at])
+        most = min(_MICRO_BATCH_STEPS, _MICRO_BATCH_BYTES // max(1, self.spaces.picture_bytes))
         batches = []
         while order:
-            count = max(1, _MICRO_BATCH_STEPS // (lengths[order[0]] + 1))
+            count = max(1, most // (lengths[order[0]] + 1))
             if self.state_size:  # with none, nothing reads the padding
                 count = _worth_one_pass([lengths[at] for at in order[:count]])
             batches.append(order[:count])
@@ -81,7 +86,7 @@ class ControlScorer(Blueprint):
         return batches
 
     def observe(self, answers: Sequence[Answer]) -> bool:
-        return self.actor.observe(self._taken(answers))
+        return self.actor.observe(self.taken(answers))
 
     def score(
         self, answers: Sequence[Answer], *, base: bool = False, since: torch.Tensor | None = None
@@ -89,6 +94,9 @@ class ControlScorer(Blueprint):
         actor = self._actor if base else self.actor
         found = replay(actor.train(torch.is_grad_enabled()), *self.pad(answers))  # dropout is for gradients
         outline = found.parameters.detach()
+        if since is not None and self.spaces.candidates[0]:  # each micro-batch has the room that it needs
+            since = pad(since, (0, outline.shape[1] - since.shape[1]))
+            since = since.masked_fill(outline < EXCLUDED / 2, EXCLUDED)
         entropy = actor.actions.entropy(found.parameters)
         own_loss = found.own_loss
         is_lone = [answer.was_sampled and not answer.output.rewards for answer in answers]
@@ -117,7 +125,7 @@ class ControlScorer(Blueprint):
         assert self._critic_network
         given = Weights(0, {CRITIC: ComponentWeights(critic)} if critic else {})
         network = self.fill(self._critic_network, CRITIC, given)
-        network.body.intake.observe(self._taken(answers)[network.reads])
+        network.body.intake.observe(self.taken(answers)[network.reads])
         return tensors_of(network), [f"body.intake.{name}" for name in STATISTICS]
 
     def value_function(
@@ -128,43 +136,44 @@ class ControlScorer(Blueprint):
         columns, lengths = self.pad(answers)
         counts = lengths + with_next
         observations = columns[network.reads]
+        pictures = columns[network.sees]
         states = columns["state"][:, 0, self.actor.state_size :]
         parts = []
         places = []
         for some in map(torch.tensor, self.split(answers)):
             width = int(counts[some].max())
-            parts.append((observations[some, :width], states[some], first_steps(counts[some], width)))
+            taken = first_steps(counts[some], width)
+            parts.append((observations[some, :width], states[some], taken, pictures[some, :width]))
             places.append(some.repeat_interleave(counts[some]))
         order = torch.cat(places).argsort(stable=True)
 
         def values_of(critic: Tensors) -> torch.Tensor:
+            critic = placed_like(critic, network)
             values = [functional_call(network, critic, part, tie_weights=False) for part in parts]
             return torch.cat(values).index_select(0, order)
 
         return values_of
 
     def probes(self) -> list[Record]:
+        """Every manifest holds them, so they have few candidates, and one plane for each picture."""
         rows = np.zeros(_PROBE_STEPS + 1, self.row_type)
         noise = np.random.default_rng(0)
         rows["step"] = range(len(rows))
-        rows["action_mask"] = True
-        rows["candidates"] = noise.normal(size=rows["candidates"].shape)
-        for leaf in self.spaces.observation.leaves:
-            shape = rows["observation"][:, leaf.columns].shape
-            rows["observation"][:, leaf.columns] = (
-                noise.integers(leaf.sizes, size=shape) if leaf.sizes else noise.normal(size=shape)
-            )
+        rows["action_mask"][:, : _PROBE_CANDIDATES if self.spaces.candidates[0] else None] = True
+        self.spaces.candidate.fill_randomly(rows["candidates"][:, :_PROBE_CANDIDATES], None, noise)
+        observed = self.spaces.observation
+        observed.fill_randomly(
+            rows["observation"], rows["pictures"] if observed.picture_bytes else None, noise
+        )
+        for planes in map(Planes, observed.of_kind("picture")):
+            planes.put([noise.bytes(planes.size)] * planes.count * len(rows), rows["pictures"])
         with torch.no_grad():  # an action far from the likely ones would magnify every rounding error
-            columns, lengths = self.pad([Answer(step_rows.segment_record(rows))])
+            columns, lengths = self.pad([Answer(self.segment_record(rows))])
             likeliest = self.actor.actions.likeliest(replay(self.actor.eval(), columns, lengths).parameters)
         rows["action"][:-1] = likeliest.numpy()
         if not self.spaces.choices:
             rows["action"][:-1] += 0.01 * np.minimum(self.spaces.high / 2 - self.spaces.low / 2, 1)
-        return scored_probes(self, [step_rows.segment_record(rows)])
-
-    def _taken(self, answers: Sequence[Answer]) -> Columns:
-        rows = b"".join(a.record.control.rows[: a.output.delivered * self.row_type.itemsize] for a in answers)
-        return steps.as_columns(np.frombuffer(rows, self.row_type))
+        return scored_probes(self, [self.segment_record(rows)])
 
 
 def _worth_one_pass(lengths: list[int]) -> int:

@@ -1,6 +1,5 @@
 """The columns of a control policy's steps, in memory. `packing.py` turns such rows into what is logged."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from liveloop_core.log.step_rows import Steps, pack
-from liveloop_policies.control.spaces import Flat, Leaf, Spaces
+from liveloop_policies.control.spaces import Spaces
 from liveloop_proto.v1.record_pb2 import ControlInput, Output, Record
 
 Columns = dict[str, torch.Tensor]
@@ -21,18 +20,9 @@ LISTS = ("action", "executed_action")  # and these one for each that is shown
 EXCLUDED = -1e30  # the `distribution` of a candidate that was not offered
 
 
-def pictures_of(flat: Flat) -> list[Leaf]:
-    return [leaf for leaf in flat.leaves if getattr(leaf, "kind", "") == "picture"]
-
-
 def row_type(spaces: Spaces, state_size: int) -> RowType:
     """`record.proto` says what each column holds."""
     action = spaces.action
-    choices = sum(sum(leaf.sizes) for leaf in action.leaves)
-    numbers = sum(math.prod(leaf.shape) for leaf in action.leaves if not leaf.sizes)
-    if spaces.candidates[0]:  # a list has one score for each candidate, however long it is
-        choices = spaces.candidates[0]
-        numbers = 0
     vectors = {
         "observation": (spaces.observation.width,),
         "critic_observation": (spaces.critic_observation.width,),
@@ -40,15 +30,15 @@ def row_type(spaces: Spaces, state_size: int) -> RowType:
         "state": (state_size,),
         "executed_action": (action.width,),
         "action": (action.width,),
-        "distribution": (choices + 2 * numbers,),
+        "distribution": (spaces.distribution_width,),
     }
     fields: list[Any] = [("attempt", "<u8"), ("follows", "<u8"), ("reward", "<f8"), ("step", "<u4")]
     fields += [("version", "<u4"), ("logprob", "<f4"), ("value", "<f4"), ("target_return", "<f4")]
     fields += [(name, "<f4", shape) for name, shape in vectors.items()]
     fields += [(name, "|b1") for name in ("terminated", "truncated", "overridden", "deterministic")]
-    fields += [("action_mask", "|b1", (choices,)), ("fallback", "|b1")]
+    fields += [("action_mask", "|b1", (sum(spaces.choices),)), ("fallback", "|b1")]
     for name, space in PICTURES.items():
-        size = sum(math.prod(leaf.shape) for leaf in pictures_of(getattr(spaces, space)))
+        size = getattr(spaces, space).picture_bytes
         if size:
             fields.append((name, "|u1", (size,)))
     return np.dtype(fields)
@@ -78,8 +68,6 @@ def filled(kind: RowType, columns: Mapping[str, Any]) -> Steps:
     for name, values in columns.items():
         if name not in varying:
             rows[name] = values
-        elif name in LISTS and values.shape[1] == 1 < kind[name].shape[0]:
-            rows[name][:, :1] = values + 1  # a list counts its candidates from 1, as 0 is an empty place
         else:
             rows[name][:, : values.shape[1]] = values
     return rows
@@ -103,12 +91,18 @@ def offered(steps: Steps) -> np.ndarray[Any, np.dtype[np.int64]]:
     return counts
 
 
-def as_columns(steps: Steps) -> Columns:
-    """All that a network may read, as float32 but for the mask, the step's number and the uint8 pictures."""
+def as_columns(steps: Steps, is_narrow: bool = False) -> Columns:
+    """All that a network may read, as float32 but for the mask, the step's number and the uint8 pictures.
+
+    Narrow ones have room only for the most candidates that a row offers.
+    """
     numbers = ["observation", "critic_observation", "candidates", "state", "executed_action", "action"]
     numbers += ["distribution", "reward", "target_return", "overridden", "fallback"]
     kinds: dict[str, Any] = dict.fromkeys(numbers, np.float32) | {"action_mask": np.bool_, "step": np.int64}
     arrays = {name: steps[name] for name in kinds}
+    if is_narrow and has_candidates(steps.dtype):
+        room = int(offered(steps).max(initial=1))
+        arrays |= {name: steps[name][:, :room] for name in OFFER}
     for name in PICTURES:
         kinds[name] = np.uint8
         arrays[name] = steps[name] if name in (steps.dtype.names or ()) else np.empty((*steps.shape, 0))

@@ -81,14 +81,16 @@ class Turn(_message.Message):
     def __init__(self, follows: _Optional[bytes] = ..., ends: _Optional[_Iterable[bytes]] = ..., remembered_ms: _Optional[int] = ..., exchange: _Optional[str] = ..., system: _Optional[bytes] = ...) -> None: ...
 
 class Shared(_message.Message):
-    __slots__ = ("prompt", "conversation", "transcript")
+    __slots__ = ("prompt", "conversation", "transcript", "pieces")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_FIELD_NUMBER: _ClassVar[int]
     TRANSCRIPT_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
     prompt: Chain
     conversation: Chain
     transcript: Chain
-    def __init__(self, prompt: _Optional[_Union[Chain, _Mapping]] = ..., conversation: _Optional[_Union[Chain, _Mapping]] = ..., transcript: _Optional[_Union[Chain, _Mapping]] = ...) -> None: ...
+    pieces: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, prompt: _Optional[_Union[Chain, _Mapping]] = ..., conversation: _Optional[_Union[Chain, _Mapping]] = ..., transcript: _Optional[_Union[Chain, _Mapping]] = ..., pieces: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Chain(_message.Message):
     __slots__ = ("tip", "rest")
@@ -379,7 +381,7 @@ class Transition(_message.Message):
     def __init__(self, sigma: _Optional[float] = ..., next_sigma: _Optional[float] = ..., clean_per_latent: _Optional[float] = ..., clean_per_output: _Optional[float] = ..., noise_per_latent: _Optional[float] = ..., noise_per_output: _Optional[float] = ..., clip: _Optional[float] = ..., clean_share: _Optional[float] = ..., noise_share: _Optional[float] = ..., deviation: _Optional[float] = ...) -> None: ...
 
 class ControlInput(_message.Message):
-    __slots__ = ("columns", "rows", "episode_ids", "tasks", "users", "metadata", "pieces", "features")
+    __slots__ = ("columns", "rows", "episode_ids", "tasks", "users", "metadata", "pieces", "features", "piece_bytes")
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     EPISODE_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -388,6 +390,7 @@ class ControlInput(_message.Message):
     METADATA_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     columns: _containers.RepeatedCompositeFieldContainer[Column]
     rows: bytes
     episode_ids: _containers.RepeatedScalarFieldContainer[str]
@@ -396,7 +399,8 @@ class ControlInput(_message.Message):
     metadata: _containers.RepeatedScalarFieldContainer[str]
     pieces: _containers.RepeatedCompositeFieldContainer[Piece]
     features: str
-    def __init__(self, columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., rows: _Optional[bytes] = ..., episode_ids: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[str]] = ..., users: _Optional[_Iterable[str]] = ..., metadata: _Optional[_Iterable[str]] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., features: _Optional[str] = ...) -> None: ...
+    piece_bytes: int
+    def __init__(self, columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., rows: _Optional[bytes] = ..., episode_ids: _Optional[_Iterable[str]] = ..., tasks: _Optional[_Iterable[str]] = ..., users: _Optional[_Iterable[str]] = ..., metadata: _Optional[_Iterable[str]] = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., features: _Optional[str] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("name", "data")

@@ -10,10 +10,8 @@ import numpy as np
 import numpy.typing as npt
 
 from liveloop_core.gates.canary.arms import Arm
-from liveloop_core.log import step_rows
 from liveloop_core.log.ids import InferenceId, StepIds
 from liveloop_core.log.step_rows import Steps
-from liveloop_policies.control import steps
 from liveloop_policies.control.sampler import Acted, ControlSampler, Floats
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.control.checking import Flags, Positions
@@ -106,7 +104,6 @@ class Acting:
         self, policy: str, sampler: ControlSampler, states: States, log: Callable[[list[Record], int], None]
     ) -> None:
         self._policy, self._sampler, self._states, self._log = policy, sampler, states, log
-        self._no_steps = step_rows.pack(np.zeros(0, sampler.row_type))
 
     def nothing(self) -> Actions:
         none = np.zeros((0, self._sampler.spaces.action.width), np.float32)
@@ -192,8 +189,7 @@ class Acting:
             record = Record(
                 id=ids.record_id, created_ms=ids.created_ms, version=terms.version, dtype="float32"
             )
-            record.control.CopyFrom(self._no_steps)
-            record.control.rows = work.rows.tobytes()
+            record.control.CopyFrom(self._sampler.pack(work.rows))
             record.control.episode_ids.extend(work.episode_ids)
             record.control.tasks.extend(work.tasks if any(work.tasks) else [])
             record.control.users.extend(work.users if any(work.users) else [])
@@ -207,7 +203,7 @@ class Acting:
         own = InferenceId(self._policy, 1, terms.capture, is_greedy, positions=self._positions(row))
         text = str(own)
         if terms.capture:
-            record = steps.lone_record(work.rows[at : at + 1])
+            record = self._sampler.lone_record(work.rows[at : at + 1])
             record.id, record.created_ms, record.context.task = text, own.created_ms, work.tasks[at]
             record.context.user = work.users[at]
             record.context.metadata = work.metadata[at]

@@ -1,6 +1,7 @@
 """The log as rows: one for each choice or step, with the same columns in every family."""
 
 import math
+from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
@@ -13,6 +14,7 @@ import numpy as np
 from liveloop_core.archive.examples import Key, version_of
 from liveloop_core.archive.pending import wait_for_pending
 from liveloop_core.log.files import picture_paths
+from liveloop_core.log.pieces import planes_of
 from liveloop_core.log.steps import holds_steps, labels_at
 from liveloop_proto.v1.ledger_pb2 import TeacherScores
 from liveloop_proto.v1.record_pb2 import Output, Record
@@ -51,7 +53,10 @@ COLUMNS = {
     "token_ids": "integers",
     "option_token_ids": "lists of integers",
     "observation": "numbers",
+    "pictures": "text",
     "action": "numbers",
+    "executed_action": "numbers",
+    "fallback": "boolean",
     "logprobs": "numbers",
     "finish_reason": "text",
     "reward": "number",
@@ -139,7 +144,7 @@ def _by_token(values: list[Any], width: int) -> list[list[Any]] | None:
 def _content(policy: StoredPolicy, record: Record) -> tuple[Json, Callable[[Output], Json]]:
     """What was asked, and how to show an answer."""
     if record.HasField("control"):
-        return next(map(_step, rows_in(record)), {}), lambda _: {}
+        return next((_step(record, row) for row in rows_in(record)), {}), lambda _: {}
     if not record.HasField("language"):
         prompt = (record, *record.workflow.stages)[-1].diffusion.prompt
         return {"prompt": prompt}, lambda output: {"media": output.diffusion.media.path or None}
@@ -168,9 +173,17 @@ def _steps(record: Record, deleted: set[int], outcomes: StepOutcomeTable) -> Ite
         row = step.row
         at = step.place
         labelled = labels_at(record, at)
-        own = _step(row) | {"id": step.id, "index": 0, "episode_id": names[at], "step": int(row["step"])}
+        own = _step(record, row) | {
+            "id": step.id,
+            "index": 0,
+            "episode_id": names[at],
+            "step": int(row["step"]),
+        }
         own |= {"version": int(row["version"]), "task": labelled.task or None, "user": labelled.user or None}
         own |= {"metadata": parse_metadata(labelled.metadata) or None}
+        if row["overridden"]:  # as it was sent, and so about the action before
+            own["executed_action"] = _numbers(row["executed_action"].tolist())
+            own["fallback"] = "fallback" in (row.dtype.names or ()) and bool(row["fallback"])
         if step.is_end:
             yield own | {"episode_end": "terminated" if row["terminated"] else "truncated", "action": None}
             continue
@@ -181,8 +194,10 @@ def _steps(record: Record, deleted: set[int], outcomes: StepOutcomeTable) -> Ite
         }
 
 
-def _step(row: np.void) -> Json:
-    return {name: _numbers(row[name].tolist()) for name in ("observation", "action")}
+def _step(record: Record, row: np.void) -> Json:
+    """Its pictures are their planes, end to end, in base64."""
+    pictures = b64encode(b"".join(planes_of(record.control, row.tobytes()))).decode() or None
+    return {name: _numbers(row[name].tolist()) for name in ("observation", "action")} | {"pictures": pictures}
 
 
 def _numbers(values: Iterable[float]) -> list[float | None]:

@@ -12,8 +12,9 @@ from liveloop_core.errors import BadVersion, NotFound
 from liveloop_core.log.updates import UpdateLog
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.release import require_stored
+from liveloop_policies.growing import read_version
 from liveloop_policies.interfaces import Answer
-from liveloop_policies.weights import Weights, read_weights
+from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.checks.guards import Parity, measure_parity
 from liveloop_trainer.checks.screening import SCORING_ERRORS, fault_of
@@ -93,4 +94,4 @@ class Auditor:
             return self._learner.weights
         require_stored(self._registry.release(), version)
         manifest = self._registry.manifest(version)
-        return read_weights(self._registry.store, manifest, self._learner.scorer.base_tensors, earlier)
+        return read_version(self._registry.store, manifest, self._learner.scorer, earlier)

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from liveloop_core.config import PolicyConfig, Segmentation
-from liveloop_core.log.fates import INVALID
 from liveloop_core.log.finality import window_ms
 from liveloop_core.log.open_episodes import EpisodeState, OpenEpisodes
+from liveloop_core.log.pieces import named_by
 from liveloop_core.log.step_rows import Layout, Row, layout_of, read_steps
 from liveloop_core.log.steps import row_metadata, row_users
 from liveloop_core.redis.connection import entry_time_ms
@@ -33,6 +33,7 @@ class StepFiling:
         self._config = config
         self._segmentation = segmentation
         self._results = StepResults()
+        self._pieces: dict[bytes, bytes] = {}  # of the records that are added
 
     def add(self, records: Sequence[tuple[str, Record]]) -> list[ReadySegment]:
         """Each comes with its stream entry."""
@@ -54,7 +55,11 @@ class StepFiling:
             return []
         for name, stored in self._episodes.read(names).items():
             if stored.columns:
-                self._resume(name, stored, layout_of(stored.columns)).abandon()
+                layout = layout_of(stored.columns)
+                count = len(self._results.segments)
+                self._resume(name, stored, layout).abandon()
+                if layout.blank.piece_bytes:
+                    self._episodes.move_pieces(name, {}, self._results.segments[count:], kept=set())
         self._episodes.forget(names)
         return self._enter_results()
 
@@ -72,6 +77,7 @@ class StepFiling:
             except ValueError as error:
                 self._episodes.drop_record(record, error)
                 continue
+            self._pieces |= {piece.name: piece.data for piece in record.control.pieces}
             labels = zip(tasks, row_users(record), row_metadata(record), strict=True)
             for name, row, (task, user, metadata) in zip(names, rows, labels, strict=True):
                 arrivals[name].append((row, layout, task, user, metadata))
@@ -83,15 +89,26 @@ class StepFiling:
         first_layout = arrivals[0][1]
         linker = self._resume(name, stored, layout_of(stored.columns) if stored.columns else first_layout)
         segmenter = linker.segmenter
-        for row, layout, task, user, metadata in arrivals:
-            if layout.columns != segmenter.layout.columns:  # a segment's rows must all be alike
-                if not row.ends:
-                    self._results.outcomes.settle([row.attempt], INVALID)
-                continue
-            if segmenter.user and user != segmenter.user and (user or not row.step):
-                # No segment holds the steps of two users, or a deletion of one would miss it.
+        count = len(self._results.segments)
+        has_pieces = bool(segmenter.layout.blank.piece_bytes)
+        names: list[bytes] = []  # of the pieces that have arrived
+        for logged, layout, task, user, metadata in arrivals:
+            if layout.blank.piece_bytes:
+                has_pieces = True
+                names += named_by(layout.blank, logged.data)
+            # A segment's rows must all be alike, which they are not once the spaces have changed.
+            is_alike = layout.columns == segmenter.layout.columns
+            row = logged if is_alike else segmenter.layout.fitted(logged, layout)
+            # No segment holds the steps of two users, or a deletion of one would miss it.
+            is_another_user = segmenter.user and user != segmenter.user and (user or not logged.step)
+            if row is None or is_another_user:
+                row = logged
                 linker.abandon()
-                linker = self._resume(name, OpenEpisode(first_step=row.step, step=row.step), layout)
+                after = OpenEpisode(first_step=row.step, step=row.step)
+                if not is_another_user:
+                    after.MergeFrom(OpenEpisode(task=segmenter.task, user=segmenter.user))
+                    after.metadata = segmenter.metadata
+                linker = self._resume(name, after, layout)
                 segmenter = linker.segmenter
             if user:
                 segmenter.user = user
@@ -104,6 +121,10 @@ class StepFiling:
         overflow = segmenter.store(advanced)
         if overflow:
             self._episodes.spill(name, overflow)
+        if has_pieces:
+            new = {piece: self._pieces[piece] for piece in names if piece in self._pieces}
+            kept = _named_in(advanced, overflow, segmenter.layout)
+            self._episodes.move_pieces(name, new, self._results.segments[count:], kept)
         return advanced
 
     def _resume(self, name: str, stored: OpenEpisode, layout: Layout) -> EpisodeLinker:
@@ -115,3 +136,11 @@ class StepFiling:
         results = self._results
         self._episodes.enter(results.segments, results.outcomes, results.returns)
         return results.segments
+
+
+def _named_in(state: OpenEpisode, overflow: bytes, layout: Layout) -> set[bytes] | None:
+    """The pieces of the rows that an episode holds. None while some were spilled before."""
+    segment = state.segment_rows + overflow
+    if len(segment) < state.segment_length * layout.size:
+        return None
+    return set(named_by(layout.blank, segment + state.loose_rows))

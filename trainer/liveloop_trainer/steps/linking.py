@@ -31,7 +31,7 @@ class EpisodeLinker:
         self._return = stored.return_so_far
         self._was_sampled = stored.was_sampled
         layout = segmenter.layout
-        self._max_early = max(1, min(MAX_EARLY_ROWS, MAX_EARLY_BYTES // layout.size))
+        self._max_early = max(1, min(MAX_EARLY_ROWS, MAX_EARLY_BYTES // layout.weight))
         rows = layout.rows(stored.loose_rows, list(stored.loose_ms)) if stored.loose_ms else []
         self._tries = rows[: stored.tries]  # of `_step`
         self._early: dict[int, list[Row]] = {}  # by step

@@ -51,7 +51,7 @@ class Segmenter:
         self._take_spilled = take_spilled
         self._keeps_whole = segmentation.whole_episodes
         wanted = MAX_EPISODE_STEPS if self._keeps_whole else segmentation.length
-        self._limit = min(wanted, MAX_SEGMENT_BYTES // layout.size)
+        self._limit = min(wanted, MAX_SEGMENT_BYTES // layout.weight)
         # The segment that is under way.
         self.task = stored.task
         self.user = stored.user

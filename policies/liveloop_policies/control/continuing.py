@@ -1,0 +1,51 @@
+"""Finding in the store what a control policy began with, before its sampler or scorer is made."""
+
+import logging
+
+from liveloop_core.config import ControlConfig
+from liveloop_core.errors import ConfigError
+from liveloop_core.versions.registry import stored_head, stored_manifest
+from liveloop_core.versions.store import Store
+from liveloop_policies.control.lineage import StoredSpaces, digest_of, require_carried
+from liveloop_policies.control.recovering import recover_spaces
+from liveloop_policies.control.spaces import Spaces
+from liveloop_proto.v1.version_pb2 import Manifest
+
+logger = logging.getLogger(__name__)
+
+
+def with_first_spaces(name: str, config: ControlConfig, store: Store) -> ControlConfig:
+    """Raises ConfigError if today's spaces cannot go on from those of its versions."""
+    head = stored_head(store, name)
+    if head is None or head.base.kind != "control":  # the registry refuses another kind
+        return config
+    first = _first_spaces(name, config, store, head)
+    latest = StoredSpaces.parse(head.base.spaces) if head.base.spaces else first
+    today = Spaces(config, first.takes_pictures)
+    if {first.digest, latest.digest} != {digest_of(today.describe())}:
+        require_carried(name, config, today, first.spaces(config), latest.spaces(config))
+    return config.begun_with(first.as_json())
+
+
+def _first_spaces(name: str, config: ControlConfig, store: Store, head: Manifest) -> StoredSpaces:
+    base = stored_manifest(store, name, 0).base
+    if base.spaces:
+        return StoredSpaces.parse(base.spaces)
+    # An earlier release stored only their hash.
+    path = f"{name}/spaces.json"
+    if store.exists(path):
+        noted = StoredSpaces.parse(store.read(path))
+        if noted.digest == base.hashes["spaces"]:
+            return noted
+    found = recover_spaces(config, base.hashes["spaces"], head.probes)
+    if found is None:
+        raise ConfigError(
+            f"policy {name!r} was started with other spaces (env, observation_space, action_space, "
+            "critic_observation_space or candidates), by a release that did not store them. Start it once "
+            "with its earlier config and then change that, or give the policy a new name to start afresh"
+        )
+    try:
+        store.write(path, found.as_json().encode())
+    except OSError as error:  # they will be found again
+        logger.warning("the first spaces of %s could not be noted: %s", name, error)
+    return found
