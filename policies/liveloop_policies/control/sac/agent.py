@@ -42,9 +42,8 @@ class Agent:
         }
         self._followed = list(self.targets.parameters()), list(critics.parameters())
 
-    def observe(self, columns: Columns, is_actor_too: bool) -> None:
-        if is_actor_too:
-            self._actor.observe(columns)
+    def observe(self, columns: Columns) -> None:
+        self._actor.observe(columns)
         self.critics.observe(columns)
         self.targets.observe(columns)
 
@@ -99,15 +98,13 @@ class Agent:
         return {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
 
     def restore(self, state: Tensors) -> None:
-        """Into a new agent. Raises RuntimeError unless the Q networks fit."""
-        self._networks.load_state_dict(
-            {name: state[name] for name in self._networks.state_dict() if name in state}
-        )
+        """Into a new agent."""
+        self._networks.load_state_dict({name: state[name] for name in self._networks.state_dict()})
         self.temperature = state["temperature"].item()
         self.reward_scale = state["reward_scale"].item()
         for network, adam in self._adams.items():
             for name, weight in self._weights[network].items():
-                if f"{name}:step" in state and state[f"{name}:exp_avg"].shape == weight.shape:
+                if f"{name}:step" in state:
                     adam.state[weight] = {
                         part: state[f"{name}:{part}"].to(weight.device, copy=True)
                         for part in ("step", "exp_avg", "exp_avg_sq")

@@ -100,7 +100,9 @@ class QNetworks(nn.Module):
         width = config.hidden_size
         is_privileged = bool(spaces.critic_observation.leaves)
         observed = spaces.critic_observation if is_privileged else spaces.observation
-        self.reads = "critic_observation" if is_privileged else "observation"
+        self.reads = (
+            ("critic_observation", "critic_pictures") if is_privileged else ("observation", "pictures")
+        )
         self.intake = RunningIntake(observed.leaves, MEMBERS * width)
         actions = spaces.action.width
         self.action_weight = _drawn(MEMBERS, actions, width, inputs=actions + self.intake.linear.in_features)
@@ -110,7 +112,7 @@ class QNetworks(nn.Module):
 
     def encode(self, columns: Columns) -> torch.Tensor:
         """The observations' term of the first layer, shaped (members, steps, width)."""
-        encoded: torch.Tensor = self.intake(columns[self.reads], columns["pictures"])
+        encoded: torch.Tensor = self.intake(*(columns[name] for name in self.reads))
         return encoded.unflatten(1, (MEMBERS, -1)).transpose(0, 1)
 
     def forward(self, encoded: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
@@ -121,7 +123,7 @@ class QNetworks(nn.Module):
         return outputs[..., 0]
 
     def observe(self, columns: Columns) -> None:
-        self.intake.observe(columns[self.reads])
+        self.intake.observe(columns[self.reads[0]])
 
     @torch.no_grad()
     def rescale(self, factor: float) -> None:

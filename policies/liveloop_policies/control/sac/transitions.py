@@ -17,7 +17,12 @@ from liveloop_policies.training.samples import Sample
 
 Floats = npt.NDArray[np.float64]
 
-_OBSERVED = {"observation": np.float32, "pictures": np.uint8, "critic_observation": np.float32}
+_OBSERVED = {
+    "observation": np.float32,
+    "pictures": np.uint8,
+    "critic_observation": np.float32,
+    "critic_pictures": np.uint8,
+}
 _WILD_REWARDS = 2  # so many may be wild, and one more in
 _WILD_ONE_IN = 10_000
 _FENCE = 100  # times the largest of the others

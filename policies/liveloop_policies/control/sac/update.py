@@ -1,7 +1,6 @@
 """One update of SAC from top to bottom: what is kept, the gradient steps, and the limit on their KL."""
 
 import copy
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
@@ -23,8 +22,6 @@ from liveloop_policies.training.batch import Recipe, TrainBatch
 from liveloop_policies.training.own_update import OwnUpdate, Turn
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Tensors
-
-logger = logging.getLogger(__name__)
 
 MINIBATCH = 256
 PREFIX = "sac/"  # of its tensors, among the optimiser's
@@ -58,6 +55,7 @@ class SacRecipe(Recipe, OwnUpdate):
         """`has_weights`: version 0 is no random network."""
         self.own_update = self
         self._config = config
+        self._kl_limit = min(config.target_kl, config.reject_kl)
         self._blueprint = blueprint
         self._actor = actor
         self._first_critics = critics
@@ -86,7 +84,9 @@ class SacRecipe(Recipe, OwnUpdate):
         # 1. What the new steps change before any gradient: the normalisation, and the scale of rewards.
         fresh = np.concatenate([self.steps_of(sample)[:-1] for sample in turn.fresh])
         seen = fresh[:: math.ceil(len(fresh) / _MOST_CREDITED)]
-        agent.observe(observed_columns(seen), is_actor_too=not progress.is_pretrained)
+        agent.observe(observed_columns(seen))
+        if turn.moved() < self._kl_limit / 2:  # then a shortening can leave the statistics whole
+            before = tensors_of(self._actor)
         agent.set_reward_scale(kept.reward_scale)
         live = sum(sample.answer.output.delivered for sample in turn.fresh if sample.answer.was_sampled)
         progress.live_steps += live
@@ -127,14 +127,9 @@ class SacRecipe(Recipe, OwnUpdate):
     def restore(self, state: Tensors) -> None:
         own = {name.removeprefix(PREFIX): tensor for name, tensor in state.items() if name.startswith(PREFIX)}
         self._start_afresh()
-        if not own:
-            return
-        try:
+        if own:
             self.agent.restore(own)
             self.progress = Progress(*(int(own[field.name]) for field in fields(Progress)))
-        except RuntimeError:
-            logger.warning("the Q networks start afresh, as the stored ones were for other features")
-            self._start_afresh()
 
     def _start_afresh(self) -> None:
         """For the actor as it is now loaded, which may have been imported."""
@@ -159,7 +154,7 @@ class SacRecipe(Recipe, OwnUpdate):
 
     def _shorten(self, turn: Turn, before: Tensors) -> float:
         """Take back part of the actor's move while it is past the limit. Returns the share that is left."""
-        limit = min(self._config.target_kl, self._config.reject_kl)
+        limit = self._kl_limit
         after = tensors_of(self._actor)
         share = 1.0
         for _ in range(_MOST_SHORTENINGS):
