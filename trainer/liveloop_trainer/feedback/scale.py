@@ -14,7 +14,6 @@ from statistics import fmean, median_low
 import numpy as np
 import numpy.typing as npt
 
-from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.feedback.influence import user_of
@@ -171,4 +170,4 @@ def _with_rewards(sample: Sample, rewards: Floats) -> Sample:
     record = Record()
     record.CopyFrom(sample.answer.record)
     record.outputs[sample.answer.index].rewards[:] = rewards.tolist()
-    return replace(sample, answer=Answer(record, sample.answer.index), reward=float(rewards.mean()))
+    return replace(sample, answer=replace(sample.answer, record=record), reward=float(rewards.mean()))
