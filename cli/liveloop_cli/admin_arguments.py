@@ -50,7 +50,7 @@ def add_admin_commands(add: Callable[[str, str], argparse.ArgumentParser]) -> No
         action="store_true",
         help="retrain even if the archive lacks some of what was learned",
     )
-    _add_learn(_is_admin(add("learn", "learn from a file of old logs, or from another policy's archive")))
+    _add_learn(_is_admin(add("learn", "learn from old logs, demonstrations or another policy's archive")))
     _is_admin(add("retire", "remove for good all that a policy has stored, once it has left the config"))
     importing = _is_admin(add("import", "store weights trained elsewhere as the next version"))
     importing.add_argument("folder", type=Path, metavar="DIR", help="a PEFT adapter or a whole checkpoint")
@@ -63,7 +63,13 @@ def add_admin_commands(add: Callable[[str, str], argparse.ArgumentParser]) -> No
 
 
 def _add_learn(learn: argparse.ArgumentParser) -> None:
-    learn.add_argument("file", nargs="?", type=Path, metavar="FILE", help="CSV, JSONL or Parquet")
+    learn.add_argument(
+        "file",
+        nargs="?",
+        type=Path,
+        metavar="FILE",
+        help="CSV, JSONL or Parquet; or a Minari dataset's folder or id",
+    )
     learn.add_argument("--from", dest="source", metavar="OTHER", help="a policy in the same store")
     columns = {
         "--input": "the prompts",

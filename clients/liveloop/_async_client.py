@@ -309,9 +309,9 @@ class AsyncClient:
         system: str | None = None,
         on_progress: Progress | None = None,
     ) -> Json:
-        """Learn from a file of old logs, and return once that is done. A table needs its columns named."""
+        """Learn from old logs or a Minari dataset, and return once done. A table needs its columns named."""
         columns = {"input": input, "output": output, "reward": reward, "correction": correction, "user": user}
-        request = call("Learn", policy=policy, name=Path(file).name, system=system, **columns)
+        request = call("Learn", policy=policy, name=Path(file).absolute().name, system=system, **columns)
         return await self._transfer(learn_file, request, Path(file), on_progress)
 
     async def learn_from(self, policy: str, source: str, *, on_progress: Progress | None = None) -> Json:

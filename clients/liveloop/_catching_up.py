@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from liveloop._archives import OneFile
+from liveloop._datasets import as_one_file
 from liveloop._transport import Call, Transport
 from liveloop._types import Json, LiveloopError
 from liveloop._wire import call
@@ -21,7 +22,9 @@ _PASSING = (None, 502, 503, 504)
 def learn_file(
     transport: Transport, given_up: threading.Event, request: Call, file: Path, on_progress: Progress | None
 ) -> Json:
-    return _follow(transport, given_up, transport.upload(request, OneFile(file, given_up)), on_progress)
+    with as_one_file(file) as whole:
+        state = transport.upload(request, OneFile(whole, given_up))
+    return _follow(transport, given_up, state, on_progress)
 
 
 def learn_from(

@@ -300,9 +300,9 @@ class Client:
         system: str | None = None,
         on_progress: Progress | None = None,
     ) -> Json:
-        """Learn from a file of old logs, and return once that is done. A table needs its columns named."""
+        """Learn from old logs or a Minari dataset, and return once done. A table needs its columns named."""
         columns = {"input": input, "output": output, "reward": reward, "correction": correction, "user": user}
-        request = call("Learn", policy=policy, name=Path(file).name, system=system, **columns)
+        request = call("Learn", policy=policy, name=Path(file).absolute().name, system=system, **columns)
         return learn_file(self._transport, threading.Event(), request, Path(file), on_progress)
 
     def learn_from(self, policy: str, source: str, *, on_progress: Progress | None = None) -> Json:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import singledispatch
 from typing import TYPE_CHECKING, Any
 
-from liveloop_core.config import LanguageConfig, PolicyConfig
+from liveloop_core.config import ControlConfig, LanguageConfig, PolicyConfig
 from liveloop_core.errors import InvalidRequest
 from liveloop_core.imports.origins import Origin
 from liveloop_proto.v1.record_pb2 import Record
@@ -65,6 +65,24 @@ def _(config: LanguageConfig, own: Base, origin: Origin) -> Adopt:
     context = config.max_context or checkpoint.context_limit()
     composer = Composer(checkpoint.tokenizer, prompts, dialect, OptionEncoder(checkpoint, prompts), context)
     return text_adopter(checkpoint.tokenizer, composer, _tokenizer_of(origin))
+
+
+@make_adopter.register
+def _(config: ControlConfig, own: Base, origin: Origin) -> Adopt:
+    from liveloop_policies.control.blueprint import Blueprint
+    from liveloop_policies.control.demonstrations.records import adopted
+    from liveloop_policies.control.packing import Unreadable
+
+    require_fit(own, origin)
+    blueprint = Blueprint(config)
+
+    def adopt(record: Record, choice: int, correction: str | None) -> tuple[Record, str | None]:
+        try:
+            return adopted(record, blueprint), correction
+        except Unreadable as error:
+            raise InvalidRequest(str(error)) from None
+
+    return adopt
 
 
 def text_adopter(tokenizer: Any, composer: "Composer", earlier: Any) -> Adopt:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from liveloop_core.archive.columns import EMPTY, Table, table_of
 from liveloop_core.archive.contents import ContentOf
 from liveloop_core.archive.examples import Example, Key
-from liveloop_core.archive.files import ROWS_PER_FILE, File, Folder
+from liveloop_core.archive.files import ROWS_PER_FILE, File, Folder, are_demonstrations
 from liveloop_core.archive.lock import ArchiveLock
 from liveloop_core.archive.lookup import Lookup
 from liveloop_core.archive.merging import merged
@@ -235,8 +235,17 @@ class Archive(ArchiveReader):
         return self._folder.size() > self._max_bytes and any(file.summary.rows for file in self._folder.files)
 
     def _make_room(self) -> None:
+        """The oldest rows go, but for demonstrations while those take no more than half of the room."""
         while self._is_over_size():
-            self._rewrite(self._folder.files[0], EMPTY)
+            files = self._folder.files
+            spared = [file for file in files if 0 < file.summary.rows == file.summary.demonstrations]
+            others = [file for file in files if file.summary.rows > file.summary.demonstrations]
+            if not others or sum(file.size for file in spared) > self._max_bytes // 2:
+                self._rewrite(files[0], EMPTY)
+                continue
+            oldest = next(file for file in files if file.is_damaged or file is others[0])
+            table = self._folder.read(oldest) if oldest.summary.demonstrations else EMPTY
+            self._rewrite(oldest, table.filter(are_demonstrations(table)))
 
     def _rewrite(self, file: File, table: Table, blocks: Blocks | None = None) -> None:
         self._folder.write(self._lock, file.start, file.summary.end, table, blocks)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.files import READERS, File, Folder
+from liveloop_core.imports.demonstrations import is_demonstration
 from liveloop_core.versions.store import Store
 
 
@@ -48,6 +49,12 @@ class ArchiveReader:
             if file.summary.end > start:
                 examples = self._folder.examples(file)
                 yield from (example for example in examples if example.sequence >= start)
+
+    def demonstrations(self) -> Iterator[Example]:
+        """Newest first. Only the files that have any are read, as the traffic's may be many."""
+        for file in reversed(self._files()):
+            if file.summary.demonstrations:
+                yield from filter(is_demonstration, reversed(list(self._folder.examples(file))))
 
     def _files(self) -> list[File]:
         if not self._is_listed:

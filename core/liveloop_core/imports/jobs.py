@@ -42,6 +42,7 @@ class Job:
     end: int = 0
     base: int | None = None  # but none that this version holds already
     undone: int | None = None  # and only those that this one held
+    imitated: list[str] = field(default_factory=list)  # sources, whose demonstrations are learned all at once
 
     feedback: str = ""  # its own history of feedback, which leaves that of the traffic as it was
     examples: int = 0
@@ -50,6 +51,7 @@ class Job:
     version: int | None = None  # the last that it made
     earlier_version: int | None = None  # the last that an earlier run made
     reason: str = ""  # why it failed, or why its last update made no version
+    note: str = ""  # how well it acts as its demonstrations do
 
     @property
     def is_retraining(self) -> bool:

@@ -1,10 +1,13 @@
 """A control policy's batch. A row is a segment of an episode, or a lone step, and each step is a decision."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from liveloop_core.config import UpdateConfig
+from liveloop_policies.control.blueprint import Blueprint
+from liveloop_policies.control.overrides import lesson_of
 from liveloop_policies.training.batch import LoggedValues, Recipe, TrainBatch, rows_of
 from liveloop_policies.training.samples import Sample, any_revised
 from liveloop_policies.training.trajectories import StepRewards, Trajectories, has_spread
@@ -16,12 +19,19 @@ _FULL_LONE_STEPS = 256
 
 
 class ControlRecipe(Recipe):
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
+
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
-        if not _may_teach(samples) and not any_revised(samples):
+        rows = rows_of(samples)
+        lessons = [(row, lesson_of(row.answer, self._blueprint)) for row in rows]
+        imitated = [replace(row, answer=lesson) for row, lesson in lessons if lesson]
+        if not (imitated or _may_teach(samples) or any_revised(samples)):
             return TrainBatch()
         are_lone = not any(sample.answer.output.rewards for sample in samples)
         return TrainBatch(
-            rewarded=rows_of(samples),
+            rewarded=rows,
+            imitated=imitated,
             trajectories=Segments(samples),
             logged_values=_logged_values(samples),
             full_size=min(config.batch_size, _FULL_LONE_STEPS) if are_lone else None,

@@ -47,7 +47,7 @@ def describe(policy: Policy, job: Job, notes: Sequence[str] = ()) -> Json:
         "served": False,
         "obstacle": None,
         "reason": None,
-        "notes": list(notes),
+        "notes": [*notes, job.note] if job.note else list(notes),
     }
     if job.state != "ended":
         obstacle = obstacle_to(policy)

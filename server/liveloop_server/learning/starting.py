@@ -2,16 +2,17 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.pending import wait_for_pending
-from liveloop_core.config import LanguageConfig
+from liveloop_core.config import ControlConfig, LanguageConfig
 from liveloop_core.errors import Conflict, InvalidRequest, Unavailable
-from liveloop_core.imports import staging
+from liveloop_core.imports import demonstrations, staging
 from liveloop_core.imports.deleted import without_deleted
 from liveloop_core.imports.jobs import DELETED, Job, Jobs
 from liveloop_core.imports.selection import descends
@@ -24,39 +25,57 @@ from liveloop_server.learning.progress import describe, obstacle_to
 from liveloop_server.policy import Policy
 
 if TYPE_CHECKING:
+    from liveloop_core.archive.reader import ArchiveReader
+    from liveloop_policies.control.blueprint import Blueprint
     from liveloop_policies.language.sampler import LanguageSampler
 
 MAX_FILE_BYTES = 128 << 20  # a serving replica holds its rows in memory
-TOO_LARGE = f"the file is larger than {MAX_FILE_BYTES >> 20} MiB: split it"
 TRAINER_SECONDS = 5.0  # for one that is just starting
 
 _ROWS_PER_PART = 512
+_BYTES_PER_PART = 16 << 20  # of steps
+_SAMPLED_ROWS = 32
+_LEAST_IMITATED_STEPS = 8192
+_MOST_IMITATED_STEPS = 250_000
 _CLOCKS_MS = 60_000  # that of a trainer may be behind ours
 
 _one_at_a_time = threading.Lock()
 
 
+def file_limit(policy: Policy) -> tuple[int, str]:
+    """In bytes, and what to say of a file that has more."""
+    most = demonstrations.MAX_BYTES if isinstance(policy.config, ControlConfig) else MAX_FILE_BYTES
+    return most, f"the file is larger than {most >> 20:,} MiB: split it"
+
+
 def learn_file(policy: Policy, path: Path, asked: Learn) -> Json:
-    if not isinstance(policy.config, LanguageConfig):
+    """`path` has a scratch folder to itself."""
+    if not isinstance(policy.config, LanguageConfig | ControlConfig):
         raise InvalidRequest(
             f"{policy.name} is a {policy.config.kind} policy, which learns only from what a model of its own "
-            "kind has sampled: a file teaches language policies",
+            "kind has sampled: a file teaches language and control policies",
             code="wrong_kind",
         )
-    from liveloop_server.learning.files import check_file  # what reads text takes seconds to import
-
     _require_able(policy)
-    with _one_at_a_time:
-        checked = check_file(policy, cast("LanguageSampler", policy.sampler), path, asked)
-        earlier = Jobs(policy.client, policy.name).find(checked.digest)
-        if earlier and earlier.state != "ended":
-            return describe(policy, earlier, checked.notes)
-        if earlier and _is_learned(policy, earlier):
-            nothing = Job(id=earlier.id, state="ended")
-            return describe(policy, nothing, [f"{asked.name} was learned from before, and counts once"])
-        require_trainer(policy)
-        job = Job(id=checked.digest, source=checked.digest, staged=staging.new_folder(policy.name))
-        return describe(policy, _queue(policy, _stage(policy, job, checked.groups), earlier), checked.notes)
+    job = Job(id="", staged=staging.new_folder(policy.name))
+    is_queued = False
+    try:
+        with _one_at_a_time:
+            job, notes = _stage_file(policy, job, path, asked)
+            earlier = Jobs(policy.client, policy.name).find(job.id)
+            if earlier and earlier.state != "ended":
+                return describe(policy, earlier, notes)
+            if earlier and _is_learned(policy, earlier):
+                nothing = Job(id=earlier.id, state="ended")
+                return describe(policy, nothing, [f"{asked.name} was learned from before, and counts once"])
+            require_trainer(policy)
+            queued = _queue(policy, job, earlier)
+            is_queued = queued.staged == job.staged
+            return describe(policy, queued, notes)
+    finally:
+        if not is_queued:
+            with suppress(OSError):  # the trainer removes what is left behind
+                policy.registry.store.delete_folder(job.staged)
 
 
 def learn_from(policy: Policy, source: str) -> Json:
@@ -73,7 +92,7 @@ def learn_from(policy: Policy, source: str) -> Json:
         require_fit(policy.sampler.base, find_origin(policy.client, store, source))
         wait_for_pending(policy.client, source, TRAINER_SECONDS)
         listed_ms = now_ms()
-        sequences = ArchiveReader(store, source).sequences()
+        sequences = _worth_taking(ArchiveReader(store, source))
     except OSError as error:
         raise Unavailable(f"the store fails: {error}") from None
     if not sequences:
@@ -128,7 +147,28 @@ def _is_learned(policy: Policy, job: Job) -> bool:
     return version is not None and descends(policy.registry, policy.registry.release().head, version)
 
 
-def _stage(policy: Policy, job: Job, groups: list[list[Example]]) -> Job:
+def _stage_file(policy: Policy, job: Job, path: Path, asked: Learn) -> tuple[Job, list[str]]:
+    """The job with its name and its parts, and notes on how the file was read."""
+    # What reads either kind takes seconds to import.
+    if isinstance(policy.config, ControlConfig):
+        from liveloop_server.learning.demonstrations import DemonstrationFile
+
+        if asked.columns:
+            raise InvalidRequest(f"{policy.name} is a control policy, whose files take no columns")
+        file = DemonstrationFile(
+            policy.name, policy.config, cast("Blueprint", policy.sampler), path, asked.name
+        )
+        job = _stage(policy, job, ([example] for example in file.examples()))
+        return replace(job, id=file.digest, source=file.digest), file.notes
+    from liveloop_server.learning.files import check_file
+
+    checked = check_file(policy, cast("LanguageSampler", policy.sampler), path, asked)
+    return _stage(
+        policy, replace(job, id=checked.digest, source=checked.digest), checked.groups
+    ), checked.notes
+
+
+def _stage(policy: Policy, job: Job, groups: Iterable[list[Example]]) -> Job:
     store = policy.registry.store
     deleted = 0
     parts = 0
@@ -143,14 +183,32 @@ def _stage(policy: Policy, job: Job, groups: list[list[Example]]) -> Job:
     return replace(job, last_position=parts, left_out={DELETED: deleted} if deleted else {})
 
 
-def _in_parts(groups: list[list[Example]]) -> Iterator[list[Example]]:
+def _in_parts(groups: Iterable[list[Example]]) -> Iterator[list[Example]]:
     part: list[Example] = []
+    size = 0
     for group in groups:
-        if len(part) >= _ROWS_PER_PART:
+        if len(part) >= _ROWS_PER_PART or size >= _BYTES_PER_PART:
             yield part
             part = []
+            size = 0
         part += group
+        size += sum(example.record.control.ByteSize() for example in group)
     yield part
+
+
+def _worth_taking(archive: "ArchiveReader") -> range:
+    """All rows, unless they are episodes. Those are imitated, and the newest show the policy as it is now."""
+    sequences = archive.sequences()
+    newest = archive.read(sequences[-_SAMPLED_ROWS:])
+    steps = sum(map(demonstrations.steps_in, newest))
+    if not steps:
+        return sequences
+    size = sum(row.record.control.ByteSize() for row in newest)
+    wanted = max(len(sequences) // 4, _LEAST_IMITATED_STEPS * len(newest) // steps)
+    most = min(
+        _MOST_IMITATED_STEPS * len(newest) // steps, demonstrations.MAX_BYTES // 2 * len(newest) // size
+    )
+    return sequences[-max(1, min(wanted, most)) :]
 
 
 def _queue(policy: Policy, job: Job, earlier: Job | None) -> Job:
@@ -163,10 +221,4 @@ def _queue(policy: Policy, job: Job, earlier: Job | None) -> Job:
         else:
             job = replace(job, cursor=earlier.start, base=policy.registry.release().head)
     jobs = Jobs(policy.client, policy.name)
-    is_queued = False
-    try:
-        is_queued = jobs.try_queue(job, earlier)
-    finally:
-        if job.staged and not is_queued:
-            policy.registry.store.delete_folder(job.staged)
-    return job if is_queued else jobs.find(job.id) or job
+    return job if jobs.try_queue(job, earlier) else jobs.find(job.id) or job

@@ -87,7 +87,7 @@ def admin_routes(service: Service) -> APIRouter:
     async def learn(policy: str, asked: Annotated[Learn, Query()], request: Request) -> Json:
         found = service.find(policy)
         with transfer.scratch_file(found) as path:
-            await _receive(request, path, starting.MAX_FILE_BYTES, starting.TOO_LARGE)
+            await _receive(request, path, *starting.file_limit(found))
             return await to_thread(starting.learn_file, found, path, asked)
 
     @router.post("/policies/{policy:path}/learn-from", openapi_extra=takes(LearnFrom))

@@ -88,8 +88,9 @@ def admin_methods(service: Service) -> dict[str, Method]:
         asked = Learn.check(
             {name: value for name, value in _options(first).items() if name not in ("size", "data")}
         )
-        if first.size > starting.MAX_FILE_BYTES:
-            raise TooLarge(starting.TOO_LARGE)
+        most, too_large = starting.file_limit(policy)
+        if first.size > most:
+            raise TooLarge(too_large)
         with transfer.scratch_file(policy) as path:
             await _receive(first, call, path)
             return write(pb.CatchUp, await _finish(starting.learn_file, policy, path, asked))

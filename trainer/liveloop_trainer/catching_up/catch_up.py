@@ -11,8 +11,10 @@ from liveloop_core.log.updates import UpdateLog
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry
-from liveloop_trainer.catching_up.batches import ArchiveBatches
+from liveloop_policies.imitation import make_imitator
+from liveloop_trainer.catching_up.batches import ArchiveBatch, ArchiveBatches
 from liveloop_trainer.catching_up.gathering import Gatherer
+from liveloop_trainer.catching_up.imitating import NOTE, learn_demonstrations
 from liveloop_trainer.catching_up.repeats import repeat_reviews, repeat_small_files
 from liveloop_trainer.catching_up.reviewing import Reviewer
 from liveloop_trainer.catching_up.unlimited import Unlimited
@@ -22,7 +24,7 @@ from liveloop_trainer.commit import Committer
 from liveloop_trainer.feedback.history import FeedbackHistory
 from liveloop_trainer.feedback.levels import THUMBS
 from liveloop_trainer.journal import StoredJournal
-from liveloop_trainer.learner.result import PUBLISHED
+from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
 from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.publisher import Publisher
 from liveloop_trainer.replay.replayer import Replayer
@@ -45,6 +47,7 @@ class CatchUp:
         self._learner = learner
         self._registry = registry
         self._lease = lease
+        self._config = config
         self._archive = archive
         self._replayer = replayer
         self._log = UpdateLog(lease)
@@ -92,18 +95,32 @@ class CatchUp:
 
         began = time.monotonic()
         journal = StoredJournal(self._registry, self._log, batch, learner)
-        parent = learner.weights
-        result = self._replayer.learn(batch.samples, journal, before=batch.examples[0].sequence)
-        if result.outcome == "rejected" and (culprits := find_culprits(learner.try_alone, batch.samples)):
-            self._batches.leave_out(culprits)
+        result = self._imitate(batch) if batch.has_demonstrations else self._update(batch, journal)
+        if result is None:
             return
-        repeat_small_files(learner, self._jobs, batch, result)
-        repeat_reviews(learner, self._replayer, parent, batch.samples, result)
         reason = "" if result.outcome == PUBLISHED else result.report.get("reason", "")
         batch.job = replace(batch.job, feedback=learner.feedback.to_json(), reason=reason)
         result.report["catch_up"] = job.id
         self._committer.commit(batch, result, journal, Change(), began)
         self._batches.note_fates(batch, result.fates)
+
+    def _imitate(self, batch: ArchiveBatch) -> UpdateResult:
+        earlier = self._batches.taught_before(batch)
+        result = learn_demonstrations(self._learner, make_imitator(self._config), batch.samples, earlier)
+        batch.job = replace(batch.job, note=result.report.pop(NOTE, ""))
+        return result
+
+    def _update(self, batch: ArchiveBatch, journal: StoredJournal) -> UpdateResult | None:
+        """None if the batch has to be formed again, without the answers that cannot be scored."""
+        learner = self._learner
+        parent = learner.weights
+        result = self._replayer.learn(batch.samples, journal, before=batch.examples[0].sequence)
+        if result.outcome == "rejected" and (culprits := find_culprits(learner.try_alone, batch.samples)):
+            self._batches.leave_out(culprits)
+            return None
+        repeat_small_files(learner, self._jobs, batch, result)
+        repeat_reviews(learner, self._replayer, parent, batch.samples, result)
+        return result
 
     def _store(self, job: Job) -> None:
         change = Change()

@@ -12,6 +12,7 @@ from liveloop_core.archive.reader import ArchiveReader
 from liveloop_core.config import PolicyConfig
 from liveloop_core.errors import ConfigError, InvalidRequest
 from liveloop_core.imports.deleted import without_deleted
+from liveloop_core.imports.demonstrations import is_demonstration
 from liveloop_core.imports.jobs import DELETED, KNOWN, Job
 from liveloop_core.imports.staging import read_part
 from liveloop_core.log.files import has_its_files, pictures_of
@@ -60,6 +61,7 @@ class Gatherer:
             rows = read_part(self._registry.store, job.staged, job.position)
         except (FileNotFoundError, ValueError):
             raise InvalidRequest("the checked copy of the file is gone or damaged: send it again") from None
+        rows = [replace(row, source=job.source) for row in rows]  # a digest is known only at a file's end
         known = self._known(job, rows)
         new = [row for row in rows if row.key not in known]
         history = FeedbackHistory.from_json(job.feedback.encode())
@@ -143,10 +145,13 @@ class Gatherer:
         return replace(job, examples=job.examples + len(allowed), left_out=dict(reasons))
 
     def _limited(self, rows: list[Example], influence: Influence) -> tuple[list[Example], Influence]:
-        """A file's users have the say that they would have had in traffic, and their rows keep it."""
+        """A file's users have the say that they would have had in traffic, and their rows keep it.
+
+        Demonstrations are learned all at once, and their users' shares are limited then.
+        """
         weighed = []
         for some in _in_batches(rows, self._config.train.batch_size):
-            samples = {row.key: sample_of(row, self._scorer) for row in some}
+            samples = {row.key: sample_of(row, self._scorer) for row in some if not is_demonstration(row)}
             scorable = {key: sample for key, sample in samples.items() if sample}
             allowed, influence = influence.limit(list(scorable.values()), self._config.train)
             left = dict(zip(scorable, allowed, strict=True))

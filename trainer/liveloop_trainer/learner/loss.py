@@ -80,16 +80,19 @@ def weigh_loss(
     rewarded = batch.rewarded_rows
     imitated = batch.imitated_rows
     tasks = rows.tasks[: len(batch.rows)]
+    counts = answer_sums(rows.credited.double(), rows.lengths)[: len(batch.rows)]
 
     # The rewarded rows and the imitated ones each start with a sum of 1.
     apart = torch.zeros(len(batch.rows), dtype=torch.float64)
     apart[rewarded] = shares / _credited_actions(batch, rows).clamp(min=1) * advantages.advantages.any()
     own = batch.weights[imitated]
-    apart[imitated] = equal_task_weights(tasks[imitated], rows.lengths[imitated] * own) * own
+    apart[imitated] = equal_task_weights(tasks[imitated], counts[imitated] * own) * own
 
     # Each task's share is divided between the two by their numbers, an edit counting train.correction_weight.
     votes = apart.sign() * batch.weights
     votes[imitated] *= config.correction_weight
+    if batch.imitated and batch.trajectories and batch.trajectories.is_dense:
+        votes *= counts  # each step is a decision, so an override counts as one step and not as its segment
     task_shares = equal_task_weights(tasks, votes) * votes
     parts = [scale_tasks(apart[part], tasks[part], task_shares[part]) for part in (rewarded, imitated)]
     blended = LossWeights(batch, rows, torch.cat(parts))
@@ -209,7 +212,8 @@ class Objective:
             gains = gains - old.logprobs[self.rows.actions(scored)].to(gains)
         if scores.own_loss is not None:
             gains = gains - scores.own_loss
-        totals = answer_sums(gains, self.rows.lengths[scored])
+        is_credited = self.rows.credited[self.rows.actions(scored)].to(gains.device)
+        totals = answer_sums(gains.where(is_credited, 0), self.rows.lengths[scored])
         terms = preference(*totals.chunk(2)) if is_preference else -totals
         return _MicroBatch(scored, scores, self.weights.by_row[which].to(terms) @ terms, {})
 

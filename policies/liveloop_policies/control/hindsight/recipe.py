@@ -10,7 +10,8 @@ import torch
 from liveloop_core.config import ControlConfig, HindsightConfig, UpdateConfig
 from liveloop_core.errors import ConfigError
 from liveloop_core.log.fates import GREEDY, INVALID
-from liveloop_core.privacy.subjects import EPISODE, Subject
+from liveloop_core.log.step_rows import Steps
+from liveloop_core.privacy.subjects import EPISODE, USER, subjects_of
 from liveloop_policies.control.blueprint import Blueprint
 from liveloop_policies.control.hindsight.logged_episodes import relabelled_episodes
 from liveloop_policies.control.hindsight.minari_episodes import minari_episodes
@@ -25,6 +26,7 @@ from liveloop_policies.training.batch import DeletedUntil, LoggedEpisodes, Recip
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.training.trajectories import has_spread
 from liveloop_policies.weights import Tensors
+from liveloop_proto.v1.record_pb2 import Record
 
 _PREFIX = "hindsight/"
 _PROGRESS = "study"  # its tensor's name in the stored state
@@ -108,7 +110,8 @@ class HindsightRecipe(Recipe):
     def forget(self, deleted_until: DeletedUntil) -> bool:
         """The next version is the first without them."""
         before = self.replay.episodes
-        self.replay = self.replay.without(deleted_until([each.digest for each in before if each.digest]))
+        digests = {digest for each in before for digest in (each.digest, each.user) if digest}
+        self.replay = self.replay.without(deleted_until(list(digests)))
         return len(self.replay.episodes) < len(before)
 
     @property
@@ -148,6 +151,11 @@ class HindsightRecipe(Recipe):
         self.replay = replay
         self.progress = OfflineProgress(source, len(lengths), sum(lengths))
 
+    def keep(self, demonstrations: Iterable[tuple[Steps, Record]]) -> None:
+        """Each is an episode's rows, and the record that they begin in."""
+        episodes = (_owned(rows, record) for rows, record in demonstrations)
+        self.replay = self._drawn_from = self.replay.adding(filter(None, episodes))
+
     def _offline_batch(self, version: int) -> TrainBatch:
         """From the replay buffer alone, whatever its returns, at a falling rate."""
         assert self.train.offline
@@ -170,12 +178,7 @@ class HindsightRecipe(Recipe):
             rows = rows.repeat(2)
             rows["reward"] = sample.reward or 0
             rows["overridden"] = False
-        episode = relabel(rows, sample.answer.task)
-        if episode is None:
-            return INVALID
-        record = sample.answer.record
-        digest = Subject(EPISODE, record.context.episode_id).digest if record.context.episode_id else ""
-        return replace(episode, digest=digest, began_ms=record.created_ms)
+        return _owned(rows, sample.answer.record) or INVALID
 
     def _has_signal(self, fresh: list[RelabelledEpisode]) -> bool:
         """Imitating its own samples only makes a policy drift, unless their returns tell it something."""
@@ -186,3 +189,14 @@ class HindsightRecipe(Recipe):
             if has_spread(torch.tensor(totals + nearest, dtype=torch.float64)):
                 return True
         return False
+
+
+def _owned(rows: Steps, record: Record) -> RelabelledEpisode | None:
+    """With all that a deletion finds it by. None if a number is out of range."""
+    episode = relabel(rows, record.context.task or "default")
+    if episode is None:
+        return None
+    digests = {subject.kind: subject.digest for subject in subjects_of(record)}
+    return replace(
+        episode, digest=digests.get(EPISODE, ""), user=digests.get(USER, ""), began_ms=record.created_ms
+    )

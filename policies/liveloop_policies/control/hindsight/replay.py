@@ -11,6 +11,7 @@ import numpy.typing as npt
 import torch
 
 from liveloop_core.log.step_rows import Steps, describe
+from liveloop_policies.control.demonstrations.records import MAX_MAGNITUDE
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Tensors
 from liveloop_proto.v1.record_pb2 import ControlInput, Output, Record
@@ -18,7 +19,6 @@ from liveloop_proto.v1.record_pb2 import ControlInput, Output, Record
 Indices = npt.NDArray[np.int64]
 
 MAX_BYTES = 1 << 30
-MAX_MAGNITUDE = 1e12  # a kept number that overflows in the network would fail every later update
 _KEPT = ("step", "target_return", "reward", "observation", "action", "action_mask")
 _RETURN_BANDS = 16
 
@@ -29,9 +29,10 @@ class RelabelledEpisode:
 
     rows: Steps
     task: str
-    # Of its id, by which a deletion finds it. Blank unless it is of the policy's own traffic.
+    # Of its id, by which a deletion finds it. Blank if it came through train.offline.
     digest: str = ""
     began_ms: int = 0
+    user: str = ""  # a digest too
 
     @property
     def steps(self) -> int:
@@ -88,7 +89,11 @@ class ReplayBuffer:
 
     def without(self, deleted_ms: Mapping[str, float]) -> Self:
         """Given when some digests were deleted. An id that was used again afterwards is another episode's."""
-        kept = (episode for episode in self.episodes if episode.began_ms > deleted_ms.get(episode.digest, -1))
+        kept = (
+            episode
+            for episode in self.episodes
+            if episode.began_ms > max(deleted_ms.get(episode.digest, -1), deleted_ms.get(episode.user, -1))
+        )
         return type(self)(self.row_type, self.max_steps, tuple(kept))
 
     def draw(
@@ -122,7 +127,7 @@ class ReplayBuffer:
         return {
             "index": as_tensor(index),
             "rows": torch.from_numpy(np.frombuffer(rows, np.uint8).copy()),
-            "origins": as_tensor([[episode.digest, episode.began_ms] for episode in self.episodes]),
+            "origins": as_tensor([[own.digest, own.began_ms, own.user] for own in self.episodes]),
         }
 
     def restored(self, tensors: Tensors) -> Self:
