@@ -112,6 +112,17 @@ def test_a_picture_reads_the_same_in_every_layout_and_every_pixel_counts():
     assert (with_one_pixel - blank).abs().amax(1).min() > 1e-4
 
 
+def test_a_critics_rate_leaves_a_pictures_features_alive():
+    intake = intake_of(picture(64, 64), outputs=64)
+    pictures = torch.randint(256, (8, 64 * 64), dtype=torch.uint8)
+    optimizer = torch.optim.Adam(intake.parameters(), 5e-3)
+    for _ in range(10):
+        optimizer.zero_grad()
+        intake(torch.zeros(8, 0), pictures).tanh()[:, ::2].sum().backward()
+        optimizer.step()
+    assert intake(torch.zeros(8, 0), pictures).abs().mean() < 1
+
+
 def test_a_hash_never_changes_and_two_buckets_tell_a_catalogue_apart():
     assert [category_hash(own) for own in ("sku-1", 42, "42")] == [11037648, 10727509, 10727509]
     hashes = torch.tensor([float(category_hash(f"sku-{at}")) for at in range(2000)]).unique()

@@ -4,7 +4,7 @@ import math
 
 import torch
 from torch import nn
-from torch.nn.functional import embedding
+from torch.nn.functional import embedding, layer_norm
 
 from liveloop_policies.control.flat import HASHES, Leaf
 
@@ -13,6 +13,7 @@ _PATCH = 4  # pixels a side
 _FIRST_CHANNELS = 16
 _CHANNELS = 32
 _LAST_SIDE = 6  # a map is halved until it is no larger
+_FIRST_GAIN = 0.5
 _SCRAMBLE = 10_368_889  # odd, so multiplying by it permutes the hashes
 
 
@@ -61,6 +62,7 @@ class PictureEncoder(nn.Module):
             sides = [math.ceil(side / 2) for side in sides]
         self.convolutions = nn.ModuleList(layers)
         self.projection = nn.Linear(_CHANNELS * math.prod(sides), outputs, bias=False)
+        self.gain = nn.Parameter(torch.full((outputs,), _FIRST_GAIN))
         for layer in layers:
             assert layer.bias is not None
             nn.init.orthogonal_(layer.weight, math.sqrt(2))
@@ -75,9 +77,11 @@ class PictureEncoder(nn.Module):
         maps = pixels.to(self.projection.weight.dtype).div_(255)
         for layer in self.convolutions:
             maps = layer(maps).relu_()
-        outputs: torch.Tensor = self.projection(maps.permute(0, 2, 3, 1).flatten(1))
+        projected = self.projection(maps.permute(0, 2, 3, 1).flatten(1))
+        # The maps are many and all positive, so a few of Adam's steps would saturate the next layer for good.
+        outputs = layer_norm(projected, projected.shape[1:]) * self.gain
         return outputs.reshape(*pictures.shape[:-1], self.projection.out_features)
 
     @torch.no_grad()
     def silence(self) -> None:
-        self.projection.weight.zero_()
+        self.gain.zero_()
