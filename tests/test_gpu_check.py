@@ -30,7 +30,7 @@ def gpu_check(*arguments):
 
 @pytest.mark.long
 def test_each_model_swaps_twice_with_none_of_the_servers_libraries(tmp_path):
-    names = ["chat", "choices", "diffusion"]
+    names = ["chat", "choices", "diffusion", "camera"]
     command = [sys.executable, "-c", WITHOUT_THE_SERVERS_LIBRARIES, tmp_path, *names]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
     for name in names:

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-CHECKS = ("chat", "choices", "diffusion", "control")
-SECONDS = {"chat": 190, "choices": 160, "diffusion": 170, "control": 40}  # under ten minutes in all
+CHECKS = ("chat", "choices", "diffusion", "control", "camera")
+SECONDS = {"chat": 190, "choices": 160, "diffusion": 170, "control": 30, "camera": 40}  # under ten minutes
 
 
 def run_apart(check: str, size: str) -> dict[str, Any]:

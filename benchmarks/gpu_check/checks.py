@@ -11,7 +11,6 @@ import torch
 
 from benchmarks.gpu_check.random_models import BYTES, DEVICE, save_qwen3, save_sd3
 from benchmarks.gpu_check.rounds import Rounds
-from liveloop_core.log.step_rows import segment_record
 from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.option_encoder import Option
@@ -73,27 +72,37 @@ def diffusion(rounds: Rounds, folder: Path, is_tiny: bool) -> None:
 
 
 def control(rounds: Rounds, folder: Path, is_tiny: bool) -> None:
-    """Episodes of a humanoid's sizes, on the CPU, where control policies run."""
-    episodes, steps, observed, controlled = (4, 8, 3, 2) if is_tiny else (64, 64, 348, 17)
+    """Episodes of a humanoid's sizes, on the CPU, where a small network stays."""
+    _control(rounds, {"observation_space": {"type": "box", "shape": [3 if is_tiny else 348]}}, is_tiny)
+
+
+def camera(rounds: Rounds, folder: Path, is_tiny: bool) -> None:
+    """Pictures and an LSTM, which go to the card. cuDNN runs both, and would round them to TF32."""
+    side = 16 if is_tiny else 84
+    seen = {"type": "picture", "shape": [side, side, 3]}
+    _control(rounds, {"observation_space": seen, "network": "lstm", "device": DEVICE}, is_tiny)
+
+
+def _control(rounds: Rounds, settings: dict[str, Any], is_tiny: bool) -> None:
+    episodes, steps, controlled = (4, 8, 2) if is_tiny else (64, 64, 17)
     noise = np.random.default_rng(0)
 
     def generate(sampler: Any, served: Weights) -> list[Sample]:
         rows = np.zeros((steps + 1, episodes), sampler.row_type)
-        rows["observation"] = noise.normal(size=rows["observation"].shape)
+        pictures = rows["pictures"] if sampler.spaces.picture_bytes else None
+        sampler.spaces.observation.fill_randomly(rows["observation"], pictures, noise)
         rows["reward"][1:] = noise.normal(size=(steps, episodes))
         rows["step"] = np.arange(steps + 1)[:, None]
         rows["truncated"][-1] = True
         states = np.zeros((episodes, sampler.state_size), np.float32)
         for step in rows:
             states = sampler.act(step, states, served.version).states
-        records = [segment_record(episode.copy()) for episode in rows.T]
+        records = [sampler.segment_record(episode.copy()) for episode in rows.T]
         return [Sample(Answer(each), np.mean(each.outputs[0].rewards), at) for at, each in enumerate(records)]
 
-    spaces = {
-        "observation_space": {"type": "box", "shape": [observed]},
-        "action_space": {"type": "box", "shape": [controlled], "low": -1, "high": 1},
-    }
-    rounds.run({"kind": "control", "train": {"batch_size": episodes * steps}} | spaces, generate)
+    table = {"kind": "control", "train": {"batch_size": episodes * steps}}
+    actions = {"type": "box", "shape": [controlled], "low": -1, "high": 1}
+    rounds.run(table | {"action_space": actions} | settings, generate)
 
 
 def _language_table(folder: Path, is_tiny: bool) -> dict[str, Any]:
@@ -124,5 +133,5 @@ def _ask(sampler: Any, version: int, prompt: int, answer: int, options: Any = ()
 
 if __name__ == "__main__":
     name, size, figures = sys.argv[1:]
-    check = {each.__name__: each for each in (chat, choices, diffusion, control)}[name]
+    check = {each.__name__: each for each in (chat, choices, diffusion, control, camera)}[name]
     check(Rounds(Path(figures)), Path(figures).with_name("model"), size == "tiny")

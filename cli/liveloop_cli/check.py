@@ -29,14 +29,10 @@ def _require_servable(config: Config) -> None:
     """The part of a server's start that needs no model. Its imports are slow, so they are local."""
     for name, policy in config.policies.items():
         try:
-            if isinstance(policy, ControlConfig) and (policy.has_own_network or policy.weights):
+            if isinstance(policy, ControlConfig):
                 from liveloop_policies.control.blueprint import Blueprint
 
                 Blueprint(policy.model_copy(update={"device": "cpu"}))
-            elif isinstance(policy, ControlConfig):
-                from liveloop_policies.control.spaces import Spaces
-
-                Spaces(policy)
             elif isinstance(policy, LanguageConfig):
                 from liveloop_policies.language.vllm.allowed import require_allowed
 

@@ -33,7 +33,8 @@ def write_onnx(config: ControlConfig, blueprint: Blueprint, weights: Weights, fi
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         folder = Path(scratch)
         table = config.model_dump(mode="json", exclude_unset=True) | {"device": "cpu", "weights": None}
-        (folder / "config.json").write_text(json.dumps(table), encoding="utf-8")
+        described = {"table": table, "first_spaces": config.first_spaces}
+        (folder / "config.json").write_text(json.dumps(described), encoding="utf-8")
         safetensors.torch.save_file(tensors_of(actor), folder / f"{ACTOR}.safetensors")
         _trace_apart(folder)
         if (folder / "error.txt").exists():

@@ -64,7 +64,8 @@ def _allow_all_by_default(graph: onnx.GraphProto) -> None:
 def main(folder: Path) -> None:
     """Leaves `policy.onnx` there, or the cause in `error.txt`."""
     try:
-        config = ControlConfig.model_validate(json.loads((folder / "config.json").read_bytes()))
+        described = json.loads((folder / "config.json").read_bytes())
+        config = ControlConfig.model_validate(described["table"]).begun_with(described["first_spaces"])
         blueprint = Blueprint(config)
         actor = ComponentWeights(read_file(folder / f"{ACTOR}.safetensors"))
         standalone = Standalone(blueprint.networks(Weights(0, {ACTOR: actor}))[0], blueprint.spaces)
