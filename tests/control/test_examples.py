@@ -1,17 +1,24 @@
 """examples/robot and examples/shop, as they stand."""
 
+import random
 import runpy
 import threading
 import tomllib
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import fmean
+from time import monotonic
+from types import SimpleNamespace
 
+import gymnasium
 import pytest
 
 from liveloop import Client
+from tests.control.live import training
 from tests.processes import Up
+from tests.serving import POLICY
 from tests.waiting import wait_for
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -38,13 +45,14 @@ def test_the_robot_runs_an_episode(serve, monkeypatch):
     server = serve(others=tomllib.loads(config_of("robot"))["policies"])
     run = loop_of("robot")
     # At this rate no deadline is missed, however loaded the machine is, and the ticks need not be waited out.
-    clock = run.__globals__["time"]
-    monkeypatch.setitem(run.__globals__, "time", type("", (), {"monotonic": clock.monotonic, "sleep": abs}))
-    monkeypatch.setitem(run.__globals__, "joystick", lambda seen: [1.0] if seen[2] > 1 else None)
+    monkeypatch.setitem(run.__globals__, "time", SimpleNamespace(monotonic=monotonic, sleep=lambda _: None))
+    sticks = iter([None, None, [1.0]] * 10)
+    monkeypatch.setitem(run.__globals__, "joystick", lambda _: next(sticks))
+    monkeypatch.setattr(gymnasium, "make", partial(gymnasium.make, max_episode_steps=30))
     with Client(f"grpc://{server.grpc_address}") as client:
         ((total, drivers),) = run(client, hz=0.01, episodes=1)
-        assert drivers.keys() == {"policy", "operator"} and drivers.total() == 200 and total < 0
-        assert client.status("arm")["inferences"]["logged"] == 200
+        assert drivers == {"policy": 20, "operator": 10} and total < 0
+        assert client.status("arm")["inferences"]["logged"] == 30
         assert next(client.inferences("arm", limit=1))["user"] == "arm-1"
 
 
@@ -74,6 +82,40 @@ def test_the_shop_learns(tmp_path):
     print(fmean(rates[:10]), fmean(rates[-30:]), books)
     # A random shelf earns 0.16 clicks a page, and the best one 0.47.
     assert fmean(rates[-30:]) > 0.3 and "limited" not in books["dropped"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_one_user", [True, False])
+def test_one_user_cannot_put_an_item_on_top(serve, monkeypatch, is_one_user):
+    """They click it as often as all the visitors click anything. Under ever new names, that works."""
+    server = serve(
+        action_space=None, hidden_size=None, **tomllib.loads(config_of("shop"))["policies"]["shelf"]
+    )
+    run = loop_of("shop")
+    catalogue = run.__globals__["CATALOGUE"]
+    pushed = catalogue[1]
+    chance = random.Random(0)
+
+    def page(user):
+        """For a visitor who wants another kind, of which the second candidate is."""
+        wanted, other = chance.sample([item for item in catalogue if item["kind"] != pushed["kind"]], 2)
+        return {
+            "user": user,
+            "observation": {"interest": wanted["kind"]},
+            "candidates": [pushed, wanted, other],
+        }
+
+    with Client(server.url) as client, training(server):
+        act = partial(client.act, POLICY)
+        monkeypatch.setattr(client, "act", lambda _, steps: act(steps))
+        for number, _ in enumerate(run(client, rounds=60, pause=0.3)):
+            answers = act([page("mallory" if is_one_user else f"m-{number}-{at}") for at in range(15)]).steps
+            client.rewards([{"id": own.id, "index": own.action.index(0), "value": 1} for own in answers])
+        wait_for(lambda: act([]).backlog == 0, "the trainer")
+        answers = act([page("new") for _ in range(400)], capture=False).steps
+    on_top = fmean(own.action[0] == 0 for own in answers)
+    print(on_top, server.status()["version"], server.books())
+    assert on_top < 1 / 3 if is_one_user else on_top > 2 / 3
 
 
 @pytest.mark.long

@@ -1,6 +1,7 @@
 """The users of a control policy: their deletion at every point of a step's way, and their say."""
 
 import pytest
+import torch
 
 from liveloop_core.log.returns import describe_returns
 from liveloop_core.log.step_rows import segment_record
@@ -8,6 +9,7 @@ from liveloop_core.units import now_ms
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_trainer.feedback.influence import Influence
+from tests.control.arena import BOX, Arena, Memory
 from tests.control.stepping import (
     HINDSIGHT,
     StepJoin,
@@ -136,3 +138,18 @@ def test_one_robot_cannot_outweigh_its_fleet():
     flood = said(["mallory"] * 32, is_segment=True)
     weights = let_through([fleet, flood, flood, flood] * 5)
     assert weights.pop("mallory") <= 2 * 20 + 8 and set(weights.values()) == {20}
+
+
+def test_a_robot_that_is_the_only_user_learns_what_it_would_with_no_name():
+    learned = []
+    for user in ("", "arm-1"):
+        spaces = {"observation_space": BOX, "action_space": {"type": "discrete", "n": 2}}
+        arena = Arena(Memory, envs=4, hidden_size=8, train={"batch_size": 64}, **spaces)
+        for _ in range(3):
+            samples = arena.play()
+            for sample in samples:
+                sample.answer.record.context.user = user
+            arena.learn(samples)
+        assert arena.learner.weights.version == 3
+        learned.append(arena.learner.weights.components["actor"].tensors)
+    torch.testing.assert_close(*learned)
