@@ -1,9 +1,9 @@
 """Reading a stored version for a model whose inputs may have changed since it was trained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-from liveloop_core.config import AnyPolicy, ControlConfig
+from liveloop_core.config import Config, ControlConfig
 from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import Model
 from liveloop_policies.weights import Tensors, Weights, read_weights
@@ -36,12 +36,12 @@ def probes_for(model: Model, manifest: Manifest) -> Sequence[Record]:
     return manifest.probes if is_comparable else []
 
 
-def continued(configs: Mapping[str, AnyPolicy], store: Store) -> dict[str, AnyPolicy]:
-    """What samplers and scorers are made from. Raises ConfigError if a policy cannot go on as it now is."""
-    found = dict(configs)
-    for name, config in configs.items():
-        if isinstance(config, ControlConfig):
-            from liveloop_policies.control.continuing import with_first_spaces  # it imports Gymnasium
+def continued(config: Config, store: Store) -> Config:
+    """What a server or a trainer runs. Raises ConfigError if a policy cannot go on as it now is."""
+    policies = dict(config.policies)
+    for name, own in config.policies.items():
+        if isinstance(own, ControlConfig):
+            from liveloop_policies.control.continuing import as_it_goes_on  # it imports Gymnasium
 
-            found[name] = with_first_spaces(name, config, store)
-    return found
+            policies[name] = as_it_goes_on(name, own, store)
+    return config.model_copy(update={"policies": policies})

@@ -64,8 +64,9 @@ class Service:
         self._around = around
         self.searcher = Searcher(client, store)
         try:
+            config = continued(config, store)
             with_large_archives = self.searcher.watch_large(config.policies)  # while the models load
-            for name, sampler in make_samplers(continued(config.policies, store)).items():
+            for name, sampler in make_samplers(config.policies).items():
                 self.policies[name] = _serve(name, config.policies[name], sampler, around)
             for name, own in config.policies.items():
                 if isinstance(own, WorkflowConfig):

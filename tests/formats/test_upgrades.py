@@ -4,6 +4,7 @@ import logging
 from itertools import count
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from liveloop_core.archive.reader import ArchiveReader
@@ -18,7 +19,20 @@ from liveloop_trainer.learner.checkpoint import ONE_PROCESS
 from tests.archive.helpers import rows_in
 from tests.diffusion.pipelines import played
 from tests.formats.snapshots import names
-from tests.formats.traffic import ask, learn_chats, play, status, teach, training, wait_until, webhook
+from tests.formats.traffic import (
+    act,
+    ask,
+    learn_chats,
+    offer,
+    play,
+    rate,
+    status,
+    teach,
+    training,
+    wait_until,
+    webhook,
+)
+from tests.formats.write import GROWN
 from tests.pictures.models import about, plain
 from tests.serving import POLICY, ok
 from tests.waiting import wait_for
@@ -248,3 +262,55 @@ def test_pictures_that_waited_and_archived_ones_are_trained_on(restore, name):
     assert len(lineage["replayed"]) == 4
     ok(server.act("delete", user="ann"))
     assert len(list(Path("store").rglob("*.png"))) == 2 * 2  # the others', in the log and in the archive
+
+
+def grow(snapshot):
+    """One replica restarts with more room, more features and a list. The other does not."""
+    (asked,) = (path for path in snapshot.notes["told"] if "inferences" in path)
+    shown = snapshot.notes["told"][asked]
+    del shown["candidates"][3:], shown["action_mask"][3:]  # that release showed its padding too
+    old = take_over(snapshot)
+    snapshot.notes["policies"][POLICY] |= {"candidates": GROWN}
+    new = snapshot.serve()
+    assert ok(new.http.get(asked))["candidates"][0] == {"brand": None, "unnamed": [1, 0, None]}
+    return old, new
+
+
+def test_a_released_bandit_acts_as_before_with_more_room_features_and_a_list(restore):
+    old, new = grow(restore("2/shelf"))
+    for version in (0, 1, 2):
+        assert chances(new, version) == pytest.approx(chances(old, version), abs=1e-6)
+    assert chances(new, 2) != pytest.approx(chances(new, 0), abs=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("algorithm", ["ppo", None])
+def test_a_released_bandit_that_has_grown_trains_on_the_steps_of_both_replicas(restore, algorithm):
+    snapshot = restore("2/shelf")
+    if not algorithm:  # today's default for candidates takes over
+        del snapshot.notes["policies"][POLICY]["train"]["algorithm"]
+        del snapshot.notes["told"][f"/admin/policies/{POLICY}"]
+    old, new = grow(snapshot)
+    with training(new):
+        rate(new, snapshot.notes["late"])
+        assert wait_until(new, version=3)["inferences"]["trained"] == 12
+        rate(new, offer(new, 40, brand="acme"))
+        wait_until(new, version=4)
+        old.wait_for_version(4)
+        rate(old, offer(old, 2))
+        assert wait_until(new, version=5)["inferences"]["trained"] == 20
+    if algorithm:
+        steps = sum(len(own["report"]["grad_norms"]) for own in new.versions()[1:])
+        assert optimizer_state(new, 5)["candidates.linear.weight:step"] == steps
+    assert chances(old, 5) == pytest.approx(chances(new, 5), abs=1e-6)
+    ok(new.act("rollback", to=2))
+    assert offer(new, 3)[0]["policy_version"] == 2
+
+
+def chances(server, version):
+    """Of three candidates for the first place, for a caller that knows only the first config."""
+    step = {"observation": [1, 0, 1], "candidates": [[1, 0], [0, 1], [-1, 2]]}
+    (reply,) = act(server, [step], f"{POLICY}@{version}")
+    server.status()  # which waits for the outbox
+    record, _ = server.policy.ledger.look_up(reply["id"], server.policy.config.rewards)
+    return np.exp(server.policy.sampler.rows_in(record.control)["distribution"][0, :3]).tolist()

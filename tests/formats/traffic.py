@@ -51,6 +51,19 @@ def click_until(server, is_done):
     return ids
 
 
+def offer(server, count, user="", **features):
+    """Four lone steps with so many candidates, of which the first is best. Returns the replies."""
+    items = [[1 - at / 4, at % 2] for at in range(count)]
+    candidates = [{"unnamed": item} | features for item in items] if features else items
+    named = {"user": user} if user else {}
+    return act(server, [{"observation": [at / 4, 0, 1], "candidates": candidates} | named for at in range(4)])
+
+
+def rate(server, replies):
+    rewards = [{"id": reply["id"], "value": at % 2} for at, reply in enumerate(replies)]
+    ok(server.http.post("/v1/rewards", json=rewards))
+
+
 def ask(server, policy=POLICY, **fields):
     return server.chat(model=policy, messages=[{"role": "user", "content": "hello"}], **fields)["id"]
 

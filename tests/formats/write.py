@@ -16,7 +16,19 @@ from redis import RedisError
 from liveloop_core.redis.keys import Keys
 from tests.formats.recorder import recording
 from tests.formats.snapshots import DAMAGED, FOR_GOOD
-from tests.formats.traffic import act, ask, click_until, learn_chats, play, status, teach, wait_until, webhook
+from tests.formats.traffic import (
+    act,
+    ask,
+    click_until,
+    learn_chats,
+    offer,
+    play,
+    rate,
+    status,
+    teach,
+    wait_until,
+    webhook,
+)
 from tests.serving import POLICY, ok
 from tests.tiny_models import build_tiny_model
 from tests.waiting import wait_for
@@ -36,6 +48,18 @@ IMITATOR = CONTROL | {
     "layers": 1,
     "transformer": {"heads": 1, "max_episode_length": 8},
     "train": {"batch_size": 8, "minibatches": 2, "windows": 4, "max_wait": FOR_GOOD},
+}
+SHELF = PATIENT | {
+    "kind": "control",
+    "hidden_size": 4,
+    "observation_space": {"type": "box", "shape": [3]},
+    "candidates": {"features": 2, "max": 4},
+    "train": {"algorithm": "ppo", "batch_size": 4, "minibatches": 2, "max_wait": FOR_GOOD},
+}
+GROWN = {
+    "features": {"unnamed": {"type": "box", "shape": [3]}, "brand": {"type": "category", "buckets": 16}},
+    "max": 64,
+    "show": 2,
 }
 TEXT = {"batch_size": 4, "max_wait": FOR_GOOD, "lora_rank": 1}
 FULL = PATIENT | {"train": TEXT | {"lora_rank": 0}}
@@ -318,6 +342,19 @@ def clicks(recorder):
     recorder.keep(ids[:2])
 
 
+def shelf(recorder):
+    """A bandit with two versions, and steps that wait for late rewards."""
+    server = recorder.start({POLICY: SHELF})
+    recorder.train()
+    for version in (1, 2):
+        rate(server, replies := offer(server, 3))
+        wait_until(server, version=version)
+    late = offer(server, 4)
+    wait_for(lambda: recorder.client.hexists(KEYS.inference(late[-1]["id"]), "unit"), "the join")
+    recorder.notes["late"] = late
+    recorder.keep([replies[0]["id"]])
+
+
 def _build_model():
     build_tiny_model(Path("model"), "qwen2", **_SMALLEST)
 
@@ -354,6 +391,7 @@ SCENES = {
     for scene in (
         control,
         clicks,
+        shelf,
         canary,
         deletion,
         archive,

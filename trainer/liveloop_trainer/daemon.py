@@ -94,11 +94,12 @@ def _train_all(
     trackers: Trackers,
     ranks: "Ranks | None",
 ) -> None:
+    config = continued(config, store)
     arrivals = {name: Arrivals() for name in config.policies}
     unsharded = {name: own for name, own in config.policies.items() if not ranks or name not in ranks.parts}
     scorers = {
         name: make_scorer(planned, store, placement)
-        for name, (planned, placement) in plan_scorers(continued(unsharded, store)).items()
+        for name, (planned, placement) in plan_scorers(unsharded).items()
         if not planned.stage_names
     }
     jobs = {

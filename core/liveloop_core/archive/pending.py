@@ -3,6 +3,7 @@
 It leaves only once the files have it, and applying it twice does no harm. So no crash loses or doubles a row.
 """
 
+import logging
 import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from liveloop_core.redis.streams import Cursor, salvage
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_proto.v1.archive_pb2 import ArchiveChange
 
+logger = logging.getLogger(__name__)
+
 Kind = ArchiveChange.Kind
 SETTLED = ArchiveChange.KIND_SETTLED
 CHANGED = ArchiveChange.KIND_CHANGED
@@ -28,6 +31,7 @@ REVIEWED = ArchiveChange.KIND_REVIEWED
 REVIEW_LEARNED = ArchiveChange.KIND_REVIEW_LEARNED
 
 FIELD = b"change"
+MAX_WAITING_BYTES = 1 << 30  # of steps, while the store fails
 
 _ENTRIES_PER_PAGE = 1024
 _BYTES_PER_PAGE = 4 << 20
@@ -72,11 +76,14 @@ def trim_pending(lease: Lease, config: PolicyConfig) -> None:
     """While the files take nothing. What is past the archive's retention goes.
 
     Outrun examples keep coming with no update, and would fill Redis, so they stay only as long as the log.
+    So would a camera's steps, of which only the newest stay.
     """
     keys = lease.keys
     now_ms = server_time_ms(lease.client, keys)
     expired_ms = max(0, now_ms - int(config.archive.retention * 1000))
     lease.apply(Change(commands=[("XTRIM", keys.unarchived, "MINID", expired_ms)]))
+    if config.segmentation:
+        _trim_to_size(lease)
     until_ms = now_ms - lifetime_ms(config)
     for page in Cursor(lease.client, keys.unarchived).pages():
         old = [(entry, fields) for entry, fields in page if entry_position(entry)[0] < until_ms]
@@ -87,6 +94,18 @@ def trim_pending(lease: Lease, config: PolicyConfig) -> None:
             lease.apply(Change(commands=[("XDEL", keys.unarchived, *outrun)]))
         if len(old) < len(page):
             return
+
+
+def _trim_to_size(lease: Lease) -> None:
+    key = lease.keys.unarchived
+    pipeline = lease.client.pipeline(transaction=False).execute_command("MEMORY", "USAGE", key, "SAMPLES", 64)
+    size, count = pipeline.execute_command("XLEN", key).execute()
+    if size and size > MAX_WAITING_BYTES:
+        kept = count * MAX_WAITING_BYTES // size
+        logger.warning(
+            "%d of the steps' rows that wait for the archive of %s are lost", count - kept, lease.instance
+        )
+        lease.apply(Change(commands=[("XTRIM", key, "MAXLEN", kept)]))
 
 
 def wait_for_pending(client: Redis, instance: str, seconds: float) -> None:

@@ -225,7 +225,8 @@ class Blueprint:
         if self.spaces.candidates[0]:
             is_list = bool(self.spaces.show) or actions.shape[1] > 1  # its 0 is an empty place
             choices = rows["action_mask"].shape[1] + is_list
-            is_outside = bool(((actions < 0) | (actions >= choices)).any())
+            taken = actions[: output.delivered]
+            is_outside = bool(((taken < 0) | (taken >= choices)).any())
         else:
             is_outside = _is_outside(actions, self.spaces.action)
         return "its action is outside its space" if is_outside else None

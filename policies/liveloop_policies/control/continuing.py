@@ -1,4 +1,4 @@
-"""Finding in the store what a control policy began with, before its sampler or scorer is made."""
+"""What a control policy's config leaves to its store and its spaces, settled before anything is made of it."""
 
 import logging
 
@@ -13,18 +13,31 @@ from liveloop_proto.v1.version_pb2 import Manifest
 
 logger = logging.getLogger(__name__)
 
+MAX_BATCH_BYTES = 256 << 20  # of pictures. Redis holds up to three batches that wait
 
-def with_first_spaces(name: str, config: ControlConfig, store: Store) -> ControlConfig:
+
+def as_it_goes_on(name: str, config: ControlConfig, store: Store) -> ControlConfig:
     """Raises ConfigError if today's spaces cannot go on from those of its versions."""
     head = stored_head(store, name)
     if head is None or head.base.kind != "control":  # the registry refuses another kind
-        return config
+        return _with_room(name, config, Spaces(config))
     first = _first_spaces(name, config, store, head)
     latest = StoredSpaces.parse(head.base.spaces) if head.base.spaces else first
     today = Spaces(config, first.takes_pictures)
     if {first.digest, latest.digest} != {digest_of(today.describe())}:
         require_carried(name, config, today, first.spaces(config), latest.spaces(config))
-    return config.begun_with(first.as_json())
+    return _with_room(name, config, today).begun_with(first.as_json())
+
+
+def _with_room(name: str, config: ControlConfig, spaces: Spaces) -> ControlConfig:
+    """The default batch is smaller where pictures are large."""
+    fitting = MAX_BATCH_BYTES // max(1, spaces.picture_bytes)
+    if fitting >= config.train.batch_size or "batch_size" in config.train.model_fields_set:
+        return config
+    logger.info(
+        "%s: a batch has %d steps, as each has %d bytes of pictures", name, fitting, spaces.picture_bytes
+    )
+    return config.model_copy(update={"train": config.train.model_copy(update={"batch_size": fitting})})
 
 
 def _first_spaces(name: str, config: ControlConfig, store: Store, head: Manifest) -> StoredSpaces:

@@ -85,9 +85,10 @@ def joined(parts: Sequence[Steps]) -> Steps:
 
 
 def offered(steps: Steps) -> np.ndarray[Any, np.dtype[np.int64]]:
-    """How many candidates each row has, up to the last that may be chosen."""
+    """How many candidates each row has, up to the last that may be chosen. An episode's end needs one."""
     mask = steps["action_mask"]
     counts: np.ndarray[Any, np.dtype[np.int64]] = (mask.shape[-1] - mask[..., ::-1].argmax(-1)) * mask.any(-1)
+    counts[steps["terminated"] | steps["truncated"]] = 1
     return counts
 
 

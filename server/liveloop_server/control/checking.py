@@ -79,8 +79,10 @@ class Checked:
             self.is_refused[at] = True
 
     def _take(self, part: Part) -> None:
-        key, at, values, missing = part
+        key = self._fields.renamed.get(part.key, part.key)
         expected = self._fields.find(key)
+        part = _lengthened(part._replace(key=key), expected)
+        _, at, values, missing = part
         if values is not None and values.shape[1:2] == (self._fields.tuples.get(key),):
             for place in range(values.shape[1]):  # a Tuple whose parts are alike comes as one array
                 gaps = None if missing is None else missing[:, place]
@@ -177,7 +179,7 @@ class Checked:
 
     def _mark_absent_numbers(self) -> None:
         for key, expected in self._fields.items():
-            if not (expected.is_optional and expected.kind == "numbers"):
+            if not expected.is_optional or expected.kind == "category":
                 continue
             column = self.rows[key[0]][..., expected.columns]
             is_absent = ~self._has(*key)
@@ -229,3 +231,15 @@ class Checked:
             rows["executed_action"][~rows["overridden"]] = 0
             is_unknown = is_fallback & ~is_reported
             rows["executed_action"][is_unknown] = carried["action"][is_unknown]
+
+
+def _lengthened(part: Part, expected: Field | None) -> Part:
+    """A list of numbers that has its length from before it grew, with the new ones missing."""
+    values = part.values
+    if values is None or not (expected and expected.first_length) or values.ndim != len(expected.shape) + 1:
+        return part
+    if not expected.first_length <= values.shape[-1] < expected.shape[-1]:
+        return part
+    padding = [(0, 0)] * (values.ndim - 1) + [(0, expected.shape[-1] - values.shape[-1])]
+    missing = np.zeros(values.shape, bool) if part.missing is None else part.missing
+    return Part(part.key, part.at, np.pad(values, padding), np.pad(missing, padding, constant_values=True))

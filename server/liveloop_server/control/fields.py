@@ -38,6 +38,7 @@ class Field:
     takes_null: bool = False
     may_be_shorter: bool = False  # on its first axis
     is_list: bool = False  # of categories, so that its last axis may be shorter, or empty
+    first_length: int = 0  # of a list of numbers that has grown since version 0. The rest may be left out
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         if len(shape) != len(self.shape):
@@ -63,7 +64,9 @@ class Field:
 
 
 class Fields(dict[Key, Field]):
-    def __init__(self, config: ControlConfig, spaces: Spaces) -> None:
+    def __init__(self, config: ControlConfig, spaces: Spaces, first: Spaces | None = None) -> None:
+        """`first` are the spaces of version 0, whose callers are still served."""
+        self.renamed: dict[Key, Key] = {}
         self.tuples: dict[Key, int] = {}  # the length of each
         flag = Field("true or false", 0, 1, "choices")
         amount = Field(f"a number within ±{MAX_REWARD:g}", -MAX_REWARD, MAX_REWARD)
@@ -93,6 +96,10 @@ class Fields(dict[Key, Field]):
             self["candidates", *leaf.path] = replace(field, shape=shape, may_be_shorter=True)
         if is_transformer:
             self["target_return",] = amount
+        if first:
+            self._allow_first("observation", spaces.observation, first.observation)
+            self._allow_first("critic_observation", spaces.critic_observation, first.critic_observation)
+            self._allow_first("candidates", spaces.candidate, first.candidate)
         self.branches = {key[:end] for key in self for end in range(1, len(key))}
         self._by_name: dict[str, list[Key]] = {}
         for key in self:
@@ -132,6 +139,20 @@ class Fields(dict[Key, Field]):
         if self.under(key[0]):
             return key, "is not in the policy's space"
         return key, f"needs a policy with {_NEEDS[key[0]]}" if key[0] in _NEEDS else "is not supported"
+
+    def _allow_first(self, name: str, flat: Flat, first: Flat) -> None:
+        """What has been added since is missing from a step that does not bring it."""
+        before = {leaf.name: leaf for leaf in first.leaves}
+        for leaf in flat.leaves:
+            key = (name, *leaf.path)
+            old = before.get(leaf.name)
+            if old is None:
+                self[key] = replace(self[key], is_optional=True)
+                continue
+            if old.path != leaf.path:
+                self.renamed[name, *old.path] = key
+            if old.width < leaf.width and len(leaf.shape) == 1:
+                self[key] = replace(self[key], first_length=old.width)
 
     def _add_space(self, name: str, flat: Flat, takes_null: bool) -> None:
         self.tuples |= {(name, *path): length for path, length in flat.tuples.items()}

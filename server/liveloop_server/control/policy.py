@@ -49,7 +49,10 @@ class ControlPolicy(Policy):
         self, name: str, config: ControlConfig, sampler: ControlSampler, around: Surroundings
     ) -> None:
         super().__init__(name, config, sampler, around)
-        self.fields, self._states = Fields(config, sampler.spaces), States(name, sampler)
+        self.fields, self._states = (
+            Fields(config, sampler.spaces, sampler.first_spaces),
+            States(name, sampler),
+        )
         step_bytes = sampler.row_type.itemsize + self._states.contents.itemsize
         self.max_steps = max(1, min(MAX_STEPS, MAX_BATCH_BYTES // step_bytes, config.max_queue))
         self._backlog = Backlog(self.queries)

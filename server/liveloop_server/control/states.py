@@ -10,6 +10,9 @@ from liveloop_policies.control.sampler import ControlSampler
 
 FORMAT = 1
 
+_HEAD_BYTES = 9  # the format and the attempt
+_CHECKSUM_BYTES = 4
+
 Carried = npt.NDArray[np.void]
 
 
@@ -42,16 +45,25 @@ class States:
         self, states: Sequence[bytes], episode_ids: Sequence[str], steps: Sequence[int]
     ) -> tuple[Carried, list[int]]:
         """Zeros for a state that is empty or damaged, and the positions of the damaged."""
-        size, damaged = self.contents.itemsize, []
+        size = self.contents.itemsize
+        damaged = []
         bodies = [bytes(size)] * len(states)
         for at, state in enumerate(states):
             if state:
-                body = state[:size]
-                if state[0] == FORMAT and state[size:] == self._checksum(body, episode_ids[at], steps[at]):
-                    bodies[at] = body
+                body = state[:-_CHECKSUM_BYTES]
+                is_sound = state[-_CHECKSUM_BYTES:] == self._checksum(body, episode_ids[at], steps[at])
+                if is_sound and state[0] == FORMAT and len(body) >= size - self.contents["action"].itemsize:
+                    bodies[at] = body if len(body) == size else self._resized(body)
                 else:
                     damaged.append(at)
         return np.frombuffer(b"".join(bodies), self.contents), damaged
 
+    def _resized(self, body: bytes) -> bytes:
+        """Of one that was given out while `candidates.show` was another. Its action is forgotten."""
+        network = body[len(body) - self.contents["network"].itemsize :]
+        return body[:_HEAD_BYTES] + bytes(self.contents["action"].itemsize) + network
+
     def _checksum(self, body: bytes, episode_id: str, step: int) -> bytes:
-        return zlib.crc32(body, zlib.crc32(f"{step} {episode_id}".encode(), self._seed)).to_bytes(4)
+        return zlib.crc32(body, zlib.crc32(f"{step} {episode_id}".encode(), self._seed)).to_bytes(
+            _CHECKSUM_BYTES
+        )

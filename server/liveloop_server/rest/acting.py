@@ -59,7 +59,7 @@ def read_steps(body: ActBody, policy: ControlPolicy) -> ActRequest:
     unread: dict[Key, list[int]] = defaultdict(list)
     for at, step in enumerate(steps):
         for key, value in leaves(step if isinstance(step, dict) else {}, (), policy.fields):
-            field = policy.fields.get(key)
+            field = policy.fields.get(policy.fields.renamed.get(key, key))
             values = read_values(value, field) if field else None
             if values:
                 groups[key, values.dtype, values.shape, bool(values.missing)][at] = values
