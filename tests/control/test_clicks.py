@@ -1,4 +1,4 @@
-"""The bandit of docs/control.md, as it stands, with feedback of one side alone."""
+"""The bandit of docs/shop.md, as it stands, with feedback of one side alone."""
 
 import re
 import tomllib
@@ -14,19 +14,20 @@ from liveloop_core.versions.registry import Registry
 from liveloop_policies.control.steps import lone_record
 from liveloop_policies.families import make_scorer
 from liveloop_policies.weights import Weights
+from liveloop_trainer.batching import impressions
 from liveloop_trainer.learner.update import Learner
 from liveloop_trainer.loop import TrainingLoop
 from liveloop_trainer.steps.batches import StepBatches
-from tests.core.helpers import POLICY
+from tests.core.helpers import POLICY, record, reward
 from tests.samplers import make_sampler
 from tests.trainer.joining import AnyScorer, clock_ahead
 from tests.trainer.sites import Site
 
-PAGE = (Path(__file__).parents[2] / "docs/control.md").read_text()
-RECIPE = re.search(r"## A bandit\s+```toml\n(.*?)```", PAGE, re.DOTALL)[1]
+PAGE = (Path(__file__).parents[2] / "docs/shop.md").read_text()
+RECIPE = re.search(r"## One item\s+```toml\n(.*?)```", PAGE, re.DOTALL)[1]
 
 
-def shares_right(redis, store, feedback, is_greedy=False, waves=7, steps=128):
+def shares_right(redis, store, feedback, is_greedy=False, waves=4, steps=96):
     """In each wave. The best of four items is the one whose first feature is largest."""
     config = parse_config(tomllib.loads(RECIPE)).policies["shelf"]
     site = Site(redis)
@@ -72,11 +73,15 @@ FEEDBACK = {
 
 @pytest.mark.parametrize(
     ("kind", "is_greedy"),
-    [("clicks", False), ("complaints", False), pytest.param("clicks", True, marks=pytest.mark.long)],
+    [
+        ("clicks", False),
+        pytest.param("complaints", False, marks=pytest.mark.long),
+        pytest.param("clicks", True, marks=pytest.mark.long),
+    ],
 )
 def test_it_learns_from_one_side_alone(redis, store, kind, is_greedy):
     shares, _ = shares_right(redis, store, FEEDBACK[kind], is_greedy)
-    assert shares[0] < 0.45 and fmean(shares[-2:]) > 0.55
+    assert shares[0] < 0.45 and fmean(shares[-2:]) > 0.65
 
 
 @pytest.mark.long
@@ -91,10 +96,17 @@ def test_a_click_on_every_item_moves_nothing(redis, store):
 
 
 @pytest.mark.parametrize(
-    ("values", "waves", "is_due"), [([1, None] * 8, 4, True), ([1, None] * 8, 3, False), ([1] * 8, 4, False)]
+    ("algorithm", "values", "waves", "is_due"),
+    [
+        ("ppo", [1, None] * 8, 4, True),
+        ("ppo", [1, None] * 8, 3, False),
+        ("ppo", [1] * 8, 4, False),
+        ("clicks", [1, None] * 8, 1, True),
+        ("clicks", [1, None] * 7, 1, False),
+    ],
 )
-def test_enough_clicks_are_a_batch_before_max_wait(redis, values, waves, is_due):
-    config = parse_config(tomllib.loads(RECIPE)).policies["shelf"]
+def test_enough_clicks_are_a_batch_before_max_wait(redis, algorithm, values, waves, is_due):
+    config = parse_config(tomllib.loads(f"{RECIPE}train.algorithm = '{algorithm}'")).policies["shelf"]
     site = Site(redis)
     site.waves(4, values)
     site.drain()
@@ -103,3 +115,38 @@ def test_enough_clicks_are_a_batch_before_max_wait(redis, values, waves, is_due)
     batches = StepBatches(site.lease, POLICY, config, config.segmentation, AnyScorer(), lambda _: True)
     with clock_ahead(2):
         assert bool(batches.next()) == is_due
+
+
+def shop(redis):
+    config = parse_config(tomllib.loads(RECIPE)).policies["shelf"]
+    site = Site(redis)
+    site.batches = StepBatches(site.lease, POLICY, config, config.segmentation, AnyScorer(), lambda _: True)
+    return site
+
+
+def test_every_impression_is_taken_once_with_its_age_and_a_late_click_follows_it(redis, monkeypatch):
+    monkeypatch.setattr(impressions, "MAX_IMPRESSIONS", 30)
+    site = shop(redis)
+    sales = [12.5, 40, None, None, None] * 4
+    shown = site.wave([record() for _ in sales], sales) + site.wave([record() for _ in sales], sales)
+    unsold = [made for made, value in zip(shown, sales * 2, strict=True) if value is None]
+    site.wait(2)
+    batch = site.draw()
+    silent = [sample for sample in batch.samples if sample.is_silent]
+    assert [sample.answer.record.id for sample in silent] == [made.id for made in unsold]
+    assert {sample.reward for sample in silent} == {0}
+    assert {sample.waited_ms for sample in batch.queued} == {1000}
+    assert silent[0].waited_ms - silent[-1].waited_ms == 11_000
+    assert site.commit(batch)
+
+    site.wait(20)
+    site.send(*(reward(made, 5) for made in unsold[-8:]))
+    site.wait(2)
+    assert [(own.is_silent, own.waited_ms) for own in site.draw().samples] == [(False, 23_000)] * 8
+
+
+def test_where_misses_are_sent_silence_is_left_out(redis):
+    site = shop(redis)
+    site.waves(2, [1, 0, None] * 8)
+    site.wait(2)
+    assert not any(sample.is_silent for sample in site.draw().samples)

@@ -160,7 +160,7 @@ class Batches:
             if not self._config.train.strict_on_policy or versions.issuperset(sample.answer.versions):
                 batch.samples.append(replace(sample, is_silent=True))
         if impressions and batch.silence:
-            batch.samples = impressions.timed(batch.samples, batch.silence)
+            batch.samples = impressions.timed(batch.samples, batch.groups.values(), batch.silence)
         return True
 
     @property

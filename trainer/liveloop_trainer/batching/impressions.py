@@ -3,13 +3,14 @@
 If its reward comes after all, that takes its place in the archive. So nothing waits for a window to close.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from liveloop_core.log import sides
 from liveloop_core.log.silence import LEAST_AGE_MS, kind_of
-from liveloop_core.redis.connection import server_time_ms
+from liveloop_core.redis.connection import entry_time_ms
 from liveloop_policies.training.samples import Sample
-from liveloop_proto.v1.ledger_pb2 import Silence
+from liveloop_proto.v1.ledger_pb2 import ReadyGroup, Silence
 from liveloop_trainer.batching.silence import Rated, SilenceDrawer, rating_of
 from liveloop_trainer.join.returns import position_rewards
 
@@ -17,17 +18,17 @@ MAX_IMPRESSIONS = 16_384  # for one batch. Any more are the next one's
 
 
 class ImpressionDrawer(SilenceDrawer):
-    def timed(self, samples: list[Sample], drawn: Silence) -> list[Sample]:
+    def timed(self, samples: list[Sample], groups: Iterable[ReadyGroup], drawn: Silence) -> list[Sample]:
         """With how long each rated one waited for its feedback, and each silent one has waited so far."""
+        choices = [*drawn.choices, *(choice for group in groups for choice in group.choices)]
+        logged_ms = {choice.inference_id: entry_time_ms(choice.entry) for choice in choices}
         rated = [sample.answer.record for sample in samples if not sample.is_silent]
         until_ms = dict(zip((own.id for own in rated), self._log.rewarded_ms(rated), strict=True))
-        drawn_ms = drawn.next_ms + LEAST_AGE_MS
         timed = []
         for sample in samples:
-            record = sample.answer.record
-            timed.append(
-                replace(sample, waited_ms=max(0, until_ms.get(record.id, drawn_ms) - record.created_ms))
-            )
+            name = sample.answer.record.id
+            waited_ms = until_ms.get(name, drawn.next_ms + LEAST_AGE_MS) - logged_ms[name]
+            timed.append(replace(sample, waited_ms=max(0, waited_ms)))
         return timed
 
     def _draw_or_wait(self, rated: list[Rated], has_edits: bool) -> Silence:
@@ -41,7 +42,7 @@ class ImpressionDrawer(SilenceDrawer):
         if len(state.ratings) < sides.LEAST_RATINGS:
             return state
 
-        last_ms = server_time_ms(self._lease.client, self._lease.keys) - LEAST_AGE_MS
+        last_ms = self._now_ms() - LEAST_AGE_MS
         reward = sides.silence_reward(state.ratings)
         if reward is None:
             state.next_ms = last_ms + 1

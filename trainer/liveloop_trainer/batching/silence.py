@@ -106,7 +106,7 @@ class SilenceDrawer:
 
         A batch with edits, or the like, teaches as it is.
         """
-        now_ms = server_time_ms(self._lease.client, self._lease.keys)
+        now_ms = self._now_ms()
         if now_ms < self._looked_ms + _LOOK_AGAIN_MS and not self._log.has_feedback_since(self._looked_ms):
             raise TooEarly
         is_quiet = not self._log.has_feedback_since(now_ms - _QUIET_MS)
@@ -122,6 +122,9 @@ class SilenceDrawer:
             return drawn
         self._looked_ms = now_ms if is_quiet else 0
         raise TooEarly
+
+    def _now_ms(self) -> int:
+        return server_time_ms(self._lease.client, self._lease.keys)
 
     def _is_starved(self, drawn: Silence, rated: list[Rated], rewarded_ms: list[int], now_ms: int) -> bool:
         """Whether over twice as many could be drawn after the longest wait, if no more feedback came."""

@@ -9,9 +9,9 @@ from liveloop_policies.control.shop.model import ClickModel
 from liveloop_policies.control.spaces import Spaces
 from liveloop_policies.control.steps import Columns
 
-SHARPNESS = 20.0  # an item that is clicked 10% less often is chosen an eighth as often
-_OPTIMISM = 0.5  # deviations, by which an item that is little known gets its turn
-_EXPLORED = 0.02  # at most, of the last place: whatever is known, it goes to any candidate
+SHARPNESS = 30.0  # an item that is clicked 5% less often is chosen about a fifth as often
+_OPTIMISM = 0.8  # deviations, by which an item that is little known gets its turn
+_EXPLORED = 0.01  # at most, of the last place: whatever is known, it goes to any candidate
 
 
 class ShopActor(PlainActor):
@@ -20,7 +20,6 @@ class ShopActor(PlainActor):
     def __init__(self, spaces: Spaces, config: ControlConfig) -> None:
         super().__init__(spaces, config)
         self.clicks = ClickModel(spaces)
-        self._places = max(1, spaces.show)
 
     def step(self, columns: Columns, state: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         own, state = super().step(columns, state)
@@ -51,9 +50,10 @@ class ShopActor(PlainActor):
         scores, doubts = model(observations, candidates)
         hopes = model.strength * SHARPNESS * (scores + _OPTIMISM * doubts)
         logs = self.actions(model.inherited * own.masked_fill(~mask, 0) + hopes, mask)
-        # The floor is set by the last place's item. One that the first place set would drown the later places.
-        last = logs.detach().topk(min(self._places, logs.shape[-1]), -1).values[..., -1:]
-        share = (model.strength * _EXPLORED / mask.sum(-1, keepdim=True).clamp(min=1)).clamp(min=1e-37)
-        floor = last + share.log()
+        # The last place's item sets the floor. One that the first set would drown the later places.
+        offered = mask.sum(-1, keepdim=True).clamp(min=1)
+        last_place = torch.minimum(offered, model.places.round().long()) - 1
+        last = logs.detach().sort(-1, descending=True).values.gather(-1, last_place)
+        floor = last + (model.strength * _EXPLORED / offered).clamp(min=1e-37).log()
         higher = torch.maximum(logs, floor)
         return self.actions(higher + ((logs - higher).exp() + (floor - higher).exp()).log(), mask)

@@ -1,8 +1,8 @@
 """Fitting the click model: the most probable weights, given the evidence and their prior.
 
-Gains come at a rate of exp(score), and losses at exp(-score), each times a base rate. Every position has a base
-rate of its own in every era, at its most likely value. So only impressions of the same position and time are
-compared, as in a stratified Cox model, and neither a sale nor the top of the page passes for an item's appeal.
+Gains come at a rate of exp(score), and losses at exp(-score), each times a base rate. Every position has a
+base rate of its own in every era, at its most likely value. So only impressions of the same position and time
+are compared, as in a stratified Cox model. Neither a holiday nor the top of the page passes for appeal.
 """
 
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ from liveloop_policies.control.shop.impressions import Evidence
 from liveloop_policies.control.shop.model import MEMORIES, OUTPUT_SPREAD, ClickModel, Terms, score
 from liveloop_policies.control.shop.tower import Encoded, Tower
 
-_ITERATIONS = 15  # each fit goes on from the last
+_ITERATIONS = 8  # each fit goes on from the last
 _NETWORK_SPREAD = 0.3
 _MAX_SCORE = 20.0  # so that a wild trial of the line search does not overflow
 _MAX_PACE = 6.0
-_TAILS = 0.5
+_TAILS = 0.7  # a step of EM, in each fit, for a prior like Student's
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def fit(
 
     start = join(*of_towers("weights"), model.output, weight)
     centre = join(*of_towers("centre"), torch.zeros_like(model.output), first_weight)
-    # Most items change little, and a few a lot. So the appeal's prior is Student's, by a step of EM in each fit.
+    # Most items change little, and a few a lot. So the prior of their appeal widens with what was found.
     of_shopper, of_item = of_towers("spread")
     usual = Terms.of(of_item).appeal
     found = Terms.of(model.item.weights[item.used]).appeal
@@ -76,7 +76,7 @@ def fit(
         scores = score(shoppers, items, leaves[2], recency) + leaves[3] * network
         return leaves, scores, (shoppers.pace + items.pace)[:, 0]
 
-    # Fisher's information, weight by weight. Steps are scaled by it, so a rare id learns as fast as a common one.
+    # Fisher's information, weight by weight. Steps are scaled by it, so that a rare id keeps up.
     leaves, scores, paces = forward(start)
     expected = likelihood.expected(scores.detach(), paces.detach())
     slopes = torch.autograd.grad((scores + paces).sum(), leaves[:2])

@@ -18,7 +18,7 @@ Integers = npt.NDArray[np.int64]
 
 _FENCE = 3  # times the amount that one in a hundred reaches
 _HALF_WEIGHT_AGE = 6000  # clicks. The weight falls as one over the root of the age
-_MISSES_PER_CLICK = 4  # that a fit reads; more would add little. Of the newest it reads up to four times that
+_MISSES_PER_CLICK = 6  # that a fit reads; more would add little. Of the newest it reads up to four times that
 _NEWEST = 300  # clicks
 _CLICKS_PER_ERA = 48  # for each position
 _USER_BURST = 32  # impressions
@@ -123,7 +123,7 @@ def gather(rows: Steps, weights: Floats, users: Integers, delays: Delays, now_ms
 
 
 def limit_users(weights: Floats, users: Integers, show: int) -> Floats:
-    """Silence costs no say, so one who only asks could otherwise bury an item. An unnamed row is a person's."""
+    """Silence costs no say, so one who only asks could bury an item. Each unnamed impression is a person."""
     parties, places = np.unique(users, return_inverse=True)
     totals = np.bincount(places, weights)
     is_named = parties != NOBODY

@@ -19,7 +19,7 @@ _RANK = 12
 _WIDTH = 16
 
 MEMORIES = (math.inf, 1200.0, 200.0)  # in clicks: how far back each column of the appeal reaches
-OUTPUT_SPREAD = 0.3 / math.sqrt(_WIDTH)
+OUTPUT_SPREAD = 0.15 / math.sqrt(_WIDTH)
 
 
 def _columns(appeal: tuple[float, float, float], pace: float, factors: float, hidden: float) -> torch.Tensor:
@@ -33,8 +33,8 @@ _SHOPPER = Prior(
     drawn=_columns((0, 0, 0), 0, 1.0, 0.8),
 )
 _ITEM = Prior(
-    numbers=_columns((0.3, 0.05, 0.05), 0.5, 0.3 / math.sqrt(_RANK), 0.7),
-    labels=_columns((0.25, 0.15, 0.15), 0.5, 0.1 / math.sqrt(_RANK), 0.2),
+    numbers=_columns((0.3, 0.05, 0.05), 0.5, 0.35 / math.sqrt(_RANK), 0.7),
+    labels=_columns((0.25, 0.1, 0.3), 0.5, 0.05 / math.sqrt(_RANK), 0.2),
     drawn=_columns((0, 0, 0), 0, 0, 0.8),
 )
 
@@ -58,6 +58,7 @@ class ClickModel(nn.Module):
     output: torch.Tensor  # of the hidden layer
     inherited: torch.Tensor  # the weight of the network's own scores in the policy
     strength: torch.Tensor  # of this model in the policy: 0 until it has been fitted, and then up to 1
+    places: torch.Tensor  # of the lists that it explores for. A version keeps its policy when `show` changes
 
     def __init__(self, spaces: Spaces) -> None:
         super().__init__()
@@ -89,4 +90,9 @@ def score(shoppers: Terms, items: Terms, output: torch.Tensor, recency: torch.Te
 
 
 def _initial() -> dict[str, torch.Tensor]:
-    return {"output": torch.zeros(_WIDTH), "inherited": torch.ones(()), "strength": torch.zeros(())}
+    return {
+        "output": torch.zeros(_WIDTH),
+        "inherited": torch.ones(()),
+        "strength": torch.zeros(()),
+        "places": torch.ones(()),
+    }

@@ -1,4 +1,4 @@
-"""One update of the click model: gather the evidence, fit, and go as far towards the fit as the guard allows."""
+"""One update of the click model: gather the evidence, fit, and go as far as the guard allows."""
 
 import math
 from collections.abc import Sequence
@@ -38,10 +38,11 @@ class ShopScorer(ControlScorer):
 
 
 class ClickRecipe(ControlRecipe, OwnUpdate):
-    """A batch of lone steps is its own. One that holds a segment of an episode goes to the policy gradient."""
+    """A batch of lone steps is its own. One with a segment of an episode goes to the policy gradient."""
 
     def __init__(self, config: ControlConfig, scorer: ControlScorer) -> None:
         assert isinstance(scorer.actor, ShopActor)
+        super().__init__(scorer)
         self.own_update = self
         self._show = max(1, scorer.spaces.show)
         self.max_steps = min(_MAX_ITEMS, _MAX_IMPRESSIONS * self._show)
@@ -88,6 +89,7 @@ class ClickRecipe(ControlRecipe, OwnUpdate):
         )
         model.inherited.fill_(SHARPNESS * fitted.network_weight)
         model.strength.fill_(1)
+        model.places.fill_(self._show)
         share = self._shorten(before, turn)
         turn.report.update(stop_reason="completed" if share == 1 else "shortened", step_share=share)
         turn.report.update(kept_clicks=evidence.clicks, click_gain=fitted.gain)
@@ -132,15 +134,29 @@ class ClickRecipe(ControlRecipe, OwnUpdate):
         """Returns the share of the way that is gone. The next update goes on from there."""
         model = self._actor.clicks
         after = tensors_of(model)
+        if not before["strength"]:  # its weights had no effect, and need not be kept near
+            before = after | {name: before[name] for name in ("strength", "inherited")}
         for side in ("shopper", "item"):  # a number that is new enters by its scale alone
             is_new = before[f"{side}.scale"] == 0
             before[f"{side}.mean"] = torch.where(is_new, after[f"{side}.mean"], before[f"{side}.mean"])
+
+        def go(share: float) -> None:
+            model.load_state_dict({name: before[name].lerp(after[name], share) for name in after})
+
         limit = self._train.reject_kl
-        share = 1.0
+        within = 0.0
+        beyond = share = 1.0
         for _ in range(_TRIES):
             moved = turn.moved()
-            if not moved > limit:  # NaN is for the guard to refuse
-                break
-            share *= 0.9 * math.sqrt(limit / moved)
-            model.load_state_dict({name: before[name].lerp(after[name], share) for name in after})
-        return share
+            if moved > limit:
+                beyond = share
+            elif share == 1 or not moved < limit / 2:  # NaN is for the guard to refuse
+                return share
+            else:
+                within = share
+            # A KL grows about as the square of the step.
+            guess = share * math.sqrt(0.75 * limit / max(moved, 1e-12))
+            share = guess if within < guess < beyond else (within + beyond) / 2
+            go(share)
+        go(within)
+        return within

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import embedding
 
 from liveloop_policies.control.encoders import buckets_of
-from liveloop_policies.control.flat import Flat, Leaf, category_hash
+from liveloop_policies.control.flat import Flat, category_hash
 
 _MAX_DEVIATIONS = 5
 
@@ -34,7 +34,7 @@ class Tower(nn.Module):
     variance: torch.Tensor  # for each row: of what it adds to the score today, given all that was seen
     mean: torch.Tensor
     scale: torch.Tensor  # 1 / the deviation. 0 for a number that has not varied yet
-    layout: torch.Tensor  # for each feature, a hash of its name and form, and its number of rows
+    layout: torch.Tensor  # for each feature, a hash of its name and form, its rows, and whether they are gaps
 
     def __init__(self, flat: Flat, prior: Prior, side: str) -> None:
         super().__init__()
@@ -44,12 +44,12 @@ class Tower(nn.Module):
         labels = max(1, sum(len(leaf.sizes) or 1 for leaf in self._labels))
         self._optional = [leaf for leaf in self._numbers if leaf.is_optional]
         # Each feature's name and form, its rows, its prior, and among how many that is shared.
-        blocks = [(f"{_name(leaf)} numbers", leaf.width, prior.numbers, numbers) for leaf in self._numbers]
-        blocks += [(f"{_name(leaf)} gaps", leaf.width, prior.numbers, numbers) for leaf in self._optional]
+        blocks = [(f"{leaf.name} numbers", leaf.width, prior.numbers, numbers) for leaf in self._numbers]
+        blocks += [(f"{leaf.name} gaps", leaf.width, prior.numbers, numbers) for leaf in self._optional]
         blocks.append(("constant", 1, prior.numbers, 1))
         self.dense_rows = sum(block[1] for block in blocks)
         for leaf in self._labels:
-            form = f"{_name(leaf)} {leaf.sizes} {leaf.starts} {leaf.buckets}"
+            form = f"{leaf.name} {leaf.sizes} {leaf.starts} {leaf.buckets}"
             blocks.append((form, leaf.buckets or sum(leaf.sizes), prior.labels, labels))
         layout = []
         spreads = []
@@ -57,7 +57,7 @@ class Tower(nn.Module):
         for form, rows, spread, sharing in blocks:
             name = category_hash(f"{side} {form}")
             noise = torch.randn(rows, len(spread), generator=torch.Generator().manual_seed(name))
-            layout.append([name, rows])
+            layout.append([name, rows, int(form.endswith(" gaps"))])
             spreads.append(spread.expand(rows, -1) / math.sqrt(sharing))
             centres.append(prior.drawn * noise / math.sqrt(sharing))
         self.spread = torch.cat(spreads)
@@ -98,7 +98,7 @@ class Tower(nn.Module):
         return Encoded(dense, torch.cat(rows, -1), torch.cat(values, -1))
 
     def observe(self, flat: torch.Tensor, rate: float) -> None:
-        """Move the statistics so far towards these rows', on which the hundredth at either end has no pull."""
+        """Move the statistics towards these rows', on which the hundredth at either end has no pull."""
         if self.dense_rows == 1:
             return
         raw = self._raw(flat).double()
@@ -132,8 +132,8 @@ class Tower(nn.Module):
         }
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **more: Any) -> None:
-        """A feature that the version lacks says nothing yet, and one that has gone is left out."""
-        stored = state_dict.get(f"{prefix}layout", torch.zeros(0, 2))
+        """A feature that the version lacks says nothing yet, and one that this config lacks is missing."""
+        stored = state_dict.get(f"{prefix}layout", torch.zeros(0, 3))
         if stored.tolist() != self._layout:
             before = _places(stored.tolist())
             tensors = self._initial()
@@ -145,18 +145,21 @@ class Tower(nn.Module):
                 elif before and place.start >= self.dense_rows:  # a number is silenced by its scale
                     tensors["weights"][place] = 0
                     tensors["variance"][place] = 0
+            for name, _, is_gaps in stored.tolist():
+                if is_gaps and name not in _places(self._layout):
+                    mean, scale, weights = (
+                        state_dict[prefix + key][before[name]] for key in ("mean", "scale", "weights")
+                    )
+                    gaps = ((1 - mean) * scale).clamp(-_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+                    tensors["weights"][self.dense_rows - 1] += gaps @ weights
             state_dict |= {prefix + key: tensor for key, tensor in tensors.items()}
         super()._load_from_state_dict(state_dict, prefix, *args, **more)
-
-
-def _name(leaf: Leaf) -> tuple[str, ...]:
-    return leaf.path or ("unnamed",)
 
 
 def _places(layout: list[list[Any]]) -> dict[int, slice]:
     places = {}
     start = 0
-    for name, rows in layout:
+    for name, rows, _ in layout:
         places[int(name)] = slice(start, start + int(rows))
         start += int(rows)
     return places
