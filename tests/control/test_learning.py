@@ -131,13 +131,13 @@ def test_a_constant_reward_for_lone_steps_and_no_reward_in_episodes_move_nothing
     assert_identical(state_of(arena.learner), before)
 
 
-def test_an_overridden_action_is_not_credited():
+def test_an_action_that_a_fallback_replaced_is_not_credited():
     def learned(flipped):
         arena = Arena(Memory, train=QUICK, **SPACES)
         samples = []
         for sample in arena.play():
             rows = arena.sampler.rows_of(sample.answer).copy()
-            rows["overridden"][2] = True
+            rows["overridden"][2] = rows["fallback"][2] = True
             rows["action"][flipped] = 1 - rows["action"][flipped]
             rows["logprob"] = rows["distribution"][range(len(rows)), rows["action"][:, 0].astype(int)]
             samples.append(Sample(Answer(segment_record(rows)), sample.reward, sample.group))

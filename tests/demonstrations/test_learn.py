@@ -1,6 +1,7 @@
 """`liveloop learn` for control policies, through a server and a trainer."""
 
 import numpy as np
+import pytest
 from gymnasium.spaces import Box
 
 from liveloop_core.privacy.subjects import EPISODE, Subject
@@ -62,6 +63,7 @@ def test_a_bad_episode_at_the_end_leaves_nothing_behind(start_server, capsys, tm
     assert site.release().latest == 0
 
 
+@pytest.mark.long
 def test_sac_keeps_a_dataset_and_acts_like_it(start_server, capsys, tmp_path):
     torque = {"type": "box", "shape": [1], "low": -2, "high": 2}
     site = Site(
@@ -73,10 +75,11 @@ def test_sac_keeps_a_dataset_and_acts_like_it(start_server, capsys, tmp_path):
             "learn", POLICY, write_dataset(tmp_path / "set", episodes, action_space=Box(-2, 2, (1,)))
         )
         assert (reply["fates"], reply["served"]) == ({"trained": 5}, True)
-        assert site.server.versions()[1]["report"]["copied_steps"] == 60
+        assert site.server.versions()[1]["report"]["copied_steps"] == 5 * 13
         assert np.allclose(choices(site, POLICY), [[-1.5], [1.5]], atol=0.4)
 
 
+@pytest.mark.long
 def test_overrides_teach_from_the_traffic_and_from_its_exported_log(start_server, capsys, tmp_path):
     site = Site(start_server(others={"pupil": ARM}, **ARM), capsys, tmp_path)
     with site.client, site.trainer():

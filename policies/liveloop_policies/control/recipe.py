@@ -1,16 +1,19 @@
 """A control policy's batch. A row is a segment of an episode, or a lone step, and each step is a decision."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from liveloop_core.config import UpdateConfig
 from liveloop_policies.control.blueprint import Blueprint
 from liveloop_policies.control.overrides import lesson_of
+from liveloop_policies.control.pace import Pace
 from liveloop_policies.training.batch import LoggedValues, Recipe, TrainBatch, rows_of
 from liveloop_policies.training.samples import Sample, any_revised
 from liveloop_policies.training.trajectories import StepRewards, Trajectories, has_spread
+from liveloop_policies.weights import Tensors
 from liveloop_proto.v1.record_pb2 import EpisodeEnd
 
 # So many earn the whole learning rate. Each has an outcome of its own, where an episode's steps share theirs,
@@ -21,6 +24,7 @@ _FULL_LONE_STEPS = 256
 class ControlRecipe(Recipe):
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
+        self._pace: Pace | None = None
 
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
         rows = rows_of(samples)
@@ -29,13 +33,37 @@ class ControlRecipe(Recipe):
         if not (imitated or _may_teach(samples) or any_revised(samples)):
             return TrainBatch()
         are_lone = not any(sample.answer.output.rewards for sample in samples)
+        if not self._pace or self._pace.discount != config.discount:
+            # Past version 0 the actor was then imported, cloned, or trained for another discount.
+            is_trained = version > 0 or self._blueprint.is_pretrained
+            self._pace = Pace.of_trained_actor(config) if is_trained else Pace(config.discount)
         return TrainBatch(
             rewarded=rows,
             imitated=imitated,
-            trajectories=Segments(samples),
+            trajectories=Segments(samples, self._pace),
             logged_values=_logged_values(samples),
             full_size=min(config.batch_size, _FULL_LONE_STEPS) if are_lone else None,
+            rate_scale=self._pace.rate_share,
+            report={"warm_up_steps": round(self._pace.warm_up)}
+            if self._pace.warm_up and not are_lone
+            else {},
         )
+
+    def conclude(
+        self, batch: TrainBatch, is_published: bool, report: Mapping[str, Any], config: UpdateConfig
+    ) -> dict[str, Any]:
+        segments = batch.trajectories
+        if self._pace and isinstance(segments, Segments):
+            self._pace = self._pace.after_steps(report, config)
+            if is_published and segments.in_episodes.any():
+                self._pace = self._pace.after_rewards(segments.rewards[segments.in_episodes])
+        return {}
+
+    def state(self) -> Tensors:
+        return self._pace.state() if self._pace else {}
+
+    def restore(self, state: Tensors) -> None:
+        self._pace = Pace.from_state(state)
 
 
 class Segments(Trajectories):
@@ -43,13 +71,18 @@ class Segments(Trajectories):
 
     is_dense = True
 
-    def __init__(self, samples: Sequence[Sample]) -> None:
+    def __init__(self, samples: Sequence[Sample], pace: Pace | None = None) -> None:
         lengths = torch.tensor([sample.answer.output.delivered for sample in samples])
         ends = lengths.cumsum(0)
         columns = torch.repeat_interleave(lengths)
         steps = torch.arange(len(columns)) - (ends - lengths)[columns]
         rewards = [reward for sample in samples for reward in _rewards_of(sample)]
         super().__init__(samples, lengths, torch.tensor(rewards, dtype=torch.float64), (steps, columns))
+        self.in_episodes = torch.tensor([bool(sample.answer.output.rewards) for sample in samples])[columns]
+        self._is_warm_up = bool(pace and pace.warm_up and self.in_episodes.any())
+        if pace:
+            bounded = self.rewards.clamp(-pace.reward_bound, pace.reward_bound)
+            self.rewards = bounded.where(self.in_episodes, self.rewards)
         self._is_open = torch.tensor([not _is_terminal(sample) for sample in samples])
         self._is_last = torch.arange(len(self.goes_on))[:, None] == lengths - 1
         self._next_states = ends + torch.arange(len(samples))  # their places among the values
@@ -61,6 +94,18 @@ class Segments(Trajectories):
         # Each earlier segment has one value more than it has steps.
         return values[torch.arange(len(self.columns)) + self.columns]
 
+    def value_offset(self, values: torch.Tensor, discount: float) -> float:
+        """The one that leaves no mean TD error (reward centring, arXiv 2405.09999).
+
+        Bootstrapping takes dozens of updates to find the values' level. Until then the error adds up along
+        a segment, and an advantage says more of its step's place than of its action.
+        """
+        places = torch.arange(len(self.columns)) + self.columns
+        discounts = discount * (self._is_open[self.columns] | ~self.pick(self._is_last)).double()
+        errors = self.rewards + discounts * values[places + 1] - values[places]
+        slope = (1 - discounts).sum().item()
+        return errors.sum().item() / slope if slope and discounts.any() else 0.0
+
     def step_rewards(self, weights: torch.Tensor, values: torch.Tensor, discount: float) -> StepRewards:
         bootstrap = torch.where(self._is_open, values[self._next_states], 0)
         table = self.lay_out(self.rewards) + discount * self._is_last.float() * bootstrap
@@ -68,6 +113,8 @@ class Segments(Trajectories):
 
     def has_signal(self) -> bool:
         """While the same reward comes at every step and no episode ends, no action is better than another."""
+        if self._is_warm_up:
+            return False
         return not (self._is_open.all() and self.rewards.any()) or has_spread(self.rewards)
 
 
@@ -94,6 +141,8 @@ def _logged_values(samples: Sequence[Sample]) -> LoggedValues:
     for sample in samples:
         output = sample.answer.output
         values += [*output.values, 0.0][: output.delivered + 1]  # no state follows a lone step
-    # Version 0 has no critic and logs 0, which beside other versions' real values would drown the rewards.
-    are_comparable = all(sample.answer.record.version != 0 for sample in samples)
+    # A version with no critic logs 0, which beside other versions' real values would drown the rewards.
+    have_critics = all(any(sample.answer.output.values) for sample in samples)
+    # In an episode, to bootstrap from an older critic would throw away the fits since.
+    are_comparable = have_critics and not any(sample.answer.output.rewards for sample in samples)
     return LoggedValues(torch.tensor(values, dtype=torch.float64), are_comparable=are_comparable)

@@ -68,15 +68,16 @@ def _explained() -> Iterator[None]:
 
 
 def _open(folder: Path) -> Any:
-    from minari.dataset.minari_storage import MinariStorage
+    import minari.dataset.minari_storage
 
+    storages = minari.dataset.minari_storage.MinariStorage
     data = folder / "data" if (folder / "data").is_dir() else folder
     if not (data / METADATA).is_file():
         raise ConfigError("there is no such dataset: its folder must hold data/metadata.json")
     # Without them Minari would run the code that the dataset names as its environment.
-    if not set(_SPACES) <= MinariStorage.read_raw_metadata(data).keys():
+    if not set(_SPACES) <= storages.read_raw_metadata(data).keys():
         raise ConfigError("its metadata.json must give observation_space and action_space")
-    return MinariStorage.read(data)
+    return storages.read(data)
 
 
 def _hdf5_metadata(path: Path) -> dict[str, Any]:
@@ -115,9 +116,15 @@ def _hdf5_metadata(path: Path) -> dict[str, Any]:
 def _require_spaces(observation: Space[Any], action: Space[Any], spaces: Spaces) -> None:
     pairs = ((observation, spaces.observation), (action, spaces.action))
     for name, (theirs, ours) in zip(_SPACES, pairs, strict=True):
-        leaves = Flat(theirs, name, 0 if ours.picture_bytes else None).leaves
-        if len(leaves) != len(ours.leaves) or not all(map(_fits, leaves, ours.leaves)):
+        leaves = Flat(theirs, name, takes_pictures=ours.picture_bytes > 0).leaves
+        if sorted(leaf.path for leaf in leaves) != sorted(leaf.path for leaf in ours.leaves):
             raise ConfigError(f"its {name} is {theirs!s:.200}, and the policy's is {ours.space!s:.200}")
+        by_path = {leaf.path: leaf for leaf in leaves}
+        for leaf in ours.leaves:
+            if not _fits(by_path[leaf.path], leaf):
+                place = ".".join((name, *leaf.path))
+                part, own = (ours.part_of(space, leaf) for space in (theirs, ours.space))
+                raise ConfigError(f"its {place} is {part!s:.200}, and the policy's is {own!s:.200}")
     # Actions that a wrapper has rescaled have the right shape, and the wrong meaning.
     for leaf in spaces.action.of_kind("numbers"):
         box = spaces.action.part_of(action, leaf)
@@ -128,7 +135,7 @@ def _require_spaces(observation: Space[Any], action: Space[Any], spaces: Spaces)
 
 
 def _fits(theirs: Leaf, ours: Leaf) -> bool:
-    if (theirs.path, theirs.shape) != (ours.path, ours.shape):
+    if theirs.shape != ours.shape:
         return False
     if ours.kind == "category":  # which takes strings and ids alike
         return theirs.kind != "picture"

@@ -10,6 +10,7 @@ from liveloop_policies.control.blueprint import Blueprint, tensors_of
 from liveloop_policies.control.demonstrations.cloning import Cloned, Cloning, Score
 from liveloop_policies.control.demonstrations.runs import Run, runs_of
 from liveloop_policies.control.hindsight.recipe import HindsightRecipe
+from liveloop_policies.control.pace import Pace
 from liveloop_policies.critic import CRITIC
 from liveloop_policies.imitation import Demonstrated, Imitation
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
@@ -46,6 +47,8 @@ class ControlImitator:
             components[ACTOR] = ComponentWeights(tensors_of(actor))
             if CRITIC in blueprint.components:
                 components[CRITIC] = self._unfitted_critic()
+                # With no pace, the policy gradient waits for the critic, and then starts slowly.
+                state = {name: tensor for name, tensor in state.items() if name not in Pace(0).state()}
         figures = {
             "episodes": len({run.record.context.episode_id for run in runs}),
             "steps": sum(run.steps for run in runs),

@@ -41,4 +41,6 @@ def _converted(logged: Steps, blueprint: Blueprint) -> Steps:
         if theirs != ours:
             raise ConfigError(f"its spaces differ: {name} is shaped {theirs} there, and {ours} here")
         rows[name] = logged[name]
+    if "fallback" in (logged.dtype.names or ()):
+        rows["fallback"] = logged["fallback"]
     return rows

@@ -1,6 +1,6 @@
 """A Decision Transformer's batch: windows to imitate, drawn from a replay buffer of whole episodes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -83,7 +83,9 @@ class HindsightRecipe(Recipe):
             report=report,
         )
 
-    def conclude(self, batch: TrainBatch, is_published: bool) -> dict[str, Any]:
+    def conclude(
+        self, batch: TrainBatch, is_published: bool, report: Mapping[str, Any], config: UpdateConfig
+    ) -> dict[str, Any]:
         is_offline = not batch.pooled
         if is_published:
             self._refusals = 0
@@ -177,7 +179,7 @@ class HindsightRecipe(Recipe):
         if len(rows) == 1:  # a lone step, rewarded by its id
             rows = rows.repeat(2)
             rows["reward"] = sample.reward or 0
-            rows["overridden"] = False
+            rows["overridden"] = rows["fallback"] = False
         return _owned(rows, sample.answer.record) or INVALID
 
     def _has_signal(self, fresh: list[RelabelledEpisode]) -> bool:

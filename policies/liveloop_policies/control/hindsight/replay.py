@@ -33,6 +33,7 @@ class RelabelledEpisode:
     digest: str = ""
     began_ms: int = 0
     user: str = ""  # a digest too
+    fallbacks: Sequence[int] = ()  # rows whose action nobody chose: it is in the context, and is not imitated
 
     @property
     def steps(self) -> int:
@@ -61,7 +62,9 @@ def relabel(logged: Steps, task: str) -> RelabelledEpisode | None:
     overridden = np.flatnonzero(logged["overridden"][1:])
     rows["action"][overridden] = logged["executed_action"][overridden + 1]
     rows["action_mask"][overridden] = True  # the caller was not bound by it
-    return RelabelledEpisode(rows, task) if (np.abs(rows["target_return"]) <= MAX_MAGNITUDE).all() else None
+    if not (np.abs(rows["target_return"]) <= MAX_MAGNITUDE).all():
+        return None
+    return RelabelledEpisode(rows, task, fallbacks=np.flatnonzero(logged["fallback"][1:]).tolist())
 
 
 @dataclass(frozen=True)
@@ -117,7 +120,10 @@ class ReplayBuffer:
         start = 0
         for episode, part in places:
             length = part.stop - part.start
-            windows.append(_window(blank, rows[start : start + length], episode.task))
+            window = _window(blank, rows[start : start + length], episode.task)
+            skipped = (at - part.start for at in episode.fallbacks if part.start <= at < part.stop - 1)
+            window.output.uncredited.extend(skipped)
+            windows.append(window)
             start += length
         return windows
 
@@ -127,7 +133,9 @@ class ReplayBuffer:
         return {
             "index": as_tensor(index),
             "rows": torch.from_numpy(np.frombuffer(rows, np.uint8).copy()),
-            "origins": as_tensor([[own.digest, own.began_ms, own.user] for own in self.episodes]),
+            "origins": as_tensor(
+                [[own.digest, own.began_ms, own.user, own.fallbacks] for own in self.episodes]
+            ),
         }
 
     def restored(self, tensors: Tensors) -> Self:
