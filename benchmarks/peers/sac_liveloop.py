@@ -34,7 +34,7 @@ def steps_to_goal(seed: int, dataset: Path | None = None) -> float:
             for _ in episodes:
                 if max(judged.reached, _FEWEST_STEPS) <= judged.steps:
                     break
-        print(f"  liveloop, seed {seed}: {client.status(POLICY)['books']}", flush=True)
+        print(f"  liveloop, seed {seed}: {client.status(POLICY)['inferences']}", flush=True)
         return judged.reached
 
 
