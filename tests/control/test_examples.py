@@ -96,13 +96,13 @@ def test_one_user_cannot_put_an_item_on_top(serve, monkeypatch, is_one_user):
     pushed = catalogue[1]
     chance = random.Random(0)
 
-    def page(user):
+    def page(user, first=pushed):
         """For a visitor who wants another kind, of which the second candidate is."""
         wanted, other = chance.sample([item for item in catalogue if item["kind"] != pushed["kind"]], 2)
         return {
             "user": user,
             "observation": {"interest": wanted["kind"]},
-            "candidates": [pushed, wanted, other],
+            "candidates": [first, wanted, other],
         }
 
     with Client(server.url) as client, training(server):
@@ -112,9 +112,15 @@ def test_one_user_cannot_put_an_item_on_top(serve, monkeypatch, is_one_user):
             answers = act([page("mallory" if is_one_user else f"m-{number}-{at}") for at in range(15)]).steps
             client.rewards([{"id": own.id, "index": own.action.index(0), "value": 1} for own in answers])
         wait_for(lambda: act([]).backlog == 0, "the trainer")
-        answers = act([page("new") for _ in range(400)], capture=False).steps
-    on_top = fmean(own.action[0] == 0 for own in answers)
-    print(on_top, server.status()["version"], server.books())
+
+        def share_on_top(item):
+            answers = act([page("new", item) for _ in range(400)], capture=False).steps
+            return fmean(own.action[0] == 0 for own in answers)
+
+        on_top = share_on_top(pushed)
+        of_its_kind = fmean(map(share_on_top, catalogue[5::4]))
+        heard = len(list(client.inferences(POLICY, user="mallory", fate="trained")))
+    print(on_top, of_its_kind, heard, server.status()["version"], server.books())
     assert on_top < 1 / 3 if is_one_user else on_top > 2 / 3
 
 

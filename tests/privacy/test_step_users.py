@@ -1,12 +1,15 @@
 """The users of a control policy: their deletion at every point of a step's way, and their say."""
 
+import numpy as np
 import pytest
 import torch
 
 from liveloop_core.log.returns import describe_returns
 from liveloop_core.log.step_rows import segment_record
 from liveloop_core.units import now_ms
+from liveloop_policies.control.shop.repeats import limit_repeats
 from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.buffer import NOBODY
 from liveloop_policies.training.samples import Sample
 from liveloop_trainer.feedback.influence import Influence
 from tests.control.arena import BOX, Arena, Memory
@@ -153,3 +156,23 @@ def test_a_robot_that_is_the_only_user_learns_what_it_would_with_no_name():
         assert arena.learner.weights.version == 3
         learned.append(arena.learner.weights.components["actor"].tensors)
     torch.testing.assert_close(*learned)
+
+
+def repeats_left(pairs):
+    """The weight that each (user, item) is left with."""
+    users, items = np.array(pairs).T
+    weights = limit_repeats(np.ones(len(pairs)), users, np.float32(items)[:, None])
+    return {pair: weights[(users == pair[0]) & (items == pair[1])].sum() for pair in set(pairs)}
+
+
+def test_one_users_impressions_of_one_item_count_as_a_few():
+    crowd = [(user, user % 5) for user in range(1, 40)]
+    left = repeats_left([*crowd, *[(NOBODY, 3)] * 10, *[(0, 3)] * 50, (0, 4)])
+    assert left == pytest.approx(dict.fromkeys(crowd, 1) | {(NOBODY, 3): 10, (0, 3): 3, (0, 4): 1})
+
+
+@pytest.mark.parametrize("are_shared", [False, True])
+@pytest.mark.parametrize("users", [1, 2, 3])
+def test_a_few_users_who_see_their_items_again_and_again_lose_nothing(users, are_shared):
+    pairs = [(user, item if are_shared else 10 * user + item) for user in range(users) for item in range(4)]
+    assert set(repeats_left(pairs * 100).values()) == {100}
