@@ -178,8 +178,9 @@ class TrainConfig(UpdateConfig):
 
 
 class ControlTrainConfig(UpdateConfig):
-    algorithm: Literal["ppo", "vtrace", "sac", "hindsight"] = "ppo"
-    """[`sac`](sac.md) needs the fewest steps, for continuous actions. `hindsight` is the Decision Transformer's."""
+    algorithm: Literal["ppo", "vtrace", "sac", "clicks", "hindsight"] = "ppo"
+    """[`sac`](sac.md) needs the fewest steps, for continuous actions. [`clicks`](shop.md) is the default with
+    `candidates`, and `hindsight` is the Decision Transformer's."""
     batch_size: int = Field(2048, ge=2, le=65536)
     """Steps per update."""
     max_wait: Duration = 10.0

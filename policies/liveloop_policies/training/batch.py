@@ -210,7 +210,9 @@ class Recipe(ABC):
 
     # For a recipe that keeps data from one update to the next.
 
-    def conclude(self, batch: TrainBatch, is_published: bool) -> dict[str, Any]:
+    def conclude(
+        self, batch: TrainBatch, is_published: bool, report: Mapping[str, Any], config: UpdateConfig
+    ) -> dict[str, Any]:
         """After the update of a batch that had rows. Returns more for its report."""
         return {}
 

@@ -61,6 +61,10 @@ class Trajectories(ABC):
     def pick(self, table: torch.Tensor) -> torch.Tensor:
         return table[self.steps, self.columns]
 
+    def value_offset(self, values: torch.Tensor, discount: float) -> float:
+        """What all of the critic's values are too low by, where the batch can tell."""
+        return 0.0
+
     @abstractmethod
     def action_counts(self, lengths: torch.Tensor) -> torch.Tensor:
         """The actions in each decision, given those in each row."""

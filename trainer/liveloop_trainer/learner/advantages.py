@@ -82,7 +82,8 @@ def estimate_advantages(
     estimator = ALGORITHMS[config.algorithm].estimator
     pick = trajectories.pick
     own_values = trajectories.decision_values(values)
-    value_table = trajectories.lay_out(own_values)
+    values = values + trajectories.value_offset(values, config.discount)
+    value_table = trajectories.lay_out(trajectories.decision_values(values))
     reward_table, residuals = trajectories.step_rewards(weights, values, config.discount)
     discounts = config.discount * trajectories.goes_on.double()
     no_bootstrap = torch.zeros_like(value_table[0])  # the rewards hold it already

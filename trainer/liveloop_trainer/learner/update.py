@@ -283,7 +283,9 @@ class Learner:
         else:
             undo()
             self._anchoring = Anchoring(self.scorer, anchoring)
-        result.report |= self.scorer.recipe.conclude(batch, result.outcome == PUBLISHED)
+        result.report |= self.scorer.recipe.conclude(
+            batch, result.outcome == PUBLISHED, result.report, self.config
+        )
 
     def try_alone(self, answer: Answer) -> None:
         """Raises what training on it would. The gradient takes far more memory than scoring does."""

@@ -25,6 +25,7 @@ from liveloop_trainer.learner.rows import ForwardPass
 CriticAt = Callable[[int, ForwardPass, torch.Tensor], tuple[Tensors, torch.Tensor]]
 _PATIENCE = 2  # checks without a gain
 _UNITS = ("scale", "shift")
+_DENSE_MINIBATCH = 512  # steps
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,13 @@ def refit_critic(
 
     tensors, untrained = rows.scorer.starting_critic(critic.tensors, *inputs(which))
     start = Critic(tensors, critic.optimizer_state)
+    seen = which[~is_held]
+    minibatches = []
+    if trajectories.is_dense:
+        count = min(len(seen), math.ceil(int(trajectories.decisions[seen].sum()) / _DENSE_MINIBATCH))
+        minibatches = [examples(seen[at::count]) for at in range(count)]
     fitted, figures = fit_critic(
-        start, examples(which[~is_held]), examples(which[is_held]), config, untrained
+        start, examples(seen), examples(which[is_held]), config, untrained, minibatches
     )
     return fitted, report | figures
 
@@ -130,10 +136,19 @@ def held_out(episodes: Sequence[Hashable], tasks: Sequence[int], every: int) -> 
 
 
 def fit_critic(
-    critic: Critic, seen: Examples, unseen: Examples, config: UpdateConfig, untrained: Sequence[str] = ()
+    critic: Critic,
+    seen: Examples,
+    unseen: Examples,
+    config: UpdateConfig,
+    untrained: Sequence[str] = (),
+    minibatches: Sequence[Examples] = (),
 ) -> tuple[Critic, dict[str, Any]]:
-    """While that helps on the unseen examples. Raises FloatingPointError if a number is not finite."""
-    tensors = _in_units_of(seen, critic.tensors)
+    """While that helps on the unseen examples. Raises FloatingPointError if a number is not finite.
+
+    Steps of episodes come with `minibatches`, which divide the seen ones. Each epoch is then a step on one.
+    """
+    tensors = _in_units_of(seen, critic.tensors, takes_level=bool(minibatches))
+    minibatches = minibatches or [seen]
     fixed = {*_UNITS, *untrained}
     trained = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items() if name not in fixed}
     optimizer = Optimizer(trained, critic.optimizer_state, config.momentum)
@@ -141,7 +156,7 @@ def fit_critic(
     history: list[dict[str, float]] = []
     best = 0
     for epoch in range(config.critic_epochs + 1):
-        loss = seen.loss(tensors)
+        loss = minibatches[epoch % len(minibatches)].loss(tensors)
         if epoch % config.critic_check_every == 0 or epoch == config.critic_epochs:
             with torch.no_grad():
                 history.append(
@@ -168,15 +183,19 @@ def fit_critic(
     }
 
 
-def _in_units_of(examples: Examples, critic: Tensors) -> Tensors:
+def _in_units_of(examples: Examples, critic: Tensors, takes_level: bool = False) -> Tensors:
     """A copy that gives the same values, but whose weights work in units of these targets (arXiv 1602.07714).
 
     So one learning rate suits rewards on any scale. A new critic starts at their mean.
+    With `takes_level` any critic's mean error is taken out at once, which spares its weights that work.
     """
     shift = examples.targets.mean()
     is_new = not any(critic[name].any() for name in ("output.weight", "output.bias", "shift"))
     old = critic | {"shift": shift.float()} if is_new else critic
     errors = examples.errors(old)
+    if takes_level:
+        old = old | {"shift": old["shift"] - errors.mean().float()}
+        errors = errors - errors.mean()
     scale = torch.stack([examples.targets.std(correction=0), errors.mean().abs(), 1e-4 * shift.abs()]).max()
     scale = scale if scale > 0 else old["scale"].double()
     changed = {
