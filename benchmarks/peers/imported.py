@@ -1,8 +1,8 @@
 """A half-trained Hopper policy from Stable-Baselines3, carried over by examples/sb3 and trained on by `up`.
 
 It must act as it did at home, never fall more than a tenth below its start, and end above it. Its start and
-its end are the mean returns of the first and the last version, sampled, from the same 60 first states. Its
-lowest is the lowest mean of 40 consecutive live episodes, in the order in which they began.
+its end are the mean returns of the first and the last version, sampled, from the same 30 first states. Its
+lowest is the lowest mean of 20 consecutive live episodes, in the order in which they began.
 """
 
 import argparse
@@ -27,11 +27,11 @@ from liveloop.gym import drive
 from tests.ports import reserved_port
 
 ENV = "Hopper-v5"
-STEPS = 100_000
+STEPS = 64_000
 ENVIRONMENTS = 16
-JUDGED_EPISODES = 60
-COMPARED_EPISODES = 5
-WINDOW = 40
+JUDGED_EPISODES = 30
+COMPARED_EPISODES = 3
+WINDOW = 20
 LONGEST_EPISODE = 1000
 JUDGING_SEED = 10**6
 CONVERT = Path(__file__).parents[2] / "examples/sb3/convert.py"

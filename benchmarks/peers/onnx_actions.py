@@ -47,9 +47,9 @@ def maker_of(kind: str) -> Callable[[], gymnasium.Env[Any, Any]]:
     return lambda: TransformObservation(gymnasium.make(ENV), as_picture, space)
 
 
-def measure(client: Client, kind: str, seed: int) -> dict[str, Any]:
+def measure(client: Client, kind: str, seed: int, environments: int) -> dict[str, Any]:
     policy = f"{kind}-{seed}"
-    envs = gymnasium.vector.SyncVectorEnv([maker_of(kind)] * 16)
+    envs = gymnasium.vector.SyncVectorEnv([maker_of(kind)] * environments)
     with closing(drive(client, policy, envs, seed=1000 * seed)) as episodes:
         version = next(own.policy_version for own in episodes if own.policy_version >= VERSIONS)
     with temporary_folder() as folder:
@@ -83,15 +83,20 @@ def measure(client: Client, kind: str, seed: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    runs = [(kind, seed) for seed in parser.parse_args().seeds for kind in SETTINGS]
+    parser.add_argument("--quick", action="store_true", help="small updates, which take far less time")
+    arguments = parser.parse_args()
+    runs = [(kind, seed) for seed in arguments.seeds for kind in SETTINGS]
+    common = f'kind = "control"\nenv = "{ENV}"'
+    if arguments.quick:
+        common += "\ntrain.batch_size = 128\ntrain.passes = 1\ntrain.critic_epochs = 1"
     tables = (
-        f'[policies.{kind}-{seed}]\nkind = "control"\nenv = "{ENV}"\ntrain.seed = {seed}\n{SETTINGS[kind]}'
-        for kind, seed in runs
+        f"[policies.{kind}-{seed}]\n{common}\ntrain.seed = {seed}\n{SETTINGS[kind]}" for kind, seed in runs
     )
     port = reserved_port()
     with liveloop_up("\n".join(tables), port), Client(f"grpc://127.0.0.1:{port}") as client:
         for kind, seed in runs:
-            print(json.dumps({"network": kind, "seed": seed} | measure(client, kind, seed)), flush=True)
+            figures = measure(client, kind, seed, environments=3 if arguments.quick else 16)
+            print(json.dumps({"network": kind, "seed": seed} | figures), flush=True)
 
 
 if __name__ == "__main__":
