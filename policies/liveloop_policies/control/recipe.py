@@ -24,7 +24,8 @@ _FULL_LONE_STEPS = 256
 class ControlRecipe(Recipe):
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
-        self._pace: Pace | None = None
+        self._pace: Pace | None = None  # of the last version
+        self._next_pace: Pace | None = None  # the same, but slower after a refusal
 
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
         rows = rows_of(samples)
@@ -33,37 +34,40 @@ class ControlRecipe(Recipe):
         if not (imitated or _may_teach(samples) or any_revised(samples)):
             return TrainBatch()
         are_lone = not any(sample.answer.output.rewards for sample in samples)
-        if not self._pace or self._pace.discount != config.discount:
+        pace = self._next_pace
+        if not pace or pace.discount != config.discount:
             # Past version 0 the actor was then imported, cloned, or trained for another discount.
             is_trained = version > 0 or self._blueprint.is_pretrained
-            self._pace = Pace.of_trained_actor(config) if is_trained else Pace(config.discount)
+            pace = Pace.of_trained_actor(config) if is_trained else Pace(config.discount)
+        self._next_pace = pace
         return TrainBatch(
             rewarded=rows,
             imitated=imitated,
-            trajectories=Segments(samples, self._pace),
+            trajectories=Segments(samples, pace),
             logged_values=_logged_values(samples),
             full_size=min(config.batch_size, _FULL_LONE_STEPS) if are_lone else None,
-            rate_scale=self._pace.rate_share,
-            report={"warm_up_steps": round(self._pace.warm_up)}
-            if self._pace.warm_up and not are_lone
-            else {},
+            rate_scale=pace.rate_share,
+            report={"warm_up_steps": round(pace.warm_up)} if pace.warm_up and not are_lone else {},
         )
 
     def conclude(
         self, batch: TrainBatch, is_published: bool, report: Mapping[str, Any], config: UpdateConfig
     ) -> dict[str, Any]:
         segments = batch.trajectories
-        if self._pace and isinstance(segments, Segments):
-            self._pace = self._pace.after_steps(report, config)
-            if is_published and segments.in_episodes.any():
-                self._pace = self._pace.after_rewards(segments.rewards[segments.in_episodes])
+        if not (self._next_pace and isinstance(segments, Segments)):
+            return {}
+        self._next_pace = self._next_pace.after_steps(report, config)
+        if is_published:
+            if segments.in_episodes.any():
+                self._next_pace = self._next_pace.after_rewards(segments.rewards[segments.in_episodes])
+            self._pace = self._next_pace
         return {}
 
     def state(self) -> Tensors:
         return self._pace.state() if self._pace else {}
 
     def restore(self, state: Tensors) -> None:
-        self._pace = Pace.from_state(state)
+        self._pace = self._next_pace = Pace.from_state(state)
 
 
 class Segments(Trajectories):
