@@ -20,9 +20,16 @@ def main() -> None:
     parser = parser_for(__doc__, pairs=3)
     parser.add_argument("--sides", nargs="+", choices=list(_SIDES), default=list(_SIDES), help="(all)")
     parser.add_argument("--first-seed", type=int, default=0, help="(0)")
+    parser.add_argument(
+        "--robot", action="store_true", help="only liveloop, for 4,000 steps at 50 Hz, unpaced"
+    )
     arguments = parser.parse_args()
     report = Report(arguments)
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.pairs)
+    if arguments.robot:
+        returns = [apart("sac_liveloop", "return_in_real_time", seed) for seed in seeds]
+        report.note("Pendulum-v1", "mean return after 4,000 steps at 50 Hz", liveloop=returns)
+        return
     steps = {side: [apart(*_SIDES[side], seed) for seed in seeds] for side in arguments.sides}
     report.note("Pendulum-v1", "steps to a mean return of -200", **steps)
 

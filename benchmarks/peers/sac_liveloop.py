@@ -2,7 +2,9 @@
 
 import math
 import os
-from contextlib import closing
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +20,13 @@ from liveloop.gym import drive
 from tests.ports import reserved_port
 
 DEMONSTRATIONS = 10
+ROBOT_STEPS = 4000
+_TICK_SECONDS = 0.02
 _FEWEST_STEPS = 1500  # so that the output shows whether a policy that starts well stays so
 
 
 def steps_to_goal(seed: int, dataset: Path | None = None) -> float:
-    config = as_toml({"kind": "control", "env": task.ENV, "train.algorithm": "sac", "train.seed": seed})
-    port = reserved_port()
-    with liveloop_up(config, port), Client(f"grpc://127.0.0.1:{port}") as client:
+    with _up(seed) as client:
         if dataset:
             client.learn(POLICY, dataset)
         judged = _Judged(gymnasium.make(task.ENV), client, f"liveloop, seed {seed}")
@@ -42,6 +44,27 @@ def steps_to_goal_after_demonstrations(seed: int) -> float:
     print(f"  the controller: {task.mean_return(controller):.0f}", flush=True)
     with temporary_folder() as folder:
         return steps_to_goal(seed, _record_controller(folder, seed))
+
+
+def return_in_real_time(seed: int) -> float:
+    """Of a robot that never waits for the trainer, and is judged only at the end."""
+    with _up(seed) as client:
+        envs = gymnasium.vector.SyncVectorEnv([lambda: _Ticking(gymnasium.make(task.ENV))])
+        started = time.monotonic()
+        episodes = list(drive(client, POLICY, envs, steps=ROBOT_STEPS, seed=1000 * seed, pace=False))
+        rate = ROBOT_STEPS / (time.monotonic() - started)
+        print(f"  at {rate:.0f} Hz: {[round(own.total_reward) for own in episodes]}", flush=True)
+        print(f"  {client.status(POLICY)['inferences']}", flush=True)
+        print(f"  {client.versions(POLICY, limit=1)[0]['report']}", flush=True)
+        return _Judged(gymnasium.make(task.ENV), client, f"in real time, seed {seed}").judge()
+
+
+@contextmanager
+def _up(seed: int) -> Iterator[Client]:
+    config = as_toml({"kind": "control", "env": task.ENV, "train.algorithm": "sac", "train.seed": seed})
+    port = reserved_port()
+    with liveloop_up(config, port), Client(f"grpc://127.0.0.1:{port}") as client:
+        yield client
 
 
 def controller(observations: Any) -> Any:
@@ -79,6 +102,15 @@ def _record_controller(folder: Path, seed: int) -> Path:
     return folder / "controller-v0"
 
 
+class _Ticking(gymnasium.Wrapper[Any, Any, Any, Any]):
+    _due = 0.0
+
+    def step(self, action: Any) -> Any:
+        time.sleep(max(0.0, self._due - time.monotonic()))
+        self._due = time.monotonic() + _TICK_SECONDS
+        return super().step(action)
+
+
 class _Judged(gymnasium.Wrapper[Any, Any, Any, Any]):
     """It stops every so many steps, to judge the version that is then served."""
 
@@ -95,7 +127,7 @@ class _Judged(gymnasium.Wrapper[Any, Any, Any, Any]):
             self.judge()
         return super().step(action)
 
-    def judge(self) -> None:
+    def judge(self) -> float:
         name = POLICY
 
         def act(observations: Any) -> Any:
@@ -109,3 +141,4 @@ class _Judged(gymnasium.Wrapper[Any, Any, Any, Any]):
         print(f"  {self._label}: {mean:.0f} after {self.steps} steps, as {name}", flush=True)
         if mean >= task.GOAL:
             self.reached = min(self.reached, self.steps)
+        return mean

@@ -17,7 +17,9 @@ from liveloop_policies.control.sac.squashed import Squashed, reparameterised
 from liveloop_policies.control.sac.transitions import Transitions, reward_limits
 from liveloop_policies.control.sampler import ControlSampler
 from liveloop_policies.families import make_scorer
+from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.buffer import ReplayBuffer
+from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_trainer.learner.update import Learner
 from tests.control.arena import BOX, control_config
@@ -128,6 +130,12 @@ def test_a_transition_has_the_executed_action_and_ends_only_where_the_episode_te
     assert scorer.recipe.steps_of(sample_of(scorer, rows))["is_terminal"][:4].tolist() == [0, 0, 0, 1]
 
 
+def test_a_lone_step_is_a_whole_episode():
+    scorer = make_scorer(control_config(**SPACES, train=SAC))
+    kept = scorer.recipe.steps_of(Sample(Answer(scorer.lone_record(blank_rows(scorer, 0))), 2.5))
+    assert kept[["reward", "is_transition", "is_terminal"]].tolist() == [(2.5, True, True), (0, False, False)]
+
+
 def drawn_from(monkeypatch, samples, **train):
     """The first minibatch of an update."""
     config = control_config(**SPACES, train=SAC | {"replay_ratio": 1e-4} | train)
@@ -223,14 +231,14 @@ def test_the_guards_undo_an_update_with_its_q_networks_and_its_steps_are_not_kep
     arena.learner.restore(arena.learner.weights, {})
     state = arena.learner.optimizer_state()
     with monkeypatch.context() as patch:
-        patch.setattr(type(arena.learner.scorer.recipe), "_shorten", lambda *_: arena_jolt(arena))
+        patch.setattr(type(arena.learner.scorer.recipe), "_shorten", lambda *_: jolt(arena))
         assert "moved the policy by a KL" in refusal(arena.play())
     other = {name: tensor + 0.1 * (name == "output.bias") for name, tensor in actor.items()}
     arena.sampler.load(Weights(1, {"actor": ComponentWeights(other)}), [])
     assert "logged and recomputed" in refusal(arena.play())
 
 
-def arena_jolt(arena):
+def jolt(arena):
     arena.learner.scorer.actor.output.bias.data[:2] += 90
     return 1.0
 
@@ -341,7 +349,6 @@ def test_it_learns_from_rewards_and_not_from_constant_or_shuffled_ones():
         while arena.steps < 1200:
             arena.learn(arena.play())
         errors.append(reach_error(arena))
-    print(errors)
     assert errors[0] < 0.25 and min(errors[1:]) > 0.6
 
 
@@ -362,5 +369,4 @@ def test_overrides_teach_the_action_that_was_executed():
                 samples[at] = replace(sample_of(scorer, rows, f"{arena.steps}-{at}"), group=at)
             arena.learn(samples)
         errors.append(reach_error(arena))
-    print(errors)
     assert errors[0] < 0.2 and errors[1] > 0.5

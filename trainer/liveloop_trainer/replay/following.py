@@ -103,8 +103,8 @@ class ArchiveKeeper(Keeper):
             for example in reversed(list(self._folder.examples(file))) if has_room else ():
                 is_copy = bool(example.source)
                 sample = self._sample_of(example) if room.get(is_copy, 1) > 0 else None
-                if sample:
-                    steps = self.family.steps_of(sample)
+                steps = self.family.steps_of(sample) if sample else None
+                if sample and steps is not None and len(steps):
                     room[is_copy] = room.get(is_copy, self.traffic.limit(steps)) - len(steps)
                     wanted.append((file.start, example, sample))
         while wanted:
