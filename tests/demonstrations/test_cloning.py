@@ -13,6 +13,7 @@ from liveloop_policies.imitation import Demonstrated, make_imitator
 from liveloop_policies.interfaces import Answer
 from liveloop_trainer.catching_up.imitating import learn_demonstrations
 from liveloop_trainer.learner.update import Learner
+from tests.control import users_networks
 from tests.control.arena import BOX, control_config
 from tests.demonstrations.teachers import samples_of, signs
 
@@ -85,6 +86,12 @@ def test_a_memory_is_carried_from_window_to_window():
     for pupil in (recurrent, plain):
         pupil.learn(pupil.samples(cued(30)))
     assert recurrent.chance(cued(20, seed=1)) > 0.9 > 0.7 > plain.chance(cued(20, seed=1))
+
+
+def test_a_network_of_ones_own_is_cloned_with_its_memory():
+    pupil = Pupil(network=f"{users_networks.__file__}:Remembering")
+    pupil.learn(pupil.samples(cued(20)))
+    assert pupil.chance(cued(20, seed=1)) > 0.9
 
 
 def test_windows_score_as_the_whole_episode_does_from_segments_in_any_order():

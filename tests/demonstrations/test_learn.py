@@ -7,7 +7,7 @@ from gymnasium.spaces import Box
 from liveloop_core.privacy.subjects import EPISODE, Subject
 from tests.catching_up.site import Site
 from tests.demonstrations.teachers import signs, write_dataset
-from tests.serving import POLICY
+from tests.serving import POLICY, ok
 
 ARM = {
     "kind": "control",
@@ -98,3 +98,22 @@ def test_overrides_teach_from_the_traffic_and_from_its_exported_log(start_server
         assert "100% of its choices" in site.errors
         assert choices(site, "pupil") == [0, 1]
         assert {row.record.context.user for row in site.rows("pupil")} == {"ann"}
+
+
+@pytest.mark.long
+def test_a_bandit_learns_from_the_rewards_in_another_ones_archive(start_server, capsys, tmp_path):
+    shelf = {"kind": "control", "observation_space": ARM["observation_space"], "candidates": {"features": 1}}
+    shelf["train"] = {"batch_size": 200, "max_wait": "1h"}
+    others = {"copy": shelf | {"hidden_size": 8}, "filed": shelf | {"hidden_size": 16}}
+    site = Site(start_server(others=others, **shelf), capsys, tmp_path)
+    offers = [{"observation": [0, 0, 0], "candidates": [[-1], [1]]}] * 200
+    with site.client, site.trainer():
+        shown = site.client.act(POLICY, offers).steps
+        ok(site.server.http.post("/v1/rewards", json=[{"id": own.id, "value": own.action} for own in shown]))
+        site.server.wait_for_version(1)
+        assert len(site.rows()) == 200
+        assert site.run("learn", "copy", "--from", POLICY)["fates"] == {"trained": 200}
+        folder = tmp_path / site.store.location / POLICY / "archive"
+        assert site.run("learn", "filed", folder)["fates"] == {"trained": 200}
+        for policy in others:
+            assert sum(own.action for own in site.client.act(policy, offers, capture=False).steps) > 130

@@ -50,6 +50,14 @@ def test_an_override_teaches_though_the_rewards_hold_no_signal(algorithm):
     assert distribution(arena, samples).exp()[1] > 0.6
 
 
+def test_the_critic_learns_beside_an_override_while_the_rewards_teach_the_actor_nothing():
+    arena = arena_for(SIDES)
+    first, *others = arena.play()
+    result = arena.learn([overridden(arena, first, 1), *others])
+    assert result.report["kl"] > 0
+    assert (result.report["critic"]["outcome"], set(result.fates)) == ("fitted", {"trained"})
+
+
 @pytest.mark.parametrize(("action", "flags"), [(1.0, {"fallback": True}), (None, {})])
 def test_a_fallback_or_the_policys_own_action_moves_nothing(action, flags):
     arena = arena_for(TORQUE)

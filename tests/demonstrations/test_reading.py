@@ -149,7 +149,7 @@ def test_a_log_is_cut_where_it_does_not_show_what_was_done(read, tmp_path):
         logged(0, fate="overridden"),
         logged(1, action=[1], fate="retried"),
         logged(2, fate="overridden"),  # and no row says by what
-        logged(3),
+        {name.upper(): cell for name, cell in logged(3).items()} | {"observation": [3, 0, 0], "action": [0]},
         logged(4, action=None, episode_end="terminated"),
         logged(0),  # the id is used again
         logged(1),

@@ -62,7 +62,7 @@ def _on_steps(config: PolicyConfig) -> dict[str, str]:
         "no_signal": "of steps fall in batches that teach nothing: check that rewards are sent, and differ",
         "retried": "of steps repeat another step of their episode: count `step` up, and give each episode "
         "its own id",
-        "overridden": "of actions are overridden by a fallback, or by an `executed_action` that repeats them, "
+        "overridden": "of actions are overridden by a fallback or by an equal `executed_action`, "
         "and so teach nothing: leave it out where the policy's own action was taken",
         "cut_off": "of steps come after a gap, a deterministic start or the length limit of their episode, "
         "and hindsight needs episodes whole: sample each from step 0, leave none out, and end it in time",

@@ -111,7 +111,10 @@ class PolicyGradient:
             self._moved_far = steps.moved_far
 
         # The critic is fitted last, to the features of the actor that it will be served beside.
-        used = trained if len(trained) else _rows_for_critic_alone(batch, stale, advantages)
+        used = trained
+        if not (trained < len(batch.rewarded)).any():  # the actor has at most imitated
+            used = torch.cat([_rows_for_critic_alone(batch, stale, advantages), trained])
+            new = old  # which has those rows
         is_fitted = False
         if algorithm.has_critic and len(used):
             critic, figures = refit_critic(critic, batch, advantages, used, new, config)

@@ -22,6 +22,7 @@ METADATA = "metadata.json"
 HDF5_FILE = "main_data.hdf5"
 
 _SPACES = ("observation_space", "action_space")
+_JPEG_SIDE = 32  # Minari never encodes a smaller picture
 
 
 def dataset_episodes(folder: Path, blueprint: Blueprint) -> Iterator[Steps]:
@@ -98,7 +99,9 @@ def _hdf5_metadata(path: Path) -> dict[str, Any]:
         if sizes[episode] > MAX_BYTES:
             raise ConfigError(f"{episode:.100} unpacks to more than {MAX_BYTES >> 30} GiB")
         if is_array and rest.startswith("observations"):
-            has_raw_pictures |= member.dtype == np.uint8 and member.ndim > 2
+            has_raw_pictures |= (
+                member.dtype == np.uint8 and member.ndim > 2 and min(member.shape[1:3]) >= _JPEG_SIDE
+            )
 
     with h5py.File(path, "r") as file:
         links: list[tuple[str, Any]] = []

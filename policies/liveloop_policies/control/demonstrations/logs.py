@@ -47,7 +47,8 @@ def log_episodes(
     episodes: list[dict[int, _Step]] = []
     by_name: dict[str, dict[int, _Step]] = {}
     has_rewards = False
-    for place, cells in table:
+    for place, named in table:
+        cells = {name.strip().casefold(): cell for name, cell in named.items()}
         try:
             step = _read(cells, blueprint)
         except ValueError as error:
