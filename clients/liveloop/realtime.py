@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 # A request outlasts its deadline, so that a new connection can be made. One that hangs holds up the next.
 _PATIENCE_SECONDS = 1.0
 _MAX_UNSENT_ENDS = 8
+_ROUTINE_MISSES = 10  # of the deadline in a row, beyond which the log is told
 _CARRIED_OVER = ("state", "reward", "executed_action")  # from tick to tick, so a refusal would repeat itself
 
 
@@ -76,7 +77,8 @@ class Controller:
         self._labels = {"user": user, "task": task, "metadata": metadata}
         self._place = _Place()
         self._unsent_ends: deque[Step] = deque(maxlen=_MAX_UNSENT_ENDS)
-        self._is_failing = False
+        self._failures = 0  # in a row
+        self._has_warned = False  # of those
         # No transport's timeout bounds a whole call, from the name's lookup to the last byte. A thread does.
         self._sender = ThreadPoolExecutor(1, "liveloop-controller")
 
@@ -94,7 +96,8 @@ class Controller:
         except LiveloopError as error:
             self._fall_back(fallback, error)
             return Command(action=fallback, error=error)
-        self._is_failing = False
+        self._failures = 0
+        self._has_warned = False
         self._place = _Place(self.episode_id, self._place.step + 1, answer.state)
         return Command(action=answer.action, policy_version=answer.policy_version)
 
@@ -160,9 +163,10 @@ class Controller:
                 logger.info("the end of an episode has not reached %s: %s", self._policy, error)
 
     def _fall_back(self, action: Any, error: LiveloopError) -> None:
-        # A missed deadline is routine, and must not hide the fault that follows it.
-        if error.code != "deadline" and not self._is_failing:
-            self._is_failing = True
+        self._failures += 1
+        is_routine = error.code == "deadline" and self._failures <= _ROUTINE_MISSES
+        if not is_routine and not self._has_warned:
+            self._has_warned = True
             logger.warning("%s gives no action, so the fallback runs: %s", self._policy, error)
         if (error.param or "").partition(".")[0] in _CARRIED_OVER:
             self._place = _Place()

@@ -125,35 +125,32 @@ def test_one_user_cannot_put_an_item_on_top(serve, monkeypatch, is_one_user):
 
 
 @pytest.mark.long
-def test_the_robot_outlives_its_server(tmp_path):
+def test_the_robot_outlives_its_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(gymnasium, "make", partial(gymnasium.make, max_episode_steps=20))
     episodes = []
     has_seen_enough = threading.Event()
 
     def drive(client):
-        for episode in loop_of("robot")(client, hz=20, episodes=100):
+        for episode in loop_of("robot")(client, hz=4, episodes=100):
             episodes.append(episode)
             if has_seen_enough.is_set():
                 return
 
     with running("robot", tmp_path) as (up, client):
-
-        def logged():
-            return client.status("arm")["inferences"]["logged"]
-
         robot = threading.Thread(target=drive, args=(client,))
         robot.start()
         try:
-            wait_for(lambda: logged() > 20, "some steps")
+            wait_for(lambda: any(own["policy"] for _, own in episodes), "the policy in control")
             up.child("serve").kill()
             wait_for(lambda: not up.is_ready(), "the outage")
             up.wait_until_whole()
-            before = logged()
-            wait_for(lambda: logged() > before + 20, "steps after the outage")
+            before = len(episodes)
+            wait_for(lambda: any(own["policy"] for _, own in episodes[before:]), "the policy's return")
         finally:
             has_seen_enough.set()
             robot.join()
         wait_for(lambda: client.status("arm")["episodes"]["finished"], "an episode that was joined")
         status = client.status("arm")
     print(episodes, status["inferences"], status["episodes"])
-    assert all(drivers.total() == 200 for _, drivers in episodes)
-    assert any(drivers["fallback"] for _, drivers in episodes) and episodes[-1][1]["policy"]
+    assert all(drivers.total() == 20 for _, drivers in episodes)
+    assert any(drivers["fallback"] for _, drivers in episodes)

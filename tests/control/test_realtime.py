@@ -100,3 +100,17 @@ def test_no_refusal_stops_the_loop_or_repeats_itself(serve, caplog):
         robot.end(SEEN)
     with pytest.raises(ValueError, match="deadline must be above 0"):
         Controller(client, POLICY, deadline=0)
+
+
+def test_a_deadline_that_is_always_missed_is_warned_of_once(serve, caplog):
+    server = serve(**ARM)
+    with (
+        client_of(server) as client,
+        Controller(client, POLICY, deadline=60) as robot,
+        trouble(server, robot, "late"),
+    ):
+        warnings = []
+        for _ in range(12):
+            assert robot.act(SEEN, fallback=BRAKE).error.code == "deadline"
+            warnings.append(caplog.text.count("so the fallback runs: no answer within 0.01 s"))
+    assert warnings == [0] * 10 + [1, 1]
