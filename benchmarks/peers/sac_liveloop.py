@@ -3,6 +3,7 @@
 import math
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -98,7 +99,8 @@ def _record_controller(folder: Path, seed: int) -> Path:
             )
         )
     os.environ["MINARI_DATASETS_PATH"] = str(folder)
-    minari.create_dataset_from_buffers("controller-v0", episodes, env)
+    with warnings.catch_warnings(action="ignore"):  # it asks for an author and a description
+        minari.create_dataset_from_buffers("controller-v0", episodes, env)
     return folder / "controller-v0"
 
 
