@@ -4,10 +4,14 @@ import pytest
 
 from liveloop_core.log.slots import Feedback
 from liveloop_core.redis.keys import Keys
+from liveloop_policies.contents import Contents
+from liveloop_trainer.archiving.archiver import Archiver
+from tests.archive.helpers import rows_in
 from tests.control.live import client_of
 from tests.control.stepping import StepJoin, lone
 from tests.core.helpers import reward
 from tests.serving import POLICY, refusal
+from tests.trainer.sites import Site
 
 SEEN = [0.5, -1.0, 2.0]
 SHELF = {"action_space": None, "candidates": {"features": 1, "max": 8, "show": 3}}
@@ -64,10 +68,12 @@ def test_only_a_lone_step_can_be_replaced(serve):
         assert "executed_action" in client.replaced(step.id).detail
 
 
-def replaced(record):
+def replaced(record, position=None):
     report = reward(record, 0)
     report.slots[0].Clear()
     report.slots[0].replaced = True
+    if position is not None:
+        report.slots[0].position = position
     return report
 
 
@@ -80,3 +86,24 @@ def test_a_replaced_item_gets_neither_credit_nor_blame(redis, order):
         join.run(replaced(made) if word == "report" else reward(made, 1))
     join.run(after=3700)
     assert join.books() == {"discarded": 1} and not join.ready()
+
+
+def test_a_position_that_is_reported_late_is_no_miss(redis, store, monkeypatch):
+    """Whether its list was taken as silent by then, was trained on, or was still queued."""
+    monkeypatch.setattr("liveloop_trainer.join.joiner._BLOCK_MS", None)
+    site = Site(redis, train={"batch_size": 16})
+    clicked, silent, _, untouched, *_ = site.waves(4, [1, None] * 4)
+    assert site.commit(site.draw())
+    site.run(replaced(clicked, 1), replaced(silent, 2), after=site.ahead)
+    queued, *_ = site.waves(1, [1, 1])
+    site.run(after=site.ahead)
+    site.run(replaced(queued, 0), after=site.ahead)
+    site.train(after=site.ahead + 60)
+    Archiver(site.lease, store, site.config, Contents()).tend()
+    rows = {row["id"]: (row["reward"], row["position_rewards"]) for row in rows_in(store)}
+    assert [rows[own.id] for own in (clicked, silent, untouched, queued)] == [
+        (1, [0, None]),
+        (0, [0, 0, None]),
+        (0, None),
+        (1, [None]),
+    ]

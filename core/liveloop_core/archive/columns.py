@@ -1,5 +1,6 @@
 """The columns of the archive's files. `example` holds a whole row, and the others show it to people."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +47,7 @@ SCHEMA = pa.schema(
         "logprobs": _NUMBERS,
         "reward": pa.float64(),
         "step_rewards": pa.list_(pa.float64()),
+        "position_rewards": pa.list_(pa.float64()),
         "correction": pa.string(),
         "corrected_by_teacher": pa.bool_(),
         "feedback": pa.string(),
@@ -65,6 +67,11 @@ EMPTY = pa.Table.from_pydict({name: [] for name in SCHEMA.names}, SCHEMA)
 
 def table_of(examples: Sequence[Example], content_of: ContentOf) -> Table:
     return pa.Table.from_pylist([_row(example, content_of) for example in examples], SCHEMA)
+
+
+def position_cells(rewards: Sequence[float]) -> list[float | None] | None:
+    """As the column has them: null for a position that was not shown."""
+    return [None if math.isnan(reward) else reward for reward in rewards] or None
 
 
 def examples_in(table: Table) -> list[Example]:
@@ -112,6 +119,7 @@ def _row(example: Example, content_of: ContentOf) -> dict[str, Any]:
         "logprobs": output.logprobs[:],
         "reward": example.reward,
         "step_rewards": output.rewards[:] or None,
+        "position_rewards": position_cells(example.position_rewards),
         "correction": example.correction,
         "corrected_by_teacher": example.corrected_by_teacher,
         "feedback": example.feedback or None,

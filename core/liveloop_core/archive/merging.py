@@ -25,6 +25,8 @@ def _by_traffic(row: Example | None, change: Pending) -> Example | None:
         return row or new
     if new.fate == DISCARDED:
         return None
+    if new.is_silent and change.kind == CHANGED:  # some positions of its list turn out not to have been shown
+        return replace(row, position_rewards=new.position_rewards) if row and row.is_silent else row
     if new.is_silent:
         return row if row and row.is_judged else _with_teaching(new, row)
     if row is None or row.is_silent:

@@ -1,6 +1,7 @@
 """The examples whose rows change with no batch: those that are skipped, and those that are revised."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -44,7 +45,6 @@ def revised_examples(ledger: Ledger, turns: Sequence["JoinedTurn"], revision: Re
     """With their last word. Those that are queued again have no fate."""
     by_id = {turn.id: turn for turn in turns}
     records = ledger.records(by_id[standing.inference_id].header.entry for standing, _, _ in revision.moves)
-    positions = {choice.inference_id: tuple(choice.position_rewards) for choice in revision.ready}
     for standing, word, fate in revision.moves:
         if standing.inference_id in records:
             told = by_id[standing.inference_id].slots.feedback[standing.choice]
@@ -55,7 +55,7 @@ def revised_examples(ledger: Ledger, turns: Sequence["JoinedTurn"], revision: Re
                 record=record,
                 choice=standing.choice,
                 reward=word.reward,
-                position_rewards=positions.get(standing.inference_id, ()),
+                position_rewards=revision.positions.get(standing.inference_id, ()),
                 correction=told.correction if word.edit else None,
                 corrected_by_teacher=bool(word.edit) and told.corrected_by_teacher,
                 feedback=text if word.note else None,
@@ -75,6 +75,16 @@ def unshown_examples(
             record = ledger.records([turn.header.entry]).get(inference_id)
             if record:
                 yield Example(record=record, choice=index, fate=fate)
+
+
+def masked_examples(ledger: Ledger, turns: Iterable["JoinedTurn"]) -> Iterator[Example]:
+    """Lists that were taken as silent, perhaps before some of their positions were reported as unshown."""
+    for turn in turns:
+        unshown = turn.slots.feedback[0].unshown if b"silent:0" in turn.snapshot else None
+        record = ledger.records([turn.header.entry]).get(turn.id) if unshown else None
+        if unshown and record:
+            rewards = tuple(math.nan if at in unshown else 0.0 for at in range(max(unshown) + 1))
+            yield Example(record=record, is_silent=True, position_rewards=rewards)
 
 
 def unreviewed_weight(record: Record, config: PolicyConfig) -> float:

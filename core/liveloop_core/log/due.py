@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from liveloop_core.archive.pending import CHANGED, queue_examples
-from liveloop_core.archive.unbatched import revised_examples, unshown_examples
+from liveloop_core.archive.unbatched import masked_examples, revised_examples, unshown_examples
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
@@ -103,6 +103,11 @@ class DueUnits:
     def put_off(self, unit: str, until_ms: int) -> Change:
         return Change(commands=[("ZADD", self._keys.due, until_ms, UNIT + unit)])
 
+    def mask_unshown(self, change: Change, episodes: list[JoinedEpisode]) -> None:
+        """Safe to repeat. A silent list stays open, and its row must not wait for the window's end."""
+        turns = (turn for episode in episodes for turn in episode.turns)
+        queue_examples(change, self._keys, self._config, masked_examples(self._ledger, turns), CHANGED)
+
     def close(self, unit: str, episodes: list[JoinedEpisode], settlement: Settlement, now_ms: int) -> Change:
         """A reward accepted since the read voids the change, and the unit, still due, is read again."""
         keys = self._keys
@@ -126,6 +131,7 @@ class DueUnits:
         queue_examples(
             change, keys, self._config, unshown_examples(self._ledger, turns, settlement.dropped), CHANGED
         )
+        self.mask_unshown(change, episodes)  # again, in case its row was still on its way
         if settlement.ready:
             enqueue(change, keys, [ReadyGroup(unit=unit, choices=settlement.ready)])
         else:

@@ -27,10 +27,11 @@ class Word(NamedTuple):
     """What a choice has been told, as far as training goes."""
 
     reward: float | None = None
-    # Digests of its correction, its written feedback and its teacher's scores.
+    # Digests of its correction, its written feedback, its teacher's scores and its positions' rewards.
     edit: str | None = None
     note: str | None = None
     teacher: str | None = None
+    positions: str | None = None
 
     @classmethod
     def of(cls, choice: ReadyChoice) -> Self:
@@ -40,6 +41,7 @@ class Word(NamedTuple):
             edit=_digest(choice.correction.encode()) if choice.HasField("correction") else None,
             note=_digest(choice.feedback.encode()) if choice.HasField("feedback") else None,
             teacher=_digest(choice.teacher.SerializeToString()) if choice.HasField("teacher") else None,
+            positions=_digest(repr(choice.position_rewards[:]).encode()) if choice.position_rewards else None,
         )
 
     @classmethod
@@ -59,7 +61,7 @@ class Word(NamedTuple):
 
 
 def _word_fields(index: int, prefix: str) -> list[str]:
-    return [f"{prefix}{name}:{index}" for name in ("reward", "edit", "note", "scored")]
+    return [f"{prefix}{name}:{index}" for name in ("reward", "edit", "note", "scored", "positions")]
 
 
 def _digest(content: bytes) -> str:
@@ -124,6 +126,9 @@ class Revision:
 
     ready: list[ReadyChoice] = field(default_factory=list)  # in place of all that the unit has in the queue
     moves: list[tuple[Standing, Word, str | None]] = field(default_factory=list)  # as `Standing.move` takes
+    positions: dict[str, tuple[float, ...]] = field(
+        default_factory=dict
+    )  # the rewards of lists, by inference
 
     @property
     def queued_ids(self) -> list[str]:

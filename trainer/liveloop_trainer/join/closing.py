@@ -46,7 +46,9 @@ class Closing:
             return self._decide_again(unit, episodes, now_ms)
         final_ms = _closes_at(episodes, self._rewards)
         if final_ms > now_ms:
-            return self._units.put_off(unit, final_ms)
+            change = self._units.put_off(unit, final_ms)
+            self._units.mask_unshown(change, episodes)
+            return change
         return self._units.close(unit, episodes, settle(episodes, self._rewards), now_ms)
 
     def _decide_again(self, unit: str, episodes: list[JoinedEpisode], now_ms: int) -> Change:

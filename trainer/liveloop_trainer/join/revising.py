@@ -26,6 +26,7 @@ def revise(episodes: list[JoinedEpisode], settlement: Settlement) -> Revision:
             # Rewards that were all equal have taught nothing yet, and a changed one is compared with them.
             if is_changed or standing.fate in (None, NO_SIGNAL):
                 revision.moves.append((standing, word, fate))
+                revision.positions[turn.id] = tuple(choice.position_rewards)
                 revision.ready += [lesson] if lesson else []
     return revision if has_changed else Revision()
 
@@ -34,8 +35,10 @@ def _last_word(choice: ReadyChoice, standing: Standing) -> Word:
     """Only a reward can be taken back. Anything else that was trained on can only be replaced."""
     word = Word.of(choice)
     learned = standing.learned or Word()
-    return Word(
-        word.reward, word.edit or learned.edit, word.note or learned.note, word.teacher or learned.teacher
+    return word._replace(
+        edit=word.edit or learned.edit,
+        note=word.note or learned.note,
+        teacher=word.teacher or learned.teacher,
     )
 
 

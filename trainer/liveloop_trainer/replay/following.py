@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from liveloop_core.archive.columns import position_cells
 from liveloop_core.archive.examples import Example, Key
 from liveloop_core.archive.files import File, Folder
 from liveloop_core.config import PolicyConfig
@@ -25,9 +26,10 @@ from liveloop_trainer.replay.replayer import REFUSED, versions_of
 _AWAITED_SECONDS = 60.0  # a fresh sample whose row takes longer is let go, and comes back with that row
 _LOOK_SECONDS = 5.0  # between updates
 _VERSIONS_PER_READ = 256
-_COLUMNS = ["sequence", "id", "index", "reward", "reward_weight", "fate"]
+_COLUMNS = ["sequence", "id", "index", "reward", "reward_weight", "position_rewards", "fate"]
 
-Word = tuple[float | None, float]  # a reward and its weight, which are all that may change of a row
+# A reward, its weight and those of a list's positions, which are all that may change of a row.
+Word = tuple[float | None, float, list[float | None] | None]
 
 
 class Awaited(NamedTuple):
@@ -110,7 +112,7 @@ class ArchiveKeeper(Keeper):
         while wanted:
             start, example, sample = wanted.pop()
             self._put(sample, example.source)
-            self._words.setdefault(start, {})[example.key] = example.reward, example.reward_weight
+            self._words.setdefault(start, {})[example.key] = _word_of(example)
         self._rewinds = release.rewinds
 
     def _read_changes(self, file: File) -> list[Key]:
@@ -119,14 +121,15 @@ class ArchiveKeeper(Keeper):
         words: dict[Key, Word] = {}
         unread = {}
         columns = self._folder.read(file, _COLUMNS).to_pydict()
-        for sequence, name, choice, reward, weight, fate in zip(*map(columns.get, _COLUMNS), strict=True):
+        rows = zip(*map(columns.get, _COLUMNS), strict=True)
+        for sequence, name, choice, reward, weight, positions, fate in rows:
             key = name, choice
             is_new = sequence >= self._read_until
             if fate in REFUSED or not (is_new or key in self._sources):
                 continue
-            words[key] = reward, weight
+            words[key] = reward, weight, positions
             awaited = self._awaited.get(key)
-            held = (awaited.sample.reward, awaited.sample.reward_weight) if awaited else before.get(key)
+            held = _word_of(awaited.sample) if awaited else before.get(key)
             if words[key] != held:
                 unread[sequence] = key
         gone = dict.fromkeys([*(before.keys() - words.keys()), *unread.values()])
@@ -161,6 +164,10 @@ class ArchiveKeeper(Keeper):
             return None
         sample = sample_of(example, self._scorer)
         return sample if sample and sample.reward is not None else None
+
+
+def _word_of(own: Example | Sample) -> Word:
+    return own.reward, own.reward_weight, position_cells(own.position_rewards)
 
 
 def _undone_versions(registry: Registry, release: Release) -> set[int]:
