@@ -5,7 +5,7 @@ import pytest
 
 from liveloop_core.config import ReleaseConfig
 from liveloop_core.errors import BadVersion, ConfigError, NotFound, UnknownFormat
-from liveloop_core.formats import FORMAT
+from liveloop_core.formats import FORMAT, LATEST
 from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
@@ -15,6 +15,7 @@ from liveloop_proto.v1.version_pb2 import Base, Manifest, Release
 from tests.core.helpers import KEYS, POLICY
 from tests.waiting import wait_for
 
+LATER = LATEST["Manifest"] + 1
 BASE = Base(kind="language", model="owner/name", hashes={"weights": "w", "tokenizer": "t"})
 
 
@@ -83,7 +84,7 @@ def test_a_changed_base_model_is_refused(registry, redis, redis_is_lost):
 @pytest.mark.parametrize(
     ("content", "error", "message"),
     [
-        (json.dumps({"format": FORMAT + 1, "version": 1, "novel": 1}).encode(), UnknownFormat, "upgrade"),
+        (json.dumps({"format": LATER, "version": 1, "novel": 1}).encode(), UnknownFormat, "upgrade"),
         (b'{"format": 1, "vers', BadVersion, r"versions/1\.json in the store is not a manifest"),
         (b"\xff\xfe", BadVersion, "not a manifest"),
     ],
@@ -107,10 +108,10 @@ def test_versions_whose_base_is_unknown_are_not_restored(registry, redis, store)
 
 
 def test_a_newer_format_in_redis_is_refused(registry, redis):
-    redis.hset(KEYS.release, "state", Release(format=FORMAT + 1).SerializeToString())
-    redis.hset(KEYS.versions, 0, Manifest(format=FORMAT + 1).SerializeToString())
+    redis.hset(KEYS.release, "state", Release(format=LATER).SerializeToString())
+    redis.hset(KEYS.versions, 0, Manifest(format=LATER).SerializeToString())
     for read in (registry.release, lambda: registry.manifest(0)):
-        with pytest.raises(UnknownFormat, match=f"format {FORMAT + 1}"):
+        with pytest.raises(UnknownFormat, match=f"format {LATER}"):
             read()
 
 

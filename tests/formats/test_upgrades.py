@@ -22,6 +22,7 @@ from tests.formats.snapshots import names
 from tests.formats.traffic import (
     act,
     ask,
+    film,
     learn_chats,
     offer,
     play,
@@ -305,6 +306,23 @@ def test_a_released_bandit_that_has_grown_trains_on_the_steps_of_both_replicas(r
     assert chances(old, 5) == pytest.approx(chances(new, 5), abs=1e-6)
     ok(new.act("rollback", to=2))
     assert offer(new, 3)[0]["policy_version"] == 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", names("grown"))
+def test_a_shop_a_camera_sac_and_demonstrations_go_on(restore, name):
+    server = take_over(snapshot := restore(name))
+    film(server, "open", 4, 5, ends=True, last=snapshot.notes["open"], user="ann")
+    play(server, ["c", "d"], 52, "sac", worth=lambda reply: reply["action"][0])
+    rate(server, snapshot.notes["late"] + offer(server, 3, "bob", brand="acme")[:1])
+    with training(server):
+        assert wait_until(server, version=4)["inferences"]["trained"] == 8
+        assert wait_until(server, "camera", version=2)["inferences"]["trained"] == 8
+        assert wait_until(server, "sac", version=2)["inferences"]["trained"] == 208
+    assert list(ArchiveReader(server.policy.registry.store, "taught").demonstrations())
+    sampler = server.service.policies["camera"].sampler
+    first = next(ArchiveReader(server.policy.registry.store, "camera").scan())
+    assert sampler.rows_in(first.record.control)["pictures"][:, 0].tolist() == [0, 7, 14]
 
 
 def chances(server, version):

@@ -59,6 +59,18 @@ def offer(server, count, user="", **features):
     return act(server, [{"observation": [at / 4, 0, 1], "candidates": candidates} | named for at in range(4)])
 
 
+def film(server, name, first, end, ends=False, last=None, **labels):
+    """Steps of the policy `camera`, each a stack of two frames. Returns the last reply that has an action."""
+    for number in range(first, end):
+        stack = [[[(frame * 7 + row) % 256] * 16 for row in range(16)] for frame in (number, number + 1)]
+        step = {"episode_id": name, "step": number, "observation": stack} | labels
+        if number:
+            step |= {"state": last["state"], "reward": number % 2, "terminated": ends and number == end - 1}
+        (reply,) = act(server, [step], "camera")
+        last = last if step.get("terminated") else reply
+    return last
+
+
 def rate(server, replies):
     rewards = [{"id": reply["id"], "value": at % 2} for at, reply in enumerate(replies)]
     ok(server.http.post("/v1/rewards", json=rewards))

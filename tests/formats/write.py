@@ -14,12 +14,14 @@ from unittest.mock import patch
 from redis import RedisError
 
 from liveloop_core.redis.keys import Keys
+from tests.formats import snapshots
 from tests.formats.recorder import recording
 from tests.formats.snapshots import DAMAGED, FOR_GOOD
 from tests.formats.traffic import (
     act,
     ask,
     click_until,
+    film,
     learn_chats,
     offer,
     play,
@@ -60,6 +62,14 @@ GROWN = {
     "features": {"unnamed": {"type": "box", "shape": [3]}, "brand": {"type": "category", "buckets": 16}},
     "max": 64,
     "show": 2,
+}
+CAMERA = CONTROL | {
+    "observation_space": {"type": "picture", "shape": [2, 16, 16]},
+    "train": {"batch_size": 4, "segment_length": 2, "minibatches": 1, "max_wait": FOR_GOOD},
+}
+SAC = CONTROL | {
+    "action_space": {"type": "box", "shape": [1], "low": -1, "high": 1},
+    "train": {"algorithm": "sac", "batch_size": 104, "replay_ratio": 0.02, "max_wait": FOR_GOOD},
 }
 TEXT = {"batch_size": 4, "max_wait": FOR_GOOD, "lora_rank": 1}
 FULL = PATIENT | {"train": TEXT | {"lora_rank": 0}}
@@ -355,6 +365,41 @@ def shelf(recorder):
     recorder.keep([replies[0]["id"]])
 
 
+def grown(recorder):
+    """That bandit with more features, a list and a click model; a camera; SAC; and demonstrations."""
+    from liveloop import Client
+    from tests.demonstrations.teachers import signs, write_dataset
+
+    for name, data in snapshots.contents("2/shelf").items():
+        if name.startswith("store/"):  # Redis gets its versions from there
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_bytes(data)
+    shop = SHELF | {"candidates": GROWN, "train": {"batch_size": 4, "max_wait": FOR_GOOD}}
+    kept = {"archive": {"retention": FOR_GOOD}}
+    server = recorder.start(
+        {POLICY: shop | kept, "camera": CAMERA | kept, "sac": SAC | kept, "taught": CONTROL | kept}
+    )
+    recorder.train()
+    rate(server, shown := offer(server, 5, "ann", brand="acme"))
+    wait_until(server, version=3)
+    filmed = film(server, "first", 0, 5, ends=True, user="ann")
+    wait_until(server, "camera", version=1)
+    steered = play(server, ["a", "b"], 52, "sac", worth=lambda reply: reply["action"][0])
+    wait_until(server, "sac", version=1)
+    with Client(server.url) as client:
+        client.learn("taught", write_dataset(Path.cwd() / "dataset", signs()))
+    wait_for(lambda: status(server, "taught")["version"], "the demonstrations")
+    for name in server.service.policies:
+        wait_for(lambda name=name: not recorder.client.xlen(Keys(name).unarchived), "the archive")
+    recorder.notes["open"] = film(server, "open", 0, 4, user="ann")
+    clicked, replaced, *recorder.notes["late"] = offer(server, 3, "bob", brand="acme")
+    ok(server.reward(id=clicked["id"], value=1, index=1))
+    ok(server.reward(id=replaced["id"], replaced=True))
+    wait_for(lambda: status(server, "camera")["backlog"]["ready"] == 2, "a segment")
+    replies = (shown[0], clicked, filmed, recorder.notes["open"], steered[0][0])
+    recorder.keep([reply["id"] for reply in replies], without=["dataset"])
+
+
 def _build_model():
     build_tiny_model(Path("model"), "qwen2", **_SMALLEST)
 
@@ -392,6 +437,7 @@ SCENES = {
         control,
         clicks,
         shelf,
+        grown,
         canary,
         deletion,
         archive,

@@ -33,6 +33,7 @@ REVIEW_LEARNED = ArchiveChange.KIND_REVIEW_LEARNED
 FIELD = b"change"
 MAX_WAITING_BYTES = 1 << 30  # of steps, while the store fails
 
+_ENTRIES_MEASURED = 8
 _ENTRIES_PER_PAGE = 1024
 _BYTES_PER_PAGE = 4 << 20
 
@@ -97,11 +98,14 @@ def trim_pending(lease: Lease, config: PolicyConfig) -> None:
 
 
 def _trim_to_size(lease: Lease) -> None:
+    """Roughly, by the sizes of its newest entries."""
     key = lease.keys.unarchived
-    pipeline = lease.client.pipeline(transaction=False).execute_command("MEMORY", "USAGE", key, "SAMPLES", 64)
-    size, count = pipeline.execute_command("XLEN", key).execute()
-    if size and size > MAX_WAITING_BYTES:
-        kept = count * MAX_WAITING_BYTES // size
+    newest = [
+        len(fields.get(FIELD, b"")) for _, fields in lease.client.xrevrange(key, count=_ENTRIES_MEASURED)
+    ]
+    count = lease.client.xlen(key)
+    kept = MAX_WAITING_BYTES * len(newest) // max(1, sum(newest))
+    if count > kept:
         logger.warning(
             "%d of the steps' rows that wait for the archive of %s are lost", count - kept, lease.instance
         )

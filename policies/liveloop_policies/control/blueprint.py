@@ -4,38 +4,28 @@ import copy
 import hashlib
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from torch import nn
 
 from liveloop_core.config import ControlConfig
 from liveloop_core.errors import BadVersion
-from liveloop_core.log import step_rows
-from liveloop_core.log.step_rows import Steps
-from liveloop_policies.control import steps
 from liveloop_policies.control.actor import ACTOR, Actor
 from liveloop_policies.control.architectures import describe_networks, make_networks
 from liveloop_policies.control.carrying import carry, carry_moments
 from liveloop_policies.control.devices import device_for, place
-from liveloop_policies.control.features import INPUTS
 from liveloop_policies.control.first_weights import hash_of, load_first_weights
-from liveloop_policies.control.flat import HASHES
 from liveloop_policies.control.lineage import StoredSpaces, digest_of, features_lacking
+from liveloop_policies.control.logged_rows import LoggedRows
 from liveloop_policies.control.networks import Critic
 from liveloop_policies.control.own.actor import OwnActor
-from liveloop_policies.control.packing import Packing, Reading, Unreadable
-from liveloop_policies.control.spaces import Flat, Spaces
-from liveloop_policies.control.steps import Columns
+from liveloop_policies.control.spaces import Spaces
 from liveloop_policies.critic import CRITIC
-from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
-from liveloop_proto.v1.record_pb2 import ControlInput, Record
 from liveloop_proto.v1.version_pb2 import Base
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -59,26 +49,24 @@ class Earlier(NamedTuple):
     critic: Critic | None
 
 
-class Blueprint:
+class Blueprint(LoggedRows):
     dtype = "float32"
 
     def __init__(self, config: ControlConfig) -> None:
         self._config = config
         first = StoredSpaces.parse(config.first_spaces) if config.first_spaces else None
         takes_pictures = first.takes_pictures if first else True
-        self.spaces = spaces = Spaces(config, takes_pictures)
+        spaces = Spaces(config, takes_pictures)
         self._today = StoredSpaces.of(config, spaces, takes_pictures)
         self._first = first or self._today
         self.growth = "" if self._first.digest == self._today.digest else self._today.digest
         self._earlier: dict[str, Earlier] = {}  # by the digest of their spaces
         # Version 0 is made for the spaces that the policy began with, and grows from there.
-        self.first_spaces, self._actor, self._critic = self._made_for(self._first, spaces)
-        self.is_pretrained = bool(
-            config.weights
-        )  # version 0 has a good actor, and a critic that knows nothing
+        first_spaces, self._actor, self._critic = self._made_for(self._first, spaces)
+        self.is_pretrained = bool(config.weights)  # version 0 has a good actor, and an untrained critic
         if config.weights and not config.has_own_network:
             load_first_weights(self._actor, Path(config.weights))
-        own_hashes = _own_hashes(self._actor, self.first_spaces, config)
+        own_hashes = _own_hashes(self._actor, first_spaces, config)
         if self.growth:
             _, actor, critic = self._made_for(self._today, spaces)
             carry(actor, self._actor)
@@ -91,15 +79,11 @@ class Blueprint:
             place(layer, self.device)
         self.components = [ACTOR, CRITIC] if self._critic else [ACTOR]
         self.state_size = self._actor.state_size + (self._critic.body.state_size if self._critic else 0)
-        self.row_type = steps.row_type(spaces, self.state_size if self._actor.logs_state else 0)
-        self.columns = step_rows.describe(self.row_type)
-        self._floats = [column.name for column in self.columns if "f" in column.dtype]
-        self._packing = Packing(spaces, self.row_type, self.first_spaces)
+        super().__init__(spaces, first_spaces, self.state_size if self._actor.logs_state else 0)
         self.base = Base(kind="control", model=config.env or config.network, spaces=self._today.as_json())
         # Of the settings and not of the first weights, whose last digits depend on the machine.
-        self.base.hashes.update(
-            {"spaces": self._first.digest, "network": digest_of(describe_networks(config))}
-        )
+        self.base.hashes["spaces"] = self._first.digest
+        self.base.hashes["network"] = digest_of(describe_networks(config))
         self.base.hashes.update(own_hashes)
 
     def base_tensors(self, component: str, dtype: str = "float32") -> Tensors:
@@ -162,87 +146,6 @@ class Blueprint:
         spaces = today if is_today else stored.spaces(config)
         with seeded(config.train.seed):
             return Earlier(spaces, *make_networks(spaces, config))
-
-    def pack(self, rows: Steps) -> ControlInput:
-        """As they are logged: with each frame once, and with no padding for candidates."""
-        return self._packing.pack(rows)
-
-    def lone_record(self, row: Steps) -> Record:
-        """Of one row that is an episode to itself, and is rewarded by its id."""
-        return steps.lone_record(row, self.pack(row))
-
-    def segment_record(self, rows: Steps) -> Record:
-        """Of consecutive rows of an episode, as the join would make it."""
-        return step_rows.segment_record(rows, self.pack(rows))
-
-    def rows_in(self, packed: ControlInput, any_state: bool = False, with_pieces: bool = True) -> Steps:
-        """As `row_type`, with more room only if `max` or `show` has been lowered. Raises Unreadable."""
-        rows, _ = self._packing.read([packed], Reading(self.spaces.candidates[0], any_state, with_pieces))
-        return rows
-
-    def rows_of(self, answer: Answer) -> Steps:
-        return self.rows_in(answer.record.control)
-
-    def all_rows(self, answers: Sequence[Answer]) -> tuple[Steps, list[int]]:
-        """End to end, with room for the most candidates that were offered, and how many each answer has."""
-        return self._packing.read([answer.record.control for answer in answers], Reading())
-
-    def taken(self, answers: Sequence[Answer]) -> Columns:
-        """Of the rows that were given an action, end to end."""
-        rows, counts = self.all_rows(answers)
-        lengths = [answer.output.delivered for answer in answers]
-        return steps.as_columns(rows[_places(counts) < np.repeat(lengths, counts)])
-
-    def pad(self, answers: Sequence[Answer]) -> tuple[Columns, torch.Tensor]:
-        """Columns shaped (answers, steps + 1, ...), zero where an answer has ended, and each one's length."""
-        rows, counts = self.all_rows(answers)
-        lengths = [answer.output.delivered for answer in answers]
-        padded = np.zeros((len(answers), max(lengths) + 1), rows.dtype)
-        whole = f"V{rows.itemsize}"  # copied field by field, rows take many times as long
-        padded.view(whole)[np.repeat(np.arange(len(answers)), counts), _places(counts)] = rows.view(whole)
-        return steps.as_columns(padded), torch.tensor(lengths)
-
-    def fault(self, answer: Answer) -> str | None:
-        """Why these networks cannot score it, if they cannot."""
-        try:
-            rows, _ = self.all_rows([answer])
-        except Unreadable as error:
-            return str(error)
-        output = answer.output
-        is_whole = len(rows) == len(output.values) == len(output.rewards) + 1
-        if not is_whole or not 0 < output.delivered == len(output.logprobs) == max(1, len(output.rewards)):
-            return "its steps, rewards and log-probabilities do not match up"
-        for name in self._floats:
-            # Among the features, NaN is one that is missing.
-            if np.isinf(rows[name]).any() if name in INPUTS else not np.isfinite(rows[name]).all():
-                return "it holds a number that is not finite"
-        spaces = self.spaces
-        flats = (spaces.observation, spaces.critic_observation, spaces.candidate)
-        for name, flat in zip(INPUTS, flats, strict=True):
-            if _is_outside(rows[name], flat):
-                return f"its {name} is outside its space"
-        actions = rows["action"]
-        if self.spaces.candidates[0]:
-            is_list = bool(self.spaces.show) or actions.shape[1] > 1  # its 0 is an empty place
-            choices = rows["action_mask"].shape[1] + is_list
-            taken = actions[: output.delivered]
-            is_outside = bool(((taken < 0) | (taken >= choices)).any())
-        else:
-            is_outside = _is_outside(actions, self.spaces.action)
-        return "its action is outside its space" if is_outside else None
-
-
-def _places(counts: list[int]) -> npt.NDArray[np.int64]:
-    """Of each row in its own answer."""
-    ends = np.cumsum(counts)
-    return np.arange(sum(counts)) - np.repeat(ends - counts, counts)
-
-
-def _is_outside(column: npt.NDArray[np.float32], flat: Flat) -> bool:
-    """NaN is not: it is missing."""
-    leaves = (leaf for leaf in flat.leaves if leaf.kind in ("choices", "category"))
-    choices = ((column[..., leaf.columns], leaf.sizes or HASHES) for leaf in leaves)
-    return any(((held < 0) | (held >= sizes)).any() for held, sizes in choices)
 
 
 def tensors_of(network: nn.Module) -> Tensors:

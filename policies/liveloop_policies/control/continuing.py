@@ -1,9 +1,9 @@
-"""What a control policy's config leaves to its store and its spaces, settled before anything is made of it."""
+"""What a control policy's config leaves to its store and its spaces, settled before it is served."""
 
 import logging
 
 from liveloop_core.config import ControlConfig
-from liveloop_core.errors import ConfigError
+from liveloop_core.errors import BadVersion, ConfigError
 from liveloop_core.versions.registry import stored_head, stored_manifest
 from liveloop_core.versions.store import Store
 from liveloop_policies.control.lineage import StoredSpaces, digest_of, require_carried
@@ -18,7 +18,11 @@ MAX_BATCH_BYTES = 256 << 20  # of pictures. Redis holds up to three batches that
 
 def as_it_goes_on(name: str, config: ControlConfig, store: Store) -> ControlConfig:
     """Raises ConfigError if today's spaces cannot go on from those of its versions."""
-    head = stored_head(store, name)
+    try:
+        head = stored_head(store, name)
+    except (OSError, BadVersion) as error:  # Redis has the versions too, and refuses any other spaces
+        logger.warning("the spaces of %s cannot change now, since the store fails: %s", name, error)
+        head = None
     if head is None or head.base.kind != "control":  # the registry refuses another kind
         return _with_room(name, config, Spaces(config))
     first = _first_spaces(name, config, store, head)
