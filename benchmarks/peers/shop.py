@@ -1,8 +1,8 @@
 """Clicks from simulated shoppers, through `liveloop up`, beside a tuned Vowpal Wabbit on the same stream.
 
 Both see the same shoppers, stock, features and delays. liveloop gets no setting but its spaces, and is sent
-only the clicks. Time is counted in impressions, and the shoppers wait for the trainer after every round. So the
-machine's load does not change what has been learned when.
+only the clicks. Time is counted in impressions, and the shoppers wait for the trainer after every round. So
+the machine's load does not change what has been learned when.
 """
 
 import argparse
@@ -22,7 +22,9 @@ from benchmarks.peers.shoppers import IMPRESSIONS, ITEM_FEATURES, SCENARIOS, SHO
 from liveloop import Client
 from tests.ports import reserved_port
 
-ROUND = 500  # impressions
+# In impressions. A real trainer would update far more often, but each update costs the benchmark seconds.
+FIRST_ROUND = 200
+LONGEST_ROUND = 700
 TUNING_SEEDS = (10, 11)
 _PATIENCE = 600  # seconds; it only keeps a failure from hanging
 _POLL = 0.25
@@ -41,13 +43,21 @@ candidates.max = {scenario.offered}
 """
 
 
+def schedule() -> Iterator[range]:
+    """A round is a sixth of all that came before it, within the limits."""
+    start = 0
+    while start < IMPRESSIONS:
+        end = min(IMPRESSIONS, start + min(LONGEST_ROUND, max(FIRST_ROUND, start // 6)))
+        yield range(start, end)
+        start = end
+
+
 def rounds(client: Client, name: str, world: Shoppers) -> Iterator[int]:
     """Each is served, and then the clicks that have arrived by its end are sent. Yields their number."""
     names = np.array([f"item{at}" for at in range(len(world.items))])
     ids: list[str] = []
     coming: list[Click] = []
-    for start in range(0, IMPRESSIONS, ROUND):
-        visits = range(start, start + ROUND)
+    for visits in schedule():
         steps: list[Any] = [
             {"observation": shopper, "candidates": {"item": names[own].tolist(), "numbers": world.items[own]}}
             for shopper, own in zip(world.shoppers[visits], world.offered[visits], strict=True)

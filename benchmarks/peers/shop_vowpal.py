@@ -30,11 +30,11 @@ class Settings:
 CANDIDATES: dict[str, list[Any]] = {
     "rate": [
         *(f"--learning_rate {rate}" for rate in (0.005, 0.01, 0.05)),
-        *(f"--learning_rate {rate} --power_t 0" for rate in (0.001, 0.003)),
+        *(f"--learning_rate {rate} --power_t 0" for rate in (0.001, 0.003, 0.006)),
         "--coin",
     ],
     "exploration": [
-        *(f"--squarecb --gamma_scale {gamma}" for gamma in (30, 1000)),
+        *(f"--squarecb --gamma_scale {gamma}" for gamma in (30, 300, 1000)),
         *(f"--softmax --lambda {sharpness}" for sharpness in (100, 300)),
         "--epsilon 0.05",
     ],
@@ -43,7 +43,13 @@ CANDIDATES: dict[str, list[Any]] = {
     "weighs": [True],
 }
 
-TUNED: dict[str, Settings] = {}
+# The best that were found on seeds 10 to 13.
+_STEADY = Settings("--squarecb --gamma_scale 300", "--learning_rate 0.003 --power_t 0")
+TUNED = {
+    "one": _STEADY,
+    "change": _STEADY,
+    "list": replace(_STEADY, exploration="--squarecb --gamma_scale 1000"),
+}
 
 
 class Bandit:

@@ -154,7 +154,10 @@ class Batches:
         for number, choice in enumerate(choices, len(batch.groups)):
             if (choice.inference_id, choice.index) in reviewed:
                 continue
-            sample = self._sample(choice, records.get(choice.inference_id), number)
+            # Checking thousands one by one costs more than the fit. One that breaks it is found as a culprit.
+            sample = self._sample(
+                choice, records.get(choice.inference_id), number, is_checked=not impressions
+            )
             if not isinstance(sample, Sample):
                 continue
             if not self._config.train.strict_on_policy or versions.issuperset(sample.answer.versions):
@@ -316,12 +319,14 @@ class Batches:
                     batch.invalid.append(choice)
         return batch
 
-    def _sample(self, choice: ReadyChoice, record: Record | None, group: int) -> Sample | str:
+    def _sample(
+        self, choice: ReadyChoice, record: Record | None, group: int, is_checked: bool = True
+    ) -> Sample | str:
         """Or why there is none."""
         if not record:
             return "its record is gone"
         answer = Answer(record, choice.index)
-        fault = self._fault(answer)
+        fault = self._fault(answer) if is_checked else self._culprits.get((record.id, choice.index))
         if fault:
             return fault
         reward = choice.reward if choice.HasField("reward") else None

@@ -10,12 +10,14 @@ from liveloop_core.archive.examples import number_of
 from liveloop_core.config import ControlConfig
 from liveloop_core.log.step_rows import Steps
 from liveloop_policies.control.blueprint import tensors_of
+from liveloop_policies.control.packing import Unreadable
 from liveloop_policies.control.recipe import ControlRecipe
 from liveloop_policies.control.scorer import ControlScorer
 from liveloop_policies.control.shop.actor import SHARPNESS, ShopActor
 from liveloop_policies.control.shop.delays import Delays, with_more
 from liveloop_policies.control.shop.fit import fit, floats
 from liveloop_policies.control.shop.impressions import Evidence, gather, item_type, items_shown, limit_users
+from liveloop_policies.control.shop.repeats import limit_repeats
 from liveloop_policies.training.own_update import OwnUpdate, Turn
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Tensors
@@ -67,9 +69,12 @@ class ClickRecipe(ControlRecipe, OwnUpdate):
     def steps_of(self, sample: Sample) -> Steps:
         if not self.takes([sample]):
             return np.zeros(0, self._item_type)
-        rows, _ = self._scorer.all_rows([sample.answer])
-        is_list = bool(self._scorer.spaces.show) or rows["action"].shape[1] > 1
-        return items_shown(sample, rows[0], self._item_type, is_list)
+        try:
+            rows, _ = self._scorer.all_rows([sample.answer])
+            is_list = bool(self._scorer.spaces.show) or rows["action"].shape[1] > 1
+            return items_shown(sample, rows[0], self._item_type, is_list)
+        except (Unreadable, IndexError, ZeroDivisionError):  # nobody has checked a silent one
+            return np.zeros(0, self._item_type)
 
     def run(self, turn: Turn) -> bool:
         evidence = self._gather(turn)
@@ -113,6 +118,8 @@ class ClickRecipe(ControlRecipe, OwnUpdate):
         weights = np.concatenate([weights for _, weights in held])
         if self._train.max_user_share < 1:
             weights = limit_users(weights, users, self._show)
+            ids = self._scorer.spaces.candidate.columns_of("category")
+            weights = limit_repeats(weights, users, rows["item"][:, ids] if ids else rows["item"])
         # The records' own clock, so that an update repeats exactly.
         now_ms = max(own.answer.record.created_ms + (own.waited_ms or 0) for own in turn.fresh)
         return gather(rows, weights, users, self._delays, max(now_ms, int(rows["created_ms"].max())))
