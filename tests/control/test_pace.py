@@ -44,7 +44,7 @@ def test_a_policy_that_starts_from_nothing_waits_for_no_critic():
 
 
 def test_an_imported_actor_stays_while_its_critic_warms_up_and_then_starts_gently():
-    arena = imported(swinging(discount=0.6))  # a hundred horizons are 250 steps
+    arena = imported(swinging(discount=0.8))  # fifty horizons are 250 steps
     before = head(arena)
     left = 250
     while left > 0:
@@ -63,7 +63,7 @@ def test_another_discount_warms_the_critic_up_again():
     arena = swinging(discount=0.9)
     arena.learn(arena.play())
     arena.learner.config = arena.learner.config.model_copy(update={"discount": 0.95})
-    assert arena.learn(arena.play()).report["warm_up_steps"] == 2000
+    assert arena.learn(arena.play()).report["warm_up_steps"] == 1000
 
 
 def test_a_rate_that_is_refused_comes_down_until_it_is_not():

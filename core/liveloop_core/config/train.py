@@ -181,23 +181,24 @@ class ControlTrainConfig(UpdateConfig):
     algorithm: Literal["ppo", "vtrace", "sac", "clicks", "hindsight"] = "ppo"
     """[`sac`](sac.md) needs the fewest steps, for continuous actions. [`clicks`](shop.md) is the default with
     `candidates`, and `hindsight` is the Decision Transformer's."""
-    batch_size: int = Field(2048, ge=2, le=65536)
+    batch_size: int = Field(1024, ge=2, le=65536)
     """Steps per update."""
     max_wait: Duration = 10.0
     """After this long a smaller batch is trained on, at a rate scaled down to its size."""
     learning_rate: float = Field(1e-3, ge=0)
-    """For Adam. At 0 the trainer only audits and reports."""
-    passes: int = Field(6, ge=1, le=32)
+    """For Adam, and the most: it is [lowered](control-training.md#the-rate) while updates go too far. At 0
+    the trainer only audits and reports."""
+    passes: int = Field(8, ge=1, le=32)
     """Over each batch."""
-    minibatches: int = Field(8, ge=1, le=64)
+    minibatches: int = Field(4, ge=1, le=64)
     """Optimiser steps in a pass. A minibatch holds whole segments."""
     momentum: float = Field(0.9, ge=0, lt=1)
     """Adam's, between the steps of one update. None is carried into the next."""
     segment_length: int = Field(32, ge=1, le=4096)
     """An episode is trained on in pieces of up to so many steps. Backpropagation reaches no further."""
-    discount: float = Field(0.98, ge=0, le=1)
-    """What a reward one step later is worth."""
-    gae_lambda: float = Field(0.9, ge=0, le=1)
+    discount: float = Field(0.995, ge=0, le=1)
+    """What a reward one step later is worth. The default looks about 200 steps ahead."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
     """In `ppo`: from 0, where a step is judged by the critic's next value, to 1, by the rewards alone."""
     kl_mask: float = Field(0.5, gt=0)
     """A segment whose mean KL per step from its behaviour policy passes this is dropped as `stale`."""
@@ -205,10 +206,12 @@ class ControlTrainConfig(UpdateConfig):
     """The weight of a bonus that keeps the policy exploring."""
     entropy_cap: float = Field(1e6, ge=0)
     """A step earns the bonus only while its entropy, in nats, is below this."""
+    target_kl: float = Field(0.03, gt=0)
+    """An update takes no further step once its KL, averaged over the tasks, passes 1.5 times this."""
     critic_learning_rate: float = Field(5e-3, gt=0)
     """For the critic."""
     critic_epochs: int = Field(50, ge=1, le=10_000)
-    """The most that the critic is fitted for in one update."""
+    """The most steps that the critic is fitted for in one update, each on up to 512 steps of the batch."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds version 0 and the shuffles, so it cannot change once a policy has been served."""
     correction_loss: Literal["supervised"] = Field("supervised", exclude=True)

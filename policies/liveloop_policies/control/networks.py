@@ -82,7 +82,11 @@ class PlainActor(Actor):
         return self._parameters_of(features, candidates, mask), None
 
     def observe(self, columns: Columns) -> bool:
-        is_first = self.body.intake.observe(columns["observation"])
+        intake = self.body.intake
+        if not (intake.count or self.candidates):
+            # A random policy sees little of the world. At full size these would saturate on the rest.
+            intake.linear.weight.data[:, : len(intake.mean)] /= 2
+        is_first = intake.observe(columns["observation"])
         if self.candidates:
             is_first |= self.candidates.observe(columns["candidates"][columns["action_mask"]])
         return is_first

@@ -11,7 +11,7 @@ from liveloop_core.config import UpdateConfig
 from liveloop_policies.weights import Tensors
 
 _PREFIX = "pace/"
-_WARM_UP_HORIZONS = 100
+_WARM_UP_HORIZONS = 50
 _MOST_WARM_UP = 20_000  # steps
 # Adam's first steps move every weight by the whole rate, which is far too much for a wide or a sure network.
 _FIRST_SHARE = 1 / 32

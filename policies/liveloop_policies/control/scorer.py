@@ -125,7 +125,11 @@ class ControlScorer(Blueprint):
         assert self._critic_network
         given = Weights(0, {CRITIC: ComponentWeights(critic)} if critic else {})
         network = self.fill(self._critic_network, CRITIC, given)
-        network.body.intake.observe(self.taken(answers)[network.reads])
+        # It is fitted next, so its weights can keep their size as the spreads grow, and never saturate.
+        intake = network.body.intake
+        weight = intake.linear.weight.detach().clone()
+        intake.observe(self.taken(answers)[network.reads])
+        intake.linear.weight.data.copy_(weight)
         return tensors_of(network), [f"body.intake.{name}" for name in STATISTICS]
 
     def value_function(

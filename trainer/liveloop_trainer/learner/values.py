@@ -117,7 +117,7 @@ def refit_critic(
     minibatches = []
     if trajectories.is_dense:
         count = min(len(seen), math.ceil(int(trajectories.decisions[seen].sum()) / _DENSE_MINIBATCH))
-        minibatches = [examples(seen[at::count]) for at in range(count)]
+        minibatches = [examples(seen[at::count].contiguous()) for at in range(count)]
     fitted, figures = fit_critic(
         start, examples(seen), examples(which[is_held]), config, untrained, minibatches
     )
