@@ -98,10 +98,16 @@ def live_returns(client: Client, seed: int) -> list[float]:
     return [total for clock, _, total in sorted(begun) if clock < STEPS // ENVIRONMENTS - LONGEST_EPISODE]
 
 
-def measure(seed: int, home: Path) -> dict[str, Any]:
+def half_trained(seed: int, folder: Path) -> Path:
+    """The folder of the Zoo's policy after 150,000 of its million steps."""
+    home = folder / f"zoo-{ENV}-{seed}"
     if not (home / "statistics.pkl").exists():
         home.mkdir(parents=True, exist_ok=True)
         ppo_sb3.train(ENV, seed, True, home)
+    return home
+
+
+def measure(seed: int, home: Path) -> dict[str, Any]:
     with temporary_folder() as folder:
         inputs = [str(home / "model.zip"), str(folder), f"--statistics={home / 'statistics.pkl'}"]
         runpy.run_path(str(CONVERT))["main"]([*inputs, f"--env={ENV}"])
@@ -134,11 +140,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--folder", type=Path, help="keeps the half-trained policies from run to run")
+    parser.add_argument("--home-seed", type=int, help="start every run from this seed's policy")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     with temporary_folder() as scratch:
         for seed in arguments.seeds:
-            figures = measure(seed, (arguments.folder or scratch) / f"zoo-{ENV}-{seed}")
+            home_seed = seed if arguments.home_seed is None else arguments.home_seed
+            figures = measure(seed, half_trained(home_seed, arguments.folder or scratch))
             print(json.dumps({"seed": seed} | figures), flush=True)
 
 
