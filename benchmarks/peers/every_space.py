@@ -19,7 +19,7 @@ from liveloop.gym import drive
 from tests.ports import reserved_port
 
 BLACKJACK = "Blackjack-v1"
-STEPS = 4800  # two batches and a little
+STEPS = 2400  # two batches and a little
 BLACKJACK_STEPS = 30_000
 ENVIRONMENTS = 16
 TABLES = 200

@@ -15,7 +15,13 @@ from liveloop_policies.control.encoders import buckets_of
 from liveloop_policies.control.flat import Category, Flat, Number, category_hash
 from liveloop_policies.control.intake import Intake
 from liveloop_policies.control.spaces import Spaces
+from liveloop_policies.families import make_scorer
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.samples import Sample
+from liveloop_policies.weights import Weights
+from liveloop_trainer.learner.update import Learner
 from tests.control.arena import BOX, control_config
+from tests.samplers import make_sampler
 
 TWO = {"type": "discrete", "n": 2}
 MIXED = {
@@ -209,13 +215,42 @@ def test_a_mixed_action_has_the_probabilities_of_its_parts():
     )
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("reads", ["observation_space", "critic_observation_space"])
+def test_the_critic_learns_a_value_that_only_a_picture_shows(reads):
+    spaces = {"observation_space": BOX, "action_space": TWO, reads: {"type": "picture", "shape": [32, 32]}}
+    config = control_config(**spaces, train={"discount": 0.0, "passes": 1})
+    sampler = make_sampler(config)
+    sampler.load(Weights(), [])
+    sampler.noise.manual_seed(0)
+    noise = np.random.default_rng(0)
+    samples = []
+    for episode in range(64):
+        rows = np.zeros(17, sampler.row_type)
+        rows["step"] = range(len(rows))
+        rows["action_mask"] = True
+        frames = noise.integers(64, size=(len(rows), 32, 32))
+        heights = noise.integers(28, size=len(rows))
+        for frame, height in zip(frames, heights, strict=True):
+            frame[height : height + 4, 12:20] = 255
+        rows["pictures" if reads == "observation_space" else "critic_pictures"] = frames.reshape(
+            len(rows), -1
+        )
+        rows["reward"][1:] = heights[:-1]
+        sampler.act(rows, np.zeros((len(rows), 0), np.float32), 0)
+        record = sampler.segment_record(rows)
+        record.context.episode_id = str(episode)
+        samples.append(Sample(Answer(record), rows["reward"][1:].mean(), episode))
+    update = Learner(make_scorer(config), config.train).update(samples)
+    assert update.report["critic"]["explained_variance"] > 0.8
+
+
 class Camera(gymnasium.Env):
     observation_space = picture(16, 16)
     action_space = Discrete(2)
 
 
-def test_a_box_in_the_config_goes_on_reading_a_picture_as_numbers():
-    """Which is how a policy that was served before there were pictures keeps its versions."""
+def test_a_picture_can_be_read_as_numbers_as_it_was_before_there_were_encoders():
     env = f"{__name__}:SpacesCamera-v0"
     as_served = Spaces(control_config(env=env), takes_pictures=False).describe()
     as_numbers = control_config(env=env, observation_space={"type": "box", "shape": [16, 16]})
