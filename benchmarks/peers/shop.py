@@ -27,7 +27,7 @@ FIRST_ROUND = 200
 LONGEST_ROUND = 700
 TUNING_SEEDS = (10, 11)
 _PATIENCE = 600  # seconds; it only keeps a failure from hanging
-_POLL = 0.25
+_POLL = 0.6
 _SIDES = ["liveloop", "vowpal"]
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from liveloop_core.config import parse_config
+from liveloop_core.archive.examples import Example
+from liveloop_core.config import RewardsConfig, parse_config
 from liveloop_core.log.ids import InferenceId
 from liveloop_policies.control.actor import ACTOR
 from liveloop_policies.control.flat import category_hash
@@ -20,7 +21,10 @@ from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.buffer import NOBODY, ReplayBuffer
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Weights
+from liveloop_proto.v1.ledger_pb2 import ReadyChoice
+from liveloop_trainer.archiving.samples import sample_of
 from liveloop_trainer.checks.off_policy import weigh_samples
+from liveloop_trainer.join.returns import position_rewards
 from liveloop_trainer.learner.update import Learner
 from tests.samplers import make_sampler
 
@@ -239,6 +243,50 @@ def test_a_version_with_no_click_model_keeps_what_its_network_learned():
     assert before > 0.5 and scores.behaviour_kl.max() < 1e-6
     new.learn(24)
     assert new.serve(256)[1] > before - 0.08
+
+
+def test_lists_within_episodes_are_trained_by_the_policy_gradient():
+    train = {"passes": 1, "minibatches": 1, "critic_epochs": 1}
+    shelf = Shelf(config_of({"features": 2, "max": 4, "show": 2}, hidden_size=8, train=train))
+    shelf.sampler.load(Weights(), [])
+    rows = np.zeros(20, shelf.sampler.row_type)
+    rows["candidates"] = shelf.noise.normal(size=rows["candidates"].shape)
+    rows["action_mask"] = True
+    rows["reward"] = shelf.noise.random(20)
+    rows["step"] = np.arange(20) % 5
+    rows["terminated"] = rows["step"] == 4
+    shelf.sampler.act(rows, np.zeros((20, 0), np.float32), 0)
+    records = map(shelf.sampler.segment_record, np.split(rows, 4))
+    result = shelf.learner.update([Sample(Answer(own), 0.5, at) for at, own in enumerate(records)])
+    assert result.outcome == "published" and result.report["grad_norms"][0] > 0
+    assert not shelf.learner.scorer.actor.clicks.strength
+
+
+def test_a_position_that_was_not_shown_is_neither_a_click_nor_a_miss():
+    shelf = Shelf(config_of({"features": 2, "max": 5, "show": 4}))
+    record = shelf.serve(1)[0][0].answer.record
+    sent = position_rewards({2: {"reward": 1.0}}, frozenset({0}), RewardsConfig())
+    choice = ReadyChoice(reward=4, position_rewards=sent)  # and 3 for the page as a whole
+    archived = Example.of_message(Example.of_choice(choice, record, "unit").to_message())
+    rows = shelf.learner.scorer.recipe.steps_of(sample_of(archived, shelf.learner.scorer))
+    assert rows[["position", "reward"]].tolist() == [(1, 1), (2, 2), (3, 1)]
+    step = shelf.sampler.rows_in(record.control)[0]
+    assert (rows["item"] == step["candidates"][step["action"][1:].astype(int) - 1]).all()
+
+
+def test_each_shopper_gets_what_suits_them():
+    noise = np.random.default_rng(7)
+    items = noise.integers(2, size=3000)
+    moods = noise.choice([-1.0, 1.0], size=3000)
+    rows = impressions(items, clicks(noise, np.where((moods > 0) == items, 0.4, 0.1)))
+    rows["observation"][:, 0] = moods
+    evidence = gather(rows, np.ones(3000), np.full(3000, NOBODY), NO_DELAYS, 3000)
+    model = ClickModel(SPACES)
+    model.shopper.observe(torch.from_numpy(moods)[:, None], 1.0)
+    for _ in range(3):
+        fit(model, evidence, torch.zeros(len(evidence.rows)), 0.0, 0.0, gone=0.0)
+    scores, _ = model(torch.tensor([[-1.0], [1.0]]), torch.from_numpy(IDS[:2])[None, :, None])
+    assert (scores[:, 1] - scores[:, 0]).tolist() == pytest.approx([-math.log(4), math.log(4)], abs=0.5)
 
 
 def test_a_step_has_the_same_probabilities_whatever_shares_its_batch():

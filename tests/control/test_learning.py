@@ -18,6 +18,7 @@ from tests.trainer.serving import assert_identical, state_of
 
 SPACES = {"observation_space": BOX, "action_space": {"type": "discrete", "n": 2}}
 QUICK = {"batch_size": 512, "passes": 4, "minibatches": 4, "critic_epochs": 25}
+BANDIT = QUICK | {"algorithm": "ppo", "batch_size": 256}  # test_click_model.py has the default
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def blank_rows(arena, noise, count=256):
 @pytest.mark.parametrize("is_shuffled", [False, True])
 def test_a_bandit_learns_which_candidate_suits_the_context(is_shuffled):
     """Two to four are on offer, with features far from the scale that the first weights suit."""
-    train, noise = QUICK | {"batch_size": 256, "learning_rate": 3e-3}, np.random.default_rng(0)
+    train, noise = BANDIT | {"learning_rate": 3e-3}, np.random.default_rng(0)
     arena = Arena(
         Memory,
         envs=0,
@@ -193,7 +194,7 @@ def test_an_update_with_momentum_and_new_statistics_resumes_bit_for_bit():
 def test_a_bandit_that_never_samples_learns_from_its_rewards(is_shuffled):
     noise = np.random.default_rng(0)
     spaces = {"observation_space": BOX, "candidates": {"features": 2, "max": 4}}
-    arena = Arena(Memory, envs=0, train=QUICK | {"batch_size": 256, "critic_epochs": 5}, **spaces)
+    arena = Arena(Memory, envs=0, train=BANDIT | {"critic_epochs": 5}, **spaces)
     for _ in range(10):
         rows = blank_rows(arena, noise)
         rows["deterministic"] = True

@@ -58,11 +58,11 @@ def fit(
 
     start = join(*of_towers("weights"), model.output, weight)
     centre = join(*of_towers("centre"), torch.zeros_like(model.output), first_weight)
-    # Most items change little, and a few a lot. So the prior of their appeal widens with what was found.
+    # Most ids say little, and a few a lot. So their priors widen with what was found.
     of_shopper, of_item = of_towers("spread")
-    usual = Terms.of(of_item).appeal
-    found = Terms.of(model.item.weights[item.used]).appeal
-    usual.copy_((usual.square() + _TAILS * found.square()).sqrt())
+    widened = Terms.of((of_item.square() + _TAILS * model.item.weights[item.used].square()).sqrt())
+    Terms.of(of_item).appeal.copy_(widened.appeal)
+    Terms.of(of_item).factors[model.item.dense_rows :] = widened.factors[model.item.dense_rows :]
     spread = join(of_shopper, of_item, torch.full_like(model.output, OUTPUT_SPREAD), _NETWORK_SPREAD)
     sizes = [*(part.numel() for part in of_towers("weights")), len(model.output), 1]
 
