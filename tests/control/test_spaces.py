@@ -10,6 +10,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Sequence, Tuple
 from torch.distributions import Categorical, Normal, kl_divergence
 
 from liveloop_core.errors import ConfigError
+from liveloop_core.versions.registry import Registry
+from liveloop_policies.control.continuing import as_it_goes_on
 from liveloop_policies.control.distributions import actions_for
 from liveloop_policies.control.encoders import buckets_of
 from liveloop_policies.control.flat import Category, Flat, Number, category_hash
@@ -21,6 +23,7 @@ from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
 from liveloop_trainer.learner.update import Learner
 from tests.control.arena import BOX, control_config
+from tests.core.helpers import POLICY
 from tests.samplers import make_sampler
 
 TWO = {"type": "discrete", "n": 2}
@@ -250,12 +253,19 @@ class Camera(gymnasium.Env):
     action_space = Discrete(2)
 
 
-def test_a_picture_can_be_read_as_numbers_as_it_was_before_there_were_encoders():
-    env = f"{__name__}:SpacesCamera-v0"
-    as_served = Spaces(control_config(env=env), takes_pictures=False).describe()
-    as_numbers = control_config(env=env, observation_space={"type": "box", "shape": [16, 16]})
-    assert as_served[0] == [[(), (16, 16), (), ()]]
-    assert Spaces(as_numbers).describe() == as_served != Spaces(control_config(env=env)).describe()
+def test_a_policy_that_was_served_with_a_picture_as_numbers_goes_on_so(redis, store):
+    config = control_config(env=f"{__name__}:SpacesCamera-v0", hidden_size=4)
+    earlier = make_sampler(
+        control_config(env=config.env, hidden_size=4, observation_space={"type": "box", "shape": [16, 16]})
+    )
+    assert earlier.spaces.describe()[0] == [[(), (16, 16), (), ()]]
+    earlier.base.ClearField("spaces")  # that release stored only their hash
+    Registry(redis, store, POLICY).open(earlier.base, earlier.components)
+
+    today = make_sampler(as_it_goes_on(POLICY, config, store))
+    assert today.base.hashes == earlier.base.hashes and today.row_type == earlier.row_type
+    torch.testing.assert_close(today.base_tensors("actor"), earlier.base_tensors("actor"), rtol=0, atol=0)
+    assert make_sampler(as_it_goes_on("another", config, store)).spaces.picture_bytes == 16 * 16
 
 
 gymnasium.register("SpacesCamera-v0", Camera)

@@ -85,7 +85,7 @@ def test_nested_steps_reach_the_networks_as_they_were_sent(serve, monkeypatch):
     server = serve(env=f"{__name__}:Everything-v0")
     rows = served_rows(server, monkeypatch)
     grey = FRAME.transpose(2, 0, 1)[:2]  # not contiguous
-    arm = ([0.5, None], -1, {"lamps": np.eye(2, dtype=np.int8)})
+    arm = ([0.5, 0.25], -1, {"lamps": np.eye(2, dtype=np.int8)})
     seen = {"arm": arm, "eyes": (FRAME, grey), "order": "left"}
     good = [seen, seen | {"eyes": [FRAME.tolist(), list(grey)]}]
     spoilt = [
@@ -93,6 +93,7 @@ def test_nested_steps_reach_the_networks_as_they_were_sent(serve, monkeypatch):
         ("observation.arm.1", {"arm": (arm[0], None, arm[2])}),
         ("observation.arm.0", {"arm": ([0.5, math.nan], *arm[1:])}),
         ("observation.arm", {"arm": (*arm, 1)}),
+        ("observation.arm.0", {"arm": ([0.5, None], *arm[1:])}),
         ("observation.arm", {"arm": 1}),
         ("observation.eyes.0", {"eyes": (FRAME / 255, grey)}),
         ("observation.eyes.0", {"eyes": (FRAME.transpose(2, 0, 1), grey)}),
@@ -105,7 +106,7 @@ def test_nested_steps_reach_the_networks_as_they_were_sent(serve, monkeypatch):
     assert len(rows) == 4
     for row in rows:
         assert row["pictures"].tobytes() == FRAME.tobytes() + grey.tobytes()
-        np.testing.assert_equal(row["observation"], [0.5, math.nan, 0, 1, 0, 0, 1, category_hash("left")])
+        np.testing.assert_equal(row["observation"], [0.5, 0.25, 0, 1, 0, 0, 1, category_hash("left")])
 
     broken = [{"uint8": "AAAA", "shape": [16, 16, 3]}, {"uint8": 1, "shape": [1]}, {"shape": "x"}, "AAAA"]
     body = {"steps": [{"observation": {"eyes": [own, None]}} for own in broken]}
@@ -165,6 +166,14 @@ def test_a_shops_strings_and_gaps_reach_the_networks_and_a_list_comes_back(serve
     later = step | {"episode_id": "e", "step": 1}
     shown = replies(server, [later | {"executed_action": own} for own in ([1, 1], [4], [1])])
     assert shown[:2] == ["executed_action"] * 2 and rows[-1]["executed_action"].tolist() == [2, 0, 0]
+
+
+def test_a_box_takes_null_where_there_are_candidates(serve, monkeypatch):
+    server = serve(action_space=None, candidates={"features": 2, "max": 2})
+    rows = served_rows(server, monkeypatch)
+    assert replies(server, [{"observation": [1, None, 3], "candidates": [[None, 2]]}]) == [0]
+    for row in rows:
+        np.testing.assert_equal([*row["observation"], *row["candidates"][0]], [1, math.nan, 3, math.nan, 2])
 
 
 def test_a_transformer_takes_tuples_and_mixed_actions_but_no_gap(serve):

@@ -74,10 +74,10 @@ class Fields(dict[Key, Field]):
         for name in ("terminated", "truncated", "deterministic", "fallback", "attention"):
             self[name,] = flag
         self["reward",] = amount
-        # A transformer's caller carries its observations in the state, which holds only finite numbers.
-        is_transformer = config.network == "decision_transformer"
-        self._add_space("observation", spaces.observation, takes_null=not is_transformer)
-        self._add_space("critic_observation", spaces.critic_observation, takes_null=True)
+        # JavaScript writes NaN as null, so in a robot's box a null may be a broken sensor. A shop's has gaps.
+        has_gaps = bool(config.candidates)
+        self._add_space("observation", spaces.observation, takes_null=has_gaps)
+        self._add_space("critic_observation", spaces.critic_observation, takes_null=has_gaps)
         self._add_space("executed_action", spaces.action, takes_null=False)
         if spaces.show:
             self["executed_action",] = replace(
@@ -94,7 +94,7 @@ class Fields(dict[Key, Field]):
             shape = (spaces.candidates[0], *leaf.shape)
             field = _field_of(leaf, takes_null=True)
             self["candidates", *leaf.path] = replace(field, shape=shape, may_be_shorter=True)
-        if is_transformer:
+        if config.network == "decision_transformer":
             self["target_return",] = amount
         if first:
             self._allow_first("observation", spaces.observation, first.observation)
@@ -164,9 +164,9 @@ class Fields(dict[Key, Field]):
 def _field_of(leaf: Leaf, takes_null: bool) -> Field:
     field = Field("", kind=leaf.kind, shape=leaf.shape, columns=leaf.columns, is_optional=leaf.is_optional)
     if leaf.kind == "numbers":
-        return replace(
-            field, meaning="finite as a float32", low=-_FLOAT32, high=_FLOAT32, takes_null=takes_null
-        )
+        takes_null = takes_null or leaf.is_optional
+        meaning = "finite as a float32" if takes_null else "finite as a float32, and not null"
+        return replace(field, meaning=meaning, low=-_FLOAT32, high=_FLOAT32, takes_null=takes_null)
     if leaf.kind == "picture":
         return replace(field, meaning="whole numbers from 0 to 255", high=255)
     if leaf.kind == "category":
