@@ -27,6 +27,8 @@ from liveloop_core.config import (
     TeacherConfig,
     WorkflowConfig,
 )
+from liveloop_core.config.clicks import ClicksConfig
+from liveloop_core.config.sac import UNUSED_KEYS, SacConfig
 
 INTRODUCTION = """\
 # Config
@@ -102,6 +104,8 @@ def render():
     tables += [
         _table(f".{name}", getattr(control, name), getattr(language, name)) for name in ("capture", "train")
     ]
+    tables.append(_table(".train", SacConfig(), control.train, note=" with `sac`", unused=UNUSED_KEYS))
+    tables.append(_table(".train", ClicksConfig(), control.train, note=" with `clicks`"))
     tables.append(_table(".transformer", control.transformer))
     tables.append(_table(".train", HindsightConfig(), control.train, note=" of a Decision Transformer"))
     tables.append(_table(".train.offline", OfflineConfig(policy="a"), unset=["policy"]))
@@ -130,11 +134,11 @@ def _descriptions(section):
     }
 
 
-def _table(suffix, config, known=None, note="", unset=()):
+def _table(suffix, config, known=None, note="", unset=(), unused=()):
     """Keys that are as they are in `known` are left out."""
     lines = [f"## `[policies.NAME{suffix}]`{note}", "", "| key | default | |", "|---|---|---|"]
     defaults = config.model_dump(mode="json") | dict.fromkeys(unset)
-    for name in (name for name in defaults if name not in _sections(config)):
+    for name in (name for name in defaults if name not in (*_sections(config), *unused)):
         field, description = type(config).model_fields[name], _descriptions(type(config))[name]
         is_known = known and _descriptions(type(known)).get(name) == description
         if is_known and getattr(known, name) == getattr(config, name):
