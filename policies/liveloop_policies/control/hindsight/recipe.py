@@ -93,12 +93,12 @@ class HindsightRecipe(Recipe):
             self.progress = replace(self.progress, updates_done=self.progress.updates_done + is_offline)
         else:
             self._refusals += 1
-        report: dict[str, Any] = {
+        more: dict[str, Any] = {
             "replay": {"episodes": len(self.replay.episodes), "steps": self.replay.steps}
         }
         if is_offline and self.train.offline:
-            report["offline"] = asdict(self.progress) | {"updates": self.train.offline.updates}
-        return report
+            more["offline"] = asdict(self.progress) | {"updates": self.train.offline.updates}
+        return more
 
     def state(self) -> Tensors:
         own = self.replay.tensors() | {_PROGRESS: as_tensor(asdict(self.progress))}
