@@ -80,7 +80,7 @@ def test_the_shop_learns(tmp_path):
         rates = list(loop_of("shop")(client, rounds=120, pause=0.3))
         books = client.status("shelf")["inferences"]
     print(fmean(rates[:10]), fmean(rates[-30:]), books)
-    # A random shelf earns 0.16 clicks a page, and the best one 0.47.
+    # By their odds, a random shelf earns about 0.17 clicks a page, and the best one about 0.48.
     assert fmean(rates[-30:]) > 0.3 and "limited" not in books["dropped"]
 
 

@@ -48,7 +48,9 @@ class _EpisodesInMemory:
         self, name: str, task: str, user: str, layout: Layout, row: Row, pieces: dict[bytes, bytes]
     ) -> None:
         key = name, layout.columns
-        linker, old_size, held = self._open.pop(key, None) or (self._begin(name, layout), 0, {})
+        if key not in self._open:
+            self._open[key] = self._begin(name, layout), 0, {}
+        linker, old_size, held = self._open.pop(key)
         if task or not row.step:
             linker.segmenter.task = task or "default"
         if user or not row.step:
