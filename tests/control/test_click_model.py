@@ -222,6 +222,16 @@ def test_what_was_learned_outlasts_its_impressions():
     assert shelf.serve()[1] > 0.75
 
 
+def test_an_imported_model_is_not_forgotten_for_lack_of_its_clicks():
+    config = config_of({"features": 2, "max": 4})
+    first = Shelf(config)
+    first.learn()
+    second = Shelf(config, first.learner.weights)
+    second.learn(16)
+    before, after = (own.learner.scorer.actor.clicks.item.weights[0, 0] for own in (first, second))
+    assert before > 0.3 and float(after) == pytest.approx(float(before), rel=0.1)
+
+
 def test_a_version_with_no_click_model_keeps_what_its_network_learned():
     candidates = {"features": 2, "max": 4}
     old = Shelf(config_of(candidates, hidden_size=8, train={"algorithm": "ppo"}))
@@ -272,6 +282,9 @@ def test_a_position_that_was_not_shown_is_neither_a_click_nor_a_miss():
     assert rows[["position", "reward"]].tolist() == [(1, 1), (2, 2), (3, 1)]
     step = shelf.sampler.rows_in(record.control)[0]
     assert (rows["item"] == step["candidates"][step["action"][1:].astype(int) - 1]).all()
+
+    del record.control.pieces[:]
+    assert not len(shelf.learner.scorer.recipe.steps_of(Sample(Answer(record), 0.0, is_silent=True)))
 
 
 def test_each_shopper_gets_what_suits_them():

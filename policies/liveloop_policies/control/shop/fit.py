@@ -105,7 +105,7 @@ def fit(
         )
         return misfit.detach() + (pull @ (vector - centre) + hold @ (vector - start)) / 2
 
-    optimizer.step(loss)  # type: ignore[no-untyped-call]
+    optimizer.step(loss)
 
     vector = start + step * moved.detach()
     of_shopper, of_item, output, own = vector.split(sizes)

@@ -103,6 +103,8 @@ class ClickRecipe(ControlRecipe, OwnUpdate):
         return True
 
     def _gather(self, turn: Turn) -> Evidence | None:
+        if not self._seen and self._actor.clicks.strength:  # imported, without the clicks that it came from
+            self._seen = _MAX_GONE
         rated = [sample for sample in turn.fresh if not sample.is_silent]
         self._seen += sum(sample.reward_weight for sample in rated if not sample.revised)
         timed = [(own.answer.record, own.waited_ms) for own in rated if own.waited_ms is not None]
