@@ -45,7 +45,7 @@ def try_out(original: OwnActor, spaces: Spaces) -> None:
         outputs = _two_steps(actor, columns)[:, : spaces.distribution_width]
         if not outputs.requires_grad:
             raise BrokenContract("gives outputs that have no gradient, so it cannot be trained")
-        outputs.sum().backward()  # type: ignore[no-untyped-call]
+        outputs.sum().backward()
 
 
 def _two_steps(actor: OwnActor, columns: Columns) -> torch.Tensor:

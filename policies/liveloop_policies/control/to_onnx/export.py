@@ -4,10 +4,10 @@ import json
 import subprocess
 import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import safetensors.torch
 import torch
 
@@ -19,16 +19,12 @@ from liveloop_policies.control.to_onnx.graph import Standalone
 from liveloop_policies.weights import Weights
 
 MAX_SECONDS = 600
-_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 _TOLERANCE = 1e-3  # of an output's largest number: far above rounding, on inputs that may be far from usual
 
 
 def write_onnx(config: ControlConfig, blueprint: Blueprint, weights: Weights, file: Path) -> None:
     if config.network == "decision_transformer":
         raise _refusal("a decision_transformer also reads each step's number, reward and target return")
-    missing = [name for name in _PACKAGES if not find_spec(name)]
-    if missing:
-        raise _refusal(f"the server lacks {missing[0]}: install liveloop[onnx] there")
     actor, _ = blueprint.networks(weights)
     with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
         folder = Path(scratch)
@@ -58,8 +54,6 @@ def _trace_apart(folder: Path) -> None:
 @torch.no_grad()
 def _require_same_outputs(standalone: Standalone, file: Path) -> None:
     """At other batch sizes than the traced one. A user's file may have changed since the server read it."""
-    import onnxruntime  # it is optional
-
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3  # errors
