@@ -33,7 +33,7 @@ class Number(Box):
     """Numbers that a step may leave out, and whose absence the network learns from."""
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
-        super().__init__(-np.inf, np.inf, shape)
+        super().__init__(-np.inf, np.inf, shape, np.float32)
 
 
 class Category(Space[Any]):

@@ -133,7 +133,7 @@ class Intake(nn.Module):
         self.spread.fill_(_UNSEEN if old.count else 1)
         if self.missing is not None:
             self.missing.zero_()
-        before = {key: places for key, *places in old._places()}
+        before = {key: (inputs, optional) for key, inputs, optional in old._places()}
         is_gone = torch.ones(len(old._optional), dtype=torch.bool)
         for key, inputs, optional in self._places():
             if key not in before:

@@ -88,7 +88,7 @@ class Fields(dict[Key, Field]):
                 may_be_shorter=True,
             )
         if spaces.choices:
-            shape = (sum(spaces.choices),)
+            shape: tuple[int, ...] = (sum(spaces.choices),)
             self["action_mask",] = replace(flag, shape=shape, may_be_shorter=bool(config.candidates))
         for leaf in spaces.candidate.leaves:
             shape = (spaces.candidates[0], *leaf.shape)

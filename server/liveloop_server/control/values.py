@@ -30,6 +30,7 @@ def stored(part: Part, field: Field) -> tuple[npt.NDArray[Any], Flags]:
     assert values is not None
     if field.kind == "picture" and values.dtype == np.uint8 and missing is None:
         return values, np.ones(len(values), bool)
+    held: npt.NDArray[Any]
     if field.kind == "category":
         held = _hashes(values)
         is_good = held != _BAD
