@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from google.protobuf.wrappers_pb2 import BytesValue
 
-from liveloop_proto.v1.record_pb2 import Chain, LanguageInput, Piece, Record, Shared
+from liveloop_proto.v1.record_pb2 import Chain, LanguageInput, Piece, Record
 
 NAME_BYTES = 16
 BLOCK_BYTES = 480  # with its parent's name and a count, it just fits one of Redis's 512-byte allocations
@@ -50,7 +50,8 @@ def split(record: Record) -> Split:
         return Split(record, {})
     rest = Record()
     rest.CopyFrom(record)
-    rest.shared.CopyFrom(Shared(**chains))
+    for part, chain in chains.items():
+        getattr(rest.shared, part).CopyFrom(chain)
     rest.language.ClearField("prompt_token_ids")
     rest.language.ClearField("conversation")
     rest.ClearField("transcript")

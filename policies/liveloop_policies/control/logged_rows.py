@@ -102,7 +102,8 @@ class LoggedRows:
 def _places(counts: list[int]) -> npt.NDArray[np.int64]:
     """Of each row in its own answer."""
     ends = np.cumsum(counts)
-    return np.arange(sum(counts)) - np.repeat(ends - counts, counts)
+    places: npt.NDArray[np.int64] = np.arange(sum(counts)) - np.repeat(ends - counts, counts)
+    return places
 
 
 def _is_outside(column: npt.NDArray[np.float32], flat: Flat) -> bool:
