@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 MAX_BATCH_BYTES = 256 << 20  # of pictures. Redis holds up to three batches that wait
 
 
-def as_it_goes_on(name: str, config: ControlConfig, store: Store) -> ControlConfig:
+def as_it_goes_on(name: str, config: ControlConfig, store: Store, *, may_write: bool = True) -> ControlConfig:
     """Raises ConfigError if today's spaces cannot go on from those of its versions."""
     try:
         head = stored_head(store, name)
@@ -25,7 +25,7 @@ def as_it_goes_on(name: str, config: ControlConfig, store: Store) -> ControlConf
         head = None
     if head is None or head.base.kind != "control":  # the registry refuses another kind
         return _with_room(name, config, Spaces(config))
-    first = _first_spaces(name, config, store, head)
+    first = _first_spaces(name, config, store, head, may_write)
     latest = StoredSpaces.parse(head.base.spaces) if head.base.spaces else first
     today = Spaces(config, first.takes_pictures)
     if {first.digest, latest.digest} != {digest_of(today.describe())}:
@@ -44,7 +44,9 @@ def _with_room(name: str, config: ControlConfig, spaces: Spaces) -> ControlConfi
     return config.model_copy(update={"train": config.train.model_copy(update={"batch_size": fitting})})
 
 
-def _first_spaces(name: str, config: ControlConfig, store: Store, head: Manifest) -> StoredSpaces:
+def _first_spaces(
+    name: str, config: ControlConfig, store: Store, head: Manifest, may_write: bool
+) -> StoredSpaces:
     base = stored_manifest(store, name, 0).base
     if base.spaces:
         return StoredSpaces.parse(base.spaces)
@@ -62,7 +64,8 @@ def _first_spaces(name: str, config: ControlConfig, store: Store, head: Manifest
             "with its earlier config and then change that, or give the policy a new name to start afresh"
         )
     try:
-        store.write(path, found.as_json().encode())
+        if may_write:
+            store.write(path, found.as_json().encode())
     except OSError as error:  # they will be found again
         logger.warning("the first spaces of %s could not be noted: %s", name, error)
     return found
