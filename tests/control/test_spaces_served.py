@@ -176,6 +176,25 @@ def test_a_box_takes_null_where_there_are_candidates(serve, monkeypatch):
         np.testing.assert_equal([*row["observation"], *row["candidates"][0]], [1, math.nan, 3, math.nan, 2])
 
 
+def test_a_robots_earlier_callers_are_served_once_its_spaces_have_grown(serve, monkeypatch):
+    def joints(count):
+        return {"type": "box", "shape": [count]}
+
+    camera = {"type": "picture", "shape": [16, 16, 3]}
+    serve(observation_space=camera, critic_observation_space=joints(2)).close()
+    grown = {"type": "dict", "spaces": {"unnamed": camera, "grip": joints(1)}}
+    server = serve(observation_space=grown, critic_observation_space=joints(3))
+    rows = served_rows(server, monkeypatch)
+
+    sent = ([1, 2], [1, None], [1, 2, None], [1])
+    found = replies(server, [{"observation": FRAME, "critic_observation": own} for own in sent])
+
+    assert found[1:] == ["critic_observation"] * 3 and len(rows) == 2
+    for row in rows:
+        assert row["pictures"].tobytes() == FRAME.tobytes()
+        np.testing.assert_equal([*row["observation"], *row["critic_observation"]], [math.nan, 1, 2, math.nan])
+
+
 def test_a_transformer_takes_tuples_and_mixed_actions_but_no_gap(serve):
     parts = [{"type": "box", "shape": [1], "low": 0, "high": 1}, {"type": "multi_binary", "n": 2}]
     space = {"type": "tuple", "parts": parts}

@@ -81,7 +81,7 @@ class Checked:
     def _take(self, part: Part) -> None:
         key = self._fields.renamed.get(part.key, part.key)
         expected = self._fields.find(key)
-        part = _lengthened(part._replace(key=key), expected)
+        part = part._replace(key=key)
         _, at, values, missing = part
         if values is not None and values.shape[1:2] == (self._fields.tuples.get(key),):
             for place in range(values.shape[1]):  # a Tuple whose parts are alike comes as one array
@@ -103,6 +103,9 @@ class Checked:
         values, is_good = stored(part, expected)
         if not is_good.all():
             self.refuse(at[~is_good], key, f"must be {expected.meaning}")
+        if expected.first_length:
+            left_out = (0, expected.shape[-1] - values.shape[-1])
+            values = np.pad(values, [*[(0, 0)] * (values.ndim - 1), left_out], constant_values=np.nan)
         column = self.wants_attention if key[0] == "attention" else self.rows[expected.column or key[0]]
         if not expected.shape and not expected.columns:
             column[at] = values
@@ -231,15 +234,3 @@ class Checked:
             rows["executed_action"][~rows["overridden"]] = 0
             is_unknown = is_fallback & ~is_reported
             rows["executed_action"][is_unknown] = carried["action"][is_unknown]
-
-
-def _lengthened(part: Part, expected: Field | None) -> Part:
-    """A list of numbers that has its length from before it grew, with the new ones missing."""
-    values = part.values
-    if values is None or not (expected and expected.first_length) or values.ndim != len(expected.shape) + 1:
-        return part
-    if not expected.first_length <= values.shape[-1] < expected.shape[-1]:
-        return part
-    padding = [(0, 0)] * (values.ndim - 1) + [(0, expected.shape[-1] - values.shape[-1])]
-    missing = np.zeros(values.shape, bool) if part.missing is None else part.missing
-    return Part(part.key, part.at, np.pad(values, padding), np.pad(missing, padding, constant_values=True))

@@ -48,6 +48,8 @@ class Field:
             least[0] = 1
         if self.is_list:
             least[-1] = 0
+        if self.first_length:
+            least[-1] = self.first_length
         return all(low <= size <= high for low, size, high in zip(least, shape, self.shape, strict=True))
 
     @property

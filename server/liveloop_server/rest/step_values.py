@@ -27,7 +27,7 @@ def leaves(values: dict[str, Any], place: Key, fields: Fields) -> Iterator[tuple
         key = (*place, name)
         if value is None:
             continue
-        if key not in fields.branches:
+        if key not in fields.branches or (key in fields.renamed and _is_bytes(value)):
             yield key, value
         elif key in fields.tuples:
             if isinstance(value, list) and len(value) == fields.tuples[key]:
@@ -97,6 +97,10 @@ def _with_nulls(items: list[Any], shape: Shape) -> Values | None:
     return Values("d", shape, numbers.tobytes(), bytes(item is None for item in items))
 
 
+def _is_bytes(value: Any) -> bool:
+    return isinstance(value, dict) and value.keys() == {"uint8", "shape"}
+
+
 def _bytes(items: list[Any], shape: Shape) -> Values | None:
     """From objects `{"uint8": base64, "shape": [...]}`."""
     inner = items[0].get("shape")
@@ -106,7 +110,7 @@ def _bytes(items: list[Any], shape: Shape) -> Values | None:
         return None
     parts = []
     for item in items:
-        if not isinstance(item, dict) or item.keys() != {"uint8", "shape"} or item["shape"] != inner:
+        if not _is_bytes(item) or item["shape"] != inner:
             return None
         try:
             parts.append(binascii.a2b_base64(item["uint8"], strict_mode=True))
