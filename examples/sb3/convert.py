@@ -13,6 +13,7 @@ import runpy
 import shutil
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
@@ -38,6 +39,16 @@ def convert(model: PPO, statistics: VecNormalize | None, env: str, folder: Path)
     has_numbers = isinstance(model.observation_space, Box) and not is_image_space(model.observation_space)
     if not (is_plain and has_numbers and isinstance(model.action_space, Box | Discrete | MultiDiscrete)):
         raise SystemExit("this converts an MlpPolicy that reads a Box of numbers, without gSDE")
+
+    with gymnasium.make(env) as made:  # a wrapper that rescaled the actions would go unnoticed
+        if (made.observation_space.shape, made.action_space) != (
+            model.observation_space.shape,
+            model.action_space,
+        ):
+            raise SystemExit(
+                f"the model reads {model.observation_space} and acts in {model.action_space}, and {env} has "
+                f"{made.observation_space} and {made.action_space}. Was it trained behind a wrapper?"
+            )
 
     hidden = policy.mlp_extractor.policy_net
     is_normalised = statistics is not None and statistics.norm_obs

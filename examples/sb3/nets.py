@@ -1,4 +1,4 @@
-"""The actor of a Stable-Baselines3 `MlpPolicy`, behind its `VecNormalize`. It needs nothing but torch.
+"""The actor of a Stable-Baselines3 `MlpPolicy`, behind its `VecNormalize`. It runs without that library.
 
 `convert.py` copies this file, and writes the `actor.json` beside it that gives the layers.
 """

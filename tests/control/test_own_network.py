@@ -75,6 +75,17 @@ def test_the_trainer_scores_what_was_served_and_trains_only_what_it_may(name, sp
     assert not sampler.is_pretrained
 
 
+def test_a_module_needs_to_take_only_what_is_in_its_space_and_another_step_fails_alone(serve):
+    spaces = ARM | {"observation_space": BOX | {"low": 0, "high": 1}}
+    server = serve(network=f"{FILE}:Untidy", train=QUICK, **spaces)
+    train(server.policy.config)
+
+    with client_of(server) as client:
+        good, bad = client.act(POLICY, [{"observation": [0.5, 0.5, own]} for own in (0.5, -1)]).steps
+
+    assert len(good.action) == 2 and bad.error.param == "observation"
+
+
 def test_nested_parts_reach_the_module_as_callers_give_them_and_masks_hold():
     sampler = ControlSampler(own("Nested", users_networks.NESTED))
     sampler.load(Weights(), [])
@@ -221,6 +232,8 @@ def test_the_example_carries_a_stable_baselines3_policy_over(env, tmp_path):
         ]
     )
 
+    with pytest.raises(SystemExit, match="behind a wrapper"):
+        convert([f"{tmp_path}/model.zip", f"{tmp_path}/other", "--env=Acrobot-v1", "--no-statistics"])
     sampler = ControlSampler(load_config(tmp_path / "out/liveloop.toml").policies["imported"])
     sampler.load(Weights(), [])
     rows = random_rows(sampler, 32)

@@ -74,6 +74,23 @@ NESTED = {
 }
 
 
+class Untidy(nn.Module):
+    """For a box from 0 to 1. It has a critic, and keeps its last distribution, as rsl_rl's modules do."""
+
+    def __init__(self):
+        super().__init__()
+        self.actor = nn.Linear(3, 2)
+        self.critic = nn.Linear(3, 1)
+        self.std = nn.Parameter(torch.ones(2))
+
+    def train(self, mode=True):
+        super().train(mode)
+
+    def forward(self, observation):
+        self.distribution = torch.distributions.Normal(self.actor(observation.log()), self.std)  # no NaN
+        return self.distribution.mean, self.std.log()
+
+
 class NoDeviation(Plain):
     def forward(self, observation):
         return super().forward(observation)[0]

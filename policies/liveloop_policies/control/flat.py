@@ -127,7 +127,7 @@ class Flat:
             column: Any = pictures if leaf.kind == "picture" else flat
             shape = column[..., leaf.columns].shape
             if leaf.kind == "numbers":
-                column[..., leaf.columns] = noise.normal(size=shape)
+                column[..., leaf.columns] = _inside(self.part_of(self.space, leaf), noise.normal(size=shape))
             else:
                 limit = 256 if leaf.kind == "picture" else leaf.sizes or HASHES
                 column[..., leaf.columns] = noise.integers(limit, size=shape)
@@ -158,6 +158,16 @@ class Flat:
                 yield from self._parts(part, (*path, str(at)), name)
         else:
             yield path, space
+
+
+def _inside(box: Box, numbers: npt.NDArray[np.float64]) -> npt.NDArray[Any]:
+    """Mirrored into the box. A user's network may take their logarithm, or look a whole number up."""
+    low = box.low.ravel().astype(np.float64)
+    high = box.high.ravel().astype(np.float64)
+    nearest = numbers.clip(low, high)
+    half_width = np.where(high > low, high / 2 - low / 2, 1)
+    mirrored: npt.NDArray[Any] = (nearest - np.fmod(numbers - nearest, half_width)).clip(low, high)
+    return mirrored if box.low.dtype.kind == "f" else mirrored.round()
 
 
 def _nest(space: Space[Any] | None, values: Iterator[Any]) -> Any:

@@ -126,7 +126,7 @@ class Acting:
         """A row that makes the network fail, as a forged state can, is found by halving and left as NaN."""
         try:
             return self._sampler.act(rows, states, version)
-        except (RuntimeError, IndexError) as error:
+        except Exception as error:  # a user's network can fail in any way
             if not (half := len(rows) // 2):
                 logger.warning("%s@%d fails on a step: %.300s", self._policy, version, error)
                 rows["logprob"] = np.nan

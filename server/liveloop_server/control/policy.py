@@ -27,6 +27,7 @@ from liveloop_server.versions import Use
 MAX_STEPS = 4096  # in a request, and in a batch
 MAX_BATCH_BYTES = 8 << 20
 _LIGHT_WORK = 20_000_000  # steps times parameters: a few milliseconds
+_PIXEL_WORK = 100  # the convolutions' multiplications for a byte, in the actor and the critic
 _FEW_RECORDS = 64
 _INPUTS = ("observation", "critic_observation", "candidates", "executed_action", "reward", "target_return")
 
@@ -163,9 +164,11 @@ class ControlPolicy(Policy):
     async def _run(self, terms: Terms, works: list[Work]) -> list[Actions]:
         whole = Work.join(works)
         # For a small network the hand-over to a thread would cost more than the work.
-        is_light = len(whole.rows) * self.sampler.parameter_count <= _LIGHT_WORK
+        step_work = self.sampler.parameter_count + _PIXEL_WORK * self.sampler.spaces.picture_bytes
+        is_light = len(whole.rows) * step_work <= _LIGHT_WORK
         is_light &= whole.episode_ids.count("") <= _FEW_RECORDS
-        if is_light and self.config.network != "decision_transformer":
+        # Of other networks, the weights do not tell how long a step takes.
+        if is_light and self.config.network in ("mlp", "lstm", "gru"):
             actions = self._act_watched(terms, whole)
         else:
             actions = await asyncio.to_thread(self._act_watched, terms, whole)

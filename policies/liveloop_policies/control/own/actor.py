@@ -23,7 +23,8 @@ class OwnActor(Actor):
 
     def __init__(self, module: nn.Module, spaces: Spaces, config: ControlConfig) -> None:
         super().__init__()
-        self.module = module.eval()
+        module.eval()  # which returns nothing where the module has a `train` of its own
+        self.module = module
         self.state_size = getattr(module, "state_size", 0)
         self._observed = spaces.observation
         self._acted = spaces.action

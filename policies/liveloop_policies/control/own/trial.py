@@ -26,7 +26,7 @@ def try_out(original: OwnActor, spaces: Spaces) -> None:
         again = _two_steps(actor, columns)
         alone = _two_steps(actor, {name: column[-1:] for name, column in columns.items()})
     if not first.isfinite().all():
-        raise BrokenContract("gives numbers that are not finite, for observations from a standard normal")
+        raise BrokenContract("gives numbers that are not finite, for arbitrary observations in its space")
     for name, tensor in original.module.state_dict().items():
         if not torch.equal(tensor, actor.module.state_dict()[name]):
             raise BrokenContract(f"changes its {name} as it runs: update statistics only if self.training")
