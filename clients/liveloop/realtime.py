@@ -88,6 +88,8 @@ class Controller:
 
     def act(self, observation: Any, *, fallback: Any, reward: float | None = None, **more: Any) -> Command:
         """`reward` is for the tick before. `more` are other fields of a step, such as `action_mask`."""
+        if more.keys() & {"terminated", "truncated"}:
+            raise TypeError("act takes no terminated or truncated: call end")
         step = self._step(observation, reward, more)
         try:
             answer = self._send([step], self._deadline)[0]
@@ -130,6 +132,9 @@ class Controller:
 
     def _step(self, observation: Any, reward: float | None, more: Json) -> Step:
         place = self._place
+        kept = sorted(more.keys() & vars(place).keys())
+        if kept:
+            raise TypeError(f"a Controller sends {kept[0]} itself. Report an operator's action with override")
         if reward is not None:
             place.reward = (place.reward or 0.0) + float(reward)
         # A copy, as the caller may fill its buffers anew while a late request still reads them.
@@ -149,6 +154,9 @@ class Controller:
             if error.status not in (*PASSING, 500):  # they may be what was refused
                 self._unsent_ends.clear()
             raise
+        except Exception as error:  # as for a value that cannot be sent, or an answer that is not liveloop's
+            self._unsent_ends.clear()
+            raise LiveloopError(f"the request failed: {error!r:.300}") from error
         self._unsent_ends.clear()
         for answer in answers[: len(ends)]:
             if answer.error:

@@ -20,8 +20,8 @@ from liveloop.realtime import Controller
 
 
 def brake(observation: Any) -> Any:
-    """The fallback: safe, and computed on board."""
-    return np.clip(-0.5 * observation[2:], -2, 2)
+    """The fallback: safe, and computed on board. It also runs when a sensor gives NaN."""
+    return np.clip(-0.5 * np.nan_to_num(observation[2:]), -2, 2)
 
 
 def joystick(observation: Any) -> Any:

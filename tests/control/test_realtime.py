@@ -95,6 +95,12 @@ def test_no_refusal_stops_the_loop_or_repeats_itself(serve, caplog):
         assert not robot.act(SEEN, fallback=BRAKE).error and robot.episode_id == name
         assert robot.act(SEEN, reward=math.nan, fallback=BRAKE).error.param == "reward"
         assert not robot.act(SEEN, reward=1, fallback=BRAKE).error and robot.episode_id != name
+        robot.end(object())  # which cannot be sent, and so must not go along with later steps
+        assert "TypeError" in str(robot.act(object(), fallback=BRAKE).error)
+        assert not robot.act(SEEN, fallback=BRAKE).error
+        for field in ({"terminated": False}, {"executed_action": BRAKE}):
+            with pytest.raises(TypeError, match=min(field)):
+                robot.act(SEEN, fallback=BRAKE, **field)
         server.close()
         assert robot.act(SEEN, fallback=BRAKE).action == BRAKE
         robot.end(SEEN)
