@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from liveloop_core.formats import decode, encode
-from liveloop_core.log.blocks import whole_records
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
 from liveloop_core.log.fates import INVALID
 from liveloop_core.log.ledger import fate_count
@@ -32,10 +31,9 @@ class EpisodeState(NamedTuple):
 
 
 def step_records(client: Redis, policy: str) -> Iterator[Record]:
-    """Those that can be read, up to the log's present end: the policy may log faster than this reads."""
+    """Without their pieces, and up to the log's present end: the policy may log faster than this reads."""
     for _, fields in Cursor(client, Keys(policy).records):
-        records = filter(holds_steps, readable_records(fields.get(b"batch")))
-        yield from whole_records(client, Keys(policy), records)
+        yield from filter(holds_steps, readable_records(fields.get(b"batch")))
 
 
 class OpenEpisodes:
@@ -77,14 +75,17 @@ class OpenEpisodes:
         """Keep rows of a long segment apart from the episode's state, which is rewritten with every read."""
         self._change.add("APPEND", self._keys.shelf(name), rows)
 
-    def take_spilled(self, name: str) -> bytes:
-        self._change.add("DEL", self._keys.shelf(name))
+    def spilled(self, name: str) -> bytes:
         return self._client.get(self._keys.shelf(name)) or b""
 
+    def take_spilled(self, name: str) -> bytes:
+        self._change.add("DEL", self._keys.shelf(name))
+        return self.spilled(name)
+
     def move_pieces(
-        self, name: str, new: Mapping[bytes, bytes], segments: Sequence[ReadySegment], kept: set[bytes] | None
+        self, name: str, new: Mapping[bytes, bytes], segments: Sequence[ReadySegment], kept: set[bytes]
     ) -> None:
-        """Give an episode's segments their pieces, and keep those that its state names. None: all of them.
+        """Give an episode's segments their pieces, and keep only those that it still names.
 
         A piece that is lost is left out, and its segment is then found to be invalid.
         """
@@ -96,10 +97,9 @@ class OpenEpisodes:
         for segment, names in zip(segments, wanted, strict=True):
             segment.pieces.extend(Piece(name=own, data=known[own]) for own in names if own in known)
         for piece, data in new.items():
-            if piece not in held and (kept is None or piece in kept):
+            if piece not in held and piece in kept:
                 self._change.add("HSET", key, piece, data)
-        if kept is not None:
-            self._change.add_many("HDEL", key, list(held - kept))
+        self._change.add_many("HDEL", key, list(held - kept))
 
     def remember_record(self, record: Record, lifetime_ms: int) -> None:
         """For so long its steps can be looked up, and a repeat of it is not logged."""

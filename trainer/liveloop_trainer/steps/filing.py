@@ -123,9 +123,16 @@ class StepFiling:
             self._episodes.spill(name, overflow)
         if has_pieces:
             new = {piece: self._pieces[piece] for piece in names if piece in self._pieces}
-            kept = _named_in(advanced, overflow, segmenter.layout)
+            kept = self._named_in(name, advanced, overflow, segmenter.layout)
             self._episodes.move_pieces(name, new, self._results.segments[count:], kept)
         return advanced
+
+    def _named_in(self, name: str, state: OpenEpisode, overflow: bytes, layout: Layout) -> set[bytes]:
+        """The pieces of the rows that an episode holds."""
+        segment = state.segment_rows + overflow
+        if len(segment) < state.segment_length * layout.size:
+            segment += self._episodes.spilled(name)
+        return set(named_by(layout.blank, segment + state.loose_rows))
 
     def _resume(self, name: str, stored: OpenEpisode, layout: Layout) -> EpisodeLinker:
         take_spilled = self._episodes.take_spilled
@@ -136,11 +143,3 @@ class StepFiling:
         results = self._results
         self._episodes.enter(results.segments, results.outcomes, results.returns)
         return results.segments
-
-
-def _named_in(state: OpenEpisode, overflow: bytes, layout: Layout) -> set[bytes] | None:
-    """The pieces of the rows that an episode holds. None while some were spilled before."""
-    segment = state.segment_rows + overflow
-    if len(segment) < state.segment_length * layout.size:
-        return None
-    return set(named_by(layout.blank, segment + state.loose_rows))
