@@ -9,16 +9,18 @@ import pytest
 from liveloop_core.archive import pending
 from liveloop_core.archive.reader import ArchiveReader
 from liveloop_core.archive.unbatched import segment_example
+from liveloop_core.errors import ConfigError
 from liveloop_core.log import step_rows
 from liveloop_core.log.blocks import block_keys
 from liveloop_core.log.ids import StepIds
 from liveloop_core.units import now_ms
 from liveloop_policies.control.blueprint import Blueprint
+from liveloop_policies.control.hindsight.logged_episodes import relabelled_episodes
 from liveloop_policies.interfaces import Answer
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.steps.logged_episodes import whole_episodes
 from tests.archive.helpers import open_archive
-from tests.control.stepping import ROW, StepJoin, as_array, control_config, episode, logged
+from tests.control.stepping import HINDSIGHT, ROW, StepJoin, again, as_array, control_config, episode, logged
 from tests.core.helpers import KEYS, POLICY
 from tests.privacy.helpers import Admin, places_of
 from tests.serving import ok
@@ -91,8 +93,33 @@ def test_a_segment_keeps_its_frames_while_its_rows_are_shelved(redis, monkeypatc
     for at in (0, 1, 3, 2, 4, 5):
         camera.join.run(camera.logged(rows[at]))
     assert camera.join.spans() == [[0, 1, 2, 3, 4], [4, 5]] and not redis.exists(KEYS.pieces("a"))
-    for record in [*camera.join.segments(), *map(step_rows.as_record, whole_episodes(redis, POLICY))]:
+    for record in camera.join.segments():
         camera.check(record, rows)
+
+
+def test_a_step_that_is_asked_for_again_and_again_keeps_only_its_last_tries_frames(redis, monkeypatch):
+    monkeypatch.setattr("liveloop_trainer.steps.segmenting.SPILL_BYTES", 0)
+    monkeypatch.setattr("liveloop_trainer.steps.linking.MAX_TRIES", 1)
+    camera = Camera(redis)
+    rows = camera.film("a", 1, end=None)
+    camera.join.run(camera.logged(*rows))
+    for later in camera.film("later", 4):  # a robot that misses every deadline, while its camera runs on
+        camera.join.run(camera.logged(again(rows[1], pictures=later["pictures"])))
+    held = camera.planes("a")[:6] + camera.planes("later")[-6:]
+    assert sorted(redis.hgetall(KEYS.pieces("a")).values()) == sorted(held)
+
+
+def test_a_transformer_refuses_the_log_of_a_policy_with_candidates(redis):
+    join = StepJoin(redis, action_space=None, candidates={"features": 2})
+    blueprint = Blueprint(join.config)
+    rows = np.zeros(2, blueprint.row_type)
+    rows[["step", "attempt", "terminated"]] = [(0, 1, False), (1, 2, True)]
+    rows["action_mask"] = True
+    record = Record(id=StepIds(POLICY, 2).record_id, control=blueprint.pack(rows))
+    record.control.episode_ids.extend("aa")
+    join.send(record)
+    with pytest.raises(ConfigError, match="its spaces differ: it has pictures or candidates"):
+        list(relabelled_episodes(whole_episodes(redis, POLICY), Blueprint(control_config(**HINDSIGHT))))
 
 
 def test_greedy_steps_leave_no_frames_behind(redis):

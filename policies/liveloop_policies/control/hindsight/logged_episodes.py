@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from liveloop_core.errors import ConfigError
+from liveloop_core.log.pieces import PIECES
 from liveloop_core.log.step_rows import Steps, segment_record, segment_rows
 from liveloop_policies.control.blueprint import Blueprint
 from liveloop_policies.control.hindsight.replay import RelabelledEpisode, relabel
@@ -34,6 +35,8 @@ def relabelled_episodes(
 
 
 def _converted(logged: Steps, blueprint: Blueprint) -> Steps:
+    if PIECES in (logged.dtype.names or ()):
+        raise ConfigError("its spaces differ: it has pictures or candidates")
     rows = np.zeros(len(logged), blueprint.row_type)
     for name in _COPIED:
         theirs = logged[name].shape[1:]
