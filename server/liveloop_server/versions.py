@@ -236,7 +236,7 @@ class Versions:
                 message = f"version {version} cannot be held: {MAX_FIXED} fixed versions are in use already"
                 raise Conflict(message, param="model")
             with _refusing(manifest):
-                self._sampler.load(self._fetch(manifest), manifest.probes)
+                self._sampler.load(self._fetch(manifest), probes_for(self._sampler, manifest))
             with self._lock:
                 self._held.add(version)
                 self._fixed.append(version)

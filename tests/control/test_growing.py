@@ -15,9 +15,11 @@ from liveloop_policies.control.sampler import ControlSampler
 from liveloop_policies.control.scorer import ControlScorer
 from liveloop_policies.control.spaces import Spaces
 from liveloop_policies.interfaces import Answer
-from liveloop_policies.weights import ComponentWeights, Weights
+from liveloop_policies.weights import ComponentWeights, Weights, write_component
 from liveloop_proto.v1.record_pb2 import Column, ControlInput, Record
+from liveloop_proto.v1.version_pb2 import Manifest
 from tests.core.helpers import POLICY
+from tests.serving import ok
 
 
 def box(size):
@@ -35,6 +37,7 @@ def bandit(observation=None, features=2, most=6, show=None, **more):
 
 
 GEAR = {"type": "discrete", "n": 3}
+CAMERA = {"type": "picture", "shape": [16, 16]}
 NAMED = {"price": "number", "item": {"type": "category", "buckets": 16}}
 CHANGES = {
     "more room": (bandit(), bandit(most=500)),
@@ -49,6 +52,7 @@ CHANGES = {
     "a list of one": (bandit(), bandit(show=1)),
     "a shorter list": (bandit(show=3), bandit(show=2)),
     "no list": (bandit(show=3), bandit()),
+    "a camera's company": (bandit(CAMERA), bandit(table(unnamed=CAMERA, age="number"), features=3, show=2)),
     "memory": (bandit(network="lstm"), bandit(box(4), network="lstm")),
 }
 
@@ -85,7 +89,8 @@ def served(sampler, weights, rows=None):
     if rows is None:
         noise = np.random.default_rng(0)
         rows = np.zeros(3, sampler.row_type)
-        sampler.spaces.observation.fill_randomly(rows["observation"], None, noise)
+        pictures = rows["pictures"] if sampler.spaces.picture_bytes else None
+        sampler.spaces.observation.fill_randomly(rows["observation"], pictures, noise)
         sampler.spaces.candidate.fill_randomly(rows["candidates"], None, noise)
         rows["action_mask"] = np.arange(rows["action_mask"].shape[1]) < np.array([[5], [3], [4]])
     sampler.load(weights, [])
@@ -123,6 +128,27 @@ def test_a_replica_with_the_earlier_config_serves_a_later_version_as_the_trainer
     rows, answers = served(replica, replica.carried(weights, trainer.base))
     assert logprobs(trainer, weights, answers) == pytest.approx(rows["logprob"], abs=1e-5)
     assert replica.can_reproduce(trainer.base) == (change == "a list")
+
+
+def test_such_a_replica_serves_a_later_version_by_its_number_too(serve, store):
+    before, after = CHANGES["names"]
+    server = serve(action_space=None, **before.model_dump(exclude_unset=True, exclude={"kind"}))
+    name = server.policy.name
+    trainer = ControlScorer(as_it_goes_on(name, after, store))
+    trainer.load(shaken(trainer))
+    components = {"actor": write_component(store, name, 1, trainer.weights()["actor"])}
+    manifest = Manifest(version=1, base=trainer.base, components=components, probes=trainer.probes())
+
+    def add(release, change):
+        server.policy.registry.add(change, manifest)
+        release.latest = 1
+        release.stored.append(1)
+        return release
+
+    server.policy.registry.decide(add)
+    step = {"observation": [1, 0, 1], "candidates": [[1, 0], [0, 1]]}
+    (reply,) = ok(server.http.post(f"/v1/policies/{name}@1/act", json={"steps": [step]}))["steps"]
+    assert reply["policy_version"] == 1
 
 
 def test_a_trainer_with_the_earlier_config_scores_the_steps_of_a_later_replica(changed):
@@ -166,11 +192,13 @@ def test_adams_moments_follow_their_weights(changed):
         (bandit(), bandit(features=NAMED), "candidates.features was .* under the name `unnamed`"),
         (bandit(features=NAMED), bandit(features={"price": "number"}), "candidates.features.item is gone"),
         (bandit(GEAR), bandit(GEAR | {"n": 4}), r"was discrete with \[3\] values, and is now .* \[4\]"),
+        (bandit({"type": "number", "shape": [3]}), bandit(), r"was optional numbers .* is now numbers"),
+        (bandit(), bandit({"type": "number", "shape": [3]}), r"was numbers .* is now optional numbers"),
         (bandit(), bandit(candidates=None, action_space=GEAR), "it chose among candidates"),
         (bandit(), bandit(critic_observation_space=box(2)), "it had no critic_observation_space"),
         (
             bandit(table(a=box(1))),
-            bandit(table(a=box(1), camera={"type": "picture", "shape": [16, 16]})),
+            bandit(table(a=box(1), camera=CAMERA)),
             "observation_space.camera is a picture",
         ),
     ],

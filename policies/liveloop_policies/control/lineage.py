@@ -135,6 +135,8 @@ def _changed_features(key: str, old: Flat, new: Flat, is_first: bool) -> Iterato
 
 
 def _goes_on_as(old: Leaf, new: Leaf, may_shrink: bool) -> bool:
+    if old.is_optional != new.is_optional:  # one network has weights for its absence, and the other has none
+        return False
     if old.kind == new.kind == "numbers" and old.shape[1:] == new.shape[1:]:
         return may_shrink or old.width <= new.width
     return old.describe()[1:] == new.describe()[1:]
@@ -147,7 +149,7 @@ def _place(key: str, leaf: Leaf) -> str:
 def _form(leaf: Leaf) -> str:
     match leaf.kind:
         case "numbers":
-            return f"numbers of the shape {list(leaf.shape)}"
+            return f"{'optional ' if leaf.is_optional else ''}numbers of the shape {list(leaf.shape)}"
         case "choices":
             start = f" from {list(leaf.starts)!s:.80}" if any(leaf.starts) else ""
             return f"discrete with {list(leaf.sizes)!s:.80} values{start}"
