@@ -48,6 +48,8 @@ def planes_of(packed: ControlInput, row: bytes) -> list[bytes]:
     names = named_by(packed, row)
     if all(column.name != "candidates" for column in packed.columns):
         del names[-OFFER_PIECES:]
+    if not names:  # a record of many rows has thousands of pieces
+        return []
     wanted = set(names)
     known = {piece.name: piece.data for piece in packed.pieces if piece.name in wanted}
     return [known[name] for name in names if name in known]

@@ -126,9 +126,7 @@ class Revision:
 
     ready: list[ReadyChoice] = field(default_factory=list)  # in place of all that the unit has in the queue
     moves: list[tuple[Standing, Word, str | None]] = field(default_factory=list)  # as `Standing.move` takes
-    positions: dict[str, tuple[float, ...]] = field(
-        default_factory=dict
-    )  # the rewards of lists, by inference
+    positions: dict[str, tuple[float, ...]] = field(default_factory=dict)  # lists' rewards, by inference
 
     @property
     def queued_ids(self) -> list[str]:

@@ -46,9 +46,8 @@ def carry_moments(state: Mapping[str, torch.Tensor], prefix: str, new: nn.Module
             if key not in state or (name not in changed and "bias" in name):
                 continue  # a bias takes in the weights of a feature that has gone, but not their moments
             carried[key] = moment.detach().clone()
-            if (
-                part == "exp_avg_sq" and name in changed
-            ):  # with none, a new weight's first steps would be huge
+            if part == "exp_avg_sq" and name in changed:
+                # With none, a new weight's first steps would be huge.
                 carried[key].masked_fill_(moment == 0, state[key].mean())
             carried[f"{prefix}{name}:step"] = state[f"{prefix}{name}:step"]
     return carried

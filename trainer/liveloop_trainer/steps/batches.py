@@ -115,9 +115,8 @@ class StepBatches(Batches):
     def _has_waited(self, entry: str, is_alone: bool) -> bool:
         if super()._has_waited(entry, is_alone):
             return True
-        if (
-            self._impressions
-        ):  # its fit reads all that is kept, so a small batch is no noisier than a full one
+        if self._impressions:
+            # Its fit reads all that is kept, so a small batch is no noisier than a full one.
             are_lone = self._queue.inference_count() == self._queue.length()
             return are_lone and self._queue.length() >= _FEW_CLICKS and self._age_ms(entry) >= _CLICKS_WAIT_MS
         are_enough = self._queue.inference_count() >= _ENOUGH_CLICKS
