@@ -17,25 +17,29 @@ def check(arguments: Namespace) -> None:
     require_functions(config)
     startup.require_losses(config)
     require_evaluation_sets(config)
-    _require_servable(config)
-    if arguments.store or (arguments.dir / "store").is_dir():
-        startup.require_stored_fit(config, startup.store_location(arguments))
+    has_store = arguments.store or (arguments.dir / "store").is_dir()
+    location = startup.store_location(arguments) if has_store else str(arguments.dir / "store")
+    config = _as_served(config, location)
+    if has_store:
+        startup.require_stored_fit(config, location)
     # pydantic's own writer fails on a path that the locale cannot decode, and JSON has no infinite bound.
     resolved = json.loads(json.dumps(config.model_dump(mode="json")), parse_constant=lambda _: None)
     print(json.dumps(resolved, indent=2, ensure_ascii=False))
 
 
-def _require_servable(config: Config) -> None:
+def _as_served(config: Config, location: str) -> Config:
     """The part of a server's start that needs no model. Its imports are slow, so they are local."""
+    policies = dict(config.policies)
     for name, policy in config.policies.items():
         try:
             if isinstance(policy, ControlConfig):
-                from liveloop_policies.control.blueprint import Blueprint
+                from liveloop_cli.control_checks import as_served
 
-                Blueprint(policy.model_copy(update={"device": "cpu"}))
+                policies[name] = as_served(name, policy, location)
             elif isinstance(policy, LanguageConfig):
                 from liveloop_policies.language.vllm.allowed import require_allowed
 
                 require_allowed(policy)
         except ConfigError as error:
             raise ConfigError(f"policies.{name}: {error}") from None
+    return config.model_copy(update={"policies": policies})

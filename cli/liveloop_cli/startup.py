@@ -71,7 +71,7 @@ def require_stored_fit(config: Config, location: str) -> None:
             if head:
                 require_in_effect(policy, head)
         if isinstance(policy, ControlConfig) and policy.has_own_network:
-            from liveloop_cli.own_networks import require_unchanged
+            from liveloop_cli.control_checks import require_unchanged
 
             try:
                 require_unchanged(name, policy, store)

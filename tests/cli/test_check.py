@@ -10,6 +10,7 @@ from liveloop_core.config import parse_config
 from liveloop_core.config.ignored import ignored_keys
 from liveloop_core.errors import ConfigError
 from liveloop_core.versions.adapter_settings import require_in_effect
+from liveloop_core.versions.registry import Registry
 from liveloop_proto.v1.version_pb2 import Manifest
 from tests.policies.helpers import language_config, start_scorer
 from tests.processes import run, write_config
@@ -77,7 +78,7 @@ def test_a_key_that_the_other_keys_leave_without_effect_is_named(complaint, tabl
         (CONTROL + 'action_space = {type = "dict", spaces.a = "category"}', "holds no number, category"),
         (CONTROL + 'observation_space = {type = "multi_discrete", nvec = [65536, 2]}', "65538 numbers"),
         ('kind = "control"\nenv = "Nowhere-v0"', "cannot make the environment"),
-        ('kind = "control"\nenv = "Blackjack-v1"', "holds a Tuple"),
+        (CONTROL + 'train.algorithm = "sac"', "needs continuous actions"),
         (LANGUAGE + 'vllm.dtype = "float16"', "vllm.dtype cannot be set"),
         (LANGUAGE + "vllm.max_loras = 2\ntrain.lora_rank = 0", "vllm.max_loras has no effect"),
         (LANGUAGE + "vllm.gpu_memory_utilization = 0.5\ncache_tokens = 99", "both size the cache"),
@@ -113,6 +114,19 @@ def test_a_rank_that_a_stored_version_overrides_is_refused_until_a_rollback_to_t
     assert complaint(table + "train.lora_rank = 16", store) == ""
     assert complaint(table + "train.lora_rank = 2", store) == ""
     assert "which has 2" in complaint(changed, store)
+
+
+def test_a_control_policy_is_held_against_its_stored_versions(complaint, redis, store):
+    def table(width=3, more=""):
+        return f'{CONTROL}observation_space = {{type = "box", shape = [{width}]}}\n{more}'
+
+    first = make_sampler(parse_config({"policies": {POLICY: tomllib.loads(table())}}).policies[POLICY])
+    Registry(redis, store, POLICY).open(first.base, first.components)
+    flag = f"--store={store.location}"
+
+    assert complaint(table(), flag) == complaint(table(4), flag) == complaint(table(2)) == ""
+    assert "cannot keep what it has learned" in complaint(table(2), flag)
+    assert "other network settings" in complaint(table(more="hidden_size = 8"), flag)
 
 
 def test_a_denoisers_layers_and_versions_that_name_no_settings():

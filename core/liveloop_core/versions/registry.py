@@ -50,7 +50,7 @@ class Registry:
             for name in components:
                 first.components[name].CopyFrom(Component())
             self._start_from(self._archived() or [first])
-        self._require_same_base(self.manifest(0), base)
+        require_same_base(self.instance, self.manifest(0), base)
         if is_known:
             self._recall_past()
         self.mirror()
@@ -61,7 +61,7 @@ class Registry:
         if not release:
             return Manifest(instance=self.instance, base=base)
         manifest = _read_archived(self.store, self._archive_path(release.version), Manifest())
-        self._require_same_base(manifest, base)
+        require_same_base(self.instance, manifest, base)
         return manifest
 
     def is_behind_store(self) -> bool:
@@ -69,16 +69,6 @@ class Registry:
         state = self._client.hget(self._keys.release, "state")
         mirrored = self._mirrored_release()
         return state is not None and mirrored is not None and mirrored.latest > decode(Release, state).latest
-
-    def _require_same_base(self, registered: Manifest, base: Base) -> None:
-        earlier = registered.base.hashes
-        changed = [part for part in {*earlier, *base.hashes} if base.hashes.get(part) != earlier.get(part)]
-        if changed:
-            raise ConfigError(
-                f"policy {self.instance!r} was started from {registered.base.model}, but {base.model} has "
-                f"other {' and '.join(_PARTS.get(part, f'{part} files') for part in sorted(changed))}: "
-                "restore them, or give the policy a new name"
-            )
 
     def release(self) -> Release:
         return decode(Release, self._state())
@@ -217,6 +207,17 @@ class Registry:
             self.add(change, manifest)
         if apply(self._client, self._keys, [change])[0] and release.latest:
             logger.warning("Redis knew nothing of %s: restored its versions from the store", self.instance)
+
+
+def require_same_base(instance: str, registered: Manifest, base: Base) -> None:
+    earlier = registered.base.hashes
+    changed = [part for part in {*earlier, *base.hashes} if base.hashes.get(part) != earlier.get(part)]
+    if changed:
+        raise ConfigError(
+            f"policy {instance!r} was started from {registered.base.model}, but {base.model} has "
+            f"other {' and '.join(_PARTS.get(part, f'{part} files') for part in sorted(changed))}: "
+            "restore them, or give the policy a new name"
+        )
 
 
 def stored_head(store: Store, instance: str) -> Manifest | None:

@@ -1,17 +1,31 @@
-"""Whether a user's network still fits its stored versions. It is apart since its imports are slow."""
+"""Whether a control policy can start from its stored versions. It is apart since its imports are slow."""
 
 from contextlib import suppress
 
 from liveloop_core.config import ControlConfig
 from liveloop_core.errors import BadVersion, ConfigError
-from liveloop_core.versions.registry import stored_head
+from liveloop_core.versions.registry import require_same_base, stored_head
 from liveloop_core.versions.store import Store
+from liveloop_policies.control.blueprint import Blueprint
+from liveloop_policies.control.continuing import as_it_goes_on
 from liveloop_policies.control.sampler import ControlSampler
 from liveloop_policies.weights import read_weights
 
 
+def as_served(name: str, config: ControlConfig, location: str) -> ControlConfig:
+    """Raises the ConfigError that a start would. The store need not exist, and is only read."""
+    store = Store(location)
+    config = as_it_goes_on(name, config, store, may_write=False)
+    base = Blueprint(config.model_copy(update={"device": "cpu"})).base
+    with suppress(OSError, BadVersion):  # a store that fails is reported by whoever needs it
+        head = stored_head(store, name)
+        if head:
+            require_same_base(name, head, base)
+    return config
+
+
 def require_unchanged(name: str, config: ControlConfig, store: Store) -> None:
-    """It must compute what it did for the stored head. A hash of its text would forbid a new comment."""
+    """A user's network must compute what it did for the head. A hash of its text would forbid a comment."""
     head = None
     weights = None
     with suppress(OSError, BadVersion):  # a store that fails is reported by whoever needs it
