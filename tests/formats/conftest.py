@@ -9,6 +9,10 @@ from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.store import Store
 from tests.diffusion.conftest import pipeline_of  # noqa: F401
 from tests.formats import snapshots
+from tests.serving import POLICY
+
+EARLIER_PPO = {"discount": 0.98, "gae_lambda": 0.9, "batch_size": 2048, "passes": 6, "minibatches": 8}
+EARLIER_PPO |= {"target_kl": 0.02}
 
 
 class Restored:
@@ -21,6 +25,12 @@ class Restored:
             json.loads(Path(f"{file}.json").read_text(encoding="utf-8")) for file in ("redis", "notes")
         )
         self.client, self._url, self._stack = client, url, stack
+
+    def with_earlier_defaults(self):
+        """An update under way goes on only under the settings that it began with."""
+        table = self.notes["policies"][POLICY]
+        table["train"] = EARLIER_PPO | table["train"]
+        return self
 
     def load(self, brief=False):
         snapshots.load_keys(self.client, self.keys, brief)

@@ -124,7 +124,7 @@ def finish_steps(server, snapshot, caplog):
 
 @pytest.mark.parametrize("name", oldest_first("control"))
 def test_control_policies_go_on(restore, name, caplog):
-    server = take_over(snapshot := restore(name))
+    server = take_over(snapshot := restore(name).with_earlier_defaults())
     play(server, ["long"], 1, "imitator", first=120, last=snapshot.notes["long"])
     server.wait_for_version(version := finish_steps(server, snapshot, caplog))
     lineage = ok(server.http.get(f"/admin/policies/{POLICY}/versions/{version}/lineage"))["inferences"]
@@ -138,9 +138,19 @@ def test_control_policies_go_on(restore, name, caplog):
     assert play(server, ["after"], 1)[0][0]["policy_version"] == 1
 
 
+def test_under_todays_defaults_the_update_begins_again_and_warms_the_critic_up(restore):
+    snapshot = restore("1/control")
+    server = take_over(snapshot)
+    latest = server.status()["latest_version"]
+    with training(server):
+        shown = wait_until(server, latest_version=latest + 1)
+    assert shown["last_update"]["warm_up_steps"] == 10_000
+    assert shown["inferences"]["trained"] == books_then(snapshot)["trained"] + 16
+
+
 @pytest.mark.parametrize("name", names("canary"))
 def test_a_canary_goes_on_to_its_verdict(posted, restore, name, caplog):
-    server = take_over(snapshot := restore(name))
+    server = take_over(snapshot := restore(name).with_earlier_defaults())
     wait_for(lambda: server.policy.versions.split.candidate == 2, "the canary")
     finish_steps(server, snapshot, caplog)
 
@@ -186,7 +196,7 @@ def test_language_policies_go_on(restore, name):
 
 @pytest.mark.parametrize("name", names("clicks"))
 def test_an_update_goes_on_with_the_silent_steps_that_it_had_drawn(restore, name, caplog):
-    server = take_over(restore(name))
+    server = take_over(restore(name).with_earlier_defaults())
     latest = server.status()["latest_version"]
     with training(server):
         report = wait_until(server, latest_version=latest + 1)["last_update"]
