@@ -68,10 +68,10 @@ def test_only_a_lone_step_can_be_replaced(serve):
         assert "executed_action" in client.replaced(step.id).detail
 
 
-def replaced(record, position=None):
+def replaced(record, position=None, is_so=True):
     report = reward(record, 0)
     report.slots[0].Clear()
-    report.slots[0].replaced = True
+    report.slots[0].replaced = is_so
     if position is not None:
         report.slots[0].position = position
     return report
@@ -99,11 +99,17 @@ def test_a_position_that_is_reported_late_is_no_miss(redis, store, monkeypatch):
     site.run(after=site.ahead)
     site.run(replaced(queued, 0), after=site.ahead)
     site.train(after=site.ahead + 60)
-    Archiver(site.lease, store, site.config, Contents()).tend()
-    rows = {row["id"]: (row["reward"], row["position_rewards"]) for row in rows_in(store)}
-    assert [rows[own.id] for own in (clicked, silent, untouched, queued)] == [
+
+    def archived(*records):
+        Archiver(site.lease, store, site.config, Contents()).tend()
+        rows = {row["id"]: (row["reward"], row["position_rewards"]) for row in rows_in(store)}
+        return [rows[own.id] for own in records]
+
+    assert archived(clicked, silent, untouched, queued) == [
         (1, [0, None]),
         (0, [0, 0, None]),
         (0, None),
         (1, [None]),
     ]
+    site.run(replaced(clicked, 1, False), replaced(silent, 2, False), after=site.ahead + 60)
+    assert archived(clicked, silent) == [(1, None), (0, None)]

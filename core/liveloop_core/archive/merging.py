@@ -25,7 +25,7 @@ def _by_traffic(row: Example | None, change: Pending) -> Example | None:
         return row or new
     if new.fate == DISCARDED:
         return None
-    if new.is_silent and change.kind == CHANGED:  # some positions of its list turn out not to have been shown
+    if new.is_silent and change.kind == CHANGED:  # a word on which positions of its list were shown
         return replace(row, position_rewards=new.position_rewards) if row and row.is_silent else row
     if new.is_silent:
         return row if row and row.is_judged else _with_teaching(new, row)
@@ -60,7 +60,7 @@ def _revised(row: Example, new: Example) -> Example:
     A teacher's scores are never withdrawn, and a text that is replaced gets a batch.
     """
     result = replace(row, feedback=None if new.feedback is None else row.feedback)
-    result = replace(result, position_rewards=new.position_rewards or row.position_rewards)
+    result = replace(result, position_rewards=new.position_rewards)
     if new.fate:  # no batch will follow
         return replace(
             result,

@@ -11,6 +11,7 @@ from liveloop_core.config import PolicyConfig
 from liveloop_core.log.fates import DISCARDED
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.revisions import Revision
+from liveloop_core.log.slots import names_a_position
 from liveloop_core.log.step_rows import as_record
 from liveloop_proto.v1.ledger_pb2 import ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record
@@ -80,10 +81,13 @@ def unshown_examples(
 def masked_examples(ledger: Ledger, turns: Iterable["JoinedTurn"]) -> Iterator[Example]:
     """Lists that were taken as silent, perhaps before some of their positions were reported as unshown."""
     for turn in turns:
-        unshown = turn.slots.feedback[0].unshown if b"silent:0" in turn.snapshot else None
-        record = ledger.records([turn.header.entry]).get(turn.id) if unshown else None
-        if unshown and record:
-            rewards = tuple(math.nan if at in unshown else 0.0 for at in range(max(unshown) + 1))
+        # Any such report counts, since it may since have been taken back.
+        if b"silent:0" not in turn.snapshot or not names_a_position(turn.snapshot):
+            continue
+        record = ledger.records([turn.header.entry]).get(turn.id)
+        if record:
+            unshown = turn.slots.feedback[0].unshown
+            rewards = tuple(math.nan if at in unshown else 0.0 for at in range(max(unshown, default=-1) + 1))
             yield Example(record=record, is_silent=True, position_rewards=rewards)
 
 

@@ -91,6 +91,11 @@ def is_told(names: Iterable[bytes]) -> bool:
     return any(name.startswith(_SAID) for name in names)
 
 
+def names_a_position(names: Iterable[bytes]) -> bool:
+    """Whether a hash with these fields says anything of one place in a ranked list."""
+    return any(name.startswith((b"slot:@", b"replaced:@")) for name in names)
+
+
 def delivery_field(slot: Slot) -> str:
     return f"fetched:{slot.index}" if slot.delivered else "unread"
 
