@@ -28,11 +28,11 @@ def pack(value: Any, is_feature: bool = False) -> Packed:
         return Packed("F64", (), array("d", (value,)).tobytes())
     if isinstance(value, int) and abs(value) < 2**63:
         return Packed("I64", (), array("q", (value,)).tobytes())
-    if name := _dtype_of(value):
+    if name := dtype_of(value):
         return Packed(name, tuple(value.shape), value.tobytes())
     if isinstance(value, list | tuple) and any(getattr(item, "ndim", 0) > 1 for item in value):
         # Pictures, which would be slow as lists of numbers.
-        forms = {(_dtype_of(item), getattr(item, "shape", ())) for item in value}
+        forms = {(dtype_of(item), getattr(item, "shape", ())) for item in value}
         name, inner = forms.pop()
         if name and not forms:
             return Packed(name, (len(value), *inner), b"".join(item.tobytes() for item in value))
@@ -58,8 +58,9 @@ def pack(value: Any, is_feature: bool = False) -> Packed:
     return _as_numbers(items, tuple(shape)) or _as_strings(items, tuple(shape), is_feature)
 
 
-def _dtype_of(value: Any) -> str | None:
-    return _NAMES.get(getattr(getattr(value, "dtype", None), "str", ""))
+def dtype_of(value: Any) -> str | None:
+    """None unless its bytes can be sent. Those of a masked array have a fill value in every gap."""
+    return None if hasattr(value, "mask") else _NAMES.get(getattr(getattr(value, "dtype", None), "str", ""))
 
 
 def _as_numbers(items: list[Any], shape: tuple[int, ...]) -> Packed | None:

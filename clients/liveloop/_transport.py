@@ -12,6 +12,7 @@ from typing import Any, Protocol, SupportsFloat
 from urllib.parse import urlsplit
 
 from liveloop._archives import Upload
+from liveloop._arrays import dtype_of
 from liveloop._types import Json, LiveloopError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -118,7 +119,7 @@ def encode_steps(value: Any) -> str:
 
 def _compact(value: Any) -> Any:
     """A picture goes as its bytes."""
-    if getattr(getattr(value, "dtype", None), "str", "") == "|u1" and value.ndim > 1 and value.size:
+    if dtype_of(value) == "U8" and value.ndim > 1 and value.size:
         return {"uint8": base64.b64encode(value.tobytes()).decode(), "shape": list(value.shape)}
     return _plain(value)
 

@@ -94,6 +94,8 @@ def test_nested_steps_reach_the_networks_as_they_were_sent(serve, monkeypatch):
         ("observation.arm.0", {"arm": ([0.5, math.nan], *arm[1:])}),
         ("observation.arm", {"arm": (*arm, 1)}),
         ("observation.arm.0", {"arm": ([0.5, None], *arm[1:])}),
+        ("observation.arm.0", {"arm": (np.ma.masked_invalid([0.5, math.nan]), *arm[1:])}),
+        ("observation.eyes.0", {"eyes": (np.ma.masked_equal(FRAME, 0), grey)}),
         ("observation.arm", {"arm": 1}),
         ("observation.eyes.0", {"eyes": (FRAME / 255, grey)}),
         ("observation.eyes.0", {"eyes": (FRAME.transpose(2, 0, 1), grey)}),
@@ -169,11 +171,13 @@ def test_a_shops_strings_and_gaps_reach_the_networks_and_a_list_comes_back(serve
 
 
 def test_a_box_takes_null_where_there_are_candidates(serve, monkeypatch):
-    server = serve(action_space=None, candidates={"features": 2, "max": 2})
+    seen = {"type": "tuple", "parts": ["number", {"type": "box", "shape": [2]}]}
+    server = serve(observation_space=seen, action_space=None, candidates={"features": 2, "max": 2})
     rows = served_rows(server, monkeypatch)
-    assert replies(server, [{"observation": [1, None, 3], "candidates": [[None, 2]]}]) == [0]
+    assert replies(server, [{"observation": [None, [1, None]], "candidates": [[None, 2]]}]) == [0]
     for row in rows:
-        np.testing.assert_equal([*row["observation"], *row["candidates"][0]], [1, math.nan, 3, math.nan, 2])
+        np.testing.assert_equal(row["observation"], [math.nan, 1, math.nan])
+        np.testing.assert_equal(row["candidates"][0], [math.nan, 2])
 
 
 def test_a_robots_earlier_callers_are_served_once_its_spaces_have_grown(serve, monkeypatch):

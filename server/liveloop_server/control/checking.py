@@ -82,11 +82,13 @@ class Checked:
         key = self._fields.renamed.get(part.key, part.key)
         expected = self._fields.find(key)
         part = part._replace(key=key)
-        _, at, values, missing = part
+        at = part.at
+        values = part.values
         if values is not None and values.shape[1:2] == (self._fields.tuples.get(key),):
             for place in range(values.shape[1]):  # a Tuple whose parts are alike comes as one array
-                gaps = None if missing is None else missing[:, place]
-                self._take(Part((*key, str(place)), at, values[:, place], gaps))
+                own = part.in_place(place)
+                if len(own.at):
+                    self._take(own)
         elif not expected:
             self.refuse(at, *self._fields.why_not(key))
         elif values is None or not expected.fits(values.shape[1:]):

@@ -23,6 +23,15 @@ class Part(NamedTuple):
     values: npt.NDArray[Any] | None  # a row for each step, of numbers or objects; None where they are uneven
     missing: Flags | None = None  # shaped like the values
 
+    def in_place(self, place: int) -> "Part":
+        """Of a Tuple, for the steps that give it. A null beside a list has come as a list of nulls."""
+        assert self.values is not None
+        key = (*self.key, str(place))
+        if self.missing is None or not self.values.size:
+            return Part(key, self.at, self.values[:, place])
+        is_given = ~self.missing[:, place].reshape(len(self.at), -1).all(1)
+        return Part(key, self.at[is_given], self.values[is_given, place], self.missing[is_given, place])
+
 
 def stored(part: Part, field: Field) -> tuple[npt.NDArray[Any], Flags]:
     """The values, shaped as they came, and whether each step's are good. Bad ones become 0."""
