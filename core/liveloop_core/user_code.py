@@ -96,5 +96,5 @@ def _place(frames: Sequence[traceback.FrameSummary]) -> str:
 
 
 def _is_users(filename: str) -> bool:
-    packages = ("liveloop_cli", "liveloop_core", "liveloop_trainer")
+    packages = ("liveloop_cli", "liveloop_core", "liveloop_policies", "liveloop_trainer")
     return "importlib" not in filename and not any(part in packages for part in Path(filename).parts)

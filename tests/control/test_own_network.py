@@ -171,6 +171,15 @@ def test_check_refuses_weights_that_do_not_fit(home, tmp_path, capsys, change, c
     assert f"policies.arm: {refusal.value}" in capsys.readouterr().err
 
 
+def test_weights_load_as_a_compiled_and_distributed_module_saves_them(home, tmp_path):
+    wrapped = {f"_orig_mod.module.{name}": tensor.double() for name, tensor in load_file(home[1]).items()}
+    save_file(wrapped, tmp_path / "wrapped.safetensors")
+
+    sampler = ControlSampler(own("Plain", weights=f"{tmp_path}/wrapped.safetensors"))
+
+    torch.testing.assert_close(sampler.networks(Weights())[0].module.state_dict(), home[0].state_dict())
+
+
 def test_a_built_in_network_starts_from_an_export(tmp_path):
     sampler, learner, _ = train(control_config(hidden_size=8, train=QUICK, **CHOICE), updates=1)
     sampler.write_folder(learner.weights, tmp_path, merged=False)

@@ -1,6 +1,7 @@
 """Version 0 from the file that the config's `weights` names."""
 
 import hashlib
+import re
 from pathlib import Path
 
 import torch
@@ -10,6 +11,8 @@ from liveloop_core.errors import BadVersion, ConfigError
 from liveloop_policies.weights import Tensors, read_file, require_finite, require_fit, require_unquantised
 
 MAX_BYTES = 1 << 30
+
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # as DistributedDataParallel and torch.compile name them
 
 
 def load_first_weights(network: nn.Module, file: Path) -> None:
@@ -36,6 +39,8 @@ def hash_of(network: nn.Module) -> str:
 def fitted(tensors: Tensors, network: nn.Module) -> Tensors:
     """All of the network's state, in its types. Raises BadVersion unless these are that, and no more."""
     needed = network.state_dict(keep_vars=True)
+    if tensors.keys().isdisjoint(needed):
+        tensors = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
     # safetensors keeps a tensor that has several names under one of them.
     given = {id(needed[name]): tensor for name, tensor in tensors.items() if name in needed}
     tensors = {name: given[id(own)] for name, own in needed.items() if id(own) in given} | tensors
