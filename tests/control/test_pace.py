@@ -59,6 +59,13 @@ def test_an_imported_actor_stays_while_its_critic_warms_up_and_then_starts_gentl
     assert not torch.equal(head(arena), before)
 
 
+@pytest.mark.parametrize("segments", [1, 3])
+def test_a_slow_robots_few_segments_warm_the_critic_up_too(segments):
+    arena = imported(swinging(discount=0.8))
+    assert arena.learn(arena.play()[:segments]).report["critic"]["outcome"] == "fitted"
+    assert 250 - 8 * segments <= pace_of(arena).warm_up < 250
+
+
 def test_another_discount_warms_the_critic_up_again():
     arena = swinging(discount=0.9)
     arena.learn(arena.play())

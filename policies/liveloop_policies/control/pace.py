@@ -17,6 +17,7 @@ _MOST_WARM_UP = 20_000  # steps
 _FIRST_SHARE = 1 / 32
 _LEAST_SHARE = 1 / 1024
 _REWARD_GROWTH = 100
+_EARLIER_DISCOUNT = 0.98
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Pace:
     def from_state(cls, state: Tensors) -> Self | None:
         keys = {field.name: _PREFIX + field.name for field in fields(cls)}
         if not all(key in state for key in keys.values()):
-            return None
+            # Adam's state with no pace is from a release that stored none.
+            return cls(_EARLIER_DISCOUNT) if "output.weight:step" in state else None
         return cls(**{name: state[key].item() for name, key in keys.items()})
 
     def state(self) -> Tensors:
@@ -48,7 +50,7 @@ class Pace:
         return _REWARD_GROWTH * self.largest_reward or math.inf
 
     def after_rewards(self, rewards: torch.Tensor) -> Self:
-        """Those of a published batch's steps of episodes."""
+        """Those of a batch's steps of episodes."""
         largest = max(self.largest_reward, rewards.abs().max().item())
         return replace(self, warm_up=max(0.0, self.warm_up - len(rewards)), largest_reward=largest)
 

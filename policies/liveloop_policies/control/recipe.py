@@ -83,7 +83,7 @@ class Segments(Trajectories):
         rewards = [reward for sample in samples for reward in _rewards_of(sample)]
         super().__init__(samples, lengths, torch.tensor(rewards, dtype=torch.float64), (steps, columns))
         self.in_episodes = torch.tensor([bool(sample.answer.output.rewards) for sample in samples])[columns]
-        self._is_warm_up = bool(pace and pace.warm_up and self.in_episodes.any())
+        self.is_warm_up = bool(pace and pace.warm_up and self.in_episodes.any())
         if pace:
             bounded = self.rewards.clamp(-pace.reward_bound, pace.reward_bound)
             self.rewards = bounded.where(self.in_episodes, self.rewards)
@@ -117,7 +117,7 @@ class Segments(Trajectories):
 
     def has_signal(self) -> bool:
         """While the same reward comes at every step and no episode ends, no action is better than another."""
-        if self._is_warm_up:
+        if self.is_warm_up:
             return False
         return not (self._is_open.all() and self.rewards.any()) or has_spread(self.rewards)
 

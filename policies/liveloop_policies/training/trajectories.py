@@ -26,6 +26,7 @@ class Trajectories(ABC):
     # Whether rewards come at every step. Then the critic has something to learn even when the actor has not,
     # and a part of a long episode can be held out from it.
     is_dense: ClassVar[bool] = False
+    is_warm_up = False  # the actor waits until the critic has been fitted to enough steps
 
     def __init__(
         self,

@@ -97,9 +97,10 @@ def refit_critic(
     trajectories = batch.trajectories
     is_held = held_out(episodes, tasks, config.critic_holdout)
     if trajectories and trajectories.is_dense and not is_held.any():
-        is_held = held_out(
-            range(len(which)), tasks, config.critic_holdout
-        )  # a few long episodes: their parts
+        # A few long episodes give their parts.
+        is_held = held_out(range(len(which)), tasks, config.critic_holdout)
+    if trajectories and trajectories.is_warm_up and not is_held.any():
+        is_held[-1:] = True  # or a slow robot's actor would wait for ever
     if not trajectories or not is_held.any():
         return critic, report | {"outcome": "too_few_episodes"}
 
@@ -113,7 +114,7 @@ def refit_critic(
 
     tensors, untrained = rows.scorer.starting_critic(critic.tensors, *inputs(which))
     start = Critic(tensors, critic.optimizer_state)
-    seen = which[~is_held]
+    seen = which[~is_held] if len(which) > 1 else which
     minibatches = []
     if trajectories.is_dense:
         count = min(len(seen), math.ceil(int(trajectories.decisions[seen].sum()) / _DENSE_MINIBATCH))
