@@ -23,7 +23,7 @@ from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_trainer.learner.update import Learner
 from tests.control.arena import BOX, control_config
-from tests.control.sac_rig import SPACES, best_action, reach_arena, reach_error, sample_of
+from tests.control.sac_rig import SPACES, best_action, greedy, reach_arena, reach_error, sample_of
 from tests.control.transformer_rig import same
 
 SAC = {"algorithm": "sac"}
@@ -116,7 +116,8 @@ def test_a_transition_has_the_executed_action_and_ends_only_where_the_episode_te
     scorer = make_scorer(control_config(**SPACES, train=SAC))
     rows = blank_rows(scorer, 4)
     rows["reward"] = range(5)
-    rows["overridden"][[2, 3]] = True
+    rows["overridden"][[1, 2, 3]] = True
+    rows["executed_action"][1] = rows["action"][0]  # only reported back
     rows["executed_action"][[2, 3]] = [5, 2]
     rows["fallback"][3] = True
     rows["truncated"][-1] = True
@@ -156,6 +157,7 @@ def test_half_of_a_minibatch_is_shown_once_there_is_enough(monkeypatch, copied, 
         rows["reward"] = rows["step"]
         copy = rows[: copied + 2].copy()
         rows["overridden"][1 : overridden + 1] = True
+        rows["executed_action"] = 5
         copies = [sample_of(scorer, copy, "copy", was_sampled=False)] if copied else []
         return [sample_of(scorer, rows, "live"), *copies]
 
@@ -171,6 +173,7 @@ def test_one_user_has_no_more_of_a_minibatch_for_flooding_or_overriding(monkeypa
     def samples(scorer):
         flood = blank_rows(scorer, 2000)
         flood["overridden"] = True
+        flood["executed_action"] = 5
         flood["reward"] = 1
         honest = [sample_of(scorer, blank_rows(scorer, 50), f"e{at}", f"user{at}") for at in range(6)]
         return [sample_of(scorer, flood, "flood", "mallory"), *honest]
@@ -263,6 +266,43 @@ def test_a_pretrained_actor_is_left_alone_while_its_q_networks_are_new(tmp_path)
         assert same(before, actor_of(arena)) == is_pretrained
 
 
+@pytest.mark.parametrize("reward", [0.0, 1.0])
+def test_constant_rewards_leave_the_actor_as_it_is(reward):
+    arena = reach_arena(lambda _: reward)
+    before = actor_of(arena)
+    assert arena.learn(arena.play()).report["gradient_steps"] == 4
+    assert same(before, actor_of(arena))
+
+
+def test_an_imported_actor_is_not_moved_by_new_statistics_nor_tethered_to_its_forerunner(monkeypatch):
+    arena = reach_arena()
+    for _ in range(3):
+        arena.learn(arena.play())
+    actor = actor_of(arena)
+    actor["output.bias"][:2] += 1
+    actor["intake.mean"] += 1  # it has learned in another part of the world
+    weights = Weights(9, {"actor": ComponentWeights(actor)})
+    arena.learner.restore(weights, {})
+    arena.sampler.load(weights, [])
+    observations = np.random.default_rng(0).uniform(-1, 1, (200, 3))
+    at_home = greedy(arena, observations)
+    for _ in range(2):
+        assert arena.learn(arena.play()).outcome == "published"
+    assert np.allclose(greedy(arena, observations), at_home, atol=1e-5)
+
+    monkeypatch.setattr("liveloop_policies.control.sac.update._PRETRAINED_WAIT", 0)
+    agent = arena.learner.scorer.recipe.agent
+    taken = []
+    monkeypatch.setattr(agent, "train_actor", lambda batch, _, pulls, rate: taken.append((batch, pulls)))
+    arena.learn(arena.play())
+    assert len(taken) == 2
+    for batch, pulls in taken:
+        is_tethered = pulls > 1
+        medians = (greedy(arena, batch.now["observation"].numpy()) - 3) / 2
+        assert np.allclose(batch.anchors[is_tethered], medians[is_tethered], atol=1e-4)
+        assert 0.97 < is_tethered.float().mean() < 1
+
+
 def test_pictures_and_a_critics_own_observation_are_trained_on():
     picture = {"type": "picture", "shape": [16, 16, 3]}
     spaces = {"observation_space": picture, "critic_observation_space": picture | {"shape": [16, 16, 1]}}
@@ -271,7 +311,7 @@ def test_pictures_and_a_critics_own_observation_are_trained_on():
     rows = blank_rows(learner.scorer, 100)
     for name in ("pictures", "critic_pictures"):
         rows[name] = np.random.default_rng(0).integers(256, size=rows[name].shape)
-    rows["reward"] = 1
+    rows["reward"] = rows["step"] % 2
     rows["version"] = 7
     before = learner.optimizer_state() | learner.scorer.weights()["actor"].tensors
     update = learner.update([sample_of(learner.scorer, rows)])

@@ -30,6 +30,7 @@ class Turn:
     traffic: ReplayBuffer  # the policy's own
     copies: ReplayBuffer  # what `liveloop learn` has brought, which no traffic crowds out
     shares: Shares
+    version: int  # that the weights are of
     seed: int  # differs from version to version
     moved: Callable[[], float]  # the KL so far, as the guard will measure it, which takes a pass
     is_late: Callable[[], bool]  # whether train.deadline has passed

@@ -63,6 +63,7 @@ def run_own_update(
         traffic=keeper.traffic,
         copies=keeper.copies,
         shares=partial(_shares, keeper.traffic, config.max_user_share),
+        version=version,
         seed=random.Random(f"{config.seed}:{version}").getrandbits(63),
         moved=lambda: largest_kl(rows.forward(rows.all, old.scores)),
         is_late=lambda: time.monotonic() - began > config.deadline,

@@ -40,10 +40,10 @@ class Agent:
             name: torch.optim.Adam(weights.values(), config.critic_learning_rate, fused=True)
             for name, weights in self._weights.items()
         }
-        self._followed = list(self.targets.parameters()), list(critics.parameters())
+        self._leaders: list[torch.Tensor] = list(critics.parameters())
+        self._followers: list[torch.Tensor] = list(self.targets.parameters())
 
     def observe(self, columns: Columns) -> None:
-        self._actor.observe(columns)
         self.critics.observe(columns)
         self.targets.observe(columns)
 
@@ -67,7 +67,7 @@ class Agent:
         loss = (self.critics(encoded, batch.actions) - wanted).square().mean()
         _descend(self._adams["critics"], loss)
         with torch.no_grad():
-            torch._foreach_lerp_(*self._followed, _TARGET_RATE)
+            torch._foreach_lerp_(self._followers, self._leaders, _TARGET_RATE)
         return encoded.detach(), loss.item()
 
     def train_actor(self, batch: Minibatch, encoded: torch.Tensor, pulls: torch.Tensor, rate: float) -> None:

@@ -42,8 +42,12 @@ class RunningIntake(Intake):
     fitted to that narrow range, and soon be far too large.
     """
 
+    is_settled = False  # it has learned elsewhere, so new statistics must not change what it computes
+
     @torch.no_grad()
     def observe(self, flat: torch.Tensor) -> bool:
+        if self.is_settled:
+            return super().observe(flat)
         own = [
             weight for weight in (self.linear.weight, self.linear.bias, self.missing) if weight is not None
         ]
@@ -113,7 +117,7 @@ class QNetworks(nn.Module):
     def encode(self, columns: Columns) -> torch.Tensor:
         """The observations' term of the first layer, shaped (members, steps, width)."""
         encoded: torch.Tensor = self.intake(*(columns[name] for name in self.reads))
-        return encoded.unflatten(1, (MEMBERS, -1)).transpose(0, 1)
+        return torch.unflatten(encoded, 1, (MEMBERS, -1)).transpose(0, 1)
 
     def forward(self, encoded: torch.Tensor, actions: torch.Tensor) -> torch.Tensor:
         """Shaped (members, steps). Actions are from -1 to 1."""

@@ -14,6 +14,7 @@ from liveloop_policies.control.sac.squashed import Squashed
 from liveloop_policies.control.steps import Columns
 from liveloop_policies.training.own_update import Turn
 from liveloop_policies.training.samples import Sample
+from liveloop_policies.training.trajectories import has_spread
 
 Floats = npt.NDArray[np.float64]
 
@@ -23,6 +24,7 @@ _OBSERVED = {
     "critic_observation": np.float32,
     "critic_pictures": np.uint8,
 }
+_ROUNDING = 1e-3  # of half the range: a caller that reports its own action back may have rounded it
 _WILD_REWARDS = 2  # so many may be wild, and one more in
 _WILD_ONE_IN = 10_000
 _FENCE = 100  # times the largest of the others
@@ -40,6 +42,7 @@ def transitions_of(sample: Sample, rows: Steps, actions: Squashed) -> Steps:
     width = rows["action"].shape[1:]
     fields: list[Any] = [(name, _OBSERVED[name], column.shape[1:]) for name, column in observed.items()]
     fields += [("action", np.float32, width), ("anchor", np.float32, width), ("reward", np.float64)]
+    fields += [("version", np.int64)]
     fields += [(name, np.bool_) for name in ("is_transition", "is_terminal", "is_shown")]
     kept = np.zeros(len(rows), fields)
     for name, column in observed.items():
@@ -50,8 +53,11 @@ def transitions_of(sample: Sample, rows: Steps, actions: Squashed) -> Steps:
     following = rows[1:]
     executed = np.where(following["overridden"][:, None], following["executed_action"], taken["action"])
     unit = actions.unit(torch.from_numpy(executed)).numpy()
-    is_shown = following["overridden"] | (not sample.answer.was_sampled)
+    # With no state to compare it with, the server has taken any action that was reported for an override.
+    own = actions.unit(_tensor(taken["action"])).numpy()
+    is_shown = (np.abs(unit - own) > _ROUNDING).any(1) | (not sample.answer.was_sampled)
     median = np.tanh(taken["distribution"][:, : width[0]])
+    kept["version"] = rows["version"]
     kept["action"][:-1] = unit
     kept["anchor"][:-1] = np.where(is_shown[:, None], unit, median)
     kept["reward"][:-1] = following["reward"]
@@ -74,21 +80,36 @@ class Minibatch(NamedTuple):
     rewards: torch.Tensor  # scaled
     goes_on: torch.Tensor
     is_shown: torch.Tensor  # by a demonstrator or an operator
+    is_earlier: torch.Tensor  # taken before the actor was imported, so its anchor is another policy's
 
 
 class Transitions:
     """All that one update may draw. Half of a minibatch is shown, once there are so many such steps."""
 
-    def __init__(self, turn: Turn, size: int) -> None:
+    def __init__(self, turn: Turn, size: int, first_version: int, earlier_odds: float) -> None:
+        """Steps of versions before the first weigh at most `earlier_odds` times as much as the others."""
         self._size = size
+        self._first_version = first_version
         self._chance = np.random.default_rng(turn.seed)
         buffers = [buffer for buffer in (turn.traffic, turn.copies) if len(buffer)]
         self._parts = [buffer.steps for buffer in buffers]
         is_transition = self._column("is_transition")
-        self.count = int(is_transition.sum())
-        self.reward_scale, self._fence = reward_limits(self._column("reward")[is_transition])
+        is_shown = self._column("is_shown")
+        rewards = self._column("reward")[is_transition]
+        self.reward_scale, self._fence = reward_limits(rewards)
+        # While every step earns the same and none ends its episode, Q's slopes are only its errors.
+        self.has_signal = bool(
+            (is_shown & is_transition).any()
+            or (rewards.any() and self._column("is_terminal").any())
+            or has_spread(torch.from_numpy(rewards))
+        )
         weights = np.concatenate([buffer.weights for buffer in buffers], dtype=np.float64) * is_transition
-        chances = _mixed(weights, self._column("is_shown"), size)
+        is_earlier = (self._column("version") < first_version) & ~is_shown
+        if is_earlier.any():
+            most = earlier_odds * weights[~is_earlier].sum()
+            weights[is_earlier] *= most / max(most, weights[is_earlier].sum(), 1e-300)
+        self.count = np.count_nonzero(weights)
+        chances = _mixed(weights, is_shown, size)
         live = len(turn.traffic)
         chances[:live] = turn.shares(chances[:live])  # overrides give no user more of a say
         self._cumulative = chances.cumsum()
@@ -107,6 +128,7 @@ class Transitions:
             rewards=_tensor(rewards).float(),
             goes_on=_tensor(~now["is_terminal"]),
             is_shown=_tensor(now["is_shown"]),
+            is_earlier=_tensor(now["version"] < self._first_version),
         )
 
     def _take(self, places: npt.NDArray[np.intp]) -> Steps:
@@ -144,7 +166,8 @@ def _mixed(weights: Floats, is_shown: npt.NDArray[np.bool_], size: int) -> Float
     if not (shown and others):
         return weights
     share = min(0.5, max(shown / size, shown / (shown + others)))
-    return weights * np.where(is_shown, share / shown, (1 - share) / others)
+    chances: Floats = weights * np.where(is_shown, share / shown, (1 - share) / others)
+    return chances
 
 
 def _tensor(column: npt.NDArray[Any]) -> torch.Tensor:

@@ -15,7 +15,7 @@ from liveloop_core.log.step_rows import Steps
 from liveloop_policies.control.actor import ACTOR, Actor
 from liveloop_policies.control.blueprint import Blueprint, tensors_of
 from liveloop_policies.control.sac.agent import Agent
-from liveloop_policies.control.sac.networks import QNetworks
+from liveloop_policies.control.sac.networks import QNetworks, SacActor
 from liveloop_policies.control.sac.squashed import Squashed
 from liveloop_policies.control.sac.transitions import Minibatch, Transitions, observed_columns, transitions_of
 from liveloop_policies.training.batch import Recipe, TrainBatch
@@ -37,6 +37,7 @@ _SHOWN_DOUBLING = 1000  # live steps
 _PRETRAINED_DOUBLING = 10_000
 _PRETRAINED_WAIT = 1000  # gradient steps, in which only the Q networks learn
 _PRETRAINED_RATE = 0.1  # times train.learning_rate at first. It grows with the tether
+_MOST_DOUBLINGS = 30  # by then a tether holds nothing
 _MOST_SHORTENINGS = 8
 
 
@@ -46,6 +47,7 @@ class Progress:
     live_steps: int = 0
     live_steps_since_shown: int = 0  # since the last demonstrations came
     is_pretrained: int = 0  # the actor had learned elsewhere when these Q networks were new
+    first_version: int = 0  # which that actor was
 
 
 class SacRecipe(Recipe, OwnUpdate):
@@ -76,7 +78,10 @@ class SacRecipe(Recipe, OwnUpdate):
         progress = self.progress
         if not (len(turn.traffic) or len(turn.copies)):
             return False
-        kept = Transitions(turn, MINIBATCH)
+        if progress.is_pretrained and not progress.gradient_steps:
+            progress.first_version = turn.version
+        # Where its forerunners went, nothing tethers an imported actor. So their steps come back gradually.
+        kept = Transitions(turn, MINIBATCH, progress.first_version, math.exp2(self._doublings()) - 1)
         if kept.count < _FEWEST_TRANSITIONS:
             return False
         before = tensors_of(self._actor.eval())
@@ -85,6 +90,10 @@ class SacRecipe(Recipe, OwnUpdate):
         fresh = np.concatenate([self.steps_of(sample)[:-1] for sample in turn.fresh])
         seen = fresh[:: math.ceil(len(fresh) / _MOST_CREDITED)]
         agent.observe(observed_columns(seen))
+        if kept.has_signal:
+            if isinstance(self._actor, SacActor):
+                self._actor.intake.is_settled = bool(progress.is_pretrained)
+            self._actor.observe(observed_columns(seen))
         if turn.moved() < self._kl_limit / 2:  # then a shortening can leave the statistics whole
             before = tensors_of(self._actor)
         agent.set_reward_scale(kept.reward_scale)
@@ -101,7 +110,7 @@ class SacRecipe(Recipe, OwnUpdate):
             losses.append(loss)
             progress.gradient_steps += 1
             is_waiting = progress.is_pretrained and progress.gradient_steps <= _PRETRAINED_WAIT
-            if progress.gradient_steps % _ACTOR_EVERY == 0 and not is_waiting:
+            if progress.gradient_steps % _ACTOR_EVERY == 0 and kept.has_signal and not is_waiting:
                 agent.train_actor(batch, encoded, self._pulls(batch), self._actor_rate())
             if not math.isfinite(loss):
                 raise FloatingPointError
@@ -129,7 +138,7 @@ class SacRecipe(Recipe, OwnUpdate):
         self._start_afresh()
         if own:
             self.agent.restore(own)
-            self.progress = Progress(*(int(own[field.name]) for field in fields(Progress)))
+            self.progress = Progress(*(int(own.get(field.name, 0)) for field in fields(Progress)))
 
     def _start_afresh(self) -> None:
         """For the actor as it is now loaded, which may have been imported."""
@@ -139,17 +148,23 @@ class SacRecipe(Recipe, OwnUpdate):
         temperature = _GUIDED_TEMPERATURE if is_pretrained else _FIRST_TEMPERATURE
         self.agent = Agent(self._actor, copy.deepcopy(self._first_critics), self._config, temperature)
         self.progress = Progress(is_pretrained=int(is_pretrained))
+        if not is_first:  # nor do the demonstrations from before an import hold it
+            self.progress.live_steps_since_shown = _MOST_DOUBLINGS * _SHOWN_DOUBLING
+
+    def _doublings(self) -> float:
+        """Of a pretrained actor's tether."""
+        return min(self.progress.live_steps / _PRETRAINED_DOUBLING, _MOST_DOUBLINGS)
 
     def _pulls(self, batch: Minibatch) -> torch.Tensor:
         progress = self.progress
         shown = 0.5 ** (progress.live_steps_since_shown / _SHOWN_DOUBLING)
-        others = progress.is_pretrained * 0.5 ** (progress.live_steps / _PRETRAINED_DOUBLING)
+        others = progress.is_pretrained * 0.5 ** self._doublings() * ~batch.is_earlier
         return torch.where(batch.is_shown, shown, others) / _FIRST_TETHER
 
     def _actor_rate(self) -> float:
         if not self.progress.is_pretrained:
             return self._config.learning_rate
-        doublings = min(self.progress.live_steps / _PRETRAINED_DOUBLING, -math.log2(_PRETRAINED_RATE))
+        doublings = min(self._doublings(), -math.log2(_PRETRAINED_RATE))
         return self._config.learning_rate * _PRETRAINED_RATE * math.exp2(doublings)
 
     def _shorten(self, turn: Turn, before: Tensors) -> float:
