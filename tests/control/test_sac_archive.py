@@ -105,14 +105,16 @@ def test_it_keeps_each_step_once_across_the_archive_a_restart_and_deletions(rig)
 
 
 def test_a_rollback_takes_the_q_networks_back_and_what_it_undid_stays_out(rig):
+    rig.outrun(8)
     rig.train(1)
+    rig.outrun(9)  # which version 2 is the first to draw on
     rig.train(2)
     rig.archive()
     rig.train(3)
     rig.policy.registry.decide(lambda release, _: releases.roll_back(release, 1))
     rig.train(4)
     rig.archive()
-    assert rig.kept() == [1, 4]
+    assert rig.kept() == [8, 1, 4]
     assert rig.learner.scorer.recipe.progress.gradient_steps == 4
 
 

@@ -37,6 +37,20 @@ class Awaited(NamedTuple):
     until: float
 
 
+class Undone(NamedTuple):
+    """What the head does not descend from."""
+
+    versions: set[int]
+    times: list[range]  # in which they were made, in milliseconds
+
+    def covers(self, example: Example) -> bool:
+        # One that was outrun names no version, but the next one that was made has drawn on it.
+        is_unmarked = example.trained_into is None and not example.source
+        if is_unmarked and any(example.archived_ms in span for span in self.times):
+            return True
+        return not self.versions.isdisjoint(versions_of(example))
+
+
 class ArchiveKeeper(Keeper):
     def __init__(
         self, family: OwnUpdate, scorer: Scorer, registry: Registry, lease: Lease, config: PolicyConfig
@@ -52,7 +66,7 @@ class ArchiveKeeper(Keeper):
         self._read_until = 0  # a sequence
         self._awaited: dict[Key, Awaited] = {}
         self._rewinds: int | None = None
-        self._undone: set[int] = set()
+        self._undone = Undone(set(), [])
         self._look_at = 0.0
 
     def add_fresh(self, samples: Iterable[Sample]) -> None:
@@ -97,7 +111,7 @@ class ArchiveKeeper(Keeper):
         self._remove(list(self._sources))
         self._words = {}
         self._awaited = {}
-        self._undone = _undone_versions(self._registry, release)
+        self._undone = _find_undone(self._registry, release)
         room: dict[bool, int] = {}  # in steps, by whether they are copies
         wanted = []
         for file in reversed(self._folder.files):
@@ -160,7 +174,7 @@ class ArchiveKeeper(Keeper):
 
     def _sample_of(self, example: Example) -> Sample | None:
         # What a guard has refused, or a rollback has undone, must not come back this way.
-        if example.fate in REFUSED or not self._undone.isdisjoint(versions_of(example)):
+        if example.fate in REFUSED or self._undone.covers(example):
             return None
         sample = sample_of(example, self._scorer)
         return sample if sample and sample.reward is not None else None
@@ -170,18 +184,26 @@ def _word_of(own: Example | Sample) -> Word:
     return own.reward, own.reward_weight, position_cells(own.position_rewards)
 
 
-def _undone_versions(registry: Registry, release: Release) -> set[int]:
-    """Those that the head does not descend from. One that has been forgotten most likely was an ancestor."""
+def _find_undone(registry: Registry, release: Release) -> Undone:
+    """A version that has been forgotten most likely was an ancestor."""
+    undone = Undone(set(), [])
     if not release.rewinds:
-        return set()
-    undone = set()
+        return undone
+    until = 0  # when the newest was made of those that are undone since the last ancestor
     ancestor = release.head
     for last in range(release.latest, 0, -_VERSIONS_PER_READ):
         numbers = list(range(last, max(0, last - _VERSIONS_PER_READ), -1))
-        parents = {manifest.version: manifest.parent for manifest in registry.manifests_of(numbers)}
+        manifests = {manifest.version: manifest for manifest in registry.manifests_of(numbers)}
         for version in numbers:
-            if version == ancestor:
-                ancestor = parents.get(version, version - 1)
-            else:
-                undone.add(version)
+            manifest = manifests.get(version)
+            if version != ancestor:
+                undone.versions.add(version)
+                until = until or (manifest.created_ms if manifest else 0)
+                continue
+            if until and manifest:
+                undone.times.append(range(manifest.created_ms, until))
+            until = 0
+            ancestor = manifest.parent if manifest else version - 1
+    if until:
+        undone.times.append(range(until))
     return undone
