@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import zipfile
 from itertools import count
 
 import h5py
@@ -120,6 +121,10 @@ def test_what_is_empty_cut_or_no_dataset_is_refused(read, tmp_path):
         (tmp_path / name).write_bytes(content)
         with pytest.raises(InvalidRequest, match=message):
             read(tmp_path / name)
+    with zipfile.ZipFile(zipped, "w", zipfile.ZIP_BZIP2) as archive:
+        archive.write(data, data.name)
+    with pytest.raises(InvalidRequest, match="not compressed by Deflate"):
+        read(zipped)
     with pytest.raises(InvalidRequest, match=r"no episodes|it is damaged"):
         read(write_dataset(tmp_path / "none", []))
     with h5py.File(data, "a") as file:

@@ -180,6 +180,9 @@ def _unzip(path: Path, folder: Path) -> None:
                 raise ConfigError(
                     f"it unpacks to more than {MAX_BYTES >> 30} GiB, or {2 * MAX_EXAMPLES:,} files"
                 )
+            # Python unpacks any other method with no bound on memory, whatever size a member declares.
+            if {own.compress_type for own in wanted.values()} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+                raise ConfigError("it is not compressed by Deflate: zip it so, or send its folder")
             for name, member in wanted.items():
                 (folder / name).parent.mkdir(exist_ok=True)
                 with archive.open(member) as source, (folder / name).open("wb") as target:
