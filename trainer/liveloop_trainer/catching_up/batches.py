@@ -184,7 +184,7 @@ class ArchiveBatches:
 
 def _within_limits(rows: Iterable[Example]) -> list[Example]:
     """The first of these demonstrations, as many as one update holds in memory."""
-    taken = []
+    taken: list[Example] = []
     steps = 0
     size = 0
     for row in rows:

@@ -140,7 +140,7 @@ class Cloning:
             weights = windows.of_actions(windows.weights)
             loss = weights @ (losses if own_loss is None else losses + own_loss) / weights.sum()
             self._optimizer.zero_grad()
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
             if not torch.nn.utils.clip_grad_norm_(self._trained, self._max_grad_norm).isfinite():
                 raise FloatingPointError
             self._optimizer.param_groups[0]["lr"] = rate
