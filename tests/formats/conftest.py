@@ -26,9 +26,9 @@ class Restored:
         )
         self.client, self._url, self._stack = client, url, stack
 
-    def with_earlier_defaults(self):
+    def with_earlier_defaults(self, policy=POLICY):
         """An update under way goes on only under the settings that it began with."""
-        table = self.notes["policies"][POLICY]
+        table = self.notes["policies"][policy]
         table["train"] = EARLIER_PPO | table["train"]
         return self
 

@@ -321,7 +321,8 @@ def test_a_released_bandit_that_has_grown_trains_on_the_steps_of_both_replicas(r
 @pytest.mark.long
 @pytest.mark.parametrize("name", names("grown"))
 def test_a_shop_a_camera_sac_and_demonstrations_go_on(restore, name):
-    server = take_over(snapshot := restore(name))
+    snapshot = restore(name).with_earlier_defaults("taught").with_earlier_defaults("camera")
+    server = take_over(snapshot)
     film(server, "open", 4, 5, ends=True, last=snapshot.notes["open"], user="ann")
     play(server, ["c", "d"], 52, "sac", worth=lambda reply: reply["action"][0])
     rate(server, snapshot.notes["late"] + offer(server, 3, "bob", brand="acme")[:1])
