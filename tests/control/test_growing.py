@@ -219,6 +219,12 @@ def test_spaces_are_recovered_from_their_hash(has_probes):
     assert not has_probes or recover_spaces(bandit(), digest, probes) is None
 
 
+def test_so_is_the_room_for_candidates_beside_an_environments_observation():
+    before, after = (bandit(most=most, env="CartPole-v1", observation_space=None) for most in (5, 99))
+    digest = digest_of(Spaces(before).describe())
+    assert recover_spaces(after, digest, []).candidates == before.candidates
+
+
 def test_the_default_batch_shrinks_for_large_pictures(store):
     def batch_size(side, **train):
         camera = {"type": "picture", "shape": [side, side, 3]}

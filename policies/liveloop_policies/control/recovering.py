@@ -28,7 +28,7 @@ def recover_spaces(config: ControlConfig, digest: str, probes: Sequence[Record])
             spaces = Spaces(config, takes_pictures)
             if digest_of(spaces.describe()) == digest:
                 return StoredSpaces.of(config, spaces, takes_pictures)
-    if not config.observation_space:
+    if not config.observation_space and not config.candidates:
         return None
     spaces = Spaces(config)
     sizes = {column.name: tuple(column.shape) for probe in probes for column in probe.control.columns}
@@ -44,7 +44,9 @@ def _matches(
     _, _, action, _, low, high = spaces.describe()[:6]
     offers = _offers(spaces, sizes.get("candidates"))
     actions = {most: Flat(Discrete(most), "").describe() if most else action for most, _ in offers}
-    observed = _lesser(spaces.observation, sizes.get("observation"), MAX_GUESSES // len(offers) + 1)
+    observed: list[tuple[_Shapes, list[Any]]] = [({}, spaces.observation.describe())]  # an environment's
+    if config.observation_space:
+        observed = _lesser(spaces.observation, sizes.get("observation"), MAX_GUESSES // len(offers) + 1)
     criticised = _lesser(spaces.critic_observation, sizes.get("critic_observation"), 64)
     guesses = product(observed, criticised, offers)
     for (kept, described), (critics, for_critic), offer in islice(guesses, MAX_GUESSES):
