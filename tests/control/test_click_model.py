@@ -1,6 +1,7 @@
 """What the click model makes of impressions whose true rates are known."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from liveloop_policies.control.actor import ACTOR
 from liveloop_policies.control.flat import category_hash
 from liveloop_policies.control.shop.delays import Arrivals
 from liveloop_policies.control.shop.fit import fit
-from liveloop_policies.control.shop.impressions import gather, item_type, limit_users
+from liveloop_policies.control.shop.impressions import are_comparable, gather, item_type, limit_users
 from liveloop_policies.control.shop.model import ClickModel
 from liveloop_policies.control.spaces import Spaces
 from liveloop_policies.families import make_scorer
@@ -23,7 +24,8 @@ from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice
 from liveloop_trainer.archiving.samples import sample_of
-from liveloop_trainer.checks.off_policy import weigh_samples
+from liveloop_trainer.batching.batches import Batch
+from liveloop_trainer.checks.off_policy import weigh_samples, with_little_silence
 from liveloop_trainer.join.returns import position_rewards
 from liveloop_trainer.learner.update import Learner
 from tests.samplers import make_sampler
@@ -135,6 +137,22 @@ def test_one_user_can_neither_bury_an_item_nor_lift_it(reward):
     items[own], rewards[own], users[own] = np.isnan(reward), reward, 7777
     (_, better, _), _ = fitted(impressions(items, rewards), users=users)
     assert better > 1.4
+
+
+def test_a_flood_neither_ages_the_others_clicks_nor_sets_the_statistics():
+    rows = impressions(np.arange(4000) % 3, np.where(np.arange(4000) % 2, np.nan, 1.0))
+    rows["is_silent"][1000:] = True
+    rows["reward"][1000:] = 0
+    users = np.minimum(np.arange(4000), 1000)
+    evidence = gather(rows, limit_users(np.ones(4000), users, 1), users, NO_DELAYS, 4000)
+    assert (evidence.are_typical == (evidence.rows["created_ms"] < 1000)).all()
+    assert evidence.ages[evidence.are_typical].min() < 0.05 * evidence.clicks
+
+
+def test_a_full_buffer_leaves_out_the_clicks_whose_misses_are_gone():
+    rows = impressions([0] * 4, np.array([1, np.nan, 1, np.nan]))[[1, 2, 3, 0]]
+    assert are_comparable(rows, is_full=True).tolist() == [True, True, True, False]
+    assert are_comparable(rows, is_full=False).all()
 
 
 def test_a_reward_on_every_impression_is_no_signal_though_some_come_late():
@@ -251,8 +269,15 @@ def test_a_version_with_no_click_model_keeps_what_its_network_learned():
     logged, before = old.serve(256)
     scores = new.learner.scorer.score([sample.answer for sample in logged])
     assert before > 0.5 and scores.behaviour_kl.max() < 1e-6
-    new.learn(24)
-    assert new.serve(256)[1] > before - 0.08
+    noise = np.random.default_rng(0)
+    for _ in range(3):  # of a few clicks each, which say far less than the network knows
+        sent = [
+            replace(own, reward=float(noise.random() < 0.03 + 0.06 * own.reward), position_rewards=())
+            for own in new.serve(100)[0]
+        ]
+        assert new.learner.update(sent).outcome == "published"
+        new.learner.name_version(new.learner.weights.version + 1)
+        assert new.serve(256)[1] > before - 0.08
 
 
 def test_lists_within_episodes_are_trained_by_the_policy_gradient():
@@ -279,12 +304,22 @@ def test_a_position_that_was_not_shown_is_neither_a_click_nor_a_miss():
     choice = ReadyChoice(reward=4, position_rewards=sent)  # and 3 for the page as a whole
     archived = Example.of_message(Example.of_choice(choice, record, "unit").to_message())
     rows = shelf.learner.scorer.recipe.steps_of(sample_of(archived, shelf.learner.scorer))
+    assert len(rows) == 4  # as before the report, so that it is changed in place
+    rows = rows[are_comparable(rows, is_full=False)]
     assert rows[["position", "reward"]].tolist() == [(1, 1), (2, 2), (3, 1)]
     step = shelf.sampler.rows_in(record.control)[0]
     assert (rows["item"] == step["candidates"][step["action"][1:].astype(int) - 1]).all()
 
     del record.control.pieces[:]
     assert not len(shelf.learner.scorer.recipe.steps_of(Sample(Answer(record), 0.0, is_silent=True)))
+
+
+def test_misses_do_not_fill_the_gate_and_one_that_is_unreadable_is_left_out():
+    shelf = Shelf(config_of({"features": 2, "max": 5, "show": 2}))
+    samples = [replace(own, is_silent=at >= 2) for at, own in enumerate(shelf.serve(42)[0])]
+    del samples[12].answer.record.control.pieces[:]
+    kept = with_little_silence(Batch({}, samples), shelf.learner.scorer)
+    assert [own.group for own in kept] == [0, 1, 2, 22, 32]
 
 
 def test_each_shopper_gets_what_suits_them():

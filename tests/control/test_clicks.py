@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -13,6 +14,7 @@ from liveloop_core.log.ids import InferenceId
 from liveloop_core.versions.registry import Registry
 from liveloop_policies.control.steps import lone_record
 from liveloop_policies.families import make_scorer
+from liveloop_policies.interfaces import Answer
 from liveloop_policies.weights import Weights
 from liveloop_trainer.batching import impressions
 from liveloop_trainer.learner.update import Learner
@@ -143,6 +145,31 @@ def test_every_impression_is_taken_once_with_its_age_and_a_late_click_follows_it
     site.send(*(reward(made, 5) for made in unsold[-8:]))
     site.wait(2)
     assert [(own.is_silent, own.waited_ms) for own in site.draw().samples] == [(False, 23_000)] * 8
+
+
+def test_a_click_that_is_taken_back_leaves_the_model_at_once(redis):
+    site = shop(redis)
+    replaced, *_ = site.waves(2, [1, 1, None] * 4)
+    site.wait(2)
+    assert site.commit(site.draw())
+    report = reward(replaced, 0)
+    report.slots[0].replaced = True
+    site.wait(1)
+    site.send(report)
+    site.wait(100)
+    (sample,) = site.draw().queued  # though it is alone
+    assert sample.answer.record.id == replaced.id
+
+    config = parse_config(tomllib.loads(RECIPE)).policies["shelf"]
+    sampler = make_sampler(config)
+    rows = np.zeros(1, sampler.row_type)
+    rows["action_mask"] = True
+    step = replace(sample, answer=Answer(lone_record(rows)))
+    keeper = Learner(make_scorer(config), config.train).keeper
+    keeper.add_fresh([replace(step, reward=1.0, revised=None)])
+    assert len(keeper.traffic) == 1
+    keeper.add_fresh([step])
+    assert len(keeper.traffic) == 0
 
 
 def test_where_misses_are_sent_silence_is_left_out(redis):

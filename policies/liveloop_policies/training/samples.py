@@ -19,6 +19,7 @@ class Revised:
     peers: int  # the rewarded answers in the batch that it was first trained in
     deviation: float  # of their rewards
     fade: float = 1.0  # by the discount, where the reward was for a later turn
+    is_withdrawn: bool = False  # then `last` was never sent, and only stands for no word
 
     @property
     def advantage(self) -> float:

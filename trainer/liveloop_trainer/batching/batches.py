@@ -383,12 +383,12 @@ class Batches:
         peers = Peers.read(client, keys, choice.inference_id)
         if not peers or not peers.deviation:  # so its first reward taught nothing
             if reward is None:  # nor may it now, beside other rewards
-                return first, Revised(first, first, peers=1, deviation=1.0)
+                return first, Revised(first, first, peers=1, deviation=1.0, is_withdrawn=True)
             return reward, None
         if not self._is_in_head(trained_into(client, keys, choice.inference_id)):
             first = peers.mean  # a rollback has undone it already
         last = peers.mean if reward is None else reward
-        return last, Revised(first, last, peers.size, peers.deviation)
+        return last, Revised(first, last, peers.size, peers.deviation, is_withdrawn=reward is None)
 
     def _fault(self, answer: Answer) -> str | None:
         return self._culprits.get((answer.record.id, answer.index)) or fault_of(self._scorer, answer)

@@ -11,15 +11,17 @@ import torch
 from liveloop_core.config import PolicyConfig
 from liveloop_core.gates.importance import Weighed
 from liveloop_core.gates.off_policy import add_samples, samples_weighed
+from liveloop_core.log.sides import SILENT_PER_RATED
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
-from liveloop_policies.interfaces import Answer
+from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.batch import Recipe
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_trainer.batching.batches import Batch
+from liveloop_trainer.checks.screening import fault_of
 from liveloop_trainer.learner.rows import Rows
 from liveloop_trainer.learner.update import Learner
 
@@ -33,6 +35,7 @@ class OffPolicyEstimator:
         self._learner = learner
         self._lease = lease
         self._config = config.own_release.off_policy
+        self._has_all_silence = config.train.algorithm == "clicks"
         self._held: dict[int, Weights | None] = {}  # for as long as the trial needs them
 
     def weigh(self, batch: Batch, release: Release) -> Change:
@@ -52,13 +55,23 @@ class OffPolicyEstimator:
         if not (candidate and live):
             logger.warning("version %d cannot be weighed against %d: the weights of one are gone", *versions)
             return Change()
+        samples = with_little_silence(batch, self._learner.scorer) if self._has_all_silence else batch.samples
         try:
             salt = str(trial.began_ms)
-            weighed = weigh_samples(self._learner, batch.samples, candidate, live, list(batch.groups), salt)
+            weighed = weigh_samples(self._learner, samples, candidate, live, list(batch.groups), salt)
         except RuntimeError as error:  # out of memory, or files that have left the store
             logger.warning("a batch is left out of the estimate for version %d: %s", trial.candidate, error)
             return Change()
         return add_samples(self._lease.keys, trial, config, earlier, weighed) if weighed else Change()
+
+
+def with_little_silence(batch: Batch, scorer: Scorer) -> list[Sample]:
+    """A click model's batch has every miss, unchecked. They would fill the estimate before it had clicks."""
+    rated = batch.queued
+    silent = [sample for sample in batch.samples if sample.is_silent]
+    count = min(len(silent), SILENT_PER_RATED * len(rated))
+    spread = (silent[at * len(silent) // count] for at in range(count))
+    return [*rated, *(sample for sample in spread if not fault_of(scorer, sample.answer))]
 
 
 def weigh_samples(

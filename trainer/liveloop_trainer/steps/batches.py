@@ -110,6 +110,8 @@ class StepBatches(Batches):
         return groups, False
 
     def _is_alone(self, groups: Groups) -> bool:
+        if self._impressions:  # one click is compared with all that is kept
+            return False
         return not any(group.segment.steps for group in groups.values()) and super()._is_alone(groups)
 
     def _has_waited(self, entry: str, is_alone: bool) -> bool:

@@ -33,27 +33,38 @@ def item_type(spaces: Spaces) -> np.dtype[np.void]:
 
 
 def items_shown(sample: Sample, step: np.void, kind: np.dtype[np.void], is_list: bool) -> Steps:
-    """`other` is a candidate drawn evenly from the step's, which tells what the catalogue is like."""
+    """`other` is a candidate drawn evenly from the step's, which tells what the catalogue is like.
+
+    A position that was not shown has a row too, whose reward is NaN. So a late report of one changes the rows
+    where they lie, and does not make the buffer move all the others.
+    """
     shown = step["action"].astype(np.intp) - is_list
     positions = np.flatnonzero(shown >= 0)
     rewards = np.zeros(len(shown))
     rewards[: len(sample.position_rewards)] = sample.position_rewards[: len(shown)]
-    if sample.position_rewards:
-        positions = positions[~np.isnan(rewards[positions])]
+    told = rewards[positions]
     rows = np.zeros(len(positions), kind)
     record = sample.answer.record
     key = number_of(record.id)
     offered = np.flatnonzero(step["action_mask"])
-    for_the_page = (sample.reward or 0.0) - rewards[positions].sum()
+    for_the_page = (sample.reward or 0.0) - np.nansum(told)
     rows["key"] = key
     rows["created_ms"] = record.created_ms
-    rows["reward"] = rewards[positions] + for_the_page / max(1, len(positions))
+    rows["reward"] = told + for_the_page / max(1, np.count_nonzero(~np.isnan(told)))
     rows["position"] = positions
     rows["observation"] = step["observation"]
     rows["item"] = step["candidates"][shown[positions]]
     rows["other"] = step["candidates"][offered[key % len(offered)]]
     rows["is_silent"] = sample.is_silent
     return rows
+
+
+def are_comparable(rows: Steps, is_full: bool) -> npt.NDArray[np.bool_]:
+    """Those that were shown. A full buffer also gets the late clicks of times whose misses it has let go."""
+    are_shown: npt.NDArray[np.bool_] = ~np.isnan(rows["reward"])
+    if is_full and rows["is_silent"].any():
+        are_shown &= rows["created_ms"] >= rows["created_ms"][rows["is_silent"]].min()
+    return are_shown
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,7 @@ class Evidence:
     rows: Steps
     outcomes: Floats  # above 0 for a gain, and below it for a loss
     weights: Floats
-    sampled: Floats  # 1 / the chance that the row was read. `weights` includes it
+    are_typical: npt.NDArray[np.bool_]  # not of a user who has been cut to under half of the usual weight
     ages: Floats
     strata: Integers  # rows of one position in one era, which are compared with each other
     ripeness: Floats  # the share of clicks that comes within the row's age
@@ -75,6 +86,7 @@ class Evidence:
 def gather(rows: Steps, weights: Floats, users: Integers, delays: Delays, now_ms: int) -> Evidence | None:
     """None if the rows hold no signal."""
     order = np.argsort(rows["created_ms"], kind="stable")
+    weights = weights[order]
     rewards = rows["reward"][order]
     is_silent = rows["is_silent"][order]
     waits = now_ms - rows["created_ms"][order]
@@ -84,11 +96,13 @@ def gather(rows: Steps, weights: Floats, users: Integers, delays: Delays, now_ms
 
     usual = rewards[is_silent][-1] if is_silent.any() else np.quantile(rewards, 0.5, method="lower")
     outcomes = _in_clicks(np.where(is_silent, 0.0, rewards - usual), users[order])
-    sizes = np.abs(outcomes) * weights[order]
+    sizes = np.abs(outcomes) * weights
     clicks = float(sizes.sum())
     if not clicks:
         return None
-    ages = clicks * np.linspace(1, 0, len(order))
+    # By weight, or one user's flood would make all that the others did seem long ago.
+    later = weights.sum() - weights.cumsum()
+    ages = clicks * later.clip(0) / max(later[0], 1e-9)
     positions = rows["position"][order].astype(np.int64)
     places = int(positions.max()) + 1
     # The oldest era takes the remainder, since one with hardly a click would teach nothing.
@@ -111,8 +125,8 @@ def gather(rows: Steps, weights: Floats, users: Integers, delays: Delays, now_ms
     return Evidence(
         rows=kept,
         outcomes=outcomes[read],
-        weights=weights[order[read]] / chances[read] / np.sqrt(1 + 3 * ages[read] / _HALF_WEIGHT_AGE),
-        sampled=1 / chances[read],
+        weights=weights[read] / chances[read] / np.sqrt(1 + 3 * ages[read] / _HALF_WEIGHT_AGE),
+        are_typical=weights[read] >= weights[read].max() / 2,
         ages=ages[read],
         strata=eras[read].astype(np.int64) * places + positions[read],
         ripeness=ripeness,

@@ -16,7 +16,14 @@ from liveloop_policies.control.scorer import ControlScorer
 from liveloop_policies.control.shop.actor import SHARPNESS, ShopActor
 from liveloop_policies.control.shop.delays import Delays, with_more
 from liveloop_policies.control.shop.fit import fit, floats
-from liveloop_policies.control.shop.impressions import Evidence, gather, item_type, items_shown, limit_users
+from liveloop_policies.control.shop.impressions import (
+    Evidence,
+    are_comparable,
+    gather,
+    item_type,
+    items_shown,
+    limit_users,
+)
 from liveloop_policies.control.shop.repeats import limit_repeats
 from liveloop_policies.training.own_update import OwnUpdate, Turn
 from liveloop_policies.training.samples import Sample
@@ -25,6 +32,8 @@ from liveloop_policies.weights import Tensors
 _MAX_IMPRESSIONS = 200_000
 _MAX_ITEMS = 1_000_000
 _MAX_GONE = 4000.0  # clicks that have left the archive, and still count
+_FULL = 0.9  # of its limit: a buffer that holds more may have let rows go
+_CLICKS_TO_TAKE_OVER = 2000  # from a trained network. A model of fewer would only add noise to its policy
 _STATISTICS_RATE = 0.2
 _TRIES = 12  # to shorten a step
 _RIVALS = 4  # that a network's score is held against
@@ -67,7 +76,7 @@ class ClickRecipe(ControlRecipe, OwnUpdate):
         return not any(sample.answer.output.rewards for sample in samples)
 
     def steps_of(self, sample: Sample) -> Steps:
-        if not self.takes([sample]):
+        if not self.takes([sample]) or (sample.revised and sample.revised.is_withdrawn):
             return np.zeros(0, self._item_type)
         try:
             rows, _ = self._scorer.all_rows([sample.answer])
@@ -82,18 +91,24 @@ class ClickRecipe(ControlRecipe, OwnUpdate):
             return False
         model = self._actor.clicks
         before = tensors_of(model)
-        model.shopper.observe(floats(evidence.rows["observation"]), _STATISTICS_RATE)
-        model.item.observe(floats(evidence.rows["other"]), _STATISTICS_RATE)
+        model.shopper.observe(floats(evidence.rows["observation"][evidence.are_typical]), _STATISTICS_RATE)
+        model.item.observe(floats(evidence.rows["other"][evidence.are_typical]), _STATISTICS_RATE)
+        gone = min(_MAX_GONE, max(0.0, self._seen / evidence.rated - 1) * evidence.clicks)
+        # The policy lies between the network's and the model's, of which the network's score is a part.
+        strength = float(model.strength)
+        inherited = 1 + (float(model.inherited) - 1) / strength if strength else 1.0
         fitted = fit(
             model,
             evidence,
             network=self._network_scores(evidence.rows),
             first_weight=1 / SHARPNESS,
-            weight=float(model.inherited) / SHARPNESS,
-            gone=min(_MAX_GONE, max(0.0, self._seen / evidence.rated - 1) * evidence.clicks),
+            weight=inherited / SHARPNESS,
+            gone=gone,
         )
-        model.inherited.fill_(SHARPNESS * fitted.network_weight)
-        model.strength.fill_(1)
+        earned = (evidence.clicks + gone) / _CLICKS_TO_TAKE_OVER if self._has_trained_network else 1.0
+        strength = min(1.0, max(strength, earned))
+        model.inherited.fill_(1 + strength * (SHARPNESS * fitted.network_weight - 1))
+        model.strength.fill_(strength)
         model.places.fill_(self._show)
         share = self._shorten(before, turn)
         turn.report.update(stop_reason="completed" if share == 1 else "shortened", step_share=share)
@@ -118,6 +133,15 @@ class ClickRecipe(ControlRecipe, OwnUpdate):
         rows = np.concatenate([buffer.steps for buffer, _ in held]) if len(held) > 1 else held[0][0].steps
         users = np.concatenate([buffer.users for buffer, _ in held])
         weights = np.concatenate([weights for _, weights in held])
+        kept = np.concatenate(
+            [are_comparable(own.steps, len(own) > _FULL * own.limit(own.steps)) for own, _ in held]
+        )
+        if not kept.any():
+            return None
+        if not kept.all():
+            rows = rows[kept]
+            users = users[kept]
+            weights = weights[kept]
         if self._train.max_user_share < 1:
             weights = limit_users(weights, users, self._show)
             ids = self._scorer.spaces.candidate.columns_of("category")
@@ -126,10 +150,14 @@ class ClickRecipe(ControlRecipe, OwnUpdate):
         now_ms = max(own.answer.record.created_ms + (own.waited_ms or 0) for own in turn.fresh)
         return gather(rows, weights, users, self._delays, max(now_ms, int(rows["created_ms"].max())))
 
+    @property
+    def _has_trained_network(self) -> bool:
+        return bool(self._actor.candidates and self._actor.candidates.count) or self._scorer.is_pretrained
+
     @torch.no_grad()
     def _network_scores(self, rows: Steps) -> torch.Tensor:
         """What a policy gradient has taught the network is a feature, which counts as far as it predicts."""
-        if not (self._actor.candidates and self._actor.candidates.count) and not self._scorer.is_pretrained:
+        if not self._has_trained_network:
             return torch.zeros(len(rows))
         others = floats(rows["other"])
         candidates = torch.stack([floats(rows["item"]), *(others.roll(at, 0) for at in range(_RIVALS))], 1)
