@@ -2,7 +2,7 @@
 
 Both see the same shoppers, stock, features and delays. liveloop gets no setting but its spaces, and is sent
 only the clicks. Time is counted in impressions, and the shoppers wait for the trainer after every round. So
-the machine's load does not change what has been learned when.
+load does not change which clicks a version has seen, though liveloop measures their delays by the clock.
 """
 
 import argparse

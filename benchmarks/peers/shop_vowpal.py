@@ -34,7 +34,7 @@ CANDIDATES: dict[str, list[Any]] = {
         "--coin",
     ],
     "exploration": [
-        *(f"--squarecb --gamma_scale {gamma}" for gamma in (30, 300, 1000)),
+        *(f"--squarecb --gamma_scale {gamma}" for gamma in (30, 300, 1000, 3000)),
         *(f"--softmax --lambda {sharpness}" for sharpness in (100, 300)),
         "--epsilon 0.05",
     ],
