@@ -41,6 +41,31 @@ def running(name, folder):
         yield up, client
 
 
+def paced(client, monkeypatch, rounds):
+    """The shop's rates. Its visitors wait for the trainer every few rounds, however loaded the machine is."""
+    replaced = set()
+    clicked = set()
+    send = client.rewards
+
+    def noted(items):
+        replaced.update((item["id"], item["index"]) for item in items if "replaced" in item)
+        clicked.update(item["id"] for item in items if (item["id"], item["index"]) not in replaced)
+        return send(items)
+
+    def has_caught_up():
+        status = client.status("shelf")
+        books = status["inferences"]
+        left = len(clicked) - books["trained"] - sum(books["dropped"].values())
+        newest = (status["last_update"] or {}).get("version") or 0
+        return left < 8 and status["version"] >= newest  # fewer clicks would wait for train.max_wait
+
+    monkeypatch.setattr(client, "rewards", noted)
+    for number, rate in enumerate(loop_of("shop")(client, rounds, pause=0), 1):
+        yield rate
+        if number % 8 == 0:
+            wait_for(has_caught_up, "the trainer", seconds=300)
+
+
 def test_the_robot_runs_an_episode(serve, monkeypatch):
     server = serve(others=tomllib.loads(config_of("robot"))["policies"])
     run = loop_of("robot")
@@ -75,9 +100,9 @@ def test_the_shop_has_its_clicks_and_its_rule_accepted(serve, monkeypatch):
 
 
 @pytest.mark.long
-def test_the_shop_learns(tmp_path):
+def test_the_shop_learns(tmp_path, monkeypatch):
     with running("shop", tmp_path) as (_, client):
-        rates = list(loop_of("shop")(client, rounds=120, pause=0.3))
+        rates = list(paced(client, monkeypatch, rounds=120))
         books = client.status("shelf")["inferences"]
     print(fmean(rates[:10]), fmean(rates[-30:]), books)
     # By their odds, a random shelf earns about 0.17 clicks a page, and the best one about 0.48.
