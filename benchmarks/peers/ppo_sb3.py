@@ -62,6 +62,8 @@ def train(env: str, seed: int, is_tuned: bool, save_to: Path | None = None) -> F
 
     def judge(deterministic: bool) -> float:
         normalise = envs.normalize_obs if setup.is_normalised else lambda seen: seen
-        return task.mean_return(env, lambda seen: model.predict(normalise(seen), None, None, deterministic)[0])
+        return task.mean_return(
+            env, lambda seen: model.predict(normalise(seen), None, None, deterministic)[0]
+        )
 
     return {"greedy": judge(True), "sampled": judge(False), "steps": model.num_timesteps, "seconds": seconds}

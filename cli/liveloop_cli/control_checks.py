@@ -4,8 +4,9 @@ from contextlib import suppress
 
 from liveloop_core.config import ControlConfig
 from liveloop_core.errors import BadVersion, ConfigError
-from liveloop_core.versions.registry import require_same_base, stored_head
+from liveloop_core.versions.registry import require_same_base
 from liveloop_core.versions.store import Store
+from liveloop_core.versions.stored import stored_head
 from liveloop_policies.control.blueprint import Blueprint
 from liveloop_policies.control.continuing import as_it_goes_on
 from liveloop_policies.control.sampler import ControlSampler

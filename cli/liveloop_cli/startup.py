@@ -61,8 +61,8 @@ def require_losses(config: Config) -> None:
 def require_stored_fit(config: Config, location: str) -> None:
     """Refuse settings that the stored versions override. The store's copy of them will do, with no Redis."""
     from liveloop_core.versions.adapter_settings import require_in_effect
-    from liveloop_core.versions.registry import stored_head
     from liveloop_core.versions.store import Store
+    from liveloop_core.versions.stored import stored_head
 
     store = Store(location)
     for name, policy in config.policies.items():

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from liveloop_core.log.updates import UpdateLog
-from liveloop_core.privacy.lineage import Source, source_of, write_lineage
+from liveloop_core.privacy.lineage import write_lineage
+from liveloop_core.privacy.sources import Source, source_of
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry

@@ -10,7 +10,7 @@ from collections.abc import Callable, Container
 
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.ready import Span
-from liveloop_core.privacy.lineage import Source
+from liveloop_core.privacy.sources import Source
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry

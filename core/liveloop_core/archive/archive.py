@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from liveloop_core.archive.columns import EMPTY, Table, table_of
 from liveloop_core.archive.contents import ContentOf
-from liveloop_core.archive.examples import Example, Key
+from liveloop_core.archive.examples import Example
 from liveloop_core.archive.files import ROWS_PER_FILE, File, Folder, are_demonstrations
 from liveloop_core.archive.lock import ArchiveLock
 from liveloop_core.archive.lookup import Lookup
@@ -24,6 +24,7 @@ from liveloop_core.archive.reader import ArchiveReader
 from liveloop_core.archive.sharing import StoredRow, stored_row
 from liveloop_core.config import ArchiveConfig
 from liveloop_core.log.chains import Blocks
+from liveloop_core.log.ids import Key
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease

@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from liveloop_core.archive.examples import Example, number_of, weights_of
+from liveloop_core.archive.examples import Example, weights_of
 from liveloop_core.archive.pending import FOUND, Pending
 from liveloop_core.archive.unbatched import unreviewed_weight
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.blocks import whole_records
 from liveloop_core.log.fates import GREEDY, INVALID, OUTRUN, TRAINED
 from liveloop_core.log.finality import is_graded
+from liveloop_core.log.ids import CLOSED, number_of
 from liveloop_core.log.records import records_in
-from liveloop_core.log.revisions import CLOSED, Standing
+from liveloop_core.log.revisions import Standing
 from liveloop_core.log.slots import Feedback, weighted_sum
 from liveloop_core.log.steps import holds_steps
 from liveloop_core.redis.lease import Lease

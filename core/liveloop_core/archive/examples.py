@@ -1,17 +1,13 @@
 """A row of the archive, and the message that it is stored as."""
 
-import hashlib
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from liveloop_core.log.comparisons import is_comparison
-from liveloop_core.log.ids import InferenceId
-from liveloop_core.log.revisions import CLOSED
+from liveloop_core.log.ids import CLOSED, InferenceId, Key, number_of
 from liveloop_proto.v1.archive_pb2 import ArchivedExample, Review
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, TeacherScores
 from liveloop_proto.v1.record_pb2 import Record
-
-Key = tuple[str, int]  # a record's id, and a choice
 
 WEIGHTS = {kind: f"{kind}_weight" for kind in ("reward", "correction", "feedback", "teacher")}
 
@@ -140,8 +136,3 @@ def version_of(record: Record, choice: int) -> int:
     """The one that its request began on. Each answer of a comparison has its own."""
     spans = record.outputs[choice].spans
     return spans[0].version if spans and is_comparison(record) else record.version
-
-
-def number_of(name: str) -> int:
-    """For a group or an episode. It has 48 bits, so that it is exact as a float too."""
-    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=6).digest())

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import numpy.typing as npt
 
-from liveloop_core.archive.examples import Example, Key
+from liveloop_core.archive.examples import Example
 from liveloop_core.archive.files import File, Folder
+from liveloop_core.log.ids import Key
 
 _REMEMBERED_FILES = 4096  # at four bytes a row, 16 MiB
 

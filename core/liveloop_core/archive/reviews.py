@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from liveloop_core.archive.examples import Example, Key
+from liveloop_core.archive.examples import Example
 from liveloop_core.archive.pending import FIELD, REVIEWED, Pending, queue_examples
 from liveloop_core.config import PolicyConfig
 from liveloop_core.errors import Conflict
 from liveloop_core.log.fates import DISCARDED, TRAINED, WAITING
+from liveloop_core.log.ids import Key
 from liveloop_core.log.revisions import Standing
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys

@@ -6,9 +6,10 @@ from contextlib import suppress
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from liveloop_core.archive.examples import Example, number_of, weights_of
+from liveloop_core.archive.examples import Example, weights_of
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.fates import DISCARDED
+from liveloop_core.log.ids import number_of
 from liveloop_core.log.ledger import Ledger
 from liveloop_core.log.revisions import Revision
 from liveloop_core.log.slots import names_a_position

@@ -7,7 +7,8 @@ from itertools import islice, takewhile
 
 from liveloop_core.archive.examples import Example
 from liveloop_core.errors import BadVersion, NotFound
-from liveloop_core.privacy.lineage import Source, is_import, read_lineage, source_of
+from liveloop_core.privacy.lineage import is_import, read_lineage
+from liveloop_core.privacy.sources import Source, source_of
 from liveloop_core.versions.registry import Registry
 from liveloop_proto.v1.version_pb2 import Manifest
 

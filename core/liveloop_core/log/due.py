@@ -9,7 +9,7 @@ from liveloop_core.formats import decode, encode
 from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
 from liveloop_core.log.fates import GREEDY, INVALID
 from liveloop_core.log.finality import Turn, turn_order, window_end
-from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.ids import CLOSED, InferenceId
 from liveloop_core.log.ledger import (
     HOLD,
     ORPHAN,
@@ -21,7 +21,7 @@ from liveloop_core.log.ledger import (
     withdraw_fate,
 )
 from liveloop_core.log.ready import QueuedGroups, enqueue
-from liveloop_core.log.revisions import CLOSED, Revision, Word, grace_ms, hold_records
+from liveloop_core.log.revisions import Revision, Word, grace_ms, hold_records
 from liveloop_core.log.slots import Slots, is_unread
 from liveloop_core.redis.connection import entry_position, entry_time_ms
 from liveloop_core.redis.lease import Lease

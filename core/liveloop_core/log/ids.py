@@ -1,5 +1,6 @@
 """Inference ids. They describe themselves, so any replica can judge a reward's id without Redis."""
 
+import hashlib
 import re
 import secrets
 import struct
@@ -8,6 +9,10 @@ from dataclasses import dataclass, field, replace
 
 from liveloop_core.config import POLICY_NAME
 from liveloop_core.units import now_ms
+
+CLOSED = "closed:"  # before the name of a unit that has been opened again
+
+Key = tuple[str, int]  # a record's id, and a choice
 
 # "ll1" is the format's version. The body is time, choices, flags and randomness; a CRC-32 follows.
 _ID = re.compile(rf"ll1-({POLICY_NAME})-([0-9a-f]{{32}})([0-9a-f]{{8}})")
@@ -99,3 +104,8 @@ class StepIds:
         checksum = zlib.crc32(stem.encode())
         rows = (b"%04x" % row for row in range(len(self.attempts)))
         return [stem + (b"%b%08x" % (row, zlib.crc32(row, checksum))).decode() for row in rows]
+
+
+def number_of(name: str) -> int:
+    """For a group, an episode, a record or a user. It has 48 bits, so that it is exact as a float too."""
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=6).digest())

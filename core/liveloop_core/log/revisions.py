@@ -17,8 +17,6 @@ from liveloop_core.redis.streams import Fields
 from liveloop_core.redis.transaction import Change
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice
 
-CLOSED = "closed:"
-
 _GRACE_MS = 120_000
 _HOLD_MS = 60_000  # the span of records that share a hold
 

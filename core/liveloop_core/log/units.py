@@ -10,9 +10,10 @@ from typing import NamedTuple
 from liveloop_core.config import PolicyConfig
 from liveloop_core.formats import encode
 from liveloop_core.log.finality import window_ms
+from liveloop_core.log.ids import CLOSED
 from liveloop_core.log.ledger import ORPHAN, UNIT, enter_fate, lifetime_ms
 from liveloop_core.log.records import readable_records
-from liveloop_core.log.revisions import CLOSED, grace_ms, hold_records
+from liveloop_core.log.revisions import grace_ms, hold_records
 from liveloop_core.log.writer import CORRECTION_HOLD, target_key
 from liveloop_core.redis.connection import entry_position, entry_time_ms
 from liveloop_core.redis.lease import Lease

@@ -13,7 +13,8 @@ from liveloop_core.imports.jobs import Job, Jobs
 from liveloop_core.imports.selection import ancestry, lineages, mark_of_row, select
 from liveloop_core.log.files import has_its_files
 from liveloop_core.log.ids import InferenceId
-from liveloop_core.privacy.lineage import Source, is_import
+from liveloop_core.privacy.lineage import is_import
+from liveloop_core.privacy.sources import Source
 from liveloop_core.privacy.subjects import Subject, subjects_of
 from liveloop_core.privacy.tombstones import ever_deleted
 from liveloop_core.redis.connection import Redis

@@ -13,8 +13,9 @@ from liveloop_core.imports.origins import Origin
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.transaction import Change, apply
-from liveloop_core.versions.registry import Registry, stored_head
+from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.store import Store
+from liveloop_core.versions.stored import stored_head
 from liveloop_core.versions.workflows import stages_in
 
 _SETTINGS = "settings"  # their field in the `release` hash

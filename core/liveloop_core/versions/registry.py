@@ -2,12 +2,11 @@
 
 import logging
 from collections.abc import Callable
-from typing import TypeVar
 
 from google.protobuf import json_format
 
 from liveloop_core.errors import BadVersion, ConfigError, NotFound
-from liveloop_core.formats import decode, encode, format_of, require_known
+from liveloop_core.formats import decode, encode, format_of
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import RedisError
 from liveloop_core.redis.keys import Keys
@@ -17,12 +16,13 @@ from liveloop_core.units import now_ms
 from liveloop_core.versions.decisions import all_decisions
 from liveloop_core.versions.standings import past_from_audit_log
 from liveloop_core.versions.store import Store
+from liveloop_core.versions.stored import read_archived
 from liveloop_proto.v1.version_pb2 import Base, Component, Manifest, Release
 
 logger = logging.getLogger(__name__)
 
 Transition = Callable[[Release, Change], Release]
-Archived = TypeVar("Archived", Manifest, Release)
+
 
 # The parts of a base that are settings, and not files.
 _PARTS = {
@@ -60,7 +60,7 @@ class Registry:
         release = self._mirrored_release()
         if not release:
             return Manifest(instance=self.instance, base=base)
-        manifest = _read_archived(self.store, self._archive_path(release.version), Manifest())
+        manifest = read_archived(self.store, self._archive_path(release.version), Manifest())
         require_same_base(self.instance, manifest, base)
         return manifest
 
@@ -186,14 +186,14 @@ class Registry:
     def _archived(self) -> list[Manifest]:
         folder = f"{self.instance}/versions"
         names = [name for name in self.store.names(folder) if name.removesuffix(".json").isdecimal()]
-        manifests = [_read_archived(self.store, f"{folder}/{name}", Manifest()) for name in names]
+        manifests = [read_archived(self.store, f"{folder}/{name}", Manifest()) for name in names]
         if manifests and "0.json" not in names:
             raise BadVersion(f"{folder}/0.json, which names the base model, is missing from the store")
         return sorted(manifests, key=lambda manifest: manifest.version)
 
     def _mirrored_release(self) -> Release | None:
         exists = self.store.exists(self._release_path)
-        return _read_archived(self.store, self._release_path, Release()) if exists else None
+        return read_archived(self.store, self._release_path, Release()) if exists else None
 
     def _start_from(self, manifests: list[Manifest]) -> None:
         """Versions that the store's copy of the release does not know are kept, but not served."""
@@ -218,28 +218,6 @@ def require_same_base(instance: str, registered: Manifest, base: Base) -> None:
             f"other {' and '.join(_PARTS.get(part, f'{part} files') for part in sorted(changed))}: "
             "restore them, or give the policy a new name"
         )
-
-
-def stored_head(store: Store, instance: str) -> Manifest | None:
-    """The store's copy of the version that training goes on from. None before the first start."""
-    if not store.exists(f"{instance}/release.json"):
-        return None
-    release = _read_archived(store, f"{instance}/release.json", Release())
-    return stored_manifest(store, instance, release.head)
-
-
-def stored_manifest(store: Store, instance: str, version: int) -> Manifest:
-    return _read_archived(store, f"{instance}/versions/{version}.json", Manifest())
-
-
-def _read_archived(store: Store, path: str, message: Archived) -> Archived:
-    try:
-        json_format.Parse(store.read(path), message, ignore_unknown_fields=True)
-    except (json_format.ParseError, UnicodeDecodeError) as error:
-        kind = type(message).__name__.lower()
-        raise BadVersion(f"{path} in the store is not a {kind}: {error}") from None
-    require_known(path, message.format, type(message).__name__)
-    return message
 
 
 def _as_json(message: Manifest | Release) -> bytes:

@@ -4,8 +4,8 @@ import logging
 
 from liveloop_core.config import ControlConfig
 from liveloop_core.errors import BadVersion, ConfigError
-from liveloop_core.versions.registry import stored_head, stored_manifest
 from liveloop_core.versions.store import Store
+from liveloop_core.versions.stored import stored_head, stored_manifest
 from liveloop_policies.control.lineage import StoredSpaces, digest_of, require_carried
 from liveloop_policies.control.recovering import recover_spaces
 from liveloop_policies.control.spaces import Spaces

@@ -17,7 +17,7 @@ from liveloop_core.log.comparisons import is_comparison
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.ledger import ChoiceState
 from liveloop_core.log.queries import LogQueries
-from liveloop_core.privacy.lineage import source_of
+from liveloop_core.privacy.sources import source_of
 from liveloop_policies.contents import Contents
 from liveloop_proto.v1.archive_pb2 import Review
 from liveloop_proto.v1.record_pb2 import Record

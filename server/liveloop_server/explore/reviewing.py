@@ -6,13 +6,13 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from liveloop_core.archive.examples import Example, number_of
+from liveloop_core.archive.examples import Example
 from liveloop_core.archive.reviews import Reviews, reviewed
 from liveloop_core.config import RewardValue
 from liveloop_core.errors import Conflict, InvalidRequest
 from liveloop_core.graders.grades import MAX_TEXT_CHARACTERS
 from liveloop_core.log.comparisons import is_comparison
-from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.ids import InferenceId, number_of
 from liveloop_core.units import format_duration, now_ms
 from liveloop_proto.v1.archive_pb2 import Review
 from liveloop_server.admin import Json

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from liveloop_core.archive.examples import Example, Key, number_of
+from liveloop_core.archive.examples import Example
 from liveloop_core.errors import InvalidRequest
 from liveloop_core.imports.tables import Table, read_table, tidy
 from liveloop_core.log.comparisons import is_comparison
+from liveloop_core.log.ids import Key, number_of
 from liveloop_core.log.sides import LEAST_RATINGS
 from liveloop_policies.language.sampler import LanguageSampler
 from liveloop_server.admin_requests import Learn

@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 
-from liveloop_core.archive.examples import number_of
 from liveloop_core.errors import InvalidRequest
 from liveloop_core.imports.tables import Cells
 from liveloop_core.log import sides
+from liveloop_core.log.ids import number_of
 from liveloop_proto.v1.ledger_pb2 import Rating
 from liveloop_server.learning.formats import Format, Taught
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from liveloop_core.log.comparisons import names_comparison
 from liveloop_core.privacy.deletion import Trained
-from liveloop_core.privacy.lineage import Source, read_lineage, versions_trained_on
+from liveloop_core.privacy.lineage import read_lineage, versions_trained_on
+from liveloop_core.privacy.sources import Source
 from liveloop_core.privacy.subjects import Subject
 from liveloop_core.versions.registry import Registry
 from liveloop_core.versions.workflows import stage_versions

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from liveloop_core.archive.examples import Key, version_of
+from liveloop_core.archive.examples import version_of
 from liveloop_core.archive.pending import wait_for_pending
 from liveloop_core.log.files import picture_paths
+from liveloop_core.log.ids import Key
 from liveloop_core.log.pieces import planes_of
 from liveloop_core.log.steps import holds_steps, labels_at
 from liveloop_proto.v1.ledger_pb2 import TeacherScores

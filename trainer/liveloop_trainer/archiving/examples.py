@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from liveloop_core.archive.examples import WEIGHTS, Example, number_of, weights_of
+from liveloop_core.archive.examples import WEIGHTS, Example, weights_of
 from liveloop_core.archive.unbatched import segment_example
 from liveloop_core.log.fates import INVALID, LIMITED, TRAINED
+from liveloop_core.log.ids import number_of
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.record_pb2 import Record
 

@@ -16,7 +16,7 @@ from liveloop_core.log.ready import ChoiceFate, ReadyQueue, Span
 from liveloop_core.log.revisions import Peers, teaches_alone, trained_into
 from liveloop_core.log.updates import UpdateLog
 from liveloop_core.privacy.fence import WITHDRAWALS, Guards, wait_at_fence
-from liveloop_core.privacy.lineage import Source, source_of
+from liveloop_core.privacy.sources import Source, source_of
 from liveloop_core.redis.connection import entry_time_ms, server_time_ms
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change

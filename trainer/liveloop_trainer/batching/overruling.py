@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from liveloop_core.archive.examples import Key
 from liveloop_core.archive.reviews import WITHDRAWN, Reviews
 from liveloop_core.log.fates import DISCARDED, OVERRULED
+from liveloop_core.log.ids import Key
 from liveloop_core.log.revisions import teaches_alone
 from liveloop_core.redis.lease import Lease
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice

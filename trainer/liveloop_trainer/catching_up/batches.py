@@ -7,7 +7,7 @@ from functools import cache
 from itertools import chain, groupby
 
 from liveloop_core.archive.archive import Archive
-from liveloop_core.archive.examples import Example, Key
+from liveloop_core.archive.examples import Example
 from liveloop_core.archive.reviews import retrained
 from liveloop_core.config import PolicyConfig
 from liveloop_core.imports.demonstrations import MAX_BYTES, MAX_STEPS, is_demonstration, steps_in
@@ -15,8 +15,9 @@ from liveloop_core.imports.jobs import Job, Jobs
 from liveloop_core.imports.selection import Selection, select
 from liveloop_core.log.fates import INVALID, LIMITED, TRAINED
 from liveloop_core.log.files import has_its_files
+from liveloop_core.log.ids import Key
 from liveloop_core.privacy.fence import WITHDRAWALS, wait_at_fence
-from liveloop_core.privacy.lineage import Source, source_of
+from liveloop_core.privacy.sources import Source, source_of
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry

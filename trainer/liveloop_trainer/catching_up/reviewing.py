@@ -14,7 +14,7 @@ from liveloop_core.log.files import has_its_files
 from liveloop_core.log.records import has_gradient
 from liveloop_core.log.updates import UpdateLog
 from liveloop_core.privacy.fence import WITHDRAWALS, wait_at_fence
-from liveloop_core.privacy.lineage import Source, source_of
+from liveloop_core.privacy.sources import Source, source_of
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.registry import Registry

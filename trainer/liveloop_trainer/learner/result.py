@@ -9,7 +9,7 @@ import torch
 
 from liveloop_core.config import UpdateConfig
 from liveloop_core.log.fates import NO_SIGNAL
-from liveloop_core.privacy.lineage import Source
+from liveloop_core.privacy.sources import Source
 from liveloop_policies.training.batch import TrainBatch
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.weights import Tensors

@@ -9,9 +9,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from liveloop_core.archive.columns import position_cells
-from liveloop_core.archive.examples import Example, Key
+from liveloop_core.archive.examples import Example
 from liveloop_core.archive.files import File, Folder
 from liveloop_core.config import PolicyConfig
+from liveloop_core.log.ids import Key
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.lease import Lease
 from liveloop_core.versions.registry import Registry

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from typing import cast
 
-from liveloop_core.archive.examples import Key, number_of
-from liveloop_core.privacy.lineage import Source, source_of
+from liveloop_core.log.ids import Key, number_of
+from liveloop_core.privacy.sources import Source, source_of
 from liveloop_policies.training.buffer import NOBODY, ReplayBuffer
 from liveloop_policies.training.own_update import OwnUpdate
 from liveloop_policies.training.samples import Sample

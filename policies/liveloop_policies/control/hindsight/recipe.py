@@ -93,9 +93,7 @@ class HindsightRecipe(Recipe):
             self.progress = replace(self.progress, updates_done=self.progress.updates_done + is_offline)
         else:
             self._refusals += 1
-        more: dict[str, Any] = {
-            "replay": {"episodes": len(self.replay.episodes), "steps": self.replay.steps}
-        }
+        more: dict[str, Any] = {"replay": {"episodes": len(self.replay.episodes), "steps": self.replay.steps}}
         if is_offline and self.train.offline:
             more["offline"] = asdict(self.progress) | {"updates": self.train.offline.updates}
         return more

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from liveloop_core.archive.examples import number_of
+from liveloop_core.log.ids import number_of
 from liveloop_core.log.sides import is_often_silent
 from liveloop_core.log.step_rows import Steps
 from liveloop_policies.control.shop.delays import Arrivals, Delays, Floats
@@ -50,7 +50,7 @@ def items_shown(sample: Sample, step: np.void, kind: np.dtype[np.void], is_list:
     for_the_page = (sample.reward or 0.0) - np.nansum(told)
     rows["key"] = key
     rows["created_ms"] = record.created_ms
-    rows["reward"] = told + for_the_page / max(1, np.count_nonzero(~np.isnan(told)))
+    rows["reward"] = told + for_the_page / max(1, int(np.count_nonzero(~np.isnan(told))))
     rows["position"] = positions
     rows["observation"] = step["observation"]
     rows["item"] = step["candidates"][shown[positions]]

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from liveloop_core.archive.examples import number_of
 from liveloop_core.config import ControlConfig
+from liveloop_core.log.ids import number_of
 from liveloop_core.log.step_rows import Steps
 from liveloop_policies.control.blueprint import tensors_of
 from liveloop_policies.control.packing import Unreadable
