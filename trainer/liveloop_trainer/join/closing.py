@@ -3,7 +3,8 @@
 from liveloop_core.config import PolicyConfig, RewardsConfig
 from liveloop_core.log.due import DueUnits, JoinedEpisode, times_queued_again
 from liveloop_core.log.finality import final_at, window_end
-from liveloop_core.log.revisions import CLOSED, Revision
+from liveloop_core.log.ids import CLOSED
+from liveloop_core.log.revisions import Revision
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_trainer.join.groups import sealed_at

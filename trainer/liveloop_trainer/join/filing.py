@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from liveloop_core.config import RewardsConfig
 from liveloop_core.log.comparisons import is_comparison
 from liveloop_core.log.fates import GREEDY, UNDELIVERED
+from liveloop_core.log.ids import CLOSED
 from liveloop_core.log.records import has_gradient, is_cut_short
-from liveloop_core.log.revisions import CLOSED
 from liveloop_core.log.units import LateWord, OpenUnits
 from liveloop_core.redis.connection import entry_time_ms
 from liveloop_proto.v1.ledger_pb2 import Header, Reward
