@@ -84,7 +84,7 @@ def play(names: Sequence[str], seed: int) -> dict[str, dict[str, float]]:
             updated_ms = dict.fromkeys(names, 0)
             for sent in zip(*(rounds(client, name, world) for name, world in worlds.items()), strict=True):
                 for name, clicks in zip(names, sent, strict=True):
-                    if clicks:
+                    if clicks > 1:  # a lone one makes no batch, and waits for the next round's
                         updated_ms[name] = _await_update(client, name, updated_ms[name])
             for name in names:
                 print(name, json.dumps(client.status(name)["inferences"]), file=sys.stderr)
