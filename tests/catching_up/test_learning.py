@@ -123,7 +123,7 @@ def test_it_says_why_it_cannot_learn(start_site, monkeypatch):
     path = site.write("a.jsonl", [chat("a", "b")])
     assert "no trainer runs" in site.refusal("learn", POLICY, path)
     assert 'archive.retention is "0s"' in site.refusal("learn", "forgetful", path)
-    assert "a file teaches language policies" in site.refusal("learn", "arm", path)
+    assert "it has no column 'observation'" in site.refusal("learn", "arm", path)
     assert "arm is a control policy" in site.refusal("learn", POLICY, "--from", "arm")
     assert "archive of forgetful is empty" in site.refusal("learn", POLICY, "--from", "forgetful")
     assert "the store has no policy '../x'" in site.refusal("learn", POLICY, "--from", "../x")

@@ -213,7 +213,7 @@ def test_both_clients_take_the_same_arguments():
 def test_the_exports():
     names = """Acted Action Answer AsyncClient Choice Client CompareOptions Conditions Delta Filters Images
         LiveloopError Logprob MediaOptions Named Options Receipt RewardItem Step Video"""
-    public = set(dir(liveloop)) - {"gym", "image_rewards"}  # which are there once anything has imported them
+    public = set(dir(liveloop)) - {"gym", "image_rewards", "realtime"}  # there once anything imports them
     assert liveloop.__all__ == sorted(name for name in public if name[0] != "_") == names.split()
 
 

@@ -135,7 +135,7 @@ def sentence(counts, **changes):
     ("counts", "expected"),
     [
         ({}, "waits until its segment is whole"),
-        ({"ready": 64}, "64 of 2048 steps are ready"),
+        ({"ready": 64}, "64 of 1024 steps are ready"),
         ({"dropped:greedy": 90}, "90% of steps are deterministic"),
         ({"dropped:retried": 90, "trained": 10}, "90% of steps repeat another step"),
         ({"dropped:overridden": 90, "trained": 10}, "90% of actions are overridden"),

@@ -62,7 +62,9 @@ def test_the_critic_learns_beside_an_override_while_the_rewards_teach_the_actor_
 def test_a_fallback_or_the_policys_own_action_moves_nothing(action, flags):
     arena = arena_for(TORQUE)
     samples = arena.play()
-    before = arena.learner.scorer.weights()["actor"].tensors
+    normalised = arena_for(TORQUE).learner.scorer  # any first batch sets the first layer's scale
+    normalised.observe([sample.answer for sample in samples])
+    before = normalised.weights()["actor"].tensors
     arena.learn([overridden(arena, own, action, **flags) for own in samples])
     assert all(torch.equal(own, before[name]) for name, own in arena.learner.scorer.parameters().items())
 
