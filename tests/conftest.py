@@ -20,6 +20,7 @@ from tests.tiny_models import build_tiny_model, plain_model
 # Tiny models gain nothing from threads, and several processes share the cores.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # tests import onnxruntime themselves
 for name in [name for name in os.environ if name.startswith(("LIVELOOP_", "OTEL_"))]:
     del os.environ[name]
 # A shell's background job ignores Ctrl-C, and so would the commands that tests start and interrupt.

@@ -6,13 +6,13 @@ while the model is shown the same observations and carries a state of its own.
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 import gymnasium
 import numpy as np
-import onnxruntime
 from gymnasium.wrappers import TransformObservation
 
 from benchmarks.peers.servers import liveloop_up, temporary_folder
@@ -48,6 +48,9 @@ def maker_of(kind: str) -> Callable[[], gymnasium.Env[Any, Any]]:
 
 
 def measure(client: Client, kind: str, seed: int, environments: int) -> dict[str, Any]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # which it reads as it is imported
+    import onnxruntime
+
     policy = f"{kind}-{seed}"
     envs = gymnasium.vector.SyncVectorEnv([maker_of(kind)] * environments)
     with closing(drive(client, policy, envs, seed=1000 * seed)) as episodes:

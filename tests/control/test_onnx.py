@@ -1,5 +1,9 @@
 """Actors as ONNX models, against the sampler. `benchmarks/peers/onnx_actions.py` has trained ones."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -16,6 +20,7 @@ from tests.control import users_networks
 from tests.control.arena import BOX, control_config
 from tests.control.live import client_of, publish
 from tests.control.rollouts import random_rows, shaken
+from tests.ports import reserved_port
 from tests.serving import POLICY
 
 FILE = users_networks.__file__
@@ -110,3 +115,13 @@ def test_what_cannot_be_exported_is_refused_with_the_cause(serve, tmp_path, sett
     with client_of(serve(**settings), "grpc") as client, pytest.raises(LiveloopError, match=cause):
         client.export_version(POLICY, 0, tmp_path / "out", onnx=True)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_exporters_onnxruntime_sends_no_telemetry(tmp_path):
+    """With it, the import would store an identifier of the machine, and start an uploader."""
+    program = "import liveloop_policies.control.to_onnx, onnxruntime"
+    environment = {"HOME": str(tmp_path), "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+    environment["https_proxy"] = f"http://127.0.0.1:{reserved_port()}"  # so a failure sends nothing either
+    check = "; import os; assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'"
+    subprocess.run([sys.executable, "-c", program + check], env=environment, check=True)
+    assert not list(tmp_path.iterdir())
