@@ -62,4 +62,4 @@ def test_the_extra_named_all_declares_what_the_source_imports():
         name for name in foreign if declared.isdisjoint(map(canonicalize_name, providers.get(name, [])))
     }
     # Their absence is reported with what to install.
-    assert missing == {"minari", "mlflow", "opentelemetry", "tensorboard", "vllm", "wandb"}
+    assert missing == {"mlflow", "opentelemetry", "tensorboard", "vllm", "wandb"}

@@ -3,6 +3,7 @@
 from typing import Protocol, Self, TypeVar
 
 from liveloop_core.errors import UnknownFormat
+from liveloop_core.log.steps import has_column
 from liveloop_proto.v1.archive_pb2 import ArchiveChange, ArchivedExample
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
@@ -66,7 +67,7 @@ def format_of(message: _Versioned) -> int:
 
 
 def _has_new_steps(record: Record) -> bool:
-    return any(column.name == _MARK for column in reversed(record.control.columns))
+    return has_column(record, _MARK)
 
 
 def decode(kind: type[Stored], data: bytes) -> Stored:

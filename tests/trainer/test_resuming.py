@@ -121,7 +121,7 @@ def test_the_fingerprint_is_that_of_checkpoints_which_earlier_releases_stored(re
     registry, lease = Registry(redis, store, POLICY), Lease(redis, POLICY)
     for settings in ({}, {"gradient_checkpointing": True}):
         config = TrainConfig(algorithm="ppo", **settings)
-        learner = SimpleNamespace(weights=Weights(), config=config, checkpointer=None)
+        learner = SimpleNamespace(weights=Weights(), config=config, checkpointer=None, scorer=None)
         stored = journal.StoredJournal(registry, UpdateLog(lease), Batch({}), learner)
         assert stored._fingerprint == "937ffdaedaa65837e983afc809f6fc2690911ba0503b0642a08c75927c84591e"
 

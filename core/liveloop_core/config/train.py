@@ -108,6 +108,11 @@ class UpdateConfig(Section):
     def replays(self) -> float:
         return 0.0
 
+    @property
+    def counts_steps(self) -> bool:
+        """Whether `batch_size` is in steps, and not in answers."""
+        return False
+
     @field_validator("loss")
     @classmethod
     def _names_a_function(cls, loss: str | None) -> str | None:
@@ -216,3 +221,7 @@ class ControlTrainConfig(UpdateConfig):
     """Seeds version 0 and the shuffles, so it cannot change once a policy has been served."""
     correction_loss: Literal["supervised"] = Field("supervised", exclude=True)
     correction_weight: float = Field(1.0, ge=1, le=1, exclude=True)
+
+    @property
+    def counts_steps(self) -> bool:
+        return True

@@ -15,7 +15,7 @@ from liveloop_core.log.dead_letters import UNREADABLE, add_dead_letter
 from liveloop_core.log.fates import INVALID
 from liveloop_core.log.ledger import JOINED, enter_fate, fate_count, lifetime_ms
 from liveloop_core.log.records import decode_records, records_in
-from liveloop_core.log.steps import count_inferences, holds_steps
+from liveloop_core.log.steps import count_inferences, holds_steps, pieces_in
 from liveloop_core.log.writer import CORRECTION_HOLD
 from liveloop_core.privacy.fence import Guards, fenced
 from liveloop_core.redis.keys import RECORDS_GROUP
@@ -53,7 +53,7 @@ class Page:
 
     @property
     def record_bytes(self) -> int:
-        pieces = sum(len(piece.data) for _, record in self.records for piece in record.control.pieces)
+        pieces = sum(len(data) for _, record in self.records for data in pieces_in(record).values())
         return pieces + sum(len(fields.get(b"batch", b"")) for _, fields in self.record_entries)
 
 

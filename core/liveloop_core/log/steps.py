@@ -38,6 +38,15 @@ def row_episodes(record: Record) -> Sequence[str]:
     return record.control.episode_ids
 
 
+def pieces_in(record: Record) -> dict[bytes, bytes]:
+    """The frames and candidates that its rows name, by their names."""
+    return {piece.name: piece.data for piece in record.control.pieces}
+
+
+def has_column(record: Record, name: str) -> bool:
+    return any(column.name == name for column in reversed(record.control.columns))
+
+
 def row_users(record: Record) -> Sequence[str]:
     """The user of each row, which is empty where it names none."""
     return _for_each_row(record, record.control.users)

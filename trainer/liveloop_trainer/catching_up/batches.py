@@ -190,7 +190,7 @@ def _within_limits(rows: Iterable[Example]) -> list[Example]:
     size = 0
     for row in rows:
         steps += steps_in(row)
-        size += row.record.control.ByteSize()
+        size += row.record.ByteSize()
         if taken and (steps > MAX_STEPS or size > _SPARE * MAX_BYTES):
             break
         taken.append(row)

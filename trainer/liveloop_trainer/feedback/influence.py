@@ -143,7 +143,7 @@ def _burst(samples: Sequence[Sample], config: UpdateConfig) -> float:
     """
     size = config.batch_size
     said = list(filter(_has_say, samples))
-    if all(sample.answer.record.HasField("control") and not sample.answer.output.rewards for sample in said):
+    if config.counts_steps and not any(sample.answer.output.rewards for sample in said):
         named = Counter(filter(None, map(user_of, said)))
         size = min(size, len(said) - max(named.values(), default=0))
     return max(_LEAST_BURST, config.max_user_share * size)

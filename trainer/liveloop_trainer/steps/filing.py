@@ -8,7 +8,7 @@ from liveloop_core.log.finality import window_ms
 from liveloop_core.log.open_episodes import EpisodeState, OpenEpisodes
 from liveloop_core.log.pieces import named_by
 from liveloop_core.log.step_rows import Layout, Row, layout_of, read_steps
-from liveloop_core.log.steps import row_metadata, row_users
+from liveloop_core.log.steps import pieces_in, row_metadata, row_users
 from liveloop_core.redis.connection import entry_time_ms
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadySegment
 from liveloop_proto.v1.record_pb2 import Record
@@ -77,7 +77,7 @@ class StepFiling:
             except ValueError as error:
                 self._episodes.drop_record(record, error)
                 continue
-            self._pieces |= {piece.name: piece.data for piece in record.control.pieces}
+            self._pieces |= pieces_in(record)
             labels = zip(tasks, row_users(record), row_metadata(record), strict=True)
             for name, row, (task, user, metadata) in zip(names, rows, labels, strict=True):
                 arrivals[name].append((row, layout, task, user, metadata))
