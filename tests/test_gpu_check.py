@@ -38,6 +38,7 @@ def test_each_model_swaps_twice_with_none_of_the_servers_libraries(tmp_path):
         assert figures["version"] == 2 and figures["parity_error"] < 1e-4 and figures["kl"] > 0
 
 
+@pytest.mark.long
 def test_the_script_reports_a_check(tmp_path):
     done = gpu_check("--tiny", "--only", "control", "--json", tmp_path / "figures.json")
     assert done.returncode == 0, done.stderr

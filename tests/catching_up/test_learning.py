@@ -154,6 +154,7 @@ def test_a_files_users_are_limited_and_deleted_as_any_others(site):
         assert len(site.rows()) == 21
 
 
+@pytest.mark.long
 def test_a_new_model_and_a_new_rank_learn_from_an_archive(start_site, other_folder):
     others = {
         "new": {"model": str(other_folder), "train": TRAIN},

@@ -40,6 +40,7 @@ def turns(monkeypatch):
     return turns
 
 
+@pytest.mark.long
 def test_it_follows_a_new_best_item_and_the_backlog_does_not_teach_the_old_one_back(
     start_server, redis, turns, monkeypatch
 ):

@@ -23,7 +23,11 @@ BANDIT = QUICK | {"algorithm": "ppo", "batch_size": 256}  # test_click_model.py 
 
 @pytest.mark.parametrize(
     ("network", "algorithm", "succeeds"),
-    [("lstm", "ppo", True), ("gru", "vtrace", True), ("mlp", "ppo", False)],
+    [
+        ("lstm", "ppo", True),
+        pytest.param("gru", "vtrace", True, marks=pytest.mark.long),
+        ("mlp", "ppo", False),
+    ],
 )
 def test_only_a_recurrent_policy_remembers_a_cue(network, algorithm, succeeds):
     arena = Arena(
@@ -70,6 +74,7 @@ def blank_rows(arena, noise, count=256):
     return rows
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_shuffled", [False, True])
 def test_a_bandit_learns_which_candidate_suits_the_context(is_shuffled):
     """Two to four are on offer, with features far from the scale that the first weights suit."""

@@ -13,9 +13,8 @@ from tests.waiting import wait_for
 pytestmark = NEEDS_VLLM
 
 
-@pytest.mark.parametrize(
-    "rank", [4, pytest.param(0, marks=pytest.mark.long)], ids=["adapter", "full weights"]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("rank", [4, 0], ids=["adapter", "full weights"])
 def test_a_decline_is_undone_and_no_request_fails(start_server, model, rank):
     train = {"lora_rank": rank}
     server = start_server(model=model, **settings_for("vllm", train=train, release={"keep": 1}))

@@ -189,6 +189,7 @@ def test_full_weights_outlive_a_death_and_a_broken_load_and_closing_leaves_nothi
     wait_for(lambda: not is_running(process), "the engine's process to end")
 
 
+@pytest.mark.long
 def test_a_batch_is_as_large_as_under_vllm_serve(model, monkeypatch):
     config = language_config(model, engine="vllm", max_context=256)
     checkpoint = Checkpoint(config)

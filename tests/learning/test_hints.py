@@ -42,6 +42,7 @@ def batches_to_90(world, kind, most):
     return None
 
 
+@pytest.mark.long
 def test_complaints_teach_in_a_few_batches_what_as_many_thumbs_do_not(reader):
     with HintWorld(reader, options=12) as world:
         needed = batches_to_90(world, "text", 4)
