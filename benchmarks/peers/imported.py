@@ -9,6 +9,7 @@ import argparse
 import json
 import pickle
 import runpy
+import tomllib
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -111,7 +112,11 @@ def measure(seed: int, home: Path) -> dict[str, Any]:
     with temporary_folder() as folder:
         inputs = [str(home / "model.zip"), str(folder), f"--statistics={home / 'statistics.pkl'}"]
         runpy.run_path(str(CONVERT))["main"]([*inputs, f"--env={ENV}"])
+        written = tomllib.loads((folder / "liveloop.toml").read_text(encoding="utf-8"))["policies"][
+            "imported"
+        ]
         table = {"kind": "control", "env": ENV, "train.seed": seed}
+        table |= {"train.discount": written["train"]["discount"]}
         table |= {"network": f"{folder}/nets.py:Actor", "weights": f"{folder}/actor.safetensors"}
         port = reserved_port()
         with liveloop_up(as_toml(table), port), Client(f"grpc://127.0.0.1:{port}") as client:

@@ -30,6 +30,7 @@ kind = "control"
 env = {env}
 network = "nets.py:Actor"
 weights = "actor.safetensors"
+train.discount = {discount}  # as at home: under a shorter horizon it would trade its future away
 """
 
 
@@ -75,7 +76,9 @@ def convert(model: PPO, statistics: VecNormalize | None, env: str, folder: Path)
     save_file(actor.state_dict(), folder / "actor.safetensors")
     shutil.copy(NETS, folder)
     (folder / "actor.json").write_text(json.dumps(layers), encoding="utf-8")
-    (folder / "liveloop.toml").write_text(CONFIG.format(env=json.dumps(env)), encoding="utf-8")
+    (folder / "liveloop.toml").write_text(
+        CONFIG.format(env=json.dumps(env), discount=float(model.gamma)), encoding="utf-8"
+    )
 
 
 def main(words: list[str] | None = None) -> None:

@@ -66,6 +66,17 @@ def test_a_slow_robots_few_segments_warm_the_critic_up_too(segments):
     assert 250 - 8 * segments <= pace_of(arena).warm_up < 250
 
 
+def test_a_trained_actor_moves_a_sixteenth_as_far_until_it_has_had_100_000_steps():
+    config = swinging().config.train
+    pace = Pace.of_trained_actor(config).after_rewards(torch.ones(10_000))
+    report = {"kl": config.target_kl / 8, "stop_reason": "completed", "passes_completed": config.passes}
+    report["learning_rate"] = config.learning_rate * pace.rate_share
+    later = pace.after_rewards(torch.ones(100_000))
+    cases = [(pace, True), (pace, False), (later, True)]
+    shares = [own.after_steps(report, config, in_episodes).rate_share for own, in_episodes in cases]
+    assert shares == pytest.approx([1 / 64, 1 / 16, 1 / 16])
+
+
 def test_another_discount_warms_the_critic_up_again():
     arena = swinging(discount=0.9)
     arena.learn(arena.play())

@@ -56,7 +56,7 @@ class ControlRecipe(Recipe):
         segments = batch.trajectories
         if not (self._next_pace and isinstance(segments, Segments)):
             return {}
-        self._next_pace = self._next_pace.after_steps(report, config)
+        self._next_pace = self._next_pace.after_steps(report, config, bool(segments.in_episodes.any()))
         if is_published:
             if segments.in_episodes.any():
                 self._next_pace = self._next_pace.after_rewards(segments.rewards[segments.in_episodes])
