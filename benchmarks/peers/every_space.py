@@ -20,6 +20,7 @@ from tests.ports import reserved_port
 
 BLACKJACK = "Blackjack-v1"
 STEPS = 2400  # two batches and a little
+MOST_STEPS = 48_000  # for a reward that random play seldom reaches
 BLACKJACK_STEPS = 30_000
 ENVIRONMENTS = 16
 TABLES = 200
@@ -44,6 +45,17 @@ def newest_version(client: Client, policy: str) -> int:
             return int(newest)
         time.sleep(0.5)
     return 0
+
+
+def train(client: Client, policy: str, env: str, seed: int) -> int:
+    """Returns the newest version. It plays on while no episode has earned anything."""
+    steps = BLACKJACK_STEPS if env == BLACKJACK else STEPS
+    for lap in range(max(1, MOST_STEPS // steps)):
+        envs = gymnasium.make_vec(env, ENVIRONMENTS, "sync")
+        episodes = list(drive(client, policy, envs, steps=steps, seed=1000 * seed + ENVIRONMENTS * lap))
+        if not episodes or any(episode.total_reward for episode in episodes):
+            break
+    return newest_version(client, policy)
 
 
 def winnings(client: Client, policy: str) -> list[float]:
@@ -78,12 +90,7 @@ def run(seed: int) -> None:
     with liveloop_up(config, port), Client(f"grpc://127.0.0.1:{port}") as client:
         versions = {}
         for name, env in policies.items():
-            envs = gymnasium.make_vec(env, ENVIRONMENTS, "sync")
-            for _ in drive(
-                client, name, envs, steps=BLACKJACK_STEPS if env == BLACKJACK else STEPS, seed=1000 * seed
-            ):
-                pass
-            versions[env] = newest_version(client, name)
+            versions[env] = train(client, name, env, seed)
             print(json.dumps({"seed": seed, "env": env, "versions": versions[env]}), flush=True)
         ours = winnings(client, f"{BLACKJACK.lower()}@{versions[BLACKJACK]}")
     sticking = winnings_by_sticking()
