@@ -36,7 +36,6 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "pendulum": Task(partial(gymnasium.make, "Pendulum-v1"), 150_000, {"env": "Pendulum-v1"}),
     "memory-lstm": Task(Memory, 20_000, SPACES | {"network": "lstm"}),
     "memory-mlp": Task(Memory, 20_000, SPACES),
     "time-out": Task(Steady, 12_000, SPACES | {"train": {"discount": 0.9, "batch_size": 256}}),
