@@ -6,7 +6,7 @@ from liveloop_core.errors import UnknownFormat
 from liveloop_core.log.steps import has_column
 from liveloop_proto.v1.archive_pb2 import ArchiveChange, ArchivedExample
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup
-from liveloop_proto.v1.record_pb2 import Record, RecordBatch
+from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_proto.v1.version_pb2 import Manifest
 
 FORMAT = 1
@@ -50,11 +50,11 @@ def format_of(message: _Versioned) -> int:
     """The lowest that can hold it, so that an earlier release refuses only what it would misread."""
     match message:
         case RecordBatch():
-            is_new = any(map(_has_new_steps, message.records))
+            is_new = any(has_column(record, _MARK) for record in message.records)
         case ArchivedExample():
-            is_new = _has_new_steps(message.record)
+            is_new = has_column(message.record, _MARK)
         case ArchiveChange():
-            is_new = _has_new_steps(message.example.record)
+            is_new = has_column(message.example.record, _MARK)
         case ReadyGroup():
             is_new = _MARK.encode() in message.segment.columns
         case OpenEpisode():
@@ -64,10 +64,6 @@ def format_of(message: _Versioned) -> int:
         case _:
             is_new = False
     return _STEPS_FORMATS[type(message).__name__] if is_new else FORMAT
-
-
-def _has_new_steps(record: Record) -> bool:
-    return has_column(record, _MARK)
 
 
 def decode(kind: type[Stored], data: bytes) -> Stored:

@@ -56,9 +56,10 @@ class ControlRecipe(Recipe):
         segments = batch.trajectories
         if not (self._next_pace and isinstance(segments, Segments)):
             return {}
-        self._next_pace = self._next_pace.after_steps(report, config, bool(segments.in_episodes.any()))
+        has_episodes = bool(segments.in_episodes.any())
+        self._next_pace = self._next_pace.after_steps(report, config, has_episodes)
         if is_published:
-            if segments.in_episodes.any():
+            if has_episodes:
                 self._next_pace = self._next_pace.after_rewards(segments.rewards[segments.in_episodes])
             self._pace = self._next_pace
         return {}
@@ -89,14 +90,15 @@ class Segments(Trajectories):
             self.rewards = bounded.where(self.in_episodes, self.rewards)
         self._is_open = torch.tensor([not _is_terminal(sample) for sample in samples])
         self._is_last = torch.arange(len(self.goes_on))[:, None] == lengths - 1
+        # Each earlier segment has one value more than it has steps.
+        self._states = torch.arange(len(columns)) + columns
         self._next_states = ends + torch.arange(len(samples))  # their places among the values
 
     def action_counts(self, lengths: torch.Tensor) -> torch.Tensor:
         return torch.ones_like(self.steps)
 
     def decision_values(self, values: torch.Tensor) -> torch.Tensor:
-        # Each earlier segment has one value more than it has steps.
-        return values[torch.arange(len(self.columns)) + self.columns]
+        return values[self._states]
 
     def value_offset(self, values: torch.Tensor, discount: float) -> float:
         """The one that leaves no mean TD error (reward centring, arXiv 2405.09999).
@@ -104,9 +106,8 @@ class Segments(Trajectories):
         Bootstrapping takes dozens of updates to find the values' level. Until then the error adds up along
         a segment, and an advantage says more of its step's place than of its action.
         """
-        places = torch.arange(len(self.columns)) + self.columns
         discounts = discount * (self._is_open[self.columns] | ~self.pick(self._is_last)).double()
-        errors = self.rewards + discounts * values[places + 1] - values[places]
+        errors = self.rewards + discounts * values[self._states + 1] - values[self._states]
         slope = (1 - discounts).sum().item()
         return errors.sum().item() / slope if slope and discounts.any() else 0.0
 
