@@ -308,16 +308,44 @@ class WorkflowInput(_message.Message):
     def __init__(self, stages: _Optional[_Iterable[_Union[Record, _Mapping]]] = ...) -> None: ...
 
 class DiffusionOutput(_message.Message):
-    __slots__ = ("steps", "media", "media_type", "sketch")
+    __slots__ = ("steps", "media", "media_type", "sketch", "finished")
     STEPS_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     MEDIA_TYPE_FIELD_NUMBER: _ClassVar[int]
     SKETCH_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
     steps: _containers.RepeatedCompositeFieldContainer[DenoisingStep]
     media: _tensor_pb2.Blob
     media_type: str
     sketch: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, steps: _Optional[_Iterable[_Union[DenoisingStep, _Mapping]]] = ..., media: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., media_type: _Optional[str] = ..., sketch: _Optional[_Iterable[float]] = ...) -> None: ...
+    finished: Finished
+    def __init__(self, steps: _Optional[_Iterable[_Union[DenoisingStep, _Mapping]]] = ..., media: _Optional[_Union[_tensor_pb2.Blob, _Mapping]] = ..., media_type: _Optional[str] = ..., sketch: _Optional[_Iterable[float]] = ..., finished: _Optional[_Union[Finished, _Mapping]] = ...) -> None: ...
+
+class Finished(_message.Message):
+    __slots__ = ("clean", "low", "step", "levels", "input_scales")
+    CLEAN_FIELD_NUMBER: _ClassVar[int]
+    LOW_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    LEVELS_FIELD_NUMBER: _ClassVar[int]
+    INPUT_SCALES_FIELD_NUMBER: _ClassVar[int]
+    clean: _tensor_pb2.Tensor
+    low: float
+    step: float
+    levels: _containers.RepeatedCompositeFieldContainer[DenoisingStep]
+    input_scales: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, clean: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., low: _Optional[float] = ..., step: _Optional[float] = ..., levels: _Optional[_Iterable[_Union[DenoisingStep, _Mapping]]] = ..., input_scales: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class LatentPlace(_message.Message):
+    __slots__ = ("shape", "axis", "start", "stop")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    AXIS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    axis: int
+    start: int
+    stop: int
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., axis: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
 
 class DenoisingStep(_message.Message):
     __slots__ = ("index", "component", "before", "after", "calls", "guided", "guidance", "transition")
@@ -340,7 +368,7 @@ class DenoisingStep(_message.Message):
     def __init__(self, index: _Optional[int] = ..., component: _Optional[str] = ..., before: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., after: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., calls: _Optional[_Iterable[_Union[DenoiserCall, _Mapping]]] = ..., guided: _Optional[int] = ..., guidance: _Optional[float] = ..., transition: _Optional[_Union[Transition, _Mapping]] = ...) -> None: ...
 
 class DenoiserCall(_message.Message):
-    __slots__ = ("tensors", "others", "rows")
+    __slots__ = ("tensors", "others", "rows", "latents")
     class TensorsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -348,13 +376,22 @@ class DenoiserCall(_message.Message):
         key: str
         value: _tensor_pb2.Tensor
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    class LatentsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: LatentPlace
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[LatentPlace, _Mapping]] = ...) -> None: ...
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     OTHERS_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    LATENTS_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.MessageMap[str, _tensor_pb2.Tensor]
     others: str
     rows: int
-    def __init__(self, tensors: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., others: _Optional[str] = ..., rows: _Optional[int] = ...) -> None: ...
+    latents: _containers.MessageMap[str, LatentPlace]
+    def __init__(self, tensors: _Optional[_Mapping[str, _tensor_pb2.Tensor]] = ..., others: _Optional[str] = ..., rows: _Optional[int] = ..., latents: _Optional[_Mapping[str, LatentPlace]] = ...) -> None: ...
 
 class Transition(_message.Message):
     __slots__ = ("sigma", "next_sigma", "clean_per_latent", "clean_per_output", "noise_per_latent", "noise_per_output", "clip", "clean_share", "noise_share", "deviation")
