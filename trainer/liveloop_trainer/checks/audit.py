@@ -1,4 +1,7 @@
-"""The parity audit: logged against recomputed log-probabilities, under the version that made them."""
+"""The parity audit: logged against recomputed log-probabilities, under the version that made them.
+
+It passes over an answer that has none, such as a picture of the stock pipeline.
+"""
 
 import logging
 import time
@@ -36,7 +39,9 @@ class Arrivals(deque[Answer]):
 
     def notice(self, record: Record) -> None:
         """Called by a join, on its thread, for every record: rewarded or not."""
-        self.extend(Answer(record, at) for at, output in enumerate(record.outputs) if output.delivered)
+        for at, output in enumerate(record.outputs):
+            if output.delivered and output.logprobs:
+                self.append(Answer(record, at))
 
 
 class Auditor:
@@ -65,6 +70,7 @@ class Auditor:
 
     def audit(self, answers: Sequence[Answer]) -> Parity | None:
         """And report it. An answer that a swap cut through is scored under each version, for its span."""
+        answers = [answer for answer in answers if answer.output.logprobs]
         rows = Rows(self._learner.scorer, answers)
         passes = {}
         weights = None  # the version before, from which the next may be a delta

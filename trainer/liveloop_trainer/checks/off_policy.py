@@ -86,6 +86,8 @@ def weigh_samples(
     # A greedy answer was not drawn from the distribution that its log-probabilities are of.
     samples = [own for own in samples if own.reward is not None and not own.answer.output.deterministic]
     samples = [own for own in samples if not own.is_pick]  # nor is a pick a reward of the policy's traffic
+    # A picture of the stock pipeline has no log-probability to weigh it by.
+    samples = [own for own in samples if own.answer.output.logprobs]
     if not samples:
         return []
     answers = [sample.answer for sample in samples]
