@@ -29,12 +29,13 @@ def serve_workflow(start_server, pipeline_of):
     """A workflow of `still` and `motion`."""
 
     def start(still=None, motion=None, **settings):
-        stages = {
-            "still": table(pipeline_of("flux"), **still or {}),
-            "motion": table(pipeline_of("wan"), **motion or {}),
-        }
         train = {"batch_size": 4, "learning_rate": 1e-3, "lora_rank": 2, "micro_batch_steps": 12}
-        settings["train"] = train | settings.get("train", {})
+        settings["train"] = {"algorithm": "flow_grpo"} | train | settings.get("train", {})
+        algorithm = settings["train"]["algorithm"]
+        stages = {
+            "still": table(pipeline_of("flux"), algorithm, **still or {}),
+            "motion": table(pipeline_of("wan"), algorithm, **motion or {}),
+        }
         return start_server(grpc=True, others=stages, kind="workflow", stages=list(stages), **settings)
 
     return start

@@ -119,8 +119,9 @@ def build(kind, folder):
     return folder
 
 
-def table(folder, **settings):
+def table(folder, algorithm="flow_grpo", **settings):
     """A policy's config. Its folder is named after its kind."""
+    settings["train"] = {"algorithm": algorithm} | settings.get("train", {})
     common = {"kind": "diffusion", "model": str(folder), "steps": 4}
     if folder.name not in ("ddpm", "sd-img2img"):
         common |= {"size": "16x16", "arguments": {"max_sequence_length": 8} | settings.pop("arguments", {})}

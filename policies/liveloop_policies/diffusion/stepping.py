@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, wraps
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from diffusers.schedulers.scheduling_utils import SchedulerOutput
 
+from liveloop_policies.diffusion.levels import UnknownLevel, meaning_at
 from liveloop_policies.diffusion.replay import guide
 from liveloop_policies.diffusion.tensors import pack
 from liveloop_policies.diffusion.transitions import Rule, log_density, mean_after
@@ -34,12 +35,27 @@ class Call:
     output: torch.Tensor
 
 
-class _Unreplayable(Exception):
-    pass
+class Unreplayable(Exception):
+    """A step cannot be taken again from a record. The message says why."""
+
+
+class Finishing(Protocol):
+    """Keeps what it takes to learn from the finished picture."""
+
+    guidances: Sequence[float]
+    last: Any  # the latent after the latest step
+
+    def wants(self, index: int, steps: int) -> bool: ...
+
+    def note(self, step: DenoisingStep) -> None: ...
 
 
 class Stepper:
-    def __init__(self, exploring: Exploring | None, after_step: Callable[[], None]) -> None:
+    def __init__(
+        self, exploring: Exploring | None, after_step: Callable[[], None], finishing: Finishing | None = None
+    ) -> None:
+        self.fault: str | None = None  # why a step could not be kept for training
+        self._finishing = finishing
         self.output = Output()  # the stochastic steps, and their log-probabilities
         self.calls: list[Call] = []  # of the denoisers, since the last step
         self._exploring, self._after_step = exploring, after_step
@@ -58,8 +74,11 @@ class Stepper:
             del scheduler.step  # a cycle, which would keep latents on the device until it is collected
 
     def _step(self, model_output: Any, timestep: Any, sample: Any, *others: Any, **named: Any) -> Any:
-        if self._exploring and not self._index:
+        if (self._exploring or self._finishing) and not self._index:
             self._skipped = _first_place(self._scheduler, timestep)
+        if self._finishing:
+            self._note(self._finishing, model_output, sample)
+        if self._exploring and not self._index:
             self._unused = copy.copy(self._scheduler)
             del self._unused.step
             self._unused = copy.deepcopy(self._unused)
@@ -68,10 +87,23 @@ class Stepper:
             result = self._stock_step()(model_output, timestep, sample, *others, **named)
         else:
             result = SchedulerOutput(prev_sample=after) if named.get("return_dict", True) else (after,)
+        if self._finishing:
+            self._finishing.last = result[0]
         self._has_strayed, self.calls = after is not None, []
         self._index += 1
         self._after_step()
         return result
+
+    def _note(self, finishing: Finishing, output: torch.Tensor, before: torch.Tensor) -> None:
+        if self.fault or not finishing.wants(self._index, len(self._scheduler.timesteps) - self._skipped):
+            return
+        try:
+            meaning = meaning_at(self._scheduler, self._skipped + self._index)
+            step = self._describe(meaning, output, finishing.guidances)
+            step.before.CopyFrom(pack(before))
+            finishing.note(step)
+        except (Unreplayable, UnknownLevel) as error:
+            self.fault = str(error)
 
     def _stock_step(self) -> Any:
         """A solver's count and history say nothing of a latent that it did not make, so it begins anew."""
@@ -86,7 +118,8 @@ class Stepper:
             return None
         try:
             step = self._describe(transition, output, how.guidances)
-        except _Unreplayable as error:
+        except Unreplayable as error:
+            self.fault = str(error)
             _warn_once(str(error))
             return None
         mean = mean_after(transition, before, output)
@@ -103,7 +136,7 @@ class Stepper:
     ) -> DenoisingStep:
         branches = [row for call in self.calls for row in call.output.split(1)]
         if len(branches) not in (1, 2) or len({call.component for call in self.calls}) > 1:
-            raise _Unreplayable(f"a step has {len(branches)} outputs of denoisers")
+            raise Unreplayable(f"a step has {len(branches)} outputs of denoisers")
         for guided, guidance in ((at, scale) for at in range(len(branches)) for scale in (*guidances, 1.0)):
             if torch.equal(guide(branches, guided, guidance).to(output.dtype), output):
                 return DenoisingStep(
@@ -114,7 +147,7 @@ class Stepper:
                     guidance=guidance,
                     transition=transition,
                 )
-        raise _Unreplayable("a step follows neither the denoiser's output nor plain classifier-free guidance")
+        raise Unreplayable("a step follows neither the denoiser's output nor plain classifier-free guidance")
 
 
 def _first_place(scheduler: Any, timestep: Any) -> int:
@@ -132,7 +165,7 @@ def _pack_call(call: Call) -> DenoiserCall:
             rows=len(call.output),
         )
     except (KeyError, TypeError):
-        raise _Unreplayable("the denoiser takes an argument that is neither a tensor nor JSON") from None
+        raise Unreplayable("the denoiser takes an argument that is neither a tensor nor JSON") from None
 
 
 @cache
