@@ -17,6 +17,17 @@ MAX_STAGES = 8
 
 _SHARED_TABLES = ("train", "release")
 _WORKFLOWS_OWN = ("canary", "holdback", "evaluation")  # its requests and rewards reach no stage's log
+_FROM_FINISHED = ("nft", "dpo")
+# By table. These describe a policy gradient on stochastic steps, so whoever sets one gets that.
+_KEYS_OF_STEPS = {
+    "explore": ("rule", "noise", "window"),
+    "train": ("passes", "minibatches", "momentum", "clip_range", "kl_mask", "loss", "strict_on_policy"),
+    "release": ("off_policy",),
+}
+
+
+def _sets_any(table: Any, keys: tuple[str, ...]) -> bool:
+    return isinstance(table, dict) and not table.keys().isdisjoint(keys)
 
 
 class MediaCaptureConfig(CaptureConfig):
@@ -27,8 +38,7 @@ class MediaCaptureConfig(CaptureConfig):
 
 class ShareConfig(Section):
     share: float = Field(1.0, ge=0, le=1)
-    """The share of requests that takes stochastic steps, and so can be trained on. The rest is the stock
-    pipeline's, bit for bit."""
+    """The share of requests that can be trained on. The rest keeps no latent, and takes no stochastic step."""
 
 
 class NoiseConfig(ShareConfig):
@@ -49,13 +59,17 @@ class NoiseConfig(ShareConfig):
 
 
 class DiffusionTrainConfig(UpdateConfig):
-    algorithm: Literal["flow_grpo", "grpo", "reinforce"] = "flow_grpo"
-    """See [training](diffusion-training.md#updates)."""
+    algorithm: Literal["nft", "dpo", "flow_grpo", "grpo", "reinforce"] = "nft"
+    """See [training](diffusion-training.md#algorithms). The default is `flow_grpo` where a key of
+    [stochastic steps](diffusion-training.md#stochastic-steps) is set."""
+    replay: float = Field(4.0, ge=0, le=64)
+    """In `nft` and `dpo`: the most times that a picture is trained on again, on average. 0 turns it off."""
     batch_size: int = Field(32, ge=2, le=65536)
     """Rewarded pictures or videos per update."""
-    learning_rate: float = Field(1e-4, ge=0)
-    """For Adam. The default is a tenth of this with `lora_rank = 0`. At 0 the trainer only audits and
-    reports."""
+    learning_rate: float = Field(1e-3, ge=0)
+    """For Adam. In `nft` and `dpo` it is the most, and is lowered to suit `target_kl`. The default is a tenth
+    of this with `lora_rank = 0`, and a further tenth with stochastic steps. At 0 the trainer only audits
+    and reports."""
     clip_range: float = Field(1e-3, gt=0, lt=1)
     """How far from 1 a ratio still earns its advantage, in an update of several steps. It is narrow because
     a log-probability is a mean over the latent."""
@@ -77,6 +91,14 @@ class DiffusionTrainConfig(UpdateConfig):
     def trains_whole_model(self) -> bool:
         return not self.lora_rank
 
+    @property
+    def learns_from_finished(self) -> bool:
+        """From the stock pipeline's output, and not from stochastic steps."""
+        return self.algorithm in _FROM_FINISHED
+
+    def _not_in_fingerprint(self) -> set[str]:
+        return super()._not_in_fingerprint() | {"replay"}
+
     @field_validator("layers")
     @classmethod
     def _compiles(cls, pattern: str) -> str:
@@ -88,9 +110,14 @@ class DiffusionTrainConfig(UpdateConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _slow_down_for_full_weights(cls, data: Any) -> Any:
-        is_full = isinstance(data, dict) and data.get("lora_rank") == 0
-        return {"learning_rate": 1e-5} | data if is_full else data
+    def _fill_in_what_depends_on_other_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if _sets_any(data, _KEYS_OF_STEPS["train"]):
+            data = {"algorithm": "flow_grpo"} | data
+        is_slow = data.get("algorithm", "nft") not in _FROM_FINISHED
+        rate = (1e-3, 1e-4, 1e-5)[is_slow + (data.get("lora_rank") == 0)]
+        return {"learning_rate": rate} | data
 
 
 class MediaConfig(PolicyConfig):
@@ -165,6 +192,27 @@ class DiffusionConfig(MediaConfig):
     @property
     def is_shardable(self) -> bool:
         return True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_keys_of_steps(cls, data: Any) -> Any:
+        train = data.get("train", {}) if isinstance(data, dict) else None
+        if isinstance(train, dict) and any(
+            _sets_any(data.get(name), keys) for name, keys in _KEYS_OF_STEPS.items()
+        ):
+            return data | {"train": {"algorithm": "flow_grpo"} | train}
+        return data
+
+    @model_validator(mode="after")
+    def _refuse_keys_of_steps(self) -> Self:
+        for name, keys in _KEYS_OF_STEPS.items() if self.train.learns_from_finished else ():
+            table = getattr(self, name)
+            for key in keys:
+                if getattr(table, key) != type(table).model_fields[key].default:
+                    raise ValueError(
+                        f"{name}.{key} is for stochastic steps, and {self.train.algorithm} takes none"
+                    )
+        return self
 
 
 class WorkflowConfig(MediaConfig):
