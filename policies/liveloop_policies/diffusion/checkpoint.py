@@ -1,6 +1,7 @@
 """Finding, fingerprinting and loading a pipeline, or only its denoisers."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -9,6 +10,7 @@ import transformers
 
 from liveloop_core.config import DiffusionConfig
 from liveloop_core.errors import ConfigError
+from liveloop_policies.diffusion.holding import UNPLANNED, Holding
 from liveloop_policies.folders import BUILDING, fingerprint, gist, locate
 from liveloop_policies.precision import choose_device, choose_dtype
 from liveloop_policies.weights import Tensors
@@ -49,7 +51,7 @@ class Checkpoint:
         hashes = {name: self._fingerprint(name) for name in self.components}
         self.base = Base(kind="diffusion", model=self.name, hashes=hashes)
 
-    def load_pipeline(self) -> Any:
+    def load_pipeline(self, holding: Holding = UNPLANNED) -> Any:
         exact = [
             part for start, own in _IN_FLOAT32.items() if self._pipeline.startswith(start) for part in own
         ]
@@ -67,8 +69,15 @@ class Checkpoint:
     def base_tensors(self, component: str, dtype: str) -> Tensors:
         return tensors_of(self.read_denoiser(component, dtype))
 
+    def config_text(self, component: str) -> str:
+        """That of the base model. A loaded denoiser's own would call exported weights quantised."""
+        return (self._folder_of(component) / "config.json").read_text("utf-8")
+
+    def _folder_of(self, component: str) -> Path:
+        return self.folder / component if (self.folder / component).is_dir() else self.folder
+
     def _fingerprint(self, component: str) -> str:
-        folder = self.folder / component if (self.folder / component).is_dir() else self.folder
+        folder = self._folder_of(component)
         if not (files := sorted(folder.glob("*.safetensors"))):
             raise ConfigError(
                 f"the {component} of {self.name} has no .safetensors weights; pickled ones are never loaded"
