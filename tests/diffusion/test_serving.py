@@ -16,11 +16,13 @@ from PIL import Image, ImageOps
 
 from liveloop import LiveloopError
 from liveloop_core.errors import ConfigError
+from liveloop_policies.diffusion import finishing
 from liveloop_policies.diffusion.media import decode_upload
 from liveloop_proto.v1 import inference_pb2 as pb
 from liveloop_server.media import videos
 from liveloop_server.media.making import Making
 from liveloop_server.media.requests import VideoRequest
+from tests.api.helpers import logged_records
 from tests.diffusion.pipelines import IMAGE, PROMPT, as_file, pixels, played, stock, table
 from tests.redis_server import RedisServer
 from tests.serving import HELLO, POLICY, ok, refusal
@@ -318,3 +320,25 @@ def test_a_model_that_cannot_be_served_is_named(start_server, pipeline_of, folde
     ]:
         with pytest.raises(ConfigError, match=words):
             start_server(**settings)
+
+
+@pytest.mark.parametrize("kind", ["flux", "ddpm"])
+def test_a_picture_that_will_teach_as_it_is_is_the_stock_pipelines(serve, pipeline_of, tmp_path, redis, kind):
+    server = serve(kind, train={"algorithm": "nft"})
+    reply = ok(draw(server, seed=4))
+    file = base64.b64decode(reply["data"][0]["b64_json"])
+    assert np.array_equal(pixels(file), stock(pipeline_of(kind), 4)[0])
+    assert not server.inference(reply["id"])["sampling"].keys() & {"rule", "noise"}
+    ((output,),) = (record.outputs for record in logged_records(redis))
+    assert output.diffusion.finished.levels and not (output.logprobs or output.diffusion.steps)
+    assert output.delivered == 1 and not output.deterministic
+    stored = [path.read_bytes() for path in (tmp_path / "store" / POLICY / "samples").glob("*/*")]
+    assert [own for own in stored if own.startswith(b"\x89PNG")] == [file]
+
+
+def test_a_run_that_cannot_be_noised_again_costs_no_picture(serve, redis, monkeypatch, caplog):
+    monkeypatch.setattr(finishing, "_match", lambda *_: None)
+    server = serve(train={"algorithm": "nft"})
+    assert ok(draw(server))["data"] and "cannot learn from" in caplog.text
+    ((output,),) = (record.outputs for record in logged_records(redis))
+    assert output.deterministic and not output.diffusion.HasField("finished")

@@ -1,11 +1,12 @@
 """The server's side of a diffusion policy."""
 
 import copy
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,18 @@ from liveloop_policies.diffusion import exchange
 from liveloop_policies.diffusion.abilities import Abilities, Plan
 from liveloop_policies.diffusion.checkpoint import Checkpoint, tensors_of
 from liveloop_policies.diffusion.denoiser import Denoiser, require_denoisers
+from liveloop_policies.diffusion.finishing import Finishing, Unplaceable
+from liveloop_policies.diffusion.holding import UNPLANNED, Holding
 from liveloop_policies.diffusion.media import Frames, stretch
 from liveloop_policies.diffusion.probes import reproduce
-from liveloop_policies.diffusion.stepping import Call, Exploring, Stepper
+from liveloop_policies.diffusion.stepping import Call, Exploring, Stepper, Unreplayable
 from liveloop_policies.diffusion.transitions import Rule
 from liveloop_policies.diffusion.turns import Turns
 from liveloop_policies.watchdog import Watchdog
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
-from liveloop_proto.v1.record_pb2 import Output, Record
+from liveloop_proto.v1.record_pb2 import DenoisingStep, Output, Record
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,19 +41,31 @@ class Run:
     plan: Plan
     weights: Weights
     seed: int  # of the pipeline's own generator
-    noise_seed: int | None = None  # of the stochastic steps; None: there are none
+    noise_seed: int | None = (
+        None  # of the stochastic steps, if it takes any. None: it is not to be trained on
+    )
     image: Image.Image | None = None
     can_wait: bool = False
     on_step: Callable[[], None] = lambda: None  # may raise, to end the run
 
 
+class _Finishing(Finishing):
+    """Its fault costs the training, and not the answer."""
+
+    def note(self, step: DenoisingStep) -> None:
+        try:
+            super().note(step)
+        except Unplaceable as error:
+            raise Unreplayable(str(error)) from None
+
+
 class DiffusionSampler:
     holds_one_version = False
 
-    def __init__(self, config: DiffusionConfig) -> None:
+    def __init__(self, config: DiffusionConfig, holding: Holding = UNPLANNED) -> None:
         self._checkpoint = checkpoint = Checkpoint(config)
         self.base, self.components, self.dtype = checkpoint.base, checkpoint.components, checkpoint.dtype
-        self.pipeline = checkpoint.load_pipeline()
+        self.pipeline = checkpoint.load_pipeline(holding)
         self._models = {name: getattr(self.pipeline, name) for name in checkpoint.denoisers}
         try:
             self.abilities = Abilities(self.pipeline, next(iter(self._models.values())), config)
@@ -57,6 +74,7 @@ class DiffusionSampler:
             raise ConfigError(f"cannot serve {config.model}: {error}") from None
         self.parameter_count: int = sum(model.num_parameters() for model in self._models.values())
         self._denoisers = {name: Denoiser(model) for name, model in self._models.items()}
+        self.learns_from_finished = config.train.learns_from_finished
         self._takes_full = config.has_large_versions
         self._allowed_gap = math.sqrt(2 * (config.train.parity_kl or 0))
         self._held: dict[int, Weights] = {}
@@ -91,7 +109,8 @@ class DiffusionSampler:
             self._watchdog.begin_step()
             self._use(run.weights, stepper)
 
-        stepper = Stepper(self._exploring(run), after_step)
+        finishing = self._finishing(run)
+        stepper = Stepper(self._exploring(run), after_step, finishing)
         arguments = dict(run.plan.arguments)
         if run.image and self.abilities.needs_image:
             # Some pipelines work at their image's size.
@@ -106,7 +125,11 @@ class DiffusionSampler:
         if not np.isfinite(made).all():
             raise FloatingPointError("the model gave pixels that are not finite")
         frames = (made * 255).round().astype(np.uint8)
-        return frames if self.abilities.makes_video else frames[None], stepper.output
+        if not self.abilities.makes_video:
+            frames = frames[None]
+        if finishing:
+            self._finish(finishing, stepper, frames)
+        return frames, stepper.output
 
     def base_tensors(self, component: str, dtype: str) -> Tensors:
         return self._checkpoint.base_tensors(component, dtype)
@@ -142,10 +165,27 @@ class DiffusionSampler:
         self._held.clear()
 
     def _exploring(self, run: Run) -> Exploring | None:
-        if run.noise_seed is None:
+        if run.noise_seed is None or self.learns_from_finished:
             return None
         noise = torch.Generator().manual_seed(run.noise_seed)
         return Exploring(self.rule, noise, self.abilities.guidances(run.plan))
+
+    def _finishing(self, run: Run) -> Finishing | None:
+        if run.noise_seed is None or not self.learns_from_finished:
+            return None
+        return _Finishing(self.abilities.guidances(run.plan))
+
+    def _finish(self, finishing: Finishing, stepper: Stepper, frames: Frames) -> None:
+        """Add what the trainer needs to the output. Without that, the picture is served all the same."""
+        if stepper.fault:
+            _warn_once(self.base.model, stepper.fault)
+            return
+        try:
+            finished = finishing.finish(None if "vae" in self.components else frames)
+        except Unplaceable as error:
+            _warn_once(self.base.model, str(error))
+            return
+        stepper.output.diffusion.finished.CopyFrom(finished)
 
     @contextmanager
     def _turn(
@@ -183,3 +223,8 @@ class DiffusionSampler:
         if self._stepper:
             arguments = {str(at): value for at, value in enumerate(given)} | named
             self._stepper.calls.append(Call(name, arguments, output[0]))
+
+
+@cache
+def _warn_once(model: str, reason: str) -> None:
+    logger.warning("%s serves pictures that it cannot learn from: %s", model, reason)

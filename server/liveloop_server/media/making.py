@@ -10,6 +10,7 @@ from PIL import Image
 
 from liveloop_core.log.ids import InferenceId
 from liveloop_core.versions.expiring import ExpiringFiles
+from liveloop_policies.diffusion import finishing
 from liveloop_policies.diffusion.abilities import Plan
 from liveloop_policies.diffusion.media import MP4, PNG, Frames, as_image, encode_mp4, encode_png
 from liveloop_policies.diffusion.sampler import DiffusionSampler, Run
@@ -33,7 +34,11 @@ class Stage:
     sampler: DiffusionSampler
     weights: Weights
     plan: Plan
-    explores: bool
+    explores: bool  # it can be trained on, in either way
+
+    @property
+    def takes_stochastic_steps(self) -> bool:
+        return self.explores and not self.sampler.learns_from_finished
 
 
 @dataclass(frozen=True)
@@ -77,9 +82,9 @@ class Making:
         for choice in range(order.id.choices):
             if is_workflow:
                 parts = [stage.outputs[choice] for stage in stages]
-                record.outputs.append(
-                    self._finished(Output(logprobs=[p for own in parts for p in own.logprobs]))
-                )
+                whole = self._finished(Output(logprobs=[p for own in parts for p in own.logprobs]))
+                whole.deterministic = all(own.deterministic for own in parts)
+                record.outputs.append(whole)
             if self.is_delivered and self.blobs:
                 record.outputs[choice].diffusion.media.CopyFrom(self.blobs[choice])
                 record.outputs[choice].diffusion.media_type = MP4 if order.fps else PNG
@@ -87,15 +92,16 @@ class Making:
 
     def _make(self, choice: int) -> bytes | None:
         order, image, outputs = self.order, self.order.image, []
-        # Nobody sees an extra sample, so it starts from the first choice's noise and is easier to compare.
-        seed = (order.seed + (0 if order.is_extra else choice)) % 2**64
         for at, stage in enumerate(order.stages):
             self._require_wanted()
+            seed = _seed_of(order, choice, at)
             noise_seed = digest(order.seed, choice, at, order.is_extra) if stage.explores else None
             run = Run(stage.plan, stage.weights, seed, noise_seed, image, order.is_extra, self._count_step)
             frames, output = stage.sampler.generate(run)
             for step in output.diffusion.steps:
                 spill(step, self._keep)
+            if output.diffusion.HasField("finished"):
+                finishing.spill(output.diffusion.finished, self._keep)
             image = as_image(frames[0]).convert("RGB")
             outputs.append(output)
         self._outputs.append(outputs)
@@ -128,7 +134,7 @@ class Making:
     def _stage_record(self, at: int, stage: Stage) -> Record:
         settings = {name: value for name, value in stage.plan.arguments.items() if name != "prompt"}
         settings["seed"] = self.order.seed
-        if stage.explores:
+        if stage.takes_stochastic_steps:
             settings |= {"rule": stage.sampler.rule.name, "noise": stage.sampler.rule.noise}
         made = [own[at] for own in self._outputs] if self.is_delivered else [Output()] * self.order.id.choices
         return Record(
@@ -142,9 +148,21 @@ class Making:
 
     def _finished(self, output: Output) -> Output:
         output.delivered = max(1, len(output.logprobs)) * self.is_delivered
-        output.deterministic = not output.logprobs
+        output.deterministic = not (output.logprobs or output.diffusion.HasField("finished"))
         output.finish_reason = "stop" if self.is_delivered else "cancelled"
         return output
+
+
+def _seed_of(order: Order, choice: int, at: int) -> int:
+    """Of the noise that a choice starts from, in the stage at that place."""
+    if not order.is_extra:
+        return (order.seed + choice) % 2**64
+    stage = order.stages[at]
+    if stage.explores and not stage.takes_stochastic_steps:
+        # Only this noise sets it apart from its group. The next seeds may well be the caller's next.
+        return digest(order.seed, choice, at, "extra")
+    # Nobody sees an extra sample, so it starts from the first choice's noise and is easier to compare.
+    return order.seed % 2**64
 
 
 def paint(order: Order, is_over: threading.Event) -> Frames:
