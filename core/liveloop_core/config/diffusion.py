@@ -14,6 +14,8 @@ from liveloop_core.datasets import Captions, Dataset
 
 SIZE = r"^[1-9][0-9]{0,4}x[1-9][0-9]{0,4}$"
 MAX_STAGES = 8
+# Past this a card is busy anyway, and a longer pass would only keep other requests waiting.
+MAX_BATCH_PIXELS = 8 * 1024 * 1024
 
 _SHARED_TABLES = ("train", "release")
 _WORKFLOWS_OWN = ("canary", "holdback", "evaluation")  # its requests and rewards reach no stage's log
@@ -38,7 +40,7 @@ class MediaCaptureConfig(CaptureConfig):
 
 class ShareConfig(Section):
     share: float = Field(1.0, ge=0, le=1)
-    """The share of requests that can be trained on. The rest keeps no latent, and takes no stochastic step."""
+    """The share of requests that can be trained on. The rest keeps no latent and takes no stochastic step."""
 
 
 class NoiseConfig(ShareConfig):
@@ -125,8 +127,9 @@ class MediaConfig(PolicyConfig):
 
     max_choices: int = Field(16, ge=1, le=128)
     """The largest `n`."""
-    max_running: int = Field(4, ge=1, le=256)
-    """Requests under way at once. They take turns on the model, a denoising step each."""
+    max_running: int = Field(8, ge=1, le=256)
+    """Requests under way at once, each with all of its `n` choices. They
+    [share the model](diffusion.md#sharing-the-model)."""
     max_queue: int = Field(64, ge=0)
     """Requests that may wait beyond those. Further ones get a 429."""
     capture: MediaCaptureConfig = MediaCaptureConfig()
@@ -179,7 +182,13 @@ class DiffusionConfig(MediaConfig):
     """Of a video."""
     max_steps: int = Field(200, ge=1, le=1000)
     """Of a request."""
+    max_batch: int = Field(8, ge=1, le=64)
+    """Pictures or videos in one pass of the denoiser. At 1 a seed gives the same bits under any load."""
     explore: NoiseConfig = NoiseConfig()
+
+    def batch_at(self, pixels: int) -> int:
+        """The most pictures or videos in one pass, if each has so many pixels in all of its frames."""
+        return max(1, min(self.max_batch, MAX_BATCH_PIXELS // pixels))
 
     @property
     def has_large_versions(self) -> bool:
