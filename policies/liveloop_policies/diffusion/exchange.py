@@ -50,7 +50,7 @@ def write_folder(
             is_full = part and part.lora is None
             tensors = part.tensors if part and is_full else checkpoint.base_tensors(name, checkpoint.dtype)
             tensors = merge(tensors, part, denoiser.shapes) if part and not is_full else tensors
-            (folder / f"{prefix}config.json").write_text(denoiser.model.to_json_string(), "utf-8")
+            (folder / f"{prefix}config.json").write_text(checkpoint.config_text(name), "utf-8")
             file = f"{_MODEL}.safetensors"
         else:
             continue
