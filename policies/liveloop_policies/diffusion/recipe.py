@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean, pstdev
 
-from liveloop_core.config import UpdateConfig
+from liveloop_core.config import DiffusionTrainConfig, UpdateConfig
+from liveloop_core.log.fates import EVICTED
+from liveloop_policies.diffusion.forward_update import ForwardUpdate
+from liveloop_policies.diffusion.noising import at_level, is_finished
 from liveloop_policies.diffusion.tensors import Evicted, TensorReader, tensors_in
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.batch import Recipe, TrainBatch, rows_of
@@ -13,18 +16,18 @@ from liveloop_policies.training.samples import Sample, any_revised
 from liveloop_policies.training.trajectories import Turns, has_spread
 from liveloop_proto.v1.record_pb2 import Output, Record
 
-_EVICTED = "evicted"
-
 
 class DiffusionRecipe(Recipe):
-    def __init__(self, reader: TensorReader) -> None:
+    def __init__(self, config: DiffusionTrainConfig, reader: TensorReader) -> None:
         self._reader = reader
+        if config.learns_from_finished:
+            self.own_update = ForwardUpdate(config, reader)
 
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
-        dropped = {at: _EVICTED for at, sample in enumerate(samples) if self._is_evicted(sample.answer)}
+        dropped = {at: EVICTED for at, sample in enumerate(samples) if self._is_evicted(sample.answer)}
         kept = [at for at in range(len(samples)) if at not in dropped]
         if not kept:
-            return TrainBatch(dropped=dropped, empty_outcome=_EVICTED)
+            return TrainBatch(dropped=dropped, empty_outcome=EVICTED)
 
         samples = _with_picks_to_scale(samples)
         steps, positions = [], []
@@ -44,6 +47,8 @@ class DiffusionRecipe(Recipe):
         )
 
     def parts(self, answer: Answer) -> Sequence[Answer]:
+        if is_finished(answer):
+            return [at_level(answer, 0, seed=0)]
         record, output = answer.record, answer.output
         outputs = (
             Output(logprobs=[logprob], delivered=1, spans=output.spans, diffusion={"steps": [step]})

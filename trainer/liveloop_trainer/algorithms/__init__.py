@@ -32,5 +32,8 @@ ALGORITHMS = {
     ),  # for episodes; lone steps have an update of their own
     "vtrace": Algorithm("vtrace", losses.corrected_gradient),
     "flow_grpo": Algorithm("group", losses.clipped_surrogate),
+    # Finished pictures have an update of their own. These are for any that were served with stochastic steps.
+    "nft": Algorithm("group", losses.clipped_surrogate),
+    "dpo": Algorithm("group", losses.clipped_surrogate),
     "hindsight": Algorithm("batch", losses.cispo),  # it has only imitated rows, which use neither
 }

@@ -1,9 +1,8 @@
 """A family's own update, from top to bottom: parity, its steps on all that is kept, and the audit."""
 
-import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,8 +10,8 @@ import numpy.typing as npt
 import torch
 
 from liveloop_core.config import UpdateConfig
-from liveloop_core.log.fates import TRAINED
-from liveloop_policies.interfaces import Scorer
+from liveloop_core.log.fates import EVICTED, TRAINED
+from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.buffer import ReplayBuffer
 from liveloop_policies.training.own_update import Turn
 from liveloop_policies.training.samples import Sample
@@ -26,11 +25,10 @@ from liveloop_trainer.checks.guards import (
     require_within_reject_kl,
     staleness,
 )
+from liveloop_trainer.learner.optimizer import AnyOptimizer
 from liveloop_trainer.learner.result import PUBLISHED, UpdateResult
-from liveloop_trainer.learner.rows import Rows
+from liveloop_trainer.learner.rows import Rows, within_memory
 from liveloop_trainer.replay.keeper import Keeper
-
-_AUDITED = 256  # samples, spread evenly over a batch that has more
 
 
 def run_own_update(
@@ -42,13 +40,18 @@ def run_own_update(
     config: UpdateConfig,
     version: int,
     began: float,
+    optimizer: Callable[[], AnyOptimizer],
+    undo: Callable[[], object],
 ) -> None:
     """Fills in the result. A Refusal leaves the weights moved. Nothing is too stale for such an update."""
-    rows = Rows(scorer, [sample.answer for sample in samples[:: math.ceil(len(samples) / _AUDITED)]])
+    rows = Rows(scorer, keeper.family.audited(samples))
+    if not rows.answers:
+        result.mark(EVICTED, range(len(samples)))
+        return
     old = rows.forward(rows.all)
 
     # 1. Before any step, hold the server's probabilities against ours.
-    parity = measure_parity({version: old}, config)
+    parity = measure_parity({version: old}, config) if len(rows.behaviour) else None
     if parity:
         result.report |= parity.figures
         if not parity.passed:
@@ -68,9 +71,18 @@ def run_own_update(
         moved=lambda: largest_kl(rows.forward(rows.all, old.scores)),
         is_late=lambda: time.monotonic() - began > config.deadline,
         report=result.report,
+        dropped={},
+        scorer=scorer,
+        outline=partial(_outline, scorer),
+        optimizer=optimizer,
+        undo=undo,
+        within_memory=partial(within_memory, scorer),
     )
     result.report |= {"kept_steps": len(keeper.traffic), "copied_steps": len(keeper.copies)}
-    if not keeper.family.run(turn):
+    has_moved = keeper.family.run(turn)
+    for position, fate in turn.dropped.items():
+        result.fates[position] = fate
+    if not has_moved:
         return
 
     # 3. Audit. An update that has moved any task too far is refused, and so undone.
@@ -81,10 +93,15 @@ def run_own_update(
         raise Refusal(NON_FINITE)
 
     # 4. Result. `commit.py` makes a version of it.
-    result.mark(TRAINED, range(len(samples)))
+    result.mark(TRAINED, [position for position in range(len(samples)) if position not in turn.dropped])
     result.probes = scorer.probes()
     result.kept_sources = keeper.name(samples)
     result.outcome = PUBLISHED
+
+
+def _outline(scorer: Scorer, answers: Sequence[Answer]) -> torch.Tensor:
+    rows = Rows(scorer, answers)
+    return rows.forward(rows.all).scores.outline
 
 
 def _shares(

@@ -87,18 +87,32 @@ class Learner:
         if self.keeper and samples and self.keeper.family.takes(review.samples):
             # They are kept as the archive will have them: limited, but not yet judged against this batch.
             self.keeper.add_fresh(filter(None, influence.limit(samples, self.config)[0]))
-            result = self._leave_to_family(review.samples, self.keeper, began)
+            result = self._leave_to_family(review.samples, self.keeper, journal, began)
         else:
             router = Router(self.scorer.recipe, self.feedback, self.config)
             result = self._learn(review.samples, router, draw_kept, journal, began)
         result.rewards = {at: own.reward for at, own in zip(review.positions, review.samples, strict=True)}
         return result.placed(review.positions, len(samples), others=LIMITED)
 
-    def _leave_to_family(self, samples: Sequence[Sample], keeper: Keeper, began: float) -> UpdateResult:
+    def _leave_to_family(
+        self, samples: Sequence[Sample], keeper: Keeper, journal: Journal, began: float
+    ) -> UpdateResult:
+        left = [at for at, sample in enumerate(samples) if keeper.family.leaves(sample)]
+        if not left:
+            return self._run_own_update(samples, keeper, began)
+        result = self._follow_gradient([samples[at] for at in left], journal, began)
+        result = result.placed(left, len(samples), others=NO_SIGNAL)
+        own = sorted(set(range(len(samples))).difference(left))
+        if not own:
+            return result
+        later = self._run_own_update([samples[at] for at in own], keeper, began)
+        return result.joined(later.placed(own, len(samples), others=NO_SIGNAL))
+
+    def _run_own_update(self, samples: Sequence[Sample], keeper: Keeper, began: float) -> UpdateResult:
         result = UpdateResult(NO_SIGNAL, [NO_SIGNAL] * len(samples))
         recipe = self.scorer.recipe
         state = recipe.state()
-        with self._undone_unless_published(TrainBatch(), result):
+        with self._undone_unless_published(TrainBatch(), result) as undo:
             run_own_update(
                 samples,
                 result,
@@ -107,6 +121,8 @@ class Learner:
                 config=self.config,
                 version=self.weights.version,
                 began=began,
+                optimizer=lambda: self._optimizer,
+                undo=undo,
             )
         if result.outcome != PUBLISHED:
             recipe.restore(state)

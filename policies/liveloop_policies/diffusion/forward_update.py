@@ -1,0 +1,253 @@
+"""An update from finished pictures, fresh and kept: draw groups, noise them, and step on their losses."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from liveloop_core.config import DiffusionTrainConfig
+from liveloop_core.log.fates import EVICTED, NO_SIGNAL
+from liveloop_core.log.step_rows import Steps
+from liveloop_policies.diffusion import losses
+from liveloop_policies.diffusion.finishing import tensors_of
+from liveloop_policies.diffusion.groups import Group, draw, groups_of, key_of
+from liveloop_policies.diffusion.noising import at_level, is_finished
+from liveloop_policies.diffusion.tensors import Evicted, TensorReader
+from liveloop_policies.interfaces import Answer
+from liveloop_policies.training.own_update import OwnUpdate, Turn
+from liveloop_policies.training.samples import Sample
+
+_BETA = 0.25
+_SHARPNESS = 10.0
+_CARELESSNESS = 0.1
+_MINIBATCH = 8  # pictures
+_REACH = 3.0  # times the distance of target_kl: what a full batch's steps add up to, if they all agree
+_LEVEL_POWER = 2.0
+_GAIN_POWER = 1.0
+_AUDITED = 8  # pictures
+_MOST_TRIALS = 6
+_MOST_ATTEMPTS = 3
+_KEPT = np.dtype([("sample", object)])
+
+
+@dataclass(frozen=True)
+class _Noised:
+    """A group at one level, with the same noise for all, so that what tells them apart is the pictures."""
+
+    group: Group
+    rows: list[Answer]
+    weights: torch.Tensor  # by row
+    old: list[torch.Tensor]  # the residuals that the update began with, by row
+    unit: float  # their root mean square
+
+
+class ForwardUpdate(OwnUpdate):
+    max_steps = 4096  # pictures
+
+    def __init__(self, config: DiffusionTrainConfig, reader: TensorReader) -> None:
+        self._config = config
+        self._reader = reader
+
+    def leaves(self, sample: Sample) -> bool:
+        return not is_finished(sample.answer)
+
+    def steps_of(self, sample: Sample) -> Steps:
+        return np.array([(sample,)] if is_finished(sample.answer) else [], _KEPT)
+
+    def audited(self, samples: Sequence[Sample]) -> list[Answer]:
+        answers = [sample.answer for sample in samples if self._is_stored(sample)]
+        if not answers:
+            return []
+        return [
+            _row(answers[at * len(answers) // _AUDITED], (at + 0.5) / _AUDITED, seed=at)
+            for at in range(_AUDITED)
+        ]
+
+    def run(self, turn: Turn) -> bool:
+        chance = random.Random(turn.seed)
+        kept = [row["sample"] for buffer in (turn.copies, turn.traffic) for row in buffer.steps]
+        drawn = self._draw(turn, kept, chance)
+        if not drawn:
+            return False
+        weights = _weights(turn, drawn)
+        noised = list(_noise(turn, kept, drawn, weights, chance))
+        minibatches = list(_minibatches(noised))
+        turn.report.update({"pictures": sum(len(own.rows) for own in noised)})
+
+        # A step's effect differs by orders of magnitude between models, so its rate is found by trial.
+        most = self._config.learning_rate
+        for _ in range(_MOST_ATTEMPTS):
+            rate = self._take_steps(turn, minibatches, most)
+            if not turn.moved() > self._config.reject_kl or turn.is_late():
+                break
+            turn.undo()
+            most = rate / 3
+        else:
+            self._take_steps(turn, minibatches, most)
+        return True
+
+    def _draw(self, turn: Turn, kept: list[Sample], chance: random.Random) -> list[Group]:
+        """Gives their fates to the fresh samples that are in none of these groups."""
+        places = {key_of(sample): place for place, sample in enumerate(kept)}
+        fresh = {places[key] for key in map(key_of, turn.fresh) if key in places}
+        gone = {place for place in fresh if not self._is_stored(kept[place])}
+        while True:
+            # A group that has lost a picture is compared again without it.
+            stored = [place for place in range(len(kept)) if place not in gone]
+            groups = [
+                Group([stored[at] for at in group.places], group.advantages, group.is_pick)
+                for group in groups_of([kept[place] for place in stored])
+            ]
+            drawn = draw(groups, fresh, len(kept), self._config.replay, chance)
+            used = {place for group in drawn for place in group.places}
+            missing = {place for place in used if not self._is_stored(kept[place])}
+            if not missing:
+                break
+            gone |= missing
+        for position, sample in enumerate(turn.fresh):
+            place = places.get(key_of(sample))
+            if place not in used:
+                turn.dropped[position] = EVICTED if place in gone else NO_SIGNAL
+        return drawn
+
+    def _take_steps(self, turn: Turn, minibatches: list[list[_Noised]], most: float) -> float:
+        """Returns the first step's rate, from which it falls to nothing."""
+        config = self._config
+        optimizer = turn.optimizer()
+        # At so many times its rate, one step should move the model by target_kl.
+        stretch = max(1.0, config.batch_size * (1 + config.replay) / _MINIBATCH / 2 / _REACH)
+        rate = most
+        norms: list[float] = []
+        for at, minibatch in enumerate(minibatches):
+            if at and turn.is_late():
+                break
+            turn.within_memory(
+                [row for own in minibatch for row in own.rows], lambda m=minibatch: self._accumulate(turn, m)
+            )
+            if at:
+                norms.append(optimizer.step(rate * (1 - at / len(minibatches)), config.max_grad_norm))
+            else:
+                norms.append(optimizer.step(most * stretch, config.max_grad_norm))
+                rate = most * self._shorten(turn, stretch)
+            if not math.isfinite(norms[-1]):
+                raise FloatingPointError
+        turn.report.update({"grad_norms": norms, "learning_rate": rate})
+        return rate
+
+    def _shorten(self, turn: Turn, stretch: float) -> float:
+        """Takes back most of a trial step. Returns the share of the rate that is to be used.
+
+        The trial is longer than a step, since rounding in half precision would hide a step's own effect.
+        """
+        optimizer = turn.optimizer()
+        target = self._config.target_kl
+        share = 1.0
+        for _ in range(_MOST_TRIALS):
+            moved = turn.moved()
+            if moved <= target:
+                break
+            factor = max(math.sqrt(target / moved), 0.03) if math.isfinite(moved) else 0.03
+            optimizer.take_back(share * (1 - factor))
+            share *= factor
+            if moved < 16 * target:  # so near, the KL goes with the square of the step
+                break
+        optimizer.take_back(share * (1 - 1 / stretch))
+        return share
+
+    def _accumulate(self, turn: Turn, minibatch: list[_Noised]) -> None:
+        optimizer = turn.optimizer()
+        optimizer.discard()
+        members = [(own, at) for own in minibatch for at in range(len(own.rows))]
+        pulls = {id(own): self._pulls(turn, own) for own in minibatch}
+        rows = [own.rows[at] for own, at in members]
+        for positions in turn.scorer.split(rows):
+            scores = turn.scorer.score([rows[position] for position in positions])
+            terms = []
+            for number, position in enumerate(positions):
+                own, at = members[position]
+                old = own.old[at][None].to(scores.outline.device) / own.unit
+                new = scores.outline[number : number + 1, : old.shape[1]] / own.unit
+                pull = pulls[id(own)]
+                if pull is None:
+                    loss = losses.nft(new, old, own.group.advantages[at : at + 1].to(new), _BETA)
+                else:
+                    loss = pull[at] * losses.preference_scores(new, old, _SHARPNESS)
+                if scores.own_loss is not None:
+                    loss = loss + scores.own_loss[number] / own.unit**2
+                terms.append(own.weights[at].item() * loss)
+            optimizer.accumulate(torch.cat(terms).sum() / _MINIBATCH)
+
+    def _pulls(self, turn: Turn, own: _Noised) -> list[float] | None:
+        """The preference loss's gradient by each score. With it, no two pictures' activations are held."""
+        if not (self._config.algorithm == "dpo" and own.group.is_pick):
+            return None
+        pairs = zip(_residuals(turn, own.rows), own.old, strict=True)
+        scores = torch.cat(
+            [
+                losses.preference_scores(new[None] / own.unit, old[None] / own.unit, _SHARPNESS)
+                for new, old in pairs
+            ]
+        )
+        loss = losses.preference(scores.requires_grad_(), own.group.advantages > 0, _CARELESSNESS)
+        pulls: list[float] = (torch.autograd.grad(loss, scores)[0] * len(scores) / _SHARPNESS).tolist()
+        return pulls
+
+    def _is_stored(self, sample: Sample) -> bool:
+        """Reads its tensors, which the scorer then has at hand."""
+        try:
+            for tensor in tensors_of(sample.answer.output.diffusion.finished):
+                if tensor.HasField("blob"):
+                    self._reader.fetch(tensor.blob)
+        except Evicted:
+            return False
+        return True
+
+
+def _weights(turn: Turn, drawn: list[Group]) -> torch.Tensor:
+    """Of each kept picture. No user has more than their share of all that was drawn."""
+    copies = len(turn.copies)
+    places = [place for group in drawn for place in group.places]
+    counts = np.bincount(places, minlength=copies + len(turn.traffic))[copies:]
+    limited = turn.shares(turn.traffic.weights.astype(np.float64) * counts) / np.maximum(counts, 1)
+    return torch.from_numpy(np.concatenate([turn.copies.weights, limited])).float()
+
+
+def _noise(
+    turn: Turn, kept: list[Sample], drawn: list[Group], weights: torch.Tensor, chance: random.Random
+) -> Iterator[_Noised]:
+    start = chance.random()
+    for number, group in enumerate(drawn):
+        # The golden ratio spreads any run of groups evenly over the levels.
+        depth = (start + number * (math.sqrt(5) - 1) / 2) % 1
+        seed = chance.getrandbits(63)
+        rows = [_row(kept[place].answer, depth, seed) for place in group.places]
+        old = _residuals(turn, rows)
+        unit = math.sqrt(sum(own.square().mean().item() for own in old) / len(old)) or 1.0
+        # Where the denoiser gives the noise, a high level magnifies its output, and would drown the others.
+        gain = abs(rows[0].output.diffusion.finished.levels[0].transition.clean_per_output)
+        yield _Noised(group, rows, weights[group.places] / max(1.0, gain) ** _GAIN_POWER, old, unit)
+
+
+def _row(answer: Answer, depth: float, seed: int) -> Answer:
+    """`depth` is from 0 to 1. The early levels come most often, since they decide the most."""
+    return at_level(answer, int(depth**_LEVEL_POWER * len(answer.output.diffusion.finished.levels)), seed)
+
+
+def _residuals(turn: Turn, rows: list[Answer]) -> list[torch.Tensor]:
+    outline = turn.outline(rows)
+    sizes = (math.prod(row.output.diffusion.finished.clean.shape) for row in rows)
+    return [own[:size] for own, size in zip(outline, sizes, strict=True)]
+
+
+def _minibatches(noised: list[_Noised]) -> Iterator[list[_Noised]]:
+    minibatch: list[_Noised] = []
+    for own in noised:
+        minibatch.append(own)
+        if sum(len(each.rows) for each in minibatch) >= _MINIBATCH:
+            yield minibatch
+            minibatch = []
+    if minibatch:
+        yield minibatch
