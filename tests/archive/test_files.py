@@ -12,6 +12,7 @@ from liveloop_core.archive import files
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.reader import ArchiveReader
 from liveloop_core.errors import UnknownFormat
+from liveloop_core.formats import ARCHIVE_FILE, LATEST
 from liveloop_core.redis.errors import LeaseLost
 from liveloop_core.units import now_ms
 from tests.archive.helpers import example, open_archive, rows_in
@@ -158,7 +159,7 @@ def test_a_lack_of_memory_is_not_taken_for_damage(redis, store, monkeypatch):
 
 def test_a_file_of_a_later_format_is_left_alone(redis, store, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(files, "CHUNKS_FORMAT", 5)
+        patch.setattr(files, "CHUNKS_FORMAT", LATEST[ARCHIVE_FILE] + 1)
         open_archive(redis, store).add([example()])
     with pytest.raises(UnknownFormat, match="upgrade"):
         open_archive(redis, store).add([example()])

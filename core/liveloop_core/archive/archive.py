@@ -19,7 +19,6 @@ from liveloop_core.archive.lock import ArchiveLock
 from liveloop_core.archive.lookup import Lookup
 from liveloop_core.archive.merging import merged
 from liveloop_core.archive.pending import Pending, has_pending, pending_pages
-from liveloop_core.archive.pictures import picture_bytes
 from liveloop_core.archive.reader import ArchiveReader
 from liveloop_core.archive.sharing import StoredRow, stored_row
 from liveloop_core.config import ArchiveConfig
@@ -33,7 +32,7 @@ from liveloop_core.versions.store import Store
 
 _FILE_BYTES = 4 << 20  # before compression. The newest file is written anew with each addition
 _FILES_PER_QUOTA = 4  # at the least, so that making room never takes most of the archive
-_FOLDERS_PER_QUOTA = 16  # likewise, of a file's pictures
+_FOLDERS_PER_QUOTA = 16  # likewise, of a file's copies
 # A file is written anew when a row of it expires, and loses those that are about to as well.
 _EARLY_SHARE = 1 / 16
 _EARLIEST_MS = 3_600_000
@@ -58,7 +57,7 @@ class Archive(ArchiveReader):
         self._retention_ms = int(config.retention * 1000)
         self._max_bytes = config.max_bytes
         self._file_bytes = min(_FILE_BYTES, config.max_bytes // _FILES_PER_QUOTA)
-        self._picture_bytes = config.max_bytes // _FOLDERS_PER_QUOTA
+        self._copy_bytes = config.max_bytes // _FOLDERS_PER_QUOTA
         self._lookup = Lookup(self._folder)
         self._lock = ArchiveLock(lease.client, store, lease.instance, lease)
         self._turn = threading.RLock()  # among this process's threads
@@ -188,36 +187,42 @@ class Archive(ArchiveReader):
         waiting = table_of([row.example for row in numbered], self._content_of)
         start = newest.start if newest else 0
         table = self._folder.read(newest) if newest else EMPTY
-        held_pictures = newest.summary.picture_bytes if newest else 0
+        held_bytes = newest.summary.picture_bytes if newest else 0
         held_blocks = self._folder.blocks(start) if table["tips"].null_count < len(table) else {}
         while len(waiting):
             row_bytes = waiting.nbytes / len(waiting)
             sizes = list(accumulate(row_bytes + size for size in _new_block_bytes(numbered, held_blocks)))
             free = self._file_bytes - table.nbytes - sum(map(len, held_blocks.values()))
             room = min(start + ROWS_PER_FILE - end, bisect_right(sizes, free))
-            pictures = list(accumulate(picture_bytes(row.example) for row in numbered))
-            if pictures[-1]:
-                room = min(room, bisect_right(pictures, self._picture_bytes - held_pictures))
+            examples = [row.example for row in numbered]
+            has_files = any(example.files_to_keep for example in examples)
+            added = (
+                self._folder.copies.added_bytes(start, table, examples) if has_files else [0] * len(examples)
+            )
+            copied = list(accumulate(added))
+            if has_files:
+                room = min(room, bisect_right(copied, self._copy_bytes - held_bytes))
             if room <= 0 and start < end:
+                if has_files:  # or the copies of one page could pass the quota by gigabytes
+                    self._make_room()
                 start = end
                 table = EMPTY
-                held_pictures = 0
+                held_bytes = 0
                 held_blocks = {}
                 continue
             count = min(max(room, 1), len(waiting))  # a row that is larger than a file gets one to itself
             end += count
-            has_pictures = pictures[count - 1] > 0
-            new = self._table_in(start, numbered[:count]) if has_pictures else waiting.slice(0, count)
+            new = self._table_in(start, numbered[:count]) if has_files else waiting.slice(0, count)
             table = pa.concat_tables([table, new])
-            held_pictures += pictures[count - 1]
+            held_bytes += copied[count - 1]
             held_blocks |= _blocks_of(numbered[:count])
             waiting = waiting.slice(count)
             del numbered[:count]
             self._folder.write(self._lock, start, end, table, held_blocks)
 
     def _table_in(self, start: int, rows: Sequence[StoredRow]) -> Table:
-        """Of rows for that file, whose folder gets their pictures."""
-        housed = [self._folder.pictures.with_copies(self._lock, start, row.example) for row in rows]
+        """Of rows for that file, whose folder gets copies of what they need."""
+        housed = self._folder.copies.with_copies(self._lock, start, [row.example for row in rows])
         return table_of(housed, self._content_of)
 
     def _is_due(self, file: File) -> bool:

@@ -10,7 +10,7 @@ from liveloop_core.archive.contents import ContentOf
 from liveloop_core.archive.examples import WEIGHTS, Example, version_of
 from liveloop_core.formats import decode, encode
 from liveloop_core.log.chains import tips
-from liveloop_core.log.files import picture_paths
+from liveloop_core.log.files import finished_files, picture_paths
 from liveloop_proto.v1.archive_pb2 import ArchivedExample
 
 Table = Any  # pyarrow has no annotations
@@ -58,6 +58,7 @@ SCHEMA = pa.schema(
         "fate": pa.string(),
         "trained_into": pa.int64(),
         "example": pa.binary(),
+        "tensors": pa.list_(pa.string()),
         "tips": pa.list_(pa.binary()),
     }
 )
@@ -130,5 +131,6 @@ def _row(example: Example, content_of: ContentOf) -> dict[str, Any]:
         "fate": example.fate or None,
         "trained_into": example.trained_into,
         "example": encode(example.to_message(), is_sharing=is_sharing),
+        "tensors": sorted({file.path for file in finished_files(output)}) or None,  # as with `media`
         "tips": tips(record) or None,
     }

@@ -4,14 +4,18 @@ from dataclasses import dataclass, fields
 from typing import Any, Self
 
 from liveloop_core.log.comparisons import is_comparison
+from liveloop_core.log.fates import EVICTED, INVALID, PARITY_FAILED, REJECTED
+from liveloop_core.log.files import finished_files, pictures_of
 from liveloop_core.log.ids import CLOSED, InferenceId, Key, number_of
 from liveloop_proto.v1.archive_pb2 import ArchivedExample, Review
 from liveloop_proto.v1.ledger_pb2 import ReadyChoice, TeacherScores
 from liveloop_proto.v1.record_pb2 import Record
+from liveloop_proto.v1.tensor_pb2 import Blob
 
 WEIGHTS = {kind: f"{kind}_weight" for kind in ("reward", "correction", "feedback", "teacher")}
 
 _OPTIONAL = (*WEIGHTS, "trained_into", "episode_reward", "standing", "review")
+_NEVER_REPLAYED = (EVICTED, INVALID, PARITY_FAILED, REJECTED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +79,14 @@ class Example:
         return not all(getattr(self, weight) for weight in WEIGHTS.values())
 
     @property
+    def files_to_keep(self) -> list[Blob]:
+        """What the archive copies. Conditioning takes megabytes, so not that of a row which cannot teach."""
+        has_say = (self.reward is not None or self.is_silent) and self.reward_weight > 0
+        if has_say and self.fate not in _NEVER_REPLAYED:
+            return pictures_of(self.record) + finished_files(self.record.outputs[self.choice])
+        return pictures_of(self.record)
+
+    @property
     def kept_since_ms(self) -> int:
         """Its retention counts from the request. A copy's counts from its arrival, as old logs are old."""
         return self.archived_ms if self.source else self.record.created_ms or self.archived_ms
@@ -118,9 +130,10 @@ class Example:
 
     def to_message(self) -> ArchivedExample:
         message = ArchivedExample(**{name: getattr(self, name) for name in _STORED})
-        for index, output in enumerate(message.record.outputs):
-            if index != self.choice:
-                output.Clear()
+        for record in (message.record, *message.record.workflow.stages):
+            for index, output in enumerate(record.outputs):
+                if index != self.choice:
+                    output.Clear()
         return message
 
 

@@ -18,11 +18,17 @@ import pyarrow.parquet as pq
 
 from liveloop_core.archive.chunks import Chunks, total_size
 from liveloop_core.archive.columns import EXAMPLE_COLUMNS, SCHEMA, Table, examples_in
+from liveloop_core.archive.copies import Copies, named_in
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.lock import ArchiveLock, archive_folder
-from liveloop_core.archive.pictures import ArchivedPictures
 from liveloop_core.archive.sharing import BLOCKS, blocks_in, runs_and_tails, whole_examples, with_blocks
-from liveloop_core.formats import ARCHIVE_FILE, CHUNKS_FORMAT, STEPS_FILE_FORMAT, require_known
+from liveloop_core.formats import (
+    ARCHIVE_FILE,
+    CHUNKS_FORMAT,
+    STEPS_FILE_FORMAT,
+    TENSORS_FILE_FORMAT,
+    require_known,
+)
 from liveloop_core.log.chains import Blocks, tips
 from liveloop_core.versions.store import Store
 
@@ -49,7 +55,7 @@ class Summary(NamedTuple):
     first_created_ms: int = 0
     last_created_ms: int = 0
     has_copies: bool = False
-    picture_bytes: int = 0  # in its folder of pictures
+    picture_bytes: int = 0  # in its folder of copies, tensors included
     chunks: str = ""  # the names of those that its rows need, with spaces between
     demonstrations: int = 0  # among its rows
 
@@ -66,7 +72,7 @@ class Folder:
     def __init__(self, store: Store, instance: str) -> None:
         self._store = store
         self._folder = archive_folder(instance)
-        self.pictures = ArchivedPictures(store, instance)
+        self.copies = Copies(store, instance)
         self.files: list[File] = []  # oldest first. Replaced and never changed, so any thread may read it
         self._chunks = Chunks(store, instance)
         self._chunk_bytes: int | None = None  # until it is asked for
@@ -90,15 +96,15 @@ class Folder:
             self._chunk_bytes = None
 
     def size(self) -> int:
-        """With the chunks and the pictures. Not while another thread writes."""
+        """With the chunks and the copies. Not while another thread writes."""
         if self._chunk_bytes is None:
             self._chunk_bytes = total_size(self._chunk_lists())
         return self._chunk_bytes + sum(file.size + file.summary.picture_bytes for file in self.files)
 
     def remove_strays(self, lock: ArchiveLock) -> None:
-        """Chunks and pictures that no file names. `files` must be as they are under the lock."""
+        """Chunks and copies that no file names. `files` must be as they are under the lock."""
         self._chunks.remove_strays(lock, self._chunk_lists())
-        self.pictures.remove_strays(lock, {file.start for file in self.files})
+        self.copies.remove_strays(lock, {file.start for file in self.files})
         self.may_have_strays = False
 
     def read(self, file: File, columns: list[str] | None = None, sequences: list[int] | None = None) -> Table:
@@ -148,18 +154,15 @@ class Folder:
         self.may_have_strays = had_strays
 
     def _replace(self, lock: ArchiveLock, start: int, end: int, table: Table, chunks: str) -> None:
-        named = {path for paths in table["media"].drop_null().to_pylist() for path in paths.splitlines()}
-        picture_bytes = self.pictures.keep_only(lock, start, named)
+        picture_bytes = self.copies.keep_only(lock, start, named_in(table))
         others = [file for file in self.files if file.start != start]
         if not len(table) and others and others[-1].start > start:
             lock.remove(self._path(start))
             self.files = others
-            self.pictures.remove(start)
+            self.copies.remove(start)
             return
         summary = _summarise(table, end)._replace(picture_bytes=picture_bytes, chunks=chunks)
-        has_steps = table["actions"].null_count < len(table)
-        number = STEPS_FILE_FORMAT if has_steps else CHUNKS_FORMAT
-        metadata = {_SUMMARY: json.dumps({"format": number} | summary._asdict())}
+        metadata = {_SUMMARY: json.dumps({"format": _format_of(table)} | summary._asdict())}
         sink = pa.BufferOutputStream()
         pq.write_table(
             table.replace_schema_metadata(metadata),
@@ -225,6 +228,12 @@ class Folder:
 
     def _path(self, start: int) -> str:
         return f"{self._folder}/{start:015}.parquet"
+
+
+def _format_of(table: Table) -> int:
+    if table["tensors"].null_count < len(table):
+        return TENSORS_FILE_FORMAT
+    return STEPS_FILE_FORMAT if table["actions"].null_count < len(table) else CHUNKS_FORMAT
 
 
 def _summary_in(data: bytes) -> dict[str, Any]:

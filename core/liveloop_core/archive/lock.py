@@ -7,12 +7,12 @@ anything. A former holder thus either fails the check, or finds nothing to move,
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import LeaseLost
-from liveloop_core.redis.lease import ARCHIVING, Lease
+from liveloop_core.redis.lease import ARCHIVING, RENEW_SECONDS, Lease
 from liveloop_core.redis.transaction import Change
 from liveloop_core.versions.store import Store
 
@@ -40,6 +40,7 @@ class ArchiveLock:
             client, instance, ARCHIVING, (_TRAINERS if trainer else "") + secrets.token_hex(16)
         )
         self._keys = self._lease.keys
+        self._renew_at = 0.0
 
     @contextmanager
     def held(self) -> Iterator[bool]:
@@ -58,17 +59,31 @@ class ArchiveLock:
         if self._trainer:
             self._trainer.require_held()
         self._lease.renew()
+        self._renew_at = time.monotonic() + RENEW_SECONDS
 
     def replace(self, path: str, data: bytes) -> None:
-        staged = f"{self._staging}/{secrets.token_hex(16)}"
-        self.renew()
-        self._store.write(staged, data)
+        self.replace_each([(path, data)])
+
+    def replace_each(self, files: Iterable[tuple[str, bytes]]) -> None:
+        """By path. One check covers all that is staged, so many small files cost Redis no more than one."""
+        paths: dict[str, str] = {}  # by where each is staged
         try:
-            self._announce()
-            self._store.move(staged, path)
+            for path, data in files:
+                if not paths or time.monotonic() >= self._renew_at:
+                    self.renew()
+                staged = f"{self._staging}/{secrets.token_hex(16)}"
+                self._store.write(staged, data)
+                paths[staged] = path
+            if paths:
+                self._announce()
+            for staged, path in paths.items():
+                if time.monotonic() >= self._renew_at:
+                    self.renew()
+                self._store.move(staged, path)
         except (LeaseLost, OSError):
-            with suppress(OSError):  # it may hold what has been deleted since
-                self._store.delete(staged)
+            with suppress(OSError):  # they may hold what has been deleted since
+                for staged in paths:
+                    self._store.delete(staged)
             raise
 
     def remove(self, path: str) -> None:

@@ -36,6 +36,7 @@ MAX_WAITING_BYTES = 1 << 30  # of steps, while the store fails
 _ENTRIES_MEASURED = 8
 _ENTRIES_PER_PAGE = 1024
 _BYTES_PER_PAGE = 4 << 20
+_COPIED_BYTES_PER_PAGE = 256 << 20  # a deletion waits while a page is applied
 
 
 class Pending(NamedTuple):
@@ -125,19 +126,26 @@ def pending_pages(lease: Lease) -> Iterator[Page]:
     """Of what is there at the start. What cannot be read is set aside as its page is done."""
     keys = lease.keys
     page = Page([], Change())
+    entries: list[str] = []
     size = 0
-    for entries in Cursor(lease.client, keys.unarchived).pages():
-        for entry, fields in entries:
-            try:
-                stored = decode(ArchiveChange, fields[FIELD])
-                page.changes.append(Pending(stored.kind, Example.of_message(stored.example)))
-                size += len(fields[FIELD])
-            except UNREADABLE as error:
-                add_dead_letter(page.done, keys, "example", entry, error)
-        page.done.add_many("XDEL", keys.unarchived, [entry for entry, _ in entries])
-        if len(page.changes) >= _ENTRIES_PER_PAGE or size >= _BYTES_PER_PAGE:
+    copied = 0
+    for entry, fields in Cursor(lease.client, keys.unarchived):
+        entries.append(entry)
+        try:
+            stored = decode(ArchiveChange, fields[FIELD])
+            example = Example.of_message(stored.example)
+            page.changes.append(Pending(stored.kind, example))
+            size += len(fields[FIELD])
+            copied += sum(file.size for file in example.files_to_keep)
+        except UNREADABLE as error:
+            add_dead_letter(page.done, keys, "example", entry, error)
+        if len(entries) >= _ENTRIES_PER_PAGE or size >= _BYTES_PER_PAGE or copied >= _COPIED_BYTES_PER_PAGE:
+            page.done.add_many("XDEL", keys.unarchived, entries)
             yield page
             page = Page([], Change())
+            entries = []
             size = 0
-    if not page.done.is_empty:
+            copied = 0
+    if entries:
+        page.done.add_many("XDEL", keys.unarchived, entries)
         yield page

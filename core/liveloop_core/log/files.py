@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 
 from liveloop_core.versions.store import Store
 from liveloop_proto.v1.record_pb2 import Output, Picture, Record
-from liveloop_proto.v1.tensor_pb2 import Blob
+from liveloop_proto.v1.tensor_pb2 import Blob, Tensor
 
 Descriptor = Any  # protobuf has a class of its own for each of its implementations
 M = TypeVar("M", bound=Message)
@@ -24,14 +24,26 @@ def pictures_of(record: Record) -> list[Blob]:
     return [picture.file for picture in _found_in(record, Picture)]
 
 
+def finished_files(output: Output) -> list[Blob]:
+    """A finished picture's latent and conditioning, where they are too large to be inline. Likewise."""
+    if not output.diffusion.HasField("finished"):
+        return []
+    return [blob for blob in _found_in(output.diffusion.finished, Blob) if blob.sha256]
+
+
 def picture_paths(record: Record) -> str | None:
     """As the column `media` shows them: a line each."""
     return "\n".join(file.path for file in pictures_of(record)) or None
 
 
 def has_its_files(store: Store, record: Record) -> bool:
-    """Latents can expire before their row of the archive does. A folder goes as a whole."""
-    one_of_each = {path.rpartition("/")[0]: path for path in files_of(record)}
+    """Those that it takes to train on it, which can expire before its row of the archive does.
+
+    The picture or video that it gave is not among them. A folder goes as a whole.
+    """
+    tensors = (tensor.blob for tensor in _found_in(record, Tensor))
+    needed = [file.path for file in (*pictures_of(record), *tensors) if file.sha256]
+    one_of_each = {path.rpartition("/")[0]: path for path in needed}
     return all(map(store.exists, one_of_each.values()))
 
 

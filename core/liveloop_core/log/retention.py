@@ -9,6 +9,7 @@ from liveloop_core.log.records import records_in
 from liveloop_core.log.steps import holds_steps
 from liveloop_core.redis.commands import RawEntry
 from liveloop_core.redis.connection import Redis, entry_position, entry_time_ms
+from liveloop_core.redis.errors import RedisError
 from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.lease import Lease
 from liveloop_core.redis.transaction import Change
@@ -110,6 +111,13 @@ class Awaited:
         self._until: dict[int, bytes | None] = {}
 
     def __call__(self, first_ms: int, last_ms: int) -> bool:
+        """Feedback outlasts a pause or the trainer's absence, and would be of no use without its files."""
+        try:
+            return self._waits(first_ms, last_ms)
+        except RedisError:
+            return True
+
+    def _waits(self, first_ms: int, last_ms: int) -> bool:
         client, keys = self._client, self._keys
         # In the order in which a record passes through them, so that none slips by between two reads.
         if self._is_unread(first_ms, last_ms) or client.zcount(keys.holds, first_ms, last_ms):

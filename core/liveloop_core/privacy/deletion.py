@@ -155,7 +155,7 @@ class Deletion:
         rewards = Cursor(client, keys.rewards)
         if self._targets:
             erase_rewards(client, keys, rewards, self._targets)
-        erase_files(client, keys, self._registry.store, self._files, self._everything)
+        erase_files(client, keys, self._config, self._registry.store, self._files, self._everything)
 
         own = Withdrawal(client, self._registry, self._choices, has_updates=not self._stages)
         stages = {stage.instance: Withdrawal(client, stage, self._choices) for stage in self._stages}

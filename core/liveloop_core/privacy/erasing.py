@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
+from liveloop_core.archive.pending import FIELD
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.blocks import whole_records
 from liveloop_core.log.fates import DELETED
@@ -19,6 +20,7 @@ from liveloop_core.redis.keys import Keys
 from liveloop_core.redis.streams import Cursor, Entry, Fields, salvage, served_since
 from liveloop_core.redis.transaction import Change, apply
 from liveloop_core.versions.store import Store
+from liveloop_proto.v1.archive_pb2 import ArchiveChange
 from liveloop_proto.v1.ledger_pb2 import Header, Reward
 from liveloop_proto.v1.record_pb2 import Record, RecordBatch
 
@@ -157,7 +159,9 @@ def reward_in(fields: Fields | None) -> Reward:
     return salvage(Reward, (fields or {}).get(b"reward"))
 
 
-def erase_files(client: Redis, keys: Keys, store: Store, paths: set[str], tombstones: Tombstones) -> None:
+def erase_files(
+    client: Redis, keys: Keys, config: PolicyConfig, store: Store, paths: set[str], tombstones: Tombstones
+) -> None:
     """Equal contents share a file, such as the embedding of an empty prompt: it stays if others name it."""
     if not paths:
         return
@@ -167,6 +171,12 @@ def erase_files(client: Redis, keys: Keys, store: Store, paths: set[str], tombst
     start = served_since(min(int(began) if began.isdecimal() else 0 for began in generations))
     for _, fields in Cursor(client, keys.records, start):
         for record in records_in(fields):
+            if not tombstones.cover(record):
+                own.difference_update(files_of(record))
+    # A row that waits for the archive's copies may have outlived its record in the log.
+    for archive in (keys, *map(Keys, config.trained_stages)) if own else ():
+        for _, fields in Cursor(client, archive.unarchived, start):
+            record = salvage(ArchiveChange, fields.get(FIELD)).example.record
             if not tombstones.cover(record):
                 own.difference_update(files_of(record))
     for path in own:

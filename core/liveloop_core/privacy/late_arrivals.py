@@ -50,7 +50,7 @@ def erase_late_arrivals(
     answers = [record for _, record in records if not holds_steps(record)]
     if store:  # first, since only the records say where their files are
         paths = {path for record in answers for path in files_of(record)}
-        erase_files(client, keys, store, paths, tombstones)
+        erase_files(client, keys, config, store, paths, tombstones)
     (is_applied,) = lease.apply(*fenced(fence, change))
     if is_applied and answers:
         start = served_since(min(record.created_ms for record in answers))

@@ -209,6 +209,8 @@ class Entries:
         record.CopyFrom(max(rows, key=lambda row: len(row.record.outputs)).record)
         for row in rows:
             record.outputs[row.choice].CopyFrom(row.record.outputs[row.choice])
+            for stage, own in zip(record.workflow.stages, row.record.workflow.stages, strict=True):
+                stage.outputs[row.choice].CopyFrom(own.outputs[row.choice])
         choices = {row.choice: Choice(_state_of(row), row.review) for row in rows}
         return Entry(self.id_of(rows[0]), record, choices, rows[0].source, is_archived=True)
 

@@ -16,7 +16,6 @@ from liveloop_core.errors import InvalidRequest, Overloaded
 from liveloop_core.log.retention import Awaited
 from liveloop_core.privacy.pictures import picture_suffix, pictures_folder
 from liveloop_core.redis.connection import Redis
-from liveloop_core.redis.errors import RedisError
 from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_core.versions.store import Store
 from liveloop_policies.diffusion.media import decode_upload
@@ -58,13 +57,12 @@ class RequestPictures:
 
     def __init__(self, name: str, config: LanguageConfig, sight: Sight, store: Store, client: Redis) -> None:
         self._name = name
-        self._is_awaited = Awaited(client, name)
         self._sight = sight
         self._store = store
         self._hosts = Hosts(config.image_hosts)
         self._lifetime = config.capture.retention + config.rewards.window
         self._files = ExpiringFiles(
-            store, pictures_folder(name), self._lifetime, MAX_STORED_BYTES, self._is_needed
+            store, pictures_folder(name), self._lifetime, MAX_STORED_BYTES, Awaited(client, name)
         )
         self._fetchers = asyncio.Semaphore(_FETCHERS)
         self._decoders = ThreadPoolExecutor(_DECODERS, f"{name}-pictures")
@@ -192,13 +190,6 @@ class RequestPictures:
         if not self._is_failing:
             logger.warning("pictures of %s cannot be trained on, as the store fails: %s", self._name, reason)
         self._is_failing = True
-
-    def _is_needed(self, first_ms: int, last_ms: int) -> bool:
-        """Feedback outlasts a pause or the trainer's absence, and would be of no use without its pictures."""
-        try:
-            return self._is_awaited(first_ms, last_ms)
-        except RedisError:
-            return True
 
     def _keep_sweeping(self) -> None:
         while True:

@@ -17,6 +17,7 @@ from liveloop_core.errors import InvalidRequest, Overloaded, Unavailable
 from liveloop_core.gates.canary.arms import FIXED, Arm
 from liveloop_core.graders.grading import write_transcript
 from liveloop_core.log.ids import InferenceId
+from liveloop_core.log.retention import Awaited
 from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_policies import watchdog
 from liveloop_policies.diffusion.abilities import Plan
@@ -49,10 +50,10 @@ class MediaPolicy(Policy):
         super().__init__(name, config, sampler, around)
         own = self.config
         self.lifetime = own.capture.retention + own.rewards.window
-        self._samples, self._videos = (
-            ExpiringFiles(around.store, f"{name}/{kind}", self.lifetime, int(own.capture.disk_gib * 2**30))
-            for kind in ("samples", "videos")
-        )
+        quota = int(own.capture.disk_gib * 2**30)
+        is_awaited = Awaited(self.client, name)
+        self._samples = ExpiringFiles(around.store, f"{name}/samples", self.lifetime, quota, is_awaited)
+        self._videos = ExpiringFiles(around.store, f"{name}/videos", self.lifetime, quota)
         self._workers = ThreadPoolExecutor(own.max_running, name)
         self._extras_worker = ThreadPoolExecutor(1, f"{name}-extras")
         self._decoders = ThreadPoolExecutor(_DECODERS, f"{name}-uploads")

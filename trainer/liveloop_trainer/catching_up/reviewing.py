@@ -9,7 +9,7 @@ from liveloop_core.archive.pending import REVIEW_LEARNED, Pending, hand_down, qu
 from liveloop_core.archive.reviews import Reviews, Ticket
 from liveloop_core.config import PolicyConfig
 from liveloop_core.log.comparisons import is_comparison
-from liveloop_core.log.fates import GREEDY, INVALID, NO_SIGNAL, TRAINED
+from liveloop_core.log.fates import EVICTED, GREEDY, INVALID, NO_SIGNAL, TRAINED
 from liveloop_core.log.files import has_its_files
 from liveloop_core.log.records import has_gradient
 from liveloop_core.log.updates import UpdateLog
@@ -158,7 +158,7 @@ class Reviewer:
         if not has_gradient(row.record, row.record.outputs[row.choice]):
             return GREEDY
         if not has_its_files(self._registry.store, row.record):
-            return "evicted"
+            return EVICTED
         revised = self._revised(row, levels) if "reward" in unlearned else None
         lesson = Example(
             record=row.record,

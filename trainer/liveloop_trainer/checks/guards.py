@@ -11,6 +11,7 @@ from statistics import fmean
 import torch
 
 from liveloop_core.config import UpdateConfig
+from liveloop_core.log import fates
 from liveloop_core.log.comparisons import is_comparison
 from liveloop_policies.interfaces import Scores
 from liveloop_policies.precision import parity_kl_limit, rounding_gain
@@ -21,8 +22,8 @@ from liveloop_trainer.algorithms.tasks import task_means, worst
 from liveloop_trainer.learner.rows import ForwardPass, Rows
 
 NON_FINITE = "it met non-finite numbers"
-REJECTED = "rejected"
-PARITY_FAILED = "parity_failed"
+REJECTED = fates.REJECTED
+PARITY_FAILED = fates.PARITY_FAILED
 _TARGET_MARGIN = 1.5
 
 
