@@ -164,6 +164,9 @@ class DiffusionConfig(MediaConfig):
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
     """`auto` (CUDA, else MPS, else the CPU), `cpu`, `mps`, `cuda` or `cuda:N`. With `auto`, an NVIDIA card
     that PyTorch cannot use is an error."""
+    quantization: Literal["auto", "none", "nf4"] = "auto"
+    """`auto` [rounds the frozen denoisers to 4 bits](memory.md#pipelines) only where the server and the
+    trainer would not fit on the cards otherwise. `none` never does. `nf4` always does, and needs a GPU."""
     size: str | None = Field(None, pattern=SIZE)
     """`WIDTHxHEIGHT`. This and the next three are for requests that leave them out. Unset: the pipeline's."""
     steps: int | None = Field(None, ge=1)
@@ -189,6 +192,12 @@ class DiffusionConfig(MediaConfig):
     def batch_at(self, pixels: int) -> int:
         """The most pictures or videos in one pass, if each has so many pixels in all of its frames."""
         return max(1, min(self.max_batch, MAX_BATCH_PIXELS // pixels))
+
+    @model_validator(mode="after")
+    def _round_only_a_frozen_base(self) -> Self:
+        if self.quantization == "nf4" and not self.train.lora_rank:
+            raise ValueError('quantization = "nf4" needs an adapter, and train.lora_rank is 0')
+        return self
 
     @property
     def has_large_versions(self) -> bool:
