@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
 from liveloop_core.errors import InvalidRequest
 
@@ -58,6 +58,17 @@ def encode_mp4(frames: Frames, fps: int) -> bytes:
 
 def decode_upload(data: bytes, param: str, formats: Sequence[str] = _UPLOAD_FORMATS) -> Image.Image:
     """Upright, and on white where it is transparent. Of an animation, the first frame."""
+    image = _decode(data, param, formats)
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+
+
+def decode_transparency(data: bytes, param: str) -> Image.Image:
+    """Of the same pixels: white where they are transparent, and black where they are opaque."""
+    return ImageOps.invert(_decode(data, param, _UPLOAD_FORMATS).getchannel("A"))
+
+
+def _decode(data: bytes, param: str, formats: Sequence[str]) -> Image.Image:
+    """As RGBA."""
     limits = f"{MAX_UPLOAD_PIXELS} pixels, or {MAX_UPLOAD_SIDE} a side"
     too_large = InvalidRequest(f"{param} has more than {limits}", param=param)
     try:
@@ -67,8 +78,7 @@ def decode_upload(data: bytes, param: str, formats: Sequence[str] = _UPLOAD_FORM
             image = _upright(found)
             if image.mode.startswith("I"):  # 16 bits of grey, which a conversion would clip
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            white = Image.new("RGBA", image.size, "white")
-            return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+            return image.convert("RGBA")
     except Image.DecompressionBombError:
         raise too_large from None
     except (OSError, ValueError, SyntaxError, EOFError):
