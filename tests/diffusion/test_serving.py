@@ -8,7 +8,10 @@ import socket
 import struct
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -16,14 +19,17 @@ from PIL import Image, ImageOps
 
 from liveloop import LiveloopError
 from liveloop_core.errors import ConfigError
+from liveloop_core.log.ids import InferenceId
 from liveloop_policies.diffusion import finishing
 from liveloop_policies.diffusion.media import decode_upload
+from liveloop_policies.weights import Weights
 from liveloop_proto.v1 import inference_pb2 as pb
 from liveloop_server.media import videos
-from liveloop_server.media.making import Making
+from liveloop_server.media.making import Making, Order, Stage
 from liveloop_server.media.requests import VideoRequest
 from tests.api.helpers import logged_records
 from tests.diffusion.pipelines import IMAGE, PROMPT, as_file, pixels, played, stock, table
+from tests.diffusion.sharing import busy, passes_of, queued
 from tests.redis_server import RedisServer
 from tests.serving import HELLO, POLICY, ok, refusal
 from tests.waiting import wait_for
@@ -73,7 +79,7 @@ def test_the_openai_client_gets_pictures_whose_steps_are_logged(serve):
     assert server.status()["components"] == dict.fromkeys(
         ("transformer", "vae", "text_encoder", "text_encoder_2"), 0
     )
-    again = ok(draw(server, size="32x16", seed=5, steps=3, response_format="url"))["data"][0]["url"]
+    again = ok(draw(server, size="32x16", n=2, seed=5, steps=3, response_format="url"))["data"][0]["url"]
     assert again == f"data:image/png;base64,{reply.data[0].b64_json}"
 
 
@@ -84,7 +90,7 @@ def test_only_a_share_explores_and_the_rest_is_stock(serve, client_of, pipeline_
     for _ in range(12):
         made = client.generate_images(POLICY, PROMPT, seed=3, n=2)
         explored.append(bool(client.inference(made.id)["choices"][1]["logprobs"]))
-        assert np.array_equal(pixels(made.images[1]), expected) != explored[-1]
+        assert (np.abs(pixels(made.images[1]) - expected.astype(int)).max() > 1) == explored[-1]
     assert 2 < sum(explored) < 10
     unseen = client.generate_images(POLICY, PROMPT, seed=4, metadata={"capture": False})
     assert np.array_equal(pixels(unseen.images[0]), expected) and server.books()["logged"] == 24
@@ -337,8 +343,36 @@ def test_a_picture_that_will_teach_as_it_is_is_the_stock_pipelines(serve, pipeli
 
 
 def test_a_run_that_cannot_be_noised_again_costs_no_picture(serve, redis, monkeypatch, caplog):
-    monkeypatch.setattr(finishing, "_match", lambda *_: None)
     server = serve(train={"algorithm": "nft"})
+    monkeypatch.setattr(finishing, "_match", lambda *_: None)
     assert ok(draw(server))["data"] and "cannot learn from" in caplog.text
     ((output,),) = (record.outputs for record in logged_records(redis))
     assert output.deterministic and not output.diffusion.HasField("finished")
+
+
+def test_choices_share_a_batch_and_by_default_so_do_eight_callers(serve):
+    server = serve("ddpm", algorithm="nft", steps=2)
+    sampler = server.policy.sampler
+    with passes_of(sampler) as passes:
+        choices = ok(draw(server, n=8, seed=0))["data"]
+        with ThreadPoolExecutor(8) as callers, busy(sampler):
+            replies = [callers.submit(draw, server, seed=seed) for seed in range(8)]
+            wait_for(lambda: queued(sampler) == 8, "their places in the queue")
+    assert passes == [8] * 4
+    for choice, reply in zip(choices, replies, strict=True):
+        first, second = (
+            pixels(base64.b64decode(own["b64_json"])) for own in (choice, *ok(reply.result())["data"])
+        )
+        assert np.abs(first - second.astype(int)).max() <= 1
+
+
+@pytest.mark.parametrize("algorithm", ["nft", "flow_grpo"])
+def test_extra_samples_share_a_batch_and_differ_from_each_other_and_from_the_next_seeds(rig, algorithm):
+    rig = rig("ddpm", algorithm=algorithm, steps=2)
+    stage = Stage("p", rig.sampler, Weights(), rig.run().plan, explores=True)
+    order = Order(InferenceId("p", 3), 0, [stage], PROMPT, 0, None, None)
+    with passes_of(rig.sampler) as passes:
+        works = [Making(own, rig.files, rig.files) for own in (order, replace(order, is_extra=True))]
+        made = [pixels(file).astype(int) for work in works for file in work.run()]
+    assert passes == [3] * 4
+    assert all(np.abs(first - second).max() > 1 for first, second in combinations(made, 2))

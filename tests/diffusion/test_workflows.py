@@ -154,14 +154,14 @@ def test_a_stage_learns_from_its_own_traffic_and_a_workflows_in_one_batch(serve_
 
 def test_a_request_keeps_its_versions_through_a_swap(serve_workflow, client_of, monkeypatch):
     server = serve_workflow(train={"lora_rank": 0, "learning_rate": 1e-4})
-    client, go_on, make = client_of(server), threading.Event(), Making._make
+    client, go_on, make = client_of(server), threading.Event(), Making._run_stage
 
-    def make_after_a_pause(work, choice):
-        assert not (choice and work.order.seed == 1) or go_on.wait(60)
-        return make(work, choice)
+    def make_after_a_pause(work, at, images):
+        assert not (at and work.order.seed == 1) or go_on.wait(60)
+        return make(work, at, images)
 
     before = client.video(client.create_video(POLICY, PROMPT, n=2, seed=1).id, wait=True)
-    monkeypatch.setattr(Making, "_make", make_after_a_pause)
+    monkeypatch.setattr(Making, "_run_stage", make_after_a_pause)
     during = client.create_video(POLICY, PROMPT, n=2, seed=1)
     with training(server):
         client.pick(film(client, n=4).id, 0)

@@ -1,9 +1,10 @@
-"""The work for one request: each choice through every stage, and then its record."""
+"""The work for one request: its choices through each stage in turn, and then its record."""
 
 import hashlib
 import json
 import logging
 import threading
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from PIL import Image
@@ -15,11 +16,15 @@ from liveloop_policies.diffusion.abilities import Plan
 from liveloop_policies.diffusion.media import MP4, PNG, Frames, as_image, encode_mp4, encode_png
 from liveloop_policies.diffusion.sampler import DiffusionSampler, Run
 from liveloop_policies.diffusion.tensors import spill
+from liveloop_policies.diffusion.uploads import Uploads
 from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import DiffusionInput, Output, Record
 from liveloop_proto.v1.tensor_pb2 import Blob
 
 logger = logging.getLogger(__name__)
+
+# With one seed, stages would start from the same noise, and be credited with each other's luck.
+_STAGE_SEED_STRIDE = 1_000_000
 
 
 class Cancelled(Exception):
@@ -36,10 +41,6 @@ class Stage:
     plan: Plan
     explores: bool  # it can be trained on, in either way
 
-    @property
-    def takes_stochastic_steps(self) -> bool:
-        return self.explores and not self.sampler.learns_from_finished
-
 
 @dataclass(frozen=True)
 class Order:
@@ -48,7 +49,7 @@ class Order:
     stages: list[Stage]
     prompt: str
     seed: int
-    image: Image.Image | None
+    image: Uploads | None
     fps: int | None  # None for a picture
     is_extra: bool = False
 
@@ -58,7 +59,7 @@ class Making:
         self.order, self._samples, self._videos = order, samples, videos
         self.has_begun = self.is_delivered = False
         self.blobs: list[Blob] = []  # of the finished files, where they are stored
-        self._outputs: list[list[Output]] = []  # by choice and stage
+        self._outputs: list[list[Output]] = [[] for _ in order.stages]  # by stage and choice
         self._steps_done, self._is_cancelled, self._has_warned = 0, threading.Event(), False
 
     @property
@@ -72,7 +73,20 @@ class Making:
     def run(self) -> list[bytes]:
         """Blocks. Returns each choice's file, or none for videos, which are in the store."""
         self.has_begun = True
-        return [file for choice in range(self.order.id.choices) if (file := self._make(choice))]
+        order = self.order
+        images: Sequence[Image.Image | Uploads | None] = [order.image] * order.id.choices
+        last = len(order.stages) - 1
+        for at in range(last):
+            images = [as_image(frames[0]).convert("RGB") for frames in self._run_stage(at, images)]
+        files = []
+        for frames in self._run_stage(last, images):
+            if order.fps:
+                self.blobs.append(self._videos.put(encode_mp4(frames, order.fps)))
+                continue
+            files.append(encode_png(frames))
+            if order.id.captured:
+                self.blobs.append(self._keep(files[-1]))
+        return files
 
     def record(self, is_workflow: bool) -> Record:
         """Unless it was delivered, it holds no steps."""
@@ -90,28 +104,26 @@ class Making:
                 record.outputs[choice].diffusion.media_type = MP4 if order.fps else PNG
         return record
 
-    def _make(self, choice: int) -> bytes | None:
-        order, image, outputs = self.order, self.order.image, []
-        for at, stage in enumerate(order.stages):
-            self._require_wanted()
+    def _run_stage(self, at: int, images: Sequence[Image.Image | Uploads | None]) -> Iterator[Frames]:
+        """Each choice's frames, from its image. They come as they are made, since videos are large."""
+        self._require_wanted()
+        order = self.order
+        stage = order.stages[at]
+        runs = []
+        for choice, image in enumerate(images):
             seed = _seed_of(order, choice, at)
             noise_seed = digest(order.seed, choice, at, order.is_extra) if stage.explores else None
-            run = Run(stage.plan, stage.weights, seed, noise_seed, image, order.is_extra, self._count_step)
-            frames, output = stage.sampler.generate(run)
+            runs.append(
+                Run(stage.plan, stage.weights, seed, noise_seed, image, order.is_extra, self._count_step)
+            )
+        for frames, output in stage.sampler.generate_all(runs):
             for step in output.diffusion.steps:
                 spill(step, self._keep)
             if output.diffusion.HasField("finished"):
                 finishing.spill(output.diffusion.finished, self._keep)
-            image = as_image(frames[0]).convert("RGB")
-            outputs.append(output)
-        self._outputs.append(outputs)
-        if order.fps:
-            self.blobs.append(self._videos.put(encode_mp4(frames, order.fps)))
-            return None
-        file = encode_png(frames)
-        if order.id.captured:
-            self.blobs.append(self._keep(file))
-        return file
+            self._outputs[at].append(output)
+            yield frames
+            self._require_wanted()
 
     def _keep(self, data: bytes) -> Blob:
         """A store that fails costs the training, and not the answer."""
@@ -133,10 +145,11 @@ class Making:
 
     def _stage_record(self, at: int, stage: Stage) -> Record:
         settings = {name: value for name, value in stage.plan.arguments.items() if name != "prompt"}
-        settings["seed"] = self.order.seed
-        if stage.takes_stochastic_steps:
-            settings |= {"rule": stage.sampler.rule.name, "noise": stage.sampler.rule.noise}
-        made = [own[at] for own in self._outputs] if self.is_delivered else [Output()] * self.order.id.choices
+        settings["seed"] = self.order.seed + at * _STAGE_SEED_STRIDE
+        rule = stage.sampler.rule
+        if stage.explores and rule:
+            settings |= {"rule": rule.name, "noise": rule.noise}
+        made = self._outputs[at] if self.is_delivered else [Output()] * self.order.id.choices
         return Record(
             instance=stage.name,
             stage=at,
@@ -156,13 +169,17 @@ class Making:
 def _seed_of(order: Order, choice: int, at: int) -> int:
     """Of the noise that a choice starts from, in the stage at that place."""
     if not order.is_extra:
-        return (order.seed + choice) % 2**64
+        return (_first_seed(order, at) + choice) % 2**64
     stage = order.stages[at]
-    if stage.explores and not stage.takes_stochastic_steps:
+    if stage.explores and stage.sampler.learns_from_finished:
         # Only this noise sets it apart from its group. The next seeds may well be the caller's next.
         return digest(order.seed, choice, at, "extra")
     # Nobody sees an extra sample, so it starts from the first choice's noise and is easier to compare.
-    return order.seed % 2**64
+    return _first_seed(order, at)
+
+
+def _first_seed(order: Order, at: int) -> int:
+    return (order.seed + at * _STAGE_SEED_STRIDE) % 2**64
 
 
 def paint(order: Order, is_over: threading.Event) -> Frames:
@@ -172,9 +189,10 @@ def paint(order: Order, is_over: threading.Event) -> Frames:
         if is_over.is_set():
             raise Cancelled
 
-    image = order.image
-    for stage in order.stages:
-        run = Run(stage.plan, stage.weights, order.seed, image=image, can_wait=True, on_step=require_wanted)
+    image: Image.Image | Uploads | None = order.image
+    for at, stage in enumerate(order.stages):
+        seed = _first_seed(order, at)
+        run = Run(stage.plan, stage.weights, seed, image=image, can_wait=True, on_step=require_wanted)
         frames = stage.sampler.generate(run)[0]
         image = as_image(frames[0]).convert("RGB")
     return frames

@@ -80,8 +80,10 @@ class WorkflowPolicy(MediaPolicy):
         for before, after in zip(config.stages, config.stages[1:], strict=False):
             if stages[before].fps:
                 raise ConfigError(f"the stage {before} of {name} makes videos, so it must be the last")
-            if not stages[after].sampler.abilities.needs_image:
+            if not stages[after].sampler.abilities.takes_image:
                 raise ConfigError(f"the stage {after} of {name} takes no image, so it must be the first")
+            if stages[after].sampler.abilities.takes_mask:
+                raise ConfigError(f"the stage {after} of {name} needs a mask, so it must be the first")
         super().__init__(name, config, _Stages(config, stages), around)
         self.stages = stages
         self.samplers = {stage: own.sampler for stage, own in stages.items()}
