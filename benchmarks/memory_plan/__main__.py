@@ -10,8 +10,8 @@ import transformers
 from benchmarks.memory_plan.comparing import TARGETS, Comparison, compare, compare_serving, plan_on
 from benchmarks.memory_plan.models import MODELS, save_config
 from liveloop_core.config import LanguageConfig
-from liveloop_policies.language.memory.cards import GIB
 from liveloop_policies.language.memory.training import Mode
+from liveloop_policies.memory.cards import GIB
 
 _CARDS = [(24, 1), (24, 2), (32, 1), (40, 1), (48, 1), (80, 1), (80, 2)]  # their size, and how many
 _OTHERS: list[tuple[str, int, dict[str, Any]]] = [

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from benchmarks.memory_plan.tracing import trace_serving, trace_training
 from liveloop_core.config import LanguageConfig
-from liveloop_policies.language.memory.cards import imagined_machine
 from liveloop_policies.language.memory.plan import Plan, Training
 from liveloop_policies.language.memory.planning import find_plan
 from liveloop_policies.language.memory.serving import ADAPTERS_PER_SLOT
-from liveloop_policies.language.memory.start import make_wish
+from liveloop_policies.memory.cards import imagined_machine
+from liveloop_policies.memory.start import make_wish
 
 TOLERANCE = 0.15
 # A model, a card, and the least context that the defaults must give it there.
@@ -37,7 +37,7 @@ class Comparison:
 def plan_on(config: LanguageConfig, gib: float, cards: int = 1) -> Plan | None:
     wish = make_wish({"policy": config}, imagined_machine(gib, cards))
     assert wish
-    return find_plan(wish)
+    return find_plan(wish.language)
 
 
 def compare(trainer: Training) -> Comparison:

@@ -7,10 +7,10 @@ import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from liveloop_core.config import Config, LanguageConfig
+from liveloop_core.config import Config, DiffusionConfig, LanguageConfig
 
 if TYPE_CHECKING:
-    from liveloop_policies.language.memory.plan import Plan
+    from liveloop_policies.memory.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -20,10 +20,14 @@ _POLL_SECONDS = 0.1
 
 def require_room_for_both(config: Config) -> "Plan | None":
     """Under `up` neither may count on the other's being elsewhere. None unless it is for a card."""
-    has_language = any(isinstance(policy, LanguageConfig) for policy in config.policies.values())
-    if SERVER_ADDRESS not in os.environ or not has_language:
+    has_large = any(isinstance(own, LanguageConfig | DiffusionConfig) for own in config.policies.values())
+    if SERVER_ADDRESS not in os.environ or not has_large:
         return None
-    from liveloop_policies.language.memory.start import make_wish, require_plan
+    from liveloop_policies.families import may_need_a_plan
+
+    if not may_need_a_plan(config.policies):
+        return None
+    from liveloop_policies.memory.start import make_wish, require_plan
 
     return require_plan(make_wish(config.policies))
 
@@ -38,7 +42,7 @@ def take_turn(config: Config) -> None:
         logger.info("waiting for the server to take its share of the GPU")
     while not is_listening(host, int(port)):
         time.sleep(_POLL_SECONDS)
-    from liveloop_policies.language.memory.start import keep_out_of_servers_share
+    from liveloop_policies.memory.start import keep_out_of_servers_share
 
     keep_out_of_servers_share(plan)
 

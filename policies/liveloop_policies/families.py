@@ -6,6 +6,7 @@ from functools import singledispatch
 from typing import TYPE_CHECKING
 
 from liveloop_core.config import AnyPolicy, ControlConfig, DiffusionConfig, LanguageConfig, PolicyConfig
+from liveloop_core.errors import ConfigError
 from liveloop_core.versions.store import Store
 from liveloop_policies.interfaces import Scorer, VersionHost
 from liveloop_policies.onednn import bound_kernel_caches
@@ -13,7 +14,7 @@ from liveloop_policies.placement import WHOLE, Placement
 from liveloop_policies.precision import choose_device, choose_dtype
 
 if TYPE_CHECKING:
-    from liveloop_policies.language.memory.plan import Plan
+    from liveloop_policies.memory.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,9 @@ def make_samplers(configs: Mapping[str, AnyPolicy]) -> dict[str, VersionHost]:
     bound_kernel_caches()
     language = {name: config for name, config in configs.items() if isinstance(config, LanguageConfig)}
     plan = _plan(configs, serves=True)  # before anything is downloaded
+    for line in plan.describe() if plan else ():
+        logger.info("%s", line)
+    pipelines = {pipeline.wish.name: pipeline for pipeline in plan.pipelines} if plan else {}
     samplers: dict[str, VersionHost] = {}
     for name, config in configs.items():
         if isinstance(config, ControlConfig):
@@ -34,11 +38,14 @@ def make_samplers(configs: Mapping[str, AnyPolicy]) -> dict[str, VersionHost]:
         elif isinstance(config, DiffusionConfig):
             from liveloop_policies.diffusion.sampler import DiffusionSampler
 
-            samplers[name] = DiffusionSampler(config)
+            own = pipelines.get(name)
+            samplers[name] = (
+                DiffusionSampler(own.sampler_config(), own.holding) if own else DiffusionSampler(config)
+            )
     if language:
         from liveloop_policies.language.engines import start_samplers
 
-        samplers |= start_samplers(language, plan)
+        samplers |= start_samplers(language, plan.language if plan else None)
     return {name: samplers[name] for name in configs if name in samplers}
 
 
@@ -46,9 +53,12 @@ def plan_scorers(configs: Mapping[str, PolicyConfig]) -> dict[str, tuple[PolicyC
     """What each policy's scorer is to be made with, so that it fits beside the others and the server."""
     planned: dict[str, tuple[PolicyConfig, Placement]] = {}
     plan = _plan(configs, serves=False)
-    for trainer in plan.trainers if plan else ():
+    for trainer in plan.language.trainers if plan else ():
         logger.info("%s", trainer.describe())
         planned[trainer.name] = (trainer.scorer_config(), trainer.placement)
+    for pipeline in plan.pipelines if plan else ():
+        logger.info("%s", pipeline.describe_training())
+        planned[pipeline.wish.name] = (pipeline.scorer_config(), pipeline.placement)
     for name, config in configs.items():
         if isinstance(config, LanguageConfig) and name not in planned:
             device = choose_device(config.device)
@@ -58,6 +68,8 @@ def plan_scorers(configs: Mapping[str, PolicyConfig]) -> dict[str, tuple[PolicyC
 
 def for_several_ranks(config: PolicyConfig) -> PolicyConfig:
     """They have no plan, so on cards they take the safe side."""
+    if isinstance(config, DiffusionConfig) and config.quantization == "nf4":
+        raise ConfigError('several ranks cannot share a base in 4 bits: set quantization = "none"')
     if not isinstance(config, LanguageConfig) or config.train.gradient_checkpointing is not None:
         return config
     on_cuda = choose_device(config.device).type == "cuda"
@@ -65,10 +77,18 @@ def for_several_ranks(config: PolicyConfig) -> PolicyConfig:
     return config.model_copy(update={"train": train})
 
 
+def may_need_a_plan(configs: Mapping[str, PolicyConfig]) -> bool:
+    """Asked before the plan's modules are imported, which takes seconds."""
+    return any(
+        isinstance(config, LanguageConfig | DiffusionConfig) and choose_device(config.device).type == "cuda"
+        for config in configs.values()
+    )
+
+
 def _plan(configs: Mapping[str, PolicyConfig], *, serves: bool) -> "Plan | None":
-    if not any(isinstance(config, LanguageConfig) for config in configs.values()):
+    if not may_need_a_plan(configs):
         return None
-    from liveloop_policies.language.memory.start import plan_for_one_process
+    from liveloop_policies.memory.start import plan_for_one_process
 
     return plan_for_one_process(configs, serves=serves)
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from benchmarks.memory_plan.models import save_config
-from liveloop_policies.language.memory import start
-from liveloop_policies.language.memory.cards import imagined_machine
+from liveloop_policies import families
+from liveloop_policies.memory import start
+from liveloop_policies.memory.cards import imagined_machine
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +21,9 @@ def install_cards(monkeypatch):
 
     def install(gib, count=1):
         monkeypatch.setattr(start, "this_machine", lambda: imagined_machine(gib, count))
-        monkeypatch.setattr(start, "choose_device", lambda name: torch.device(name.replace("auto", "cuda")))
+        for module in (start, families):
+            monkeypatch.setattr(
+                module, "choose_device", lambda name: torch.device(name.replace("auto", "cuda"))
+            )
 
     return install

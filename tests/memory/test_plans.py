@@ -10,12 +10,12 @@ from liveloop_core.config import parse_config
 from liveloop_core.errors import ConfigError
 from liveloop_policies.families import make_samplers, plan_scorers
 from liveloop_policies.language.checkpoint import Checkpoint
-from liveloop_policies.language.memory.cards import GIB, imagined_machine
 from liveloop_policies.language.memory.offloading import Offloaded
-from liveloop_policies.language.memory.start import make_wish, plan_for_one_process, require_plan
 from liveloop_policies.language.memory.training import Mode
 from liveloop_policies.language.vllm.allowed import require_allowed
 from liveloop_policies.language.vllm.arguments import engine_arguments
+from liveloop_policies.memory.cards import GIB, imagined_machine
+from liveloop_policies.memory.start import make_wish, plan_for_one_process, require_plan
 from liveloop_policies.placement import WHOLE
 from tests.policies.helpers import language_config
 
@@ -31,7 +31,7 @@ def policies(config_folder):
 
 
 def plan_on(configs, gib, cards=1):
-    return require_plan(make_wish(configs, imagined_machine(gib, cards)))
+    return require_plan(make_wish(configs, imagined_machine(gib, cards))).language
 
 
 @pytest.mark.parametrize("engine", ["vllm", "transformers"])
@@ -39,7 +39,7 @@ def plan_on(configs, gib, cards=1):
 def test_the_defaults_fit_and_whatever_is_served_can_be_trained_on(policies, model, gib, context, engine):
     plan = plan_on(policies(model, a={"engine": engine}), gib)
     (serving,), (training,) = plan.engines, plan.trainers
-    assert plan.machine.cards[0].bytes < (gib - 0.5) * GIB and plan.spare(0) >= 0
+    assert plan.machine.cards[0].bytes < (gib - 0.5) * GIB and plan.budget.spare(0) >= 0
     served = serving.engine_config(plan.machine)
     require_allowed(served)
     assert served.max_context == training.context >= context
@@ -109,16 +109,11 @@ def test_policies_add_up_and_an_engine_that_they_share_counts_once(policies):
     one = plan_on(policies("Qwen3-4B", a=short), 80)
     two = plan_on(policies("Qwen3-4B", a=short, b=short), 80)
     assert [engine.names for engine in two.engines] == [("a", "b")]
-    assert two.training_bytes()[0] - one.training_bytes()[0] == one.trainers[0].bytes
+    assert two.budget.training_bytes()[0] - one.budget.training_bytes()[0] == one.trainers[0].bytes
     apart = plan_on(policies("Qwen3-4B", a=short, b=short | {"max_running": 8}), 80)
-    assert len(apart.engines) == 2 and apart.spare(0) >= 0
+    assert len(apart.engines) == 2 and apart.budget.spare(0) >= 0
     with pytest.raises(ConfigError, match="cannot fit"):
         plan_on(policies("Qwen3-8B", a={}, b={}), 24)
-
-
-def test_a_diffusion_policy_is_left_half_of_the_card(policies):
-    plan = plan_on(policies("Qwen3-4B", a={}, b={"kind": "diffusion", "model": "any"}), 80)
-    assert plan.spare(0) >= plan.machine.cards[0].bytes // 2
 
 
 @pytest.mark.parametrize(
@@ -159,10 +154,10 @@ def test_both_processes_reach_one_plan_which_leaves_the_fingerprint_alone(polici
 def test_a_server_or_a_trainer_may_have_its_card_to_itself(policies, install_cards, caplog):
     install_cards(24)
     configs = policies("Qwen3-8B", a={"vllm": {"gpu_memory_utilization": 0.9}})
-    serving = plan_for_one_process(configs, serves=True)
+    serving = plan_for_one_process(configs, serves=True).language
     assert not serving.trainers and serving.engines[0].context >= 8192
     assert "no trainer fits" in caplog.text
-    training = plan_for_one_process(configs, serves=False)
+    training = plan_for_one_process(configs, serves=False).language
     assert not training.engines and training.trainers[0].mode is Mode.CHECKPOINTED
 
 

@@ -37,9 +37,9 @@ def test_the_trainer_waits_for_the_server_and_then_keeps_out_of_its_share(
     startup.listen(servers_port)
     trainer.join(30)
     ((share, card),) = limits
-    plan = sharing.require_room_for_both(config)
+    plan = sharing.require_room_for_both(config).language
     own = share * plan.machine.cards[card].bytes
-    assert plan.trainers[0].bytes <= own < plan.machine.cards[card].bytes - plan.serving_bytes()[card]
+    assert plan.trainers[0].bytes <= own < plan.machine.cards[card].bytes - plan.budget.serving_bytes()[card]
 
 
 @pytest.mark.timeout(30)

@@ -5,8 +5,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.memory_plan.comparing import TARGETS, compare, compare_serving, plan_on
+from benchmarks.memory_plan.fake_card import Peak
 from benchmarks.memory_plan.models import save_config
-from benchmarks.memory_plan.tracing import Peak
 from liveloop_core.config import LanguageConfig
 from liveloop_policies.language.memory.training import Mode
 

@@ -13,18 +13,20 @@ import psutil
 
 from liveloop import LiveloopError
 from liveloop_cli.doctor import machine
-from liveloop_cli.doctor.trial import Trial, TrialFailed, run_trial, trial_config
+from liveloop_cli.doctor.media_trial import MediaTrials
+from liveloop_cli.doctor.trial import Examined, Trial, TrialFailed, run_trial, trial_config
 from liveloop_cli.sandbox import config_place, running
 from liveloop_cli.startup import read_config
-from liveloop_core.config import Config, LanguageConfig
+from liveloop_core.config import Config, LanguageConfig, parse_config
 from liveloop_core.errors import ConfigError
 from liveloop_core.redaction import redact
+from liveloop_policies.diffusion.memory.needs import Base
+from liveloop_policies.folders import locate
 from liveloop_policies.language.checkpoint import read_config as read_model_config
-from liveloop_policies.language.memory.cards import GIB, imagined_machine
-from liveloop_policies.language.memory.plan import Plan, gib
-from liveloop_policies.language.memory.planning import find_plan, smallest_plan
-from liveloop_policies.language.memory.refusal import explain
-from liveloop_policies.language.memory.start import make_wish
+from liveloop_policies.memory.cards import GIB, gib, imagined_machine
+from liveloop_policies.memory.plan import Plan, find_plan, smallest_plan
+from liveloop_policies.memory.refusal import explain
+from liveloop_policies.memory.start import make_wish
 
 
 @dataclass
@@ -55,6 +57,8 @@ def doctor(arguments: Namespace) -> None:
     report = Report()
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
         try:
+            if not arguments.config:
+                config = _as_its_family(config)
             _examine(config, arguments.gpu_memory, report)
         except (ConfigError, LiveloopError, TrialFailed) as error:
             report.problems.append(redact(str(error)))
@@ -68,6 +72,17 @@ def doctor(arguments: Namespace) -> None:
         raise SystemExit(1)
 
 
+def _as_its_family(config: Config) -> Config:
+    """A model that is only named is taken for a language model, unless it has a pipeline's index."""
+    ((name, policy),) = config.policies.items()
+    assert isinstance(policy, LanguageConfig)
+    folder = locate(policy.model, policy.revision, ["model_index.json", "config.json"], [])
+    if not (folder / "model_index.json").is_file():
+        return config
+    table = policy.model_dump(mode="json", exclude_unset=True, exclude={"aliases"}) | {"kind": "diffusion"}
+    return parse_config({"policies": {name: table}}, f"{policy.model} is a pipeline")
+
+
 def _examine(config: Config, gpu_memory: float | None, report: Report) -> None:
     cards = [] if gpu_memory else machine.card_states()
     report.versions = machine.versions() | ({"driver": cards[0].driver} if cards else {})
@@ -75,11 +90,11 @@ def _examine(config: Config, gpu_memory: float | None, report: Report) -> None:
     if not gpu_memory:
         _describe_machine(cards)
 
-    language = {name: own for name, own in config.policies.items() if isinstance(own, LanguageConfig)}
-    if not language:
-        raise ConfigError("only language policies are examined, and the config has none")
-    for name in sorted(config.policies.keys() - language.keys()):
-        report.note(f"{name} is no language policy, so it is neither planned nor tried")
+    examined = {name: own for name, own in config.policies.items() if isinstance(own, Examined)}
+    if not examined:
+        raise ConfigError("only language and diffusion policies are examined, and the config has none")
+    for name in sorted(config.policies.keys() - examined.keys()):
+        report.note(f"{name} is a control policy, so it is neither planned nor tried")
     plan = _plan(config, gpu_memory, report)
     if gpu_memory:
         if plan is None:
@@ -88,10 +103,11 @@ def _examine(config: Config, gpu_memory: float | None, report: Report) -> None:
     if plan:
         _note_what_is_taken(plan, cards, report)
     else:
-        _say("No language policy is on a card, so there is no plan, and memory is measured.")
-        for policy in language.values():
-            read_model_config(policy)  # a refusal need not wait for the daemons
-    _try(language, plan, bool(cards), report)
+        _say("No policy is on a card, so there is no plan, and memory is measured.")
+        for policy in examined.values():
+            if isinstance(policy, LanguageConfig):
+                read_model_config(policy)  # a refusal need not wait for the daemons
+    _try(examined, plan, bool(cards), report)
 
 
 def _describe_machine(cards: list[machine.CardState]) -> None:
@@ -110,15 +126,21 @@ def _plan(config: Config, gpu_memory: float | None, report: Report) -> Plan | No
         return None
     plan = find_plan(wish)
     shown = plan or smallest_plan(wish)
-    report.serving_gib = _in_gib(shown.serving_bytes().total())
-    report.training_gib = _in_gib(shown.training_bytes().total())
+    report.serving_gib = _in_gib(shown.budget.serving_bytes().total())
+    report.training_gib = _in_gib(shown.budget.training_bytes().total())
     if plan is None:
         raise ConfigError(explain(wish))
     report.fits = True
-    report.max_context = min(engine.context for engine in plan.engines)
+    report.max_context = min((engine.context for engine in plan.language.engines), default=0)
     report.plan = plan.describe()
     for line in report.plan:
         _say(line)
+    for pipeline in plan.pipelines:
+        name = pipeline.wish.name
+        if pipeline.base is Base.ROUNDED and pipeline.wish.config.quantization == "auto":
+            report.note(f"{name} fits only with its denoiser rounded to 4 bits, which changes its pictures")
+        if pipeline.holding.tiles:
+            report.note(f"{name} fits only with its VAE in tiles, which changes pixels")
     return plan
 
 
@@ -127,14 +149,17 @@ def _note_what_is_taken(plan: Plan, cards: list[machine.CardState], report: Repo
     for at, card in enumerate(cards):
         if card.used > GIB // 4:
             report.note(f"other programs use {gib(card.used)} of GPU {at}, which the plan does not allow for")
-    moved = sum(trainer.host for trainer in plan.trainers)
+    moved = sum(trainer.host for trainer in plan.language.trainers)
+    moved += sum(pipeline.host for pipeline in plan.pipelines)
     available = psutil.virtual_memory().available
     if moved > available:
-        report.note(f"the trainer keeps {gib(moved)} in host memory, of which {gib(available)} is available")
+        report.note(f"the plan keeps {gib(moved)} in host memory, of which {gib(available)} is available")
 
 
-def _try(policies: dict[str, LanguageConfig], plan: Plan | None, has_cards: bool, report: Report) -> None:
-    on_cards = {trainer.name for trainer in plan.trainers} if plan else set()
+def _try(policies: dict[str, Examined], plan: Plan | None, has_cards: bool, report: Report) -> None:
+    on_cards = {trainer.name for trainer in plan.language.trainers} if plan else set()
+    pipelines = MediaTrials(policies, plan)
+    contexts = []
     _say("Starting Redis, a server and the trainer, in a temporary folder.")
     with (
         config_place(None, "doctor.toml") as place,
@@ -143,11 +168,17 @@ def _try(policies: dict[str, LanguageConfig], plan: Plan | None, has_cards: bool
     ):
         report.fits = True
         for name, policy in policies.items():
-            # On a CPU a whole context would take many minutes, and there is no plan for it to prove.
-            trial = run_trial(sandbox, name, policy, fills_context=name in on_cards)
-            report.trials[name] = asdict(trial)
-            _describe_trial(name, trial)
-    report.max_context = min(trial["max_context"] for trial in report.trials.values())
+            if isinstance(policy, LanguageConfig):
+                # On a CPU a whole context would take many minutes, and there is no plan for it to prove.
+                trial = run_trial(sandbox, name, policy, fills_context=name in on_cards)
+                report.trials[name] = asdict(trial)
+                contexts.append(trial.max_context)
+                _describe_trial(name, trial)
+            else:
+                made = pipelines.run(sandbox, name)
+                report.trials[name] = asdict(made)
+                _say(f"{name}: {made.describe()}")
+    report.max_context = min(contexts, default=0)
     report.peak_gib = {"server": _in_gib(peaks.host["serve"]), "trainer": _in_gib(peaks.host["train"])}
     report.peak_gib |= {f"GPU {at}": _in_gib(used) for at, used in sorted(peaks.cards.items())}
     _say("Peak memory in GiB: " + ", ".join(f"{name} {size}" for name, size in report.peak_gib.items()))

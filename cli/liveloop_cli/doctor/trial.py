@@ -11,18 +11,21 @@ import tomlkit
 from liveloop import Answer, Client, LiveloopError
 from liveloop_cli.rehearse.pace import Pace
 from liveloop_cli.sandbox import Sandbox
-from liveloop_core.config import LanguageConfig
+from liveloop_core.config import DiffusionConfig, LanguageConfig, WorkflowConfig
 
-_ROUNDS = 2  # the second is warm, and its parity is that of a swapped version
+ROUNDS = 2  # the second is warm, and its parity is that of a swapped version
 _BATCH = 8
+PICTURES = 4  # in a batch
 _ANSWER_TOKENS = 32
 _NEVER = "30d"
 _OPENINGS = ["Once upon a time", "The recipe needs", "Dear team,", "In short,"]
 _FILLER = " and so on"
 _FILLERS_TRIED = 4
-_SHOWN_FIGURES = ("parity_error", "parity_kl", "kl")
+SHOWN_FIGURES = ("parity_error", "parity_kl", "kl")
 # They reach outside the sandbox, or would hold back a version.
 _LEFT_OUT = {"rewards", "release", "capture", "archive", "explore", "teacher"}
+
+Examined = LanguageConfig | DiffusionConfig | WorkflowConfig
 
 
 class TrialFailed(Exception):
@@ -39,15 +42,25 @@ class Trial:
     figures: dict[str, float]
 
 
-def trial_config(policies: dict[str, LanguageConfig]) -> str:
+def trial_config(policies: dict[str, Examined]) -> str:
     """All that decides memory and speed stays as the user wrote it."""
     tables = {}
     for name, policy in policies.items():
         table = policy.model_dump(mode="json", exclude=_LEFT_OUT, exclude_unset=True, exclude_none=True)
         train = table.setdefault("train", {})
-        train |= {"batch_size": _BATCH, "max_wait": _NEVER}
+        train |= {
+            "batch_size": _BATCH if isinstance(policy, LanguageConfig) else PICTURES,
+            "max_wait": _NEVER,
+        }
+        if isinstance(policy, DiffusionConfig):
+            train["algorithm"] = policy.train.algorithm  # which a key that is left out may have chosen
+            table["explore"] = policy.explore.model_dump(
+                exclude={"share"}, exclude_unset=True, exclude_none=True
+            )
+        elif isinstance(policy, WorkflowConfig):
+            del table["train"]  # its stages have been handed that
         if not policy.train.learning_rate:  # at 0 there would be no version to swap to
-            del train["learning_rate"]
+            train.pop("learning_rate", None)
         tables[name] = table | {"rewards": {"window": _NEVER}}
     return tomlkit.dumps({"policies": tables})
 
@@ -66,7 +79,7 @@ def run_trial(sandbox: Sandbox, name: str, policy: LanguageConfig, fills_context
             return client.complete(name, prompt, max_tokens=answer_tokens, **options)
 
         longest = 0
-        for version in range(1, _ROUNDS + 1):
+        for version in range(1, ROUNDS + 1):
             prompts = [_OPENINGS[at % len(_OPENINGS)] for at in range(_BATCH)]
             if fills_context and version == 1:
                 prompts[0] = _prompt_of(client, name, context - answer_tokens)
@@ -76,18 +89,18 @@ def run_trial(sandbox: Sandbox, name: str, policy: LanguageConfig, fills_context
             lengths = [answer.prompt_tokens + answer.completion_tokens for answer in answers]
             longest = max(longest, *lengths)
             pace.teach([{"id": answer.id, "value": at % 2} for at, answer in enumerate(answers)])
-            update = _require_swapped(pace.status, version)
+            update = require_swapped(pace.status, version)
     return Trial(
         max_context=context,
         longest=longest,
         generated_per_second=sum(answer.completion_tokens for answer in answers) / seconds,
         trained_per_second=sum(lengths) / update["seconds"],
         version=pace.status["version"],
-        figures={figure: update[figure] for figure in _SHOWN_FIGURES if update.get(figure) is not None},
+        figures={figure: update[figure] for figure in SHOWN_FIGURES if update.get(figure) is not None},
     )
 
 
-def _require_swapped(status: dict[str, Any], version: int) -> dict[str, Any]:
+def require_swapped(status: dict[str, Any], version: int, is_audited: bool = True) -> dict[str, Any]:
     """Returns the update's report."""
     update: dict[str, Any] = status["last_update"] or {}
     if status["set_aside"]["count"]:
@@ -97,7 +110,7 @@ def _require_swapped(status: dict[str, Any], version: int) -> dict[str, Any]:
         raise TrialFailed(f"update {version} ended as {update.get('outcome')}: {reason}")
     if status["version"] < version:
         raise TrialFailed(f"the server did not take version {version}: {status['diagnosis']}")
-    if update.get("parity_kl") is None:
+    if is_audited and update.get("parity_kl") is None:
         raise TrialFailed(f"update {version} made no parity audit")
     return update
 

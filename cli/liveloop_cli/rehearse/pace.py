@@ -5,7 +5,7 @@ from typing import Any
 
 from liveloop import Client, LiveloopError, RewardItem
 from liveloop_cli.sandbox import MOST_FAILURES, Sandbox
-from liveloop_core.config import LanguageConfig
+from liveloop_core.config import DiffusionConfig, LanguageConfig
 
 Status = dict[str, Any]
 
@@ -16,7 +16,9 @@ _NEVER_IN_A_BATCH = ("greedy", "undelivered", "no_reward")  # a greedy answer lo
 
 
 class Pace:
-    def __init__(self, sandbox: Sandbox, client: Client, name: str, policy: LanguageConfig) -> None:
+    def __init__(
+        self, sandbox: Sandbox, client: Client, name: str, policy: LanguageConfig | DiffusionConfig
+    ) -> None:
         self._sandbox = sandbox
         self._client = client
         self._name = name

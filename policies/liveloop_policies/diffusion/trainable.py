@@ -80,6 +80,8 @@ class Trainable:
         return self._loaded
 
     def _read_model(self, trained_layers: str | None) -> Any:
+        if self._checkpoint.is_rounded:
+            return self._checkpoint.load_rounded(self._component)
         model = self._checkpoint.read_denoiser(self._component, self._checkpoint.dtype)
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(trained_layers is not None and bool(re.search(trained_layers, name)))

@@ -9,11 +9,11 @@ from liveloop_core.config import LanguageConfig
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.checkpoint import Checkpoint
 from liveloop_policies.language.engine import Engine, Job
-from liveloop_policies.language.memory.cards import has_vllm
 from liveloop_policies.language.memory.groups import choose_engine, engine_groups, leading_config
 from liveloop_policies.language.memory.plan import Plan
 from liveloop_policies.language.sampler import LanguageSampler
 from liveloop_policies.language.transformers_engine import TransformersEngine
+from liveloop_policies.memory.cards import has_vllm
 from liveloop_policies.weights import Tensors, Weights
 
 logger = logging.getLogger(__name__)
@@ -24,8 +24,6 @@ def start_samplers(configs: Mapping[str, LanguageConfig], plan: Plan | None) -> 
     planned = {}
     if plan:
         planned = {engine.names: engine.engine_config(plan.machine) for engine in plan.engines}
-        for line in plan.describe():
-            logger.info("%s", line)
     samplers = {}
     with ExitStack() as on_failure:
         for group in engine_groups(configs):

@@ -16,6 +16,7 @@ from liveloop_policies.language.checkpoint import COMPONENT, Checkpoint
 from liveloop_policies.language.lora import adaptable_layers, component_of
 from liveloop_policies.language.memory import offloading
 from liveloop_policies.language.network import Network
+from liveloop_policies.memory.offloading import is_offloaded
 from liveloop_policies.placement import Placement, blocks_of
 from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_policies.whitening import whiten_adapter
@@ -74,7 +75,7 @@ class AllWeights:
 class OneAdapter:
     def __init__(self, network: Network, config: TrainConfig) -> None:
         self._network, self._adaptable = network, Adaptable(network.model, adaptable_layers(network.model))
-        if offloading.is_offloaded(network.model):
+        if is_offloaded(network.model):
             network.logits_at_once = offloading.LOGITS_AT_ONCE
         self._initial = initial_adapter(self._adaptable.shapes, config.lora_rank, config.seed)
         self.load(Weights())

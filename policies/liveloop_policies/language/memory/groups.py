@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from liveloop_core.config import LanguageConfig, PolicyConfig
 from liveloop_core.errors import ConfigError
-from liveloop_policies.language.memory.cards import Machine
 from liveloop_policies.language.memory.serving import card_count
 from liveloop_policies.language.memory.sizes import Sizes, read_sizes
 from liveloop_policies.language.vllm.allowed import require_allowed
+from liveloop_policies.memory.cards import Machine, named_card
 
 _NOT_THE_ENGINES = {
     *PolicyConfig.model_fields,
@@ -104,19 +104,9 @@ def read_groups(configs: Mapping[str, LanguageConfig], machine: Machine, *, serv
     return groups
 
 
-def training_card(config: LanguageConfig, groups: list[Group], machine: Machine) -> int:
-    """The one that the config names, else the first that serves nothing, else the last."""
-    named = _named_card(config, machine)
-    if named is not None:
-        return named
-    serving = {card for group in groups for card in group.cards}
-    cards = range(len(machine.cards))
-    return next((card for card in cards if card not in serving), cards[-1])
-
-
 def _serving_cards(config: LanguageConfig, machine: Machine) -> tuple[int, ...]:
     count = card_count(config)
-    first = _named_card(config, machine) or 0
+    first = named_card(config.device, machine) or 0
     cards = tuple(range(first, first + count))
     given = config.vllm.get("device_ids")
     if isinstance(given, list):  # vLLM also takes UUIDs, which stay its own to look up
@@ -124,10 +114,3 @@ def _serving_cards(config: LanguageConfig, machine: Machine) -> tuple[int, ...]:
     if not all(0 <= card < len(machine.cards) for card in cards):
         raise ConfigError(f"vLLM is to serve on the cards {cards}, and there are {len(machine.cards)}")
     return cards
-
-
-def _named_card(config: LanguageConfig, machine: Machine) -> int | None:
-    index = config.device.partition(":")[2]
-    if index and int(index) >= len(machine.cards):
-        raise ConfigError(f"device = {config.device!r}, but the last card is cuda:{len(machine.cards) - 1}")
-    return int(index) if index else None

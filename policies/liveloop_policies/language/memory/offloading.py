@@ -1,56 +1,17 @@
-"""A frozen model that lies in host memory, and visits the card a block at a time.
+"""An offloaded language model also leaves its embeddings in host memory."""
 
-accelerate's hooks do not serve. They leave a model on the `meta` device, and never take back the weights of
-a module in which checkpointing ends its recomputation early.
-"""
-
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
-import torch
-from torch.autograd.graph import save_on_cpu
-from torch.nn import Embedding, Module, Parameter
-from torch.utils.checkpoint import checkpoint
+from torch.nn import Embedding, Module
 
-from liveloop_policies.placement import Placement, blocks_of
+from liveloop_policies.memory import offloading
 
 LOGITS_AT_ONCE = 1 << 24  # a quarter of what a card with room takes
-_MARKER = "liveloop_offloaded"
 
 
-class Offloaded(Placement):
-    """The card computes with the very numbers that it would otherwise hold. The blocks are checkpointed."""
-
-    def place(self, model: Any, device: torch.device) -> Any:
-        blocks = blocks_of(model)
-        tables = host_tables(model)
-        in_blocks = {module for block in blocks for module in block.modules()}
-        moved: dict[Parameter, Parameter] = {}  # so that tied weights stay tied
-        for module in model.modules():
-            if module in tables:
-                continue
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, buffer.to(device))
-            if module in in_blocks:
-                continue
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                if parameter not in moved:
-                    moved[parameter] = _copy_to(parameter, device)
-                setattr(module, name, moved[parameter])
-        for block in blocks:
-            block.forward = partial(_recomputed, partial(_run_on, device, block, block.forward))
-        for table in tables:
-            table.forward = partial(_look_up, device, table.forward)
-        # transformers takes a model's device from its first parameter.
-        marker = torch.empty(0, dtype=model.dtype, device=device)
-        model.register_parameter(_MARKER, Parameter(marker, requires_grad=False))
-        return model
-
-
-def is_offloaded(model: Any) -> bool:
-    return hasattr(model, _MARKER)
+class Offloaded(offloading.Offloaded):
+    def host_tables(self, model: Any) -> list[Module]:
+        return host_tables(model)
 
 
 def host_tables(model: Any) -> list[Module]:
@@ -59,43 +20,3 @@ def host_tables(model: Any) -> list[Module]:
     head = model.get_output_embeddings().weight
     tables = (module for module in model.modules() if isinstance(module, Embedding))
     return [table for table in tables if len(table.weight) == tokens and table.weight is not head]
-
-
-def _recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """All that a block keeps for the backward pass is its input, and that waits on the host too."""
-    if not torch.is_grad_enabled():
-        return forward(*arguments, **options)
-    with save_on_cpu():
-        return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
-
-
-def _run_on(
-    device: torch.device, block: Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any
-) -> Any:
-    with _visiting(device, block):
-        return forward(*arguments, **options)
-
-
-@contextmanager
-def _visiting(device: torch.device, block: Module) -> Iterator[None]:
-    """The copies are new tensors, so each lives for just as long as the backward pass refers to it."""
-    held = [
-        (module, name, parameter)
-        for module in block.modules()
-        for name, parameter in module.named_parameters(recurse=False)
-    ]
-    try:
-        for module, name, parameter in held:
-            setattr(module, name, _copy_to(parameter, device))
-        yield
-    finally:
-        for module, name, parameter in held:
-            setattr(module, name, parameter)
-
-
-def _look_up(device: torch.device, forward: Callable[..., torch.Tensor], ids: torch.Tensor) -> torch.Tensor:
-    return forward(ids.cpu()).to(device)
-
-
-def _copy_to(parameter: Parameter, device: torch.device) -> Parameter:
-    return Parameter(parameter.detach().to(device), requires_grad=False)

@@ -1,18 +1,17 @@
 """A plan: what each engine and each policy's trainer gets, and the configs that carry that out."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from liveloop_core.config import LanguageConfig
-from liveloop_policies.language.memory.cards import GIB, Machine
 from liveloop_policies.language.memory.offloading import Offloaded
 from liveloop_policies.language.memory.serving import EngineNeeds, Slots
 from liveloop_policies.language.memory.sizes import Sizes
 from liveloop_policies.language.memory.training import Mode
+from liveloop_policies.memory.budget import CUDA_CONTEXT, Budget
+from liveloop_policies.memory.cards import Machine, gib
 from liveloop_policies.placement import WHOLE, Placement
 
-CUDA_CONTEXT = GIB // 2  # of each process, with its libraries' kernels and workspaces
 _HOST_ADAPTERS = 16
 
 
@@ -116,43 +115,21 @@ class Plan:
     machine: Machine
     engines: tuple[Serving, ...]
     trainers: tuple[Training, ...]
-    has_neighbours: bool
-
-    def serving_bytes(self) -> Counter[int]:
-        """By card."""
-        used = Counter[int]()
-        for engine in self.engines:
-            used.update(dict.fromkeys(engine.cards, engine.bytes))
-        in_server = {card for engine in self.engines if engine.engine != "vllm" for card in engine.cards}
-        return used + Counter(dict.fromkeys(in_server, CUDA_CONTEXT))
-
-    def training_bytes(self) -> Counter[int]:
-        """By card. Policies are trained at the same time, in one process."""
-        used = Counter({trainer.card: CUDA_CONTEXT for trainer in self.trainers})
-        for trainer in self.trainers:
-            used[trainer.card] += trainer.bytes
-        return used
-
-    def spare(self, card: int) -> int:
-        return self.machine.cards[card].bytes - self.serving_bytes()[card] - self.training_bytes()[card]
+    beside: Budget  # what other families take
 
     @property
-    def shared_cards(self) -> set[int]:
-        return self.serving_bytes().keys() & self.training_bytes().keys()
+    def own_budget(self) -> Budget:
+        budget = Budget(self.machine)
+        for engine in self.engines:
+            process = budget.engines if engine.engine == "vllm" else budget.server
+            process.update(dict.fromkeys(engine.cards, engine.bytes))
+        for trainer in self.trainers:
+            budget.trainer[trainer.card] += trainer.bytes
+        return budget
 
-    def describe(self) -> list[str]:
-        lines = [part.describe() for part in self.engines]
-        lines += [part.describe() for part in self.trainers]
-        used = self.serving_bytes() + self.training_bytes()
-        for index in sorted(used):
-            card = self.machine.cards[index]
-            planned = f"{gib(used[index])} of {gib(card.bytes)}"
-            lines.append(f"cuda:{index}, {card.name}: {planned} planned, with CUDA's own share")
-        return lines
-
-
-def gib(size: int) -> str:
-    return f"{size / GIB:.1f} GiB"
+    @property
+    def budget(self) -> Budget:
+        return self.own_budget + self.beside
 
 
 def _devices(cards: tuple[int, ...]) -> str:

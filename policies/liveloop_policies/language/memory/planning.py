@@ -1,4 +1,4 @@
-"""The search for a plan. It reads only configs and the cards' sizes, so every process finds the same one."""
+"""The search for the language policies' plan, beside what other families take."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,11 +6,12 @@ from itertools import product
 
 from liveloop_core.config import LanguageConfig
 from liveloop_policies.language.memory import serving
-from liveloop_policies.language.memory.cards import Machine
-from liveloop_policies.language.memory.groups import Group, leading_config, training_card
+from liveloop_policies.language.memory.groups import Group, leading_config
 from liveloop_policies.language.memory.plan import Plan, Serving, Training
 from liveloop_policies.language.memory.sizes import Sizes
 from liveloop_policies.language.memory.training import Mode, resident_weights, training_host, training_tensors
+from liveloop_policies.memory.budget import FRAGMENTATION, Budget
+from liveloop_policies.memory.cards import Machine, training_card
 
 _AMPLE = 8192
 # An ample context is worth any economy, and a shorter one is the last resort.
@@ -18,7 +19,6 @@ _CONTEXTS = ([_AMPLE << doublings for doublings in range(7, -1, -1)], [4096], [2
 _LONG_CONTEXT_SHARE = 0.9  # of a card: a longer one is not worth its last margin
 _UNLIMITED_CONTEXT = 8192  # for a model that names no limit
 _OFFLOADED_MICRO_BATCH = 8192  # every micro-batch has the weights cross to the card twice
-_FRAGMENTATION = 0.1  # of what the trainer allocates and frees
 _SHARED_CACHE = 0.5  # of what a shared card has to spare; the rest is for pictures and other programs
 _OWN_CACHE = 0.9
 
@@ -27,8 +27,9 @@ _OWN_CACHE = 0.9
 class Wish:
     groups: list[Group]
     machine: Machine
+    serving_cards: frozenset[int]  # of all families
     trains: bool = True
-    has_neighbours: bool = False  # models on the cards that have no plan, such as diffusion's
+    beside: Budget | None = None  # what other families take
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,10 @@ class _Economy:
 
 def find_plan(wish: Wish) -> Plan | None:
     """The first that fits, with what is then left of the cards put to use."""
-    for share in (0.5, 1.0) if wish.has_neighbours else (1.0,):
-        for economy in _economies():
-            plan = _least(wish, economy)
-            if _fits(plan, share * (_LONG_CONTEXT_SHARE if economy.longest > _AMPLE else 1)):
-                return _with_caches(_with_activations_kept(plan, share), share)
+    for economy in _economies():
+        plan = _least(wish, economy)
+        if _fits(plan, _LONG_CONTEXT_SHARE if economy.longest > _AMPLE else 1):
+            return _with_caches(_with_activations_kept(plan))
     return None
 
 
@@ -72,7 +72,7 @@ def _holds_its_context(engine: Serving) -> bool:
 
 
 def _spare(plan: Plan, card: int, share: float) -> int:
-    return plan.spare(card) - int((1 - share) * plan.machine.cards[card].bytes)
+    return plan.budget.spare(card) - int((1 - share) * plan.machine.cards[card].bytes)
 
 
 def _least(wish: Wish, economy: _Economy) -> Plan:
@@ -84,10 +84,10 @@ def _least(wish: Wish, economy: _Economy) -> Plan:
         if group.engine:
             engines.append(_serving(group, wish.machine, context, economy.has_few_slots))
         for name, config in group.configs.items() if wish.trains else ():
-            card = training_card(config, wish.groups, wish.machine)
+            card = training_card(config.device, wish.serving_cards, wish.machine)
             mode = _mode(config, group, economy.offloads)
             trainers.append(_training(name, config, group.sizes, group.dtype, card, context, mode))
-    return Plan(wish.machine, tuple(engines), tuple(trainers), wish.has_neighbours)
+    return Plan(wish.machine, tuple(engines), tuple(trainers), wish.beside or Budget(wish.machine))
 
 
 def _given_context(config: LanguageConfig) -> int:
@@ -158,28 +158,29 @@ def _training(
         mode=mode,
         micro_batch=micro_batch,
         tensors=tensors,
-        slack=int(_FRAGMENTATION * (tensors - resident_weights(sizes, train, mode))),
+        slack=int(FRAGMENTATION * (tensors - resident_weights(sizes, train, mode))),
         host=training_host(sizes, mode, tokens),
     )
 
 
-def _with_activations_kept(plan: Plan, share: float) -> Plan:
+def _with_activations_kept(plan: Plan) -> Plan:
     """That saves a forward pass, and may take up to half of what is spare."""
     for at, own in enumerate(plan.trainers):
         if own.mode is not Mode.CHECKPOINTED or own.config.train.gradient_checkpointing:
             continue
         faster = _training(own.name, own.config, own.sizes, own.dtype, own.card, own.context, Mode.KEPT)
-        if faster.bytes - own.bytes <= _spare(plan, own.card, share) // 2:
+        if faster.bytes - own.bytes <= plan.budget.spare(own.card) // 2:
             plan = replace(plan, trainers=(*plan.trainers[:at], faster, *plan.trainers[at + 1 :]))
     return plan
 
 
-def _with_caches(plan: Plan, share: float) -> Plan:
+def _with_caches(plan: Plan) -> Plan:
     growing = [engine for engine in plan.engines if not engine.is_cache_given]
 
     def room(card: int) -> int:
-        part = _SHARED_CACHE if card in plan.shared_cards else _OWN_CACHE
-        return int(part * _spare(plan, card, share)) // sum(card in engine.cards for engine in growing)
+        is_shared = card in plan.budget.shared_cards or card in plan.beside.server
+        part = _SHARED_CACHE if is_shared else _OWN_CACHE
+        return int(part * plan.budget.spare(card)) // sum(card in engine.cards for engine in growing)
 
     def grown(engine: Serving) -> Serving:
         if engine.is_cache_given:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from liveloop_core.config import LanguageConfig
-from liveloop_policies.language.memory.cards import GIB, Card
-from liveloop_policies.language.memory.sizes import FLOAT, Block, Sizes
+from liveloop_policies.language.memory.sizes import Block, Sizes
+from liveloop_policies.memory.cards import FLOAT, GIB, Card
 
 ADAPTERS_PER_SLOT = 2  # the transformers engine keeps every version that it holds on the card
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM has kernels for

@@ -18,9 +18,9 @@ from liveloop_policies.language import architecture
 from liveloop_policies.language.checkpoint import read_config
 from liveloop_policies.language.lora import adaptable_layers
 from liveloop_policies.language.memory.offloading import host_tables
+from liveloop_policies.memory.cards import FLOAT
 from liveloop_policies.placement import blocks_of
 
-FLOAT = 4
 _WIDEST_FUSED_HEAD = 256  # that CUDA's flash attention takes
 _PACKED_EXPERT = 0.62  # bytes for a weight of 4 bits, with its scale and vLLM's padding
 

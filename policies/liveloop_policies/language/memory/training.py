@@ -4,8 +4,9 @@ from enum import Enum
 
 from liveloop_core.config import TrainConfig
 from liveloop_policies.language.memory import offloading
-from liveloop_policies.language.memory.sizes import FLOAT, Block, Sizes
+from liveloop_policies.language.memory.sizes import Block, Sizes
 from liveloop_policies.language.network import GPU_LOGITS_AT_ONCE
+from liveloop_policies.memory.cards import FLOAT
 
 _PER_LOGIT = 24  # six copies in float32, from the temperature to the entropy's gradient
 _PER_SCORE = 3 * FLOAT  # of unfused attention: the softmax, and a gradient on either side of it

@@ -8,11 +8,13 @@ import torch
 
 from liveloop_core.config import DiffusionConfig, LanguageConfig, PolicyConfig
 from liveloop_core.errors import ConfigError
-from liveloop_policies.language.memory.cards import Machine, this_machine
+from liveloop_policies.diffusion.memory.planning import read_wishes
+from liveloop_policies.language.memory import planning
 from liveloop_policies.language.memory.groups import read_groups
-from liveloop_policies.language.memory.plan import CUDA_CONTEXT, Plan
-from liveloop_policies.language.memory.planning import Wish, find_plan
-from liveloop_policies.language.memory.refusal import explain
+from liveloop_policies.memory.budget import CUDA_CONTEXT
+from liveloop_policies.memory.cards import Machine, named_card, this_machine
+from liveloop_policies.memory.plan import Plan, Wish, find_plan
+from liveloop_policies.memory.refusal import explain
 from liveloop_policies.precision import choose_device
 
 logger = logging.getLogger(__name__)
@@ -25,21 +27,27 @@ def make_wish(
     serves: bool = True,
     trains: bool = True,
 ) -> Wish | None:
-    """For this machine, unless one is given. None if no language policy is on a card."""
+    """For this machine, unless one is given. None if no language or diffusion policy is on a card."""
 
     def is_on_a_card(device: str) -> bool:
         return device not in ("cpu", "mps") if machine else choose_device(device).type == "cuda"
 
-    language = {
-        name: config
-        for name, config in configs.items()
-        if isinstance(config, LanguageConfig) and is_on_a_card(config.device)
-    }
-    if not language:
+    language = {}
+    diffusion = {}
+    for name, config in configs.items():
+        if isinstance(config, LanguageConfig) and is_on_a_card(config.device):
+            language[name] = config
+        elif isinstance(config, DiffusionConfig) and is_on_a_card(config.device):
+            diffusion[name] = config
+    if not (language or diffusion):
         return None
-    has_neighbours = any(isinstance(c, DiffusionConfig) and is_on_a_card(c.device) for c in configs.values())
     machine = machine or this_machine()
-    return Wish(read_groups(language, machine, serves=serves), machine, trains, has_neighbours)
+    groups = read_groups(language, machine, serves=serves)
+    serving = {card for group in groups for card in group.cards}
+    if serves:
+        serving |= {named_card(config.device, machine) or 0 for config in diffusion.values()}
+    pipelines = read_wishes(diffusion, configs, machine, frozenset(serving), trains)
+    return Wish(planning.Wish(groups, machine, frozenset(serving), trains), pipelines)
 
 
 def require_plan(wish: Wish | None) -> Plan | None:
@@ -62,8 +70,7 @@ def plan_for_one_process(configs: Mapping[str, PolicyConfig], *, serves: bool) -
 
 def keep_out_of_servers_share(plan: Plan) -> None:
     """An answer that is too long must fail in the trainer, and a server that restarts must find room."""
-    if plan.has_neighbours:  # whose trainer's needs are not known
-        return
-    for card in plan.shared_cards:
-        own = plan.training_bytes()[card] - CUDA_CONTEXT + plan.spare(card) // 2
-        torch.cuda.set_per_process_memory_fraction(own / plan.machine.cards[card].bytes, card)
+    budget = plan.budget
+    for card in budget.shared_cards:
+        own = budget.training_bytes()[card] - CUDA_CONTEXT + budget.spare(card) // 2
+        torch.cuda.set_per_process_memory_fraction(own / budget.machine.cards[card].bytes, card)

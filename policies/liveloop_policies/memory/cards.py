@@ -1,13 +1,16 @@
 """The cards that a plan is for: this machine's, or one that is not there."""
 
 import importlib.util
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
 
+from liveloop_core.errors import ConfigError
 from liveloop_policies.precision import choose_dtype
 
 GIB = 1 << 30
+FLOAT = 4  # the bytes of a float32
 # By the size that a card is sold as, the GiB that CUDA reports of the smallest common one: a T4, an L4, an
 # RTX 5090, an A100, an L40S, an H100, an RTX PRO 6000 and an H200.
 USABLE_GIB = {16: 14.5, 24: 22.0, 32: 31.3, 40: 39.3, 48: 44.3, 80: 79.1, 96: 94.9, 141: 139.7}
@@ -42,3 +45,23 @@ def imagined_machine(gib: float, count: int = 1) -> Machine:
 
 def has_vllm() -> bool:
     return importlib.util.find_spec("vllm") is not None
+
+
+def named_card(device: str, machine: Machine) -> int | None:
+    index = device.partition(":")[2]
+    if index and int(index) >= len(machine.cards):
+        raise ConfigError(f"device = {device!r}, but the last card is cuda:{len(machine.cards) - 1}")
+    return int(index) if index else None
+
+
+def training_card(device: str, serving: Collection[int], machine: Machine) -> int:
+    """The one that the config names, else the first that serves nothing, else the last."""
+    named = named_card(device, machine)
+    if named is not None:
+        return named
+    cards = range(len(machine.cards))
+    return next((card for card in cards if card not in serving), cards[-1])
+
+
+def gib(size: int) -> str:
+    return f"{size / GIB:.1f} GiB"
