@@ -15,6 +15,8 @@ from liveloop_cli.demos import toy_pipelines as toys
 from liveloop_core.config import Config, parse_config
 from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_policies.diffusion.abilities import Wish
+from liveloop_policies.diffusion.index import Index
+from liveloop_policies.diffusion.processors import load_processors
 from liveloop_policies.diffusion.sampler import DiffusionSampler, Run
 from liveloop_policies.diffusion.tensors import spill
 from liveloop_policies.families import make_scorer
@@ -24,6 +26,7 @@ from liveloop_policies.weights import ComponentWeights, Weights
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_trainer.daemon import run_trainer
 from liveloop_trainer.learner.update import Learner
+from tests.diffusion import tiny
 
 PROMPT = "a red wall"
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8))
@@ -53,27 +56,6 @@ def _ddpm(_):
     return diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
 
 
-def _sd3(words):
-    """A pipeline that the product has never heard of, and that guides in one batch of two."""
-    transformer = diffusers.SD3Transformer2DModel(
-        sample_size=4,
-        in_channels=4,
-        out_channels=4,
-        num_layers=1,
-        attention_head_dim=8,
-        num_attention_heads=2,
-        joint_attention_dim=32,
-        caption_projection_dim=16,
-        pooled_projection_dim=32,
-    )
-    first, second = (transformers.CLIPTextModelWithProjection(toys.clip_config(len(words))) for _ in "12")
-    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
-    vae = toys.image_vae()
-    return diffusers.StableDiffusion3Pipeline(
-        transformer, scheduler, vae, first, words, second, words, None, None
-    )
-
-
 def _sd_from_image(words):
     """It takes no size, and works at its image's."""
     unet = diffusers.UNet2DConditionModel(
@@ -100,7 +82,6 @@ FROM_IMAGE = {
 }
 BUILDERS = {
     "flux": toys.flux,
-    "flux-dev": lambda words: toys.flux(words, guidance_embeds=True),
     "wan": toys.wan,
     "wan2.1": _wan21,
     "wan2.2": lambda words: toys.wan(words, transformer_2=toys.wan_transformer(), boundary_ratio=0.6),
@@ -108,15 +89,23 @@ BUILDERS = {
         words, transformer=toys.wan_transformer(in_channels=4), expand_timesteps=True
     ),
     "ddpm": _ddpm,
-    "sd3": _sd3,
+    **tiny.TABLE,
 }
+# Further kinds that are given pictures to refer to.
+REFERRING = {"klein": tiny.klein, "kontext": tiny.kontext, "qwen-edit": tiny.qwen_edit}
 
 
-def build(kind, folder):
+def build(kind, folder, change=lambda pipeline: None):
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        (BUILDERS | FROM_IMAGE)[kind](toys.tokenizer(f"{PROMPT} blue sky".split())).save_pretrained(folder)
+        pipeline = (BUILDERS | FROM_IMAGE | REFERRING)[kind](toys.tokenizer(f"{PROMPT} blue sky".split()))
+    change(pipeline)
+    tiny.save(pipeline, folder)
     return folder
+
+
+def arguments_of(kind):
+    return tiny.ARGUMENTS.get(kind, {"max_sequence_length": 8})
 
 
 def table(folder, algorithm="flow_grpo", **settings):
@@ -124,7 +113,7 @@ def table(folder, algorithm="flow_grpo", **settings):
     settings["train"] = {"algorithm": algorithm} | settings.get("train", {})
     common = {"kind": "diffusion", "model": str(folder), "steps": 4}
     if folder.name not in ("ddpm", "sd-img2img"):
-        common |= {"size": "16x16", "arguments": {"max_sequence_length": 8} | settings.pop("arguments", {})}
+        common |= {"size": "16x16", "arguments": arguments_of(folder.name) | settings.pop("arguments", {})}
     return common | ({"frames": 5} if folder.name.startswith("wan") else {}) | settings
 
 
@@ -141,8 +130,9 @@ class Rig:
 
     def run(self, seed=0, weights=None, explores=True, **wish):
         plan = self.sampler.abilities.plan(Wish(PROMPT, **wish))
+        image = IMAGE if self.sampler.abilities.needs_image else None
         return Run(
-            plan, self.sampler.stage(weights or Weights()), seed, seed + 99 if explores else None, IMAGE
+            plan, self.sampler.stage(weights or Weights()), seed, seed + 99 if explores else None, image
         )
 
     def answer(self, seed=0, weights=None, **wish):
@@ -169,15 +159,23 @@ class Rig:
         return Weights(version, parts)
 
 
+def load_stock(folder):
+    loader = diffusers.DDIMPipeline if folder.name == "ddpm" else diffusers.DiffusionPipeline
+    processors = load_processors(Index(folder.name, folder))
+    pipeline = loader.from_pretrained(folder, **dict.fromkeys(processors))
+    vars(pipeline).update(processors)
+    return pipeline
+
+
 def stock(folder, seed, pipeline=None, **arguments):
     """What diffusers alone makes."""
-    loader = diffusers.DDIMPipeline if folder.name == "ddpm" else diffusers.DiffusionPipeline
-    absent = {"text_encoder_3": None, "tokenizer_3": None} if folder.name == "sd3" else {}
-    pipeline = pipeline or loader.from_pretrained(folder, **absent)
+    pipeline = pipeline or load_stock(folder)
     if folder.name != "ddpm":
-        arguments = {"prompt": PROMPT, "width": 16, "height": 16, "max_sequence_length": 8} | arguments
+        arguments = {"prompt": PROMPT, "width": 16, "height": 16} | arguments_of(folder.name) | arguments
     if folder.name.startswith("wan"):
-        arguments = {"image": IMAGE, "num_frames": 5} | arguments
+        arguments = {"num_frames": 5} | ({} if folder.name == "wan-t2v" else {"image": IMAGE}) | arguments
+    if folder.name.startswith("qwen"):
+        arguments = {"negative_prompt": ""} | arguments  # without which it does not guide
     generator = torch.Generator().manual_seed(seed)
     made = pipeline(num_inference_steps=4, generator=generator, output_type="pil", **arguments)[0][0]
     return np.stack(made if isinstance(made, list) else [made])

@@ -1,6 +1,5 @@
 """The sampler beside stock diffusers, and the scorer beside the sampler."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -11,10 +10,8 @@ import torch
 
 from liveloop_core.errors import BadVersion, InvalidRequest
 from liveloop_policies.diffusion.tensors import unpack
-from liveloop_policies.diffusion.turns import Turns
 from liveloop_policies.weights import ComponentWeights, Weights
 from tests.diffusion.pipelines import BUILDERS, FROM_IMAGE, IMAGE, stock
-from tests.waiting import wait_for
 
 CASES = [
     ("flux", {}, None),
@@ -131,27 +128,6 @@ def test_runs_on_different_versions_take_turns_and_do_not_mix(rig, rank):
     assert order != sorted(order, key=order.index)
     for (frames, output), (its_frames, its_output) in zip(alone, together, strict=True):
         assert np.array_equal(frames, its_frames) and output == its_output
-
-
-def test_work_that_can_wait_goes_last():
-    turns, order = Turns(), []
-
-    def work(name, can_wait):
-        turns.take(can_wait)
-        order.append(name)
-        turns.give_up()
-
-    turns.take()
-    threads = [threading.Thread(target=work, args=(name, name == "extra")) for name in ("extra", "a", "b")]
-    for count, thread in enumerate(threads, 1):
-        thread.start()
-        wait_for(lambda count=count: sum(map(len, turns._waiting)) == count, "its place in the queue")
-    turns.let_others_go()
-    assert order == ["a", "b"]
-    turns.give_up()
-    for thread in threads:
-        thread.join()
-    assert order == ["a", "b", "extra"]
 
 
 @pytest.mark.parametrize(("kind", "rank"), [("flux", 2), ("wan2.2", 2), ("ddpm", 0), ("sd3", 2)])

@@ -15,6 +15,7 @@ _OUR_ARGUMENTS = {
     *("prompt", "image", "width", "height", "num_frames", "num_inference_steps", "guidance_scale"),
     *("generator", "latents", "output_type", "return_dict", "batch_size", "sigmas", "timesteps"),
     *("num_images_per_prompt", "num_videos_per_prompt", "mask_image"),
+    "caption_upsample_temperature",  # FLUX.2 would rewrite the prompt, by a chance that no seed fixes
 }
 # These are given a picture to look at, at its own size, and not one to start from. A signature does not say
 # so, nor whether the picture may be left out, nor whether a list of them is one request's or a batch.
@@ -76,7 +77,7 @@ class Abilities:
         self.needs_image, self.max_images = _REFERRING.get(kind, (self.takes_image, int(self.takes_image)))
         # Qwen-Image takes a `guidance_scale` only for the sake of distilled models, and otherwise ignores it.
         is_true = self._defaults.get("true_cfg_scale", 1) > 1 and not denoiser.config.get("guidance_embeds")
-        self._guidance_name = "true_cfg_scale" if is_true else "guidance_scale"
+        self.guidance_name = "true_cfg_scale" if is_true else "guidance_scale"
         self._markers = _markers_of(pipeline)
         self._require_effect()
         self.fps = config.fps if self.makes_video else None
@@ -121,7 +122,7 @@ class Abilities:
             "prompt": wish.prompt,
             "negative_prompt": wish.negative_prompt,
             "num_inference_steps": steps,
-            self._guidance_name: guidance,
+            self.guidance_name: guidance,
             "num_frames": frames,
             **dict(zip(("width", "height"), size or (), strict=False)),
         }
@@ -221,8 +222,7 @@ class Abilities:
 
 def _markers_of(pipeline: Any) -> list[str]:
     """The tokens with which a language model's chat template frames the prompt, and marks pictures."""
-    holder = getattr(pipeline, "tokenizer", None)
-    tokenizer = getattr(holder, "tokenizer", holder)  # FLUX.2's is a processor
-    if not getattr(holder, "chat_template", None):
+    tokenizer: Any = getattr(pipeline, "tokenizer", None)
+    if not (getattr(tokenizer, "chat_template", None) and hasattr(tokenizer, "added_tokens_decoder")):
         return []
     return [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]

@@ -9,6 +9,7 @@ from math import prod
 
 import torch
 
+from liveloop_policies.diffusion.arguments import Unreplayable
 from liveloop_policies.diffusion.media import Frames, encode_png
 from liveloop_policies.diffusion.tensors import INLINE_BYTES, pack, unpack
 from liveloop_proto.v1.record_pb2 import DenoiserCall, DenoisingStep, Finished, LatentPlace
@@ -18,7 +19,7 @@ PNG_DTYPE = "PNG"
 MAX_LEVELS = 8
 
 
-class Unplaceable(Exception):
+class Unplaceable(Unreplayable):
     """The message says why the run cannot be noised again."""
 
 

@@ -6,13 +6,10 @@ from typing import Any
 
 import torch
 
+from liveloop_policies.diffusion.arguments import Unreplayable
 from liveloop_proto.v1.record_pb2 import Transition
 
 Pair = tuple[float, float]  # the coefficients of the latent and of the output
-
-
-class UnknownLevel(Exception):
-    pass
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ def level_at(scheduler: Any, place: int) -> Level:
     """`place` counts the scheduler's timesteps."""
     if is_flow(scheduler):
         if scheduler.config.get("invert_sigmas"):
-            raise UnknownLevel("its scheduler sets invert_sigmas")
+            raise Unreplayable("its scheduler sets invert_sigmas")
         sigma = float(scheduler.sigmas[place])
         return Level(1 - sigma, sigma)
     if hasattr(scheduler, "_sigma_to_alpha_sigma_t"):  # DPM-Solver and its kin
@@ -53,7 +50,7 @@ def level_at(scheduler: Any, place: int) -> Level:
     if hasattr(scheduler, "alphas_cumprod"):
         alpha = float(scheduler.alphas_cumprod[int(scheduler.timesteps[place])])
         return Level(math.sqrt(alpha), math.sqrt(1 - alpha))
-    raise UnknownLevel(f"the noise levels of a {type(scheduler).__name__} are not known")
+    raise Unreplayable(f"the noise levels of a {type(scheduler).__name__} are not known")
 
 
 def meaning_at(scheduler: Any, place: int) -> Transition:
@@ -66,14 +63,14 @@ def meaning_at(scheduler: Any, place: int) -> Transition:
         clean = scheduler.precondition_outputs(units[0], units[1], level.spread).tolist()
         noise = ((1 - clean[0]) / level.spread, -clean[1] / level.spread)
         return _meaning(level.spread / level.scale, clean, noise)
-    return diffusion_meaning(level, scheduler.config.get("prediction_type", "epsilon"))
+    return diffusion_meaning(level, scheduler.config.get("prediction_type"))
 
 
 def flow_meaning(sigma: float) -> Transition:
     return _meaning(sigma, (1, -sigma), (1, 1 - sigma))
 
 
-def diffusion_meaning(level: Level, predicts: str) -> Transition:
+def diffusion_meaning(level: Level, predicts: str | None) -> Transition:
     signal, spread, scale = level.signal, level.spread, level.scale
     clean: Pair
     noise: Pair
@@ -87,7 +84,7 @@ def diffusion_meaning(level: Level, predicts: str) -> Transition:
         clean = (signal / scale**2, -spread / scale)
         noise = (spread / scale**2, signal / scale)
     else:
-        raise UnknownLevel(f"its scheduler's prediction_type is {predicts!r:.80}")
+        raise Unreplayable(f"its scheduler's prediction_type is {predicts!r:.80}")
     return _meaning(spread / scale, clean, noise)
 
 
@@ -102,7 +99,9 @@ def _meaning(sigma: float, clean: Pair, noise: Pair) -> Transition:
 
 
 def _added_sigma(scheduler: Any, place: int) -> float:
-    """KDPM2 takes every other step at a level between two of its sigmas, and keeps those apart."""
+    """Some solvers take every other step at a level between two of their sigmas."""
+    if getattr(scheduler, "mid_point_sigma", None) is not None:
+        return float(scheduler.mid_point_sigma)
     if not hasattr(scheduler, "sigmas_interpol") or place % 2 == 0:
         return float(scheduler.sigmas[place])
     is_ancestral = hasattr(scheduler, "sigmas_up")

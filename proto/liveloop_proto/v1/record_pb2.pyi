@@ -348,7 +348,7 @@ class LatentPlace(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., axis: _Optional[int] = ..., start: _Optional[int] = ..., stop: _Optional[int] = ...) -> None: ...
 
 class DenoisingStep(_message.Message):
-    __slots__ = ("index", "component", "before", "after", "calls", "guided", "guidance", "transition")
+    __slots__ = ("index", "component", "before", "after", "calls", "guided", "guidance", "transition", "mixing")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     COMPONENT_FIELD_NUMBER: _ClassVar[int]
     BEFORE_FIELD_NUMBER: _ClassVar[int]
@@ -357,6 +357,7 @@ class DenoisingStep(_message.Message):
     GUIDED_FIELD_NUMBER: _ClassVar[int]
     GUIDANCE_FIELD_NUMBER: _ClassVar[int]
     TRANSITION_FIELD_NUMBER: _ClassVar[int]
+    MIXING_FIELD_NUMBER: _ClassVar[int]
     index: int
     component: str
     before: _tensor_pb2.Tensor
@@ -365,7 +366,34 @@ class DenoisingStep(_message.Message):
     guided: int
     guidance: float
     transition: Transition
-    def __init__(self, index: _Optional[int] = ..., component: _Optional[str] = ..., before: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., after: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., calls: _Optional[_Iterable[_Union[DenoiserCall, _Mapping]]] = ..., guided: _Optional[int] = ..., guidance: _Optional[float] = ..., transition: _Optional[_Union[Transition, _Mapping]] = ...) -> None: ...
+    mixing: Mixing
+    def __init__(self, index: _Optional[int] = ..., component: _Optional[str] = ..., before: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., after: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., calls: _Optional[_Iterable[_Union[DenoiserCall, _Mapping]]] = ..., guided: _Optional[int] = ..., guidance: _Optional[float] = ..., transition: _Optional[_Union[Transition, _Mapping]] = ..., mixing: _Optional[_Union[Mixing, _Mapping]] = ...) -> None: ...
+
+class Mixing(_message.Message):
+    __slots__ = ("shape", "in_float32", "from_guided", "rescaling", "amount", "negated")
+    class Rescaling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        RESCALING_NONE: _ClassVar[Mixing.Rescaling]
+        RESCALING_LAST_AXIS: _ClassVar[Mixing.Rescaling]
+        RESCALING_DEVIATION: _ClassVar[Mixing.Rescaling]
+        RESCALING_CAP: _ClassVar[Mixing.Rescaling]
+    RESCALING_NONE: Mixing.Rescaling
+    RESCALING_LAST_AXIS: Mixing.Rescaling
+    RESCALING_DEVIATION: Mixing.Rescaling
+    RESCALING_CAP: Mixing.Rescaling
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    IN_FLOAT32_FIELD_NUMBER: _ClassVar[int]
+    FROM_GUIDED_FIELD_NUMBER: _ClassVar[int]
+    RESCALING_FIELD_NUMBER: _ClassVar[int]
+    AMOUNT_FIELD_NUMBER: _ClassVar[int]
+    NEGATED_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    in_float32: bool
+    from_guided: bool
+    rescaling: Mixing.Rescaling
+    amount: float
+    negated: bool
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., in_float32: bool = ..., from_guided: bool = ..., rescaling: _Optional[_Union[Mixing.Rescaling, str]] = ..., amount: _Optional[float] = ..., negated: bool = ...) -> None: ...
 
 class DenoiserCall(_message.Message):
     __slots__ = ("tensors", "others", "rows", "latents")
