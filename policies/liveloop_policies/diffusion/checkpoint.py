@@ -11,6 +11,7 @@ from liveloop_core.config import DiffusionConfig
 from liveloop_core.errors import ConfigError
 from liveloop_policies.diffusion.holding import UNPLANNED, Holding
 from liveloop_policies.diffusion.index import Index
+from liveloop_policies.diffusion.processors import load_processors
 from liveloop_policies.folders import BUILDING, fingerprint, gist, locate
 from liveloop_policies.precision import choose_device, choose_dtype
 from liveloop_policies.weights import Tensors
@@ -46,7 +47,10 @@ class Checkpoint:
         index = self._index
         dtypes = {"default": getattr(torch, self.dtype)} | dict.fromkeys(index.in_float32, torch.float32)
         rounded = {name: self.load_rounded(name) for name in self.denoisers if self.is_rounded}
-        pipeline = self._read(index.pipeline, dtype=dtypes, **index.absent, **rounded)
+        processors = load_processors(index)
+        given = index.absent | dict.fromkeys(processors) | rounded
+        pipeline = self._read(index.pipeline, dtype=dtypes, **given)
+        vars(pipeline).update(processors)
         for name, part in pipeline.components.items():
             if holding.offloads_encoders and name in index.text_encoders:
                 # The host keeps its copy, so nothing is copied back.
