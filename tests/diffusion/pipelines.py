@@ -14,6 +14,7 @@ from PIL import Image
 from liveloop_cli.demos import toy_pipelines as toys
 from liveloop_core.config import Config, parse_config
 from liveloop_core.versions.expiring import ExpiringFiles
+from liveloop_policies.diffusion import finishing
 from liveloop_policies.diffusion.abilities import Wish
 from liveloop_policies.diffusion.index import Index
 from liveloop_policies.diffusion.processors import load_processors
@@ -122,6 +123,7 @@ class Rig:
 
     def __init__(self, folder, store, **settings):
         self.config = parse_config({"policies": {"p": table(folder, **settings)}}).policies["p"]
+        self.store = store
         self.sampler, self.learner = (
             DiffusionSampler(self.config),
             Learner(make_scorer(self.config, store), self.config.train),
@@ -137,12 +139,21 @@ class Rig:
 
     def answer(self, seed=0, weights=None, **wish):
         """With its pixels."""
-        frames, output = self.sampler.generate(self.run(seed, weights, **wish))
-        for step in output.diffusion.steps:
-            spill(step, self.files.put)
-        output.delivered = len(output.logprobs)
-        record = Record(version=weights.version if weights else 0, dtype=self.sampler.dtype, outputs=[output])
-        return Answer(record), frames
+        return self.answers([self.run(seed, weights, **wish)])[0]
+
+    def answers(self, runs):
+        """Of runs that are made together."""
+        found = []
+        for run, (frames, output) in zip(runs, self.sampler.generate_all(runs), strict=True):
+            for step in output.diffusion.steps:
+                spill(step, self.files.put)
+            output.delivered = len(output.logprobs)
+            if output.diffusion.HasField("finished"):
+                finishing.spill(output.diffusion.finished, self.files.put)
+                output.delivered = 1
+            record = Record(version=run.weights.version, dtype=self.sampler.dtype, outputs=[output])
+            found.append((Answer(record), frames))
+        return found
 
     def samples(self, rewards, weights=None):
         return [Sample(self.answer(at, weights)[0], reward, 0, at) for at, reward in enumerate(rewards)]
@@ -157,6 +168,13 @@ class Rig:
         parts = {name: ComponentWeights(p.tensors, p.lora) for name, p in self.scorer.weights().items()}
         self.scorer.load(self.learner.weights)
         return Weights(version, parts)
+
+
+def gap(scorer, answers):
+    """The largest between a step's log-probability as it was served and as the trainer finds it."""
+    with torch.no_grad():
+        found = scorer.score(answers).logprobs
+    return (found - torch.tensor([p for answer in answers for p in answer.behaviour])).abs().max().item()
 
 
 def load_stock(folder):

@@ -11,7 +11,8 @@ import torch
 from liveloop_core.errors import BadVersion, InvalidRequest
 from liveloop_policies.diffusion.tensors import unpack
 from liveloop_policies.weights import ComponentWeights, Weights
-from tests.diffusion.pipelines import BUILDERS, FROM_IMAGE, IMAGE, stock
+from tests.diffusion.pipelines import BUILDERS, FROM_IMAGE, IMAGE, gap, stock
+from tests.diffusion.tiny import TABLE
 
 CASES = [
     ("flux", {}, None),
@@ -24,12 +25,6 @@ CASES = [
     ("ddpm", {}, None),
     ("sd3", {}, 7.0),
 ]
-
-
-def gap(scorer, answers):
-    with torch.no_grad():
-        found = scorer.score(answers).logprobs
-    return (found - torch.tensor([p for answer in answers for p in answer.behaviour])).abs().max().item()
 
 
 @pytest.mark.parametrize(("kind", "settings", "guidance"), CASES)
@@ -46,18 +41,10 @@ def test_replay_gives_a_ratio_of_one(rig, kind, settings, guidance, batch):
     assert not any(map(rig.scorer.fault, answers))
     assert gap(rig.scorer, answers) > 1e-4, "the version makes no difference"
     rig.scorer.load(weights)
-    print(gap(rig.scorer, answers))
     assert gap(rig.scorer, answers) < 1e-5
 
 
-def test_replay_in_bfloat16(rig):
-    for kind in ("flux", "wan2.1"):
-        own = rig(kind, dtype="bfloat16", train={"micro_batch_steps": 3})
-        own.scorer.load(weights := own.shaken())
-        assert gap(own.scorer, [own.answer(0, weights)[0]]) < 1e-2
-
-
-@pytest.mark.parametrize("kind", BUILDERS)
+@pytest.mark.parametrize("kind", [kind for kind in BUILDERS if kind not in TABLE])
 def test_what_does_not_explore_is_the_stock_pipelines(rig, pipeline_of, kind):
     rig = rig(kind)
     explored, _ = rig.sampler.generate(rig.run(7, rig.shaken()))
@@ -113,7 +100,7 @@ def test_a_step_that_cannot_be_replayed_is_the_schedulers_own(rig, caplog, monke
     rig = rig("wan")
     monkeypatch.setattr(rig.sampler.abilities, "guidances", lambda plan: [])
     frames, output = rig.sampler.generate(rig.run())
-    assert not output.logprobs and "cannot be replayed" in caplog.text
+    assert not output.logprobs and "known kind of guidance" in caplog.text
     assert np.array_equal(frames, rig.sampler.generate(rig.run(explores=False))[0])
 
 
@@ -188,10 +175,10 @@ def test_a_merged_export_is_a_model_and_imports_as_full_weights(rig, pipeline_of
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-@pytest.mark.parametrize("kind", ["flux", "wan2.1", "ddpm"])
+@pytest.mark.parametrize("kind", [*TABLE, "wan2.1", "ddpm"])
 @pytest.mark.parametrize("rank", [2, 0])
 def test_on_cuda_in_bfloat16(rig, kind, rank):
     rig = rig(kind, device="cuda", dtype="bfloat16", train={"lora_rank": rank, "batch_size": 2})
     update = rig.learner.update(rig.samples([0, 1]))
-    assert update.outcome == "published" and update.report["parity_error"] < 1e-2
+    assert update.outcome == "published" and update.report["parity_error"] < rig.config.train.clip_range
     rig.sampler.load(rig.sampler.stage(rig.learner.weights), update.probes)

@@ -8,6 +8,8 @@ import torch
 
 from liveloop_core.config import NoiseConfig
 from liveloop_core.errors import ConfigError
+from liveloop_policies.diffusion.arguments import Unreplayable
+from liveloop_policies.diffusion.levels import meaning_at
 from liveloop_policies.diffusion.transitions import Rule, entropy, flow, log_density, mean_after
 
 
@@ -57,6 +59,74 @@ def test_ddim_is_the_schedulers_own_step(predicts, clip, latents):
     ]  # almost no noise, and none
 
 
+@pytest.mark.parametrize("predicts", ["epsilon", "v_prediction"])
+@pytest.mark.parametrize("kind", ["EulerAncestralDiscrete", "DDPM"])
+def test_ddim_with_all_its_noise_is_the_ancestral_step(kind, predicts, latents):
+    x, v, _ = latents.float()
+    settings = {"clip_sample": False} if kind == "DDPM" else {}
+    scheduler = getattr(diffusers, f"{kind}Scheduler")(prediction_type=predicts, **settings)
+    scheduler.set_timesteps(10)
+    rule = Rule(NoiseConfig(window=[0, 10]), scheduler)
+    z = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
+    for index, timestep in enumerate(scheduler.timesteps[:8]):
+        step = rule.transition(scheduler, index)
+        expected = scheduler.step(v, timestep, x, generator=torch.Generator().manual_seed(0)).prev_sample
+        found = mean_after(step, x, v) + step.deviation * z
+        torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4)
+
+
+_SOLVERS = ["EulerDiscrete", "HeunDiscrete", "KDPM2Discrete", "DPMSolverMultistep", "UniPCMultistep"]
+_RANDOM = ["EulerAncestralDiscrete", "KDPM2AncestralDiscrete", "LCM", "TCD"]
+_FLOW = {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        *((kind, {}) for kind in (*_SOLVERS, *_RANDOM, "DEISMultistep", "DPMSolverSinglestep")),
+        *((kind, {"prediction_type": "v_prediction"}) for kind in (*_SOLVERS, "LCM")),
+        *((kind, {}) for kind in ("EDMEuler", "EDMDPMSolverMultistep", "FlowMatchHeunDiscrete")),
+        ("EulerDiscrete", {"use_karras_sigmas": True}),
+        ("DPMSolverMultistep", {"use_karras_sigmas": True}),
+        ("DPMSolverMultistep", _FLOW),
+        ("UniPCMultistep", _FLOW),
+        ("FlowMatchEulerDiscrete", {"shift": 3.0}),
+        ("PNDM", {"skip_prk_steps": True}),
+        ("DDIM", {"clip_sample": False, "prediction_type": "sample"}),
+    ],
+)
+def test_each_schedulers_levels_are_those_that_its_own_steps_pass_through(kind, settings):
+    """With a denoiser that knows the picture, a solver keeps the same noise, and a sampler keeps its size."""
+    scheduler = getattr(diffusers, f"{kind}Scheduler")(**settings)
+    scheduler.set_timesteps(8)
+    chance = torch.Generator().manual_seed(0)
+    clean, noise = torch.randn(2, 1, 4, 32, 32, generator=chance)
+    first = meaning_at(scheduler, 0)
+    determinant = (
+        first.clean_per_latent * first.noise_per_output - first.clean_per_output * first.noise_per_latent
+    )
+    latent = (first.noise_per_output * clean - first.clean_per_output * noise) / determinant
+    for place, timestep in enumerate(scheduler.timesteps):
+        level = meaning_at(scheduler, place)
+        output = (clean - level.clean_per_latent * latent) / level.clean_per_output
+        found = level.noise_per_latent * latent + level.noise_per_output * output
+        if kind in _RANDOM:
+            assert found.std().item() == pytest.approx(1, abs=0.06)
+        elif level.sigma > 0.02:  # below it, rounding swamps the noise
+            torch.testing.assert_close(found, noise, atol=0.02, rtol=0)
+        options = {"generator": chance} if kind in _RANDOM else {}
+        latent = scheduler.step(output, timestep, latent, **options)[0]
+    assert (latent - clean).std() < 0.05
+
+
+@pytest.mark.parametrize("kind", ["IPNDM", "CMStochasticIterative"])
+def test_levels_that_are_not_known_are_not_guessed(kind):
+    scheduler = getattr(diffusers, f"{kind}Scheduler")()
+    scheduler.set_timesteps(4)
+    with pytest.raises(Unreplayable):
+        meaning_at(scheduler, 0)
+
+
 def test_a_first_sigma_just_under_one_gives_a_usual_deviation():
     scheduler = diffusers.UniPCMultistepScheduler(
         prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
@@ -71,7 +141,7 @@ def test_a_first_sigma_just_under_one_gives_a_usual_deviation():
 @pytest.mark.parametrize(
     ("scheduler", "rule", "words"),
     [
-        (diffusers.EulerDiscreteScheduler(), "auto", "DDIM or a flow-matching"),
+        (diffusers.PNDMScheduler(), "auto", "takes no stochastic steps"),
         (diffusers.DDIMScheduler(), "cps", "must be ddim"),
         (diffusers.DDIMScheduler(thresholding=True), "auto", "thresholding"),
     ],
