@@ -47,6 +47,7 @@ from liveloop._wire import (
     chat_call,
     compare_call,
     complete_call,
+    edit_call,
     media_call,
     read_acted,
     read_answer,
@@ -107,6 +108,18 @@ class AsyncClient:
 
     async def generate_images(self, model: str, prompt: str = "", **options: Unpack[MediaOptions]) -> Images:
         return read_images(await self._transport.send(media_call("GenerateImages", model, prompt, options)))
+
+    async def edit_images(
+        self,
+        model: str,
+        image: bytes | Sequence[bytes],
+        prompt: str = "",
+        *,
+        mask: bytes | None = None,
+        **options: Unpack[MediaOptions],
+    ) -> Images:
+        """Of one file or several. `mask` is transparent where the first is to be painted anew."""
+        return read_images(await self._transport.send(edit_call(model, image, prompt, mask, options)))
 
     async def create_video(self, model: str, prompt: str = "", **options: Unpack[MediaOptions]) -> Video:
         """Starts a job, and returns at once."""

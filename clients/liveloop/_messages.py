@@ -80,6 +80,10 @@ def _reshape_media(fields: Json) -> None:
         fields["metadata"] = _metadata(fields["metadata"])
     if fields.get("input_reference") is not None:
         fields["input_reference"] = base64.b64decode(fields["input_reference"])
+    if fields.get("mask") is not None:
+        fields["mask"] = base64.b64decode(fields["mask"])
+    if fields.get("images") is not None:
+        fields["images"] = list(map(base64.b64decode, fields["images"]))
 
 
 def _reshape_chat(fields: Json) -> None:

@@ -19,6 +19,7 @@ _ROUTES = {
     "Complete": "POST /v1/completions",
     "Act": "POST /v1/policies/{policy}/act",
     "GenerateImages": "POST /v1/images/generations",
+    "EditImages": "POST /v1/images/edits",
     "CreateVideo": "POST /v1/videos",
     "GetVideo": "GET /v1/videos/{id}",
     "CancelVideo": "POST /v1/videos/{id}/cancel",

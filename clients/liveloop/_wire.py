@@ -52,6 +52,17 @@ def media_call(method: str, model: str, prompt: str, options: MediaOptions) -> C
     return Call(method, _with_encoded_reference(fields))
 
 
+def edit_call(
+    model: str, image: bytes | Sequence[bytes], prompt: str, mask: bytes | None, options: MediaOptions
+) -> Call:
+    files = image if isinstance(image, list | tuple) else [image]
+    fields = media_call("EditImages", model, prompt, options).fields
+    fields["images"] = [_encoded(file, "image") for file in files]
+    if mask is not None:
+        fields["mask"] = _encoded(mask, "mask")
+    return Call("EditImages", fields)
+
+
 def compare_call(policy: str, prompt: str | None, options: CompareOptions) -> Call:
     return Call("Compare", _with_encoded_reference({"policy": policy, "prompt": prompt, **options}))
 
@@ -60,9 +71,13 @@ def _with_encoded_reference(fields: Json) -> Json:
     file = fields.get("input_reference")
     if file is None:
         return fields
+    return fields | {"input_reference": _encoded(file, "input_reference")}
+
+
+def _encoded(file: object, param: str) -> str:
     if not isinstance(file, bytes | bytearray):
-        raise LiveloopError("input_reference must be a file's bytes", status=400, param="input_reference")
-    return fields | {"input_reference": base64.b64encode(file).decode()}
+        raise LiveloopError(f"{param} must be a file's bytes", status=400, param=param)
+    return base64.b64encode(file).decode()
 
 
 def video_pauses() -> Iterator[float]:

@@ -50,6 +50,7 @@ def _choice(output: Output) -> Json:
         "delivered": output.delivered,
         "finish_reason": output.finish_reason,
         "steps": list(map(_step, output.diffusion.steps)),
+        "noise_levels": [level.transition.sigma for level in output.diffusion.finished.levels],
     }
 
 

@@ -290,7 +290,7 @@ class GetInferenceRequest(_message.Message):
 class LoggedInference(_message.Message):
     __slots__ = ("id", "policy", "policy_version", "created_ms", "episode_id", "episode_end", "group_id", "task", "user", "reward", "fate", "trained_into", "choices", "sampling_json", "prompt_token_ids", "options", "step", "observation_json", "critic_observation_json", "candidates_json", "action_mask", "state", "action_json", "sampled_action_json", "logprob", "value", "prompt", "stages_json", "arm", "request_id", "metadata_json", "source", "archived", "output", "prompt_text", "messages_json", "tools_json", "pictures", "steps", "review_json")
     class Choice(_message.Message):
-        __slots__ = ("token_ids", "logprobs", "delivered", "finish_reason", "versions", "fate", "reward", "rewards", "trained_into", "correction", "value", "option", "distribution", "steps_json", "feedback", "index", "text", "media_type", "review_json")
+        __slots__ = ("token_ids", "logprobs", "delivered", "finish_reason", "versions", "fate", "reward", "rewards", "trained_into", "correction", "value", "option", "distribution", "steps_json", "feedback", "index", "text", "media_type", "review_json", "noise_levels")
         class RewardsEntry(_message.Message):
             __slots__ = ("key", "value")
             KEY_FIELD_NUMBER: _ClassVar[int]
@@ -317,6 +317,7 @@ class LoggedInference(_message.Message):
         TEXT_FIELD_NUMBER: _ClassVar[int]
         MEDIA_TYPE_FIELD_NUMBER: _ClassVar[int]
         REVIEW_JSON_FIELD_NUMBER: _ClassVar[int]
+        NOISE_LEVELS_FIELD_NUMBER: _ClassVar[int]
         token_ids: _containers.RepeatedScalarFieldContainer[int]
         logprobs: _containers.RepeatedScalarFieldContainer[float]
         delivered: int
@@ -336,7 +337,8 @@ class LoggedInference(_message.Message):
         text: str
         media_type: str
         review_json: str
-        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., delivered: _Optional[int] = ..., finish_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[LoggedInference.Span, _Mapping]]] = ..., fate: _Optional[str] = ..., reward: _Optional[float] = ..., rewards: _Optional[_Mapping[str, float]] = ..., trained_into: _Optional[int] = ..., correction: _Optional[str] = ..., value: _Optional[float] = ..., option: _Optional[int] = ..., distribution: _Optional[_Iterable[_Union[LoggedInference.Chance, _Mapping]]] = ..., steps_json: _Optional[str] = ..., feedback: _Optional[str] = ..., index: _Optional[int] = ..., text: _Optional[str] = ..., media_type: _Optional[str] = ..., review_json: _Optional[str] = ...) -> None: ...
+        noise_levels: _containers.RepeatedScalarFieldContainer[float]
+        def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., delivered: _Optional[int] = ..., finish_reason: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[LoggedInference.Span, _Mapping]]] = ..., fate: _Optional[str] = ..., reward: _Optional[float] = ..., rewards: _Optional[_Mapping[str, float]] = ..., trained_into: _Optional[int] = ..., correction: _Optional[str] = ..., value: _Optional[float] = ..., option: _Optional[int] = ..., distribution: _Optional[_Iterable[_Union[LoggedInference.Chance, _Mapping]]] = ..., steps_json: _Optional[str] = ..., feedback: _Optional[str] = ..., index: _Optional[int] = ..., text: _Optional[str] = ..., media_type: _Optional[str] = ..., review_json: _Optional[str] = ..., noise_levels: _Optional[_Iterable[float]] = ...) -> None: ...
     class Option(_message.Message):
         __slots__ = ("token_ids", "text")
         TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]

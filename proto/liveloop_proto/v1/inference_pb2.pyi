@@ -670,7 +670,7 @@ class ActBacklog(_message.Message):
     def __init__(self, steps: _Optional[int] = ..., batch_size: _Optional[int] = ...) -> None: ...
 
 class MediaRequest(_message.Message):
-    __slots__ = ("model", "prompt", "negative_prompt", "n", "size", "steps", "guidance_scale", "seed", "input_reference", "frames", "seconds", "user", "metadata", "safety_identifier", "cache_salt", "request_id")
+    __slots__ = ("model", "prompt", "negative_prompt", "n", "size", "steps", "guidance_scale", "seed", "input_reference", "frames", "seconds", "user", "metadata", "safety_identifier", "cache_salt", "request_id", "images", "mask")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     NEGATIVE_PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -687,6 +687,8 @@ class MediaRequest(_message.Message):
     SAFETY_IDENTIFIER_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: str
     negative_prompt: str
@@ -703,7 +705,9 @@ class MediaRequest(_message.Message):
     safety_identifier: str
     cache_salt: str
     request_id: str
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., negative_prompt: _Optional[str] = ..., n: _Optional[int] = ..., size: _Optional[str] = ..., steps: _Optional[int] = ..., guidance_scale: _Optional[float] = ..., seed: _Optional[int] = ..., input_reference: _Optional[bytes] = ..., frames: _Optional[int] = ..., seconds: _Optional[float] = ..., user: _Optional[str] = ..., metadata: _Optional[_Union[RequestMetadata, _Mapping]] = ..., safety_identifier: _Optional[str] = ..., cache_salt: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    images: _containers.RepeatedScalarFieldContainer[bytes]
+    mask: bytes
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., negative_prompt: _Optional[str] = ..., n: _Optional[int] = ..., size: _Optional[str] = ..., steps: _Optional[int] = ..., guidance_scale: _Optional[float] = ..., seed: _Optional[int] = ..., input_reference: _Optional[bytes] = ..., frames: _Optional[int] = ..., seconds: _Optional[float] = ..., user: _Optional[str] = ..., metadata: _Optional[_Union[RequestMetadata, _Mapping]] = ..., safety_identifier: _Optional[str] = ..., cache_salt: _Optional[str] = ..., request_id: _Optional[str] = ..., images: _Optional[_Iterable[bytes]] = ..., mask: _Optional[bytes] = ...) -> None: ...
 
 class ImagesResponse(_message.Message):
     __slots__ = ("id", "model", "policy_version", "stage_versions", "created_ms", "images")

@@ -65,6 +65,11 @@ class InferenceStub(object):
                 request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.SerializeToString,
                 response_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.ImagesResponse.FromString,
                 _registered_method=True)
+        self.EditImages = channel.unary_unary(
+                '/liveloop.v1.Inference/EditImages',
+                request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.SerializeToString,
+                response_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.ImagesResponse.FromString,
+                _registered_method=True)
         self.CreateVideo = channel.unary_unary(
                 '/liveloop.v1.Inference/CreateVideo',
                 request_serializer=liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.SerializeToString,
@@ -139,6 +144,13 @@ class InferenceServicer(object):
 
     def GenerateImages(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EditImages(self, request, context):
+        """From `images`, and with no `size` in the shape of the first.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -218,6 +230,11 @@ def add_InferenceServicer_to_server(servicer, server):
             ),
             'GenerateImages': grpc.unary_unary_rpc_method_handler(
                     servicer.GenerateImages,
+                    request_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.FromString,
+                    response_serializer=liveloop__proto_dot_v1_dot_inference__pb2.ImagesResponse.SerializeToString,
+            ),
+            'EditImages': grpc.unary_unary_rpc_method_handler(
+                    servicer.EditImages,
                     request_deserializer=liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.FromString,
                     response_serializer=liveloop__proto_dot_v1_dot_inference__pb2.ImagesResponse.SerializeToString,
             ),
@@ -418,6 +435,33 @@ class Inference(object):
             request,
             target,
             '/liveloop.v1.Inference/GenerateImages',
+            liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.SerializeToString,
+            liveloop__proto_dot_v1_dot_inference__pb2.ImagesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EditImages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/liveloop.v1.Inference/EditImages',
             liveloop__proto_dot_v1_dot_inference__pb2.MediaRequest.SerializeToString,
             liveloop__proto_dot_v1_dot_inference__pb2.ImagesResponse.FromString,
             options,

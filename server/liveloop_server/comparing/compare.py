@@ -72,7 +72,7 @@ def _source(service: Service, policy: Policy, inference_id: str) -> Record:
 
 def _seed_for(source: Record | None) -> int:
     """A logged picture's own, so that it is that picture which is made again."""
-    settings = (source, *source.workflow.stages)[-1].diffusion.settings if source else ""
+    settings = (source.workflow.stages or [source])[0].diffusion.settings if source else ""
     seed: int = json.loads(settings or "{}").get("seed", -1)
     return seed if 0 <= seed < 2**32 else secrets.randbits(32)
 

@@ -13,11 +13,10 @@ from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.comparing.pairs import Pair, Side, as_one
 from liveloop_server.comparing.requests import Compare
 from liveloop_server.media.making import Making
-from liveloop_server.media.policy import MediaPolicy
+from liveloop_server.media.policy import REFERENCES, MediaPolicy
 from liveloop_server.media.requests import ImageRequest, MediaRequest, VideoRequest
 
-# A request's fields, by the names that a record has for them.
-_SETTINGS = {"num_inference_steps": "steps", "guidance_scale": "guidance_scale", "num_frames": "frames"}
+_LOGGED_NAMES = {"steps": "num_inference_steps", "frames": "num_frames"}
 
 
 async def media_pair(
@@ -26,6 +25,9 @@ async def media_pair(
     for name in ("system", "temperature", "max_tokens"):
         if getattr(asked, name) is not None:
             raise InvalidRequest(f"{name} is for text, which {policy.name} does not write", param=name)
+    if source and asked.input_reference is None and had_references(source):
+        message = "that request came with a picture, which is not kept, so it needs input_reference"
+        raise InvalidRequest(message, param="input_reference")
     fields = fields_of(policy, source) if source else {"prompt": asked.prompt}
     request = request_for(policy, fields | {"seed": asked.seed, "input_reference": asked.input_reference})
     differing = _stages_that_differ(policy, versions)
@@ -43,7 +45,9 @@ async def media_pair(
         return Pair(sides, None, unpickable)
     record = as_one(*(_record(policy, work) for work in works))
     if any(output.deterministic for output in record.outputs):
-        unpickable = "explore.window leaves no step to chance, so a pick would give no gradient"
+        has_steps = any(stage.takes_stochastic_steps for stage in works[0].order.stages)
+        lack = "explore.window leaves no step to chance" if has_steps else "the pipeline keeps no latent"
+        unpickable = f"{lack}, so a pick would give no gradient"
     elif sides[0].media == sides[1].media:
         unpickable = "the two answers are the same"
     return Pair(sides, record, unpickable)  # even then, since a deletion finds its files by its record
@@ -53,25 +57,36 @@ def request_for(policy: MediaPolicy, fields: dict[str, Any]) -> MediaRequest:
     return (VideoRequest if policy.fps else ImageRequest).check(fields | {"model": policy.name})
 
 
+def had_references(source: Record) -> bool:
+    """Whether it came with pictures that its pipeline could have done without."""
+    return REFERENCES in json.loads((source.workflow.stages or [source])[0].diffusion.settings or "{}")
+
+
 def fields_of(policy: MediaPolicy, source: Record) -> dict[str, Any]:
     """Those of the request that a record is of, but for its image, which is not kept."""
     inputs = [own.diffusion for own in source.workflow.stages or [source]]
     settings = [json.loads(own.settings or "{}") for own in inputs]
     last = settings[-1]
-    fields = {"prompt": inputs[-1].prompt, "seed": last.get("seed")}
+    fields = {"prompt": inputs[-1].prompt, "seed": settings[0].get("seed")}
     if "width" in last:
         fields["size"] = f"{last['width']}x{last['height']}"
     if any(sampler.abilities.takes("negative_prompt") for sampler in policy.samplers.values()):
         fields["negative_prompt"] = next(filter(None, (own.get("negative_prompt") for own in settings)), None)
-    for logged, name in _SETTINGS.items():
-        values = {own[logged] for own in settings if logged in own}
+    for name in ("steps", "guidance_scale", "frames"):
+        pairs = zip(settings, _logged_names(policy, name), strict=False)
+        values = {own[logged] for own, logged in pairs if logged in own}
         if len(values) == 1:  # else each stage had its own default, and gets it again
             fields[name] = values.pop()
     return fields
 
 
+def _logged_names(policy: MediaPolicy, field: str) -> list[str]:
+    """What each stage's record calls that field of a request. Qwen-Image has its own name for guidance."""
+    return [_LOGGED_NAMES.get(field, sampler.abilities.guidance_name) for sampler in policy.samplers.values()]
+
+
 def _stages_that_differ(policy: MediaPolicy, versions: tuple[int, int]) -> list[str]:
-    """Only these take stochastic steps, and so learn: a stage that is the same in both earns no credit."""
+    """Only these learn: a stage that is the same in both earns no credit."""
     frozen = policy.config.frozen if isinstance(policy.config, WorkflowConfig) else []
     first, second = map(policy.weights_of, versions)
     return [name for name in first if first[name].version != second[name].version and name not in frozen]

@@ -8,7 +8,7 @@ import numpy as np
 from liveloop_core.log.ids import InferenceId
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_server.admin import Json
-from liveloop_server.comparing.media import fields_of, request_for
+from liveloop_server.comparing.media import fields_of, had_references, request_for
 from liveloop_server.media.making import Order, paint
 from liveloop_server.media.policy import MediaPolicy
 
@@ -25,7 +25,7 @@ class PixelChange:
 
     def subject(self, record: Record) -> object | None:
         """The image that a request starts from is not kept."""
-        if next(iter(self._policy.samplers.values())).abilities.needs_image:
+        if next(iter(self._policy.samplers.values())).abilities.needs_image or had_references(record):
             return None
         fields = fields_of(self._policy, record)
         subject: object = fields["prompt"] or fields["seed"]

@@ -1,6 +1,7 @@
 """A diffusion policy as a replica serves it. A request's path: plan, version, stages, log, extra samples."""
 
 import asyncio
+import json
 import logging
 import secrets
 import threading
@@ -10,8 +11,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 
-from PIL import Image
-
 from liveloop_core.config import AnyPolicy, DiffusionConfig, WorkflowConfig
 from liveloop_core.errors import InvalidRequest, Overloaded, Unavailable
 from liveloop_core.gates.canary.arms import FIXED, Arm
@@ -20,21 +19,23 @@ from liveloop_core.log.ids import InferenceId
 from liveloop_core.log.retention import Awaited
 from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_policies import watchdog
-from liveloop_policies.diffusion.abilities import Plan
-from liveloop_policies.diffusion.media import decode_upload, stretch
+from liveloop_policies.diffusion.abilities import Abilities, Plan, Size, Wish
 from liveloop_policies.diffusion.sampler import DiffusionSampler
+from liveloop_policies.diffusion.uploads import MAX_ELONGATION, Uploads, is_too_long, size_like
 from liveloop_policies.interfaces import VersionHost
 from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Context
 from liveloop_server.exploration import explores
 from liveloop_server.media.making import Cancelled, Making, Order, Stage, digest
-from liveloop_server.media.requests import MediaRequest, VideoRequest
+from liveloop_server.media.requests import EditRequest, MediaRequest, VideoRequest
+from liveloop_server.media.uploads import read_uploads, require_taken
 from liveloop_server.naming import naming
 from liveloop_server.policy import Policy, Surroundings
 from liveloop_server.tracing import note_answer
 
 logger = logging.getLogger(__name__)
 
+REFERENCES = "references"  # in a record's settings: how many pictures came, where they are optional
 MAX_UNFILLED = 4  # groups whose extra samples are being made, or are to be
 _DECODERS = 2  # a small file can take half a gigabyte to decode
 _SWEEP_SECONDS = 60.0
@@ -83,7 +84,7 @@ class MediaPolicy(Policy):
         frozen = self.config.frozen if isinstance(self.config, WorkflowConfig) else []
         is_sampled = is_captured and explores(self.name, metadata.episode_id, self.config.explore.share)
         with self._place():
-            image = await self._read_upload(request.input_reference, next(iter(plans.values())))
+            plans, image = await self._with_uploads(request, plans)
             async with self.versions.use(fixed_version, request.context()) as use:
                 stages = [
                     Stage(name, self.samplers[name], weights, plans[name], is_sampled and name not in frozen)
@@ -112,7 +113,7 @@ class MediaPolicy(Policy):
         """The same work, with the same noise, for each of some versions that are held. Nothing is logged."""
         plans = self._plan(request)
         with self._place():
-            image = await self._read_upload(request.input_reference, next(iter(plans.values())))
+            plans, image = await self._with_uploads(request, plans)
             works = []
             for version in versions:
                 stages = [
@@ -163,24 +164,51 @@ class MediaPolicy(Policy):
             raise InvalidRequest(message, param="model", code="wrong_kind")
         if request.n > self.config.max_choices:
             raise InvalidRequest(f"n is {request.n}, but max_choices is {self.config.max_choices}", param="n")
-        if abilities[0].needs_image != (request.input_reference is not None):
-            how = "starts from an image, so it needs" if abilities[0].needs_image else "takes no"
-            raise InvalidRequest(f"{self.name} {how} input_reference", param="input_reference")
+        require_taken(self.name, abilities[0], request.files())
         for name in ("negative_prompt", "guidance_scale"):
             if getattr(request, name) is not None and not any(own.takes(name) for own in abilities):
                 message = f"{name} is not supported by the pipeline of {self.name}"
                 raise InvalidRequest(message, param=name, code="unsupported_parameter")
-        plans, wish = list[Plan](), request.wish()
-        for own in reversed(abilities):  # the size asked for is the last stage's, which the others fit
-            plans.append(own.plan(replace(wish, size=own.own_size or plans[-1].size) if plans else wish))
-        return dict(zip(self.samplers, reversed(plans), strict=True))
+        return self._plan_stages(request.wish())
 
-    async def _read_upload(self, file: bytes | None, plan: Plan) -> Image.Image | None:
-        """Stretched at once, so that a queue holds no more pixels than the model will see."""
-        if file is None:
-            return None
-        read = self._decoders.submit(lambda: stretch(decode_upload(file, "input_reference"), plan.size))
-        return await asyncio.wrap_future(read)
+    def _plan_stages(self, wish: Wish, like: Size | None = None) -> dict[str, Plan]:
+        """The size is the last stage's, which the others fit. With `like`, all have that picture's shape."""
+        plans: dict[str, Plan] = {}
+        later: Abilities | None = None
+        size = wish.size
+        for name, sampler in reversed(self.samplers.items()):
+            own = sampler.abilities
+            if like and (own.own_size or not later):
+                size = size_like(own, like)
+            elif later:
+                size = own.own_size or size
+            plans[name] = own.plan(replace(wish, size=size))
+            size = plans[name].size
+            if later and later.image_is_reference and size and is_too_long(size):
+                message = f"one side of what {name} makes may be at most {MAX_ELONGATION} times the other"
+                raise InvalidRequest(message, param="size")
+            later = own
+        return dict(reversed(plans.items()))
+
+    async def _with_uploads(
+        self, request: MediaRequest, plans: dict[str, Plan]
+    ) -> tuple[dict[str, Plan], Uploads | None]:
+        """An edit that names no size is planned again, once its picture's is known."""
+        files = request.files()
+        if not files.images:
+            return plans, None
+        first = next(iter(self.samplers))
+        wish = request.wish()
+
+        def size_for(picture: Size) -> Size | None:
+            nonlocal plans
+            if isinstance(request, EditRequest) and not wish.size:
+                plans = self._plan_stages(wish, like=picture)
+            return plans[first].size
+
+        reading = self._decoders.submit(read_uploads, self.samplers[first].abilities, files, size_for)
+        uploads = await asyncio.wrap_future(reading)
+        return plans, uploads
 
     @contextmanager
     def _place(self) -> Iterator[None]:
@@ -228,8 +256,17 @@ class MediaPolicy(Policy):
             own.id, own.created_ms, own.policy = str(order.id), order.id.created_ms, self.name
             own.context.CopyFrom(context)
             own.assignment.CopyFrom(arm.assignment(self.config.explore.share))
+        files = request.files()
         if request.seed is not None and not order.is_extra:
-            record.noise_id = digest(request.seed, request.wish(), zlib.crc32(request.input_reference or b""))
+            checksum = 0
+            for file in (*files.images, files.mask or b""):
+                checksum = zlib.crc32(file, checksum)
+            record.noise_id = digest(request.seed, request.wish(), checksum)
+        if files.images and not order.stages[0].sampler.abilities.needs_image:
+            # The pictures are not kept, and without them a comparison would ask for something else.
+            asked_of_first = (record.workflow.stages or [record])[0].diffusion
+            settings = json.loads(asked_of_first.settings) | {REFERENCES: len(files.images)}
+            asked_of_first.settings = json.dumps(settings)
         if self.config.rewards.graders:
             asked = {"prompt": request.prompt, "metadata": request.metadata.model_extra or {}}
             record.transcript = write_transcript(asked, [{}] * order.id.choices)

@@ -1,6 +1,7 @@
 """Reading JSON bodies, and describing them in the OpenAPI document."""
 
 import codecs
+from functools import cache
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
@@ -19,18 +20,18 @@ Labelled = TypeVar("Labelled", bound=LabelledRequest)
 _definitions: dict[str, Any] = {}
 
 
-async def read_body(request: Request) -> bytearray:
+async def read_body(request: Request, limit: int = MAX_BODY_BYTES) -> bytearray:
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES} bytes")
+        if len(body) > limit:
+            raise HTTPException(413, f"the body is larger than {limit} bytes")
     return body
 
 
-async def read_json(request: Request, *, empty: Any = None) -> Any:
+async def read_json(request: Request, *, empty: Any = None, limit: int = MAX_BODY_BYTES) -> Any:
     """Whatever the content type says, since `curl -d` calls JSON a form."""
-    body = await read_body(request)
+    body = await read_body(request, limit)
     if not body and empty is not None:
         return empty
     try:
@@ -44,11 +45,19 @@ async def read_labelled(request: Request, kind: type[Labelled]) -> Labelled:
     return kind.check_labelled(await read_json(request), LabelHeaders.read(request.headers.raw))
 
 
-def takes(kind: Any, *, required: bool = True) -> dict[str, Any]:
+def takes(kind: Any, *, required: bool = True, as_form: bool = False) -> dict[str, Any]:
     """A route's `openapi_extra`."""
+    media_types = ["application/json", "multipart/form-data"] if as_form else ["application/json"]
+    content = {media_type: {"schema": _schema_of(kind)} for media_type in media_types}
+    return {"requestBody": {"required": required, "content": content}}
+
+
+@cache
+def _schema_of(kind: Any) -> dict[str, Any]:
+    """Once for all of a process's applications, as it is half the work of making one."""
     schema = TypeAdapter(kind).json_schema(ref_template="#/components/schemas/{model}")
     _definitions.update(schema.pop("$defs", {}))
-    return {"requestBody": {"required": required, "content": {"application/json": {"schema": schema}}}}
+    return schema
 
 
 def document_bodies(app: FastAPI) -> None:

@@ -55,7 +55,7 @@ def inference_routes(service: Service, access: Access) -> APIRouter:
 
         add_media_routes(router, service)
     else:
-        refuse(service.resolve_media, "/images/generations", "/videos")
+        refuse(service.resolve_media, "/images/generations", "/images/edits", "/videos")
 
     @router.post("/policies/{policy}/act", openapi_extra=takes(ActBody))
     async def act(policy: str, request: Request) -> Response:

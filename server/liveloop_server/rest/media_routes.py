@@ -2,26 +2,21 @@
 
 import asyncio
 import base64
-import re
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic_core import from_json, to_json
-from starlette.datastructures import UploadFile
-from starlette.types import Message, Send
+from pydantic_core import to_json
+from starlette.types import Send
 
-from liveloop_core.errors import InvalidRequest
 from liveloop_policies.diffusion.media import MP4
 from liveloop_server.label_headers import LabelHeaders
-from liveloop_server.media.requests import ImageRequest, VideoRequest
+from liveloop_server.media.requests import MAX_EDIT_BYTES, EditRequest, ImageRequest, VideoRequest
 from liveloop_server.media.videos import Json
-from liveloop_server.rest.bodies import Labelled, read_body, read_json, takes
+from liveloop_server.rest.bodies import MAX_BODY_BYTES, Labelled, takes
+from liveloop_server.rest.forms import read_fields
 from liveloop_server.rest.listening import WhileHeard, begin_json
 from liveloop_server.service import Service
-
-_NUMBERS = ("n", "steps", "guidance_scale", "seed", "frames")
-_MAX_FIELDS = 128
 
 
 class _Drawing(WhileHeard):
@@ -60,6 +55,10 @@ def add_media_routes(router: APIRouter, service: Service) -> None:
     async def draw(request: Request) -> Response:
         return _Drawing(service, await _read(request, ImageRequest))
 
+    @router.post("/images/edits", openapi_extra=takes(EditRequest, as_form=True))
+    async def edit(request: Request) -> Response:
+        return _Drawing(service, await _read(request, EditRequest, MAX_EDIT_BYTES))
+
     @router.post("/videos", openapi_extra=takes(VideoRequest))
     async def create_video(request: Request) -> Json:
         return await videos.start(await _read(request, VideoRequest))
@@ -77,38 +76,5 @@ def add_media_routes(router: APIRouter, service: Service) -> None:
         return Response(await videos.content(id, index), media_type=MP4)
 
 
-async def _read(request: Request, kind: type[Labelled]) -> Labelled:
-    return kind.check_labelled(await _read_fields(request), LabelHeaders.read(request.headers.raw))
-
-
-async def _read_fields(request: Request) -> Any:
-    """JSON, or a form, in which a file needs no base64."""
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        return await read_json(request)
-    body = await read_body(request)
-
-    async def receive() -> Message:
-        return {"type": "http.request", "body": bytes(body)}
-
-    fields: Json = {}
-    try:
-        async with Request(request.scope, receive).form(max_files=1, max_fields=_MAX_FIELDS) as form:
-            for name, value in form.items():
-                _enter(fields, name, await value.read() if isinstance(value, UploadFile) else value)
-    except (ValueError, LookupError) as error:
-        raise InvalidRequest(f"the body is not a valid form: {error}") from None
-    return fields
-
-
-def _enter(fields: Json, name: str, value: str | bytes) -> None:
-    if inner := re.fullmatch(r"(metadata|input_reference)\[(.+)\]", name):
-        if isinstance(value, bytes) or not isinstance(table := fields.setdefault(inner[1], {}), dict):
-            raise InvalidRequest(f"{name:.80} must be text, with no {inner[1]} beside it", param=inner[1])
-        table[inner[2]] = value
-    elif name in (*_NUMBERS, "metadata"):
-        try:
-            fields[name] = from_json(value)
-        except ValueError:
-            raise InvalidRequest(f"{name} cannot be {value!r:.80}", param=name) from None
-    else:
-        fields[name] = value
+async def _read(request: Request, kind: type[Labelled], limit: int = MAX_BODY_BYTES) -> Labelled:
+    return kind.check_labelled(await read_fields(request, limit), LabelHeaders.read(request.headers.raw))

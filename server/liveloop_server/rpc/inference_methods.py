@@ -69,7 +69,8 @@ def _media_methods(service: Service) -> dict[str, Method]:
 
     if not service.has_media:
         return dict.fromkeys(
-            ("GenerateImages", "CreateVideo", "GetVideo", "CancelVideo", "DownloadVideo"), refuse
+            ("GenerateImages", "EditImages", "CreateVideo", "GetVideo", "CancelVideo", "DownloadVideo"),
+            refuse,
         )
     from liveloop_server.rpc.media_methods import media_methods
 

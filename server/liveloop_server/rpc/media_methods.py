@@ -6,7 +6,7 @@ from functools import partial
 from google.protobuf.message import Message
 
 from liveloop_proto.v1 import inference_pb2 as pb
-from liveloop_server.media.requests import ImageRequest, VideoRequest
+from liveloop_server.media.requests import EditRequest, ImageRequest, VideoRequest
 from liveloop_server.rpc.calls import Call, Method, unless_heard
 from liveloop_server.rpc.messages import CHUNK_BYTES, read_with_metadata, write
 from liveloop_server.service import Service
@@ -15,9 +15,9 @@ from liveloop_server.service import Service
 def media_methods(service: Service) -> dict[str, Method]:
     videos = service.videos
 
-    async def generate_images(message: pb.MediaRequest, call: Call) -> None:
+    async def draw(kind: type[ImageRequest], message: pb.MediaRequest, call: Call) -> None:
         """A deadline or a cancellation cancels this task, which ends the work."""
-        request = ImageRequest.check(read_with_metadata(message))
+        request = kind.check(read_with_metadata(message))
         policy, version = service.resolve_media(request.model)
         with ExitStack() as until_logged:
             async with policy.making(request, version) as making:
@@ -48,7 +48,8 @@ def media_methods(service: Service) -> dict[str, Method]:
             await call.send(pb.VideoChunk(data=file[start : start + CHUNK_BYTES]))
 
     return {
-        "GenerateImages": generate_images,
+        "GenerateImages": partial(draw, ImageRequest),
+        "EditImages": partial(draw, EditRequest),
         "CreateVideo": create_video,
         "GetVideo": get_video,
         "CancelVideo": cancel_video,
