@@ -161,6 +161,7 @@ def _evidence(service: Service, policy: Policy) -> Evidence:
         episodes=policy.queries.episode_returns() if isinstance(policy, ControlPolicy) else None,
         stages=stages,
         reports=reports,
+        cannot_learn=getattr(policy.sampler, "cannot_learn", None),  # only a pipeline's says so
         policy=policy.name,
         launch=policy.launch,
         trail=trail,

@@ -45,6 +45,9 @@ class UpdateLog:
     def report_audit(self, report: Json) -> None:
         self._report("audit", report)
 
+    def withdraw_audit(self) -> None:
+        self._lease.apply(Change(commands=[("HDEL", self._keys.reports, "audit")]))
+
     def report_failure(self, report: Json) -> None:
         """In place of the last update's, when none can be made."""
         self._report("last_update", report)

@@ -46,7 +46,7 @@ def advice_on_fates(evidence: Evidence) -> dict[str, str]:
         "replica that takes over, and give the state folder room",
     }
     if isinstance(config, MediaConfig):
-        return advice | _on_pictures(config)
+        return advice | _on_pictures(config, evidence.learns_from_finished)
     return advice | _on_steps(config) if evidence.is_control else advice
 
 
@@ -69,15 +69,18 @@ def _on_steps(config: PolicyConfig) -> dict[str, str]:
     }
 
 
-def _on_pictures(config: MediaConfig) -> dict[str, str]:
+def _on_pictures(config: MediaConfig, learns_from_finished: bool) -> dict[str, str]:
+    lack = "keep no latent" if learns_from_finished else "take no stochastic step"
     if config.explore.share < 1:
         exploring = f"set {setting('explore.share', 1.0)}"
+    elif learns_from_finished:
+        exploring = "the server's log says why"
     elif isinstance(config, DiffusionConfig) and config.explore.window[0]:
         exploring = f"set {setting('explore.window', [0, 3])}"
     else:
         exploring = "ask for enough steps that explore.window holds one before the last"
     return {
-        "greedy": f"of requests take no stochastic step, so their rewards give no gradient: {exploring}",
+        "greedy": f"of requests {lack}, so their rewards give no gradient: {exploring}",
         "undelivered": "of answers are cancelled or fail, or their client disconnects first: raise its "
         "timeout, and see the server's log for failures",
         "evicted": "of answers lose their latents before they are trained on: lower explore.share, or set "

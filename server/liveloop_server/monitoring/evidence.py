@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from liveloop_core.config import ControlConfig, PolicyConfig
+from liveloop_core.config import ControlConfig, DiffusionConfig, PolicyConfig
 from liveloop_core.log.fates import OUTRUN, TRAINED
 from liveloop_core.log.ledger import Books, fate_count
 from liveloop_core.monitoring.trail import BATCHED, QUEUED, REQUESTS, Trail
@@ -37,6 +37,7 @@ class Evidence:
     trial: dict[str, Any] | None = None  # as the status shows it
     watch: dict[str, Any] | None = None  # likewise
     reports: dict[str, Any] = field(default_factory=dict)
+    cannot_learn: str | None = None  # why its pipeline is only served
     policy: str = "POLICY"
     launch: Launch = field(default_factory=Launch)
     trail: Trail = field(default_factory=Trail)
@@ -50,6 +51,13 @@ class Evidence:
     @property
     def kind(self) -> str:
         return "steps" if self.is_control else "answers"
+
+    @property
+    def learns_from_finished(self) -> bool:
+        """Whether its pictures or videos are the stock pipelines', and so have no log-probabilities."""
+        if self.stages:
+            return all(self.stages[name].learns_from_finished for name in self.config.trained_stages)
+        return isinstance(self.config, DiffusionConfig) and self.config.train.learns_from_finished
 
     @property
     def learns_from_silence(self) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from liveloop_core.config import WorkflowConfig
+from liveloop_core.config import DiffusionTrainConfig, UpdateConfig, WorkflowConfig
 from liveloop_core.units import now_ms
 from liveloop_server.monitoring.cures import slower_learning
 from liveloop_server.monitoring.evidence import Evidence
@@ -18,6 +18,8 @@ def faults(evidence: Evidence) -> Iterator[str]:
             f"Records and rewards wait in the spool, as Redis refuses them: {reason}. "
             "They follow once it takes writes: if it is full, raise its maxmemory."
         )
+    if evidence.cannot_learn:
+        yield f"Its pipeline is served, but cannot be trained: {evidence.cannot_learn.rstrip('.')}."
     if evidence.trainer_is_running:
         yield from _of_stages(evidence, faults)
     yield from _no_trainer(evidence)
@@ -38,11 +40,9 @@ def faults(evidence: Evidence) -> Iterator[str]:
         )
     train = evidence.config.train
     if train.learning_rate == 0 and not evidence.stages:
-        usual = setting("train.learning_rate", type(train).model_fields["learning_rate"].default)
-        yield (
-            "train.learning_rate is 0, so the trainer audits and reports, and changes nothing: "
-            f"to learn, set {usual}."
-        )
+        usual = setting("train.learning_rate", _usual_learning_rate(train))
+        work = "reports" if evidence.learns_from_finished else "audits and reports"
+        yield f"train.learning_rate is 0, so the trainer {work}, and changes nothing: to learn, set {usual}."
 
 
 def held_back(evidence: Evidence) -> Iterator[str]:
@@ -53,6 +53,12 @@ def held_back(evidence: Evidence) -> Iterator[str]:
         promote = evidence.command("promote", release.head)
         yield f"Version {release.head} waits for {promote}, as release.mode is manual."
     yield from _of_stages(evidence, held_back)
+
+
+def _usual_learning_rate(train: UpdateConfig) -> float:
+    if isinstance(train, DiffusionTrainConfig):
+        return DiffusionTrainConfig(algorithm=train.algorithm, lora_rank=train.lora_rank).learning_rate
+    return float(type(train).model_fields["learning_rate"].default)
 
 
 def _no_trainer(evidence: Evidence) -> Iterator[str]:

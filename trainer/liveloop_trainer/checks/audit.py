@@ -39,9 +39,7 @@ class Arrivals(deque[Answer]):
 
     def notice(self, record: Record) -> None:
         """Called by a join, on its thread, for every record: rewarded or not."""
-        for at, output in enumerate(record.outputs):
-            if output.delivered and output.logprobs:
-                self.append(Answer(record, at))
+        self.extend(Answer(record, at) for at, output in enumerate(record.outputs) if output.delivered)
 
 
 class Auditor:
@@ -54,6 +52,7 @@ class Auditor:
         self._registry = registry
         self._log = log
         self._due_at = 0.0
+        self._may_have_report = True  # of its own, or of an earlier trainer
 
     @property
     def has_passed(self) -> bool:
@@ -70,6 +69,9 @@ class Auditor:
 
     def audit(self, answers: Sequence[Answer]) -> Parity | None:
         """And report it. An answer that a swap cut through is scored under each version, for its span."""
+        if answers and not any(answer.output.logprobs for answer in answers):
+            self._withdraw()
+            return None
         answers = [answer for answer in answers if answer.output.logprobs]
         rows = Rows(self._learner.scorer, answers)
         passes = {}
@@ -86,6 +88,7 @@ class Auditor:
         parity = measure_parity(passes, self._learner.config)
         if parity:
             self.latest = parity
+            self._may_have_report = True
             self._log.report_audit(describe_audit(parity))
         return parity
 
@@ -94,6 +97,13 @@ class Auditor:
         with suppress(BadVersion, NotFound):
             return self._weights(version, None)
         return None
+
+    def _withdraw(self) -> None:
+        """An audit of the traffic before would stand for good, since no other will replace it."""
+        self.latest = None
+        if self._may_have_report:
+            self._log.withdraw_audit()
+            self._may_have_report = False
 
     def _weights(self, version: int, earlier: Weights | None) -> Weights:
         if version == self._learner.weights.version:
