@@ -17,6 +17,8 @@ from tests.redis_server import RedisServer
 from tests.serving import Server
 from tests.tiny_models import build_tiny_model, plain_model
 
+# At the default of 700, the collector goes through what imports and models make many times over.
+gc.set_threshold(20_000)
 # Tiny models gain nothing from threads, and several processes share the cores.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"

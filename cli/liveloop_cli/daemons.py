@@ -31,6 +31,9 @@ from liveloop_trainer.trackers.packages import chosen_trackers
 
 logger = logging.getLogger(__name__)
 
+_USUAL_GC_THRESHOLD = gc.get_threshold()[0]
+_LOADING_GC_THRESHOLD = 50_000
+
 
 def serve(arguments: Namespace) -> None:
     stop, config = startup.Stop(), startup.read_config(arguments)
@@ -41,6 +44,7 @@ def serve(arguments: Namespace) -> None:
     with startup.claim_ports(arguments) as (listener, grpc_claim), exporting_traces():
         client, store = _connect(arguments), Store(startup.store_location(arguments))
         logger.info("loading %s", ", ".join(config.policies))  # or the first minute may be silent
+        _loading()
         sharing.require_room_for_both(config)
 
         from liveloop_server import replica
@@ -77,16 +81,24 @@ def train(arguments: Namespace) -> None:
         exporting_traces(),
         reporting(tracker_names, client, arguments.dir.absolute()) as trackers,
     ):
+        _loading()
+
         from liveloop_trainer.daemon import run_trainer
 
         sharing.take_turn(config)
         run_trainer(config, client, store, stop, on_loaded=lambda: _loaded(stop), trackers=trackers)
 
 
+def _loading() -> None:
+    """The libraries make many objects and little garbage, and looking for it took a sixth of their import."""
+    gc.set_threshold(_LOADING_GC_THRESHOLD)
+
+
 def _loaded(stop: startup.Stop) -> None:
     # Or each full collection would walk the libraries and the models, and stall every request meanwhile.
     gc.collect()
     gc.freeze()
+    gc.set_threshold(_USUAL_GC_THRESHOLD)
     stop.defer()
 
 
