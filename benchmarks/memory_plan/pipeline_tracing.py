@@ -7,7 +7,7 @@ order. Nothing is taken from the plan but what it starts a process with.
 import json
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -19,7 +19,6 @@ import torch
 import transformers
 from diffusers.hooks import group_offloading
 from diffusers.quantizers.bitsandbytes import replace_with_bnb_linear
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.memory_plan.fake_card import CARD, Peak, convert, fake_card, give_gradient, moved, uncounted
@@ -134,17 +133,22 @@ def _on_fake_card() -> Iterator[None]:
         (checkpoint.Checkpoint, "_fingerprint", lambda *_: ""),
         (checkpoint.Checkpoint, "_read", _read),
         (group_offloading, "TorchDeviceBackend", lambda _: None),  # for streams, which are not used
+        (group_offloading.ModuleGroup, "onload_", lambda group: _move_layer(group, group.onload_device)),
+        (group_offloading.ModuleGroup, "offload_", lambda group: _move_layer(group, group.offload_device)),
+        (torch.amp, "autocast", lambda *_, **__: nullcontext()),  # Z-Image turns it off, and `meta` has none
         (bitsandbytes.functional, "name2qmap", {}),  # a cache, which must keep no fake tensor
     )
-    data = property(torch.Tensor.data.__get__, _set_data)
-    with fake_card(patches), patch.object(FakeTensor, "data", data):
+    with fake_card(patches):
         yield
 
 
-def _set_data(tensor: FakeTensor, new: FakeTensor) -> None:
-    """diffusers' hooks move a parameter in this way, which a fake one would not notice."""
-    torch.Tensor.data.__set__(tensor, new)
-    tensor.fake_device = new.fake_device
+def _move_layer(group: Any, device: torch.device) -> None:
+    """diffusers' hooks assign to a parameter's `data`, by which a fake one cannot change its device."""
+    layer = group.offload_leader
+    for name, parameter in list(layer.named_parameters(recurse=False)):
+        setattr(layer, name, torch.nn.Parameter(parameter.to(device), requires_grad=False))
+    for name, buffer in list(layer.named_buffers(recurse=False)):
+        setattr(layer, name, buffer.to(device))
 
 
 def _read(source: checkpoint.Checkpoint, kind: str, dtype: Any, subfolder: str = "", **options: Any) -> Any:

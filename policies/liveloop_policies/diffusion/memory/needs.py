@@ -1,7 +1,7 @@
 """What a pipeline's server and its trainer need on a card, in bytes.
 
-The factors count the tensors of diffusers' layers. `python -m benchmarks.memory_plan` holds them against
-traces.
+The factors count the tensors of diffusers' layers. `python -m benchmarks.memory_plan.diffusion` holds them
+against traces.
 """
 
 import math
@@ -127,6 +127,7 @@ def _coding(sizes: Sizes, shape: Shape, tiles: bool) -> int:
     if vae is None:
         return finished
     pixels = min(shape.pixels, vae.tile) if tiles and vae.tile else shape.pixels
+    # A third of this is for cuDNN's workspaces, which no trace shows.
     copies = 4.5
     if vae.is_causal:
         copies = 36 if shape.frames > 1 else 13
@@ -150,8 +151,8 @@ def _passing(block: Block, sizes: Sizes) -> int:
 
 
 def _kept(block: Block, sizes: Sizes) -> int:
-    """For each token, from the forward pass to the backward pass."""
-    return sizes.number * (14 * block.width + 2 * block.hidden) + FLOAT * 4 * block.width
+    """For each token, from the forward pass to the backward pass. Wan's blocks keep the most."""
+    return sizes.number * (16 * block.width + 2 * block.hidden) + FLOAT * 8 * block.width
 
 
 def _backward(
@@ -168,4 +169,5 @@ def _backward(
         kept = sum(block.share * _kept(block, sizes) for block in blocks)
     visiting = max(block.weights for block in blocks) if base is Base.OFFLOADED else 0
     besides = adapter + visiting + _unrounded(denoiser, base)
-    return int(tokens * kept) + _pass(denoiser, sizes, tokens) + besides
+    gradients = max(block.share * (4 * block.width + 3 * block.hidden) for block in blocks) * sizes.number
+    return int(tokens * (kept + gradients + denoiser.carried)) + besides
