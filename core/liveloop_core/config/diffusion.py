@@ -20,6 +20,13 @@ MAX_BATCH_PIXELS = 8 * 1024 * 1024
 _SHARED_TABLES = ("train", "release")
 _WORKFLOWS_OWN = ("canary", "holdback", "evaluation")  # its requests and rewards reach no stage's log
 _FROM_FINISHED = ("nft", "dpo")
+_DEFAULTS_OF_STEPS = {
+    "batch_size": 32,
+    "learning_rate": 1e-4,
+    "target_kl": 0.02,
+    "reject_kl": 0.15,
+    "kl_penalty": 0.0,
+}
 # By table. These describe a policy gradient on stochastic steps, so whoever sets one gets that.
 _KEYS_OF_STEPS = {
     "explore": ("rule", "noise", "window"),
@@ -66,12 +73,21 @@ class DiffusionTrainConfig(UpdateConfig):
     [stochastic steps](diffusion-training.md#stochastic-steps) is set."""
     replay: float = Field(4.0, ge=0, le=64)
     """In `nft` and `dpo`: the most times that a picture is trained on again, on average. 0 turns it off."""
-    batch_size: int = Field(32, ge=2, le=65536)
-    """Rewarded pictures or videos per update."""
-    learning_rate: float = Field(1e-3, ge=0)
-    """For Adam. In `nft` and `dpo` it is the most, and is lowered to suit `target_kl`. The default is a tenth
-    of this with `lora_rank = 0`, and a further tenth with stochastic steps. At 0 the trainer only audits
-    and reports."""
+    batch_size: int = Field(16, ge=2, le=65536)
+    """Rewarded pictures or videos per update. The default is 32 with stochastic steps."""
+    learning_rate: float = Field(3e-3, ge=0)
+    """For Adam. In `nft` and `dpo` it is the most, and is lowered to suit `target_kl`. With stochastic steps
+    the default is 1e-4. It is a tenth of either with `lora_rank = 0`. At 0 nothing is trained."""
+    target_kl: float = Field(0.2, gt=0)
+    """In `nft` and `dpo`: [how far](diffusion-training.md#how-far-an-update-goes) a full batch moves the
+    model if all of its steps agree. With stochastic steps the default is 0.02, and no step is taken past 1.5
+    times this."""
+    reject_kl: float = Field(0.6, gt=0)
+    """An update that moves any task further is undone. The default is 0.15 with stochastic steps."""
+    kl_penalty: float = Field(0.05, ge=0)
+    """The weight of the KL to the base model, which keeps noisy feedback from adding up. It costs one more
+    forward pass. The default is 0 with stochastic steps, and with `lora_rank = 0`, where it takes a second
+    copy of the denoiser."""
     clip_range: float = Field(1e-3, gt=0, lt=1)
     """How far from 1 a ratio still earns its advantage, in an update of several steps. It is narrow because
     a log-probability is a mean over the latent."""
@@ -117,9 +133,11 @@ class DiffusionTrainConfig(UpdateConfig):
             return data
         if _sets_any(data, _KEYS_OF_STEPS["train"]):
             data = {"algorithm": "flow_grpo"} | data
-        is_slow = data.get("algorithm", "nft") not in _FROM_FINISHED
-        rate = (1e-3, 1e-4, 1e-5)[is_slow + (data.get("lora_rank") == 0)]
-        return {"learning_rate": rate} | data
+        takes_steps = data.get("algorithm", "nft") not in _FROM_FINISHED
+        defaults = dict(_DEFAULTS_OF_STEPS) if takes_steps else {}
+        if data.get("lora_rank") == 0:
+            defaults |= {"learning_rate": 1e-5 if takes_steps else 3e-4, "kl_penalty": 0.0}
+        return defaults | data
 
 
 class MediaConfig(PolicyConfig):

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,12 +25,9 @@ _BETA = 0.25
 _SHARPNESS = 10.0
 _CARELESSNESS = 0.1
 _MINIBATCH = 8  # pictures
-_REACH = 3.0  # times the distance of target_kl: what a full batch's steps add up to, if they all agree
-_LEVEL_POWER = 2.0
-_GAIN_POWER = 1.0
 _AUDITED = 8  # pictures
+_TRIAL = 1 / 3  # of the distance that a full batch's steps may add up to
 _MOST_TRIALS = 6
-_MOST_ATTEMPTS = 3
 _KEPT = np.dtype([("sample", object)])
 
 
@@ -75,18 +73,11 @@ class ForwardUpdate(OwnUpdate):
         weights = _weights(turn, drawn)
         noised = list(_noise(turn, kept, drawn, weights, chance))
         minibatches = list(_minibatches(noised))
-        turn.report.update({"pictures": sum(len(own.rows) for own in noised)})
 
-        # A step's effect differs by orders of magnitude between models, so its rate is found by trial.
-        most = self._config.learning_rate
-        for _ in range(_MOST_ATTEMPTS):
-            rate = self._take_steps(turn, minibatches, most)
-            if not turn.moved() > self._config.reject_kl or turn.is_late():
-                break
+        rate = self._take_steps(turn, minibatches, self._config.learning_rate)
+        if turn.moved() > self._config.reject_kl and not turn.is_late():
             turn.undo()
-            most = rate / 3
-        else:
-            self._take_steps(turn, minibatches, most)
+            self._take_steps(turn, minibatches, rate / 3)
         return True
 
     def _draw(self, turn: Turn, kept: list[Sample], chance: random.Random) -> list[Group]:
@@ -116,45 +107,46 @@ class ForwardUpdate(OwnUpdate):
     def _take_steps(self, turn: Turn, minibatches: list[list[_Noised]], most: float) -> float:
         """Returns the first step's rate, from which it falls to nothing."""
         config = self._config
+        pictures = sum(len(own.rows) for minibatch in minibatches for own in minibatch)
+        fullness = min(1.0, pictures / (config.batch_size * (1 + config.replay)))
+        # In first steps: their sum is (count + 1) / 2, and a smaller batch is to go less far.
+        trial_length = _TRIAL * (len(minibatches) + 1) / 2 / fullness
         optimizer = turn.optimizer()
-        # At so many times its rate, one step should move the model by target_kl.
-        stretch = max(1.0, config.batch_size * (1 + config.replay) / _MINIBATCH / 2 / _REACH)
         rate = most
         norms: list[float] = []
         for at, minibatch in enumerate(minibatches):
             if at and turn.is_late():
                 break
-            turn.within_memory(
-                [row for own in minibatch for row in own.rows], lambda m=minibatch: self._accumulate(turn, m)
-            )
-            if at:
-                norms.append(optimizer.step(rate * (1 - at / len(minibatches)), config.max_grad_norm))
-            else:
-                norms.append(optimizer.step(most * stretch, config.max_grad_norm))
-                rate = most * self._shorten(turn, stretch)
+            rows = [row for own in minibatch for row in own.rows]
+            turn.within_memory(rows, partial(self._accumulate, turn, minibatch))
+            length = 1 - at / len(minibatches) if at else trial_length
+            norms.append(optimizer.step(rate * length, config.max_grad_norm))
             if not math.isfinite(norms[-1]):
                 raise FloatingPointError
-        turn.report.update({"grad_norms": norms, "learning_rate": rate})
+            if not at:
+                share = self._shorten_trial(turn)
+                optimizer.take_back(share * (1 - 1 / trial_length))
+                rate *= share
+        turn.report.update({"pictures": pictures, "grad_norms": norms, "learning_rate": rate})
         return rate
 
-    def _shorten(self, turn: Turn, stretch: float) -> float:
-        """Takes back most of a trial step. Returns the share of the rate that is to be used.
+    def _shorten_trial(self, turn: Turn) -> float:
+        """Takes back what the last step has gone too far. Returns the share of it that is left.
 
-        The trial is longer than a step, since rounding in half precision would hide a step's own effect.
+        What a rate does differs by orders of magnitude between models, so it is found by trial. The trial is
+        longer than a step, whose own effect would be lost in the rounding of half precision.
         """
-        optimizer = turn.optimizer()
-        target = self._config.target_kl
+        target = _TRIAL**2 * min(self._config.target_kl, self._config.reject_kl / 3)
         share = 1.0
         for _ in range(_MOST_TRIALS):
             moved = turn.moved()
             if moved <= target:
                 break
             factor = max(math.sqrt(target / moved), 0.03) if math.isfinite(moved) else 0.03
-            optimizer.take_back(share * (1 - factor))
+            turn.optimizer().take_back(share * (1 - factor))
             share *= factor
             if moved < 16 * target:  # so near, the KL goes with the square of the step
                 break
-        optimizer.take_back(share * (1 - 1 / stretch))
         return share
 
     def _accumulate(self, turn: Turn, minibatch: list[_Noised]) -> None:
@@ -228,12 +220,12 @@ def _noise(
         unit = math.sqrt(sum(own.square().mean().item() for own in old) / len(old)) or 1.0
         # Where the denoiser gives the noise, a high level magnifies its output, and would drown the others.
         gain = abs(rows[0].output.diffusion.finished.levels[0].transition.clean_per_output)
-        yield _Noised(group, rows, weights[group.places] / max(1.0, gain) ** _GAIN_POWER, old, unit)
+        yield _Noised(group, rows, weights[group.places] / max(1.0, gain), old, unit)
 
 
 def _row(answer: Answer, depth: float, seed: int) -> Answer:
     """`depth` is from 0 to 1. The early levels come most often, since they decide the most."""
-    return at_level(answer, int(depth**_LEVEL_POWER * len(answer.output.diffusion.finished.levels)), seed)
+    return at_level(answer, int(depth**2 * len(answer.output.diffusion.finished.levels)), seed)
 
 
 def _residuals(turn: Turn, rows: list[Answer]) -> list[torch.Tensor]:

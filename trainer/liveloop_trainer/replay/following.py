@@ -12,6 +12,7 @@ from liveloop_core.archive.columns import position_cells
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.files import File, Folder
 from liveloop_core.config import PolicyConfig
+from liveloop_core.log.files import files_of
 from liveloop_core.log.ids import Key
 from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.lease import Lease
@@ -145,7 +146,8 @@ class ArchiveKeeper(Keeper):
             words[key] = reward, weight, positions
             awaited = self._awaited.get(key)
             held = _word_of(awaited.sample) if awaited else before.get(key)
-            if words[key] != held:
+            # A fresh sample names files that expire, and its row names the archive's copies of them.
+            if words[key] != held or (awaited and any(files_of(awaited.sample.answer.record))):
                 unread[sequence] = key
         gone = dict.fromkeys([*(before.keys() - words.keys()), *unread.values()])
         for example in self._folder.examples(file, list(unread)) if unread else ():
