@@ -30,12 +30,13 @@ def gpu_check(*arguments):
 
 @pytest.mark.long
 def test_each_model_swaps_twice_with_none_of_the_servers_libraries(tmp_path):
-    names = ["chat", "choices", "diffusion", "camera"]
+    names = ["chat", "choices", "diffusion", "pictures", "camera"]
     command = [sys.executable, "-c", WITHOUT_THE_SERVERS_LIBRARIES, tmp_path, *names]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
     for name in names:
         figures = json.loads((tmp_path / name / "figures.json").read_text())
-        assert figures["version"] == 2 and figures["parity_error"] < 1e-4 and figures["kl"] > 0
+        assert figures["version"] == 2 and figures["kl"] > 0
+        assert figures["parity_error"] is None if name == "pictures" else figures["parity_error"] < 1e-4
 
 
 @pytest.mark.long

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-CHECKS = ("chat", "choices", "diffusion", "control", "camera")
-SECONDS = {"chat": 190, "choices": 160, "diffusion": 170, "control": 30, "camera": 40}  # under ten minutes
+CHECKS = ("chat", "choices", "diffusion", "pictures", "control", "camera")
+SECONDS = {"chat": 190, "choices": 160, "diffusion": 170, "pictures": 170, "control": 30, "camera": 40}
 
 
 def run_apart(check: str, size: str) -> dict[str, Any]:

@@ -46,29 +46,44 @@ def choices(rounds: Rounds, folder: Path, is_tiny: bool) -> None:
 
 
 def diffusion(rounds: Rounds, folder: Path, is_tiny: bool) -> None:
+    """Stochastic steps, which are audited for parity."""
+    _diffusion(rounds, folder, is_tiny, "flow_grpo", "none")
+
+
+def pictures(rounds: Rounds, folder: Path, is_tiny: bool) -> None:
+    """Finished pictures. On a card the base is in 4 bits, as where a large model has a small card."""
+    _diffusion(rounds, folder, is_tiny, "nft", "nf4" if DEVICE == "cuda" else "none")
+
+
+def _diffusion(rounds: Rounds, folder: Path, is_tiny: bool, algorithm: str, quantization: str) -> None:
+    from liveloop_policies.diffusion import finishing
     from liveloop_policies.diffusion.abilities import Wish  # diffusers takes seconds to import
     from liveloop_policies.diffusion.sampler import Run
     from liveloop_policies.diffusion.tensors import spill
 
     files = ExpiringFiles(rounds.store, "check/samples", 3600, 2**32)
-    pictures = 4
+    count = 4
 
     def generate(sampler: Any, served: Weights) -> list[Sample]:
         samples = []
-        for at in range(pictures):
+        for at in range(count):
             _, output = sampler.generate(Run(sampler.abilities.plan(Wish("a red wall")), served, at, at))
             for step in output.diffusion.steps:
                 spill(step, files.put)
             output.delivered = len(output.logprobs)
+            if output.diffusion.HasField("finished"):
+                finishing.spill(output.diffusion.finished, files.put)
+                output.delivered = 1
             record = Record(version=served.version, dtype=sampler.dtype, outputs=[output])
+            record.id = f"picture {at} of version {served.version}"
             samples.append(Sample(Answer(record), CHANCE.random(), 0, at))
         return samples
 
     save_sd3(folder, is_tiny)
     torch.cuda.empty_cache()
     sizes = {"size": "32x32", "steps": 6} if is_tiny else {"size": "512x512", "steps": 10}
-    table = {"kind": "diffusion", "model": str(folder), "device": DEVICE, "train": {"batch_size": pictures}}
-    rounds.run(table | sizes, generate)
+    table = {"kind": "diffusion", "model": str(folder), "device": DEVICE, "quantization": quantization}
+    rounds.run(table | sizes | {"train": {"batch_size": count, "algorithm": algorithm}}, generate)
 
 
 def control(rounds: Rounds, folder: Path, is_tiny: bool) -> None:
@@ -133,5 +148,5 @@ def _ask(sampler: Any, version: int, prompt: int, answer: int, options: Any = ()
 
 if __name__ == "__main__":
     name, size, figures = sys.argv[1:]
-    check = {each.__name__: each for each in (chat, choices, diffusion, control, camera)}[name]
+    check = {each.__name__: each for each in (chat, choices, diffusion, pictures, control, camera)}[name]
     check(Rounds(Path(figures)), Path(figures).with_name("model"), size == "tiny")

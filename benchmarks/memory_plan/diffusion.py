@@ -13,7 +13,7 @@ from liveloop_core.config import parse_config
 from liveloop_policies.diffusion.memory.needs import Base
 from liveloop_policies.diffusion.memory.plan import PipelinePlan
 from liveloop_policies.memory.cards import GIB, gib, imagined_machine
-from liveloop_policies.memory.plan import Plan, find_plan
+from liveloop_policies.memory.plan import Plan, Wish, find_plan
 from liveloop_policies.memory.start import make_wish
 
 # The stages, and a card that the defaults must fit them on.
@@ -29,14 +29,18 @@ CASES = {
 _CARDS = [(16, 1), (24, 1), (32, 1), (40, 1), (48, 1), (80, 1), (80, 2)]  # their size, and how many
 
 
-def plan_on(folders: list[Path], size: float, cards: int = 1, **settings: Any) -> Plan | None:
+def plan_on(folders: list[Path], size: float, **settings: Any) -> Plan | None:
+    return find_plan(_wish(folders, size, settings))
+
+
+def _wish(folders: list[Path], size: float, settings: dict[str, Any]) -> Wish:
     """Several are the stages of a workflow."""
     tables = {folder.name: {"kind": "diffusion", "model": str(folder)} | settings for folder in folders}
     if len(folders) > 1:
         tables["workflow"] = {"kind": "workflow", "stages": list(tables)}
-    wish = make_wish(parse_config({"policies": tables}).policies, imagined_machine(size, cards))
+    wish = make_wish(parse_config({"policies": tables}).policies, imagined_machine(size))
     assert wish
-    return find_plan(wish)
+    return wish
 
 
 def compare(plan: PipelinePlan) -> Iterator[tuple[str, Comparison]]:
@@ -54,8 +58,8 @@ def print_cards(folder: Path) -> None:
     )
     print("|---" * (len(_CARDS) + 1) + "|")
     for stages in [*([name] for name in PIPELINES), CASES["workflow"][0]]:
-        folders = [save_configs(name, folder) for name in stages]
-        plans = [plan_on(folders, size, count) for size, count in _CARDS]
+        wish = _wish([save_configs(name, folder) for name in stages], 80, {})
+        plans = [find_plan(wish.on(imagined_machine(size, count).cards)) for size, count in _CARDS]
         cells = [", ".join(map(_summary, plan.pipelines)) if plan else "no" for plan in plans]
         print(f"| {' to '.join(stages)} |", " | ".join(cells), "|", flush=True)
 

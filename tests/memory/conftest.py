@@ -7,6 +7,7 @@ from benchmarks.memory_plan.models import save_config
 from liveloop_policies import families
 from liveloop_policies.memory import start
 from liveloop_policies.memory.cards import imagined_machine
+from tests.diffusion.conftest import pipeline_of, rig  # noqa: F401
 
 
 @pytest.fixture(scope="session")

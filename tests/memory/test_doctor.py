@@ -5,9 +5,11 @@ import os
 from pathlib import Path
 
 import pytest
+import tomlkit
 
 from liveloop_cli.doctor import command, machine, trial
 from liveloop_cli.main import main
+from tests.diffusion.pipelines import table
 from tests.processes import write_config
 
 
@@ -78,3 +80,24 @@ def test_it_trains_and_swaps_in_a_sandbox(folder, tmp_path, capsys, monkeypatch)
     assert tried["generated_per_second"] > 0 and tried["trained_per_second"] > 0
     assert report["serving_gib"] > 0.1 and report["training_gib"] > 0.1
     assert os.listdir(tmp_path) == ["liveloop.toml"]
+
+
+@pytest.mark.long
+def test_it_tries_a_workflow_whose_stages_learn_in_the_two_ways(pipeline_of, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.chdir(tmp_path)
+    quick = {"device": "cpu", "train": {"micro_batch_steps": 8, "gradient_checkpointing": False}}
+    tables = {
+        "still": table(pipeline_of("flux"), "nft", **quick),
+        "motion": table(pipeline_of("wan"), **quick),
+        "clip": {"kind": "workflow", "stages": ["still", "motion"]},
+    }
+    del tables["motion"]["train"]["algorithm"]
+    tables["motion"]["release"] = {"off_policy": {}}  # which alone makes it learn from stochastic steps
+    config = tmp_path / "liveloop.toml"
+    config.write_text(tomlkit.dumps({"policies": tables}), "utf-8")
+    status, report, said = doctor(capsys, config)
+    assert (status, report["fits"], report["problems"]) == (0, True, []), said
+    still, motion, clip = report["trials"].values()
+    assert (still["version"], motion["version"], clip["version"]) == (2, 2, None)
+    assert still["figures"]["kl"] > 0 and motion["figures"]["parity_kl"] < 1e-4

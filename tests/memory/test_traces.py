@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.memory_plan import diffusion
 from benchmarks.memory_plan.comparing import TARGETS, compare, compare_serving, plan_on
 from benchmarks.memory_plan.fake_card import Peak
 from benchmarks.memory_plan.models import save_config
+from benchmarks.memory_plan.pipelines import save_configs
 from liveloop_core.config import LanguageConfig
 from liveloop_policies.language.memory.training import Mode
 
@@ -55,3 +57,37 @@ def test_the_count_is_what_an_allocator_sees():
     events = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
     assert counted.bytes == pytest.approx(torch.tensor(changes).cumsum(0).max().item(), rel=0.01)
+
+
+def assert_never_under(plan):
+    for pipeline in plan.pipelines:
+        for process, result in diffusion.compare(pipeline):
+            assert result.traced <= result.planned, (pipeline.wish.name, process)
+
+
+def test_one_block_of_flux_in_four_bits(tmp_path):
+    folder = save_configs(
+        "FLUX.1-dev",
+        tmp_path,
+        transformer={"num_layers": 0, "num_single_layers": 1},
+        text_encoder={"num_hidden_layers": 1},
+        text_encoder_2={"num_layers": 1},
+        vae={"layers_per_block": 1},
+    )
+    assert_never_under(diffusion.plan_on([folder], 24, quantization="nf4"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("train", [{"gradient_checkpointing": False}, {"lora_rank": 0}])
+def test_six_blocks_of_wan_trained_in_other_ways(tmp_path, train):
+    layers = {"transformer": {"num_layers": 6}, "text_encoder": {"num_layers": 1}}
+    folder = save_configs("Wan-1.3B-I2V", tmp_path, image_encoder={"num_hidden_layers": 1}, **layers)
+    assert_never_under(diffusion.plan_on([folder], 80, frames=9, max_frames=9, train=train))
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("case", ["flux", "workflow"])
+def test_whole_pipelines(tmp_path, case):
+    stages, gib = diffusion.CASES[case]
+    assert_never_under(diffusion.plan_on([save_configs(name, tmp_path) for name in stages], gib))

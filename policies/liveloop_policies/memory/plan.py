@@ -8,7 +8,7 @@ from liveloop_policies.diffusion.memory.plan import PipelinePlan
 from liveloop_policies.language.memory import planning as language
 from liveloop_policies.language.memory.plan import Plan as LanguagePlan
 from liveloop_policies.memory.budget import Budget
-from liveloop_policies.memory.cards import Machine
+from liveloop_policies.memory.cards import Card, Machine
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,11 @@ class Wish:
     @property
     def machine(self) -> Machine:
         return self.language.machine
+
+    def on(self, cards: tuple[Card, ...]) -> "Wish":
+        machine = replace(self.machine, cards=cards)
+        pipelines = [replace(pipeline, machine=machine) for pipeline in self.pipelines]
+        return Wish(replace(self.language, machine=machine), pipelines)
 
 
 @dataclass(frozen=True)
