@@ -96,12 +96,12 @@ def test_kept_pictures_are_replayed_once_their_samples_are_gone(open_site, monke
     monkeypatch.setattr("liveloop_policies.diffusion.tensors._CACHE_BYTES", 0)
     site = open_site(train={"replay": 4})
     with site.trainer():
-        old = pick(site)
+        old = pick(site, size="48x48")  # so that each latent is a file
         served(site, 1)
         site.rows()
         site.store.delete_folder(f"{POLICY}/samples")
         site.client.review(old.id, index=3, value=1)  # which teaches only beside the three others
-        assert served(site, 2)["last_update"]["pictures"] >= 4
+        wait_for(lambda: site.client.inference(old.id)["choices"][3]["fate"] != "waiting", "the review")
     assert site.client.inference(old.id)["choices"][3]["trained_into"] == 2
 
 

@@ -94,7 +94,8 @@ def test_what_an_earlier_releases_rollback_undid_is_recalled_from_the_audit_log(
     assert undone and list(registry.release().past.rejected) == sorted(undone)
 
 
-@pytest.mark.parametrize("name", sorted(set(names()) - set(names("responses"))))  # which has no update
+# The first has no update, and a family's own update writes no details.
+@pytest.mark.parametrize("name", sorted(set(names()) - set(names("responses", "finished"))))
 def test_every_updates_details_open(restore, name):
     snapshot = restore(name).load()
     registries = map(snapshot.registry, snapshot.notes["policies"])

@@ -15,9 +15,10 @@ from liveloop_policies.diffusion.scorer import DiffusionScorer
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.language.chat.recovery import read_note
 from liveloop_policies.weights import read_tensors, read_weights
+from liveloop_proto.v1.record_pb2 import RecordBatch
 from liveloop_trainer.learner.checkpoint import ONE_PROCESS
 from tests.archive.helpers import rows_in
-from tests.diffusion.pipelines import played
+from tests.diffusion.pipelines import played, table
 from tests.formats.snapshots import names
 from tests.formats.traffic import (
     act,
@@ -216,8 +217,17 @@ def test_one_process_goes_on_from_two_ranks(restore, name, caplog):
     check_optimizer_went_on(server, 2)
 
 
+def forget_versions(snapshot):
+    for policy in snapshot.notes["policies"]:
+        store = snapshot.registry(policy).store
+        snapshot.client.delete(Keys(policy).release, Keys(policy).versions)
+        store.delete_folder(f"{policy}/versions")
+        store.delete_folder(f"{policy}/owner")
+        store.delete(f"{policy}/release.json")
+
+
 @pytest.mark.parametrize("name", oldest_first("media"))
-def test_a_workflows_records_and_videos_open(restore, name, redis, pipeline_of):
+def test_a_workflows_records_and_videos_open(restore, name, pipeline_of):
     """The snapshot lacks its base models, so new ones stand in, and its versions are not served."""
     snapshot = restore(name)
     for kind in ("flux", "wan"):
@@ -225,10 +235,7 @@ def test_a_workflows_records_and_videos_open(restore, name, redis, pipeline_of):
     stored = snapshot.load().registry("motion")
     adapter = read_weights(stored.store, stored.manifest(1))
     assert read_tensors(stored.store, stored.manifest(1).optimizer)
-    for policy in snapshot.notes["policies"]:
-        redis.delete(Keys(policy).release, Keys(policy).versions)
-        stored.store.delete_folder(f"{policy}/versions")
-        stored.store.delete(f"{policy}/release.json")
+    forget_versions(snapshot)
     server, job = snapshot.serve(), snapshot.notes["job"]
     told = {path: then for path, then in snapshot.notes["told"].items() if "/inferences/" in path}
     check_told(server, told | {f"/v1/videos/{job['id']}": job})
@@ -238,6 +245,53 @@ def test_a_workflows_records_and_videos_open(restore, name, redis, pipeline_of):
     scorer.load(adapter)
     logprobs = scorer.score([Answer(record.workflow.stages[1], at) for at in range(4)]).logprobs
     assert logprobs.shape == (4,) and logprobs.isfinite().all()
+
+
+@pytest.mark.parametrize("name", oldest_first("finished"))
+def test_finished_pictures_open_from_the_log_and_the_archive(restore, name, pipeline_of):
+    """New base models stand in here too."""
+    snapshot = restore(name).load()
+    for kind in ("flux", "z-image"):
+        Path(kind).symlink_to(pipeline_of(kind))
+    forget_versions(snapshot)
+    server = snapshot.serve()
+    check_told(
+        server, {path: then for path, then in snapshot.notes["told"].items() if "/inferences/" in path}
+    )
+    store = server.policy.registry.store
+
+    def score(policy, answers):
+        scorer = DiffusionScorer(server.service.policies[policy].config, store)
+        scores = scorer.score([part for answer in answers for part in scorer.recipe.parts(answer)])
+        assert len(scores.outline) == len(answers) and scores.outline.isfinite().all()
+
+    for policy, logged in zip((POLICY, "mixed"), snapshot.notes["ids"][1:], strict=True):
+        own = server.service.policies[policy]
+        record, _ = own.ledger.look_up(logged, own.config.rewards)
+        score(policy, [Answer(record)])
+    assert record.outputs[0].diffusion.steps[0].HasField("mixing")
+    store.delete_folder(f"{POLICY}/samples")
+    rows = list(ArchiveReader(store, POLICY).scan())
+    assert [row.reward for row in rows] == [0, 1, 0, 0]
+    score(POLICY, [Answer(row.record, row.choice) for row in rows])
+    assert ok(server.act("delete", user="ada"))["deleted"] == 4
+    assert not list(Path("store", POLICY).glob("archive-pictures/*/*"))
+
+
+@pytest.mark.long
+def test_stochastic_steps_that_waited_are_trained_on_under_the_new_default(start_server, pipeline_of, redis):
+    train = {"batch_size": 8, "max_wait": "1h", "lora_rank": 1}
+    ids = []
+    for algorithm in ("flow_grpo", "nft"):
+        server = start_server(**table(pipeline_of("flux"), algorithm, train=train))
+        ids.append(ok(server.http.post("/v1/images/generations", json={"model": POLICY, "n": 4}))["id"])
+        ok(server.reward(id=ids[-1], chosen=1))
+        if algorithm == "flow_grpo":
+            server.close()
+    logged = [RecordBatch.FromString(fields[b"batch"]) for _, fields in redis.xrange(Keys(POLICY).records)]
+    assert [batch.format for batch in logged] == [1, 4]
+    with training(server):
+        assert wait_until(server, version=1)["inferences"]["trained"] == 8
 
 
 @pytest.mark.parametrize("name", oldest_first("reviews"))

@@ -321,6 +321,33 @@ def media(recorder):
     recorder.keep(ids, without=("flux", "wan"))
 
 
+def finished(recorder):
+    """Finished pictures, archived and waiting, and a stochastic step with nested arguments and `mixing`."""
+    from tests.diffusion.pipelines import PROMPT, build, table
+
+    own = PATIENT | {"steps": 2, "archive": {"retention": FOR_GOOD}}
+    train = TEXT | {"layers": "to_q", "replay": 0}
+    mixed = {"explore": {"window": [0, 1]}, "train": TEXT, "size": "8x8"}
+    policies = {
+        POLICY: table(build("flux", Path("flux")), "nft", train=train, **own),
+        "mixed": table(build("z-image", Path("z-image")), **own | mixed),
+    }
+    server = recorder.start(policies)
+    recorder.train()
+    ids = []
+    for user, choices in (("ada", 4), ("bob", 2)):  # a batch, and half of one
+        body = {"model": POLICY, "prompt": PROMPT, "n": choices, "user": user}
+        ids.append(ok(server.http.post("/v1/images/generations", json=body))["id"])
+        ok(server.reward(id=ids[-1], chosen=1))
+        wait_until(server, version=1)
+    wait_for(lambda: status(server)["backlog"]["ready"] == 2, "the join")
+    ids.append(
+        ok(server.http.post("/v1/images/generations", json={"model": "mixed", "prompt": PROMPT}))["id"]
+    )
+    recorder.notes["ids"] = ids
+    recorder.keep(ids, without=("flux", "z-image"))
+
+
 def ranks(recorder):
     """Two ranks in the middle of their second update."""
     from tests.distributed.rig import environments
@@ -450,6 +477,7 @@ SCENES = {
         chunks,
         request_names,
         media,
+        finished,
         ranks,
     )
 }
