@@ -22,6 +22,7 @@ def test_a_url_names_the_sentinels_the_primary_and_both_logins():
     assert (url.seeds, url.service, url.wait_replicas) == ([("one", 26379), ("::1", 5)], "main", 2)
     assert [url.options[name] for name in ("username", "password", "db")] == ["me", "a,b", 2]
     assert url.sentinel_login == {"username": None, "password": "c"}
+    assert parse_redis_url("redis+cluster://[::1]:5,[::2]").seeds == [("::1", 5), ("::2", 6379)]
     assert parse_redis_url("unix:///run/redis.sock?db=1").options["path"] == "/run/redis.sock"
 
 

@@ -39,6 +39,7 @@ _DEFAULTS: dict[str, Any] = {
     "command_packer": _Packer(),
 }
 _SCHEME = re.compile(r"(rediss?)(?:\+(sentinel|cluster))?|unix")
+_HOSTS = re.compile(r"[^/]*//(?:[^/?#]*@)?([^/?#]*)")
 
 
 class _Mistake(Exception):
@@ -80,6 +81,7 @@ def without_password(url: str) -> str:
 
 
 def _parse(url: str) -> RedisUrl:
+    url, hosts = _split_hosts(url)
     parts = urlsplit(url)
     scheme = _SCHEME.fullmatch(parts.scheme)
     if not scheme:
@@ -92,8 +94,7 @@ def _parse(url: str) -> RedisUrl:
     seeds = []
     service = ""
     if scheme[2]:
-        login, at, hosts = parts.netloc.rpartition("@")
-        seeds = [_address(host, 26379 if topology == "sentinel" else 6379) for host in hosts.split(",")]
+        seeds = [_address(host, 26379 if topology == "sentinel" else 6379) for host in hosts]
         path = parts.path.strip("/")
         if topology == "sentinel":
             service, _, path = path.partition("/")
@@ -101,8 +102,8 @@ def _parse(url: str) -> RedisUrl:
                 raise _Mistake("the primary's name must follow the Sentinels, as in HOST,HOST/NAME")
         if not re.fullmatch(r"\d*" if service else "0?", path):
             raise _Mistake("the database must be a number, and in a Cluster 0")
-        url = f"{scheme[1]}://{login}{at}{hosts.partition(',')[0]}/{path}?{parts.query}"
-    elif "," in parts.netloc.rpartition("@")[2]:
+        url = f"{scheme[1]}://{parts.netloc}/{path}?{parts.query}"
+    elif len(hosts) > 1:
         raise _Mistake(f"several hosts need {scheme[1]}+sentinel:// or {scheme[1]}+cluster://")
     options = dict(parse_url(url))
     wait_replicas = options.pop("wait_replicas", "0")
@@ -112,6 +113,15 @@ def _parse(url: str) -> RedisUrl:
         name: options.pop(f"sentinel_{name}", None) for name in ("username", "password") if service
     }
     return RedisUrl(topology, seeds, unquote(service), options, sentinel_login, int(wait_replicas))
+
+
+def _split_hosts(url: str) -> tuple[str, list[str]]:
+    """The URL with its first host alone, and every host. `urlsplit` refuses an IPv6 address in a list."""
+    found = _HOSTS.match(url)
+    if not found:
+        return url, [""]
+    hosts = found[1].split(",")
+    return url[: found.start(1)] + hosts[0] + url[found.end(1) :], hosts
 
 
 def _address(text: str, default_port: int) -> Address:
