@@ -151,7 +151,9 @@ class Rig:
             if output.diffusion.HasField("finished"):
                 finishing.spill(output.diffusion.finished, self.files.put)
                 output.delivered = 1
-            record = Record(version=run.weights.version, dtype=self.sampler.dtype, outputs=[output])
+            record = Record(
+                id=f"run-{run.seed}", version=run.weights.version, dtype=self.sampler.dtype, outputs=[output]
+            )
             found.append((Answer(record), frames))
         return found
 

@@ -39,6 +39,10 @@ def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
 
+def kinds(*always):
+    return [kind if kind in always else long(kind) for kind in (*TABLE, *REFERRING)]
+
+
 @pytest.fixture(autouse=True)
 def small_references(monkeypatch):
     """Qwen-Image-Edit would enlarge each to a million pixels."""
@@ -84,7 +88,7 @@ def assert_levels_are_rebuilt(rig, run, noted):
     return frames
 
 
-@pytest.mark.parametrize("kind", [*TABLE, *map(long, REFERRING)])
+@pytest.mark.parametrize("kind", kinds("sdxl", "flux2", "qwen-image", "z-image"))
 def test_it_serves_the_stock_picture_keeps_its_levels_and_exports(rig, pipeline_of, tmp_path, noted, kind):
     rig = rig(kind, algorithm="nft")
     pipeline = load_stock(pipeline_of(kind))
@@ -102,7 +106,7 @@ def test_it_serves_the_stock_picture_keeps_its_levels_and_exports(rig, pipeline_
 
 
 @pytest.mark.parametrize("dtype", [long("float32"), "bfloat16"])
-@pytest.mark.parametrize("kind", [*TABLE, "wan2.1", *map(long, REFERRING)])
+@pytest.mark.parametrize("kind", [*kinds(*TABLE), long("wan2.1")])
 def test_parity_is_within_the_clip_range(rig, kind, dtype):
     """The server's batch is of two pictures, and the trainer's is of all their steps."""
     rig = rig(kind, dtype=dtype, train=FAST)
@@ -128,7 +132,7 @@ def test_an_update_from_finished_pictures_is_taken_by_the_server(rig, noted, kin
 @pytest.mark.parametrize(
     ("kind", "settings", "rescaling"),
     [
-        ("sdxl", {"arguments": {"guidance_rescale": 0.7}}, Mixing.RESCALING_DEVIATION),
+        long("sdxl", {"arguments": {"guidance_rescale": 0.7}}, Mixing.RESCALING_DEVIATION),
         ("z-image", {"arguments": {"cfg_normalization": 0.5}}, Mixing.RESCALING_CAP),
         long("z-image", {"guidance_scale": 0.0}, Mixing.RESCALING_NONE),
         long("z-image", {"arguments": {"cfg_truncation": 0.15}}, Mixing.RESCALING_NONE),
@@ -143,7 +147,7 @@ def test_other_kinds_of_guidance_are_replayed(rig, kind, settings, rescaling):
     assert gap(rig.scorer, [answer]) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["qwen-edit", *map(long, ("flux2", "klein", "kontext"))])
+@pytest.mark.parametrize("kind", ["flux2", *map(long, REFERRING)])
 def test_references_are_replayed_both_ways(rig, noted, kind):
     stepping, finishing = rig(kind, train=FAST), rig(kind, algorithm="nft")
     abilities = stepping.sampler.abilities
@@ -155,6 +159,7 @@ def test_references_are_replayed_both_ways(rig, noted, kind):
     assert_levels_are_rebuilt(finishing, replace(finishing.run(), image=given), noted)
 
 
+@pytest.mark.long
 def test_sizes_with_equal_shapes_keep_their_own_positions(rig):
     """FLUX.2 reads the positions of a whole batch from its first row."""
     rig = rig("flux2", train=FAST)
@@ -197,8 +202,9 @@ def test_every_file_of_a_repository_is_downloaded(pipeline_of, kind):
 @pytest.mark.parametrize(
     "scheduler",
     [
-        "HeunDiscreteScheduler",
-        *map(long, ("PNDMScheduler", "LCMScheduler", "EulerAncestralDiscreteScheduler", "EDMEulerScheduler")),
+        long("HeunDiscreteScheduler"),
+        "PNDMScheduler",
+        *map(long, ("LCMScheduler", "EulerAncestralDiscreteScheduler", "EDMEulerScheduler")),
         *map(long, ("DPMSolverMultistepScheduler", "DDIMScheduler", "KDPM2DiscreteScheduler")),
     ],
 )
@@ -206,8 +212,8 @@ def test_any_scheduler_will_do_for_the_finished_picture(tmp_path, store, noted, 
     folder = with_scheduler("sdxl", tmp_path, getattr(diffusers, scheduler))
     rig = Rig(folder, store, algorithm="nft")
     assert np.array_equal(assert_levels_are_rebuilt(rig, rig.run(), noted), stock(folder, 0))
-    if scheduler.startswith("Heun"):
-        with pytest.raises(ConfigError, match=r"HeunDiscreteScheduler.*train\.algorithm"):
+    if scheduler.startswith(("PNDM", "Heun")):
+        with pytest.raises(ConfigError, match=rf"{scheduler}.*train\.algorithm"):
             Rig(folder, store)
 
 
@@ -231,7 +237,7 @@ SKIPPING = {"skip_guidance_layers": [0], "skip_layer_guidance_start": -1, "skip_
     [
         ({"algorithm": "nft", "arguments": SKIPPING}, "mixes 3 outputs"),
         long({"arguments": SKIPPING}, "mixes 3 outputs"),
-        ({"explore": {"window": [4, 6]}}, "none of its 4 steps is stochastic"),
+        long({"explore": {"window": [4, 6]}}, "none of its 4 steps is stochastic"),
     ],
 )
 def test_a_pipeline_that_will_not_learn_says_so_at_start_up(rig, caplog, settings, words):
