@@ -11,6 +11,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from liveloop import AsyncClient, LiveloopError
+from liveloop_policies.diffusion.media import decode_transparency, decode_upload
 from liveloop_policies.diffusion.uploads import fitted, is_too_long, size_like
 from liveloop_server.access import Access
 from tests.diffusion.pipelines import IMAGE, PROMPT, as_file, pixels, stock, table
@@ -201,3 +202,16 @@ def test_a_reference_is_scaled_once_to_what_pipelines_take(size):
     assert min(scaled.size) >= 64 and scaled.width * scaled.height <= 1024**2 and not is_too_long(scaled.size)
     assert scaled.width / scaled.height == pytest.approx(size[0] / size[1], rel=0.01)
     assert fitted(abilities(), scaled, (16, 16)) is scaled
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("RGBA", "PNG"), ("LA", "PNG"), ("P", "PNG"), ("RGBA", "WEBP")])
+def test_a_mask_is_read_however_an_editor_has_saved_it(mode, kind):
+    holed = with_hole(Image.new("RGB", (4, 2), "grey"))
+    file = as_file(holed.quantize() if mode == "P" else holed.convert(mode), kind)
+    assert np.asarray(decode_transparency(file, "mask")).tolist() == [[255, 255, 0, 0]] * 2
+
+
+def test_a_phones_jpeg_with_a_second_picture_inside_is_its_first():
+    depth_map = Image.new("RGB", (8, 8))
+    file = as_file(Image.new("RGB", (32, 16), "white"), "MPO", save_all=True, append_images=[depth_map])
+    assert decode_upload(file, "image").getcolors() == [(32 * 16, (255, 255, 255))]
