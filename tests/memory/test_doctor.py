@@ -2,6 +2,7 @@
 
 import json
 import os
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import tomlkit
 
 from liveloop_cli.doctor import command, machine, trial
 from liveloop_cli.main import main
+from liveloop_core.config import parse_config
 from tests.diffusion.pipelines import table
 from tests.processes import write_config
 
@@ -82,6 +84,13 @@ def test_it_trains_and_swaps_in_a_sandbox(folder, tmp_path, capsys, monkeypatch)
     assert os.listdir(tmp_path) == ["liveloop.toml"]
 
 
+def test_a_trial_keeps_the_algorithm_that_a_gate_chose_though_it_leaves_the_gate_out():
+    gated = {"kind": "diffusion", "model": "any", "release": {"off_policy": {}}}
+    written = trial.trial_config(parse_config({"policies": {"a": gated}}).policies)
+    tried = parse_config(tomllib.loads(written)).policies["a"]
+    assert tried.train.algorithm == "flow_grpo" and not tried.release.off_policy
+
+
 @pytest.mark.long
 def test_it_tries_a_workflow_whose_stages_learn_in_the_two_ways(pipeline_of, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("signal.signal", lambda *_: None)
@@ -92,8 +101,7 @@ def test_it_tries_a_workflow_whose_stages_learn_in_the_two_ways(pipeline_of, tmp
         "motion": table(pipeline_of("wan"), **quick),
         "clip": {"kind": "workflow", "stages": ["still", "motion"]},
     }
-    del tables["motion"]["train"]["algorithm"]
-    tables["motion"]["release"] = {"off_policy": {}}  # which alone makes it learn from stochastic steps
+    tables["motion"]["train"]["passes"] = 2
     config = tmp_path / "liveloop.toml"
     config.write_text(tomlkit.dumps({"policies": tables}), "utf-8")
     status, report, said = doctor(capsys, config)
