@@ -19,7 +19,7 @@ _OF_ANSWERS = ("annotations", "refusal", "parsed")  # which come back with a rep
 _OF_TEXT = {"prompt_token_ids", "options", "prompt_text", "messages", "tools", "pictures"}
 _OF_TEXT_CHOICES = {"token_ids", "versions", "value", "option", "distribution"}
 _OF_PICTURES = {"prompt", "stages"}
-_OF_PICTURE_CHOICES = {"steps"}
+_OF_PICTURE_CHOICES = {"steps", "noise_levels"}
 _OF_BOTH = {"group_id", "request_id", "choices", "sampling"}
 _OF_STEPS = {
     *("step", "observation", "critic_observation", "candidates", "action_mask", "state"),
