@@ -184,6 +184,7 @@ def load_stock(folder):
     processors = load_processors(Index(folder.name, folder))
     pipeline = loader.from_pretrained(folder, **dict.fromkeys(processors))
     vars(pipeline).update(processors)
+    pipeline.set_progress_bar_config(disable=True)
     return pipeline
 
 
