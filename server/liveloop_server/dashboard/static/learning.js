@@ -95,10 +95,18 @@ export function updates({ feed, draw }, panel) {
       "figure",
       { style: { width: `${width}px` } },
       h("figcaption", null, h("h2", null, name), h("p.note", null, meaning)),
-      drawn ?? h("p.empty", null, "No figure yet."),
+      drawn ?? h("p.empty", null, whyEmpty(feed, field)),
     );
   };
   return h("div.figures", null, FIGURES.map(figure));
+}
+
+function whyEmpty(feed, field) {
+  const hasTrained = [...feed.histories.values()].flat().some((batch) => known(batch.version));
+  const isFinished = hasTrained && ["image", "video"].includes(feed.output);
+  return field === "parity_error" && isFinished
+    ? "Finished pictures have no log-probabilities to compare."
+    : "No figure yet.";
 }
 
 /** Marks for the changes of config or system prompt that fall within the charts. */
