@@ -21,7 +21,7 @@ POLICY, GROUP, ROW = "cifar", 8, 16
 
 
 def held_out(client: Client, version: int) -> list[dict[str, object]]:
-    """With capture off these come from the stock pipeline, and are never trained on."""
+    """With capture off these are never trained on."""
     options = {"n": ROW, "metadata": {"capture": False}}
     made = (client.generate_images(f"{POLICY}@{version}", seed=seed, **options) for seed in (0, ROW))
     return [{"media": base64.b64encode(png), "media_type": "image/png"} for own in made for png in own.images]
@@ -29,7 +29,7 @@ def held_out(client: Client, version: int) -> list[dict[str, object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--requests", type=int, default=24)
+    parser.add_argument("--requests", type=int, default=8)
     parser.add_argument("--out", type=Path, default=Path("cifar.png"))
     arguments = parser.parse_args()
     with Client() as client:

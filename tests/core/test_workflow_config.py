@@ -19,7 +19,7 @@ def test_a_workflows_tables_are_defaults_for_its_stages():
         {"train": {"lora_rank": 0}, "release": {"mode": "manual"}},
     )
     config = parse(a=MODEL | own, w=WORKFLOW | shared)
-    assert [config.policies[name].train.learning_rate for name in "ab"] == [0.5, 1e-5]
+    assert [config.policies[name].train.learning_rate for name in "ab"] == [0.5, 3e-4]
     assert (config.policies["a"].train.lora_rank, config.policies["b"].release.mode) == (0, "manual")
     assert parse_config(json.loads(config.model_dump_json())) == config
 

@@ -50,6 +50,7 @@ LANGUAGE = {
 DIFFUSION = {
     "clips-lora": {"lora_rank": 2, "micro_batch_steps": 2, "kl_penalty": 0.1},
     "clips-full": {"lora_rank": 0, "layers": "blocks", "passes": 2, "minibatches": 2},
+    "clips-finished": {"algorithm": "dpo", "lora_rank": 2, "micro_batch_steps": 2},
 }
 
 
@@ -173,7 +174,14 @@ def test_so_they_do_for_diffusion_with_two_denoisers(job, name):
     policy = job.config.policies[name]
     if not (folder := Path(policy.model)).exists():
         build("wan2.2", folder)
-    samples = Rig(folder, job.store, device="cpu").samples([0, 1, 3])
+    is_finished = policy.train.learns_from_finished
+    rig = Rig(folder, job.store, device="cpu", algorithm=policy.train.algorithm)
+    samples = rig.samples([0, 1, 3])
+    if is_finished:  # a pick among three, and three lone ratings
+        picked = [rig.answer(seed)[0] for seed in (3, 4, 5)]
+        for at, answer in enumerate(picked):
+            answer.record.context.group_id = "pick"
+            samples.append(replace(samples[at], answer=answer, reward=float(at == 1), group=1))
     learner, twin = job.learner(name), Learner(make_scorer(policy, job.store), policy.train)
     for _ in range(2):
         update, expected = step(learner, samples), step(twin, samples)

@@ -28,9 +28,19 @@ _DEFAULTS_OF_STEPS = {
     "kl_penalty": 0.0,
 }
 # By table. These describe a policy gradient on stochastic steps, so whoever sets one gets that.
-_KEYS_OF_STEPS = {
+KEYS_OF_STEPS = {
     "explore": ("rule", "noise", "window"),
-    "train": ("passes", "minibatches", "momentum", "clip_range", "kl_mask", "loss", "strict_on_policy"),
+    "train": (
+        "passes",
+        "minibatches",
+        "momentum",
+        "clip_range",
+        "kl_mask",
+        "loss",
+        "strict_on_policy",
+        "max_importance_weight",
+        "discount",
+    ),
     "release": ("off_policy",),
 }
 
@@ -131,7 +141,7 @@ class DiffusionTrainConfig(UpdateConfig):
     def _fill_in_what_depends_on_other_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        if _sets_any(data, _KEYS_OF_STEPS["train"]):
+        if _sets_any(data, KEYS_OF_STEPS["train"]):
             data = {"algorithm": "flow_grpo"} | data
         takes_steps = data.get("algorithm", "nft") not in _FROM_FINISHED
         defaults = dict(_DEFAULTS_OF_STEPS) if takes_steps else {}
@@ -234,21 +244,10 @@ class DiffusionConfig(MediaConfig):
     def _follow_keys_of_steps(cls, data: Any) -> Any:
         train = data.get("train", {}) if isinstance(data, dict) else None
         if isinstance(train, dict) and any(
-            _sets_any(data.get(name), keys) for name, keys in _KEYS_OF_STEPS.items()
+            _sets_any(data.get(name), keys) for name, keys in KEYS_OF_STEPS.items()
         ):
             return data | {"train": {"algorithm": "flow_grpo"} | train}
         return data
-
-    @model_validator(mode="after")
-    def _refuse_keys_of_steps(self) -> Self:
-        for name, keys in _KEYS_OF_STEPS.items() if self.train.learns_from_finished else ():
-            table = getattr(self, name)
-            for key in keys:
-                if getattr(table, key) != type(table).model_fields[key].default:
-                    raise ValueError(
-                        f"{name}.{key} is for stochastic steps, and {self.train.algorithm} takes none"
-                    )
-        return self
 
 
 class WorkflowConfig(MediaConfig):

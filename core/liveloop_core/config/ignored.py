@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
-from liveloop_core.config.diffusion import DiffusionConfig
+from liveloop_core.config.diffusion import KEYS_OF_STEPS, DiffusionConfig, DiffusionTrainConfig
 from liveloop_core.config.policies import LanguageConfig, PolicyConfig
 from liveloop_core.config.sac import UNUSED_KEYS
 from liveloop_core.config.train import DEFAULTS_BY_ALGORITHM, UpdateConfig
@@ -35,6 +35,10 @@ def _is_changed(policy: PolicyConfig, key: str) -> bool:
         return False
     field = type(section).model_fields[name]
     default = getattr(type(section)(), name) if field.validate_default else field.default
+    if isinstance(section, DiffusionTrainConfig):  # whose defaults depend on these two
+        default = getattr(
+            DiffusionTrainConfig(algorithm=section.algorithm, lora_rank=section.lora_rank), name
+        )
     return bool(getattr(section, name) != default)
 
 
@@ -46,6 +50,7 @@ def _of_training(train: UpdateConfig) -> Ignored:
             'a policy gradient, such as "ppo", and not "sac"',
         )
         return
+    is_from_finished = isinstance(train, DiffusionTrainConfig) and train.learns_from_finished
     has_critic = algorithm in ("ppo", "vtrace")
     if not has_critic:
         yield _CRITIC_KEYS, 'a critic, which train.algorithm = "ppo" and "vtrace" have'
@@ -54,7 +59,9 @@ def _of_training(train: UpdateConfig) -> Ignored:
     if algorithm != "vtrace":
         yield "train.max_value_weight", 'train.algorithm = "vtrace"'
     if train.is_one_step:
-        yield "train.target_kl train.task_kl train.checkpoint_interval", _SEVERAL_STEPS
+        yield "train.task_kl train.checkpoint_interval", _SEVERAL_STEPS
+        if not is_from_finished:
+            yield "train.target_kl", _SEVERAL_STEPS
         if not has_critic:
             yield "train.momentum", _SEVERAL_STEPS
     if algorithm == "hindsight":
@@ -95,5 +102,10 @@ def _of_family(policy: PolicyConfig, is_stage: bool) -> Ignored:
             yield "explore.temperature", "an explore.share above 0"
     if isinstance(policy, DiffusionConfig):
         yield "train.correction_weight", "corrections, which are text"
+        if policy.train.learns_from_finished:
+            keys = " ".join(f"{table}.{key}" for table, own in KEYS_OF_STEPS.items() for key in own)
+            yield keys, 'stochastic steps, which train.algorithm = "flow_grpo" takes'
+        else:
+            yield "train.replay", 'train.algorithm = "nft" or "dpo"'
         if not (policy.explore.share or is_stage):  # a workflow explores its stages by a share of its own
             yield "explore.rule explore.noise explore.window", "an explore.share above 0"

@@ -21,8 +21,8 @@ from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.own_update import OwnUpdate, Turn
 from liveloop_policies.training.samples import Sample
 
-_BETA = 0.25
-_SHARPNESS = 10.0
+_BETA = 0.1
+_SHARPNESS = 2.0
 _CARELESSNESS = 0.1
 _MINIBATCH = 8  # pictures
 _AUDITED = 8  # pictures

@@ -61,7 +61,20 @@ def draw(
         drawn += [group] * int(due)
         due %= 1
     chance.shuffle(drawn)
+    drawn = _with_lone_ones_paired(drawn)
+    chance.shuffle(drawn)
     return drawn
+
+
+def _with_lone_ones_paired(drawn: list[Group]) -> list[Group]:
+    """A good one with a bad one. They then get the same noise, whose part in their gradients cancels."""
+    groups = [group for group in drawn if len(group.places) > 1]
+    lone = sorted((group for group in drawn if len(group.places) == 1), key=lambda own: own.advantages.item())
+    half = len(lone) // 2
+    for bad, good in zip(lone[:half], reversed(lone), strict=False):
+        advantages = torch.cat([bad.advantages, good.advantages])
+        groups.append(Group(bad.places + good.places, advantages, is_pick=False))
+    return groups + lone[half : len(lone) - half]
 
 
 def _compared(kept: Sequence[Sample], places: list[int]) -> list[Group]:

@@ -240,5 +240,7 @@ def _steps_of(answer: Answer) -> Sequence[DenoisingStep]:
 def _by_layout(steps: Sequence[DenoisingStep]) -> list[list[int]]:
     alike: dict[Hashable, list[int]] = {}
     for at, step in enumerate(steps):
-        alike.setdefault(layout(step), []).append(at)
+        # A finished picture's level has the shape of its latent only here.
+        latents = frozenset(tuple(place.shape) for call in step.calls for place in call.latents.values())
+        alike.setdefault((layout(step), latents), []).append(at)
     return list(alike.values())

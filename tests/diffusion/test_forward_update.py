@@ -1,0 +1,140 @@
+"""The learner on finished pictures, with no Redis."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from liveloop_cli.demos.warm_up import pass_channels_through
+from liveloop_policies.diffusion import noising
+from liveloop_policies.diffusion.tensors import unpack
+from liveloop_policies.training.samples import Sample
+
+QUICK = {"lora_rank": 4, "micro_batch_steps": 16, "gradient_checkpointing": False, "batch_size": 8}
+
+
+def tensors(rig):
+    return {name: parameter.detach().clone() for name, parameter in rig.scorer.parameters().items()}
+
+
+def picks(rig, count, first=0, user=""):
+    """Among four, of which the first is chosen."""
+    samples = rig.answers([rig.run(first + at) for at in range(4 * count)])
+    for at, (answer, _) in enumerate(samples):
+        answer.record.context.group_id = f"pick-{first + at // 4}"
+        answer.record.context.user = user
+    return [
+        Sample(answer, float(not at % 4), first + at // 4, at % 4) for at, (answer, _) in enumerate(samples)
+    ]
+
+
+@pytest.mark.parametrize("kind", ["flux", "ddpm"])
+def test_a_noised_latent_is_the_schedulers_own(rig, store, kind):
+    rig = rig(kind, algorithm="nft")
+    answer, _ = rig.answer()
+    finished = noising.at_level(answer, 1, seed=7).output.diffusion.finished
+    step = noising.noised(finished, 7, store.get)
+    clean = unpack(step.after)
+    noise = torch.randn(clean.shape, generator=torch.Generator().manual_seed(7))
+    if kind == "ddpm":
+        expected = rig.sampler.pipeline.scheduler.add_noise(clean, noise, torch.tensor(500))
+    else:
+        expected = clean.lerp(noise, step.transition.sigma)
+    torch.testing.assert_close(unpack(step.before), expected)
+
+
+def test_equal_rewards_move_nothing_and_teach_once_another_comes(rig):
+    rig = rig(algorithm="nft", train=QUICK)
+    before = tensors(rig)
+    samples = rig.samples([0.7] * 3 + [0.0])
+    update = rig.learner.update(samples[:3])
+    assert (update.outcome, update.fates) == ("no_signal", ["no_signal"] * 3)
+    torch.testing.assert_close(tensors(rig), before, atol=0, rtol=0)
+    update = rig.learner.update(samples[3:])
+    assert update.fates == ["trained"]
+    assert len(update.kept_sources) == 3
+
+
+@pytest.mark.parametrize("algorithm", ["nft", "dpo"])
+def test_the_update_is_the_same_however_it_is_computed(rig, algorithm):
+    batched = rig(algorithm=algorithm, train=QUICK | {"replay": 1})
+    plain = rig(algorithm=algorithm, train=QUICK | {"replay": 1, "micro_batch_steps": 1})
+    samples = picks(batched, 2)
+    reports = [own.learner.update(samples).report for own in (batched, plain)]
+    assert reports[0]["pictures"] == 16
+    assert reports[0]["grad_norms"] == pytest.approx(reports[1]["grad_norms"], rel=1e-2)
+    assert reports[0]["kl"] == pytest.approx(reports[1]["kl"], rel=1e-2)
+
+
+def test_how_far_it_goes_is_set_by_target_kl_and_the_batchs_size_and_not_by_the_rate(rig):
+    def moved(count=2, **train):
+        own = rig(algorithm="nft", train=QUICK | {"replay": 0, "target_kl": 1e-3} | train)
+        update = own.learner.update(samples[: 4 * count])
+        assert update.outcome == "published"
+        return update.report["kl"]
+
+    samples = picks(rig(algorithm="nft"), 2)
+    for rate in (0.03, 30.0):
+        assert 3e-4 < moved(learning_rate=rate) < 3e-3
+    assert moved(learning_rate=1e-6) < 1e-5
+    assert moved(learning_rate=0.03, batch_size=64) < 1e-4
+
+
+def test_a_picture_whose_files_are_gone_spoils_no_other_now_or_in_a_replay(rig, store):
+    rig = rig(algorithm="nft", size="48x48", train=QUICK)
+    first, second = picks(rig, 1), picks(rig, 1, first=10)
+    store.delete(first[1].answer.output.diffusion.finished.clean.blob.path)
+    assert rig.learner.update(first).fates == ["trained", "evicted", "trained", "trained"]
+    assert rig.learner.update(second).fates == ["trained"] * 4
+
+
+def test_answers_with_stochastic_steps_are_trained_on_beside_finished_ones(rig):
+    stochastic, finished = rig().samples([0, 1]), rig(algorithm="nft", train=QUICK | {"replay": 0})
+    samples = picks(finished, 1, first=10)
+    update = finished.learner.update([*samples[:2], *stochastic, *samples[2:]])
+    assert update.fates == ["trained"] * 6
+    assert len(update.report["grad_norms"]) == 2
+    finished.learner.name_version(1)
+    later = [replace(sample, reward=1 - sample.reward) for sample in stochastic]
+    assert finished.learner.update(later).fates == ["trained"] * 2
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "feedback"),
+    [("nft", "thumb"), ("nft", "shuffled"), long("nft", "pick"), long("dpo", "pick")],
+)
+def test_picks_and_lone_thumbs_teach_but_shuffled_picks_do_not(rig, algorithm, feedback):
+    # A random denoiser heeds its adapter so little that the default rate, and not target_kl, would limit it.
+    train = QUICK | {"batch_size": 16, "replay": 1, "learning_rate": 0.03}
+    rig = rig(algorithm=algorithm, steps=2, train=train)
+    pass_channels_through(rig.sampler.pipeline.vae)  # a random one hides what the latents do
+    chance = random.Random(0)
+
+    def made(first, count):
+        pairs = rig.answers([rig.run(first + at, rig.learner.weights) for at in range(count)])
+        return [answer for answer, _ in pairs], np.array(
+            [own[..., 0].mean() - own[..., 1].mean() for _, own in pairs]
+        )
+
+    before = made(10_000, 16)[1]
+    for number in range(1, 7):
+        answers, scores = made(100 * number, 16)
+        rewards = (scores > np.median(scores)).astype(float)
+        for start in range(0, 16, 4) if feedback != "thumb" else ():
+            chosen = chance.randrange(4) if feedback == "shuffled" else scores[start : start + 4].argmax()
+            rewards[start : start + 4] = np.arange(4) == chosen
+            for answer in answers[start : start + 4]:
+                answer.record.context.group_id = f"{number}-{start}"
+        samples = [Sample(answer, float(rewards[at]), at) for at, answer in enumerate(answers)]
+        update = rig.learner.update(samples)
+        assert update.outcome == "published"
+        rig.learner.name_version(number)
+    gain = (made(10_000, 16)[1].mean() - before.mean()) / before.std()
+    print(gain)
+    assert gain < 1 if feedback == "shuffled" else gain > 2
