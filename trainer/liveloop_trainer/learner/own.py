@@ -51,7 +51,8 @@ def run_own_update(
     old = rows.forward(rows.all)
 
     # 1. Before any step, hold the server's probabilities against ours.
-    parity = measure_parity({version: old}, config) if len(rows.behaviour) else None
+    has_logprobs = len(rows.behaviour) > 0  # a finished picture has none
+    parity = measure_parity({version: old}, config) if has_logprobs else None
     if parity:
         result.report |= parity.figures
         if not parity.passed:
@@ -87,7 +88,9 @@ def run_own_update(
 
     # 3. Audit. An update that has moved any task too far is refused, and so undone.
     new = rows.forward(rows.all, old.scores)
-    result.report |= {"kl": new.scores.moved.mean().item(), "entropy": new.scores.entropy.mean().item()}
+    result.report["kl"] = new.scores.moved.mean().item()
+    if has_logprobs:
+        result.report["entropy"] = new.scores.entropy.mean().item()
     require_within_reject_kl(new, config.reject_kl)
     if not (_is_finite(dict(scorer.parameters())) and _is_finite(scorer.recipe.state())):
         raise Refusal(NON_FINITE)
