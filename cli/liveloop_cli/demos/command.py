@@ -61,15 +61,14 @@ def _video(arguments: Namespace, place: Path) -> dict[str, Any]:
 
     out = arguments.out or Path("demo-clips")
     out.mkdir(parents=True, exist_ok=True)
-    print(
-        "Building a Flux and a Wan from the real classes. They are toys: 16 by 16 pixels of one flat colour."
-    )
-    print("Their warm-up takes about a minute.", flush=True)
+    print("Building a Flux and a Wan from the real classes. They are toys, of 16 by 16 pixels.")
+    print("Flux paints a colour, and Wan moves a light across it. Users like red, and a move to the right.")
+    print("The warm-up takes about half a minute.", flush=True)
     config = video.build_toys(place.parent, arguments.seed)
     print("Starting Redis, a server and the trainer.", flush=True)
     with running(place, config) as sandbox:
         session = video.VideoDemo(sandbox.client(timeout=60), arguments.seed, arguments.shuffle_rewards, out)
         result = session.run(300 if arguments.seconds is None else arguments.seconds)
-    summary = "The redness of held-out clips went from {before:.2f} to {after:.2f}, with {samples} clips."
+    summary = "The reward of held-out clips went from {before:.2f} to {after:.2f}, with {samples} clips."
     print(summary.format_map(result))
     return result

@@ -87,18 +87,22 @@ def wan_transformer(**settings: Any) -> Any:
     )
 
 
-def wan(words: Any, **parts: Any) -> Any:
-    """`parts` are further arguments of the pipeline."""
-    vae = diffusers.AutoencoderKLWan(
+def video_vae(blocks: int = 1) -> Any:
+    return diffusers.AutoencoderKLWan(
         base_dim=16,
         z_dim=CHANNELS,
         dim_mult=[1, 1, 1],
-        num_res_blocks=1,
+        num_res_blocks=blocks,
         temperal_downsample=[True, True],
         latents_mean=[0.0] * CHANNELS,
         latents_std=[1.0] * CHANNELS,
         scale_factor_spatial=4,
     )
+
+
+def wan(words: Any, **parts: Any) -> Any:
+    """`parts` are further arguments of the pipeline."""
+    vae = video_vae()
     defaults = {
         "tokenizer": words,
         "text_encoder": transformers.UMT5EncoderModel(transformers.UMT5Config(**_t5_settings(len(words)))),

@@ -1,6 +1,5 @@
-"""The video demo: users who like red clips. Everything here but the warm-up goes through the public API."""
+"""The video demo: one reward teaches two stages. All here but the warm-up goes through the public API."""
 
-import base64
 import json
 import random
 import subprocess
@@ -12,20 +11,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
 from liveloop import Client
-from liveloop.image_rewards import frames, redness
+from liveloop_cli.demos import sheet
 from liveloop_cli.demos.ending import last_served
+from liveloop_cli.demos.taste import Score, score
 from liveloop_core.errors import ConfigError
 
-STILL, MOTION, CLIP = "still", "motion", "clip"
-GOOD_ENOUGH = 0.45  # more redness than at the start, on the validation clips
+STILL = "still"
+MOTION = "motion"
+CLIP = "clip"
+GOOD_ENOUGH = 0.6  # of both redness and drift, on the validation clips
 _GROUP = 8
 _CHECK_EVERY = 16  # groups
 _SHOWN = 8
-_ZOOM = 4
+_STAGE_SEED_STRIDE = 1_000_000  # what a workflow adds to the seed for each further stage
+_CAPTIONS = {"before": "neither", STILL: "picture stage", MOTION: "video stage", "after": "both"}
 
 _PROMPTS = [
     f"a {look} {thing}" for look, thing in product(("plain", "flat", "bare"), ("wall", "sheet", "tile"))
@@ -59,10 +59,7 @@ kind = "workflow"
 stages = ["still", "motion"]
 
 [policies.clip.train]
-batch_size = 16
-learning_rate = 1e-3
-lora_rank = 8
-micro_batch_steps = 48
+micro_batch_steps = 16
 gradient_checkpointing = false
 seed = {seed}
 """
@@ -101,30 +98,25 @@ class VideoDemo:
     def run(self, seconds: float) -> dict[str, Any]:
         with self._client as client:
             first = client.resume(CLIP)["version"]
-            originals = self._stage_versions(first)
-            before = self._clips(first, _HELD_OUT_REQUESTS)
-            print(f"Held-out clips of version {first} have a redness of {_score(before):.2f}.\n")
-            self._learn(first, seconds)
-            last = last_served(client, CLIP)
-            after = self._clips(last, _HELD_OUT_REQUESTS)
-            trained = self._stage_versions(last)
-            alone = {name: _score(self._by_hand(originals | {name: trained[name]})) for name in trained}
-            print(f"The trained image stage with the original video stage gives {alone[STILL]:.2f}.")
-            print(f"The original image stage with the trained video stage gives {alone[MOTION]:.2f}.")
-            self._write({"before": before, "after": after})
-            return {
-                "before": round(_score(before), 3),
-                "after": round(_score(after), 3),
-                "samples": self._samples,
-                "versions": client.status(CLIP)["latest_version"],
-                "stages": {name: self._figures(name) | {"alone": round(alone[name], 3)} for name in trained},
-            }
+            clips = {"before": self._clips(first, _HELD_OUT_REQUESTS)}
+            print(f"Held-out clips of version {first} earn {score(clips['before']).reward:.2f}.\n")
+            self._learn(seconds)
 
-    def _learn(self, first: int, seconds: float) -> None:
+            last = last_served(client, CLIP)
+            originals = self._stage_versions(first)
+            trained = self._stage_versions(last)
+            for stage in (STILL, MOTION):
+                clips[stage] = self._by_hand(originals | {stage: trained[stage]})
+            clips["after"] = self._clips(last, _HELD_OUT_REQUESTS)
+            scores = {name: score(own) for name, own in clips.items()}
+            _print_scores(scores)
+            self._write(clips)
+            return self._summary(scores)
+
+    def _learn(self, seconds: float) -> None:
         started = time.monotonic()
         recent = deque[float](maxlen=_GROUP * _CHECK_EVERY)
-        start = _score(self._clips(first, _VALIDATION_REQUESTS))
-        print("seconds  clips  version  still  motion  users' reward  validation", flush=True)
+        print("seconds  clips  version  still  motion  users' reward  validation: redness  drift", flush=True)
         for groups in count(1):
             recent += self._visit()
             status = self._keep_pace()
@@ -132,22 +124,22 @@ class VideoDemo:
             if is_late or not groups % _CHECK_EVERY:
                 version = status["version"]
                 stages = status["stages"]
-                score = _score(self._clips(version, _VALIDATION_REQUESTS))
+                validation = score(self._clips(version, _VALIDATION_REQUESTS))
                 print(
                     f"{time.monotonic() - started:7.0f} {self._samples:6} {version:8} "
                     f"{stages[STILL]['version']:6} {stages[MOTION]['version']:7} "
-                    f"{fmean(recent):14.2f} {score:11.2f}",
+                    f"{fmean(recent):14.2f} {validation.redness:20.2f} {validation.drift:6.2f}",
                     flush=True,
                 )
-                if is_late or score >= start + GOOD_ENOUGH:
+                if is_late or min(validation.redness, validation.drift) >= GOOD_ENOUGH:
                     return
 
     def _visit(self) -> list[float]:
-        """A user asks for some clips, watches each, and says how red it was."""
+        """A user asks for some clips, watches each, and rates it with one number."""
         prompt = self._chance.choice(_TRAFFIC)
         seed = self._chance.randrange(2**20, 2**31)
         video_id, clips = self._make(CLIP, prompt, n=_GROUP, seed=seed)
-        rewards = [_score([clip]) for clip in clips]
+        rewards = [score([clip]).reward for clip in clips]
         told = self._chance.sample(rewards, len(rewards)) if self._shuffles else rewards
         self._client.rewards([{"id": video_id, "index": at, "value": value} for at, value in enumerate(told)])
         self._samples += len(clips)
@@ -162,7 +154,7 @@ class VideoDemo:
         return status
 
     def _clips(self, version: int, requests: list[tuple[str, int]]) -> list[bytes]:
-        """With capture off, and so from the stock pipelines, with no stochastic step."""
+        """With capture off, so that nothing is learned from them."""
         made = (
             self._make(f"{CLIP}@{version}", prompt, n=_GROUP, **_unseen(seed)) for prompt, seed in requests
         )
@@ -175,7 +167,8 @@ class VideoDemo:
         for prompt, seed in _HELD_OUT_REQUESTS:
             pictures = self._client.generate_images(still, prompt, n=_GROUP, **_unseen(seed)).images
             for at, picture in enumerate(pictures):
-                clips += self._make(motion, prompt, input_reference=picture, **_unseen(seed + at))[1]
+                options = _unseen(seed + at + _STAGE_SEED_STRIDE)
+                clips += self._make(motion, prompt, input_reference=picture, **options)[1]
         return clips
 
     def _make(self, model: str, prompt: str, **options: Any) -> tuple[str, list[bytes]]:
@@ -185,10 +178,30 @@ class VideoDemo:
     def _stage_versions(self, version: int) -> dict[str, int]:
         return dict(self._client.versions(CLIP, limit=1, before=version + 1)[0]["stage_versions"])
 
+    def _summary(self, scores: dict[str, Score]) -> dict[str, Any]:
+        before = scores["before"].reward
+        stages = {}
+        for stage in (STILL, MOTION):
+            alone = scores[stage].reward
+            stages[stage] = self._figures(stage) | {
+                "alone": round(alone, 3),
+                "gain": round(alone - before, 3),
+            }
+        return {
+            "before": round(before, 3),
+            "after": round(scores["after"].reward, 3),
+            "gain": round(scores["after"].reward - before, 3),
+            "samples": self._samples,
+            "versions": self._client.status(CLIP)["latest_version"],
+            "stages": stages,
+            "redness": {name: round(own.redness, 3) for name, own in scores.items()},
+            "drift": {name: round(own.drift, 3) for name, own in scores.items()},
+        }
+
     def _figures(self, stage: str) -> dict[str, float | None]:
         """Over the updates that were published."""
         reports = [version["report"] for version in self._client.versions(stage) if version["report"]]
-        ratios = [report["ratio_mean"] for report in reports]
+        ratios = [report["ratio_mean"] for report in reports if "ratio_mean" in report]  # of stochastic steps
         return {
             "updates": len(reports),
             "grad_norm_min": min((norm for report in reports for norm in report["grad_norms"]), default=None),
@@ -197,21 +210,20 @@ class VideoDemo:
         }
 
     def _write(self, clips: dict[str, list[bytes]]) -> None:
-        for name, own in clips.items():
-            for at, clip in enumerate(own[:_SHOWN]):
+        for name in ("before", "after"):
+            for at, clip in enumerate(clips[name][:_SHOWN]):
                 (self._out / f"{name}-{at}.mp4").write_bytes(clip)
-        rows = [np.hstack([frames(_answer(clip))[-1] for clip in own[:_SHOWN]]) for own in clips.values()]
-        Image.fromarray(np.vstack(rows).repeat(_ZOOM, 0).repeat(_ZOOM, 1)).save(self._out / "last-frames.png")
-        print(f"Clips from before and after are in {self._out}.\n")
+        sheet.write(self._out, {_CAPTIONS[name]: own[:_SHOWN] for name, own in clips.items()})
+        print(f"Clips from before and after are in {self._out}, and clips.gif plays them side by side.\n")
+
+
+def _print_scores(scores: dict[str, Score]) -> None:
+    print("trained       reward   gain  redness  drift")
+    for name, own in scores.items():
+        gain = own.reward - scores["before"].reward
+        print(f"{_CAPTIONS[name]:13} {own.reward:6.2f} {gain:6.2f} {own.redness:8.2f} {own.drift:6.2f}")
+    print()
 
 
 def _unseen(seed: int) -> dict[str, Any]:
     return {"seed": seed, "metadata": {"capture": False}}
-
-
-def _answer(clip: bytes) -> dict[str, Any]:
-    return {"media": base64.b64encode(clip), "media_type": "video/mp4"}
-
-
-def _score(clips: list[bytes]) -> float:
-    return fmean(redness(_answer(clip)) for clip in clips)
