@@ -8,13 +8,17 @@ come to the head again makes one pass for every waiting call that is like its ow
 import logging
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from liveloop_policies.diffusion.rows import Arguments, call_with, join, layout, rows_of, split
 from liveloop_policies.diffusion.turns import Ticket, Turns
+from liveloop_policies.openmp import dismiss_helpers
 from liveloop_policies.watchdog import Watchdog
 from liveloop_policies.weights import Weights
 
@@ -87,6 +91,8 @@ class Batcher:
         self._use = use
         self._turns = Turns[Seat]()
         self._spare = {can_wait: threading.Semaphore(max_batch - 1) for can_wait in (False, True)}
+        # Memory and cuDNN's plans are cached by thread, so shared passes all run on one.
+        self._worker = ThreadPoolExecutor(1, "batches")
 
     @contextmanager
     def room(self, wanted: int, can_wait: bool) -> Iterator[int]:
@@ -143,8 +149,10 @@ class Batcher:
     def _away(self, seat: Seat) -> Iterator[None]:
         """To wait is not to hang, and others may have put their weights in meanwhile."""
         self._watchdog.end_step()
-        yield
-        self._watchdog.begin_step()
+        try:
+            yield
+        finally:
+            self._watchdog.begin_step()
         self._use(seat.weights)
 
     def _gather(self, first: Seat, call: _Call) -> dict[Seat, _Call]:
@@ -162,13 +170,13 @@ class Batcher:
     def _pass(self, batch: dict[Seat, _Call]) -> None:
         """If it fails, its runs go on in batches of half the size. Only one that fails alone is ended."""
         calls = list(batch.values())
-        model = calls[0].model
         if len(calls) == 1:
-            outputs = [call_with(model, calls[0].arguments)]
+            outputs = [call_with(calls[0].model, calls[0].arguments)]
         else:
             try:
-                output = call_with(model, join([call.arguments for call in calls]))
-                outputs = split(output, [rows_of(call.arguments) for call in calls])
+                with self._away(next(iter(batch))):
+                    dismiss_helpers()
+                    outputs = self._worker.submit(self._shared_pass, calls).result()
             except Exception as error:  # each kind of device has its own for a lack of memory
                 logger.warning("a batch of %d is halved after %s", len(calls), type(error).__name__)
                 for seat in batch:
@@ -177,3 +185,12 @@ class Batcher:
         for (seat, call), own in zip(batch.items(), outputs, strict=True):
             call.output = own
             seat.call = None
+
+    @torch.no_grad()
+    def _shared_pass(self, calls: Sequence[_Call]) -> list[Any]:
+        try:
+            with self._watchdog.step():
+                output = call_with(calls[0].model, join([call.arguments for call in calls]))
+        finally:
+            dismiss_helpers()
+        return split(output, [rows_of(call.arguments) for call in calls])

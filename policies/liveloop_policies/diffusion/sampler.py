@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -83,6 +83,8 @@ class DiffusionSampler:
                 "%s makes each picture in passes of its own: its pipeline is not batched", config.model
             )
             self._max_batch = 1
+        # Enough for all runs that `room` lets begin together. One with no thread would stop the queue.
+        self._threads = ThreadPoolExecutor(4 * self._max_batch, "choices")
         self._batcher = Batcher(self._max_batch, self._watchdog, self._use)
         # These belong to whoever has the turn.
         self._written: dict[str, Tensors | None] = {}  # the full weights in each model; None: its own
@@ -158,13 +160,13 @@ class DiffusionSampler:
             self._batcher.admit(seats)
             return [self._make(runs[0], seats[0])]
         futures = []
-        with ThreadPoolExecutor(len(runs), "choice") as threads:
-            try:
-                for run, seat in zip(runs, seats, strict=True):
-                    futures.append(threads.submit(self._make, run, seat))
-            finally:
-                # All at once and in order, so that a request with no other beside it gives the same bits.
-                self._batcher.admit(seats[: len(futures)])
+        try:
+            for run, seat in zip(runs, seats, strict=True):
+                futures.append(self._threads.submit(self._make, run, seat))
+        finally:
+            # All at once and in order, so that a request with no other beside it gives the same bits.
+            self._batcher.admit(seats[: len(futures)])
+        wait(futures)
         return [future.result() for future in futures]
 
     def _make(self, run: Run, seat: Seat) -> tuple[Frames, Output]:
