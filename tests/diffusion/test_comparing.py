@@ -84,4 +84,6 @@ def test_pictures_change_by_the_pixels_that_each_version_serves(serve, client_of
     assert gap > 0 and server.books()["logged"] == 4
     again = client.compare(POLICY, inference_id=made)
     assert again["seed"] == 3 and again["id"]
+    in_one_step = client.compare(POLICY, inference_id=paint(steps=1)["id"])
+    assert in_one_step["unpickable"].startswith("explore.window leaves no step to chance")
     assert refusal(server.act("compare", prompt=PROMPT, system="a"), 400)["param"] == "system"

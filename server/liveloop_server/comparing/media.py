@@ -45,7 +45,7 @@ async def media_pair(
         return Pair(sides, None, unpickable)
     record = as_one(*(_record(policy, work) for work in works))
     if any(output.deterministic for output in record.outputs):
-        has_steps = any(stage.takes_stochastic_steps for stage in works[0].order.stages)
+        has_steps = any(stage.explores and stage.sampler.rule for stage in works[0].order.stages)
         lack = "explore.window leaves no step to chance" if has_steps else "the pipeline keeps no latent"
         unpickable = f"{lack}, so a pick would give no gradient"
     elif sides[0].media == sides[1].media:
