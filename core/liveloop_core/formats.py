@@ -29,9 +29,10 @@ _STEPS_FORMATS = {
 # Of what holds a `Finished`, which an earlier release would drop as invalid, and whose files its deletions
 # would miss. And of a step with `mixing` or nested arguments, which it would replay wrongly.
 _DIFFUSION_FORMATS = {"RecordBatch": 4, "ArchivedExample": 4, "ArchiveChange": 3, "ReadyGroup": 3}
-LATEST = (
-    _STEPS_FORMATS | _DIFFUSION_FORMATS | {ARCHIVE_FILE: TENSORS_FILE_FORMAT}
-)  # of all others it is FORMAT
+# Of all others it is FORMAT.
+LATEST = _STEPS_FORMATS | _DIFFUSION_FORMATS | {ARCHIVE_FILE: TENSORS_FILE_FORMAT}
+
+QUANTIZATION = "quantization"  # among the hashes of a base, only if that is rounded
 
 _MARK = "fallback"
 _NESTING_MARKS = ('"$tensor"', '"$tuple"')

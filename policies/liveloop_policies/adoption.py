@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from liveloop_core.config import ControlConfig, LanguageConfig, PolicyConfig
 from liveloop_core.errors import InvalidRequest
+from liveloop_core.formats import QUANTIZATION
 from liveloop_core.imports.origins import Origin
 from liveloop_proto.v1.record_pb2 import Record
 from liveloop_proto.v1.version_pb2 import Base
@@ -27,9 +28,9 @@ def require_fit(own: Base, origin: Origin) -> None:
     other = origin.base
     if other.kind != own.kind:
         raise _unfit(f"{origin.name} is a {other.kind} policy, and this is a {own.kind} policy")
-    differing = sorted(
-        part for part in {*own.hashes, *other.hashes} if own.hashes.get(part) != other.hashes.get(part)
-    )
+    # A rounded denoiser takes the same latents and conditioning.
+    files = {*own.hashes, *other.hashes} - {QUANTIZATION}
+    differing = sorted(part for part in files if own.hashes.get(part) != other.hashes.get(part))
     if own.kind == "language":
         if "tokenizer" in differing and _tokenizer_of(origin) is None:
             raise _unfit(

@@ -7,7 +7,11 @@ import pytest
 import torch
 from diffusers.quantizers.bitsandbytes import BnB4BitDiffusersQuantizer
 
+from liveloop_core.config import DiffusionConfig
 from liveloop_core.errors import BadVersion, ConfigError
+from liveloop_core.imports.origins import Origin
+from liveloop_core.versions.registry import Registry
+from liveloop_policies.adoption import require_fit
 from liveloop_policies.diffusion.checkpoint import Checkpoint
 from liveloop_policies.diffusion.holding import Holding
 from liveloop_policies.diffusion.memory.sizes import read_sizes
@@ -54,6 +58,25 @@ def test_a_rounded_base_learns_and_its_version_passes_its_probes(rig, rounds_on_
     whole = DiffusionSampler(rounded.config.model_copy(update={"quantization": "none"}))
     with pytest.raises(BadVersion, match="probe"):
         whole.load(whole.stage(rounded.learner.weights), update.probes)
+
+
+def test_a_process_that_rounds_otherwise_than_the_first_is_refused(pipeline_of, redis, store):
+    """As on another card, or on several ranks. No probe need notice, and version 0 has none."""
+    folder = str(pipeline_of("flux"))
+    whole, unplanned, rounded = (
+        Checkpoint(DiffusionConfig(kind="diffusion", model=folder, quantization=quantization)).base
+        for quantization in ("none", "auto", "nf4")
+    )
+    assert whole == unplanned and "quantization" not in whole.hashes  # as earlier releases stored it
+    for first, second, name in ((whole, rounded, "none"), (rounded, unplanned, "nf4")):
+        registry = Registry(redis, store, name)
+        registry.open(first, [])
+        registry.open(first, [])
+        with pytest.raises(ConfigError, match=f'must round alike: set "{name}" for all'):
+            registry.open(second, [])
+        with pytest.raises(ConfigError, match="must round alike"):
+            registry.last_known(second)
+        require_fit(second, Origin(name, first, revision=None))  # a new name can learn from its archive
 
 
 def test_a_merged_export_is_of_the_base_as_it_was_before_rounding(rig, rounds_on_a_cpu, tmp_path):

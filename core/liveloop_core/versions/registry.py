@@ -6,7 +6,7 @@ from collections.abc import Callable
 from google.protobuf import json_format
 
 from liveloop_core.errors import BadVersion, ConfigError, NotFound
-from liveloop_core.formats import decode, encode, format_of
+from liveloop_core.formats import QUANTIZATION, decode, encode, format_of
 from liveloop_core.redis.connection import Redis
 from liveloop_core.redis.errors import RedisError
 from liveloop_core.redis.keys import Keys
@@ -27,6 +27,7 @@ Transition = Callable[[Release, Change], Release]
 # The parts of a base that are settings, and not files.
 _PARTS = {
     "module": "tensors' names or shapes, state_size or spaces in the network of your own",
+    QUANTIZATION: "quantization",
     "rope_scaling": "rope_scaling settings",
     "spaces": "spaces (env, observation_space, action_space, critic_observation_space or candidates)",
     "network": "network settings (network, hidden_size, layers, train.seed or transformer)",
@@ -212,6 +213,13 @@ class Registry:
 def require_same_base(instance: str, registered: Manifest, base: Base) -> None:
     earlier = registered.base.hashes
     changed = [part for part in {*earlier, *base.hashes} if base.hashes.get(part) != earlier.get(part)]
+    if changed == [QUANTIZATION]:
+        before, now = (hashes.get(QUANTIZATION, "none") for hashes in (earlier, base.hashes))
+        raise ConfigError(
+            f'policy {instance!r} was started with quantization = "{before}", and here that comes to '
+            f'"{now}". Its servers and its trainer must round alike: set "{before}" for all of them, '
+            f'or set "{now}" and give the policy a new name'
+        )
     if changed:
         raise ConfigError(
             f"policy {instance!r} was started from {registered.base.model}, but {base.model} has "

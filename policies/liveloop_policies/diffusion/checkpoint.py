@@ -9,6 +9,7 @@ from diffusers.hooks import apply_group_offloading
 
 from liveloop_core.config import DiffusionConfig
 from liveloop_core.errors import ConfigError
+from liveloop_core.formats import QUANTIZATION
 from liveloop_policies.diffusion.holding import UNPLANNED, Holding
 from liveloop_policies.diffusion.index import Index
 from liveloop_policies.diffusion.processors import load_processors
@@ -40,6 +41,8 @@ class Checkpoint:
         self.denoisers = index.denoisers
         self.is_rounded = config.quantization == "nf4"  # the memory plan has settled `auto` by now
         hashes = {name: self._fingerprint(name) for name in self.components}
+        if self.is_rounded:  # processes on other cards may settle otherwise, and bfloat16 probes not notice
+            hashes[QUANTIZATION] = config.quantization
         self.base = Base(kind="diffusion", model=self.name, hashes=hashes)
 
     def load_pipeline(self, holding: Holding = UNPLANNED) -> Any:
