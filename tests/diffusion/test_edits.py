@@ -11,9 +11,11 @@ import pytest
 from PIL import ExifTags, Image
 
 from liveloop import AsyncClient, LiveloopError
+from liveloop_policies.diffusion.abilities import Wish
 from liveloop_policies.diffusion.media import decode_transparency, decode_upload
 from liveloop_policies.diffusion.uploads import fitted, is_too_long, size_like
 from liveloop_server.access import Access
+from liveloop_server.media.policy import MediaPolicy
 from tests.diffusion.pipelines import IMAGE, PROMPT, as_file, pixels, stock, table
 from tests.serving import POLICY, ok, refusal
 
@@ -81,7 +83,7 @@ def test_a_picture_to_start_from_gives_the_edit_its_shape(start_server, pipeline
 
     for fields, param, cause in [
         ({"image": file, "mask": as_file(with_hole(small))}, "mask", "does not inpaint"),
-        ({"image": [file, file]}, "image", f"has 2 pictures, and the pipeline of {POLICY} takes 1"),
+        ({"image": [file, file]}, "image", f"has 2 pictures, and {POLICY} takes 1"),
         ({"image": [file] * 17}, "image", "16"),
         ({"image": file, "images": [{"image_url": data_url(file)}]}, "image", "or else in images"),
         ({"images": []}, "image", "needs its pictures"),
@@ -109,7 +111,7 @@ def test_a_picture_to_start_from_gives_the_edit_its_shape(start_server, pipeline
 
 def test_references_are_optional_and_keep_their_shapes(serve, pipeline_of, edit, client_of):
     folder = pipeline_of("klein")
-    server = serve("klein", algorithm="nft")
+    server = serve("klein", algorithm="nft", max_images=2)
     client = client_of(server)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
     both = edit(server, image=[as_file(WIDE), as_file(TALL)], size="16x16")
@@ -121,6 +123,7 @@ def test_references_are_optional_and_keep_their_shapes(serve, pipeline_of, edit,
     assert edit(server, image=as_file(IMAGE.resize((32, 8)))).shape == (8, 32, 3)  # which FLUX.2 would refuse
     param, message = refused(edit, server, image=[as_file(), as_file(IMAGE.resize((90, 10)))])
     assert param == "image.1" and "at most 8 times" in message
+    assert refused(edit, server, image=[as_file()] * 3)[1] == f"image has 3 pictures, and {POLICY} takes 2"
 
     assert server.inference(referring.id)["sampling"]["references"] == 1
     assert "references" not in server.inference(free.id)["sampling"]
@@ -171,6 +174,18 @@ def test_a_workflow_keeps_the_shape_through_its_stages_and_needs_the_key(start_s
     assert edit(server, image=file).shape == (16, 64, 3)
     assert edit(server, "first", image=file).shape == (8, 32, 3)
     refusal(server.http.post(EDITS, data={"model": POLICY}, files={"image": file}), 401)
+
+
+@pytest.mark.parametrize(
+    ("first", "size"), [({"multiple": 64}, (1024, 768)), ({"max_pixels": 512**2}, (576, 448))]
+)
+def test_a_stage_takes_the_size_nearest_to_the_next_ones_if_the_edit_names_none(first, size):
+    stages = {"first": abilities(**first), "second": abilities(multiple=8)}
+    for own in stages.values():
+        own.plan = lambda wish: wish
+    samplers = {name: SimpleNamespace(abilities=own) for name, own in stages.items()}
+    plans = MediaPolicy._plan_stages(SimpleNamespace(samplers=samplers), Wish(), like=(1000, 750))
+    assert (plans["first"].size, plans["second"].size) == (size, (1000, 752))
 
 
 def abilities(**own):

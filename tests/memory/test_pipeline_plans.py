@@ -1,6 +1,7 @@
 """Plans for published pipelines, from their configs alone."""
 
 import json
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -78,6 +79,29 @@ def test_a_request_beyond_the_plan_is_refused_and_a_limit_that_is_set_is_kept(ta
     (flux,) = plan_on(48, a=table(FLUX, max_pixels=2048**2)).pipelines
     assert flux.sampler_config().max_pixels == 2048**2 and flux.base is not Base.ROUNDED
     assert flux.holding.tiles and "changes pixels" in flux.describe_serving()
+
+
+def test_an_edit_may_refer_to_only_as_many_pictures_as_are_planned_for(table):
+    (own,) = plan_on(80, a=table("FLUX.2-dev")).pipelines
+    _, models, pipeline = skeletons.read_skeletons(own.wish.config)
+    taken = Abilities(pipeline, models["transformer"], own.sampler_config()).max_images
+    assert 1 <= taken == own.shape.images < 10
+    further = replace(own, shape=replace(own.shape, images=taken + 1))
+    assert further.training.working > own.training.working + GIB
+
+    (own,) = plan_on(141, a=table("FLUX.2-dev", max_images=4)).pipelines
+    assert own.sampler_config().max_images == own.shape.images == 4
+    with pytest.raises(ConfigError, match=r"What would fit: .*max_images = 1"):
+        plan_on(80, a=table("FLUX.2-dev", max_images=10))
+    with pytest.raises(ConfigError, match="max_images has no effect"):
+        plan_on(80, a=table(FLUX, max_images=2))
+
+
+def test_a_pipeline_that_follows_its_picture_keeps_its_max_pixels(pipeline_of):
+    """It takes no `width`, and makes any size all the same."""
+    own = {"kind": "diffusion", "model": str(pipeline_of("sd-img2img")), "max_pixels": 512**2}
+    (planned,) = plan_on(80, a=own).pipelines
+    assert planned.sampler_config().max_pixels == 512**2
 
 
 def test_a_workflow_fits_and_its_first_stage_is_planned_at_the_size_that_it_is_run_at(table):

@@ -211,6 +211,8 @@ class DiffusionConfig(MediaConfig):
     """Of a picture or a frame."""
     max_frames: int = Field(161, ge=1)
     """Of a video."""
+    max_images: int = Field(10, ge=1, le=10)
+    """That an [edit](diffusion.md#edits) may refer to, where the pipeline takes several."""
     max_steps: int = Field(200, ge=1, le=1000)
     """Of a request."""
     max_batch: int = Field(8, ge=1, le=64)

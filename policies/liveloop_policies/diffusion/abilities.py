@@ -74,12 +74,13 @@ class Abilities:
         self.takes_mask = "mask_image" in parameters
         kind = type(pipeline).__name__
         self.image_is_reference = kind in _REFERRING
-        self.needs_image, self.max_images = _REFERRING.get(kind, (self.takes_image, int(self.takes_image)))
+        self.needs_image, images = _REFERRING.get(kind, (self.takes_image, int(self.takes_image)))
+        self.max_images = min(images, config.max_images)
         # Qwen-Image takes a `guidance_scale` only for the sake of distilled models, and otherwise ignores it.
         is_true = self._defaults.get("true_cfg_scale", 1) > 1 and not denoiser.config.get("guidance_embeds")
         self.guidance_name = "true_cfg_scale" if is_true else "guidance_scale"
         self._markers = _markers_of(pipeline)
-        self._require_effect()
+        self._require_effect(images)
         self.fps = config.fps if self.makes_video else None
         self._scale = getattr(pipeline, "vae_scale_factor_spatial", getattr(pipeline, "vae_scale_factor", 1))
         self._frame_scale: int = getattr(pipeline, "vae_scale_factor_temporal", 1)
@@ -149,8 +150,9 @@ class Abilities:
                 message = f"{param} holds {marker}, which the model's text encoder would not read as text"
                 raise InvalidRequest(message, param=param)
 
-    def _require_effect(self) -> None:
+    def _require_effect(self, images: int) -> None:
         ignored = [] if self.makes_video else ["frames", "fps", "max_frames"]
+        ignored += [] if images > 1 else ["max_images"]
         ignored += [] if self.takes("guidance_scale") else ["guidance_scale"]
         for key in ignored:
             if getattr(self._config, key) != DiffusionConfig.model_fields[key].default:

@@ -57,11 +57,15 @@ def size_like(abilities: Abilities, picture: Size) -> Size:
     """Of an edit that names none: the picture's own, scaled down to the area of the policy's usual size."""
     if abilities.fixed_size:
         return abilities.fixed_size
-    usual = abilities.own_size or abilities.usual_size
-    most = min(math.prod(usual or picture), abilities.max_pixels)
-    scale = min(1, math.sqrt(most / math.prod(picture)), abilities.longest_side / max(picture))
+    return nearest_size(abilities, picture, math.prod(abilities.own_size or abilities.usual_size or picture))
+
+
+def nearest_size(abilities: Abilities, size: Size, pixels: int) -> Size:
+    """Among those that the model makes, once it is scaled down to about so many pixels."""
+    most = min(pixels, abilities.max_pixels)
+    scale = min(1, math.sqrt(most / math.prod(size)), abilities.longest_side / max(size))
     multiple = abilities.multiple
-    width, height = (max(1, round(side * scale / multiple)) * multiple for side in picture)
+    width, height = (max(1, round(side * scale / multiple)) * multiple for side in size)
     while width * height > abilities.max_pixels or max(width, height) > abilities.longest_side:
         # Rounding has passed a limit. The policy's defaults fit, so the smallest size does.
         if width >= height:

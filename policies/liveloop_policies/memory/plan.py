@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from liveloop_policies.diffusion.memory import planning as diffusion
 from liveloop_policies.diffusion.memory.plan import PipelinePlan
+from liveloop_policies.diffusion.memory.plan import Wish as PipelineWish
 from liveloop_policies.language.memory import planning as language
 from liveloop_policies.language.memory.plan import Plan as LanguagePlan
 from liveloop_policies.memory.budget import Budget
@@ -14,7 +15,7 @@ from liveloop_policies.memory.cards import Card, Machine
 @dataclass(frozen=True)
 class Wish:
     language: language.Wish  # which may have no policy
-    pipelines: list[diffusion.Wish]
+    pipelines: list[PipelineWish]
 
     @property
     def machine(self) -> Machine:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import math
 import secrets
 import threading
 import zlib
@@ -21,7 +22,7 @@ from liveloop_core.versions.expiring import ExpiringFiles
 from liveloop_policies import watchdog
 from liveloop_policies.diffusion.abilities import Abilities, Plan, Size, Wish
 from liveloop_policies.diffusion.sampler import DiffusionSampler
-from liveloop_policies.diffusion.uploads import MAX_ELONGATION, Uploads, is_too_long, size_like
+from liveloop_policies.diffusion.uploads import MAX_ELONGATION, Uploads, is_too_long, nearest_size, size_like
 from liveloop_policies.interfaces import VersionHost
 from liveloop_policies.weights import Weights
 from liveloop_proto.v1.record_pb2 import Context
@@ -180,6 +181,8 @@ class MediaPolicy(Policy):
             own = sampler.abilities
             if like and (own.own_size or not later):
                 size = size_like(own, like)
+            elif like and size:  # nobody asked for that size, so it is no reason to refuse
+                size = nearest_size(own, size, math.prod(size))
             elif later:
                 size = own.own_size or size
             plans[name] = own.plan(replace(wish, size=size))

@@ -20,7 +20,7 @@ def require_taken(policy: str, abilities: Abilities, files: Files) -> None:
     if count and not abilities.takes_image:
         raise InvalidRequest(f"{policy} takes no {param}: its pipeline starts from noise alone", param=param)
     if count > abilities.max_images:
-        message = f"{param} has {count} pictures, and the pipeline of {policy} takes {abilities.max_images}"
+        message = f"{param} has {count} pictures, and {policy} takes {abilities.max_images}"
         raise InvalidRequest(message, param=param)
     if files.mask is not None and not abilities.takes_mask:
         message = f"{policy} takes no mask, as its pipeline does not inpaint"

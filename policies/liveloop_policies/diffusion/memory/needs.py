@@ -34,6 +34,7 @@ class Shape:
 
     pixels: int
     frames: int
+    images: int = 1  # that it comes with, if its pipeline takes any
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ def training_needs(sizes: Sizes, train: DiffusionTrainConfig, base: Base, shape:
 
 def _latent_tokens(sizes: Sizes, shape: Shape) -> int:
     pixels = shape.pixels + sizes.has_reference * max(shape.pixels, _REFERENCE_PIXELS)
+    pixels += (shape.images - 1) * _REFERENCE_PIXELS
     return math.ceil(pixels / sizes.token_side**2) * (1 + math.ceil((shape.frames - 1) / sizes.token_frames))
 
 
@@ -104,7 +106,7 @@ def _batch_tokens(sizes: Sizes, shape: Shape, batch: int) -> int:
     """Of the largest call. Runs share one only while their pixels stay within a limit."""
     alone = _tokens(sizes, shape)
     shared = (1 + sizes.has_reference) * MAX_BATCH_PIXELS // sizes.token_side**2
-    shared += batch * _tokens(sizes, Shape(0, 1))
+    shared += batch * _tokens(sizes, Shape(0, 1, shape.images))
     return min(batch * alone, max(alone, shared))
 
 

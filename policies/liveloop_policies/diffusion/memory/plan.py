@@ -76,6 +76,8 @@ class PipelinePlan:
         changes = self._changes(self.wish.serving_card) | {"max_pixels": self.shape.pixels}
         if self.wish.sizes.makes_video:
             changes["max_frames"] = self.shape.frames
+        if self.wish.sizes.max_images > 1:
+            changes["max_images"] = self.shape.images
         return self.wish.config.model_copy(update=changes)
 
     def scorer_config(self) -> DiffusionConfig:
@@ -109,10 +111,11 @@ class PipelinePlan:
 
     def _line(self, job: str, card: int, needs: Needs, ways: list[str]) -> str:
         frames = f" and {self.shape.frames} frames" if self.wish.sizes.makes_video else ""
+        images = f", with {self.shape.images} to refer to" if self.wish.sizes.max_images > 1 else ""
         host = f" and {gib(needs.host)} of the host's" if needs.host else ""
         return (
             f"{self.wish.name}: {job} on cuda:{card} in {self.wish.dtype}, up to {self.shape.pixels:,} "
-            f"pixels{frames}, in {gib(_with_slack(needs))}{host}: {'; '.join(ways)}"
+            f"pixels{frames}{images}, in {gib(_with_slack(needs))}{host}: {'; '.join(ways)}"
         )
 
     def _changes(self, card: int) -> dict[str, Any]:

@@ -83,12 +83,13 @@ def _ladder(wish: Wish) -> list[PipelinePlan]:
     is_given = config.model_fields_set
     pixels = config.max_pixels if "max_pixels" in is_given and wish.sizes.can_resize else wish.pixels
     frames = config.max_frames if "max_frames" in is_given and wish.sizes.makes_video else wish.sizes.frames
+    images = max(1, wish.sizes.max_images) if "max_images" in is_given else 1
     vae = wish.sizes.vae
     can_tile = bool(vae and vae.tile and vae.tile < pixels)
     ladder = []
     for base, holding in _ECONOMIES:
         own = replace(holding, tiles=holding.tiles and can_tile, max_batch=1)
-        ladder.append(PipelinePlan(wish, _allowed(base, wish), own, Shape(pixels, frames)))
+        ladder.append(PipelinePlan(wish, _allowed(base, wish), own, Shape(pixels, frames, images)))
     return ladder
 
 
@@ -107,8 +108,11 @@ def _allowed(base: Base, wish: Wish) -> Base:
 
 
 def grown(plan: PipelinePlan, others: Budget) -> PipelinePlan:
-    """Larger requests may take half of what is spare, and larger batches half of the rest."""
+    """Larger requests, more references and larger batches in turn may each take half of what is spare."""
     plan = _first_within_half([replace(plan, shape=shape) for shape in _larger(plan)], plan, others)
+    counts = range(plan.wish.sizes.max_images, plan.shape.images, -1)
+    referring = [replace(plan, shape=replace(plan.shape, images=count)) for count in counts]
+    plan = _first_within_half(referring, plan, others)
     sizes = range(plan.wish.config.max_batch, 1, -1)
     batched = [replace(plan, holding=replace(plan.holding, max_batch=size)) for size in sizes]
     return _first_within_half(batched, plan, others)
@@ -122,7 +126,7 @@ def _larger(plan: PipelinePlan) -> Iterator[Shape]:
         pixels = min(config.max_pixels, int(growth * least.pixels)) if sizes.can_resize else least.pixels
         steps = (min(config.max_frames, int(growth * least.frames)) - 1) // sizes.token_frames
         frames = 1 + steps * sizes.token_frames if sizes.makes_video else 1
-        yield Shape(pixels, max(frames, least.frames))
+        yield Shape(pixels, max(frames, least.frames), least.images)
 
 
 def _first_within_half(larger: list[PipelinePlan], plan: PipelinePlan, others: Budget) -> PipelinePlan:
@@ -153,6 +157,8 @@ def remedies(wishes: list[Wish]) -> Iterator[tuple[str, list[Wish]]]:
     yield "train.gradient_checkpointing unset", changed({}, gradient_checkpointing=True)
     yield "train.micro_batch_steps = 1", changed({}, micro_batch_steps=1)
     yield "an adapter, with train.lora_rank = 16", changed({}, lora_rank=16)
+    fewer = [replace(wish, sizes=replace(wish.sizes, max_images=1)) for wish in wishes]
+    yield "max_images = 1", fewer
     unlimited = [replace(wish, config=_without_limits(wish.config)) for wish in wishes]
     yield "max_pixels and max_frames unset", unlimited
     halved = [replace(wish, pixels=wish.pixels // 2) for wish in unlimited]

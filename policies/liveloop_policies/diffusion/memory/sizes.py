@@ -77,6 +77,7 @@ class Sizes:
     makes_video: bool
     needs_image: bool
     has_reference: bool  # an image that it is given becomes tokens of its own
+    max_images: int  # that a request may come with
     branches: int  # of guidance, at the most
     token_side: int  # in pixels
     token_frames: int
@@ -124,10 +125,11 @@ def read_sizes(config: DiffusionConfig, dtype: str) -> Sizes:
         size=usual.size or _USUAL_SIZE,
         frames=usual.frames,
         has_own_size=abilities.own_size is not None,
-        can_resize="width" in takes,
+        can_resize=abilities.fixed_size is None,
         makes_video=abilities.makes_video,
         needs_image=abilities.needs_image,
         has_reference="image" in takes and "strength" not in takes and not abilities.makes_video,
+        max_images=abilities.max_images,
         branches=2 if guides and settings.get("true_cfg_scale", 2) > 1 else 1,
         token_side=scale * patch,
         token_frames=getattr(pipeline, "vae_scale_factor_temporal", 1),
