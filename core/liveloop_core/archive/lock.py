@@ -72,8 +72,8 @@ class ArchiveLock:
                 if not paths or time.monotonic() >= self._renew_at:
                     self.renew()
                 staged = f"{self._staging}/{secrets.token_hex(16)}"
+                paths[staged] = path  # first, as a write that fails may have happened all the same
                 self._store.write(staged, data)
-                paths[staged] = path
             if paths:
                 self._announce()
             for staged, path in paths.items():
