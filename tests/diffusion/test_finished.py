@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from liveloop import LiveloopError
+from liveloop_core.config import DiffusionTrainConfig
 from liveloop_core.log.files import has_its_files
 from liveloop_core.redis.keys import Keys
 from tests.catching_up.site import Site
@@ -138,7 +139,7 @@ def test_without_a_learning_rate_nothing_is_wrong(open_site):
         status = settled(site.client)
     assert (status["inferences"]["dropped"], status["last_audit"]) == ({"audit_only": 4}, None)
     assert "so the trainer reports, and changes nothing" in status["diagnosis"]
-    assert "learning_rate = 0.001" in status["diagnosis"]
+    assert f"learning_rate = {DiffusionTrainConfig().learning_rate}" in status["diagnosis"]
 
 
 @pytest.mark.long
