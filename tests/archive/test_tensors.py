@@ -1,6 +1,7 @@
 """The row of a finished picture has its latent and conditioning for as long as it lasts, and no longer."""
 
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from liveloop_core.archive import archive as archive_module
 from liveloop_core.archive import pending
 from liveloop_core.archive.archive import Archive
 from liveloop_core.archive.examples import Example
+from liveloop_core.archive.files import Folder
 from liveloop_core.archive.pending import pending_pages, queue_examples
 from liveloop_core.config import WorkflowConfig
 from liveloop_core.errors import UnknownFormat
@@ -127,6 +129,20 @@ def test_a_deletion_takes_a_users_copies_and_leaves_what_another_shares(redis, s
     archive = open_archive(redis, store)
     archive.add([*finished([b"a"], b"ada's", user="ada"), *finished([b"b"], b"bob's", user="bob")])
     assert len(list(erase_subject(redis, store, POLICY, [], Subject(USER, "ada")))) == 1
+    assert copies(store) == [b"b", b"bob's", b"empty"]
+
+
+def test_a_deletion_takes_the_copies_of_a_row_that_a_crash_kept_from_being_written(
+    redis, store, finished, monkeypatch
+):
+    Registry(redis, store, POLICY).open(Base(), [])
+    archive = open_archive(redis, store)
+    archive.add(finished([b"b"], b"bob's", user="bob"))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Folder, "write", lambda *_: sys.exit())
+        archive.add(finished([b"a"], b"ada's", user="ada"))
+    assert b"ada's" in copies(store)
+    assert not list(erase_subject(redis, store, POLICY, [], Subject(USER, "ada")))
     assert copies(store) == [b"b", b"bob's", b"empty"]
 
 

@@ -63,11 +63,9 @@ class Copies:
     def remove(self, start: int) -> None:
         self._store.delete_folder(self._folder(start))
 
-    def remove_strays(self, lock: ArchiveLock, starts: Collection[int]) -> None:
-        """The folders of files that a crash kept from being written."""
-        for name in self._store.names(self._root):
-            if name.isdecimal() and int(name) not in starts:
-                self.keep_only(lock, int(name), ())
+    def starts(self) -> list[int]:
+        """Of the files that have a folder, or were about to."""
+        return [int(name) for name in self._store.names(self._root) if name.isdecimal()]
 
     def added_bytes(self, start: int, table: Table, rows: Iterable[Example]) -> Iterator[int]:
         """What each adds to the folder of a file that has this table, and the rows before it."""

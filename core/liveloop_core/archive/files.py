@@ -104,7 +104,12 @@ class Folder:
     def remove_strays(self, lock: ArchiveLock) -> None:
         """Chunks and copies that no file names. `files` must be as they are under the lock."""
         self._chunks.remove_strays(lock, self._chunk_lists())
-        self.copies.remove_strays(lock, {file.start for file in self.files})
+        starts = {file.start for file in self.files}
+        for start in self.copies.starts():
+            if start not in starts:
+                self.copies.keep_only(lock, start, ())
+            elif start == self.files[-1].start:  # where new rows go. It may never be written again
+                self.copies.keep_only(lock, start, named_in(self.read(self.files[-1], ["media", "tensors"])))
         self.may_have_strays = False
 
     def read(self, file: File, columns: list[str] | None = None, sequences: list[int] | None = None) -> Table:
