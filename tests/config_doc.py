@@ -33,12 +33,9 @@ from liveloop_core.config.sac import UNUSED_KEYS, SacConfig
 INTRODUCTION = """\
 # Config
 
-A TOML file of up to 1 MiB, with up to 64 policies. Only `kind` and what identifies the model are required.
-The first tables are a language policy's. [Control policies](#control-policies),
-[diffusion policies](#diffusion-policies) and [workflows](#workflows) follow. A policy's name
-is 1 to 64 letters, digits, `.`, `_` or `-`. Durations take `ms`, `s`, `m`, `h` or `d`. An unknown key is an
-error. So is one that cannot take effect, such as `gae_lambda` without `ppo`, unless it is at its default.
-`liveloop check` prints what a file resolves to. Servers and the trainer must be given the same config.
+The config is a TOML file with one table for each [policy](glossary.md#policy). You need one to change a
+default, to serve several policies, or for a control policy. Only `kind` and the model or the spaces are
+required.
 
 ```toml
 [policies.assistant]
@@ -49,24 +46,34 @@ model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 window = "10m"
 missing = 0
 ```
+
+- `liveloop check` validates a file, and prints it with every default filled in.
+- Give the servers and the trainer the same config.
+- An unknown key is an error. So is a key that cannot take effect, such as `gae_lambda` without `ppo`, unless
+  it has its default value.
+- A duration takes the unit `ms`, `s`, `m`, `h` or `d`.
+- A policy's name is 1 to 64 letters, digits, `.`, `_` or `-`. A file has at most 64 policies and 1 MiB.
+
+The first tables are for a language policy. [Control policies](#control-policies),
+[diffusion policies](#diffusion-policies) and [workflows](#workflows) follow.
 """
 TOP = """\
 ## Before the first table
 
-| key | default | |
+| key | default | meaning |
 |---|---|---|
 | `report_to` | `[]` | {} |
 """
 CONTROL = """\
 # Control policies
 
-`kind = "control"` needs `env`, or the spaces. Its `rewards`, `release` and `train` are as above, but for the
-keys below. It has no graders, `lora_rank`, `micro_batch_tokens` or corrections.
+`kind = "control"` needs `env`, or the spaces. Its `rewards`, `release` and `train` are as above, except for
+the keys below. It has no graders, `lora_rank`, `micro_batch_tokens` or corrections.
 """
 DIFFUSION = """\
 # Diffusion policies
 
-`rewards` and `release` are a language policy's, with no judges. So is `train`, but for the keys below.
+`rewards`, `release` and `train` are as for a language policy, except for the keys below. There are no judges.
 """
 WORKFLOW = """\
 # Workflows
@@ -136,7 +143,7 @@ def _descriptions(section):
 
 def _table(suffix, config, known=None, note="", unset=(), unused=()):
     """Keys that are as they are in `known` are left out."""
-    lines = [f"## `[policies.NAME{suffix}]`{note}", "", "| key | default | |", "|---|---|---|"]
+    lines = [f"## `[policies.NAME{suffix}]`{note}", "", "| key | default | meaning |", "|---|---|---|"]
     defaults = config.model_dump(mode="json") | dict.fromkeys(unset)
     for name in (name for name in defaults if name not in (*_sections(config), *unused)):
         field, description = type(config).model_fields[name], _descriptions(type(config))[name]

@@ -10,7 +10,7 @@ class ArchiveConfig(Section):
     """How long an example that got feedback stays in the [archive](archive.md). `0s` keeps nothing. Where
     `capture.retention` is set, that is the default."""
     max_gib: float = Field(20.0, gt=0, le=1024)
-    """The size of its files. Beyond it, the oldest go."""
+    """The largest total size of the archive. Beyond it, the oldest files are deleted."""
 
     @property
     def max_bytes(self) -> int:

@@ -30,9 +30,9 @@ class ControlConfig(PolicyConfig):
     env: str | None = Field(None, min_length=1)
     """A Gymnasium id, read only for its spaces."""
     observation_space: SpaceConfig | None = None
-    """In place of the environment's."""
+    """This space replaces the one that `env` has."""
     action_space: SpaceConfig | None = None
-    """In place of the environment's."""
+    """This space replaces the one that `env` has."""
     critic_observation_space: SpaceConfig | None = None
     """What the critic reads in place of the observation. It may hold what the actor must not see."""
     candidates: CandidatesConfig | None = None

@@ -51,8 +51,8 @@ def _sets_any(table: Any, keys: tuple[str, ...]) -> bool:
 
 class MediaCaptureConfig(CaptureConfig):
     disk_gib: float = Field(20.0, ge=0.001)
-    """What latents and pictures may take in the store, and finished videos as much again. Past it the oldest
-    go."""
+    """The space that latents and pictures may take in the store. Finished videos may take as much again.
+    Beyond it, the oldest are deleted."""
 
 
 class ShareConfig(Section):
@@ -159,7 +159,7 @@ class MediaConfig(PolicyConfig):
     """Requests under way at once, each with all of its `n` choices. They
     [share the model](diffusion.md#sharing-the-model)."""
     max_queue: int = Field(64, ge=0)
-    """Requests that may wait beyond those. Further ones get a 429."""
+    """Requests that may wait in the queue. Further ones get a 429."""
     capture: MediaCaptureConfig = MediaCaptureConfig()
     train: DiffusionTrainConfig = DiffusionTrainConfig()
     explore: ShareConfig = ShareConfig()
@@ -200,21 +200,21 @@ class DiffusionConfig(MediaConfig):
     steps: int | None = Field(None, ge=1)
     """Denoising steps."""
     guidance_scale: float | None = Field(None, ge=0, le=100)
-    """As the pipeline understands it."""
+    """The guidance scale, as the pipeline understands it."""
     frames: int | None = Field(None, ge=1)
-    """Of a video."""
+    """The frames of a video."""
     fps: int = Field(16, ge=1, le=240)
     """The rate at which a video plays."""
     arguments: dict[str, JsonValue] = Field({}, max_length=64)
     """Further arguments of the pipeline's call, such as `max_sequence_length` or `true_cfg_scale`."""
     max_pixels: int = Field(2048 * 2048, ge=1)
-    """Of a picture or a frame."""
+    """The most pixels in a picture or a frame."""
     max_frames: int = Field(161, ge=1)
-    """Of a video."""
+    """The most frames of a video."""
     max_images: int = Field(10, ge=1, le=10)
-    """That an [edit](diffusion.md#edits) may refer to, where the pipeline takes several."""
+    """The most pictures that an [edit](diffusion.md#edits) may send, where the pipeline takes several."""
     max_steps: int = Field(200, ge=1, le=1000)
-    """Of a request."""
+    """The most denoising steps of a request."""
     max_batch: int = Field(8, ge=1, le=64)
     """Pictures or videos in one pass of the denoiser. At 1 a seed gives the same bits under any load."""
     explore: NoiseConfig = NoiseConfig()
@@ -256,7 +256,8 @@ class WorkflowConfig(MediaConfig):
     kind: Literal["workflow"]
     """A chain of diffusion policies."""
     stages: list[str] = Field(min_length=2, max_length=MAX_STAGES)
-    """Their names. Each after the first starts from the picture that the one before made."""
+    """The names of the policies, in order. Each after the first starts from the picture that the one before
+    made."""
     frozen: list[str] = Field([], max_length=MAX_STAGES)
     """Stages that take no stochastic steps here, and that this workflow's rewards do not train."""
 

@@ -29,7 +29,7 @@ class EvaluationConfig(Section):
     episodes: int | None = Field(None, ge=MIN_ROWS, le=MAX_ROWS)
     """In place of a file, a control policy plays so many seeded episodes of its `env`."""
     max_steps: int = Field(10_000, ge=1, le=10_000_000)
-    """Of such an episode. Its score is the reward until then."""
+    """The most steps of an evaluation episode. Its score is the reward until then."""
     request: dict[str, JsonValue] = Field({})
     """Fields of each request, such as `max_tokens`, for rows that do not give them."""
     repeats: int = Field(1, ge=1, le=128)
@@ -41,7 +41,7 @@ class EvaluationConfig(Section):
     concurrency: int = Field(4, ge=1, le=256)
     """Requests under way at once."""
     timeout: Duration = Field(1800.0, gt=0)
-    """For one candidate, which is skipped after that."""
+    """The time limit for evaluating one candidate. After it, the candidate is skipped."""
 
     def beside(self, folder: Path) -> Self:
         """With its relative paths looked for in the config's folder."""
@@ -87,9 +87,10 @@ class OffPolicyConfig(Section):
     min_ess: int = Field(100, ge=10)
     """A smaller effective sample size is too little evidence."""
     max_outside: float = Field(0.1, gt=0, le=1)
-    """So is a candidate that has moved more of its probability than this to where the log does not reach."""
+    """There is too little evidence if the candidate has moved more than this share of its probability to
+    where the log has no samples."""
     timeout: Duration = Field(86400.0, gt=0)
-    """So are too few samples after this long."""
+    """There is too little evidence if the samples have not come after this long."""
     on_too_little: Literal["skip", "pass", "rollback"] = "skip"
     """What [too little evidence](gates.md#too-little-evidence) does to the candidate."""
 

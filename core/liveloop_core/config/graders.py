@@ -14,11 +14,12 @@ class FunctionConfig(Section):
     call: str = Field(max_length=4096)
     """`file.py:function`, with a relative file looked for beside the config, or `module:function`."""
     timeout: Duration = Field(10.0, gt=0)
-    """For one answer. Past it the function's process is killed, and the answer is not trained on."""
+    """The time limit for one answer. After it, the function's process is killed and the answer is not trained
+    on."""
     concurrency: int = Field(2, ge=1, le=256)
     """Answers graded at once, each in a process of its own."""
     memory_gib: float = Field(8.0, ge=0.125, le=65536)
-    """What each of those processes may allocate, on Linux."""
+    """The memory that each grading process may allocate, on Linux."""
 
     @field_validator("call")
     @classmethod
@@ -53,7 +54,7 @@ class JudgeConfig(Section):
     url: Url
     """The base URL of an OpenAI-compatible API, such as `http://127.0.0.1:8001/v1`."""
     model: str = Field(min_length=1, max_length=1024)
-    """The judge's name there."""
+    """The judge's model name at that API."""
     rubric: str = Field(min_length=1, max_length=65536)
     """What makes an answer good. The judge scores it from 0 to 10, and the reward is a tenth of that."""
     feedback: bool = False
@@ -63,7 +64,7 @@ class JudgeConfig(Section):
     request: RequestFields = Field({"temperature": 0})
     """Further fields of each request to the judge."""
     timeout: Duration = Field(60.0, gt=0)
-    """For one answer, retries included."""
+    """The time limit for one answer, retries included."""
     concurrency: int = Field(8, ge=1, le=256)
     """Answers graded at once."""
 
@@ -72,13 +73,13 @@ class NextMessageConfig(Section):
     url: Url | None = None
     """The base URL of the judge's OpenAI-compatible API. Unset: the policy's own base model judges."""
     model: str | None = Field(None, min_length=1, max_length=1024)
-    """The judge's name there."""
+    """The judge's model name at that API."""
     key_env: VariableName | None = None
     """The environment variable that holds the API's key. Only the trainer needs it."""
     request: RequestFields = Field({"temperature": 0, "logprobs": True, "max_tokens": 8})
-    """Further fields of each request to that API. With `logprobs`, a verdict that it doubts is left out."""
+    """Further fields of each request to the judge. With `logprobs`, its uncertain verdicts are ignored."""
     timeout: Duration = Field(60.0, gt=0)
-    """For one request to that API, retries included."""
+    """The time limit for one request to the judge, retries included."""
     concurrency: int = Field(32, ge=1, le=256)
     """Replies read at once."""
     complaint: float = Field(0.0, ge=-1e12, le=1e12)
@@ -101,14 +102,14 @@ class TeacherConfig(Section):
     url: Url
     """The base URL of the [teacher's](teacher.md) OpenAI-compatible API, such as `http://127.0.0.1:8001/v1`."""
     model: str = Field(min_length=1, max_length=1024)
-    """The teacher's name there."""
+    """The teacher's model name at that API."""
     share: float = Field(1.0, gt=0, le=1)
-    """The share of the logged requests that it is shown."""
+    """The share of the logged requests that are sent to the teacher."""
     key_env: VariableName | None = None
     """The environment variable that holds the API's key. Only the trainer needs it."""
     request: RequestFields = Field({"temperature": 0})
-    """Further fields of each request for an answer of its own, where those serve as corrections."""
+    """Further fields of each request for the teacher's own answer, where its answers serve as corrections."""
     timeout: Duration = Field(60.0, gt=0)
-    """For one request to it, retries included."""
+    """The time limit for one request to the teacher, retries included."""
     concurrency: int = Field(8, ge=1, le=256)
-    """Requests that it is sent at once."""
+    """Requests sent to the teacher at once."""

@@ -39,7 +39,7 @@ class ExploreConfig(Section):
     share: float = Field(0.0, ge=0, le=1)
     """The share of greedy requests that is sampled instead, so that other answers are tried."""
     temperature: float = Field(1.0, ge=0.01, le=100)
-    """What they are sampled at."""
+    """The temperature at which those requests are sampled."""
 
 
 class Segmentation(NamedTuple):
@@ -202,7 +202,7 @@ class LanguageConfig(PolicyConfig):
     max_running: int = Field(64, ge=1)
     """Sequences generated at once."""
     max_queue: int = Field(256, ge=0)
-    """Sequences that may wait beyond those. Further requests get a 429."""
+    """Sequences that may wait in the queue. Further requests get a 429."""
     sampling: SamplingConfig = SamplingConfig()
     train: TrainConfig = TrainConfig()
     explore: ExploreConfig = ExploreConfig()

@@ -16,7 +16,7 @@ class GuardConfig(Section):
     max_drop: float | None = Field(None, ge=0)
     """How far the candidate's mean may lie below the live version's."""
     max_rise: float | None = Field(None, ge=0)
-    """How far above."""
+    """How far the candidate's mean may lie above the live version's."""
     missing: Literal["drop"] | RewardValue = "drop"
     """What a named reward counts as where it is not sent, such as 0 for a complaint."""
 
@@ -29,12 +29,12 @@ class GuardConfig(Section):
 
 class CanaryConfig(Section):
     share: float = Field(0.1, gt=0, le=0.5)
-    """Of the traffic, that the candidate serves."""
+    """The share of the traffic that the candidate serves."""
     sticky: Literal["user", "episode"] = "user"
-    """What keeps its arm, the holdback's too. A request with no user goes by its episode, and one with
-    neither stands alone."""
+    """What stays on one version during a canary or a holdback. A request with no user is assigned by its
+    episode, and one with neither is assigned by itself."""
     span: Duration = Field(300.0, gt=0)
-    """A user or an episode is judged by what it begins within this long of its first request."""
+    """A user or an episode is judged by the requests that it begins within this long of its first one."""
     margin: float = Field(0.02, ge=0)
     """In units of reward. A candidate is promoted once it is shown to lose less than this."""
     alpha: float = Field(0.05, ge=1e-6, le=0.2)
@@ -44,7 +44,7 @@ class CanaryConfig(Section):
     timeout: Duration = Field(86400.0, gt=0)
     """How long a canary may stay undecided."""
     on_timeout: Literal["skip", "promote", "rollback"] = "skip"
-    """`skip` ends it, and lets the trainer go on from where it is."""
+    """What happens to an undecided canary at its timeout. `skip` ends it without rolling the trainer back."""
     guards: dict[RewardName, GuardConfig] = Field({}, max_length=16, validate_default=True)
     """By metric: `feedback_rate`, `errors`, `length`, or the name of a reward. Those given are added to
     the defaults."""
@@ -57,7 +57,7 @@ class CanaryConfig(Section):
 
 class HoldbackConfig(Section):
     share: float = Field(0.0, ge=0, le=0.4)
-    """Of the traffic, that stays on the base model."""
+    """The share of the traffic that stays on the base model."""
     margin: float = Field(0.02, ge=0)
     """In units of reward. Falling below the base model by more than this is a decline."""
     period: Duration = Field(86400.0, gt=0)
@@ -79,15 +79,15 @@ class ReleaseConfig(Section):
     """How many of the newest versions keep their manifest, report and lineage, beside those that keep their
     weights. A deletion can name no older one. Diffusion policies and workflows keep every manifest."""
     min_interval: Duration = 0.0
-    """The least time between two swaps that nobody asked for. The trainer goes on meanwhile."""
+    """The least time between two automatic swaps. Training continues meanwhile."""
     webhook_env: VariableName | None = None
     """The servers' environment variable that holds a URL, to which each decision is posted."""
     canary: CanaryConfig = CanaryConfig()
     holdback: HoldbackConfig = HoldbackConfig()
     evaluation: EvaluationConfig | None = None
-    """Turns that [gate](gates.md) on."""
+    """This table turns on the [gate](gates.md) of the same name."""
     off_policy: OffPolicyConfig | None = None
-    """Turns that [gate](gates.md) on."""
+    """This table turns on the [gate](gates.md) of the same name."""
 
     @property
     def has_trials(self) -> bool:

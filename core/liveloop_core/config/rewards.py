@@ -17,17 +17,18 @@ class RewardsConfig(Section):
     window: Duration = Field(3600.0, gt=0)
     """How long after a request its reward still counts."""
     missing: Literal["drop"] | RewardValue = "drop"
-    """What silence on a wholly delivered answer is worth. With a number, all wait out the window. With
-    `drop` it counts only as the other side of [one-sided feedback](rewards.md#one-sided-feedback)."""
+    """The reward of a fully delivered answer that gets no feedback. With a number, every answer waits until
+    its window ends. With `drop`, such an answer is used only as the other side of [one-sided
+    feedback](rewards.md#one-sided-feedback)."""
     settle: Duration = 0.0
     """How long a complete reward waits before it is trained on. It can be changed throughout the window."""
     weights: dict[RewardName, RewardValue] = Field({}, max_length=16)
-    """The reward names to wait for, with their weights; no other counts. Empty: 1 for each function and
-    judge, and if there are none the first name closes."""
+    """The reward names to wait for, with their weights. Other names do not count. Empty: each function and
+    judge has weight 1, and with none of those an answer is trained on after its first reward."""
     functions: dict[RewardName, FunctionConfig] = Field({}, max_length=16)
     """Python functions that reward every answer, by the name of their reward."""
     judges: dict[RewardName, JudgeConfig] = Field({}, max_length=16)
-    """Models that do the same."""
+    """Language models that reward every answer, by the name of their reward."""
     next_message: NextMessageConfig | None = None
     """With `true`, or this table, a judge reads [the reply to each answer](next-message.md) as feedback."""
     group_size: int = Field(1, ge=1, le=128)

@@ -22,13 +22,13 @@ class SacConfig(ControlTrainConfig):
     discount: float = Field(0.99, ge=0, lt=1)
     """What a reward one step later is worth."""
     learning_rate: float = Field(1e-3, ge=0)
-    """For the actor's Adam. At 0 the trainer only audits and reports."""
+    """The actor's learning rate. At 0 the trainer only audits and reports."""
     critic_learning_rate: float = Field(1e-3, gt=0)
-    """For the Q networks."""
+    """The learning rate of the Q networks."""
     target_kl: float = Field(5.0, gt=0)
     """An update that has moved any task further than this is shortened."""
     reject_kl: float = Field(10.0, gt=0)
-    """One that still has moved further than this is undone."""
+    """An update is rejected if its KL on any task still passes this after it was shortened."""
 
 
 _INHERITED_IN_USE = {"max_wait", "parity_kl", "deadline", "max_user_share", "seed"}

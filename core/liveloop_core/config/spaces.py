@@ -39,11 +39,12 @@ class SpaceConfig(Section):
     """The first six are Gymnasium's. A `picture` is a Box of `uint8`. A `number` or a `category` (a string or
     an id) may be left out of a step, and its name alone stands for its table."""
     shape: list[Size] = Field([], max_length=8)
-    """Of a `box`, a `picture` or a `number`. For a `category`, `[n]` makes it a list of up to `n`."""
+    """The shape of a `box`, a `picture` or a `number`. For a `category`, `[n]` makes it a list of up to
+    `n`."""
     low: Bound | list[Bound] | None = None
-    """Of a `box`: one number, or a flat list with one for each element. Unset: no bound."""
+    """The lower bound of a `box`: one number, or a flat list with one for each element. Unset: no bound."""
     high: Bound | list[Bound] | None = None
-    """The same. Only actions are held to their bounds."""
+    """The upper bound, in the same form. Only actions are held to their bounds."""
     n: int = Field(0, ge=0, le=65_536)
     """How many values a `discrete` has, or how many bits a `multi_binary` has."""
     nvec: list[Size] = Field([], max_length=1024)
@@ -103,7 +104,7 @@ class CandidatesConfig(Section):
     features: Features
     """How many numbers describe a candidate, or a table of named features, each a space."""
     max: int = Field(32, ge=2, le=1024)
-    """The most in one step."""
+    """The most candidates in one step."""
     show: int | None = Field(None, ge=1, le=50)
     """The action is an ordered list of this many candidates, or of all where a step has fewer. Unset: it is
     one candidate's index."""

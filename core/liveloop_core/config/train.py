@@ -28,18 +28,19 @@ class UpdateConfig(Section):
     max_wait: Duration = 60.0
     """After this long a smaller batch is trained on, at a rate scaled down to its size."""
     learning_rate: float = Field(1e-4, ge=0)
-    """For Adam. The default is a tenth of this with `lora_rank = 0`, and a quarter for `ppo`, `cispo` and
-    `gspo`. At 0 the trainer only audits and reports."""
+    """Adam's learning rate. The default is a tenth of this with `lora_rank = 0`, and a quarter for `ppo`,
+    `cispo` and `gspo`. At 0 the trainer only audits and reports."""
     passes: int = Field(1, ge=1, le=32)
-    """Over each batch. The default is 2 for `ppo`, `cispo` and `gspo`."""
+    """Passes over each batch. The default is 2 for `ppo`, `cispo` and `gspo`."""
     minibatches: int = Field(1, ge=1, le=64)
     """Optimiser steps in a pass. The default is 4 for `ppo`, `cispo` and `gspo`."""
     momentum: float = Field(0.0, ge=0, lt=1)
-    """Adam's, between the steps of one update. None is carried into the next."""
+    """Adam's momentum between the steps of one update. None is carried into the next update."""
     max_grad_norm: float = Field(1.0, gt=0)
     """Gradients are clipped to this norm."""
     clip_range: float = Field(0.2, gt=0, lt=1)
-    """How far from 1 a ratio still earns its advantage, in `ppo` and `gspo`. The latter's default is 0.02."""
+    """How far a probability ratio may be from 1 before `ppo` or `gspo` clips it. The default for `gspo` is
+    0.02."""
     discount: float = Field(1.0, ge=0, le=1)
     """How much of a result reaches an unrated turn, for each turn that lies between them."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
@@ -51,7 +52,8 @@ class UpdateConfig(Section):
     kl_mask: float = Field(0.5, gt=0)
     """An answer whose mean KL per token from its behaviour policy passes this is dropped as `stale`."""
     strict_on_policy: bool = False
-    """Refuse a batch unless the version being trained made all of it, in place of correcting for its age."""
+    """Reject a batch that has answers from any version but the one being trained, rather than correct for
+    their age."""
     kl_penalty: float = Field(0.0, ge=0)
     """The weight of the KL to the base model. It costs one more forward pass."""
     entropy_bonus: float = Field(0.05, ge=0)
@@ -61,13 +63,13 @@ class UpdateConfig(Section):
     correction_loss: Literal["supervised", "preference"] = "supervised"
     """Whether a user's edit is imitated, or preferred to the answer that it replaced."""
     correction_weight: float = Field(1.0, gt=0)
-    """Of an edit in the loss, where a rewarded answer has 1."""
+    """The weight of a user's edit in the loss. A rewarded answer has weight 1."""
     target_kl: float = Field(0.02, gt=0)
     """An update takes no further step once its KL, averaged over the tasks, passes 1.5 times this."""
     task_kl: float = Field(0.06, gt=0)
-    """Nor once any task's KL passes this."""
+    """An update takes no further step once any one task's KL passes this."""
     reject_kl: float = Field(0.15, gt=0)
-    """An update that moves any task further than this is undone."""
+    """An update is rejected if its KL on any task passes this."""
     parity_kl: float | None = Field(None, gt=0)
     """No batch is trained on while, in any task, the server and the trainer differ by more than this in KL.
     Unset: 1e-4 in float32, 0.01 in half precision, where the KL is first scaled to a temperature of 1.
@@ -77,16 +79,16 @@ class UpdateConfig(Section):
     checkpoint_interval: Duration = 60.0
     """How often an update of several steps is saved, so that a restart goes on where it stopped."""
     critic_learning_rate: float = Field(3e-4, gt=0)
-    """For the critic of `ppo` and `vtrace`."""
+    """The learning rate of the critic, in `ppo` and `vtrace`."""
     critic_epochs: int = Field(200, ge=1, le=10_000)
-    """The most that the critic is fitted for in one update."""
+    """The most epochs that the critic is trained for in one update."""
     critic_check_every: int = Field(25, ge=1)
     """Epochs between two checks of the critic on held-out episodes."""
     critic_holdout: int = Field(5, ge=2)
     """One in this many episodes of each task is held out."""
     max_user_share: float = Field(0.25, gt=0, le=1)
-    """The most of a batch that [one user or one request](training.md#one-users-weight) may be. At 1 nobody is
-    limited, within a batch or across batches."""
+    """The largest share of a batch that [one user or one request](training.md#one-users-weight) may have. At
+    1 nobody is limited, within a batch or across batches."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Seeds the first weights of the adapter and the critic, and the shuffles."""
 
@@ -191,14 +193,14 @@ class ControlTrainConfig(UpdateConfig):
     max_wait: Duration = 10.0
     """After this long a smaller batch is trained on, at a rate scaled down to its size."""
     learning_rate: float = Field(1e-3, ge=0)
-    """For Adam, and the most: it is [lowered](control-training.md#the-rate) while updates go too far. At 0
-    the trainer only audits and reports."""
+    """Adam's highest learning rate. It is [lowered](control-training.md#the-rate) while updates move the
+    policy too far. At 0 the trainer only audits and reports."""
     passes: int = Field(8, ge=1, le=32)
-    """Over each batch."""
+    """Passes over each batch."""
     minibatches: int = Field(4, ge=1, le=64)
     """Optimiser steps in a pass. A minibatch holds whole segments."""
     momentum: float = Field(0.9, ge=0, lt=1)
-    """Adam's, between the steps of one update. None is carried into the next."""
+    """Adam's momentum between the steps of one update. None is carried into the next update."""
     segment_length: int = Field(32, ge=1, le=4096)
     """An episode is trained on in pieces of up to so many steps. Backpropagation reaches no further."""
     discount: float = Field(0.995, ge=0, le=1)
@@ -214,7 +216,7 @@ class ControlTrainConfig(UpdateConfig):
     target_kl: float = Field(0.03, gt=0)
     """An update takes no further step once its KL, averaged over the tasks, passes 1.5 times this."""
     critic_learning_rate: float = Field(5e-3, gt=0)
-    """For the critic."""
+    """The critic's learning rate."""
     critic_epochs: int = Field(50, ge=1, le=10_000)
     """The most steps that the critic is fitted for in one update, each on up to 512 steps of the batch."""
     seed: int = Field(0, ge=0, lt=2**63)

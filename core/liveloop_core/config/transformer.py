@@ -19,15 +19,15 @@ class TransformerConfig(Section):
     context: int = Field(4, ge=1, le=256)
     """The steps that an action depends on, its own included."""
     heads: int = Field(2, ge=1, le=64)
-    """Of attention. They must divide `hidden_size`."""
+    """The number of attention heads. It must divide `hidden_size`."""
     max_episode_length: int = Field(1000, ge=1, le=65_536)
-    """So many timesteps have an embedding. Later steps share the last."""
+    """The number of timesteps that have an embedding. Later steps share the last one."""
     embedding_dropout: float = Field(0.0, ge=0, lt=1)
-    """Of the tokens, in training."""
+    """Dropout on the token embeddings, in training."""
     residual_dropout: float = Field(0.0, ge=0, lt=1)
-    """Of what each layer adds to them."""
+    """Dropout on what each layer adds to the residual stream."""
     attention_dropout: float = Field(0.0, ge=0, lt=1)
-    """Of the attention's weights."""
+    """Dropout on the attention weights."""
     return_scale: float | None = Field(None, ge=1e-6, le=1e12)
     """Returns-to-go are divided by this. Unset: they are normalised as observations are."""
     predict_observations: bool = False
@@ -45,11 +45,12 @@ class OfflineConfig(Section):
     policy: str | None = Field(None, pattern=f"^{POLICY_NAME}$")
     """A control policy in the same Redis, whose logged episodes are trained on first."""
     minari: str | None = Field(None, min_length=1, max_length=4096)
-    """Or the folder of a Minari dataset. A relative one is looked for beside the config."""
+    """In place of `policy`, the folder of a Minari dataset. A relative one is looked for beside the
+    config."""
     updates: int = Field(60, ge=1, le=1_000_000)
     """How many updates come before the policy's own traffic."""
     min_episodes: int = Field(1, ge=1)
-    """The trainer waits until the source has so many."""
+    """The trainer waits until the source has this many episodes."""
 
     @property
     def source(self) -> str:
@@ -65,25 +66,26 @@ class OfflineConfig(Section):
 
 class HindsightConfig(ControlTrainConfig):
     algorithm: Literal["hindsight"] = "hindsight"
-    """The Decision Transformer's."""
+    """The Decision Transformer's algorithm."""
     batch_size: int = Field(1024, ge=2, le=65536)
     """Steps of new episodes per update."""
     learning_rate: float = Field(4e-3, ge=0)
-    """For Adam. At 0 the trainer only audits and reports."""
+    """Adam's learning rate. At 0 the trainer only audits and reports."""
     passes: int = Field(1, ge=1, le=32)
-    """Over the windows of an update."""
+    """Passes over the windows of an update."""
     minibatches: int = Field(32, ge=1, le=64)
     """Optimiser steps in a pass."""
     windows: int = Field(64, ge=1, le=4096)
-    """Per optimiser step. Each is up to `context` steps of an episode in the replay buffer."""
+    """Windows in each optimiser step. A window is up to `context` steps of an episode in the replay
+    buffer."""
     replay_steps: int = Field(100_000, ge=1, le=10_000_000)
-    """What the replay buffer holds, up to 1 GiB. It is stored with every version."""
+    """The steps that the replay buffer holds, up to 1 GiB. The buffer is stored with every version."""
     target_kl: float = Field(0.5, gt=0)
     """An update takes no further step once its KL, averaged over the tasks, passes 1.5 times this."""
     task_kl: float = Field(1.5, gt=0)
-    """Nor once any task's KL passes this."""
+    """An update takes no further step once any one task's KL passes this."""
     reject_kl: float = Field(5.0, gt=0)
-    """An update that moves any task further than this is undone."""
+    """An update is rejected if its KL on any task passes this."""
     offline: OfflineConfig | None = None
     """Episodes to learn from before the policy's own."""
 
