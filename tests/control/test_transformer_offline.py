@@ -86,7 +86,7 @@ def test_a_damaged_dataset_is_refused(tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="no such dataset"):
         read(tmp_path / "absent")
     monkeypatch.setitem(sys.modules, "minari", None)
-    with pytest.raises(ConfigError, match="pip install"):
+    with pytest.raises(ConfigError, match=r"install liveloop\[all\].*minari"):
         read(tmp_path)
 
 

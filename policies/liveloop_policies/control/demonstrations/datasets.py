@@ -63,7 +63,7 @@ def _explained() -> Iterator[None]:
     except ConfigError:
         raise
     except ImportError as error:
-        raise ConfigError(f"reading it needs `pip install 'minari[hdf5]' pillow`: {error}") from None
+        raise ConfigError(f"a package is missing, so install liveloop[all]: {error}") from None
     except Exception as error:  # Minari checks a dataset with assertions, or not at all
         raise ConfigError(f"it is damaged: {error!r:.300}") from None
 
