@@ -2,24 +2,29 @@ import inspect
 import re
 import shlex
 import tomllib
-from argparse import ArgumentParser
 from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
 from fastapi.routing import iter_route_contexts
 
+from benchmarks import learning_curve
 from liveloop import AsyncClient, Client
 from liveloop_cli.main import _parser
 from liveloop_core.config import load_config, parse_config
 from liveloop_proto.v1 import admin_pb2, inference_pb2
 from liveloop_server.access import Access
 from liveloop_server.rest import app
+from tests import commands_doc
+from tests.commands_doc import commands
 from tests.config_doc import render
 from tests.serving import POLICY
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+GUIDES = sorted(DOCS.glob("guides/*.md"))
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md")), *GUIDES]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def blocks(page, language):
@@ -27,7 +32,7 @@ def blocks(page, language):
 
 
 def text_of(name):
-    return (ROOT / "docs" / name).read_text()
+    return (DOCS / name).read_text()
 
 
 def prose(page):
@@ -44,10 +49,6 @@ def routes_in(text):
     return {(verb, re.sub(r"{.*?}", "{}", path)) for verb, path in re.findall(r"`(GET|POST) (/[^`?]*)", text)}
 
 
-def commands() -> dict[str, ArgumentParser]:
-    return _parser()._subparsers._group_actions[0].choices
-
-
 def flags_of(parser):
     return {flag for action in parser._actions for flag in action.option_strings} - {"-h", "--help"}
 
@@ -56,7 +57,20 @@ def test_the_config_page_is_current():
     assert (ROOT / "docs" / "config.md").read_text() == render(), "run scripts/config-doc"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_page_is_current():
+    assert text_of("commands.md") == commands_doc.render(), "run scripts/config-doc"
+
+
+def test_the_learning_curve_is_that_of_the_benchmarks_page():
+    assert learning_curve.PICTURE.read_text() == learning_curve.render(), "run benchmarks/learning_curve.py"
+
+
+def test_the_readme_and_the_guides_are_short_enough_to_finish():
+    assert len(GUIDES) >= 8
+    assert sum(len(page.read_text().split()) for page in [ROOT / "README.md", *GUIDES]) < 12_000
+
+
+@each_page
 def test_links_paths_and_configs_hold(page):
     for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         assert (target := page.parent / name if name else page).exists(), name
@@ -69,9 +83,11 @@ def test_links_paths_and_configs_hold(page):
         compile(block, page.name, "exec")
 
 
-def test_the_readme_lists_every_page():
-    listed = re.findall(r"^\|.*\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text(), re.MULTILINE)
-    assert sorted(listed) == [page.name for page in PAGES[1:]]
+def test_the_index_lists_every_page_and_the_readme_every_guide():
+    listed = re.findall(r"^\| \[.*?\]\(([\w/-]+\.md)\)", text_of("index.md"), re.MULTILINE)
+    assert sorted(DOCS / name for name in [*listed, "index.md"]) == sorted(PAGES[1:])
+    listed = re.findall(r"^\| \[.*?\]\((docs/[\w/-]+\.md)\)", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert sorted(ROOT / name for name in listed) == GUIDES
 
 
 def test_the_api_page_has_every_route_and_no_page_has_another(monkeypatch):
@@ -105,11 +121,14 @@ def test_the_grpc_page_has_every_method():
 def test_the_commands_page_has_every_command_and_flag():
     text = text_of("commands.md")
     assert set(re.findall(r"`liveloop (\w+)", text)) == set(commands())
-    real = flags_of(_parser()).union(*map(flags_of, commands().values()))
+    assert sorted(" ".join(re.findall(r"generated: arguments of (.*) -->", text)).split()) == sorted(
+        commands()
+    )
+    real = flags_of(_parser()).union({"--help"}, *map(flags_of, commands().values()))
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]*", text)) == real
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@each_page
 def test_the_commands_on_a_page_can_be_typed(page):
     for block in blocks(page, "sh"):
         for line in re.findall(r"(?:^|[ /])liveloop ([a-z].*)", block, re.MULTILINE):
@@ -128,7 +147,7 @@ def test_the_client_page_has_every_method_with_its_own_arguments(client):
         assert arguments == "..." or re.findall(r"\w+", arguments) == real, name
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@each_page
 def test_the_config_keys_on_a_page_exist(page):
     real = set()
     for table, rows in re.findall(r"^## `\[policies\.NAME\.([\w.]+)\]`(.*?)(?=^#)", render(), re.M | re.S):
@@ -142,7 +161,7 @@ def test_the_examples_configs_hold(path):
     assert load_config(path).policies
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/client.md", "docs/connecting.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/client.md"])
 def test_the_first_example_sends_a_reward(page, server, monkeypatch):
     monkeypatch.setenv("LIVELOOP_URL", server.url)
     code = blocks(ROOT / page, "python")[0].replace("http://127.0.0.1:8000", server.url)

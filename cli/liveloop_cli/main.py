@@ -131,37 +131,60 @@ def _takes_config(command: argparse.ArgumentParser) -> None:
 def _has_state(command: CommandParser) -> None:
     command.take_model_or_config()
     command.add_argument(
-        "--dir", type=Path, default=Path(".liveloop"), help="local state (default: %(default)s)"
+        "--dir",
+        type=Path,
+        default=Path(".liveloop"),
+        help="the folder for local state (default: %(default)s)",
     )
     command.add_argument(
-        "--store", metavar="PATH_OR_URL", help="weights and checkpoints (default: DIR/store)"
+        "--store", metavar="PATH_OR_URL", help="where weights and the archive are kept (default: DIR/store)"
     )
 
 
 def _is_daemon(command: CommandParser) -> argparse.ArgumentParser:
     _has_state(command)
     command.add_argument(
-        "--redis", metavar="URL", help="default: LIVELOOP_REDIS_URL, else the one that `up` runs"
+        "--redis",
+        metavar="URL",
+        help="the Redis to use (default: LIVELOOP_REDIS_URL, else the one that `up` runs)",
     )
     command.add_argument(
-        "--tls-cert", "--ssl-certfile", type=Path, metavar="FILE", help="serve TLS with this PEM chain"
+        "--tls-cert", "--ssl-certfile", type=Path, metavar="FILE", help="accept only TLS, with this PEM chain"
     )
     command.add_argument(
-        "--tls-key", "--ssl-keyfile", type=Path, metavar="FILE", help="its PEM key, without a passphrase"
+        "--tls-key",
+        "--ssl-keyfile",
+        type=Path,
+        metavar="FILE",
+        help="the certificate's PEM key, with no passphrase",
     )
-    command.add_argument("--log-format", choices=["text", "json"], default="text", help="default: text")
+    command.add_argument(
+        "--log-format",
+        choices=["text", "json"],
+        default="text",
+        help="the format of log lines (default: text)",
+    )
     return command
 
 
 def _listens(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--host", default="127.0.0.1", help="beyond loopback it needs keys (default: %(default)s)"
+        "--host",
+        default="127.0.0.1",
+        help="the address to listen on; beyond loopback it needs keys (default: %(default)s)",
     )
     command.add_argument(
-        "--port", type=_port, default=8000, help="REST and the dashboard (default: %(default)s)"
+        "--port",
+        type=_port,
+        default=8000,
+        help="the port for REST and the dashboard; 0 takes a free one (default: %(default)s)",
     )
     command.add_argument(
-        "--grpc-port", type=_port, default=50051, metavar="PORT", help="default: %(default)s"
+        "--grpc-port",
+        type=_port,
+        default=50051,
+        metavar="PORT",
+        help="the port for gRPC; 0 takes a free one (default: %(default)s)",
     )
 
 
@@ -169,7 +192,12 @@ def _trains(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--metrics-port", type=_port, metavar="PORT", help="serve the trainer's /metrics on this port"
     )
-    command.add_argument("--metrics-host", default="127.0.0.1", metavar="HOST", help="default: %(default)s")
+    command.add_argument(
+        "--metrics-host",
+        default="127.0.0.1",
+        metavar="HOST",
+        help="the address for the trainer's /metrics (default: %(default)s)",
+    )
     _reports(command)
 
 
@@ -179,7 +207,7 @@ def _reports(command: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         choices=["wandb", "mlflow", "tensorboard"],
-        help="send the curves there, as the config's report_to does; it may be repeated",
+        help="send training curves to this tracker, besides those in the config's report_to; may be repeated",
     )
 
 
@@ -189,7 +217,7 @@ def _is_examination(command: CommandParser) -> None:
         "--gpu-memory",
         type=_within(float, 1, 4096),
         metavar="GIB",
-        help="only plan, for a card of this size that need not be there",
+        help="only make the memory plan, for a card of this size, which need not be present",
     )
     command.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
 
@@ -203,42 +231,70 @@ def _is_rehearsal(command: argparse.ArgumentParser) -> None:
     share = {"type": _within(float, 0, 1), "metavar": "SHARE"}
     _takes_config(command)
     add("train", "the rows that users send: CSV, JSONL or Parquet", type=Path, metavar="TRAIN")
-    add("--test", "the held-out rows (default: a seeded fifth of TRAIN)", type=Path)
-    add("--input", "what a user writes", required=True, metavar="COLUMN")
-    add("--label", "the right answer", required=True, metavar="COLUMN")
-    add("--policy", "needed where the config has several language policies")
-    add("--system", "the system prompt (default: one that lists the labels)", metavar="TEXT")
-    add("--score", "function(answer, row) gives 0 to 1 (default: equal to the label)", metavar="FILE.py:NAME")
-    add("--max-tokens", "of an answer in free text (default: from the longest label)", **count)
+    add(
+        "--test",
+        "the held-out rows (default: a seeded fifth of TRAIN's distinct inputs)",
+        type=Path,
+        metavar="FILE",
+    )
+    add("--input", "the column with a user's message", required=True, metavar="COLUMN")
+    add("--label", "the column with the right answer", required=True, metavar="COLUMN")
+    add("--policy", "the policy to train, if the config has several language policies")
+    add(
+        "--system",
+        "the system prompt (default: one that lists the labels; none for free text)",
+        metavar="TEXT",
+    )
+    add(
+        "--score",
+        "a function(answer, row) that scores from 0 to 1 (default: whether the answer equals the label)",
+        metavar="FILE.py:NAME",
+    )
+    add("--max-tokens", "the most tokens of a free-text answer (default: from the longest label)", **count)
     add("--feedback", "what users send", choices=["thumb", "up", "edit", "text"], default="thumb")
-    add("--feedback-rate", "of the answers, that get feedback", default=1.0, **share)
-    add("--noise", "of the feedback, that is wrong", default=0.0, **share)
+    add("--feedback-rate", "the share of answers that get feedback", default=1.0, **share)
+    add("--noise", "the share of feedback that is wrong", default=0.0, **share)
     add("--delay", "the longest wait before feedback, in simulated time", type=_duration, default="0s")
     add("--traffic", "requests in a simulated minute", type=_within(float, 0.001, 1e6), default=60.0)
-    add("--users", "how many people send them", default=100, **count)
-    add("--answers", "how many they ask for in all (default: one pass over TRAIN)", **count)
-    add("--temperature", "of the users' requests", type=_within(float, 0, 100), default=1.0)
+    add("--users", "the number of simulated users", default=100, **count)
+    add("--answers", "the number of answers in all (default: one pass over TRAIN)", **count)
+    add("--temperature", "the temperature of the users' requests", type=_within(float, 0, 100), default=1.0)
     add("--test-rows", "the most held-out rows that are scored", default=500, **count)
     add("--score-every", "answers between two points of the curve (default: six points in all)", **count)
-    add("--seed", "varies the held-out rows, the order and the users", type=int, default=0)
-    add("--shuffle-rewards", "a control: each answer gets another's feedback", action="store_true")
+    add("--seed", "varies the held-out rows, the order, the users and the sampling", type=int, default=0)
+    add(
+        "--shuffle-rewards",
+        "as a control, give each answer the feedback of another in its batch",
+        action="store_true",
+    )
     add("--dry-run", "read the files, show a request, and load no model", action="store_true")
     add("--dir", "keep the state here (default: a temporary folder)", type=Path)
     add("--json", "end with the result as one line of JSON", action="store_true")
 
 
 def _is_demo(command: argparse.ArgumentParser) -> None:
-    command.add_argument("name", nargs="?", choices=["chat", "cartpole", "video"], default="chat")
-    command.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     command.add_argument(
-        "--shuffle-rewards", action="store_true", help="a control: rewards that say nothing of what was done"
+        "name",
+        nargs="?",
+        choices=["chat", "cartpole", "video"],
+        default="chat",
+        help="the demo to run (default: %(default)s)",
+    )
+    command.add_argument("--seed", type=int, default=0, help="varies the run (default: %(default)s)")
+    command.add_argument(
+        "--shuffle-rewards",
+        action="store_true",
+        help="as a control, send rewards that are unrelated to the answers",
     )
     command.add_argument(
         "--seconds", type=float, help="learn for at most this long (default: 420; cartpole 100; video 300)"
     )
     command.add_argument("--model", metavar="ID", help="another hub id or folder for the chat demo")
     command.add_argument(
-        "--engine", choices=["auto", "transformers", "vllm"], default="auto", help="of the chat demo"
+        "--engine",
+        choices=["auto", "transformers", "vllm"],
+        default="auto",
+        help="the chat demo's engine (default: %(default)s)",
     )
     command.add_argument(
         "--out", type=Path, metavar="DIR", help="where the video demo writes its clips (default: demo-clips)"
@@ -253,18 +309,30 @@ def _is_drive(command: argparse.ArgumentParser) -> None:
         command.add_argument(flag, type=_within(int, 1, most), default=default, metavar="N", help=meaning)
 
     command.add_argument("file", type=Path, metavar="FILE.jsonl", help="one JSON object on each line")
-    command.add_argument("--policy", help="needed where the server has several")
-    command.add_argument("--field", metavar="NAME", help="where the prompt is (default: messages, or prompt)")
+    command.add_argument("--policy", help="the policy to ask, if the server has several")
+    command.add_argument(
+        "--field", metavar="NAME", help="the field with the prompt (default: messages, or prompt)"
+    )
     command.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
-    count("--group-size", 8, 128, "answers to each prompt")
+    count("--group-size", 8, 128, "answers to each prompt, up to 128")
     count("--epochs", 1, 1_000_000, "passes over the file")
     count("--concurrency", 8, 1000, "requests under way at once")
-    count("--max-tokens", None, 2**31, "for lines that give none")
-    command.add_argument("--temperature", type=_within(float, 0, 100), help="for lines that give none")
-    command.add_argument("--seed", type=int, help="fixes the sampling, and varies the shuffle")
-    command.add_argument("--no-shuffle", action="store_true", help="keep the file's order")
+    count("--max-tokens", None, 2**31, "the most tokens of an answer, for lines that do not say")
+    command.add_argument(
+        "--temperature", type=_within(float, 0, 100), help="the temperature, for lines that do not say"
+    )
+    command.add_argument(
+        "--seed", type=int, help="fixes the sampling, and varies the shuffle, whose seed is otherwise 0"
+    )
+    command.add_argument(
+        "--no-shuffle",
+        action="store_true",
+        help="keep the file's order; otherwise each pass is shuffled anew",
+    )
     command.add_argument("--no-pace", action="store_true", help="never wait for the trainer")
-    command.add_argument("--url", help="default: LIVELOOP_URL, else http://127.0.0.1:8000")
+    command.add_argument(
+        "--url", help="the server's REST address (default: LIVELOOP_URL, else http://127.0.0.1:8000)"
+    )
     command.add_argument("--json", action="store_true", help="end with the result as one line of JSON")
 
 
