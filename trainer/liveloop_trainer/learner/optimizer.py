@@ -56,6 +56,7 @@ class Optimizer:
         """An empty state starts afresh."""
         self._masters: Tensors = {}
         self._followers: Tensors = {}
+        self._stepped: list[torch.Tensor] = []  # the masters that the last step had a gradient for
         for name, parameter in self._parameters.items():
             parameter.grad = None
             self._masters[name] = parameter
@@ -127,6 +128,7 @@ class Optimizer:
     @torch.no_grad()
     def step(self, rate: float, max_grad_norm: float) -> float:
         """Returns the gradient's norm before clipping."""
+        self._stepped = [master for master in self._masters.values() if master.grad is not None]
         norm = self._norm([master.grad for master in self._masters.values() if master.grad is not None])
         torch.nn.utils.clip_grads_with_norm_(self._masters.values(), max_grad_norm, norm)
         self._adam.param_groups[0]["lr"] = rate
@@ -141,7 +143,8 @@ class Optimizer:
     def take_back(self, share: float) -> None:
         """Undo part of a step with no momentum, which is worked out again to spare a copy."""
         group = self._adam.param_groups[0]
-        for master, moments in self._adam.state.items():
+        for master in self._stepped:
+            moments = self._adam.state[master]
             spread = (moments["exp_avg_sq"] / (1 - _SQUARES_DECAY ** moments["step"])).sqrt() + group["eps"]
             master.addcdiv_(moments["exp_avg"], spread, value=share * group["lr"])
         self._follow()
