@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -31,9 +32,13 @@ def lone(*rewards, task=""):
     return [own for at, reward in enumerate(rewards) for own in rated(f"{task}{at}", reward, task=task)]
 
 
+def weigh(samples):
+    return torch.tensor([sample.reward_weight for sample in samples], dtype=torch.float64)
+
+
 def advantages(kept):
     found = {}
-    for group in groups_of(kept):
+    for group in groups_of(kept, weigh):
         found |= dict(zip(group.places, group.advantages.tolist(), strict=True))
     return [found.get(place) for place in range(len(kept))]
 
@@ -87,10 +92,21 @@ def test_the_newest_lone_rating_always_has_many_peers_and_a_rare_one_is_bounded(
     assert sum(filter(None, found)) == pytest.approx(0, abs=1e-5)
 
 
+def test_a_rating_counts_in_the_baseline_by_its_weight():
+    flood = [replace(sample, reward_weight=0.1) for sample in lone(*[0] * 13)[3:]]
+    assert advantages(lone(3, 2, 1) + flood)[:4] == pytest.approx(advantages(lone(3, 2, 1, 0)))
+
+
+def test_what_is_left_of_an_operators_pick_is_not_ranked_among_stars():
+    kept = lone(4, 5) + rated("compared", 1)
+    kept[-1].answer.record.assignment.arm = "compared"
+    assert advantages(kept) == [-1, 1, None]
+
+
 @pytest.mark.parametrize("replay", [0, 1, 4])
 def test_a_draw_has_each_fresh_group_and_replays_the_recent_most(replay):
     kept = [own for number in range(100) for own in rated(str(number), 0, 1, 0, 0)]
-    groups = groups_of(kept)
+    groups = groups_of(kept, weigh)
     counts = Counter()
     for seed in range(50):
         drawn = draw(groups, range(384, 400), len(kept), replay, random.Random(seed))
@@ -124,3 +140,13 @@ def test_the_default_learns_from_finished_pictures_and_refuses_what_it_would_ign
     assert not ignored_keys(policy, is_stage=False)
     (complaint,) = ignored_keys(policy_of(explore={"noise": 0.5}, train={"algorithm": "dpo"}), is_stage=False)
     assert complaint.startswith("explore.noise has no effect")
+
+
+@pytest.mark.parametrize("tables", [{}, {"train": {"lora_rank": 0}}, {"explore": {"window": [0, 5]}}])
+def test_a_printed_workflow_reads_back_whatever_its_stages_learn_from(tables):
+    stage = {"kind": "diffusion", "model": "m"}
+    workflow = {"kind": "workflow", "stages": ["a", "b"]}
+    config = parse_config({"policies": {"a": stage | tables, "b": stage, "w": workflow}})
+    again = parse_config(config.model_dump(mode="json", exclude_none=True))
+    assert again.model_dump() == config.model_dump()
+    assert not any(ignored_keys(policy, name != "w") for name, policy in again.policies.items())

@@ -1,6 +1,7 @@
 """The learner on finished pictures, with no Redis."""
 
 import random
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,10 @@ import pytest
 import torch
 
 from liveloop_cli.demos.warm_up import pass_channels_through
-from liveloop_policies.diffusion import noising
+from liveloop_policies.diffusion import forward_update, noising
 from liveloop_policies.diffusion.tensors import unpack
-from liveloop_policies.training.samples import Sample
+from liveloop_policies.training.samples import Revised, Sample
+from liveloop_trainer.learner.optimizer import Optimizer
 
 QUICK = {"lora_rank": 4, "micro_batch_steps": 16, "gradient_checkpointing": False, "batch_size": 8}
 
@@ -57,6 +59,80 @@ def test_equal_rewards_move_nothing_and_teach_once_another_comes(rig):
     assert len(update.kept_sources) == 3
 
 
+def test_the_lineage_names_a_rating_that_can_teach_only_later_and_a_withdrawn_one_goes(rig):
+    rig = rig(algorithm="nft", train=QUICK | {"replay": 0})
+    samples = rig.samples([0, 1, 1])
+    samples[2].answer.record.context.task = "rare"
+    update = rig.learner.update(samples)
+    assert update.fates == ["trained", "trained", "no_signal"]
+    assert len(update.kept_sources) == 1
+    withdrawn = replace(samples[1], revised=Revised(1, 1, peers=1, deviation=1, is_withdrawn=True))
+    assert rig.learner.update([withdrawn]).outcome == "no_signal"
+    assert len(rig.learner.keeper.traffic) == 2
+
+
+def test_one_user_has_only_their_share_of_the_loss_and_of_the_baseline(rig, monkeypatch):
+    rig = rig(algorithm="nft", train=QUICK | {"replay": 0})
+    answer, _ = rig.answer()
+    samples = []
+    for at, reward in enumerate([1, 1, 0] + [0] * 7):
+        own = replace(answer, record=deepcopy(answer.record))
+        own.record.id = str(at)
+        own.record.context.user = "loud" if at > 2 else ""
+        samples.append(Sample(own, reward, at))
+    noised = []
+
+    def note(_, turn, minibatches, most):
+        noised.extend(own for minibatch in minibatches for own in minibatch)
+
+    monkeypatch.setattr(forward_update.ForwardUpdate, "_take_steps", note)
+    rig.learner.update(samples)
+    weights = torch.cat([own.weights for own in noised])
+    is_loud = torch.tensor([bool(row.record.context.user) for own in noised for row in own.rows])
+    assert weights[is_loud].sum() / weights.sum() == pytest.approx(0.25)
+    # By weight, half of the ratings are then good.
+    assert torch.cat([own.group.advantages for own in noised]).abs().tolist() == pytest.approx([1] * 10)
+
+
+def test_large_latents_of_two_sizes_share_a_group_and_the_deadline_ends_the_update(rig, monkeypatch):
+    monkeypatch.setattr(noising, "RESIDUAL", 40)
+    rig = rig(algorithm="nft", train=QUICK | {"deadline": 1e-9, "replay": 8})
+    samples = [Sample(rig.answer(at, size=size)[0], at, at) for at, size in enumerate([(16, 16), (32, 16)])]
+    assert len({noising.residual_length(sample.answer) for sample in samples}) == 2
+    update = rig.learner.update(samples)
+    assert update.fates == ["trained"] * 2
+    assert (update.report["stop_reason"], update.report["pictures"]) == ("deadline", 8)
+
+
+def test_a_kept_picture_that_breaks_the_update_costs_no_batch(rig):
+    rig = rig(algorithm="nft", train=QUICK)
+    broken, *others = rig.samples([1, 0, 1])
+    assert rig.learner.update([broken]).outcome == "no_signal"
+    broken.answer.output.diffusion.finished.low = float("nan")
+    assert rig.scorer.fault(broken.answer) == "its latent is not finite"
+    update = rig.learner.update(others)
+    assert update.fates == ["trained"] * 2
+    assert update.report["replay_error"] == "FloatingPointError"
+
+
+def test_taking_a_step_back_leaves_alone_a_denoiser_that_it_did_not_reach():
+    first, second = (torch.nn.Parameter(torch.zeros(2)) for _ in range(2))
+    optimizer = Optimizer({"first": first, "second": second}, {})
+    for parameter in (first, second):
+        optimizer.accumulate(parameter.sum())
+        optimizer.step(1.0, max_grad_norm=10)
+    optimizer.take_back(0.75)
+    assert first.tolist() + second.tolist() == pytest.approx([-1, -1, -0.25, -0.25], abs=1e-5)
+
+
+def test_the_audit_has_a_row_of_a_rare_task(rig):
+    rig = rig(algorithm="nft")
+    usual, rare = rig.samples([0, 1])
+    rare.answer.record.context.task = "rare"
+    rows = rig.learner.keeper.family.audited([usual] * 15 + [rare])
+    assert [row.task for row in rows] == ["default"] * 8 + ["rare"]
+
+
 @pytest.mark.parametrize("algorithm", ["nft", "dpo"])
 def test_the_update_is_the_same_however_it_is_computed(rig, algorithm):
     batched = rig(algorithm=algorithm, train=QUICK | {"replay": 1})
@@ -80,14 +156,19 @@ def test_how_far_it_goes_is_set_by_target_kl_and_the_batchs_size_and_not_by_the_
         assert 3e-4 < moved(learning_rate=rate) < 3e-3
     assert moved(learning_rate=1e-6) < 1e-5
     assert moved(learning_rate=0.03, batch_size=64) < 1e-4
+    samples = [replace(sample, reward_weight=1 / 8) for sample in samples]
+    assert moved(learning_rate=0.03, max_user_share=1) < 1e-4
 
 
-def test_a_picture_whose_files_are_gone_spoils_no_other_now_or_in_a_replay(rig, store):
+def test_a_picture_whose_files_are_gone_spoils_no_other_now_or_in_a_replay(rig, store, monkeypatch):
+    monkeypatch.setattr(forward_update, "_HELD", 1)  # so that it is measured in parts, too
     rig = rig(algorithm="nft", size="48x48", train=QUICK)
     first, second = picks(rig, 1), picks(rig, 1, first=10)
     store.delete(first[1].answer.output.diffusion.finished.clean.blob.path)
     assert rig.learner.update(first).fates == ["trained", "evicted", "trained", "trained"]
-    assert rig.learner.update(second).fates == ["trained"] * 4
+    update = rig.learner.update(second)
+    assert update.fates == ["trained"] * 4
+    assert len(update.report["grad_norms"]) >= 2
 
 
 def test_answers_with_stochastic_steps_are_trained_on_beside_finished_ones(rig):
@@ -98,7 +179,9 @@ def test_answers_with_stochastic_steps_are_trained_on_beside_finished_ones(rig):
     assert len(update.report["grad_norms"]) == 2
     finished.learner.name_version(1)
     later = [replace(sample, reward=1 - sample.reward) for sample in stochastic]
-    assert finished.learner.update(later).fates == ["trained"] * 2
+    update = finished.learner.update(later)
+    assert update.fates == ["trained"] * 2
+    assert 0 < update.report["learning_rate"] <= 1e-4  # and not at the ceiling that suits finished pictures
 
 
 def long(*values):

@@ -11,21 +11,23 @@ import torch
 
 from liveloop_core.config import DiffusionTrainConfig
 from liveloop_core.log.fates import EVICTED, NO_SIGNAL
+from liveloop_core.log.ids import number_of
 from liveloop_core.log.step_rows import Steps
 from liveloop_policies.diffusion import losses
 from liveloop_policies.diffusion.finishing import tensors_of
-from liveloop_policies.diffusion.groups import Group, draw, groups_of, key_of
-from liveloop_policies.diffusion.noising import at_level, is_finished
+from liveloop_policies.diffusion.groups import Group, draw, groups_of
+from liveloop_policies.diffusion.noising import at_level, is_finished, residual_length
 from liveloop_policies.diffusion.tensors import Evicted, TensorReader
 from liveloop_policies.interfaces import Answer
-from liveloop_policies.training.own_update import OwnUpdate, Turn
+from liveloop_policies.training.own_update import OwnUpdate, Turn, key_of
 from liveloop_policies.training.samples import Sample
 
 _BETA = 0.1
 _SHARPNESS = 2.0
 _CARELESSNESS = 0.1
 _MINIBATCH = 8  # pictures
-_AUDITED = 8  # pictures
+_AUDITED = 8  # pictures, and as many again for tasks that those leave out
+_HELD = 32  # minibatches whose residuals are in memory at once, at up to 1 MiB a picture
 _TRIAL = 1 / 3  # of the distance that a full batch's steps may add up to
 _MOST_TRIALS = 6
 _KEPT = np.dtype([("sample", object)])
@@ -38,41 +40,55 @@ class _Noised:
     group: Group
     rows: list[Answer]
     weights: torch.Tensor  # by row
-    old: list[torch.Tensor]  # the residuals that the update began with, by row
+
+
+@dataclass(frozen=True)
+class _Measured(_Noised):
+    old: list[torch.Tensor]  # the residuals that its steps are held against, by row
     unit: float  # their root mean square
 
 
 class ForwardUpdate(OwnUpdate):
-    max_steps = 4096  # pictures
-
     def __init__(self, config: DiffusionTrainConfig, reader: TensorReader) -> None:
         self._config = config
         self._reader = reader
+        self.max_steps = max(4096, 4 * config.batch_size)  # pictures. Silent ones may make a batch treble
 
     def leaves(self, sample: Sample) -> bool:
         return not is_finished(sample.answer)
 
     def steps_of(self, sample: Sample) -> Steps:
-        return np.array([(sample,)] if is_finished(sample.answer) else [], _KEPT)
+        is_withdrawn = sample.revised and sample.revised.is_withdrawn
+        return np.array([(sample,)] if is_finished(sample.answer) and not is_withdrawn else [], _KEPT)
 
     def audited(self, samples: Sequence[Sample]) -> list[Answer]:
         answers = [sample.answer for sample in samples if self._is_stored(sample)]
         if not answers:
             return []
-        return [
-            _row(answers[at * len(answers) // _AUDITED], (at + 0.5) / _AUDITED, seed=at)
-            for at in range(_AUDITED)
-        ]
+        chosen = [answers[at * len(answers) // _AUDITED] for at in range(_AUDITED)]
+        tasks = {answer.task for answer in chosen}
+        others = {answer.task: answer for answer in answers if answer.task not in tasks}
+        chosen += list(others.values())[:_AUDITED]
+        return [_row(answer, (at % _AUDITED + 0.5) / _AUDITED, seed=at) for at, answer in enumerate(chosen)]
 
     def run(self, turn: Turn) -> bool:
+        try:
+            return self._train(turn, self._config.replay)
+        except (RuntimeError, FloatingPointError) as error:  # out of memory, most often
+            if not self._config.replay:
+                raise
+            turn.report["replay_error"] = type(error).__name__
+        # A kept picture may be to blame, and would otherwise cost every batch its update.
+        turn.undo()
+        return self._train(turn, 0)
+
+    def _train(self, turn: Turn, replay: float) -> bool:
         chance = random.Random(turn.seed)
         kept = [row["sample"] for buffer in (turn.copies, turn.traffic) for row in buffer.steps]
-        drawn = self._draw(turn, kept, chance)
+        drawn = self._draw(turn, kept, replay, chance)
         if not drawn:
             return False
-        weights = _weights(turn, drawn)
-        noised = list(_noise(turn, kept, drawn, weights, chance))
-        minibatches = list(_minibatches(noised))
+        minibatches = list(_minibatches(_noise(turn, kept, drawn, chance)))
 
         rate = self._take_steps(turn, minibatches, self._config.learning_rate)
         if turn.moved() > self._config.reject_kl and not turn.is_late():
@@ -80,7 +96,7 @@ class ForwardUpdate(OwnUpdate):
             self._take_steps(turn, minibatches, rate / 3)
         return True
 
-    def _draw(self, turn: Turn, kept: list[Sample], chance: random.Random) -> list[Group]:
+    def _draw(self, turn: Turn, kept: list[Sample], replay: float, chance: random.Random) -> list[Group]:
         """Gives their fates to the fresh samples that are in none of these groups."""
         places = {key_of(sample): place for place, sample in enumerate(kept)}
         fresh = {places[key] for key in map(key_of, turn.fresh) if key in places}
@@ -90,9 +106,9 @@ class ForwardUpdate(OwnUpdate):
             stored = [place for place in range(len(kept)) if place not in gone]
             groups = [
                 Group([stored[at] for at in group.places], group.advantages, group.is_pick)
-                for group in groups_of([kept[place] for place in stored])
+                for group in groups_of([kept[place] for place in stored], partial(_weights, turn))
             ]
-            drawn = draw(groups, fresh, len(kept), self._config.replay, chance)
+            drawn = draw(groups, fresh, len(kept), replay, chance)
             used = {place for group in drawn for place in group.places}
             missing = {place for place in used if not self._is_stored(kept[place])}
             if not missing:
@@ -107,17 +123,17 @@ class ForwardUpdate(OwnUpdate):
     def _take_steps(self, turn: Turn, minibatches: list[list[_Noised]], most: float) -> float:
         """Returns the first step's rate, from which it falls to nothing."""
         config = self._config
-        pictures = sum(len(own.rows) for minibatch in minibatches for own in minibatch)
-        fullness = min(1.0, pictures / (config.batch_size * (1 + config.replay)))
+        say = sum(own.weights.sum().item() for minibatch in minibatches for own in minibatch)
+        fullness = min(1.0, say / (config.batch_size * (1 + config.replay)))
         # In first steps: their sum is (count + 1) / 2, and a smaller batch is to go less far.
         trial_length = _TRIAL * (len(minibatches) + 1) / 2 / fullness
         optimizer = turn.optimizer()
         rate = most
         norms: list[float] = []
-        for at, minibatch in enumerate(minibatches):
-            if at and turn.is_late():
-                break
+        pictures = 0
+        for at, minibatch in enumerate(_measured(turn, minibatches)):
             rows = [row for own in minibatch for row in own.rows]
+            pictures += len(rows)
             turn.within_memory(rows, partial(self._accumulate, turn, minibatch))
             length = 1 - at / len(minibatches) if at else trial_length
             norms.append(optimizer.step(rate * length, config.max_grad_norm))
@@ -127,6 +143,9 @@ class ForwardUpdate(OwnUpdate):
                 share = self._shorten_trial(turn)
                 optimizer.take_back(share * (1 - 1 / trial_length))
                 rate *= share
+            if len(norms) < len(minibatches) and turn.is_late():
+                turn.report["stop_reason"] = "deadline"
+                break
         turn.report.update({"pictures": pictures, "grad_norms": norms, "learning_rate": rate})
         return rate
 
@@ -149,7 +168,7 @@ class ForwardUpdate(OwnUpdate):
                 break
         return share
 
-    def _accumulate(self, turn: Turn, minibatch: list[_Noised]) -> None:
+    def _accumulate(self, turn: Turn, minibatch: list[_Measured]) -> None:
         optimizer = turn.optimizer()
         optimizer.discard()
         members = [(own, at) for own in minibatch for at in range(len(own.rows))]
@@ -169,10 +188,10 @@ class ForwardUpdate(OwnUpdate):
                     loss = pull[at] * losses.preference_scores(new, old, _SHARPNESS)
                 if scores.own_loss is not None:
                     loss = loss + scores.own_loss[number] / own.unit**2
-                terms.append(own.weights[at].item() * loss)
+                terms.append(own.weights[at].item() / _gain(own.rows[0]) * loss)
             optimizer.accumulate(torch.cat(terms).sum() / _MINIBATCH)
 
-    def _pulls(self, turn: Turn, own: _Noised) -> list[float] | None:
+    def _pulls(self, turn: Turn, own: _Measured) -> list[float] | None:
         """The preference loss's gradient by each score. With it, no two pictures' activations are held."""
         if not (self._config.algorithm == "dpo" and own.group.is_pick):
             return None
@@ -198,29 +217,52 @@ class ForwardUpdate(OwnUpdate):
         return True
 
 
-def _weights(turn: Turn, drawn: list[Group]) -> torch.Tensor:
-    """Of each kept picture. No user has more than their share of all that was drawn."""
-    copies = len(turn.copies)
-    places = [place for group in drawn for place in group.places]
-    counts = np.bincount(places, minlength=copies + len(turn.traffic))[copies:]
-    limited = turn.shares(turn.traffic.weights.astype(np.float64) * counts) / np.maximum(counts, 1)
-    return torch.from_numpy(np.concatenate([turn.copies.weights, limited])).float()
+def _weights(turn: Turn, samples: Sequence[Sample]) -> torch.Tensor:
+    """No user has more than their share of these."""
+    weights = np.array([sample.reward_weight for sample in samples], np.float64)
+    return torch.from_numpy(turn.shares(weights, np.array(list(map(_party, samples)), np.int64)))
 
 
-def _noise(
-    turn: Turn, kept: list[Sample], drawn: list[Group], weights: torch.Tensor, chance: random.Random
-) -> Iterator[_Noised]:
+def _party(sample: Sample) -> int:
+    """A group that names no user, or has an operator's word, is a party by itself."""
+    record = sample.answer.record
+    if record.context.user and sample.answer.was_sampled and not sample.is_pick:
+        return number_of(record.context.user)
+    return -1 - number_of(record.context.group_id or record.id)
+
+
+def _noise(turn: Turn, kept: list[Sample], drawn: list[Group], chance: random.Random) -> Iterator[_Noised]:
+    samples = [kept[place] for group in drawn for place in group.places]
+    weights = _weights(turn, samples).split([len(group.places) for group in drawn])
     start = chance.random()
     for number, group in enumerate(drawn):
         # The golden ratio spreads any run of groups evenly over the levels.
         depth = (start + number * (math.sqrt(5) - 1) / 2) % 1
         seed = chance.getrandbits(63)
         rows = [_row(kept[place].answer, depth, seed) for place in group.places]
-        old = _residuals(turn, rows)
-        unit = math.sqrt(sum(own.square().mean().item() for own in old) / len(old)) or 1.0
-        # Where the denoiser gives the noise, a high level magnifies its output, and would drown the others.
-        gain = abs(rows[0].output.diffusion.finished.levels[0].transition.clean_per_output)
-        yield _Noised(group, rows, weights[group.places] / max(1.0, gain), old, unit)
+        yield _Noised(group, rows, weights[number])
+
+
+def _measured(turn: Turn, minibatches: list[list[_Noised]]) -> Iterator[list[_Measured]]:
+    """A very large update is measured in parts, each under the weights that the parts before have left."""
+    for start in range(0, len(minibatches), _HELD):
+        part = []
+        for minibatch in minibatches[start : start + _HELD]:
+            part.append([_measure(turn, own) for own in minibatch])
+            if turn.is_late():
+                break
+        yield from part
+
+
+def _measure(turn: Turn, own: _Noised) -> _Measured:
+    old = _residuals(turn, own.rows)
+    unit = math.sqrt(sum(each.square().mean().item() for each in old) / len(old)) or 1.0
+    return _Measured(own.group, own.rows, own.weights, old, unit)
+
+
+def _gain(row: Answer) -> float:
+    """Where the denoiser gives the noise, a high level magnifies its output, and would drown the others."""
+    return max(1.0, abs(row.output.diffusion.finished.levels[0].transition.clean_per_output))
 
 
 def _row(answer: Answer, depth: float, seed: int) -> Answer:
@@ -229,12 +271,10 @@ def _row(answer: Answer, depth: float, seed: int) -> Answer:
 
 
 def _residuals(turn: Turn, rows: list[Answer]) -> list[torch.Tensor]:
-    outline = turn.outline(rows)
-    sizes = (math.prod(row.output.diffusion.finished.clean.shape) for row in rows)
-    return [own[:size] for own, size in zip(outline, sizes, strict=True)]
+    return [own[: residual_length(row)] for own, row in zip(turn.outline(rows), rows, strict=True)]
 
 
-def _minibatches(noised: list[_Noised]) -> Iterator[list[_Noised]]:
+def _minibatches(noised: Iterator[_Noised]) -> Iterator[list[_Noised]]:
     minibatch: list[_Noised] = []
     for own in noised:
         minibatch.append(own)

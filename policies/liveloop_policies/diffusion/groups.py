@@ -2,12 +2,11 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from liveloop_core.log.ids import Key
 from liveloop_policies.training.samples import Sample
 from liveloop_policies.training.trajectories import has_spread
 
@@ -15,6 +14,8 @@ _LARGEST = 16  # pictures. A larger group is compared in parts
 _PEERS = 128  # the latest lone ratings of its task, which one is compared with
 _RECENT = 128  # pictures: the chance of a replay falls as 1 / (this + the number of newer ones)
 _MAX_ADVANTAGE = 3.0
+
+Weigh = Callable[[Sequence[Sample]], torch.Tensor]  # the say of each among these, in float64
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,7 @@ class Group:
     is_pick: bool  # it has winners and losers, and nothing in between
 
 
-def key_of(sample: Sample) -> Key:
-    return sample.answer.record.id, sample.answer.index
-
-
-def groups_of(kept: Sequence[Sample]) -> list[Group]:
+def groups_of(kept: Sequence[Sample], weigh: Weigh) -> list[Group]:
     """Those that hold any signal. `kept` is oldest first. A lone rating is a group of one."""
     together = defaultdict[tuple[str, str], list[int]](list)
     for place, sample in enumerate(kept):
@@ -37,12 +34,12 @@ def groups_of(kept: Sequence[Sample]) -> list[Group]:
     groups = []
     lone = defaultdict[str, list[int]](list)
     for (task, _), places in together.items():
-        if len(places) == 1:
+        if len(places) > 1:
+            groups += _compared(kept, places, weigh)
+        elif not kept[places[0]].is_pick:  # what is left of an operator's is not on the ratings' scale
             lone[task] += places
-        else:
-            groups += _compared(kept, places)
     for places in lone.values():
-        groups += _rated_alone(kept, places)
+        groups += _rated_alone(kept, places, weigh)
     return groups
 
 
@@ -77,26 +74,26 @@ def _with_lone_ones_paired(drawn: list[Group]) -> list[Group]:
     return groups + lone[half : len(lone) - half]
 
 
-def _compared(kept: Sequence[Sample], places: list[int]) -> list[Group]:
+def _compared(kept: Sequence[Sample], places: list[int], weigh: Weigh) -> list[Group]:
     groups = []
     for part in _parts(places, _LARGEST):
         rewards = _rewards(kept, part)
         if has_spread(rewards):
-            groups.append(Group(part, _standardised(rewards), is_pick=len(rewards.unique()) == 2))
+            advantages = _standardised(rewards, weigh([kept[place] for place in part]))
+            groups.append(Group(part, advantages, is_pick=len(rewards.unique()) == 2))
     return groups
 
 
-def _rated_alone(kept: Sequence[Sample], places: list[int]) -> list[Group]:
+def _rated_alone(kept: Sequence[Sample], places: list[int], weigh: Weigh) -> list[Group]:
     """By their ranks, so that one absurd reward does not flatten all the others."""
     groups = []
     for part in _parts(places, _PEERS):
         rewards = _rewards(kept, part)
-        is_above = torch.isclose(rewards[:, None], rewards, 1e-6, 1e-9).logical_not() & (
-            rewards[:, None] > rewards
-        )
-        ranks = (is_above.sum(1) - is_above.sum(0)).double()
+        weights = weigh([kept[place] for place in part])
+        differs = torch.isclose(rewards[:, None], rewards, 1e-6, 1e-9).logical_not()
+        ranks = ((rewards[:, None] - rewards).sign() * differs) @ weights
         if has_spread(ranks):
-            pairs = zip(part, _standardised(ranks), strict=True)
+            pairs = zip(part, _standardised(ranks, weights), strict=True)
             groups += [Group([place], advantage[None], is_pick=False) for place, advantage in pairs]
     return groups
 
@@ -110,7 +107,9 @@ def _rewards(kept: Sequence[Sample], places: list[int]) -> torch.Tensor:
     return torch.tensor([kept[place].reward for place in places], dtype=torch.float64)
 
 
-def _standardised(rewards: torch.Tensor) -> torch.Tensor:
-    """Their sum is 0 after clipping too, or the update would also imitate or shun all that was served."""
-    scores = ((rewards - rewards.mean()) / rewards.std(correction=0)).clamp(-_MAX_ADVANTAGE, _MAX_ADVANTAGE)
-    return (scores - scores.mean()).float()
+def _standardised(rewards: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Their weighted sum is 0 after clipping too, or the update would imitate or shun all that is served."""
+    shares = weights / weights.sum()
+    centred = rewards - shares @ rewards
+    scores = (centred / (shares @ centred.square()).sqrt()).clamp(-_MAX_ADVANTAGE, _MAX_ADVANTAGE)
+    return (scores - shares @ scores).float()

@@ -6,23 +6,31 @@ picture.
 
 import io
 from collections.abc import Callable
-from math import prod
+from math import isfinite, prod
 
 import numpy as np
 import torch
 from PIL import Image
 
 from liveloop_policies.diffusion.finishing import PNG_DTYPE, is_alike, tensors_of
+from liveloop_policies.diffusion.probes import spaced
 from liveloop_policies.diffusion.tensors import is_whole, pack, unpack
 from liveloop_policies.interfaces import Answer
 from liveloop_proto.v1.record_pb2 import DenoiserCall, DenoisingStep, Finished, Output, Record
 from liveloop_proto.v1.tensor_pb2 import Blob, Tensor
+
+RESIDUAL = 2**18  # the most elements of a noised picture's residual on which its loss is taken
 
 Fetch = Callable[[Blob], bytes]
 
 
 def is_finished(answer: Answer) -> bool:
     return answer.output.diffusion.HasField("finished")
+
+
+def residual_length(answer: Answer) -> int:
+    elements = prod(answer.output.diffusion.finished.clean.shape)
+    return len(spaced(torch.empty(elements, device="meta"), RESIDUAL))
 
 
 def level_of(finished: Finished, number: int) -> DenoisingStep:
@@ -100,6 +108,8 @@ def clean_latent(finished: Finished, fetch: Fetch) -> torch.Tensor:
 def fault_of(finished: Finished) -> str | None:
     if not 0 < len(finished.levels) == len(finished.input_scales) or not prod(finished.clean.shape):
         return "its levels or its latent are missing"
+    if not isfinite(finished.low + finished.step):
+        return "its latent is not finite"
     if not all(is_whole(tensor) for tensor in tensors_of(finished) if tensor.dtype != PNG_DTYPE):
         return "a tensor does not fit its shape"
     if not (finished.levels[0].calls and all(call.latents for call in finished.levels[0].calls)):

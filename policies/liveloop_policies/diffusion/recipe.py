@@ -20,7 +20,12 @@ from liveloop_proto.v1.record_pb2 import Output, Record
 class DiffusionRecipe(Recipe):
     def __init__(self, config: DiffusionTrainConfig, reader: TensorReader) -> None:
         self._reader = reader
+        self._most_rate = math.inf
         if config.learns_from_finished:
+            # Its rate is only a ceiling, and far too high for steps that were served before it took over.
+            self._most_rate = DiffusionTrainConfig(
+                algorithm="flow_grpo", lora_rank=config.lora_rank
+            ).learning_rate
             self.own_update = ForwardUpdate(config, reader)
 
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
@@ -42,6 +47,9 @@ class DiffusionRecipe(Recipe):
             rewarded=[replace(row, position=at) for row, at in zip(rows_of(steps), positions, strict=True)],
             trajectories=turns,
             full_size=config.batch_size * len(steps) / len(kept),  # train.batch_size counts pictures
+            rate_scale=self._most_rate / config.learning_rate
+            if config.learning_rate > self._most_rate
+            else 1.0,
             has_own_kl_penalty=True,  # between two Gaussians it is known exactly
             dropped=dropped,
         )

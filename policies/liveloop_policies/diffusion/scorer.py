@@ -26,7 +26,6 @@ from liveloop_policies.weights import ComponentWeights, Tensors, Weights
 from liveloop_proto.v1.record_pb2 import DenoisingStep, Record
 
 _OUTLINE = 1024  # elements of a step's mean, from which its movement is estimated
-_RESIDUAL = 2**18  # elements of a noised picture's residual, on which its loss is taken
 
 
 class DiffusionScorer:
@@ -154,7 +153,9 @@ class DiffusionScorer:
         ]
         means, gaps = self._means_and_gaps(steps, base)
         pairs = zip(steps, means, strict=True)
-        residuals = [spaced(mean - self._read(step.after).to(mean.device), _RESIDUAL) for step, mean in pairs]
+        residuals = [
+            spaced(mean - self._read(step.after).to(mean.device), noising.RESIDUAL) for step, mean in pairs
+        ]
         outline = joined_outlines([residual[None] for residual in residuals])
         old = outline.detach() if since is None else since[:, : outline.shape[1]].to(outline)
         moved = (outline.detach() - old).square().sum(1) / old.square().sum(1).clamp(min=1e-12) / 2

@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from liveloop_core.log.ids import Key
 from liveloop_core.log.step_rows import Steps
 from liveloop_policies.interfaces import Answer, Scorer
 from liveloop_policies.training.buffer import ReplayBuffer
@@ -22,9 +23,18 @@ from liveloop_policies.training.samples import Sample
 _AUDITED = 256  # samples, spread evenly over a batch that has more
 
 
+def key_of(sample: Sample) -> Key:
+    return sample.answer.record.id, sample.answer.index
+
+
 class Shares(Protocol):
-    def __call__(self, weights: npt.NDArray[np.float64] | None = None) -> npt.NDArray[np.float64]:
-        """The traffic's weights, or these in their place, with no user above train.max_user_share."""
+    def __call__(
+        self, weights: npt.NDArray[np.float64] | None = None, users: npt.NDArray[np.int64] | None = None
+    ) -> npt.NDArray[np.float64]:
+        """The traffic's weights and users, or these in their place, with no user above train.max_user_share.
+
+        A number below 0 is no user's.
+        """
 
 
 class Stepping(Protocol):

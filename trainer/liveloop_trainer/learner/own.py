@@ -96,9 +96,10 @@ def run_own_update(
         raise Refusal(NON_FINITE)
 
     # 4. Result. `commit.py` makes a version of it.
-    result.mark(TRAINED, [position for position in range(len(samples)) if position not in turn.dropped])
+    trained = [position for position in range(len(samples)) if position not in turn.dropped]
+    result.mark(TRAINED, trained)
     result.probes = scorer.probes()
-    result.kept_sources = keeper.name(samples)
+    result.kept_sources = keeper.name(samples[position] for position in trained)
     result.outcome = PUBLISHED
 
 
@@ -108,12 +109,15 @@ def _outline(scorer: Scorer, answers: Sequence[Answer]) -> torch.Tensor:
 
 
 def _shares(
-    buffer: ReplayBuffer, share: float, weights: npt.NDArray[np.float64] | None = None
+    buffer: ReplayBuffer,
+    share: float,
+    weights: npt.NDArray[np.float64] | None = None,
+    users: npt.NDArray[np.int64] | None = None,
 ) -> npt.NDArray[np.float64]:
     """Steps that were outrun reach the archive with their whole weight, so a flood is limited here."""
     weights = buffer.weights.astype(np.float64) if weights is None else weights
-    users = buffer.users
-    if not len(buffer) or users.min() == users.max():
+    users = buffer.users if users is None else users
+    if not len(users) or users.min() == users.max():
         return weights
     parties, places = np.unique(users, return_inverse=True)
     factors = limit_shares(torch.from_numpy(np.bincount(places, weights)), torch.from_numpy(parties), share)

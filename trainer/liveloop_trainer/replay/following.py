@@ -18,11 +18,11 @@ from liveloop_core.privacy.tombstones import Tombstones
 from liveloop_core.redis.lease import Lease
 from liveloop_core.versions.registry import Registry
 from liveloop_policies.interfaces import Scorer
-from liveloop_policies.training.own_update import OwnUpdate
+from liveloop_policies.training.own_update import OwnUpdate, key_of
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.version_pb2 import Release
 from liveloop_trainer.archiving.samples import sample_of
-from liveloop_trainer.replay.keeper import Keeper, key_of
+from liveloop_trainer.replay.keeper import Keeper
 from liveloop_trainer.replay.replayer import REFUSED, versions_of
 
 _AWAITED_SECONDS = 60.0  # a fresh sample whose row takes longer is let go, and comes back with that row

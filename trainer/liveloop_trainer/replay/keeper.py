@@ -6,7 +6,7 @@ from typing import cast
 from liveloop_core.log.ids import Key, number_of
 from liveloop_core.privacy.sources import Source, source_of
 from liveloop_policies.training.buffer import NOBODY, ReplayBuffer
-from liveloop_policies.training.own_update import OwnUpdate
+from liveloop_policies.training.own_update import OwnUpdate, key_of
 from liveloop_policies.training.samples import Sample
 
 
@@ -30,12 +30,13 @@ class Keeper:
         """What a guard has refused must not come back."""
         self._remove([key_of(sample) for sample in samples])
 
-    def name(self, fresh: Iterable[Sample]) -> list[Source]:
+    def name(self, trained: Iterable[Sample]) -> list[Source]:
         """For the lineage of a version: what it may have replayed, unless an ancestor names that.
 
         So `delete --retrain` finds the first version that a user taught, though no file lists a whole buffer.
+        It names the `trained` itself, but not a fresh sample that taught nothing, which may yet be replayed.
         """
-        unnamed = self._unnamed.difference(map(key_of, fresh))
+        unnamed = self._unnamed.difference(map(key_of, trained))
         self._unnamed = set()
         return [self._sources[key] for key in sorted(unnamed)]
 
@@ -68,7 +69,3 @@ class Keeper:
         for key in keys:
             self._sources.pop(key, None)
             self._unnamed.discard(key)
-
-
-def key_of(sample: Sample) -> Key:
-    return sample.answer.record.id, sample.answer.index
