@@ -5,19 +5,20 @@
 TEMPLATE = """\
 # vLLM's API, field by field
 
-This page sets every route and request field of `vllm serve` {release}, for a model that generates text, beside
-liveloop's. [The API](api.md) has the limits and liveloop's own additions, and [commands](commands.md) has the flags.
+Use this page to check whether a client of `vllm serve` {release} will work with liveloop. It lists every route and
+request field that vLLM has for a text model. [The API](api.md) has liveloop's limits and additions, and
+[commands](commands.md) has the flags.
 
 ## What differs
 
-| | |
+| what | in liveloop |
 |---|---|
-| a field that neither server knows | is passed over, at any depth, as in vLLM. A reward, an admin request and a control step are strict |
-| `capture`, `episode_id`, `episode_end`, `group_id`, `group_size` | are refused outside `metadata`, where passing over them would log or credit an answer wrongly |
-| `guided_json`, `guided_regex`, `guided_choice`, `guided_grammar`, `guided_whitespace_pattern` | are read as `structured_outputs`. vLLM {release} passes over them, and answers with no constraint |
-| OpenAI's `functions`, `audio`, `web_search_options`, and `best_of` above 1 | are refused, where vLLM passes over them |
+| a field that neither server knows | is ignored at any depth, as in vLLM. Rewards, admin requests and control steps refuse it |
+| `capture`, `episode_id`, `episode_end`, `group_id`, `group_size` | are refused outside `metadata`, because ignoring them would log or credit an answer wrongly |
+| `guided_json`, `guided_regex`, `guided_choice`, `guided_grammar`, `guided_whitespace_pattern` | are read as `structured_outputs`. vLLM {release} ignores them, and answers with no constraint |
+| OpenAI's `functions`, `audio`, `web_search_options`, and `best_of` above 1 | are refused, where vLLM ignores them |
 | `/metrics`, `/version` | give liveloop's own [metrics](monitoring.md) and version, and none of vLLM's |
-| a reply's `id` | is liveloop's own, and takes the [reward](rewards.md) |
+| a reply's `id` | is liveloop's own. Send the [reward](rewards.md) with it |
 
 ## Routes
 
@@ -25,21 +26,22 @@ liveloop's. [The API](api.md) has the limits and liveloop's own additions, and [
 
 ## Fields
 
-| | |
+| entry | meaning |
 |---|---|
-| yes | it is read. Whatever changes the sampling is logged, and the trainer scores with it |
-| refused | it would change the answer, and gets a 400 that names it. A null, or a value that changes nothing, passes |
-| passed over | it cannot change the answer |
-| empty | vLLM's request has no such field. The sampling fields work on every route that generates all the same |
+| yes | supported. A sampling setting is logged, and the trainer applies it too |
+| refused | unsupported, and would change the answer, so it gets a 400. A null or a value with no effect is accepted |
+| passed over | ignored, since it cannot change the answer |
+| empty | vLLM has no such field on this route. liveloop still takes sampling fields on every route that generates |
 
 {fields}
 
 ## Several prompts
 
-A completion's `prompt` may be a list of up to 256 texts, or of lists of token ids. Choice `index` is number
-`index % n` of prompt `index // n`. Each prompt is logged, and trained on, as a request of its own. The reply's one
-`id` takes feedback for them all: with `index` for one choice, and without it for every choice. Each choice also has
-the `id` and `policy_version` of its prompt's record. If one prompt is refused, none is begun.
+A completion's `prompt` may be a list of up to 256 texts, or of lists of token ids. If one prompt is refused, none
+is run. The choice at `index` is answer `index % n` to prompt `index // n`.
+
+Each prompt is logged and trained on as a separate request, and each choice has that request's `id` and
+`policy_version`. You can also send feedback to the reply's own `id`: with `index` for one choice, or without for all.
 
 ## Scoring a prompt
 
@@ -49,10 +51,11 @@ curl localhost:8000/v1/completions -H 'content-type: application/json' \\
 ```
 
 `prompt_logprobs`, and a completion's `echo` with `logprobs`, give each prompt token's log-probability under the
-model's own distribution, with up to 20 alternatives. Such a prompt is computed whole, so neither its time nor its
-`cached_tokens` depends on what others have asked. The context must have room for one more token. A reply holds up to
-1,048,576 entries about its prompts: their tokens, times the alternatives plus one, times a completion's `n`. A request
-with `max_tokens: 0` has no answer, and is not logged.
+model's own distribution, with up to 20 alternatives. Such a prompt bypasses the cache, so its timing and
+`cached_tokens` reveal nothing about other requests. The context must have room for one more token.
+
+A reply holds up to 1,048,576 such entries, counted as prompt tokens × (alternatives + 1) × a completion's `n`. A
+request with `max_tokens: 0` has no answer, and is not logged.
 
 ## How this page is made
 
@@ -77,7 +80,7 @@ FIELD_NOTES = {
     ),
     "cache_salt": "even without one, users [do not share](api.md#the-prompt-cache) what they wrote",
     "chat_template": "a template is a program, so only the server's config gives one",
-    "documents": "a prompt that has them is no cache hit for another user",
+    "documents": "a prompt that has them is never cached for another user",
     "ec_transfer_params kv_transfer_params": _ONE_ENGINE,
     "echo": "see [scoring a prompt](#scoring-a-prompt). Refused with `suffix`",
     "enable_response_messages previous_input_messages": "they carry vLLM's own form of gpt-oss's messages",
@@ -85,7 +88,7 @@ FIELD_NOTES = {
     "include_reasoning": "in a chat, false leaves the reasoning out of the reply. It is still sampled and trained on",
     "length_penalty": "it counts only in a beam search",
     "logprob_token_ids": "use `top_logprobs`, or [a choice](choices.md), which gives every option's probability",
-    "logprobs": "of the distribution sampled from, where vLLM's default is the model's own",
+    "logprobs": "after the sampling settings. vLLM's default is before them",
     "max_completion_tokens max_output_tokens max_tokens": (
         "lowered to what the context leaves. vLLM refuses one that is larger than the whole context"
     ),
@@ -97,20 +100,20 @@ FIELD_NOTES = {
     "mm_payload return_mm_kwargs return_token_offsets": _RENDERING,
     "model": "chat, completions and the tokenizer's routes may leave it out where there is one language policy",
     "priority": (
-        "the lowest goes first among those that wait. "
+        "among waiting requests, the lowest goes first. "
         'Under the vLLM engine it counts only with `vllm.scheduling_policy = "priority"`'
     ),
     "prompt": (
         "a completion may have [several](#several-prompts). A response's stored prompt is refused. "
         "`/tokenize` takes 4,194,304 characters, even past the context"
     ),
-    "prompt_cache_key": "the cache goes by [the user](api.md#the-prompt-cache)",
-    "prompt_embeds": "a record holds tokens",
+    "prompt_cache_key": "the cache is separated by [user](api.md#the-prompt-cache)",
+    "prompt_embeds": "the trainer needs the prompt as tokens",
     "prompt_logprobs": "see [scoring a prompt](#scoring-a-prompt). Not in a stream, nor with a choice",
     "repetition_detection": "not implemented",
-    "request_id": "a [reward](rewards.md) may go by it. It does not become the reply's `id`",
+    "request_id": "a [reward](rewards.md#naming-a-request) can name it. It does not become the reply's `id`",
     "routed_experts_prompt_start": "no experts are returned",
-    "seed": "-1 is no seed. The same seed does not give vLLM's own answer",
+    "seed": "-1 means no seed. A seed gives a different answer than in `vllm serve`",
     "service_tier": "there is one tier",
     "session_id": "to credit a run of calls, use `metadata.episode_id`",
     "spaces_between_special_tokens": "no spaces are ever added",
