@@ -131,7 +131,8 @@ def test_the_commands_page_has_every_command_and_flag():
 @each_page
 def test_the_commands_on_a_page_can_be_typed(page):
     for block in blocks(page, "sh"):
-        for line in re.findall(r"(?:^|[ /])liveloop ([a-z].*)", block, re.MULTILINE):
+        joined = block.replace("\\\n", " ")
+        for line in re.findall(r"(?:^|[ /])liveloop ([a-z].*)", joined, re.MULTILINE):
             _parser().parse_args(shlex.split(line, comments=True))
     for name, rest in re.findall(r"`liveloop (\w+)([^`]*)`", prose(page)):
         assert set(re.findall(r"--[a-z-]+", rest)) - {"--help"} <= flags_of(commands()[name]), name
