@@ -54,7 +54,7 @@ curl localhost:8000/v1/completions -H 'content-type: application/json' \\
 model's own distribution, with up to 20 alternatives. Such a prompt bypasses the cache, so its timing and
 `cached_tokens` reveal nothing about other requests. The context must have room for one more token.
 
-A reply holds up to 1,048,576 such entries, counted as prompt tokens × (alternatives + 1) × a completion's `n`. A
+A reply holds up to 1,048,576 such entries, counted as `prompt tokens * (alternatives + 1) * n`. A
 request with `max_tokens: 0` has no answer, and is not logged.
 
 ## How this page is made
