@@ -221,11 +221,15 @@ def _receipt(sent: _Addressed, verdict: Verdict) -> Receipt:
         detail = "no request within the window has this request_id so far; it counts if one turns up"
         return Receipt("accepted", "unknown_request", detail)
     status: Literal["spooled", "accepted"] = "spooled" if verdict is Verdict.SPOOLED else "accepted"
+    is_picture = isinstance(sent.policy.config, MediaConfig)
     if sent.lacks_gradient:
-        detail = "no noise went into this picture or continuous action, so its reward gives no gradient"
+        detail = "no noise went into this continuous action, so its reward gives no gradient"
+        if is_picture:
+            detail = "nothing was kept to train on: see explore.share, and the policy's diagnosis"
         return Receipt(status, "not_trained_on", detail)
     if verdict is Verdict.UNTRAINABLE:
-        is_picture = sent.item.request_id and isinstance(sent.policy.config, MediaConfig)
-        detail = "the answer was never delivered" + (", or no noise went into it" if is_picture else "")
+        detail = "the answer was never delivered"
+        if is_picture and sent.item.request_id:
+            detail += ", or nothing was kept to train on"
         return Receipt(status, "not_trained_on", detail)
     return Receipt(status)
