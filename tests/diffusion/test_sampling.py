@@ -177,8 +177,9 @@ def test_a_merged_export_is_a_model_and_imports_as_full_weights(rig, pipeline_of
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("kind", [*TABLE, "wan2.1", "ddpm"])
 @pytest.mark.parametrize("rank", [2, 0])
-def test_on_cuda_in_bfloat16(rig, kind, rank):
+def test_on_cuda_in_bfloat16(rig, kind, rank, caplog):
     rig = rig(kind, device="cuda", dtype="bfloat16", train={"lora_rank": rank, "batch_size": 2})
+    assert len(rig.answers([rig.run()] * 2)) == 2 and "halved" not in caplog.text
     update = rig.learner.update(rig.samples([0, 1]))
     assert update.outcome == "published" and update.report["parity_error"] < rig.config.train.clip_range
     rig.sampler.load(rig.sampler.stage(rig.learner.weights), update.probes)

@@ -18,6 +18,7 @@ import torch
 
 from liveloop_policies.diffusion.rows import Arguments, call_with, join, layout, rows_of, split
 from liveloop_policies.diffusion.turns import Ticket, Turns
+from liveloop_policies.folders import gist
 from liveloop_policies.openmp import dismiss_helpers
 from liveloop_policies.watchdog import Watchdog
 from liveloop_policies.weights import Weights
@@ -178,7 +179,8 @@ class Batcher:
                     dismiss_helpers()
                     outputs = self._worker.submit(self._shared_pass, calls).result()
             except Exception as error:  # each kind of device has its own for a lack of memory
-                logger.warning("a batch of %d is halved after %s", len(calls), type(error).__name__)
+                kind = type(error).__name__
+                logger.warning("a batch of %d is halved after %s: %s", len(calls), kind, gist(error))
                 for seat in batch:
                     seat.max_batch = (len(calls) + 1) // 2
                 return

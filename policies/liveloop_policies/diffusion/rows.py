@@ -49,8 +49,8 @@ def layout(arguments: Arguments) -> Hashable:
         if isinstance(value, list | tuple):
             return tuple(of(name, own) for own in value)
         if value is None or isinstance(value, str | int | float):
-            return type(value), value
-        return object, id(value)
+            return repr(value)
+        return id(value)
 
     if not _can_pad(arguments):
         return of("", arguments)
@@ -63,12 +63,14 @@ def join(calls: Sequence[Arguments]) -> Arguments:
         return calls[0]
     rows = [rows_of(call) for call in calls]
     has_lists = isinstance(_latents(calls[0]), list)
+    # DDIM's timestep is on the host, and a U-Net moves it to the card only while it is a lone number.
+    device = None if has_lists else _latents(calls[0]).device
 
     def of(name: str, values: Sequence[Any]) -> Any:
         first = values[0]
         if isinstance(first, torch.Tensor) and is_per_row(name, first.shape, rows[0]):
             parts = zip(values, rows, strict=True)
-            return torch.cat([value if value.ndim else value.expand(count) for value, count in parts])
+            return torch.cat([own if own.ndim else own.to(device).expand(count) for own, count in parts])
         if isinstance(first, dict):
             return {key: of(str(key), [value[key] for value in values]) for key in first}
         if (name == _SHAPES and first) or (has_lists and _is_list_of_rows(first, rows[0])):
