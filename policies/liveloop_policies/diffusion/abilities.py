@@ -130,7 +130,7 @@ class Abilities:
         if size and "max_area" not in config.arguments:
             wanted["max_area"] = math.prod(size)  # to which Kontext scales any size
         given = {name: value for name, value in wanted.items() if value is not None and self.takes(name)}
-        arguments = config.arguments | given
+        arguments: dict[str, Any] = config.arguments | given
         # `true_cfg_scale` guides only if there is a negative prompt, be it empty.
         if (self._defaults | arguments).get("true_cfg_scale", 0) > 1:
             arguments.setdefault("negative_prompt", "")

@@ -48,8 +48,6 @@ def why_it_cannot_learn(
     except Exception as error:  # a pipeline may raise anything, and may yet serve at its usual size
         logger.warning("a trial run of %s failed, so it may not serve: %s", config.model, gist(error))
         return None
-    finally:
-        copy.copy(pipeline).maybe_free_model_hooks()  # as a run that is not cut short does, if it offloads
     if reason:
         logger.warning("%s is served, but will not learn: %s", config.model, reason)
     return reason
@@ -96,4 +94,4 @@ def _run(pipeline: Any, models: Mapping[str, Any], stepper: Stepper, arguments: 
         for name, model in models.items():
             stack.enter_context(model.register_forward_hook(partial(note_call, name), with_kwargs=True))
         vars(pipeline)["scheduler"] = stack.enter_context(stepper.scheduler_like(pipeline.scheduler))
-        pipeline(**arguments, generator=torch.Generator().manual_seed(0), output_type="np")
+        pipeline(**arguments, generator=torch.Generator().manual_seed(0), output_type="pt")
