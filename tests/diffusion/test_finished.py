@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from liveloop import LiveloopError
+from liveloop_core.archive.reviews import Reviews
 from liveloop_core.config import DiffusionTrainConfig
 from liveloop_core.log.files import has_its_files
 from liveloop_core.redis.keys import Keys
@@ -88,6 +89,10 @@ def test_a_pick_is_trained_on_shown_exported_reviewed_and_deleted(open_site, cli
         client.review(made.id, index=0, value=1)
         served(site, 2)
         wait_for(lambda: client.inference(made.id)["choices"][0]["trained_into"] == 2, "the review's fate")
+        # Beside the two losers, the mean that stands for a withdrawn winner would be a winner again.
+        client.review(made.id, index=1, withdraw=True)
+        wait_for(lambda: not Reviews(redis, POLICY).waiting(1), "the withdrawal")
+        assert client.status(POLICY)["latest_version"] == 2
         assert ok(site.server.act("delete", user="ada"))["deleted"] == 4
     assert not copies(site)
 

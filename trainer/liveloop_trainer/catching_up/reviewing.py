@@ -191,7 +191,9 @@ class Reviewer:
         first = review.learned_reward if is_held and review.learned_reward != last else levels.mean
         if first == last:
             return None
-        return Revised(first, last, self._config.train.batch_size, (levels.high - levels.low) / 2)
+        deviation = (levels.high - levels.low) / 2
+        is_withdrawn = not review.HasField("reward")
+        return Revised(first, last, self._config.train.batch_size, deviation, is_withdrawn=is_withdrawn)
 
     def _tell_workflows(self) -> None:
         """A workflow's own row waits for what becomes of its stages'."""
