@@ -18,7 +18,7 @@ from tests.diffusion.pipelines import PROMPT, build
 from tests.redis_server import RedisServer
 
 _COUNT = 32
-_TRAIN = f'train = {{ batch_size = {_COUNT}, max_wait = "1d", passes = 1, minibatches = 1 }}\n'
+_TRAIN = f'train.batch_size = {_COUNT}\ntrain.max_wait = "1d"\ntrain.passes = 1\ntrain.minibatches = 1\n'
 _OF_RECORDS = ("records", "rewards", "ready", "inference", "unit", "due", "holds")
 
 
@@ -71,7 +71,8 @@ def main():
             "text-200-50": (language, text(200, 50)),
             "text-200-50-top40": (language, text(200, 50, top_k=40)),
             "step": (CONTROL, lone_step),
-            "picture": (diffusion, picture),
+            "picture": (diffusion + 'train.algorithm = "nft"\n', picture),
+            "picture-flow_grpo": (diffusion + 'train.algorithm = "flow_grpo"\n', picture),
         }
         redis = stack.enter_context(RedisServer(folder / "redis"))
         client = stack.enter_context(connect(redis.url))
