@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from liveloop import LiveloopError
+from liveloop_core.config import DiffusionTrainConfig, parse_config
 from liveloop_core.errors import ConfigError
 from liveloop_core.formats import decode
 from liveloop_core.log.ready import ChoiceFate, ReadyQueue
@@ -36,6 +37,28 @@ from tests.trainer.sites import Site, ids_of
 from tests.waiting import wait_for
 
 STAGES = ("still", "motion")
+BY_DEFAULT = {"algorithm": DiffusionTrainConfig().algorithm, "replay": 0}
+
+
+@pytest.fixture
+def serve_workflow(serve_workflow):
+    """With as few passes of the denoisers as leave a stochastic step."""
+
+    def start(still=None, motion=None, **settings):
+        still = {"steps": 2} | (still or {})
+        motion = {"steps": 2, "guidance_scale": 1.0} | (motion or {})
+        settings["train"] = {"gradient_checkpointing": False} | settings.get("train", {})
+        return serve_workflow(still, motion, **settings)
+
+    return start
+
+
+def workflow_config():
+    """For a relay, which loads no model."""
+    tables = {name: {"kind": "diffusion", "model": "unused"} for name in STAGES}
+    train = {"algorithm": "flow_grpo", "batch_size": 4}
+    tables[POLICY] = {"kind": "workflow", "stages": list(STAGES), "train": train}
+    return parse_config({"policies": tables}).policies[POLICY]
 
 
 def film(client, model=POLICY, **options):
@@ -63,14 +86,14 @@ def served(client):
     return {name: stage["version"] for name, stage in client.status(POLICY)["stages"].items()}
 
 
-@pytest.mark.parametrize("guidance", [1.0, 4.0])
+@pytest.mark.parametrize("guidance", [pytest.param(1.0, marks=pytest.mark.long), 4.0])
 def test_both_stages_are_logged_and_replay_exactly(serve_workflow, client_of, store, guidance):
     sde = {"explore": {"rule": "sde"}}
     server = serve_workflow(sde | {"arguments": {"true_cfg_scale": guidance}}, sde)
     client = client_of(server, "grpc")
     with training(server):
         teach(client, guidance_scale=guidance)
-    job = film(client, n=3, guidance_scale=guidance)
+    job = film(client, n=3, guidance_scale=guidance, steps=4)
     assert job.stage_versions == {"still": 1, "motion": 1}
     assert played(client.video_content(job.id, index=2)).shape == (5, 16, 16, 3)
     shown = server.inference(job.id)
@@ -82,10 +105,10 @@ def test_both_stages_are_logged_and_replay_exactly(serve_workflow, client_of, st
     for stage in record.workflow.stages:
         policy, answers = server.policy.stages[stage.instance], [Answer(stage, at) for at in range(3)]
         assert len(answers[0].output.diffusion.steps[0].calls) == 1 + (guidance > 1)
+        scorer = DiffusionScorer(policy.config, store)
+        scorer.load(read_weights(store, policy.registry.manifest(1)))
         for batch in (1, 2, 9):
-            train = policy.config.train.model_copy(update={"micro_batch_steps": batch})
-            scorer = DiffusionScorer(policy.config.model_copy(update={"train": train}), store)
-            scorer.load(read_weights(store, policy.registry.manifest(1)))
+            scorer.micro_batch_limit = batch
             logged = torch.tensor([logprob for answer in answers for logprob in answer.behaviour])
             print(gap := (scorer.score(answers).logprobs - logged).expm1().abs().max().item())
             assert gap < 1e-5
@@ -117,21 +140,44 @@ def test_one_reward_trains_both_transformers_and_ships_nothing_else(serve_workfl
     assert client.versions(POLICY) == client_of(server, "grpc").versions(POLICY)
 
 
+def test_by_default_both_stages_learn_from_what_the_stock_pipelines_made(serve_workflow, client_of):
+    server = serve_workflow(train=BY_DEFAULT)
+    client = client_of(server)
+
+    def clip(model, seed, **options):
+        job = client.video(client.create_video(model, PROMPT, seed=seed, **options).id, wait=True)
+        return client.video_content(job.id)
+
+    # Each stage has a seed of its own, or the second would start from the first's noise.
+    unseen = {"metadata": {"capture": False}}
+    picture = client.generate_images("still", PROMPT, seed=7, **unseen).images[0]
+    assert clip(POLICY, 7) == clip("motion", 1_000_007, input_reference=picture, **unseen)
+
+    with training(server):
+        job = film(client, n=4)
+        client.pick(job.id, 2)
+        wait_for(lambda: served(client) == {"still": 1, "motion": 1}, "an update of each stage")
+    for stage in client.inference(job.id)["stages"]:
+        assert [choice["trained_into"] for choice in stage["choices"]] == [1] * 4
+        assert not any(choice.get("logprobs") for choice in stage["choices"])
+        assert client.versions(stage["policy"])[1]["report"]["kl"] > 0
+
+
 def test_a_constant_reward_leaves_both_models_as_they_were(serve_workflow, client_of, store):
     server = serve_workflow()
     client = client_of(server)
     with training(server):
         for _ in range(2):
-            client.reward(film(client, n=4).id, 0.5)
+            client.reward(film(client, n=2).id, 0.5)
         status = settled(client)
     assert (
-        status["inferences"]["dropped"] == {"no_signal": 8} and "Every reward is 0.5" in status["diagnosis"]
+        status["inferences"]["dropped"] == {"no_signal": 4} and "Every reward is 0.5" in status["diagnosis"]
     )
     assert status["latest_version"] == 0 and not any(store.names(f"{name}/weights") for name in STAGES)
 
 
 def test_a_frozen_stage_takes_no_chances_here_but_learns_alone(serve_workflow, client_of):
-    server = serve_workflow(frozen=["still"])
+    server = serve_workflow(frozen=["still"], train=BY_DEFAULT)
     client = client_of(server)
     with training(server):
         still, motion = client.inference(teach(client).id)["stages"]
@@ -220,7 +266,7 @@ def test_a_restarted_replica_serves_the_same_versions(serve_workflow, client_of,
 
 def test_a_reward_function_sees_the_video_and_gets_extra_samples(serve_workflow, client_of):
     functions = {"red": {"call": "liveloop.image_rewards:redness"}}
-    server = serve_workflow(rewards={"functions": functions, "group_size": 4})
+    server = serve_workflow(rewards={"functions": functions, "group_size": 4}, train=BY_DEFAULT)
     client = client_of(server)
     with training(server):
         job = film(client)
@@ -267,30 +313,30 @@ def test_a_changed_pick_trains_every_stage_again(serve_workflow, client_of, stor
     assert [choice["reward"] for choice in client.inference(job.id)["choices"]] == [1, 0, 0, 0]
 
 
-def test_a_workflow_that_is_behind_hands_over_the_newest_first(serve_workflow, redis):
-    server, lease = serve_workflow(), Lease(redis, POLICY)
+def test_a_workflow_that_is_behind_hands_over_the_newest_first(redis, store):
+    lease = Lease(redis, POLICY)
     records = sorted((record() for _ in range(20)), key=lambda made: made.id)
     for made in records:
         made.workflow.stages.add(id=made.id, instance="still", outputs=made.outputs)
     Log(redis).append([(POLICY, item) for made in records for item in (made, reward(made, 1))])
     redis.set(Keys(POLICY).lease, lease.token)
     for _ in range(2):  # the second has taken over from the first
-        relay = Relay(lease, POLICY, server.policy.config, {}, 2, server.policy.registry.store)
+        relay = Relay(lease, POLICY, workflow_config(), {}, 2, store)
         wait_for(lambda relay=relay: relay.step() or relay._handed, "the hand-over")
     groups = [decode(ReadyGroup, fields[b"group"]) for _, fields in redis.xrange(Keys("still").ready)]
     assert [group.unit for group in groups] == [records[at].id for at in (18, 19, 16, 17, 0, 1, 2, 3)]
 
 
-def test_an_answer_that_waits_for_company_is_not_cut_off_from_it_by_a_limited_users(serve_workflow, redis):
-    server, lease, stage = serve_workflow(), Lease(redis, POLICY), Lease(redis, "still")
+def test_an_answer_that_waits_for_company_is_not_cut_off_from_it_by_a_limited_users(redis, store):
+    config, lease, stage = workflow_config(), Lease(redis, POLICY), Lease(redis, "still")
     records = [record() for _ in range(5)]
     for made in records:
         made.workflow.stages.add(id=made.id, instance="still", outputs=made.outputs)
     Log(redis).append([(POLICY, item) for made in records for item in (made, reward(made, 1))])
     redis.set(Keys(POLICY).lease, lease.token)
     redis.set(Keys("still").lease, stage.token)
-    relay = Relay(lease, POLICY, server.policy.config, {}, 1, server.policy.registry.store)
-    queue = ReadyQueue(stage, server.policy.config)
+    relay = Relay(lease, POLICY, config, {}, 1, store)
+    queue = ReadyQueue(stage, config)
     wait_for(lambda: relay.step() or queue.length() == 4, "the hand-over")
 
     _, *flood = queue.groups(4)
@@ -302,14 +348,15 @@ def test_an_answer_that_waits_for_company_is_not_cut_off_from_it_by_a_limited_us
     assert queue.length() == 2
 
 
-@pytest.mark.parametrize("scheme", ["http", "grpc"])
-def test_silence_is_no_reward_for_a_video_that_was_never_downloaded(serve_workflow, client_of, scheme):
+def test_silence_is_no_reward_for_a_video_that_was_never_downloaded(serve_workflow, client_of):
     server = serve_workflow(**MISSING)
-    client = client_of(server, scheme)
-    job = film(client, n=3, steps=2)
-    client.video_content(job.id, index=1)
-    client.reward(job.id, 1, index=2)
-    assert after_the_window(server, job.id) == ["undelivered", 0, 1]
+    ids = []
+    for scheme in ("http", "grpc"):
+        client = client_of(server, scheme)
+        ids.append(film(client, n=3).id)
+        client.video_content(ids[-1], index=1)
+        client.reward(ids[-1], 1, index=2)
+    assert after_the_window(server, *ids) == ["undelivered", 0, 1] * 2
 
 
 def test_status_says_when_latents_go_before_they_are_used(serve_workflow, client_of, store):
