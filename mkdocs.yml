@@ -27,11 +27,11 @@ validation:
 nav:
   - Overview: index.md
   - Guides:
-      - Try it on your data: guides/try-it.md
+      - Try it on my data: guides/try-it.md
       - Switch from vllm serve: guides/from-vllm.md
       - Connect feedback: guides/feedback.md
       - Train an agent: guides/agent.md
-      - Train a control policy: guides/control.md
+      - Control a simulator or a robot: guides/control.md
       - Pictures and video: guides/pictures.md
       - Run it in production: guides/production.md
       - When it is not learning: guides/not-learning.md
