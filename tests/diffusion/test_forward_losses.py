@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from itertools import product
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from liveloop_core.config import parse_config
 from liveloop_core.config.ignored import ignored_keys
 from liveloop_policies.diffusion import losses
 from liveloop_policies.diffusion.groups import draw, groups_of
+from liveloop_policies.diffusion.pace import Evidence
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.samples import Sample
 from liveloop_proto.v1.record_pb2 import Record
@@ -116,6 +118,20 @@ def test_a_draw_has_each_fresh_group_and_replays_the_recent_most(replay):
         counts += starts
     oldest, newest = (sum(counts[start] for start in range(first, first + 100)) for first in (0, 284))
     assert newest > 1.5 * oldest or not replay
+
+
+def test_evidence_is_a_standard_score_over_all_blind_picks():
+    gains = torch.tensor([[0.3, -1.0, 0.1, 5.0], [2.0, 2.5, 1.0, 0.0], [1.0, 0.0, 0.0, 0.2]])
+    errors = []
+    for chosen in product(range(4), repeat=3):
+        evidence = Evidence()
+        for own, pick, weight in zip(gains, chosen, (1.0, 0.5, 1.0), strict=True):
+            evidence = evidence.after(own, torch.eye(4)[pick], weight)
+        errors.append(evidence.errors)
+    assert torch.tensor(errors).mean() == pytest.approx(0, abs=1e-6)
+    assert torch.tensor(errors).square().mean() == pytest.approx(1)
+    assert [Evidence(total, 1).pace for total in (-3, 0, 1, 2, 9)] == [0.25, 0.25, 0.5, 1, 1]
+    assert Evidence().after(torch.zeros(4), torch.eye(4)[0], 1.0) == Evidence()
 
 
 def policy_of(**tables):

@@ -10,6 +10,7 @@ import torch
 
 from liveloop_cli.demos.warm_up import pass_channels_through
 from liveloop_policies.diffusion import forward_update, noising
+from liveloop_policies.diffusion.pace import Evidence
 from liveloop_policies.diffusion.tensors import unpack
 from liveloop_policies.training.samples import Revised, Sample
 from liveloop_trainer.learner.optimizer import Optimizer
@@ -146,9 +147,9 @@ def test_the_update_is_the_same_however_it_is_computed(rig, algorithm):
 
 def test_how_far_it_goes_is_set_by_target_kl_and_the_batchs_size_and_not_by_the_rate(rig):
     def moved(count=2, **train):
-        own = rig(algorithm="nft", train=QUICK | {"replay": 0, "target_kl": 1e-3} | train)
+        own = rig(algorithm="nft", train=QUICK | {"replay": 0, "target_kl": 16e-3} | train)
         update = own.learner.update(samples[: 4 * count])
-        assert update.outcome == "published"
+        assert (update.outcome, update.report["pace"]) == ("published", 1 / 4)
         return update.report["kl"]
 
     samples = picks(rig(algorithm="nft"), 2)
@@ -206,6 +207,7 @@ def test_picks_and_lone_thumbs_teach_but_shuffled_picks_do_not(rig, algorithm, f
         )
 
     before = made(10_000, 16)[1]
+    paces = []
     for number in range(1, 7):
         answers, scores = made(100 * number, 16)
         rewards = (scores > np.median(scores)).astype(float)
@@ -217,7 +219,12 @@ def test_picks_and_lone_thumbs_teach_but_shuffled_picks_do_not(rig, algorithm, f
         samples = [Sample(answer, float(rewards[at]), at) for at, answer in enumerate(answers)]
         update = rig.learner.update(samples)
         assert update.outcome == "published"
+        paces.append(update.report["pace"])
         rig.learner.name_version(number)
     gain = (made(10_000, 16)[1].mean() - before.mean()) / before.std()
-    print(gain)
+    print(gain, paces)
+    assert (np.mean(paces[3:]) < 0.6) == (feedback == "shuffled")
+    evidence = rig.scorer.recipe.own_update.evidence
+    rig.learner.restore(rig.learner.weights, rig.learner.optimizer_state())
+    assert rig.scorer.recipe.own_update.evidence == evidence != Evidence()
     assert gain < 1 if feedback == "shuffled" else gain > 2

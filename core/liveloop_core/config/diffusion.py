@@ -88,11 +88,11 @@ class DiffusionTrainConfig(UpdateConfig):
     learning_rate: float = Field(3e-3, ge=0)
     """For Adam. In `nft` and `dpo` it is the most, and is lowered to suit `target_kl`. With stochastic steps
     the default is 1e-4. It is a tenth of either with `lora_rank = 0`. At 0 nothing is trained."""
-    target_kl: float = Field(0.2, gt=0)
+    target_kl: float = Field(1.0, gt=0)
     """In `nft` and `dpo`: [how far](diffusion-training.md#how-far-an-update-goes) a full batch moves the
-    model if all of its steps agree. With stochastic steps the default is 0.02, and no step is taken past 1.5
-    times this."""
-    reject_kl: float = Field(0.6, gt=0)
+    model at the most, once its feedback has shown a direction. With stochastic steps the default is 0.02,
+    and no step is taken past 1.5 times this."""
+    reject_kl: float = Field(3.0, gt=0)
     """An update that moves any task further is undone. The default is 0.15 with stochastic steps."""
     kl_penalty: float = Field(0.05, ge=0)
     """The weight of the KL to the base model, which keeps noisy feedback from adding up. It costs one more

@@ -15,8 +15,9 @@ from liveloop_core.log.ids import number_of
 from liveloop_core.log.step_rows import Steps
 from liveloop_policies.diffusion import losses
 from liveloop_policies.diffusion.finishing import tensors_of
-from liveloop_policies.diffusion.groups import Group, draw, groups_of
+from liveloop_policies.diffusion.groups import Group, draw, groups_of, held_out
 from liveloop_policies.diffusion.noising import at_level, is_finished, residual_length
+from liveloop_policies.diffusion.pace import Evidence
 from liveloop_policies.diffusion.tensors import Evicted, TensorReader
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.own_update import OwnUpdate, Turn, key_of
@@ -30,6 +31,8 @@ _AUDITED = 8  # pictures, and as many again for tasks that those leave out
 _HELD = 32  # minibatches whose residuals are in memory at once, at up to 1 MiB a picture
 _TRIAL = 1 / 3  # of the distance that a full batch's steps may add up to
 _MOST_TRIALS = 6
+_TESTED = 16  # fresh groups, on which what has been learned is tried
+_TESTED_DEPTH = 0.7  # the first half of the levels
 _KEPT = np.dtype([("sample", object)])
 
 
@@ -52,6 +55,7 @@ class ForwardUpdate(OwnUpdate):
     def __init__(self, config: DiffusionTrainConfig, reader: TensorReader) -> None:
         self._config = config
         self._reader = reader
+        self.evidence = Evidence()
         self.max_steps = max(4096, 4 * config.batch_size)  # pictures. Silent ones may make a batch treble
 
     def leaves(self, sample: Sample) -> bool:
@@ -72,6 +76,7 @@ class ForwardUpdate(OwnUpdate):
         return [_row(answer, (at % _AUDITED + 0.5) / _AUDITED, seed=at) for at, answer in enumerate(chosen)]
 
     def run(self, turn: Turn) -> bool:
+        evidence = self.evidence
         try:
             return self._train(turn, self._config.replay)
         except (RuntimeError, FloatingPointError) as error:  # out of memory, most often
@@ -80,14 +85,19 @@ class ForwardUpdate(OwnUpdate):
             turn.report["replay_error"] = type(error).__name__
         # A kept picture may be to blame, and would otherwise cost every batch its update.
         turn.undo()
+        self.evidence = evidence
         return self._train(turn, 0)
 
     def _train(self, turn: Turn, replay: float) -> bool:
         chance = random.Random(turn.seed)
         kept = [row["sample"] for buffer in (turn.copies, turn.traffic) for row in buffer.steps]
-        drawn = self._draw(turn, kept, replay, chance)
+        drawn, untried = self._draw(turn, kept, replay, chance)
         if not drawn:
             return False
+        # With full weights, the base would be a second copy of the model.
+        if untried and (self._config.lora_rank or self._config.kl_penalty):
+            self._weigh_evidence(turn, kept, untried[:_TESTED], chance)
+        turn.report["pace"] = self.evidence.pace
         minibatches = list(_minibatches(_noise(turn, kept, drawn, chance)))
 
         rate = self._take_steps(turn, minibatches, self._config.learning_rate)
@@ -96,8 +106,10 @@ class ForwardUpdate(OwnUpdate):
             self._take_steps(turn, minibatches, rate / 3)
         return True
 
-    def _draw(self, turn: Turn, kept: list[Sample], replay: float, chance: random.Random) -> list[Group]:
-        """Gives their fates to the fresh samples that are in none of these groups."""
+    def _draw(
+        self, turn: Turn, kept: list[Sample], replay: float, chance: random.Random
+    ) -> tuple[list[Group], list[Group]]:
+        """The groups to train on, and the held-out ones. Fresh samples that are left out get their fates."""
         places = {key_of(sample): place for place, sample in enumerate(kept)}
         fresh = {places[key] for key in map(key_of, turn.fresh) if key in places}
         gone = {place for place in fresh if not self._is_stored(kept[place])}
@@ -118,7 +130,16 @@ class ForwardUpdate(OwnUpdate):
             place = places.get(key_of(sample))
             if place not in used:
                 turn.dropped[position] = EVICTED if place in gone else NO_SIGNAL
-        return drawn
+        unseen = {places.get(key_of(sample), -1) for sample in turn.fresh if not sample.revised}
+        return drawn, held_out(groups, unseen)
+
+    def _weigh_evidence(
+        self, turn: Turn, kept: list[Sample], groups: list[Group], chance: random.Random
+    ) -> None:
+        for own in _noise(turn, kept, groups, chance, _TESTED_DEPTH):
+            base, present = (turn.outline(own.rows, base=is_base) for is_base in (True, False))
+            gains = (base.square() - present.square()).mean(1)
+            self.evidence = self.evidence.after(gains, own.group.advantages, own.weights.mean().item())
 
     def _take_steps(self, turn: Turn, minibatches: list[list[_Noised]], most: float) -> float:
         """Returns the first step's rate, from which it falls to nothing."""
@@ -155,7 +176,8 @@ class ForwardUpdate(OwnUpdate):
         What a rate does differs by orders of magnitude between models, so it is found by trial. The trial is
         longer than a step, whose own effect would be lost in the rounding of half precision.
         """
-        target = _TRIAL**2 * min(self._config.target_kl, self._config.reject_kl / 3)
+        most = min(self._config.target_kl, self._config.reject_kl / 3)
+        target = (_TRIAL * self.evidence.pace) ** 2 * most
         share = 1.0
         for _ in range(_MOST_TRIALS):
             moved = turn.moved()
@@ -231,7 +253,9 @@ def _party(sample: Sample) -> int:
     return -1 - number_of(record.context.group_id or record.id)
 
 
-def _noise(turn: Turn, kept: list[Sample], drawn: list[Group], chance: random.Random) -> Iterator[_Noised]:
+def _noise(
+    turn: Turn, kept: list[Sample], drawn: list[Group], chance: random.Random, deepest: float = 1.0
+) -> Iterator[_Noised]:
     samples = [kept[place] for group in drawn for place in group.places]
     weights = _weights(turn, samples).split([len(group.places) for group in drawn])
     start = chance.random()
@@ -239,7 +263,7 @@ def _noise(turn: Turn, kept: list[Sample], drawn: list[Group], chance: random.Ra
         # The golden ratio spreads any run of groups evenly over the levels.
         depth = (start + number * (math.sqrt(5) - 1) / 2) % 1
         seed = chance.getrandbits(63)
-        rows = [_row(kept[place].answer, depth, seed) for place in group.places]
+        rows = [_row(kept[place].answer, deepest * depth, seed) for place in group.places]
         yield _Noised(group, rows, weights[number])
 
 

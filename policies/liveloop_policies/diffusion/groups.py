@@ -63,6 +63,17 @@ def draw(
     return drawn
 
 
+def held_out(groups: Sequence[Group], unseen: Collection[int]) -> list[Group]:
+    """The groups that no step has seen any of, with all such lone ratings as one."""
+    own = [group for group in groups if all(place in unseen for place in group.places)]
+    compared = [group for group in own if len(group.places) > 1]
+    lone = [group for group in own if len(group.places) == 1][:_LARGEST]
+    if len(lone) < 2:
+        return compared
+    advantages = torch.cat([group.advantages for group in lone])
+    return [*compared, Group([group.places[0] for group in lone], advantages, is_pick=False)]
+
+
 def _with_lone_ones_paired(drawn: list[Group]) -> list[Group]:
     """A good one with a bad one. They then get the same noise, whose part in their gradients cancels."""
     groups = [group for group in drawn if len(group.places) > 1]

@@ -9,11 +9,13 @@ from liveloop_core.config import DiffusionTrainConfig, UpdateConfig
 from liveloop_core.log.fates import EVICTED
 from liveloop_policies.diffusion.forward_update import ForwardUpdate
 from liveloop_policies.diffusion.noising import at_level, is_finished
+from liveloop_policies.diffusion.pace import Evidence
 from liveloop_policies.diffusion.tensors import Evicted, TensorReader, tensors_in
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.batch import Recipe, TrainBatch, rows_of
 from liveloop_policies.training.samples import Sample, any_revised
 from liveloop_policies.training.trajectories import Turns, has_spread
+from liveloop_policies.weights import Tensors
 from liveloop_proto.v1.record_pb2 import Output, Record
 
 
@@ -21,12 +23,14 @@ class DiffusionRecipe(Recipe):
     def __init__(self, config: DiffusionTrainConfig, reader: TensorReader) -> None:
         self._reader = reader
         self._most_rate = math.inf
+        self._forward: ForwardUpdate | None = None
         if config.learns_from_finished:
             # Its rate is only a ceiling, and far too high for steps that were served before it took over.
             self._most_rate = DiffusionTrainConfig(
                 algorithm="flow_grpo", lora_rank=config.lora_rank
             ).learning_rate
-            self.own_update = ForwardUpdate(config, reader)
+            self._forward = ForwardUpdate(config, reader)
+        self.own_update = self._forward
 
     def make_batch(self, samples: Sequence[Sample], config: UpdateConfig, version: int) -> TrainBatch:
         dropped = {at: EVICTED for at, sample in enumerate(samples) if self._is_evicted(sample.answer)}
@@ -67,6 +71,13 @@ class DiffusionRecipe(Recipe):
 
     def action_dimensions(self, answer: Answer) -> list[int]:
         return [math.prod(step.after.shape) for step in answer.output.diffusion.steps]
+
+    def state(self) -> Tensors:
+        return self._forward.evidence.state() if self._forward else {}
+
+    def restore(self, state: Tensors) -> None:
+        if self._forward:
+            self._forward.evidence = Evidence.restored(state)
 
     def _is_evicted(self, answer: Answer) -> bool:
         """Reads its tensors, which the scorer then has at hand."""

@@ -37,6 +37,11 @@ class Shares(Protocol):
         """
 
 
+class Outline(Protocol):
+    def __call__(self, answers: Sequence[Answer], base: bool = False) -> torch.Tensor:
+        """By a pass with no gradient, on the CPU. With `base`, under version 0."""
+
+
 class Stepping(Protocol):
     """The learner's Adam, in whichever processes that runs."""
 
@@ -66,7 +71,7 @@ class Turn:
 
     # For a family whose model may be spread over several ranks, and which so cannot run it by itself.
     scorer: Scorer
-    outline: Callable[[Sequence[Answer]], torch.Tensor]  # by a pass with no gradient, on the CPU
+    outline: Outline
     optimizer: Callable[[], Stepping]  # `undo` replaces it
     undo: Callable[[], object]  # back to the weights and the optimiser that the update began with
     # Runs a function that scores these answers, again with smaller micro-batches if memory runs out.

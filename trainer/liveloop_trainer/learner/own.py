@@ -103,9 +103,9 @@ def run_own_update(
     result.outcome = PUBLISHED
 
 
-def _outline(scorer: Scorer, answers: Sequence[Answer]) -> torch.Tensor:
+def _outline(scorer: Scorer, answers: Sequence[Answer], base: bool = False) -> torch.Tensor:
     rows = Rows(scorer, answers)
-    return rows.forward(rows.all).scores.outline
+    return rows.against(rows.all, None, base).scores.outline
 
 
 def _shares(
