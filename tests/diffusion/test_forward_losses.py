@@ -3,8 +3,8 @@
 import math
 import random
 from collections import Counter
-from itertools import product
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
