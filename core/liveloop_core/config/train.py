@@ -26,7 +26,7 @@ class UpdateConfig(Section):
     batch_size: int = Field(32, ge=2, le=65536)
     """Rewarded answers per update."""
     max_wait: Duration = 60.0
-    """After this long a smaller batch is trained on, at a rate scaled down to its size."""
+    """After this long a smaller batch is trained on, in fewer or shorter steps."""
     learning_rate: float = Field(1e-4, ge=0)
     """Adam's learning rate. The default is a tenth of this with `lora_rank = 0`, and a quarter for `ppo`,
     `cispo` and `gspo`. At 0 the trainer only audits and reports."""
