@@ -113,6 +113,7 @@ def main() -> None:
     parser.add_argument("--at", type=int, nargs="+", default=[32], help="picks after which it is scored")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT")
     parser.add_argument("--algorithm")
+    parser.add_argument("--quick", action="store_true", help="the same updates, in more memory and less time")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shuffle-rewards", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("picks.png"))
@@ -127,6 +128,8 @@ def main() -> None:
             table |= {f"{name}.{key}": own for key, own in example["policies"]["cifar"][name].items()}
     if arguments.algorithm:
         table["train.algorithm"] = arguments.algorithm
+    if arguments.quick:
+        table |= {"train.micro_batch_steps": 8, "train.gradient_checkpointing": False}
     table["train.seed"] = arguments.seed
     with temporary_folder() as folder:
         config = folder / "liveloop.toml"

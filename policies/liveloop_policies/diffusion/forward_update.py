@@ -31,6 +31,7 @@ _AUDITED = 8  # pictures, and as many again for tasks that those leave out
 _HELD = 32  # minibatches whose residuals are in memory at once, at up to 1 MiB a picture
 _TRIAL = 1 / 3  # of the distance that a full batch's steps may add up to
 _MOST_TRIALS = 6
+_LATE_FIRMNESS = 50.0  # times kl_penalty, where no noise is left
 _TESTED = 16  # fresh groups, on which what has been learned is tried
 _TESTED_DEPTH = 0.7  # the first half of the levels
 _KEPT = np.dtype([("sample", object)])
@@ -209,7 +210,7 @@ class ForwardUpdate(OwnUpdate):
                 else:
                     loss = pull[at] * losses.preference_scores(new, old, _SHARPNESS)
                 if scores.own_loss is not None:
-                    loss = loss + scores.own_loss[number] / own.unit**2
+                    loss = loss + _firmness(own.rows[at]) * scores.own_loss[number] / own.unit**2
                 terms.append(own.weights[at].item() / _gain(own.rows[0]) * loss)
             optimizer.accumulate(torch.cat(terms).sum() / _MINIBATCH)
 
@@ -287,6 +288,13 @@ def _measure(turn: Turn, own: _Noised) -> _Measured:
 def _gain(row: Answer) -> float:
     """Where the denoiser gives the noise, a high level magnifies its output, and would drown the others."""
     return max(1.0, abs(row.output.diffusion.finished.levels[0].transition.clean_per_output))
+
+
+def _firmness(row: Answer) -> float:
+    """Late levels are held harder to the base. They decide far more detail than a reward can speak of."""
+    own = row.output.diffusion.finished.levels[0].transition
+    signal_share = own.noise_per_output**2 / (own.noise_per_output**2 + own.clean_per_output**2)
+    return 1 + _LATE_FIRMNESS * signal_share
 
 
 def _row(answer: Answer, depth: float, seed: int) -> Answer:
