@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from typing import Protocol, Self, TypeVar
 
 from liveloop_core.errors import UnknownFormat
+from liveloop_core.log.files import found_in
 from liveloop_core.log.steps import has_column
 from liveloop_proto.v1.archive_pb2 import ArchiveChange, ArchivedExample
 from liveloop_proto.v1.ledger_pb2 import OpenEpisode, ReadyGroup
-from liveloop_proto.v1.record_pb2 import Output, Record, RecordBatch
+from liveloop_proto.v1.record_pb2 import DenoisingStep, Finished, Record, RecordBatch
 from liveloop_proto.v1.version_pb2 import Manifest
 
 FORMAT = 1
@@ -92,13 +93,14 @@ def _records_in(message: _Versioned) -> Iterable[Record]:
 def _has_new_diffusion(record: Record) -> bool:
     if record.HasField("workflow"):
         return any(map(_has_new_diffusion, record.workflow.stages))
-    return record.HasField("diffusion") and any(map(_is_new_diffusion, record.outputs))
+    if not record.HasField("diffusion"):  # which spares other records the search
+        return False
+    return bool(list(found_in(record, Finished))) or any(map(_is_new_step, found_in(record, DenoisingStep)))
 
 
-def _is_new_diffusion(output: Output) -> bool:
-    steps = output.diffusion.steps
-    is_nested = any(mark in call.others for step in steps for call in step.calls for mark in _NESTING_MARKS)
-    return is_nested or output.diffusion.HasField("finished") or any(own.HasField("mixing") for own in steps)
+def _is_new_step(step: DenoisingStep) -> bool:
+    is_nested = any(mark in call.others for call in step.calls for mark in _NESTING_MARKS)
+    return is_nested or step.HasField("mixing")
 
 
 def decode(kind: type[Stored], data: bytes) -> Stored:

@@ -26,7 +26,7 @@ from liveloop_policies.weights import Weights
 from liveloop_proto.v1 import inference_pb2 as pb
 from liveloop_server.media import videos
 from liveloop_server.media.making import Making, Order, Stage
-from liveloop_server.media.requests import VideoRequest
+from liveloop_server.media.requests import EditRequest, VideoRequest
 from tests.api.helpers import logged_records
 from tests.diffusion.pipelines import IMAGE, PROMPT, as_file, pixels, played, stock, table
 from tests.diffusion.sharing import busy, passes_of, queued
@@ -219,7 +219,7 @@ def test_a_waiting_job_holds_its_upload_at_the_models_size_and_only_until_it_is_
     with slowed(monkeypatch):
         long = ok(film(server, steps=200))
         job = ok(film(server, input_reference=base64.b64encode(as_file(IMAGE.resize((640, 480)))).decode()))
-        image = weakref.ref(server.service.videos._running[job["id"]][0].work.order.image)
+        image = weakref.ref(server.service.videos._running[job["id"]][0].work.order.image.images[0])
         assert image().size == (16, 16)
         assert ok(server.http.post(f"/v1/videos/{job['id']}/cancel"))["status"] == "cancelled"
         gc.collect()
@@ -312,7 +312,8 @@ def test_damaged_exif_costs_no_upload(kind):
 
 
 def test_every_field_of_a_rest_request_has_its_like():
-    assert set(VideoRequest.model_fields) == set(pb.MediaRequest.DESCRIPTOR.fields_by_name)
+    fields = {*VideoRequest.model_fields, *EditRequest.model_fields} - {"image", "response_format"}
+    assert fields == set(pb.MediaRequest.DESCRIPTOR.fields_by_name)
 
 
 def test_a_model_that_cannot_be_served_is_named(start_server, pipeline_of, folder):

@@ -15,9 +15,9 @@ from liveloop_core.archive.columns import Table
 from liveloop_core.archive.examples import Example
 from liveloop_core.archive.lock import ArchiveLock
 from liveloop_core.errors import BadVersion
-from liveloop_core.log.files import finished_files, pictures_of
+from liveloop_core.log.files import finished_files, media_of, pictures_of
 from liveloop_core.versions.store import Store
-from liveloop_proto.v1.record_pb2 import Record
+from liveloop_proto.v1.record_pb2 import Output, Record
 from liveloop_proto.v1.tensor_pb2 import Blob
 
 _PNG = ".png"
@@ -93,8 +93,13 @@ def _checksum(path: str) -> str:
 
 def _suffix(row: Example, file: Blob) -> str:
     """The latent of a model that works in pixels is the picture that it made."""
-    made = row.record.outputs[row.choice].diffusion.media
-    return _PNG if row.record.HasField("language") or file.sha256 == made.sha256 else ""
+    pictures = [*pictures_of(row.record), *_made(row.record.outputs[row.choice])]
+    return _PNG if any(own.sha256 == file.sha256 for own in pictures) else ""
+
+
+def _made(output: Output) -> list[Blob]:
+    media = media_of(output)
+    return [media[0]] if media else []
 
 
 def _naming(row: Example, held: dict[str, str]) -> Example:
@@ -105,8 +110,7 @@ def _naming(row: Example, held: dict[str, str]) -> Example:
     record.CopyFrom(row.record)
     output = record.outputs[row.choice]
     needed = [*pictures_of(record), *finished_files(output)]
-    if any(file.sha256 == output.diffusion.media.sha256 for file in needed):
-        needed.append(output.diffusion.media)
+    needed += [made for made in _made(output) if any(file.sha256 == made.sha256 for file in needed)]
     for file in needed:
         file.path = held.get(file.sha256, file.path)
     return replace(row, record=record)

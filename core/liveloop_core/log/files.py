@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from liveloop_core.versions.store import Store
-from liveloop_proto.v1.record_pb2 import Output, Picture, Record
+from liveloop_proto.v1.record_pb2 import Finished, Output, Picture, Record
 from liveloop_proto.v1.tensor_pb2 import Blob, Tensor
 
 Descriptor = Any  # protobuf has a class of its own for each of its implementations
@@ -16,19 +16,17 @@ M = TypeVar("M", bound=Message)
 
 def files_of(record: Record) -> Iterator[str]:
     """Such as its pictures, videos and large tensors, as paths in the store."""
-    return (blob.path for blob in _found_in(record, Blob) if blob.sha256)
+    return (blob.path for blob in found_in(record, Blob) if blob.sha256)
 
 
 def pictures_of(record: Record) -> list[Blob]:
     """The files that came with its request. They are the record's own messages, and not copies."""
-    return [picture.file for picture in _found_in(record, Picture)]
+    return [picture.file for picture in found_in(record, Picture)]
 
 
 def finished_files(output: Output) -> list[Blob]:
     """A finished picture's latent and conditioning, where they are too large to be inline. Likewise."""
-    if not output.diffusion.HasField("finished"):
-        return []
-    return [blob for blob in _found_in(output.diffusion.finished, Blob) if blob.sha256]
+    return [blob for own in found_in(output, Finished) for blob in found_in(own, Blob) if blob.sha256]
 
 
 def picture_paths(record: Record) -> str | None:
@@ -41,7 +39,7 @@ def has_its_files(store: Store, record: Record) -> bool:
 
     The picture or video that it gave is not among them. A folder goes as a whole.
     """
-    tensors = (tensor.blob for tensor in _found_in(record, Tensor))
+    tensors = (tensor.blob for tensor in found_in(record, Tensor))
     needed = [file.path for file in (*pictures_of(record), *tensors) if file.sha256]
     one_of_each = {path.rpartition("/")[0]: path for path in needed}
     return all(map(store.exists, one_of_each.values()))
@@ -55,7 +53,7 @@ def media_of(output: Output) -> tuple[Blob, str] | None:
     return (actions.media, media_type) if actions and media_type else None
 
 
-def _found_in(message: Message, wanted: type[M]) -> Iterator[M]:
+def found_in(message: Message, wanted: type[M]) -> Iterator[M]:
     if isinstance(message, wanted):
         yield message
     for name in _fields_with(message.DESCRIPTOR, wanted.DESCRIPTOR):
@@ -66,7 +64,7 @@ def _found_in(message: Message, wanted: type[M]) -> Iterator[M]:
         else:
             parts = value.values() if isinstance(value, Mapping) else value
         for part in parts:
-            yield from _found_in(part, wanted)
+            yield from found_in(part, wanted)
 
 
 @cache

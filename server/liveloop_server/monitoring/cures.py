@@ -74,7 +74,7 @@ def _on_pictures(config: MediaConfig, learns_from_finished: bool) -> dict[str, s
     if config.explore.share < 1:
         exploring = f"set {setting('explore.share', 1.0)}"
     elif learns_from_finished:
-        exploring = "the server's log says why"
+        exploring = "check the server's log, which says why"
     elif isinstance(config, DiffusionConfig) and config.explore.window[0]:
         exploring = f"set {setting('explore.window', [0, 3])}"
     else:
