@@ -46,6 +46,7 @@ def finished(store):
         for latent in latents:
             output = made.outputs.add(delivered=1).diffusion
             output.media.CopyFrom(samples.put(latent if is_picture else b"picture of " + latent))
+            output.media_type = "image/png"
             output.finished.clean.blob.CopyFrom(samples.put(latent))
             for conditioning in (prompt, b"empty"):
                 call = output.finished.levels.add().calls.add()
