@@ -34,10 +34,10 @@ def workers():
 
 
 def in_temporary_files(text):
-    """Those of SQLite, which have no name, in this process."""
+    """Those of this process that have no name, as SQLite's have none."""
     for path in Path("/proc/self/fd").iterdir():
         with suppress(FileNotFoundError):
-            if "etilqs" in str(path.readlink()) and text in path.read_bytes():
+            if str(path.readlink()).endswith("(deleted)") and text in path.read_bytes():
                 return True
     return False
 
