@@ -18,7 +18,7 @@ from liveloop_policies.diffusion.finishing import tensors_of
 from liveloop_policies.diffusion.groups import Group, draw, groups_of, held_out
 from liveloop_policies.diffusion.noising import at_level, is_finished, residual_length
 from liveloop_policies.diffusion.pace import Evidence
-from liveloop_policies.diffusion.tensors import Evicted, TensorReader
+from liveloop_policies.diffusion.tensors import TensorReader
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.own_update import OwnUpdate, Turn, key_of
 from liveloop_policies.training.samples import Sample
@@ -230,14 +230,7 @@ class ForwardUpdate(OwnUpdate):
         return pulls
 
     def _is_stored(self, sample: Sample) -> bool:
-        """Reads its tensors, which the scorer then has at hand."""
-        try:
-            for tensor in tensors_of(sample.answer.output.diffusion.finished):
-                if tensor.HasField("blob"):
-                    self._reader.fetch(tensor.blob)
-        except Evicted:
-            return False
-        return True
+        return self._reader.has_all(tensors_of(sample.answer.output.diffusion.finished))
 
 
 def _weights(turn: Turn, samples: Sequence[Sample]) -> torch.Tensor:

@@ -10,7 +10,7 @@ from liveloop_core.log.fates import EVICTED
 from liveloop_policies.diffusion.forward_update import ForwardUpdate
 from liveloop_policies.diffusion.noising import at_level, is_finished
 from liveloop_policies.diffusion.pace import Evidence
-from liveloop_policies.diffusion.tensors import Evicted, TensorReader, tensors_in
+from liveloop_policies.diffusion.tensors import TensorReader, tensors_in
 from liveloop_policies.interfaces import Answer
 from liveloop_policies.training.batch import Recipe, TrainBatch, rows_of
 from liveloop_policies.training.samples import Sample, any_revised
@@ -80,15 +80,8 @@ class DiffusionRecipe(Recipe):
             self._forward.evidence = Evidence.restored(state)
 
     def _is_evicted(self, answer: Answer) -> bool:
-        """Reads its tensors, which the scorer then has at hand."""
         tensors = (tensor for step in answer.output.diffusion.steps for tensor in tensors_in(step))
-        try:
-            for tensor in tensors:
-                if tensor.HasField("blob"):
-                    self._reader.fetch(tensor.blob)
-        except Evicted:
-            return True
-        return False
+        return not self._reader.has_all(tensors)
 
 
 def _with_picks_to_scale(samples: Sequence[Sample]) -> list[Sample]:

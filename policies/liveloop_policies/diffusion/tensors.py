@@ -2,7 +2,7 @@
 
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from math import prod
 
 import torch
@@ -79,6 +79,16 @@ class TensorReader:
 
     def __call__(self, tensor: Tensor) -> torch.Tensor:
         return unpack(tensor, self.fetch(tensor.blob) if tensor.HasField("blob") else None)
+
+    def has_all(self, tensors: Iterable[Tensor]) -> bool:
+        """Reads them, so that they are then at hand."""
+        try:
+            for tensor in tensors:
+                if tensor.HasField("blob"):
+                    self.fetch(tensor.blob)
+        except Evicted:
+            return False
+        return True
 
     def fetch(self, blob: Blob) -> bytes:
         if blob.sha256 not in self._files:
